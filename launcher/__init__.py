@@ -1,0 +1,21 @@
+"""Put a training benchmark on a cluster with one command. Only the names in `__all__` are public."""
+
+from launcher.cluster import Cluster, Job, launch
+from launcher.errors import CloudError, JobFailed, LauncherError, RunBusy, SettingsError
+from launcher.records.result import Result
+from launcher.runs import status
+from launcher.teardown import terminate
+
+__all__ = [
+    "CloudError",
+    "Cluster",
+    "Job",
+    "JobFailed",
+    "LauncherError",
+    "Result",
+    "RunBusy",
+    "SettingsError",
+    "launch",
+    "status",
+    "terminate",
+]

@@ -1,0 +1,1 @@
+"""The command line: parse, call the library, print. The only place that prompts or exits."""

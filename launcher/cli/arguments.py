@@ -1,0 +1,160 @@
+"""The commands and their flags. Flags for settings are generated from the declarations."""
+
+import argparse
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+from launcher.errors import SettingsError, command_hint
+from launcher.settings.groups import DECLARATIONS, Declaration
+from launcher.settings.sources import did_you_mean
+
+LOCATING = ("run", "provider", "region", "profile", "owner", "ssh_key_path", "ssh_user", "ssh_port", "quiet")
+
+
+class Command(NamedTuple):
+    purpose: str
+    settings: Sequence[str] = ()
+    switches: Mapping[str, str] = {}
+    takes_run: bool = False
+
+
+COMMANDS = {
+    "launch": Command("get or reuse nodes, run a job, stream its logs and print the result", tuple(DECLARATIONS)),
+    "status": Command("list runs, their nodes and their latest job", LOCATING, takes_run=True),
+    "logs": Command(
+        "print a log of a run's latest job", LOCATING, {"follow": "go on until the job ends"}, takes_run=True
+    ),
+    "cancel": Command("end a run's job and keep its nodes", LOCATING, takes_run=True),
+    "terminate": Command(
+        "end the nodes of a run, of a key pair, or of both at once",
+        (*LOCATING, "key_name"),
+        {
+            "dry_run": "only list them",
+            "all_owners": "other owners' nodes too",
+            "include_untagged": "also instances with that key which the launcher did not start",
+        },
+        takes_run=True,
+    ),
+    "patch": Command("mend a tensorflow/benchmarks checkout in place"),
+}
+SWITCHES = {
+    "json": "print one JSON document, also on failure",
+    "yes": "do not ask before terminating",
+    "debug": "show tracebacks",
+}
+OTHER_HELP = {
+    "run": "name of the run",
+    "provider": "look only there; wherever the run was launched unless given",
+    "key_name": "EC2 key pair; without a run, $LIMIT_TO_KEY or else $KEY_NAME",
+}
+"""For the commands that act on existing runs, where these have no default."""
+
+
+class Arguments(NamedTuple):
+    command: str
+    settings: dict[str, Any]
+    """Keywords for the library."""
+    options: argparse.Namespace
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise SettingsError(f"{message[0].upper()}{message[1:]}.\nFor help: {self.get_default('help_hint')}")
+
+
+def parse(argv: Sequence[str]) -> Arguments:
+    words = list(argv)
+    workload_args = None
+    if "--" in words:
+        split = words.index("--")
+        words, workload_args = words[:split], words[split + 1 :]
+    # Switches such as --debug may stand before the command.
+    first = next((word for word in words if word.removeprefix("--") not in (*SWITCHES, "quiet")), "-")
+    name = "launch" if first.startswith("-") else words.pop(words.index(first))
+    if name not in COMMANDS:
+        raise SettingsError(
+            f"There is no command {name}.{did_you_mean(name, COMMANDS)} Commands: {', '.join(COMMANDS)}."
+        )
+    parser = _build_parser(name)
+    options, unknown = parser.parse_known_args([_with_underscores(word) for word in words])
+    if unknown:
+        parser.error(_explain_unknown(unknown, name))
+    if workload_args is not None and name != "launch":
+        parser.error(f"{name} takes nothing after --")
+    settings = {key: value for key, value in vars(options).items() if key in DECLARATIONS or key == "config"}
+    if named := getattr(options, "named_run", None):
+        if settings["run"] not in (None, named):
+            parser.error(f"two runs are named: {named} and {settings['run']}")
+        settings["run"] = named
+    if workload_args:
+        settings["workload_args"] = workload_args
+    return Arguments(name, settings, options)
+
+
+def _with_underscores(word: str) -> str:
+    flag, equals, value = word.partition("=")
+    return f"--{flag[2:].replace('-', '_')}{equals}{value}" if word.startswith("--") else word
+
+
+def _explain_unknown(words: list[str], name: str) -> str:
+    flag = next((word.partition("=")[0] for word in words if word.startswith("-")), None)
+    if flag is None:
+        return f"unexpected argument {words[0]}"
+    command = COMMANDS[name]
+    known = [*_with_flags(command.settings), *command.switches, *SWITCHES, "config"]
+    hint = did_you_mean(flag.lstrip("-"), known, "--")
+    return f"{name} has no flag {flag}.{hint}{' Flags for the benchmark go after --' * (name == 'launch')}".rstrip(".")
+
+
+def _with_flags(names: Iterable[str]) -> list[str]:
+    return [name for name in names if DECLARATIONS[name].field.metadata["flag"]]
+
+
+def _build_parser(name: str) -> _Parser:
+    command = COMMANDS[name]
+    launching = name == "launch"
+    others = "\n".join(f"  {each:<11}{COMMANDS[each].purpose}" for each in COMMANDS)
+    parser = _Parser(
+        prog=f"launcher {name}",
+        usage="launcher [COMMAND] [SETTINGS] [-- BENCHMARK FLAGS]" if launching else None,
+        description=f"Commands (launch unless given):\n{others}" if launching else command.purpose,
+        epilog="A setting is also the variable LAUNCHER_<NAME> and a key of the --config file." if launching else None,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+        add_help=False,
+    )
+    parser.set_defaults(help_hint=command_hint(*[name] * (not launching), "--help"))
+    if command.takes_run:
+        parser.add_argument("named_run", nargs="?", metavar="RUN", help="the same as --run")
+    if name == "patch":
+        parser.add_argument("folder", metavar="DIR", help="the checkout, or its scripts/tf_cnn_benchmarks")
+    if name == "logs":
+        parser.add_argument("--task", help="such as ps/0; the task with the result unless given")
+    sections: dict[str, Any] = {}
+    common_first = sorted(
+        _with_flags(command.settings), key=lambda each: not DECLARATIONS[each].field.metadata["common"]
+    )
+    for setting in common_first:
+        declaration = DECLARATIONS[setting]
+        title = "Most used" if declaration.field.metadata["common"] else str(declaration.group.type.__doc__)
+        title = title if launching else "Settings"
+        if title not in sections:
+            sections[title] = parser.add_argument_group(title)
+        _add_setting(sections[title], declaration, None if launching else OTHER_HELP.get(setting))
+    general = parser.add_argument_group("General")
+    if command.settings:
+        general.add_argument("--config", metavar="FILE", help="a YAML file of settings")
+    for switch, purpose in {**command.switches, **SWITCHES}.items():
+        general.add_argument(f"--{switch}", action="store_true", help=purpose)
+    general.add_argument("-h", "--help", action="help", help="show this help")
+    return parser
+
+
+def _add_setting(section: Any, declaration: Declaration, help: str | None) -> None:
+    declared = declaration.field
+    details: dict[str, Any] = {"metavar": declared.name.rpartition("_")[2].upper()}
+    if declared.type is bool:
+        details = {"nargs": "?", "const": True, "metavar": "BOOL"}
+    elif declaration.is_list:
+        details["action"] = "append"
+    section.add_argument(f"--{declared.name}", help=help or declaration.help, **details)

@@ -1,0 +1,101 @@
+"""The commands other than launch."""
+
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+from launcher import runs
+from launcher.cli.arguments import Arguments
+from launcher.cli.output import Console
+from launcher.core import Failure, plural
+from launcher.errors import JobFailed, SettingsError, command_hint
+from launcher.events import Listener
+from launcher.jobs.mend import mend_sources
+from launcher.reports.summaries import list_nodes, summarise_run
+from launcher.reports.text import printable
+from launcher.settings.load import given_values
+from launcher.teardown import Teardown
+from launcher.workloads.tf_cnn_benchmarks import ENTRY_POINT, SUBFOLDER, source_mending
+
+
+def status(arguments: Arguments, console: Console) -> None:
+    run = arguments.settings["run"]
+    found = runs.survey(arguments.settings, _progress(arguments, console), run=run)
+    statuses = runs.run_statuses(found)
+    if found.errors and (console.as_json or not statuses):
+        found.raise_errors()
+    nothing = f"There {f'is no run {run}' if run else 'are no runs'} {found.where}."
+    console.result([asdict(each) for each in statuses], "\n\n".join(map(summarise_run, statuses)) or nothing)
+    found.raise_errors()
+
+
+def logs(arguments: Arguments, console: Console) -> None:
+    options = arguments.options
+    report = _progress(arguments, console)
+    lines = runs.logs(_named_run(arguments), options.task, arguments.settings, report, follow=options.follow)
+    if console.as_json:
+        console.result(list(lines), None)
+        return
+    on_terminal = sys.stdout.isatty()
+    for line in lines:
+        print(printable(line) if on_terminal else line, flush=options.follow)
+
+
+def cancel(arguments: Arguments, console: Console) -> None:
+    run = _named_run(arguments)
+    jobs = sorted(runs.cancel(run, arguments.settings, _progress(arguments, console)))
+    outcome = f"Cancelled job {', '.join(jobs)}." if jobs else f"Run {run} has no job to cancel."
+    console.result(jobs, outcome)
+    console.last_word = f"Its nodes stay. To end them: {command_hint('terminate', f'--run={run}')}"
+
+
+def terminate(arguments: Arguments, console: Console) -> None:
+    options = arguments.options
+    teardown = Teardown(
+        arguments.settings,
+        _progress(arguments, console),
+        all_owners=options.all_owners,
+        include_untagged=options.include_untagged,
+    )
+    found, nodes = teardown.found, teardown.nodes
+    wanted = " and ".join(filter(None, [found.run and f"run {found.run}", found.key_name and f"key {found.key_name}"]))
+    count = plural(len(nodes), "node")
+    nothing = f"There is nothing to terminate for {wanted} {found.where}."
+    if options.dry_run:
+        found.raise_errors()
+        console.result(
+            [asdict(node) for node in nodes],
+            f"Would terminate {count}:\n{list_nodes(nodes)}" if nodes else nothing,
+        )
+        return
+    if nodes:
+        print(f"To terminate, for {printable(wanted)}:\n{list_nodes(nodes)}", file=sys.stderr)
+        if not (options.yes or console.confirm(f"Terminate {count}?")):
+            console.result([], "Nothing was terminated.")
+            raise KeyboardInterrupt
+    ended = teardown.carry_out()
+    console.result([asdict(node) for node in ended], f"Terminated {count}." if nodes else nothing)
+
+
+def patch(arguments: Arguments, console: Console) -> None:
+    from launcher.providers.local.provider import this_computer
+
+    given = Path(arguments.options.folder).expanduser()
+    folder = next((each for each in (given / SUBFOLDER, given) if (each / ENTRY_POINT).is_file()), None)
+    if folder is None:
+        raise SettingsError(f"{given} is no checkout of tensorflow/benchmarks: it has no {SUBFOLDER}/{ENTRY_POINT}.")
+    outcome = mend_sources(this_computer(Path.cwd()), source_mending(str(folder.resolve()), "Check DIR."))
+    console.result(asdict(outcome), printable(f"{folder}: {outcome}"))
+    if outcome.skipped:
+        raise JobFailed(Failure("py3_error", None, "Some files were left as they are. Mend their syntax by hand."))
+
+
+def _progress(arguments: Arguments, console: Console) -> Listener:
+    return console.progress(quiet=given_values(arguments.settings).get("quiet", False))
+
+
+def _named_run(arguments: Arguments) -> str:
+    run: str | None = given_values(arguments.settings).get("run")
+    if run is None:
+        raise SettingsError(f"Name the run, as in: {command_hint(arguments.command, 'default')}")
+    return run

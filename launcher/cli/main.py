@@ -1,0 +1,49 @@
+"""Run a command, and turn whatever comes of it into output and an exit code."""
+
+import sys
+import traceback
+from collections.abc import Sequence
+
+from launcher.cli import commands
+from launcher.cli.arguments import parse
+from launcher.cli.launching import launch
+from launcher.cli.output import Console
+from launcher.errors import INTERRUPTED_EXIT_CODE, LauncherError, command_hint
+from launcher.records.result import Result
+
+HANDLERS = {
+    "launch": launch,
+    "status": commands.status,
+    "logs": commands.logs,
+    "cancel": commands.cancel,
+    "terminate": commands.terminate,
+    "patch": commands.patch,
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    # Read ahead of the parser, so that they also apply to its errors.
+    ours = words[: words.index("--")] if "--" in words else words
+    console = Console(as_json="--json" in ours)
+    try:
+        arguments = parse(words)
+        HANDLERS[arguments.command](arguments, console)
+        return 0
+    except KeyboardInterrupt:
+        console.result(Result(status="interrupted").to_dict(), None)
+        console.say(f"Interrupted. To see what is running: {command_hint('status')}")
+        return INTERRUPTED_EXIT_CODE
+    except BrokenPipeError:  # As in `launcher logs RUN | head`.
+        return 0
+    except Exception as raised:
+        if "--debug" in ours:
+            console.say(traceback.format_exc())
+        error = raised
+        if not isinstance(error, LauncherError):
+            error = LauncherError(f"Unexpected {raised!r}. This is a bug in the launcher; --debug shows where.")
+        console.result(Result(status="failed", failure=error.failure).to_dict(), None)
+        console.say(f"Error: {error}")
+        return error.exit_code
+    finally:
+        console.close()

@@ -1,0 +1,117 @@
+"""The plain data that every layer shares."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Literal, NamedTuple
+
+
+@dataclass(frozen=True, kw_only=True)
+class Node:
+    """One machine. `run` is None for an instance that the launcher did not start."""
+
+    id: str
+    provider: str
+    run: str | None
+    owner: str | None
+    name: str
+    state: str
+    type: str
+    launched: datetime
+    region: str | None = None
+    zone: str | None = None
+    subnet: str | None = None
+    image: str | None = None
+    key_name: str | None = None
+    public_address: str | None = None
+    private_address: str | None = None
+    reason: str | None = None
+    """Why the node stopped or ended, in the provider's words."""
+    bills: bool = False
+
+    @property
+    def ended(self) -> bool:
+        return self.state in ("shutting-down", "terminated")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Slot:
+    """A workload's request for room to run one task."""
+
+    name: str
+    node: str
+    gpus: int = 0
+    memory_mib: int = 0
+    """A lower bound, for providers whose nodes share one machine."""
+    listens: bool = False
+    """Whether the task opens a port that takes orders from anyone."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """One process of a job. A `main` task must finish; a `service` must stay up until it is stopped."""
+
+    name: str
+    node: str
+    argv: tuple[str, ...]
+    kind: Literal["main", "service"]
+    env: Mapping[str, str] = field(default_factory=dict)
+    port: int | None = None
+    """The task is ready once this port answers."""
+    after: tuple[str, ...] = ()
+    """Tasks that must be ready before this one starts."""
+
+
+class FailureKind(NamedTuple):
+    retry: bool
+    exit_code: int
+
+
+# Causes come before their symptoms: when several tasks fail together, the earliest kind here is reported.
+FAILURE_KINDS = {
+    "bad_settings": FailureKind(False, 2),
+    "run_busy": FailureKind(False, 3),
+    "cloud_error": FailureKind(False, 3),
+    "node_lost": FailureKind(False, 3),
+    "node_error": FailureKind(False, 3),
+    "oom": FailureKind(False, 1),
+    "py2_error": FailureKind(False, 1),
+    "py3_error": FailureKind(False, 1),
+    "fatal_environment_error": FailureKind(False, 1),
+    "fatal_flag_error": FailureKind(False, 1),
+    "bogus_result": FailureKind(False, 1),
+    "port_in_use": FailureKind(True, 1),
+    "stale_ps": FailureKind(True, 1),
+    "task_died": FailureKind(True, 1),
+    "retryable_endpoint_failure": FailureKind(True, 1),
+    "hang_waiting_for_peer": FailureKind(True, 1),
+    "hang_silent": FailureKind(True, 1),
+    "internal_error": FailureKind(False, 1),
+}
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why an attempt or a job failed. `lines` are the log lines that show it."""
+
+    kind: str
+    task: str | None
+    message: str
+    lines: tuple[str, ...] = ()
+
+    @property
+    def precedence(self) -> int:
+        return list(FAILURE_KINDS).index(self.kind)
+
+    def __str__(self) -> str:
+        return "\n".join([self.message, *(f"  | {line}" for line in self.lines)])
+
+
+def split_name(name: str) -> tuple[str, int]:
+    """The role and index of a node or task name such as `worker/3`."""
+    role, _, index = name.partition("/")
+    return role, int(index or 0)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

@@ -1,0 +1,161 @@
+"""One attempt: start the tasks in order, watch them, judge, and stop them all."""
+
+import shlex
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from launcher.core import Failure, Task
+from launcher.errors import JobCancelled, JobFailed, LauncherError, NodeError
+from launcher.events import Alert, Output, Phase
+from launcher.jobs.follower import Follower
+from launcher.planning.plans import Plan
+from launcher.records.job_record import JobRecord
+from launcher.remote.job_folder import Environment
+from launcher.remote.lease import Lease
+from launcher.waiting import Interrupted, in_parallel
+from launcher.workloads.base import Rates, Tone
+
+TICK_SECONDS = 0.05
+SETTLE_SECONDS = 1
+"""One failure sets off others. This is the time for the first one's cause to arrive."""
+MOST_TASKS_QUOTED = 16
+
+
+class Attempt:
+    def __init__(
+        self, number: int, plan: Plan, tasks: Sequence[Task], leases: Mapping[str, Lease], record: JobRecord
+    ) -> None:
+        self.number = number
+        self._plan = plan
+        self._leases = leases
+        self._report = plan.provider.report
+        self._interrupt = plan.provider.interrupt
+        self._stopping = False
+        self.followers = [
+            Follower(
+                task,
+                number,
+                leases[task.node].folder,
+                record.log_path(number, task.name),
+                plan.workload.reader(task),
+                self._display(task.name, in_full=task is tasks[0]),
+            )
+            for task in tasks
+        ]
+        self._mains = [each for each in self.followers if each.task.kind == "main"]
+
+    def run(self, enter: Sequence[str]) -> Rates:
+        """Raises JobFailed if the attempt fails. Whatever happens, its tasks are stopped and its logs fetched."""
+        try:
+            self._watch(enter)
+        except JobFailed:
+            # A cancel or a lost node looks like a dead task at first, and is the better explanation.
+            if troubles := self._stop():
+                raise min(troubles, key=lambda error: not isinstance(error, JobCancelled)) from None
+            raise
+        except BaseException:
+            self._report_troubles(self._stop())
+            raise
+        self._report_troubles(self._stop())
+        rates = self._plan.workload.rates({each.task.name: each.reader for each in self._mains})
+        if isinstance(rates, Failure):
+            raise JobFailed(rates)
+        return rates
+
+    def _watch(self, enter: Sequence[str]) -> None:
+        job = self._plan.job
+        began = progressed = time.monotonic()
+        progress = 0
+        while not all(each.succeeded for each in self._mains):
+            self._interrupt.check()
+            if self._failure():
+                self._interrupt.sleep(SETTLE_SECONDS)
+                if failure := self._failure():
+                    raise JobFailed(failure)
+            self._start_due_tasks(enter)
+            started = all(each.reader.started or each.ended for each in self._mains)
+            since, limit = (progressed, job.stall_timeout) if started else (began, job.start_timeout)
+            if overdue := time.monotonic() - since > limit:
+                # Silence counts only once it is certain that it is the tasks' and not the network's.
+                in_parallel(
+                    lambda each: each.catch_up(self._interrupt.sleep),
+                    self.followers,
+                    impatient=self._interrupt,
+                )
+            if (latest := sum(each.reader.progress + each.ended for each in self.followers)) != progress:
+                progress, progressed = latest, time.monotonic()
+            elif overdue:
+                raise JobFailed(self._failure() or self._explain_silence(limit))
+            self._report(self._phase(started))
+            self._interrupt.sleep(TICK_SECONDS)
+
+    def _phase(self, started: bool) -> Phase:
+        if started:
+            return Phase("Running")
+        up = sum(each.reader.started if each.task.kind == "main" else each.ready for each in self.followers)
+        return Phase("Starting tasks", up, len(self.followers))
+
+    def _start_due_tasks(self, enter: Sequence[str]) -> None:
+        environment = Environment(self._plan.job.python, self._plan.job.activate)
+
+        def start(follower: Follower) -> None:
+            task, lease = follower.task, self._leases[follower.task.node]
+            script = environment.script(f"exec {shlex.join(task.argv)}", task.env)
+            lease.folder.start(lease.holder, self.number, task, script, enter)
+            follower.begin(enter)
+
+        ready = {each.task.name for each in self.followers if each.ready}
+        in_parallel(start, [each for each in self.followers if not each.spawned and ready.issuperset(each.task.after)])
+
+    def _failure(self) -> Failure | None:
+        for lease in self._leases.values():
+            if lease.error:
+                raise lease.error
+        if all(each.succeeded for each in self._mains):
+            return None
+        failures = [failure for each in self.followers if (failure := each.failure())]
+        return min(failures, key=lambda failure: failure.precedence, default=None)
+
+    def _explain_silence(self, seconds: float) -> Failure:
+        if late := next((each for each in self.followers if each.task.port and not each.ready), None):
+            name = late.task.name
+            message = f"{name} did not open its port within {seconds:g} s. If it is just slow, raise --start_timeout."
+            return Failure("hang_waiting_for_peer", name, message, late.reader.last_lines)
+        silent = sorted((each for each in self._mains if not each.ended), key=lambda each: each.reader.started)
+        failure = min((each.reader.explain_silence(seconds) for each in silent), key=lambda each: each.precedence)
+        others = [each for each in self.followers if each.task.name != failure.task][:MOST_TASKS_QUOTED]
+        last_words = (f"{each.task.name}: {line}" for each in others for line in each.reader.last_lines[-1:])
+        return replace(failure, lines=(*failure.lines, *last_words))
+
+    def _stop(self) -> list[LauncherError]:
+        """Returns what went wrong on the way, so that no node's trouble keeps the others running."""
+        self._stopping = True
+        self._report(Phase("Stopping tasks"))
+
+        def stop(lease: Lease) -> LauncherError | None:
+            try:
+                lease.folder.stop()
+                for follower in self.followers:
+                    if follower.folder is lease.folder:
+                        follower.join()
+                lease.folder.confirm_lease(lease.holder)
+            except Interrupted:
+                return NodeError(f"{lease.folder.shell.node.name} is out of reach, so its tasks may still run.")
+            except LauncherError as error:
+                return error
+            return None
+
+        return [error for error in in_parallel(stop, self._leases.values()) if error]
+
+    def _report_troubles(self, troubles: list[LauncherError]) -> None:
+        for message in dict.fromkeys(str(error) for error in troubles if not isinstance(error, JobCancelled)):
+            self._report(Alert(message))
+
+    def _display(self, task: str, *, in_full: bool) -> Callable[[str, Tone], None]:
+        def show(line: str, tone: Tone) -> None:
+            # What a task says about being stopped is in its log, but is no news.
+            if not self._stopping and (tone == "error" or (tone == "normal" and in_full)):
+                self._report(Output(task, line))
+
+        return show

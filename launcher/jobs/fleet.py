@@ -1,0 +1,127 @@
+"""A run's nodes in use: brought up, connected and leased, or rolled back."""
+
+import secrets
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from launcher.core import Node, plural
+from launcher.errors import LauncherError, RunBusy, command_hint
+from launcher.events import Alert, Note, Phase
+from launcher.planning.plans import Plan
+from launcher.providers.base import Provider
+from launcher.records.places import forget_place, save_place
+from launcher.remote.job_folder import JobFolder
+from launcher.remote.lease import Lease
+from launcher.remote.shell import Shell
+from launcher.waiting import in_parallel
+
+Item = TypeVar("Item")
+Value = TypeVar("Value")
+
+
+class Fleet:
+    def __init__(self, plan: Plan) -> None:
+        self.provider = plan.provider
+        self.nodes: list[Node] = []
+        self.created: list[Node] = []
+        """What this launch added to the run and did not roll back."""
+        self.leases: dict[str, Lease] = {}
+        self._reused = plan.reused
+        self._shells: dict[str, Shell] = {}
+        self._holder = secrets.token_hex(8)
+        self._known = list(plan.reused)
+
+    def bring_up(self, job: str | None) -> None:
+        """Return once every node answers and, given a job, is leased for it and cleared of earlier ones.
+
+        If the nodes never get ready, those that were created are terminated.
+        """
+        provider = self.provider
+        if job and (lead := next((node for node in self._reused if node.state == "running"), None)):
+            provider.report(Phase("Checking that the run is free"))
+            self.each(lambda node: self._lease(node, job), [lead])
+        save_place(provider.run.run, provider.place())
+        try:
+            self._known = self.nodes = provider.acquire()
+            self.each(lambda shell: shell.connect(), [self._shell(node) for node in self.nodes], "Connecting")
+        except BaseException:
+            self._roll_back()
+            raise
+        self.created = provider.created()
+        if job:
+            try:
+                # The first node decides between two launches, so that they cannot each win some.
+                self.each(lambda node: self._lease(node, job), self.nodes[:1])
+                self.each(lambda node: self._lease(node, job), self.nodes[1:])
+            except RunBusy:
+                self.created = []  # The other launch is using them.
+                raise
+
+    def each(self, work: Callable[[Item], Value], items: Sequence[Item], phase: str | None = None) -> list[Value]:
+        """Do a step of the launch on all items at once, and give up on all if one fails."""
+
+        def progress(done: int, total: int) -> None:
+            if phase:
+                self.provider.report(Phase(phase, done, total))
+
+        return in_parallel(work, items, impatient=self.provider.interrupt, progress=progress)
+
+    def close(self) -> None:
+        in_parallel(Lease.release, list(self.leases.values()))
+        for shell in list(self._shells.values()):
+            shell.close()
+
+    def end_run(self) -> None:
+        """Terminate all the run's nodes, also those that are too new to be listed."""
+        nodes = {node.id: node for node in [*self.nodes, *self.provider.own_nodes()]}
+        end_nodes(self.provider, list(nodes.values()))
+        self._known = self.created = []
+
+    def still_billing(self) -> str | None:
+        """What the user must know on leaving: what still costs money, and how to end it."""
+        try:
+            nodes = self.provider.own_nodes()
+        except LauncherError:
+            nodes = self._known
+        if not (count := sum(node.bills for node in nodes)):
+            return None
+        run = self.provider.run.run
+        return (
+            f"Still running and billing {self.provider.where}: {plural(count, 'node')} of run {run}.\n"
+            f"To end the run: {command_hint('terminate', f'--run={run}')}"
+        )
+
+    def _shell(self, node: Node) -> Shell:
+        if node.id not in self._shells:
+            self._shells[node.id] = self.provider.shell(node)
+        return self._shells[node.id]
+
+    def _lease(self, node: Node, job: str) -> None:
+        if node.name not in self.leases:
+            # Work that goes on at the first node is a job. Work that goes on only elsewhere is its wreck.
+            is_first = not self.leases
+            self.leases[node.name] = Lease(JobFolder(self._shell(node), job), self._holder)
+            self.leases[node.name].take(spare_work=is_first)
+
+    def _roll_back(self) -> None:
+        provider = self.provider
+        try:
+            created = provider.created()
+            self._known = [*self._reused, *created]
+            if created:
+                provider.report(Alert(f"Rolling back the {plural(len(created), 'node')} that this launch created."))
+            end_nodes(provider, created)
+            self._known, self.nodes = list(self._reused), []
+        except LauncherError as error:
+            hint = command_hint("terminate", f"--run={provider.run.run}")
+            provider.report(Alert(f"The rollback is incomplete. {error}\nTo finish it: {hint}"))
+
+
+def end_nodes(provider: Provider, nodes: Sequence[Node]) -> None:
+    """Terminate some nodes of the provider's run and, if they were its last, remove what was made for it."""
+    provider.release(nodes)
+    if nodes:
+        provider.report(Note(f"Terminated {plural(len(nodes), 'node')}."))
+    provider.tidy(run=provider.run.run, key_name=None, owner=provider.run.owner)
+    if not provider.own_nodes():
+        forget_place(provider.run.run, provider.place())

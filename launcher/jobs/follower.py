@@ -1,0 +1,116 @@
+"""Copy one task's log home as it grows, and learn how the task ends."""
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from pathlib import Path
+
+from launcher.core import Failure, Task
+from launcher.errors import LauncherError
+from launcher.records.home import explained_file_errors
+from launcher.records.logs import LineSplitter
+from launcher.remote.job_folder import JobFolder
+from launcher.remote.shell import despite_drops
+from launcher.waiting import Interrupted
+from launcher.workloads.base import LogReader, Tone
+
+
+class Follower:
+    def __init__(
+        self,
+        task: Task,
+        attempt: int,
+        folder: JobFolder,
+        path: Path,
+        reader: LogReader,
+        show: Callable[[str, Tone], None],
+    ) -> None:
+        self.task = task
+        self.folder = folder
+        self.path = path
+        self.reader = reader
+        self.spawned = False
+        self.ready = False
+        self.ended = False
+        """The task has ended, and all its output is here."""
+        self.exit_code: int | None = None
+        self.error: Exception | None = None
+        """Why the log can be followed no further."""
+        self._attempt = attempt
+        self._show = show
+        self._offset = 0
+        self._splitter = LineSplitter()
+        self._copier = threading.Thread(target=self._guard, args=[self._follow], daemon=True)
+        with explained_file_errors():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+
+    @property
+    def succeeded(self) -> bool:
+        return self.ended and self.exit_code == 0 and self.task.kind == "main"
+
+    def begin(self, enter: Sequence[str]) -> None:
+        """Follow a task that has just been started."""
+
+        def await_port() -> None:
+            self.ready = self.task.port is None or self.folder.await_port(self._attempt, self.task, enter)
+
+        self.spawned = True
+        self._copier.start()
+        threading.Thread(target=self._guard, args=[await_port], daemon=True).start()
+
+    def failure(self) -> Failure | None:
+        if isinstance(self.error, LauncherError):
+            return self.error.failure
+        if self.error:
+            raise self.error
+        if self.ended:
+            return None if self.succeeded else self.reader.explain_exit(self.exit_code)
+        # A service sees its clients come and go, so only a main task's word counts while it lives.
+        return self.reader.alarm() if self.task.kind == "main" else None
+
+    def catch_up(self, pause: Callable[[float], None]) -> None:
+        """Return once all that the task had printed has been read."""
+        if self.spawned and not self.ended:
+            size = self.folder.log_size(self._attempt, self.task.name)
+            while self._offset < size and self._copier.is_alive():
+                pause(0.05)
+
+    def join(self) -> None:
+        if self.spawned:
+            self._copier.join()
+
+    def _guard(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except Interrupted:
+            pass
+        except Exception as error:
+            self.error = self.error or error
+
+    def _follow(self) -> None:
+        while (state := despite_drops(self._copy, tries=None)) == "running":
+            pass
+        self._read(self._splitter.finish())
+        self.exit_code = int(state) if state.isdecimal() else None
+        self.ended = True
+
+    def _copy(self) -> str:
+        with closing(self.folder.follow_log(self._attempt, self.task.name, self._offset)) as stream:
+            for data in iter(stream.read, b""):
+                self._store(data)
+            exit_code, stderr = stream.wait()
+        state = self.folder.read_rest(self._attempt, self.task.name, self._offset, self._store)
+        if exit_code and state == "running":
+            raise self.folder.shell.failed(f"follow the log of {self.task.name}", exit_code, stderr)
+        return state
+
+    def _store(self, data: bytes) -> None:
+        with explained_file_errors(), self.path.open("ab") as log:
+            log.write(data)
+        self._read(self._splitter.feed(data))
+        self._offset += len(data)
+
+    def _read(self, lines: list[str]) -> None:
+        for line in lines:
+            self._show(line, self.reader.feed(line))

@@ -1,0 +1,52 @@
+"""Apply a workload's Mending to the sources on one node."""
+
+import hashlib
+import posixpath
+from dataclasses import dataclass
+
+from launcher.core import Failure
+from launcher.errors import JobFailed
+from launcher.remote import files
+from launcher.remote.shell import Shell
+from launcher.workloads.base import Mending
+
+
+@dataclass(frozen=True)
+class MendOutcome:
+    patched: tuple[str, ...]
+    skipped: tuple[str, ...]
+    """Files that may need mending but do not compile, and so were left alone."""
+
+    def __str__(self) -> str:
+        parts = [f"patched {', '.join(self.patched)}"] if self.patched else []
+        parts += [f"could not patch {each}" for each in self.skipped]
+        return "; ".join(parts) or "already compatible"
+
+
+def mend_sources(shell: Shell, mending: Mending) -> MendOutcome:
+    sources = files.get(shell, mending.folder, "*.py")
+    if mending.entry_point not in sources:
+        message = f"There is no {mending.folder}/{mending.entry_point} on {shell.node.name}.\n{mending.if_missing}"
+        raise JobFailed(Failure("fatal_environment_error", None, message))
+    patched, skipped = [], []
+    for name, source in sorted(sources.items()):
+        try:
+            mended, rules = mending.mend(source.content, name)
+        except SyntaxError as error:
+            skipped.append(f"{name}, which Python 3 cannot compile (line {error.lineno}: {error.msg})")
+            continue
+        if rules:
+            path = posixpath.join(mending.folder, name)
+            _keep_original(shell, path, source)
+            files.put(shell, path, source._replace(content=mended))
+            patched.append(f"{name} ({', '.join(rules)})")
+    return MendOutcome(tuple(patched), tuple(skipped))
+
+
+def _keep_original(shell: Shell, path: str, source: files.File) -> None:
+    """Save it as NAME.orig, unless that holds an earlier original, which must not be lost either."""
+    folder, name = posixpath.split(f"{path}.orig")
+    earlier = files.get(shell, folder, name).get(name)
+    if earlier and earlier.content != source.content:
+        name += f".{hashlib.sha256(source.content).hexdigest()[:8]}"
+    files.put(shell, posixpath.join(folder, name), source)

@@ -1,0 +1,1 @@
+"""Programs that run on nodes. They import nothing from launcher."""

@@ -1,0 +1,1 @@
+"""The bundled benchmark: synchronous parameter-server training on TensorFlow and Keras 3."""

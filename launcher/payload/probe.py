@@ -1,0 +1,64 @@
+"""Prints one line of JSON about the Python that runs it. Runs under Python 2.7 too.
+
+Usage: probe.py GPUS_WANTED MEMO_FILE
+Importing TensorFlow takes seconds, so that happens only when GPUs are wanted, and a good answer is
+remembered until the machine restarts or the installation or the CUDA variables change.
+"""
+
+import glob
+import json
+import os
+import re
+import sys
+
+PACKAGE = re.compile(r"(tensorflow|tf_keras|keras|nvidia)(\w*)-(\d.*?)(-py.*)?\.\w+-info$", re.IGNORECASE)
+
+wanted, memo = int(sys.argv[1]), sys.argv[2]
+
+versions = {"python": sys.version.split()[0]}
+installation = []
+for folder in reversed(sys.path):
+    for path in sorted(glob.glob(os.path.join(folder, "*-info"))):
+        found = PACKAGE.match(os.path.basename(path))
+        if found:
+            installation.append([path, os.path.getmtime(path)])
+        if found and found.group(2) in ("", "_cpu", "_gpu", "_rocm", "_macos"):
+            versions[found.group(1).lower()] = found.group(3)
+
+gpus = 0
+gpu_problem = None
+if wanted:
+    variables = [os.environ.get(name) for name in ("CUDA_VISIBLE_DEVICES", "LD_LIBRARY_PATH", "PYTHONPATH")]
+    state = [sys.executable, installation, variables, wanted]
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as source:
+            state.append(source.read())
+        with open(memo) as source:
+            gpus = wanted if installation and json.load(source) == state else 0
+    except (IOError, ValueError):
+        pass
+    if not gpus:
+        import tensorflow
+        from tensorflow.python.client import device_lib
+
+        gpus = sum(device.device_type == "GPU" for device in device_lib.list_local_devices())
+        if gpus >= wanted:
+            with open(memo, "w") as target:
+                json.dump(state, target)
+        elif not tensorflow.test.is_built_with_cuda():
+            gpu_problem = "this TensorFlow is a build for CPUs only"
+        elif variables[0] is not None:
+            gpu_problem = "CUDA_VISIBLE_DEVICES is '%s'" % variables[0]
+        elif not os.path.exists("/dev/nvidiactl"):
+            gpu_problem = "no NVIDIA driver is loaded"
+        else:
+            gpu_problem = "its CUDA libraries are missing, or do not fit the driver or the GPUs"
+
+facts = {
+    "python": sys.executable,
+    "home": os.path.expanduser("~"),
+    "versions": versions,
+    "gpus": gpus,
+    "gpu_problem": gpu_problem,
+}
+sys.stdout.write("launcher-probe " + json.dumps(facts) + "\n")

@@ -1,0 +1,1 @@
+"""Settings in, a checked Plan out. Changes nothing."""

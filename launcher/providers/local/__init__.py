@@ -1,0 +1,1 @@
+"""Nodes as folders on this computer."""

@@ -1,0 +1,140 @@
+"""Each node is a folder under LAUNCHER_HOME, and its tasks are processes on this computer."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime, timezone
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from launcher.core import Node, Slot, plural, split_name
+from launcher.errors import SettingsError
+from launcher.events import Alert, Listener
+from launcher.providers.base import Provider, node_names
+from launcher.providers.local import machine
+from launcher.records.home import explained_file_errors, launcher_home, read_document, write_document
+from launcher.remote.job_folder import cancel_jobs
+from launcher.remote.process import ProcessShell
+from launcher.settings.groups import RunSettings
+from launcher.waiting import Interrupt
+
+SHARED_LIBRARIES_MIB = 300
+
+
+class LocalProvider(Provider):
+    name = "local"
+    where = "on this computer"
+
+    def __init__(self, run: RunSettings, report: Listener, interrupt: Interrupt) -> None:
+        super().__init__(run, report, interrupt)
+        self._slots: Sequence[Slot] = ()
+        self._created: list[Node] = []
+
+    def place(self) -> dict[str, Any]:
+        return {"provider": self.name, "owner": self.run.owner}
+
+    def gpus_per_worker(self) -> int:
+        return len(self._gpus) // self.run.num_workers
+
+    def plan(self, slots: Sequence[Slot]) -> list[Node]:
+        needed = SHARED_LIBRARIES_MIB + sum(slot.memory_mib for slot in slots)
+        if needed > (available := machine.available_memory_mib()):
+            raise SettingsError(
+                f"This job's {plural(len(slots), 'task')} would need at least {needed / 1024:.1f} GiB of memory, "
+                f"but {available / 1024:.1f} GiB is available.\nLower --num_workers, --num_ps or --batch_size."
+            )
+        self._slots = slots
+        existing = {node.name: node for node in self.own_nodes()}
+        return [existing[name] for name in node_names(slots) if name in existing]
+
+    def acquire(self) -> list[Node]:
+        existing = {node.name: node for node in self.own_nodes()}
+        return [existing.get(name) or self._create(name) for name in node_names(self._slots)]
+
+    def created(self) -> list[Node]:
+        return self._created
+
+    def nodes(self, *, run: str | None = None, key_name: str | None = None) -> list[Node]:
+        paths = [] if key_name else launcher_home().glob("local/*/node.json")
+        nodes = [_node(document) for path in paths if (document := read_document(path))]
+        return [node for node in nodes if run in (None, node.run)]
+
+    def release(self, nodes: Sequence[Node]) -> None:
+        present = [node for node in nodes if _folder(node.id).is_dir()]
+        cancel_jobs([self.shell(node) for node in present])
+        for node in present:
+            with explained_file_errors():
+                (_folder(node.id) / "node.json").unlink(missing_ok=True)
+            shutil.rmtree(_folder(node.id), ignore_errors=True)
+
+    def shell(self, node: Node) -> ProcessShell:
+        env = dict(os.environ)
+        if gpus := sum(slot.gpus for slot in self._slots if slot.node == node.name):
+            first = split_name(node.name)[1] * gpus
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(self._gpus[first : first + gpus])
+        return ProcessShell(node, _folder(node.id), env)
+
+    @contextmanager
+    def task_network(self, slots: Sequence[Slot]) -> Iterator[tuple[str, ...]]:
+        if not any(slot.listens for slot in slots):
+            yield ()
+            return
+        with machine.private_network() as prefix:
+            if prefix is None:
+                self.report(
+                    Alert(
+                        "This system allows no private network for the tasks. TensorFlow's servers will listen "
+                        "on every interface and take orders from anyone: stay behind a firewall."
+                    )
+                )
+            yield prefix or ()
+
+    def port_is_free(self, port: int) -> bool:
+        return machine.port_is_free(port)
+
+    @cached_property
+    def _gpus(self) -> list[str]:
+        return machine.visible_gpus()
+
+    def _create(self, name: str) -> Node:
+        # Derived, not random, so that two launches at once make the same node and then meet at its lease.
+        key = repr([str(launcher_home()), self.run.owner, self.run.run, name])
+        document = {
+            "id": f"local-{hashlib.sha256(key.encode()).hexdigest()[:12]}",
+            "run": self.run.run,
+            "owner": self.run.owner,
+            "name": name,
+            "launched": datetime.now(timezone.utc).isoformat(),
+        }
+        write_document(_folder(document["id"]) / "node.json", document)
+        self._created.append(_node(document))
+        return self._created[-1]
+
+
+def this_computer(folder: Path) -> ProcessShell:
+    """A Shell for work that belongs to no run."""
+    now = datetime.now(timezone.utc).isoformat()
+    return ProcessShell(
+        _node({"id": "local", "run": None, "owner": None, "name": "this computer", "launched": now}), folder
+    )
+
+
+def _folder(node_id: str) -> Path:
+    return launcher_home() / "local" / node_id
+
+
+def _node(document: dict[str, Any]) -> Node:
+    return Node(
+        id=document["id"],
+        provider="local",
+        run=document["run"],
+        owner=document["owner"],
+        name=document["name"],
+        state="running",
+        type="local",
+        launched=datetime.fromisoformat(document["launched"]),
+        private_address="127.0.0.1",
+    )

@@ -1,0 +1,1 @@
+"""What is kept under LAUNCHER_HOME."""

@@ -1,0 +1,33 @@
+"""Where each run was launched, so that later commands need only its name.
+
+One name can have nodes in several places at once, on a laptop and in two regions, say.
+Each place has a file of its own, so a new launch never hides an earlier one.
+"""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from launcher.records.home import launcher_home, read_document, write_document
+
+IDENTITY = ("provider", "region", "profile", "owner")
+
+
+def save_place(run: str, settings: Mapping[str, Any]) -> None:
+    write_document(_path(run, settings), {"settings": settings})
+
+
+def forget_place(run: str, settings: Mapping[str, Any]) -> None:
+    _path(run, settings).unlink(missing_ok=True)
+
+
+def saved_places(run: str | None) -> list[dict[str, Any]]:
+    """The settings that reach each place of `run`, or of every run."""
+    paths = sorted(launcher_home().glob(f"runs/{run or '*'}/place-*.json"))
+    return [document["settings"] for path in paths if (document := read_document(path))]
+
+
+def _path(run: str, settings: Mapping[str, Any]) -> Path:
+    digest = hashlib.sha256(repr([settings.get(name) for name in IDENTITY]).encode()).hexdigest()
+    return launcher_home() / "runs" / run / f"place-{digest[:8]}.json"

@@ -1,0 +1,84 @@
+"""The outcome of a job: one shape for Python, `--json` and `result.json`."""
+
+import json
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Literal
+
+from launcher.core import Failure, Node
+from launcher.records.home import FORMAT
+
+Status = Literal["running", "succeeded", "failed", "cancelled", "interrupted"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskResult:
+    name: str
+    node: str
+    exit_code: int | None
+    """None while the task runs, and when the launcher stopped it."""
+    images_per_sec: float | None
+    """The task's own rate."""
+    log: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """A job's record. A rate that is not known is None, never 0."""
+
+    format: int = FORMAT
+    run: str | None = None
+    job: str | None = None
+    status: Status
+    attempts: int = 0
+    images_per_sec: float | None = None
+    """The whole cluster's rate."""
+    failure: Failure | None = None
+    tasks: list[TaskResult] = field(default_factory=list)
+    """The tasks of the last attempt."""
+    retried: list[Failure] = field(default_factory=list)
+    """What ended each earlier attempt."""
+    logs_complete: bool = True
+    """False while a node may hold output that is not in the local logs."""
+    provider: str | None = None
+    workload: str | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    """The benchmark's settings as they ran, defaults filled in."""
+    gpus: int = 0
+    nodes: list[dict[str, Any]] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=dict)
+    started: str | None = None
+    seconds: float | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """The document that `--json` prints."""
+        document: dict[str, Any] = json.loads(json.dumps(asdict(self)))
+        return document
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunStatus:
+    run: str
+    owner: str | None
+    provider: str
+    region: str | None
+    nodes: list[Node]
+    job: Result | None
+    """The latest job that this computer started on these nodes."""
+    supervised: bool
+    """Whether a launcher on this computer is following that job now."""
+
+
+def parse_result(document: dict[str, Any]) -> Result:
+    def known(shape: type, values: dict[str, Any]) -> dict[str, Any]:
+        # Later releases may add fields within a format.
+        return {each.name: values[each.name] for each in fields(shape) if each.name in values}
+
+    def failure(values: dict[str, Any]) -> Failure:
+        return Failure(**{**known(Failure, values), "lines": tuple(values.get("lines", ()))})
+
+    nested = {
+        "failure": document["failure"] and failure(document["failure"]),
+        "retried": [failure(each) for each in document.get("retried", [])],
+        "tasks": [TaskResult(**known(TaskResult, task)) for task in document["tasks"]],
+    }
+    return Result(**{**known(Result, document), **nested})

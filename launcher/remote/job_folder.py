@@ -1,0 +1,128 @@
+"""A job's folder on one node, through job_folder.sh. Tasks there outlive any connection."""
+
+import hashlib
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from io import BytesIO
+
+from launcher.core import Task
+from launcher.errors import JobCancelled, RunBusy
+from launcher.remote import files
+from launcher.remote.shell import Completed, Shell, Stream, despite_drops
+from launcher.waiting import in_parallel
+
+
+@dataclass(frozen=True)
+class Environment:
+    """How a node's Python is found; see environment.sh."""
+
+    python: str | None
+    activate: str | None
+
+    def script(self, command: str, variables: Mapping[str, str]) -> str:
+        """A script that runs `command`, which may use $job_python, in this environment."""
+        lines = [
+            f"job_python={shlex.quote(self.python or '')} job_activate={shlex.quote(self.activate or '')}",
+            files.script("environment.sh"),
+            *(f"export {name}={shlex.quote(value)}" for name, value in variables.items()),
+            command,
+        ]
+        return "\n".join(lines) + "\n"
+
+
+class JobFolder:
+    def __init__(self, shell: Shell, job: str) -> None:
+        self.shell = shell
+        self.job = job
+        # Bound to the node's id, so that a machine booted from this one's disk inherits no jobs.
+        root = f".launcher-node/v1/{shell.node.id}"
+        # Named by content, so that two releases of the launcher can share a node.
+        digest = hashlib.sha256(files.script("job_folder.sh").encode()).hexdigest()[:8]
+        self._control = f"{root}/control-{digest}.sh"
+
+    def install(self) -> None:
+        files.put(self.shell, self._control, files.File(files.script("job_folder.sh").encode()))
+
+    def open_lease(self, holder: str, *, spare_work: bool) -> Stream:
+        return self.shell.stream(self._command("hold", holder, "yes" if spare_work else "no"))
+
+    def confirm_lease(self, holder: str) -> None:
+        self.check_standing(self._check("check the lease", "standing", holder))
+
+    def check_standing(self, answer: str) -> None:
+        """Raise unless the node says that the job is ours to run."""
+        if answer == "cancelled":
+            raise JobCancelled
+        if answer != "held":
+            raise RunBusy(f"Another launcher took over {self.shell.node.name} while this one was out of touch.")
+
+    def run(self, script: str) -> Completed:
+        """Run a script to its end. It travels as input, never on a command line."""
+        return despite_drops(lambda: self.shell.run(self._command("run"), BytesIO(script.encode())))
+
+    def start(self, holder: str, attempt: int, task: Task, script: str, enter: Sequence[str]) -> None:
+        """Start a detached task. `enter` is a command prefix that leads into the tasks' network."""
+        command = self._command("start", holder, _key(attempt, task.name), task.kind, enter=enter)
+        self.check_standing(self.shell.check(f"start {task.name}", command, script.encode()).decode().strip())
+
+    def await_port(self, attempt: int, task: Task, enter: Sequence[str]) -> bool:
+        """Whether the task's port answered before the task ended."""
+        place = (str(self.shell.node.private_address), str(task.port))
+        command = self._command("await_port", _key(attempt, task.name), *place, enter=enter)
+        return despite_drops(lambda: self.shell.run(command), tries=None).exit_code == 0
+
+    def follow_log(self, attempt: int, task: str, offset: int) -> Stream:
+        """The log from `offset` on, until about when the task ends. `read_rest` has the last bytes."""
+        return self.shell.stream(self._command("follow", _key(attempt, task), str(offset)))
+
+    def read_rest(self, attempt: int, task: str, offset: int, sink: Callable[[bytes], object]) -> str:
+        """Pass on the log from `offset`, and return running, stopped, vanished or the exit code."""
+        with closing(self.shell.stream(self._command("rest", _key(attempt, task), str(offset)))) as stream:
+            for data in iter(stream.read, b""):
+                sink(data)
+            exit_code, stderr = stream.wait()
+        if exit_code:
+            self.shell.connect()  # A node that is gone is the better explanation.
+            raise self.shell.failed(f"read the log of {task}", exit_code, stderr)
+        return stderr.split()[-1]
+
+    def log_size(self, attempt: int, task: str) -> int:
+        return int(self._check(f"read the log of {task}", "size", _key(attempt, task)))
+
+    def stop(self) -> None:
+        """End every process of the job."""
+        self._check("stop the job", "stop")
+
+    def cancel_current(self) -> "JobFolder | None":
+        """Mark whichever job runs on the node, so that no supervisor starts it again; return its folder."""
+        self.install()
+        job = self._check("cancel the job", "cancel")
+        return JobFolder(self.shell, job) if job else None
+
+    def _check(self, doing: str, verb: str, *arguments: str) -> str:
+        return self.shell.check(doing, self._command(verb, *arguments)).decode().strip()
+
+    def _command(self, verb: str, *arguments: str, enter: Sequence[str] = ()) -> str:
+        return shlex.join(["exec", *enter, "sh", self._control, verb, self.job, *arguments])
+
+
+def cancel_jobs(shells: Sequence[Shell]) -> set[str]:
+    """End whatever runs on the nodes, and return the jobs' names. A node in trouble shields no other."""
+    marked: list[JobFolder] = []
+
+    def mark(shell: Shell) -> None:
+        if folder := JobFolder(shell, "").cancel_current():
+            marked.append(folder)
+
+    try:
+        # All marks come first, so that a supervisor never takes a stopped task for a failure to retry.
+        in_parallel(mark, shells)
+    finally:
+        in_parallel(JobFolder.stop, marked)
+    return {folder.job for folder in marked}
+
+
+def _key(attempt: int, task: str) -> str:
+    return f"attempt-{attempt}/{task}"

@@ -1,0 +1,248 @@
+# shellcheck shell=sh
+# Keeps jobs on a node, run as: sh FOLDER/THIS_FILE VERB JOB [ARGUMENT...]
+# FOLDER belongs to one node id; docs/formats.md describes it. TASK is attempt-N/ROLE/INDEX.
+# Every verb is safe to repeat, because a connection may break before the answer arrives.
+set -u
+root=$(cd "${0%/*}" && pwd) || exit 1
+self=$root/${0##*/}
+verb=$1
+job=$2
+shift 2
+
+LEASE_SECONDS=45
+GRACE_TENTHS=50
+
+current_job() { cat "$root/current" 2>/dev/null; }
+
+write() {
+  printf '%s\n' "$2" >"$1.$$" && mv -f "$1.$$" "$1"
+}
+
+lock() {
+  tries=0
+  # Held for milliseconds, so after five seconds its holder is dead.
+  until mkdir "$root/lock" 2>/dev/null || [ $((tries += 1)) -gt 100 ]; do
+    [ -d "$root" ] || exit 1
+    sleep 0.05
+  done
+}
+
+unlock() { rmdir "$root/lock" 2>/dev/null || :; }
+
+# --- Processes. Process ids are reused, so a process is known by its boot and start time too.
+
+identity() {
+  if [ -r /proc/self/stat ]; then
+    stat=$(cat "/proc/$1/stat" 2>/dev/null) || return 0
+    # shellcheck disable=SC2086
+    set -- ${stat##*) }
+    [ "$1" = Z ] || echo "$(cat /proc/sys/kernel/random/boot_id) ${20}"
+  else
+    TZ=UTC LC_ALL=C ps -o lstart= -p "$1" | awk '{ $1 = $1; print }'
+  fi
+}
+
+# Prints the pid of the task in folder $1 if it still runs.
+live_pid() {
+  [ -f "$1/pid" ] && read -r pid known <"$1/pid" && [ "$(identity "$pid")" = "$known" ] && echo "$pid"
+}
+
+# JOB: all its processes, which are its tasks' process groups and whatever inherited the token.
+job_processes() {
+  for folder in "$root/jobs/$1"/attempt-*/*/*; do
+    if pid=$(live_pid "$folder"); then echo "-$pid"; fi
+  done
+  token="LAUNCHER_TASK_TOKEN=${root##*/}/$1/"
+  if [ -r /proc/self/environ ]; then
+    grep -lsF "$token" /proc/[0-9]*/environ | cut -d/ -f3
+  else
+    ps -Aww -E -o pid= -o command= | wanted=${token#*=} awk \
+      'index($0, "LAUNCHER_TASK_" "TOKEN=" ENVIRON["wanted"]) { print $1 }'
+  fi
+}
+
+stop_job() {
+  [ -n "$1" ] || return 0
+  for folder in "$root/jobs/$1"/attempt-*/*/*; do
+    if live_pid "$folder" >/dev/null; then : >"$folder/stopped"; fi
+  done
+  waited=0
+  while processes=$(job_processes "$1") && [ -n "$processes" ]; do
+    signal=
+    [ "$waited" -eq 0 ] && signal=TERM
+    [ "$waited" -ge "$GRACE_TENTHS" ] && signal=KILL
+    if [ "$waited" -ge $((GRACE_TENTHS * 6)) ]; then
+      echo "these processes survive SIGKILL: $processes" >&2
+      return 1
+    fi
+    # shellcheck disable=SC2086
+    [ -z "$signal" ] || kill -s "$signal" -- $processes 2>/dev/null
+    sleep 0.1
+    waited=$((waited + 1))
+  done
+}
+
+is_working() {
+  for folder in "$root/jobs/$1"/attempt-*/*/*; do
+    if [ -f "$folder/main" ] && live_pid "$folder" >/dev/null; then return 0; fi
+  done
+  return 1
+}
+
+# --- The lease: "HOLDER PID TIME", where PID is the `hold` that renews it.
+
+lease_holder() {
+  [ -f "$root/lease" ] && read -r holder _ renewed <"$root/lease" &&
+    [ $(($(date +%s) - renewed)) -lt "$LEASE_SECONDS" ] && echo "$holder"
+}
+
+renews_lease() {
+  [ -f "$root/lease" ] && read -r _ renewer _ <"$root/lease" && [ "$renewer" = $$ ]
+}
+
+# Prints what HOLDER may do: held, cancelled or lost.
+standing() {
+  if [ -f "$root/jobs/$job/cancel" ]; then
+    echo cancelled
+  elif [ "$(current_job)" = "$job" ] && [ "$(lease_holder || echo "$1")" = "$1" ]; then
+    echo held
+  else
+    echo lost
+  fi
+}
+
+# HOLDER SPARE_WORK: takes the lease and clears what an earlier job left, then renews the lease for each
+# line of input. The end of the input shows that the holder is gone, and frees the lease at once.
+hold() {
+  trap '' PIPE HUP
+  lock
+  earlier=$(current_job)
+  if [ -d "$root/jobs/$job" ] && [ "$earlier" != "$job" ]; then
+    refusal=lost
+  elif [ "$(lease_holder || echo "$1")" != "$1" ]; then
+    refusal="supervised $earlier"
+  elif [ "$2" = yes ] && [ "$earlier" != "$job" ] && is_working "$earlier"; then
+    refusal="working $earlier"
+  else
+    refusal=
+    mkdir -p "$root/jobs/$job" && write "$root/current" "$job" && write "$root/lease" "$1 $$ $(date +%s)"
+  fi || { unlock; exit 1; }
+  unlock
+  if [ -n "$refusal" ]; then
+    echo "$refusal"
+    return
+  fi
+  trap 'if renews_lease; then rm -f "$root/lease"; fi' EXIT
+  [ "$earlier" = "$job" ] || stop_job "$earlier" || exit 1
+  echo "$(standing "$1") $root/jobs/$job"
+  while read -r _; do
+    lock
+    if renews_lease; then write "$root/lease" "$1 $$ $(date +%s)"; fi
+    unlock
+    standing "$1"
+  done
+}
+
+# --- Tasks
+
+# The shell for a task's command: activation scripts are written for bash.
+task_shell() { command -v bash || echo sh; }
+
+# HOLDER TASK KIND, with the command on standard input.
+start() {
+  folder=$root/jobs/$job/$2
+  mkdir -p "$folder" && (umask 077 && cat >"$folder/command.$$") || exit 1
+  lock
+  answer=$(standing "$1")
+  if [ "$answer" = held ] && [ ! -f "$folder/pid" ]; then
+    mv -f "$folder/command.$$" "$folder/command"
+    : >"$folder/$3"
+    : >>"$folder/log"
+    # The keeper holds this pipe open for life, so readers learn of its end without polling.
+    [ -p "$folder/alive" ] || mkfifo "$folder/alive"
+    set -- sh "$self" keep "$job" "$2"
+    if command -v setsid >/dev/null; then
+      set -- setsid "$@"
+    else
+      set -- perl -MPOSIX -e 'setsid; exec @ARGV' "$@"
+    fi
+    LAUNCHER_TASK_TOKEN=${root##*/}/$job/${folder#"$root/jobs/$job/"} \
+      "$@" </dev/null >>"$folder/log" 2>&1 9<>"$folder/alive" &
+    until [ -f "$folder/pid" ] || [ -z "$(identity $!)" ]; do sleep 0.01; done
+  fi
+  unlock
+  rm -f "$folder/command.$$"
+  echo "$answer"
+}
+
+# TASK: the detached parent of a task, which records its exit code.
+keep() {
+  folder=$root/jobs/$job/$1
+  write "$folder/pid" "$$ $(identity $$)"
+  # Outlive the task when the whole group is told to stop.
+  trap : TERM
+  # The shell's own "Killed" is not the task's output.
+  exec 8>&2 2>/dev/null
+  (exec "$(task_shell)" "$folder/command" 2>&8 8>&- 9>&-)
+  write "$folder/exit" $?
+}
+
+# TASK OFFSET: prints the log as it grows, until the task ends or the input closes.
+follow() {
+  folder=$root/jobs/$job/$1
+  # Opening for both directions first keeps the read-only open from blocking.
+  exec 8<>"$folder/alive"
+  exec 7<"$folder/alive" 8>&- 6<&0
+  tail -c "+$(($2 + 1))" -f "$folder/log" &
+  helpers=$!
+  cat <&7 >/dev/null &
+  task_end=$!
+  { read -r _ <&6; kill "$task_end"; } >/dev/null 2>&1 &
+  wait "$task_end" 2>/dev/null
+  kill "$helpers" $! 2>/dev/null
+  wait 2>/dev/null
+}
+
+# TASK OFFSET: prints the rest of the log, and on standard error "running", "stopped", "vanished" or the exit code.
+rest() {
+  folder=$root/jobs/$job/$1
+  if [ -f "$folder/stopped" ]; then
+    state=stopped
+  elif live_pid "$folder" >/dev/null && [ ! -f "$folder/exit" ]; then
+    state=running
+  else
+    state=$(cat "$folder/exit" 2>/dev/null) || state=vanished
+  fi
+  [ -d "$root/jobs/$job" ] || exit 1
+  [ ! -f "$folder/log" ] || tail -c "+$(($2 + 1))" "$folder/log" || exit 1
+  echo "$state" >&2
+}
+
+# TASK HOST PORT: succeeds once the port answers, and fails if the task ends first.
+await_port() {
+  while live_pid "$root/jobs/$job/$1" >/dev/null; do
+    if command -v bash >/dev/null; then
+      bash -c ': <"/dev/tcp/$0/$1"' "$2" "$3" 2>/dev/null && return 0
+    else
+      nc -z "$2" "$3" && return 0
+    fi
+    sleep 0.2
+  done
+  return 1
+}
+
+case $verb in
+  hold | start | keep | follow | rest | await_port) "$verb" "$@" ;;
+  standing) standing "$1" ;;
+  size) wc -c <"$root/jobs/$job/$1/log" ;;
+  run) exec "$(task_shell)" -c "$(cat)" ;;
+  stop) stop_job "$job" ;;
+  cancel) # Marks the current job, whatever JOB is, and prints its name, unless nothing is left of it.
+    lock
+    if job=$(current_job) && [ -n "$(lease_holder)$(job_processes "$job")" ]; then
+      : >"$root/jobs/$job/cancel" && echo "$job"
+    fi
+    unlock
+    ;;
+  *) echo "unknown verb $verb" >&2 && exit 1 ;;
+esac

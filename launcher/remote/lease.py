@@ -1,0 +1,101 @@
+"""The supervisor's lease on one node. Only its holder starts or stops tasks there."""
+
+import threading
+from contextlib import suppress
+
+from launcher.errors import LauncherError, NodeError, RunBusy, command_hint
+from launcher.remote.job_folder import JobFolder
+from launcher.remote.shell import Stream, despite_drops
+from launcher.waiting import Interrupted
+
+RENEW_SECONDS = 10
+
+
+class Lease:
+    def __init__(self, folder: JobFolder, holder: str) -> None:
+        self.folder = folder
+        self.holder = holder
+        self.path = ""
+        """The job folder's absolute path on the node, once the lease is taken."""
+        self.error: LauncherError | None = None
+        """Why the lease can no longer be used."""
+        self._released = threading.Event()
+        self._stream: Stream | None = None
+        self._talking = threading.Lock()
+
+    def take(self, *, spare_work: bool) -> None:
+        """Take the lease, and end what an earlier job left.
+
+        With `spare_work`, an earlier job whose main task still runs makes the node busy.
+        """
+        self.folder.install()
+        with self._talking:
+            self.path = despite_drops(lambda: self._open(spare_work))
+        threading.Thread(target=self._keep_renewing, daemon=True).start()
+
+    def release(self) -> None:
+        """Free the lease, and wait for the node to confirm it if the node is in reach."""
+        self._released.set()
+        if not self._talking.acquire(timeout=2):
+            return
+        try:
+            with suppress(LauncherError):
+                self._hang_up()
+        finally:
+            self._talking.release()
+
+    def _hang_up(self) -> None:
+        stream, self._stream = self._stream, None
+        if stream:
+            try:
+                stream.close_input()
+                while stream.read():
+                    pass
+            finally:
+                stream.close()
+
+    def _open(self, spare_work: bool) -> str:
+        if self._released.is_set():
+            raise Interrupted
+        if self._stream:
+            self._stream.close()
+        self._stream = self.folder.open_lease(self.holder, spare_work=spare_work)
+        answer, _, detail = self._read_answer(self._stream).partition(" ")
+        if answer in ("supervised", "working"):
+            run = str(self.folder.shell.node.run)
+            how = "is supervising it" if answer == "supervised" else "has gone, but its tasks still run"
+            raise RunBusy(
+                f"Run {run} is busy with job {detail}, whose launcher {how}. Nothing was changed.\n"
+                f"Wait for it, pick another name with --run, or end it: {command_hint('cancel', run)}"
+            )
+        self.folder.check_standing(answer)
+        return detail
+
+    def _read_answer(self, stream: Stream) -> str:
+        answer = b""
+        while not answer.endswith(b"\n"):
+            if not (data := stream.read()):
+                raise self.folder.shell.failed("hold the job's lease", *stream.wait())
+            answer += data
+        return answer.decode().rstrip("\n")
+
+    def _keep_renewing(self) -> None:
+        try:
+            while not self._released.wait(RENEW_SECONDS):
+                with self._talking:
+                    self._renew()
+        except LauncherError as error:
+            self.error = error
+        except Interrupted:
+            pass
+
+    def _renew(self) -> None:
+        if not self._stream:
+            return
+        try:
+            self._stream.write(b"\n")
+            answer = self._read_answer(self._stream)
+        except NodeError:
+            despite_drops(lambda: self._open(spare_work=False), tries=None)
+        else:
+            self.folder.check_standing(answer)

@@ -1,0 +1,101 @@
+"""The Shell seam: run a command on one node. Files and tasks are built on it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from io import BytesIO
+from typing import IO, Protocol, TypeVar
+
+import tenacity
+
+from launcher.core import Node
+from launcher.errors import NodeError
+from launcher.waiting import retrying
+
+CHUNK = 256 * 1024
+Value = TypeVar("Value")
+
+
+class ConnectionDropped(NodeError):
+    """The link broke during a command. The next command connects again."""
+
+
+class Stream(Protocol):
+    """A running command. Every method but `close` may raise ConnectionDropped."""
+
+    def read(self) -> bytes:
+        """The next bytes of standard output; empty at its end."""
+
+    def write(self, data: bytes) -> None: ...
+
+    def close_input(self) -> None: ...
+
+    def wait(self) -> tuple[int, str]:
+        """The exit code and standard error, once the output has been read."""
+
+    def close(self) -> None:
+        """Let go of the command, which sees the end of its input. May be called from any thread."""
+
+
+@dataclass(frozen=True)
+class Completed:
+    exit_code: int
+    stdout: bytes
+    stderr: str
+
+
+class Shell(ABC):
+    """Commands start in the node's home folder."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+    @abstractmethod
+    def connect(self) -> None:
+        """Return once the node takes commands, or raise NodeError."""
+
+    @abstractmethod
+    def stream(self, command: str) -> Stream: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def run(self, command: str, stdin: IO[bytes] | None = None) -> Completed:
+        """Run a command that reads all its input before it prints much."""
+        with closing(self.stream(command)) as stream:
+            while stdin and (data := stdin.read(CHUNK)):
+                stream.write(data)
+            stream.close_input()
+            stdout = b"".join(iter(stream.read, b""))
+            exit_code, stderr = stream.wait()
+        return Completed(exit_code, stdout, stderr)
+
+    def check(self, doing: str, command: str, stdin: bytes | Callable[[], IO[bytes]] = b"") -> bytes:
+        """The output of a command that must succeed and that is safe to repeat if the link breaks."""
+
+        def run() -> Completed:
+            with BytesIO(stdin) if isinstance(stdin, bytes) else stdin() as source:
+                return self.run(command, source)
+
+        done = despite_drops(run)
+        if done.exit_code:
+            raise self.failed(doing, done.exit_code, done.stderr)
+        return done.stdout
+
+    def failed(self, doing: str, exit_code: int, stderr: str) -> NodeError:
+        cause = stderr.strip() or f"exit code {exit_code}"
+        return NodeError(f"Could not {doing} on {self.node.name}: {cause}")
+
+
+def despite_drops(work: Callable[[], Value], *, tries: int | None = 4) -> Value:
+    """Repeat `work` when the link breaks. Connecting again has its own deadline."""
+    repeat = retrying(
+        0,
+        None,
+        longest_pause=1,
+        retry=tenacity.retry_if_exception_type(ConnectionDropped),
+        stop=tenacity.stop_after_attempt(tries) if tries else tenacity.stop_never,
+    )
+    value: Value = repeat(work)
+    return value

@@ -1,0 +1,163 @@
+"""Every setting, declared once. The flag, variable, YAML key, keyword, help and reference come from here."""
+
+from collections.abc import Iterator
+from dataclasses import Field, dataclass, field, fields
+from typing import Any, Literal, NamedTuple, get_args, get_origin
+
+MAX_NODES = 1000
+RUN_NAME = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$"
+
+
+def setting(
+    default: Any,
+    help: str,
+    *,
+    env: str | None = None,
+    common: bool = False,
+    flag: bool = True,
+    **limits: Any,
+) -> Any:
+    """Declare a setting.
+
+    `env` is a variable read besides LAUNCHER_<NAME>, `common` puts it first in --help, and `limits` are
+    pydantic's constraints. A default of None leaves the choice to the code that the help text describes.
+    """
+    metadata = {"help": help, "env": env, "common": common, "flag": flag, "limits": limits}
+    return field(default=default, metadata=metadata)
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """The run"""
+
+    run: str = setting("default", "name of the cluster; the same name reuses its nodes", common=True, pattern=RUN_NAME)
+    provider: Literal["ec2", "local"] = setting("ec2", "where the nodes come from", common=True)
+    num_workers: int = setting(1, "number of workers", common=True, ge=1, le=MAX_NODES)
+    num_ps: int | None = setting(
+        None, "number of parameter servers; 1 unless the mode has none", common=True, ge=0, le=MAX_NODES
+    )
+    owner: str = setting("", "whose run it is; your user name unless given", max_length=128)
+
+
+@dataclass(frozen=True)
+class Ec2Settings:
+    """EC2"""
+
+    worker_type: str = setting("g4dn.xlarge", "instance type of the workers", common=True)
+    ps_type: str = setting("c5.large", "instance type of the parameter servers")
+    ami: str | None = setting(None, "image to boot", env="AMI")
+    key_name: str | None = setting(None, "EC2 key pair", env="KEY_NAME")
+    security_group: str | None = setting(None, "name or id of a group that admits SSH", env="SECURITY_GROUP")
+    region: str | None = setting(None, "AWS region; boto3's unless given")
+    profile: str | None = setting(None, "AWS profile; boto3's unless given")
+    zone: str | None = setting(None, "availability zone; the first that offers every type unless given")
+    subnet: str | None = setting(None, "subnet id; the zone's default subnet unless given")
+
+
+@dataclass(frozen=True)
+class AccessSettings:
+    """SSH"""
+
+    ssh_key_path: str | None = setting(None, "private key file; the agent unless given", env="SSH_KEY_PATH")
+    ssh_key_passphrase: str | None = setting(None, "passphrase of that file; never stored", flag=False)
+    ssh_user: str = setting("ubuntu", "login name on the nodes")
+    ssh_port: int = setting(22, "SSH port of the nodes", ge=1, le=65535)
+
+
+@dataclass(frozen=True)
+class JobSettings:
+    """The job"""
+
+    workload: Literal["tf_cnn_benchmarks", "cnn"] = setting(
+        "tf_cnn_benchmarks", "what to run; the local provider runs cnn unless benchmarks_dir is given"
+    )
+    down: bool = setting(False, "terminate the run after the job, pass or fail", common=True)
+    upload: tuple[str, ...] = setting((), "LOCAL:REMOTE, a file or folder to push to every node; repeatable")
+    python: str | None = setting(None, "Python on the nodes; that of the environment found unless given")
+    activate: str | None = setting(None, "conda environment, virtualenv or shell command that sets up a task")
+    max_attempts: int = setting(3, "attempts before a job that could be retried fails", ge=1)
+    start_timeout: float = setting(
+        600, "seconds each for nodes to boot, for SSH to answer and for training to begin", gt=0
+    )
+    stall_timeout: float = setting(600, "seconds without a training step that count as a stall", gt=0)
+    quiet: bool = setting(False, "show only warnings, errors and the result")
+
+
+VariableUpdate = Literal[
+    "parameter_server",
+    "distributed_replicated",
+    "distributed_all_reduce",
+    "collective_all_reduce",
+    "replicated",
+    "independent",
+]
+
+
+@dataclass(frozen=True)
+class BenchmarkSettings:
+    """The benchmark"""
+
+    model: str | None = setting(None, "resnet50 on GPUs, a small one on CPUs, unless given", common=True)
+    batch_size: int | None = setting(None, "images per device; 64 on GPUs, 32 on CPUs", common=True, ge=1)
+    num_batches: int | None = setting(None, "timed steps; 1000 on GPUs, 50 on CPUs", common=True, ge=1)
+    num_warmup_batches: int = setting(10, "steps before the timed ones", ge=0)
+    device: Literal["gpu", "cpu"] | None = setting(None, "gpu if the instance type has one; cpu on the local provider")
+    num_gpus: int | None = setting(None, "devices per worker; all its GPUs, or one CPU device", ge=1)
+    variable_update: VariableUpdate | None = setting(
+        None, "how gradients are shared; distributed_replicated in a cluster"
+    )
+    precision: Literal["fp32", "fp16"] = setting("fp32", "precision of the computation")
+    xla: bool = setting(False, "compile with XLA")
+    forward_only: bool = setting(False, "measure inference, not training")
+    optimizer: Literal["sgd", "momentum", "rmsprop", "adam"] = setting("sgd", "the optimizer")
+    data_dir: str | None = setting(None, "training data on the nodes; synthetic data unless given")
+    data_name: str | None = setting(None, "data set, such as imagenet or cifar10")
+    distortions: bool = setting(False, "distort the images of data_dir")
+    benchmarks_dir: str = setting("~/git0/benchmarks", "a tensorflow/benchmarks checkout on the nodes")
+    workload_args: tuple[str, ...] = setting((), "more flags for the benchmark: what follows --", flag=False)
+
+
+@dataclass(frozen=True)
+class Settings:
+    run: RunSettings
+    ec2: Ec2Settings
+    access: AccessSettings
+    job: JobSettings
+    benchmark: BenchmarkSettings
+
+
+class Declaration(NamedTuple):
+    group: "Field[Any]"
+    field: "Field[Any]"
+
+    @property
+    def variables(self) -> list[str]:
+        """The environment variables that set it, the stronger first."""
+        return [name for name in (f"LAUNCHER_{self.field.name.upper()}", self.field.metadata["env"]) if name]
+
+    @property
+    def help(self) -> str:
+        """The declared text, with the choices, the default and the variable of its own."""
+        declared = self.field
+        literals = [each for each in (declared.type, *get_args(declared.type)) if get_origin(each) is Literal]
+        choices = ", ".join(get_args(literals[0])) if literals else None
+        default = f"default {declared.default}" if declared.default else None
+        variable = declared.metadata["env"] and f"${declared.metadata['env']}"
+        details = "; ".join(filter(None, [choices, default, variable]))
+        return f"{declared.metadata['help']}{f' ({details})' if details else ''}"
+
+    @property
+    def is_list(self) -> bool:
+        return isinstance(self.field.default, tuple)
+
+
+DECLARATIONS = {
+    declared.name: Declaration(group, declared)
+    for group in fields(Settings)
+    for declared in fields(group.type)  # type: ignore[arg-type]
+}
+
+
+def changed_settings(group: Any) -> Iterator[str]:
+    """The names in a group whose value is not the default."""
+    return (declared.name for declared in fields(group) if getattr(group, declared.name) != declared.default)

@@ -1,0 +1,101 @@
+"""Merge and validate settings: keywords or flags beat the environment, which beats the file."""
+
+import getpass
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import fields
+from functools import cache
+from typing import Annotated, Any
+
+from launcher.errors import SettingsError
+from launcher.settings import sources
+from launcher.settings.groups import DECLARATIONS, Settings
+from launcher.settings.sources import Given
+
+
+def load_settings(keywords: Mapping[str, Any]) -> Settings:
+    return with_defaults(given_values(keywords))
+
+
+def given_values(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that some source names. `keywords` may name a YAML file under `config`."""
+    keywords = dict(keywords)
+    config = keywords.pop("config", None) or os.environ.get("LAUNCHER_CONFIG")
+    given: dict[str, Given] = {}
+    for layer in (
+        sources.from_file(config) if config else {},
+        sources.from_environment(),
+        sources.from_keywords(keywords),
+    ):
+        given.update(_with_workload_args(layer))
+    return _validate(given)
+
+
+def with_defaults(values: Mapping[str, Any]) -> Settings:
+    values = {**_derived_defaults(values), **values}
+    groups: dict[str, Any] = {}
+    for group in fields(Settings):
+        members = {name: value for name, value in values.items() if DECLARATIONS[name].group is group}
+        groups[group.name] = group.type(**members)  # type: ignore[operator]
+    return Settings(**groups)
+
+
+def _with_workload_args(layer: dict[str, Given]) -> dict[str, Given]:
+    if "workload_args" not in layer:
+        return layer
+    words = _validate({"workload_args": layer["workload_args"]})["workload_args"]
+    lifted, rest = sources.from_workload_args(words)
+    return {**layer, **lifted, "workload_args": Given(rest, "")}
+
+
+def _validate(given: Mapping[str, Given]) -> dict[str, Any]:
+    import pydantic
+
+    values, problems = {}, []
+    for name, (value, origin) in given.items():
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        try:
+            raw = sources.as_list(name, value) if DECLARATIONS[name].is_list else value
+            values[name] = _validator(name).validate_python(raw)
+        except pydantic.ValidationError as error:
+            detail = error.errors()[0]
+            reason = detail["msg"].replace("Input should", "it should")
+            if detail["type"] == "string_pattern_mismatch":
+                reason = "use up to 64 letters, digits, '-', '_' and '.', starting with a letter or digit"
+            problems.append(f"{name} cannot be {value!r}{f' ({origin})' if origin else ''}: {reason}.")
+    if problems:
+        raise SettingsError("\n".join(problems))
+    return values
+
+
+@cache
+def _validator(name: str) -> Any:
+    import pydantic
+
+    declared = DECLARATIONS[name].field
+    limits = dict(declared.metadata["limits"])
+    if declared.type is float:
+        limits["allow_inf_nan"] = False
+    elif declared.type in (str, str | None):
+        limits["min_length"] = 1
+    annotation: Any = Annotated[declared.type, pydantic.Field(**limits)]
+    return pydantic.TypeAdapter(annotation)
+
+
+def _derived_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
+    defaults: dict[str, Any] = {"owner": _user_name()}
+    if values.get("provider") == "local":
+        defaults["device"] = "cpu"
+        if "benchmarks_dir" not in values:
+            defaults["workload"] = "cnn"
+        if "activate" not in values:
+            defaults["python"] = sys.executable
+    return defaults
+
+
+def _user_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container's user may have no name.
+        return f"uid{os.getuid()}"

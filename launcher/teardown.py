@@ -1,0 +1,102 @@
+"""Terminate by run, by key name, or by both."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from launcher.core import Node
+from launcher.errors import LauncherError, SettingsError
+from launcher.events import Alert, Listener, Note
+from launcher.jobs.salvage import cancel_run, open_shells
+from launcher.providers.base import Provider
+from launcher.records.job_record import JobRecord
+from launcher.records.places import forget_place
+from launcher.reports.progress import Progress
+from launcher.reports.summaries import list_nodes
+from launcher.runs import survey
+from launcher.settings.load import given_values
+
+
+class Teardown:
+    """Creating one finds the nodes; `carry_out` ends them."""
+
+    def __init__(
+        self, keywords: Mapping[str, Any], report: Listener, *, all_owners: bool, include_untagged: bool
+    ) -> None:
+        values = given_values(keywords)
+        run, key_name = values.get("run"), keywords.get("key_name")
+        if not (run or key_name):
+            key_name = os.environ.get("LIMIT_TO_KEY") or values.get("key_name")
+        if not (run or key_name):
+            raise SettingsError("Say what to terminate: give --run or --key_name, or set LIMIT_TO_KEY or KEY_NAME.")
+        self.found = survey(keywords, report, run=run, key_name=key_name)
+        self._all_owners = all_owners
+        self._report = report
+        self._chosen = {
+            node.id: provider
+            for provider, nodes in self.found.found
+            for node in nodes
+            if (all_owners or node.owner == provider.run.owner if node.run else include_untagged)
+        }
+        self.nodes = [node for node in self.found.nodes if node.id in self._chosen]
+        spared = [node for node in self.found.nodes if node.id not in self._chosen]
+        if untagged := [node for node in spared if not node.run]:
+            why = "Spared, because the launcher did not start them (--include_untagged ends them too)"
+            report(Alert(f"{why}:\n{list_nodes(untagged)}"))
+        if foreign := [node for node in spared if node.run]:
+            why = "Spared, because they have another owner (--owner or --all_owners ends them)"
+            report(Alert(f"{why}:\n{list_nodes(foreign)}"))
+
+    def carry_out(self) -> list[Node]:
+        """Does all that it can before it raises."""
+        for provider, _ in self.found.found:
+            try:
+                self._end([node for node in self.nodes if self._chosen[node.id] is provider], provider)
+            except LauncherError as error:
+                self.found.errors.append(error)
+        self.found.raise_errors()
+        return [replace(node, state="terminated", bills=False) for node in self.nodes]
+
+    def _end(self, nodes: list[Node], provider: Provider) -> None:
+        runs = {node.run for node in nodes if node.run}
+        for run in runs:
+            self._save_logs(run, [node for node in nodes if node.run == run], provider)
+        provider.release(nodes)
+        owner = None if self._all_owners else provider.run.owner
+        for removed in provider.tidy(run=self.found.run, key_name=self.found.key_name, owner=owner):
+            self._report(Note(f"Removed {removed}."))
+        for run in runs - {node.run for node in provider.nodes() if node.owner == provider.run.owner}:
+            forget_place(run, provider.place())
+
+    def _save_logs(self, run: str, nodes: list[Node], provider: Provider) -> None:
+        """A job that is under way is cancelled first, so that all its output gets home."""
+        record = JobRecord.latest(run, on={node.id for node in nodes})
+        if record and (result := record.read()) and not result.logs_complete:
+            try:
+                with open_shells(provider, nodes) as shells:
+                    cancel_run(run, shells)
+            except LauncherError as error:
+                self._report(Alert(f"The last output of job {record.job} could not be fetched. {error}"))
+
+
+def terminate(
+    *,
+    run: str | None = None,
+    key_name: str | None = None,
+    all_owners: bool = False,
+    include_untagged: bool = False,
+    dry_run: bool = False,
+    **settings: Any,
+) -> list[Node]:
+    """End the nodes of a run, of a key pair, or of both at once, without asking. Returns them.
+
+    With neither, the key comes from LIMIT_TO_KEY or KEY_NAME. Raises CloudError if any node lives on.
+    """
+    keywords = {**settings, "run": run, "key_name": key_name}
+    report = Progress(quiet=given_values(keywords).get("quiet", False))
+    teardown = Teardown(keywords, report, all_owners=all_owners, include_untagged=include_untagged)
+    if dry_run:
+        teardown.found.raise_errors()
+        return teardown.nodes
+    return teardown.carry_out()

@@ -1,0 +1,104 @@
+"""The Workload seam."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
+
+from launcher.core import Failure, Slot, Task
+
+Tone = Literal["noise", "normal", "error"]
+
+
+class Mending(NamedTuple):
+    """Edits to the Python sources in a folder on a node."""
+
+    folder: str
+    entry_point: str
+    """A file that must be in the folder."""
+    if_missing: str
+    """What to tell the user when it is not."""
+    mend: Callable[[bytes, str], tuple[bytes, list[str]]]
+    """Source and file name in; the mended source and the rules that applied out. Raises SyntaxError."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preparation:
+    """What each node needs before the first attempt."""
+
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    """Put into the job's folder."""
+    mending: Mending | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeFacts:
+    """What a prepared node is like."""
+
+    address: str
+    home: str
+    folder: str
+    """Where the preparation's files are."""
+    python: str
+    versions: Mapping[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Seat:
+    """Where a slot's task runs in one attempt."""
+
+    slot: Slot
+    node: NodeFacts
+    port: int
+
+
+class LogReader(Protocol):
+    """Reads one task's output line by line, in bounded memory."""
+
+    started: bool
+    """Whether start-up is over. Until then `start_timeout` applies, afterwards `stall_timeout`."""
+    progress: int
+    """Grows with each line that shows the work advancing."""
+
+    @property
+    def last_lines(self) -> tuple[str, ...]: ...
+
+    def feed(self, line: str) -> Tone: ...
+
+    def alarm(self) -> Failure | None:
+        """A failure that the output proves, even if the process lives on."""
+
+    def explain_exit(self, exit_code: int | None) -> Failure:
+        """Why the task ended when it should not have. None: it left no exit code."""
+
+    def explain_silence(self, seconds: float) -> Failure: ...
+
+
+class Rates(NamedTuple):
+    cluster: float
+    tasks: Mapping[str, float]
+
+
+class Workload(Protocol):
+    name: str
+
+    @property
+    def summary(self) -> str:
+        """One line for the user: what will run."""
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        """What it runs with, defaults filled in, for the record."""
+
+    @property
+    def slots(self) -> Sequence[Slot]:
+        """The first slot's task is the one whose output is shown."""
+
+    def preparation(self) -> Preparation: ...
+
+    def tasks(self, seats: Sequence[Seat]) -> list[Task]:
+        """One task for each seat, in order."""
+
+    def reader(self, task: Task) -> LogReader: ...
+
+    def rates(self, readers: Mapping[str, Any]) -> Rates | Failure:
+        """What the readers of the main tasks add up to, once all have exited with 0."""

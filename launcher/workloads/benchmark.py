@@ -1,0 +1,184 @@
+"""What tf_cnn_benchmarks and the bundled benchmark share: settings, cluster layout, flags and output."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from launcher.core import Failure, Slot, Task, plural, split_name
+from launcher.errors import SettingsError
+from launcher.settings.groups import BenchmarkSettings, RunSettings
+from launcher.workloads.base import NodeFacts, Preparation, Rates, Seat
+from launcher.workloads.benchmark_log import BenchmarkLog
+from launcher.workloads.totals import cluster_rates
+
+CLUSTER_FLAGS = ("job_name", "task_index", "ps_hosts", "worker_hosts", "controller_host")
+MODES_WITH_PS = ("parameter_server", "distributed_replicated")
+SINGLE_NODE_MODES = ("parameter_server", "replicated", "independent")
+TENSORFLOW_MIB = 320
+"""What one more TensorFlow process costs, libraries shared."""
+BIG_MODEL = re.compile(r"resnet_?(50|101|152)|vgg|inception|xception|convnext|nasnet", re.IGNORECASE)
+BIG_MODEL_MIB, BIG_MODEL_MIB_PER_IMAGE = 300, 50
+
+
+class Benchmark(ABC):
+    """A Workload. `gpus` is how many a worker's node has."""
+
+    name: str
+    small_model: str
+
+    def __init__(self, run: RunSettings, asked: BenchmarkSettings, gpus: int) -> None:
+        self.num_workers = run.num_workers
+        self.asked = asked
+        for name in CLUSTER_FLAGS:
+            if self.passed_flag(name) is not None:
+                raise SettingsError(f"The launcher sets --{name} itself. Use --num_workers and --num_ps.")
+        self.synchronous = (self.passed_flag("cross_replica_sync") or "true").lower() in ("true", "t", "1")
+        self.mode, self.num_ps = self._choose_mode(run.num_ps)
+        self.on_gpu = asked.device == "gpu" if asked.device else gpus > 0
+        self.devices = asked.num_gpus or (max(gpus, 1) if self.on_gpu else 1)
+        if self.on_gpu and self.devices > gpus:
+            raise SettingsError(
+                f"The job needs {plural(self.devices, 'GPU')} for each worker, but there are {gpus}. "
+                "Change --num_gpus or the workers' machines, or use --device=cpu."
+            )
+        self.model = asked.model or ("resnet50" if self.on_gpu else self.small_model)
+        self.batch_size = asked.batch_size or (64 if self.on_gpu else 32)
+        self.num_batches = asked.num_batches
+        if not (self.num_batches or self.passed_flag("num_epochs")):
+            self.num_batches = 1000 if self.on_gpu else 50
+
+    @abstractmethod
+    def preparation(self) -> Preparation: ...
+
+    @abstractmethod
+    def program(self, node: NodeFacts) -> list[str]:
+        """The interpreter's arguments that name the program."""
+
+    @abstractmethod
+    def own_flags(self, node: NodeFacts) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def environment(self, node: NodeFacts) -> dict[str, str]: ...
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        filled = replace(
+            self.asked,
+            model=self.model,
+            batch_size=self.batch_size,
+            num_batches=self.num_batches,
+            device="gpu" if self.on_gpu else "cpu",
+            num_gpus=self.devices,
+        )
+        cluster = {"num_workers": self.num_workers, "num_ps": self.num_ps, "variable_update": self.mode}
+        return {**asdict(filled), **cluster, "workload_args": list(filled.workload_args)}
+
+    @property
+    def summary(self) -> str:
+        mode = self.mode if self.synchronous else f"asynchronous {self.mode}"
+        devices = plural(self.devices, "GPU" if self.on_gpu else "CPU device")
+        return f"{self.name}: {self.model}, batch {self.batch_size} x {devices} per worker, {mode}"
+
+    @property
+    def slots(self) -> list[Slot]:
+        listens = bool(self.num_ps) or self.mode not in SINGLE_NODE_MODES
+        worker_mib = TENSORFLOW_MIB
+        if BIG_MODEL.search(self.model) and not (self.on_gpu or self.asked.forward_only):
+            worker_mib += BIG_MODEL_MIB + BIG_MODEL_MIB_PER_IMAGE * self.batch_size * self.devices
+        gpus = self.devices if self.on_gpu else 0
+        slots = [
+            Slot(name=name, node=name, gpus=gpus, memory_mib=worker_mib, listens=listens)
+            for name in (f"worker/{index}" for index in range(self.num_workers))
+        ]
+        slots += [
+            Slot(name=name, node=name, memory_mib=TENSORFLOW_MIB, listens=True)
+            for name in (f"ps/{index}" for index in range(self.num_ps))
+        ]
+        if self.mode == "distributed_all_reduce":
+            slots.insert(0, Slot(name="controller/0", node="worker/0", memory_mib=TENSORFLOW_MIB))
+        return slots
+
+    def tasks(self, seats: Sequence[Seat]) -> list[Task]:
+        hosts: dict[str, list[str]] = {}
+        for seat in seats:
+            hosts.setdefault(split_name(seat.slot.name)[0], []).append(f"{seat.node.address}:{seat.port}")
+        spec = {
+            "controller_host" if role == "controller" else f"{role}_hosts": ",".join(addresses)
+            for role, addresses in hosts.items()
+        }
+        # Under a controller the workers only serve, as a ps does otherwise.
+        main_role = "controller" if "controller" in hosts else "worker"
+        services = tuple(seat.slot.name for seat in seats if split_name(seat.slot.name)[0] != main_role)
+        return [self._task(seat, spec, services) for seat in seats]
+
+    def reader(self, task: Task) -> BenchmarkLog:
+        return BenchmarkLog(task.name)
+
+    def rates(self, readers: Mapping[str, BenchmarkLog]) -> Rates | Failure:
+        return cluster_rates(list(readers.values()))
+
+    def passed_flag(self, name: str) -> str | None:
+        """The value of a flag after `--`; the last one counts, as it does for the benchmark."""
+        value = None
+        for word in self.asked.workload_args:
+            flag, has_value, text = word.lstrip("-").partition("=")
+            if word.startswith("-") and flag in (name, f"no{name}"):
+                value = text if has_value else str(flag == name)
+        return value
+
+    def _task(self, seat: Seat, spec: Mapping[str, str], services: tuple[str, ...]) -> Task:
+        slot = seat.slot
+        role, index = split_name(slot.name)
+        flags: dict[str, Any] = {
+            "model": self.model,
+            "batch_size": self.batch_size,
+            "num_batches": self.num_batches,
+            "num_warmup_batches": self.asked.num_warmup_batches,
+            "device": "gpu" if self.on_gpu else "cpu",
+            "num_gpus": self.devices,
+            "variable_update": self.mode,
+            **self.own_flags(seat.node),
+        }
+        if self.num_batches and self.num_batches < 20:  # Or the last step line would lag far behind the total.
+            flags["display_every"] = 1
+        if slot.listens or role == "controller":
+            flags.update(job_name=role, task_index=index, **spec)
+        env = self.environment(seat.node)
+        if not slot.gpus:
+            env["CUDA_VISIBLE_DEVICES"] = ""
+        words = [f"--{name}={value}" for name, value in flags.items() if value is not None]
+        is_service = slot.name in services
+        return Task(
+            name=slot.name,
+            node=slot.node,
+            argv=(seat.node.python, "-u", *self.program(seat.node), *words, *self.asked.workload_args),
+            env=env,
+            kind="service" if is_service else "main",
+            port=seat.port if is_service else None,
+            after=() if is_service else services,
+        )
+
+    def _choose_mode(self, asked_ps: int | None) -> tuple[str, int]:
+        replicate = self.synchronous and asked_ps != 0
+        mode = self.asked.variable_update or ("distributed_replicated" if replicate else "parameter_server")
+        num_ps = int(mode in MODES_WITH_PS) if asked_ps is None else asked_ps
+        if num_ps and mode not in MODES_WITH_PS:
+            raise SettingsError(f"variable_update={mode} has no parameter servers. Leave out --num_ps={num_ps}.")
+        if self.num_workers > 1 and mode in ("replicated", "independent"):
+            raise SettingsError(
+                f"variable_update={mode} runs on one node, but num_workers is {self.num_workers}. "
+                "Use distributed_replicated for a cluster."
+            )
+        if not num_ps and mode in MODES_WITH_PS and (self.num_workers > 1 or mode not in SINGLE_NODE_MODES):
+            raise SettingsError(
+                f"variable_update={mode} with {plural(self.num_workers, 'worker')} needs a parameter server. "
+                "Raise --num_ps, or choose another --variable_update."
+            )
+        if not self.synchronous and mode != "parameter_server":
+            raise SettingsError(
+                f"variable_update={mode} is always synchronous. "
+                "Use --variable_update=parameter_server with --cross_replica_sync=false."
+            )
+        return mode, num_ps

@@ -1,0 +1,212 @@
+"""The output of tf_cnn_benchmarks, and of the bundled benchmark that prints the same lines.
+
+Every failure there exits with 1 or hangs, so the text has to tell them apart.
+"""
+
+import re
+import signal
+from collections import deque
+from contextlib import suppress
+from typing import NamedTuple
+
+from launcher.core import Failure
+from launcher.workloads.base import Tone
+
+NUMBER = r"(-?(?:\d+\.?\d*|nan|inf))"
+STEP = re.compile(rf"(?<![\d.])(\d+)\s+images/sec: {NUMBER} \+/- {NUMBER} \(jitter = {NUMBER}\)\s+{NUMBER}")
+TOTAL = re.compile(rf"total images/sec: {NUMBER}")
+DEVICE_BATCH = re.compile(rf"\s+{NUMBER} per device")
+MILESTONE = re.compile(r"Running warm up|Done warm up|Waiting for other replicas")
+WAITING = re.compile(r"still waiting for response from worker: /job:(\w+)/replica:\d+/task:(\d+)")
+ERROR = re.compile(r"Traceback \(most recent|[\w.]*(Error|Exception): |FATAL |[EF]\d{4} |\S+ \S+: [EF] ")
+NOISE = re.compile(
+    r"I\d{4} |\S+ \S+: I tensorflow|INFO:tensorflow:|WARNING: All log messages before absl"
+    r"|To enable the following instructions|W\d{4} .*(ABORTED: Cleanup|deprecation\.py|need a 'logdir')"
+    r"|WARNING:tensorflow:(From |Standard services)|=== Source Location Trace|[\w./]+\.(h|cc):\d+$|$"
+    r"|\S+: UserWarning: .* is deprecated"
+)
+NOISE_WITH_A_SECOND_LINE = re.compile(r"Instructions for updating:|\S+: UserWarning: .* is deprecated")
+LONGEST_EVIDENCE = 400
+
+
+class Sign(NamedTuple):
+    kind: str
+    pattern: str
+    message: str
+    certain: bool = False
+    """Proves a failure by itself. The others only explain an exit: healthy imports print tracebacks too."""
+
+
+# When a log shows several, the earliest here is the cause.
+SIGNS = [
+    Sign(
+        "oom",
+        r"ResourceExhaustedError|OOM when allocating tensor",
+        "ran out of memory. Lower --batch_size, or use machines with more memory.",
+        certain=True,
+    ),
+    Sign("oom", r"^MemoryError|std::bad_alloc", "ran out of memory. Lower --batch_size."),
+    Sign(
+        "stale_ps",
+        r"Assign requires shapes of both tensors to match",
+        "met a parameter server, or a checkpoint in --train_dir, that holds another model's variables.",
+    ),
+    Sign(
+        "port_in_use",
+        r"Could not start gRPC server|Address already in use",
+        "could not open its port: another process has it.",
+    ),
+    Sign(
+        "retryable_endpoint_failure",
+        r"UnavailableError|Endpoint read failed|Attempted to use a closed Session|Graph handle is not found"
+        r"|(Unavailable|UNAVAILABLE): ?(Stream removed|Socket closed|OS Error|Conn|Transport|failed to conn)",
+        "lost its connection to another task.",
+        certain=True,
+    ),
+    Sign(
+        "py2_error",
+        r"'list' object has no attribute 'copy'",
+        "hit code that Python 2 cannot run. Choose a Python 3 environment with --activate or --python.",
+    ),
+    Sign(
+        "py3_error",
+        r"name '(xrange|unicode)' is not defined|Missing parentheses in call to 'print'"
+        r"|No module named '(cPickle|\w+_model)'|'(dict_\w+|zip)' object (does not support ind|is not subscr)"
+        r"|can't decode byte 0x80",
+        "hit code that was written for Python 2. Update the benchmarks checkout, or choose a Python 2 "
+        "environment with --activate or --python.",
+    ),
+    Sign(
+        "fatal_environment_error",
+        r"is not available with Keras 3|Keras cannot be imported",
+        "needs Keras 2. Install tf-keras of TensorFlow's minor version on the nodes, or use --workload=cnn.",
+    ),
+    Sign(
+        "fatal_environment_error",
+        r"No module named '?tensorflow'?$",
+        "found no TensorFlow. Install it (on this computer, the launcher's extra `local` does), or choose "
+        "another environment with --activate or --python.",
+    ),
+    Sign(
+        "fatal_flag_error",
+        r"FATAL Flags parsing error|Received unknown flags|No CPU devices are available|was not defined in job",
+        "refused its flags.",
+    ),
+    Sign(
+        "fatal_environment_error",
+        r"^(ImportError|ModuleNotFoundError|SyntaxError|IndentationError)|^AttributeError: module |can't open file"
+        r"|cannot open shared object file|TensorFlow sees fewer than|Could not activate the environment",
+        "cannot run in this Python environment. Mend it, or choose another with --activate or --python.",
+    ),
+    Sign("fatal_flag_error", r"^(ValueError|AssertionError)", "refused its settings."),
+]
+PATTERNS = [re.compile(sign.pattern) for sign in SIGNS]
+ANY_SIGN = re.compile("|".join(sign.pattern for sign in SIGNS))
+
+
+class Step(NamedTuple):
+    step: int
+    images_per_sec: float
+    uncertainty: float
+    jitter: float
+    loss: float
+
+
+class BenchmarkLog:
+    """A LogReader."""
+
+    def __init__(self, task: str) -> None:
+        self.task = task
+        self.started = False
+        self.progress = 0
+        self.step_rows = 0
+        self.last_step: Step | None = None
+        self.total: float | None = None
+        self.device_batch: float | None = None
+        self._evidence: dict[int, str] = {}
+        self._awaited: str | None = None
+        self._tail: deque[str] = deque(maxlen=8)
+        self._in_traceback = False
+        self._noise_continues = False
+
+    def feed(self, line: str) -> Tone:
+        tone = self._read(line)
+        if tone != "noise":
+            self._tail.append(line[:LONGEST_EVIDENCE])
+        return tone
+
+    def alarm(self) -> Failure | None:
+        # After its total, a task may well notice that its peers have left.
+        return self._failure(only_certain=True) if self.total is None else None
+
+    def explain_exit(self, exit_code: int | None) -> Failure:
+        killed = exit_code is None or exit_code in (128 + signal.SIGKILL, 128 + signal.SIGTERM)
+        if explained := self._failure(only_certain=killed):
+            return explained
+        return Failure("task_died", self.task, f"{self.task} {_describe_exit(exit_code)}.", self.last_lines)
+
+    def explain_silence(self, seconds: float) -> Failure:
+        if self._awaited:
+            message = (
+                f"{self.task} waited {seconds:g} s for {self._awaited}, which never answered. "
+                "Check that task's log, and that the nodes can reach each other."
+            )
+            return Failure("hang_waiting_for_peer", self.task, message, self.last_lines[-1:])
+        what, limit = ("made no progress for", "stall") if self.started else ("did not start within", "start")
+        message = f"{self.task} {what} {seconds:g} s. If it is just slow, raise --{limit}_timeout."
+        return Failure("hang_silent", self.task, message, self.last_lines)
+
+    @property
+    def last_lines(self) -> tuple[str, ...]:
+        return tuple(self._tail)
+
+    def _read(self, line: str) -> Tone:
+        if self._read_progress(line):
+            self.started = True
+            self.progress += 1
+            self._awaited = None
+            self._evidence = {index: line for index, line in self._evidence.items() if SIGNS[index].certain}
+            return "normal"
+        if found := WAITING.search(line):
+            self._awaited = f"{found[1]}/{found[2]}"
+            return "normal"
+        if found := DEVICE_BATCH.match(line):
+            self.device_batch = float(found[1])
+        is_error = bool(ERROR.match(line)) or self._in_traceback
+        self._in_traceback = line.startswith("Traceback") or (self._in_traceback and line.startswith(" "))
+        if ANY_SIGN.search(line):
+            for index, pattern in enumerate(PATTERNS):
+                if pattern.search(line):
+                    self._evidence.setdefault(index, line[:LONGEST_EVIDENCE])
+                    is_error = is_error or SIGNS[index].certain
+        is_noise = self._noise_continues or NOISE.match(line) or NOISE_WITH_A_SECOND_LINE.match(line)
+        self._noise_continues = bool(NOISE_WITH_A_SECOND_LINE.match(line))
+        return "error" if is_error else "noise" if is_noise else "normal"
+
+    def _read_progress(self, line: str) -> bool:
+        # Searched, not matched: a line of stderr may have been cut off just ahead of it.
+        if "images/sec: " not in line:
+            return bool(MILESTONE.search(line))
+        if found := STEP.search(line):
+            self.last_step = Step(int(found[1]), *map(float, found.groups()[1:]))
+            self.step_rows += 1
+        elif found := TOTAL.search(line):
+            self.total = float(found[1])
+        return bool(found)
+
+    def _failure(self, *, only_certain: bool) -> Failure | None:
+        for index, line in sorted(dict(self._evidence).items()):
+            sign = SIGNS[index]
+            if sign.certain or not only_certain:
+                return Failure(sign.kind, self.task, f"{self.task} {sign.message}", (line,))
+        return None
+
+
+def _describe_exit(exit_code: int | None) -> str:
+    if exit_code is None:
+        return "vanished without an exit code: it was killed, or its node restarted"
+    if exit_code == 128 + signal.SIGKILL:
+        return "was killed (SIGKILL), by someone or by the kernel for lack of memory"
+    with suppress(ValueError):
+        return f"was ended by {signal.Signals(exit_code - 128).name}"
+    return f"exited with code {exit_code}"

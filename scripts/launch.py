@@ -1,0 +1,12 @@
+#!/usr/bin/env python3
+"""The same as `python -m launcher launch`, under the name of the 2017 script."""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from launcher.cli.main import main
+
+if __name__ == "__main__":
+    sys.exit(main(["launch", *sys.argv[1:]]))
