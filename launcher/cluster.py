@@ -126,10 +126,14 @@ class Cluster:
         nodes = list({node.id: node for node in [*known, *provider.own_nodes()]}.values())
         end_nodes(provider, nodes)
         self._fleets, self._jobs = [], []
-        return nodes
+        return [node.terminated() for node in nodes]
 
     def __enter__(self) -> "Cluster":
-        return self.up()
+        try:
+            return self.up()
+        except KeyboardInterrupt:  # It may come just too late for the rollback.
+            self.__exit__()
+            raise
 
     def __exit__(self, *exception: object) -> None:
         for job in self._jobs:

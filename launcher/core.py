@@ -1,7 +1,7 @@
 """The plain data that every layer shares."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Literal, NamedTuple
 
@@ -32,6 +32,9 @@ class Node:
     @property
     def ended(self) -> bool:
         return self.state in ("shutting-down", "terminated")
+
+    def terminated(self) -> "Node":
+        return replace(self, state="terminated", bills=False)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,7 +17,7 @@ from launcher.records.places import IDENTITY, saved_places
 from launcher.records.result import RunStatus
 from launcher.remote.shell import Shell
 from launcher.reports.progress import Progress
-from launcher.settings.load import given_values, with_defaults
+from launcher.settings.load import locating_values, with_defaults
 from launcher.waiting import Interrupt
 
 REACH_SECONDS = 20
@@ -52,7 +52,7 @@ class Survey:
 
 def survey(keywords: Mapping[str, Any], report: Listener, *, run: str | None, key_name: str | None = None) -> Survey:
     """Look where the run was launched from this computer; failing that, where the settings point."""
-    values = {"start_timeout": REACH_SECONDS, **given_values(keywords)}
+    values = {"start_timeout": REACH_SECONDS, **locating_values(keywords)}
     explicit = {name: values[name] for name, value in keywords.items() if value is not None and name in values}
     places = [
         place
@@ -61,10 +61,10 @@ def survey(keywords: Mapping[str, Any], report: Listener, *, run: str | None, ke
     ]
     if not run:  # A saved owner is good for its own run alone.
         places = [{name: value for name, value in place.items() if name != "owner"} for place in places]
-    guesses = [] if run and places else [{}, {"provider": "local"}]
+    guesses: list[dict[str, Any]] = [{"provider": "ec2"}] if key_name else [{}, {"provider": "local"}]
     result = Survey(run, key_name, report)
     seen = set()
-    for place in [*places, *guesses]:
+    for place in places if run and places else [*places, *guesses]:
         saved = {name: value for name, value in place.items() if value is not None}
         provider = choose_provider(with_defaults({**values, **saved, **explicit}), report, Interrupt())
         try:
@@ -73,7 +73,7 @@ def survey(keywords: Mapping[str, Any], report: Listener, *, run: str | None, ke
                 seen.add(identity)
                 result.found.append((provider, provider.nodes(run=run, key_name=key_name)))
         except LauncherError as error:
-            if isinstance(error, NotSetUp) and not (place or key_name or "provider" in values):
+            if isinstance(error, NotSetUp) and not (place or "provider" in values):
                 report(Alert(f"EC2 was not searched. {str(error).splitlines()[0]}"))
             else:
                 result.errors.append(error)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from launcher.core import Node
@@ -15,7 +14,7 @@ from launcher.records.places import forget_place
 from launcher.reports.progress import Progress
 from launcher.reports.summaries import list_nodes
 from launcher.runs import survey
-from launcher.settings.load import given_values
+from launcher.settings.load import locating_values
 
 
 class Teardown:
@@ -24,7 +23,7 @@ class Teardown:
     def __init__(
         self, keywords: Mapping[str, Any], report: Listener, *, all_owners: bool, include_untagged: bool
     ) -> None:
-        values = given_values(keywords)
+        values = locating_values(keywords)
         run, key_name = values.get("run"), keywords.get("key_name")
         if not (run or key_name):
             key_name = os.environ.get("LIMIT_TO_KEY") or values.get("key_name")
@@ -56,12 +55,15 @@ class Teardown:
             except LauncherError as error:
                 self.found.errors.append(error)
         self.found.raise_errors()
-        return [replace(node, state="terminated", bills=False) for node in self.nodes]
+        return [node.terminated() for node in self.nodes]
 
     def _end(self, nodes: list[Node], provider: Provider) -> None:
         runs = {node.run for node in nodes if node.run}
         for run in runs:
-            self._save_logs(run, [node for node in nodes if node.run == run], provider)
+            try:
+                self._save_logs(run, [node for node in nodes if node.run == run], provider)
+            except LauncherError as error:
+                self._report(Alert(f"The last output of run {run} could not be fetched. {error}"))
         provider.release(nodes)
         owner = None if self._all_owners else provider.run.owner
         for removed in provider.tidy(run=self.found.run, key_name=self.found.key_name, owner=owner):
@@ -73,11 +75,8 @@ class Teardown:
         """A job that is under way is cancelled first, so that all its output gets home."""
         record = JobRecord.latest(run, on={node.id for node in nodes})
         if record and (result := record.read()) and not result.logs_complete:
-            try:
-                with open_shells(provider, nodes) as shells:
-                    cancel_run(run, shells)
-            except LauncherError as error:
-                self._report(Alert(f"The last output of job {record.job} could not be fetched. {error}"))
+            with open_shells(provider, nodes) as shells:
+                cancel_run(run, shells)
 
 
 def terminate(
@@ -94,7 +93,7 @@ def terminate(
     With neither, the key comes from LIMIT_TO_KEY or KEY_NAME. Raises CloudError if any node lives on.
     """
     keywords = {**settings, "run": run, "key_name": key_name}
-    report = Progress(quiet=given_values(keywords).get("quiet", False))
+    report = Progress(quiet=locating_values(keywords).get("quiet", False))
     teardown = Teardown(keywords, report, all_owners=all_owners, include_untagged=include_untagged)
     if dry_run:
         teardown.found.raise_errors()

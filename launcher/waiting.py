@@ -4,8 +4,10 @@ Work runs off the main thread, so that an interrupt never lands inside a call th
 The main thread turns it into an event, which the work looks at whenever it waits.
 """
 
+import math
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar
 
@@ -50,11 +52,13 @@ def in_parallel(
     items: Iterable[Item],
     *,
     impatient: Interrupt | None = None,
+    timeout: float = math.inf,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> list[Value]:
     """Run `work` on all items at once, and return the values in order or raise the first error.
 
-    It waits for every item. With `impatient` it leaves the rest behind at the first error or interrupt.
+    It waits for every item. With `impatient` it leaves the rest behind at the first error or interrupt,
+    and after `timeout` seconds with TimeoutError.
     """
     finished: queue.SimpleQueue[tuple[int, Any, Exception | None]] = queue.SimpleQueue()
 
@@ -70,9 +74,12 @@ def in_parallel(
         thread.start()
     values: dict[int, Value] = {}
     errors = []
+    deadline = time.monotonic() + timeout
     while len(values) < len(threads):
         if impatient:
             impatient.check()
+        if time.monotonic() > deadline:
+            raise TimeoutError
         try:
             index, values[index], error = finished.get(timeout=0.1)
         except queue.Empty:

@@ -1,14 +1,13 @@
 """The commands and their flags. Flags for settings are generated from the declarations."""
 
 import argparse
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple, NoReturn
 
 from launcher.errors import SettingsError, command_hint
-from launcher.settings.groups import DECLARATIONS, Declaration
+from launcher.settings.groups import DECLARATIONS, LOCATING, Declaration
 from launcher.settings.sources import did_you_mean
-
-LOCATING = ("run", "provider", "region", "profile", "owner", "ssh_key_path", "ssh_user", "ssh_port", "quiet")
 
 
 class Command(NamedTuple):
@@ -37,6 +36,7 @@ COMMANDS = {
     ),
     "patch": Command("mend a tensorflow/benchmarks checkout in place"),
 }
+BOOLEANS = [name for name, declaration in DECLARATIONS.items() if declaration.field.type is bool]
 SWITCHES = {
     "json": "print one JSON document, also on failure",
     "yes": "do not ask before terminating",
@@ -59,7 +59,7 @@ class Arguments(NamedTuple):
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise SettingsError(f"{message[0].upper()}{message[1:]}.\nFor help: {self.get_default('help_hint')}")
+        raise SettingsError(f"{message}\nFor help: {self.get_default('help_hint')}")
 
 
 def parse(argv: Sequence[str]) -> Arguments:
@@ -76,7 +76,7 @@ def parse(argv: Sequence[str]) -> Arguments:
             f"There is no command {name}.{did_you_mean(name, COMMANDS)} Commands: {', '.join(COMMANDS)}."
         )
     parser = _build_parser(name)
-    options, unknown = parser.parse_known_args([_with_underscores(word) for word in words])
+    options, unknown = parser.parse_known_args(list(_normalised(words)))
     if unknown:
         parser.error(_explain_unknown(unknown, name))
     if workload_args is not None and name != "launch":
@@ -91,9 +91,17 @@ def parse(argv: Sequence[str]) -> Arguments:
     return Arguments(name, settings, options)
 
 
-def _with_underscores(word: str) -> str:
-    flag, equals, value = word.partition("=")
-    return f"--{flag[2:].replace('-', '_')}{equals}{value}" if word.startswith("--") else word
+def _normalised(words: list[str]) -> Iterator[str]:
+    """Underscores for dashes, and a value for each bare switch so that it cannot swallow a run's name."""
+    for word, following in pairwise([*words, ""]):
+        flag, equals, value = word.partition("=")
+        name = flag[2:].replace("-", "_")
+        if not word.startswith("--"):
+            yield word
+        elif name in BOOLEANS and not equals and following.lower() not in ("true", "false", "yes", "no", "1", "0"):
+            yield f"--{name}=true"
+        else:
+            yield f"--{name}{equals}{value}"
 
 
 def _explain_unknown(words: list[str], name: str) -> str:
@@ -103,7 +111,9 @@ def _explain_unknown(words: list[str], name: str) -> str:
     command = COMMANDS[name]
     known = [*_with_flags(command.settings), *command.switches, *SWITCHES, "config"]
     hint = did_you_mean(flag.lstrip("-"), known, "--")
-    return f"{name} has no flag {flag}.{hint}{' Flags for the benchmark go after --' * (name == 'launch')}".rstrip(".")
+    if name == "launch" and not hint:
+        hint = " Flags for the benchmark go after --"
+    return f"{name} has no flag {flag}.{hint}"
 
 
 def _with_flags(names: Iterable[str]) -> list[str]:
@@ -153,8 +163,8 @@ def _build_parser(name: str) -> _Parser:
 def _add_setting(section: Any, declaration: Declaration, help: str | None) -> None:
     declared = declaration.field
     details: dict[str, Any] = {"metavar": declared.name.rpartition("_")[2].upper()}
-    if declared.type is bool:
-        details = {"nargs": "?", "const": True, "metavar": "BOOL"}
+    if declared.name in BOOLEANS:
+        details = {"nargs": "?", "metavar": "BOOL"}
     elif declaration.is_list:
         details["action"] = "append"
     section.add_argument(f"--{declared.name}", help=help or declaration.help, **details)

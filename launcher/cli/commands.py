@@ -8,12 +8,12 @@ from launcher import runs
 from launcher.cli.arguments import Arguments
 from launcher.cli.output import Console
 from launcher.core import Failure, plural
-from launcher.errors import JobFailed, SettingsError, command_hint
+from launcher.errors import INTERRUPTED_EXIT_CODE, JobFailed, SettingsError, command_hint
 from launcher.events import Listener
 from launcher.jobs.mend import mend_sources
 from launcher.reports.summaries import list_nodes, summarise_run
 from launcher.reports.text import printable
-from launcher.settings.load import given_values
+from launcher.settings.load import locating_values
 from launcher.teardown import Teardown
 from launcher.workloads.tf_cnn_benchmarks import ENTRY_POINT, SUBFOLDER, source_mending
 
@@ -72,7 +72,7 @@ def terminate(arguments: Arguments, console: Console) -> None:
         print(f"To terminate, for {printable(wanted)}:\n{list_nodes(nodes)}", file=sys.stderr)
         if not (options.yes or console.confirm(f"Terminate {count}?")):
             console.result([], "Nothing was terminated.")
-            raise KeyboardInterrupt
+            sys.exit(INTERRUPTED_EXIT_CODE)
     ended = teardown.carry_out()
     console.result([asdict(node) for node in ended], f"Terminated {count}." if nodes else nothing)
 
@@ -91,11 +91,11 @@ def patch(arguments: Arguments, console: Console) -> None:
 
 
 def _progress(arguments: Arguments, console: Console) -> Listener:
-    return console.progress(quiet=given_values(arguments.settings).get("quiet", False))
+    return console.progress(quiet=locating_values(arguments.settings).get("quiet", False))
 
 
 def _named_run(arguments: Arguments) -> str:
-    run: str | None = given_values(arguments.settings).get("run")
+    run: str | None = locating_values(arguments.settings).get("run")
     if run is None:
         raise SettingsError(f"Name the run, as in: {command_hint(arguments.command, 'default')}")
     return run

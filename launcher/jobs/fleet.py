@@ -1,7 +1,9 @@
 """A run's nodes in use: brought up, connected and leased, or rolled back."""
 
+import resource
 import secrets
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 from launcher.core import Node, plural
@@ -37,6 +39,7 @@ class Fleet:
         If the nodes never get ready, those that were created are terminated.
         """
         provider = self.provider
+        _raise_descriptor_limit()
         if job and (lead := next((node for node in self._reused if node.state == "running"), None)):
             provider.report(Phase("Checking that the run is free"))
             self.each(lambda node: self._lease(node, job), [lead])
@@ -115,6 +118,15 @@ class Fleet:
         except LauncherError as error:
             hint = command_hint("terminate", f"--run={provider.run.run}")
             provider.report(Alert(f"The rollback is incomplete. {error}\nTo finish it: {hint}"))
+
+
+def _raise_descriptor_limit() -> None:
+    """Each node takes a few descriptors, and macOS starts with 256."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 10240 if hard == resource.RLIM_INFINITY else min(hard, 10240)
+    with suppress(ValueError, OSError):
+        if 0 <= soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def end_nodes(provider: Provider, nodes: Sequence[Node]) -> None:

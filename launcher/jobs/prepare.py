@@ -22,7 +22,8 @@ from launcher.planning.plans import Plan, Upload
 from launcher.remote import files
 from launcher.remote.job_folder import Environment
 from launcher.remote.lease import Lease
-from launcher.remote.shell import Shell
+from launcher.remote.shell import Completed, Shell
+from launcher.waiting import in_parallel
 from launcher.workloads.base import NodeFacts
 
 
@@ -80,7 +81,12 @@ def _examine(plan: Plan, lease: Lease) -> NodeFacts:
     # The memo lies above the job folders, so that a node's GPUs are checked once and not for every job.
     arguments = shlex.join([f"{lease.path}/probe.py", str(gpus), f"{lease.path}/../../gpus-seen"])
     environment = Environment(plan.job.python, plan.job.activate)
-    done = lease.folder.run(environment.script(f'exec "$job_python" {arguments}', {}))
+    script = environment.script(f'exec "$job_python" {arguments}', {})
+    try:
+        (done,) = in_parallel(lease.folder.run, [script], timeout=plan.job.start_timeout)
+    except TimeoutError:
+        lease.folder.stop()
+        done = Completed(1, b"", f"It gave no answer within {plan.job.start_timeout:g} s (--start_timeout).")
     lines = tuple(line[:400] for line in done.stderr.splitlines() if line.strip())[-8:]
     if done.exit_code:
         message = (

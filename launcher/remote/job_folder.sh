@@ -235,7 +235,7 @@ case $verb in
   hold | start | keep | follow | rest | await_port) "$verb" "$@" ;;
   standing) standing "$1" ;;
   size) wc -c <"$root/jobs/$job/$1/log" ;;
-  run) exec "$(task_shell)" -c "$(cat)" ;;
+  run) LAUNCHER_TASK_TOKEN=${root##*/}/$job/0/script exec "$(task_shell)" -c "$(cat)" ;;
   stop) stop_job "$job" ;;
   cancel) # Marks the current job, whatever JOB is, and prints its name, unless nothing is left of it.
     lock

@@ -84,9 +84,8 @@ class SshShell(Shell):
             return since is not None and time.monotonic() - since > REJECTED_KEY_SECONDS
 
         def after(state: tenacity.RetryCallState) -> None:
-            self._on_failed_try(
-                self.node, state.seconds_since_start or 0, _describe(state.outcome and state.outcome.exception())
-            )
+            assert state.outcome
+            self._on_failed_try(self.node, state.seconds_since_start or 0, _describe(state.outcome.exception()))
 
         self._rejected_since = None
         try:
@@ -149,8 +148,9 @@ class SshShell(Shell):
                 f"{where} keeps rejecting {login.identity.description} for the user {login.user}.\n"
                 "Check --ssh_user (ubuntu on Ubuntu, ec2-user on Amazon Linux) and SSH_KEY_PATH."
             )
+        route = "" if node.public_address else " It has no public address, so this computer must be in its network."
         return (
-            f"{where} did not answer SSH within {login.timeout:g} s: {_describe(error)}.\n"
+            f"{where} did not answer SSH within {login.timeout:g} s: {_describe(error)}.{route}\n"
             "Check that the security group admits that port from this computer, or raise --start_timeout."
         )
 

@@ -2,11 +2,15 @@
 
 import sys
 import threading
+import time
 from contextlib import suppress
 from typing import Any
 
 from launcher.events import Alert, Event, Note, Output, Phase
 from launcher.reports.text import printable
+
+COUNT_SECONDS = 10
+"""The least time between two plain lines about one phase."""
 
 
 class Progress:
@@ -16,6 +20,7 @@ class Progress:
         self._quiet = quiet
         self._lock = threading.Lock()
         self._phase: Phase | None = None
+        self._phase_printed = 0.0
         self._bar: Any = None
         if live and not quiet and sys.stderr.isatty():
             self._bar = _make_bar()
@@ -45,15 +50,19 @@ class Progress:
         earlier, self._phase = self._phase, phase
         if phase == earlier:
             return
-        if not earlier or phase.title != earlier.title:
-            self._print(f"{phase.title}{f' ({phase.total})' if phase.total else ''}", "bold")
-            if self._bar:
+        is_new = not earlier or phase.title != earlier.title
+        count = f"{phase.done}/{phase.total}" if phase.total else ""
+        if self._bar:
+            if is_new:
+                self._print(phase.title, "bold")
                 for task in self._bar.task_ids:
                     self._bar.remove_task(task)
-                self._bar.add_task(phase.title, total=phase.total or None, count="")
+                self._bar.add_task(phase.title, total=phase.total or None, count=count)
                 self._bar.start()
-        if self._bar and phase.total:
-            self._bar.update(self._bar.task_ids[0], completed=phase.done, count=f"{phase.done}/{phase.total}")
+            self._bar.update(self._bar.task_ids[0], completed=phase.done, count=count)
+        elif is_new or phase.done == phase.total or time.monotonic() - self._phase_printed > COUNT_SECONDS:
+            self._phase_printed = time.monotonic()
+            self._print(f"{phase.title} {count}".rstrip())
 
     def _print(self, text: str, style: str | None = None) -> None:
         if self._bar:

@@ -158,6 +158,10 @@ DECLARATIONS = {
 }
 
 
+LOCATING = ("run", "provider", "region", "profile", "owner", *(each.name for each in fields(AccessSettings)), "quiet")
+"""The settings that lead to the nodes of an existing run."""
+
+
 def changed_settings(group: Any) -> Iterator[str]:
     """The names in a group whose value is not the default."""
     return (declared.name for declared in fields(group) if getattr(group, declared.name) != declared.default)

@@ -10,16 +10,21 @@ from typing import Annotated, Any
 
 from launcher.errors import SettingsError
 from launcher.settings import sources
-from launcher.settings.groups import DECLARATIONS, Settings
+from launcher.settings.groups import DECLARATIONS, LOCATING, Settings
 from launcher.settings.sources import Given
 
 
 def load_settings(keywords: Mapping[str, Any]) -> Settings:
-    return with_defaults(given_values(keywords))
+    """`keywords` may name a YAML file under `config`. Every wrong value is reported at once."""
+    return with_defaults(_validate(_merge(keywords)))
 
 
-def given_values(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that some source names. `keywords` may name a YAML file under `config`."""
+def locating_values(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """What a command about an existing run needs. A mistake in any other setting must not block a teardown."""
+    return _validate({name: given for name, given in _merge(keywords).items() if name in (*LOCATING, "key_name")})
+
+
+def _merge(keywords: Mapping[str, Any]) -> dict[str, Given]:
     keywords = dict(keywords)
     config = keywords.pop("config", None) or os.environ.get("LAUNCHER_CONFIG")
     given: dict[str, Given] = {}
@@ -29,7 +34,7 @@ def given_values(keywords: Mapping[str, Any]) -> dict[str, Any]:
         sources.from_keywords(keywords),
     ):
         given.update(_with_workload_args(layer))
-    return _validate(given)
+    return given
 
 
 def with_defaults(values: Mapping[str, Any]) -> Settings:

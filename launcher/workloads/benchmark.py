@@ -117,7 +117,7 @@ class Benchmark(ABC):
         return BenchmarkLog(task.name)
 
     def rates(self, readers: Mapping[str, BenchmarkLog]) -> Rates | Failure:
-        return cluster_rates(list(readers.values()))
+        return cluster_rates(list(readers.values()), synchronous=self.synchronous)
 
     def passed_flag(self, name: str) -> str | None:
         """The value of a flag after `--`; the last one counts, as it does for the benchmark."""
@@ -174,7 +174,7 @@ class Benchmark(ABC):
         if not num_ps and mode in MODES_WITH_PS and (self.num_workers > 1 or mode not in SINGLE_NODE_MODES):
             raise SettingsError(
                 f"variable_update={mode} with {plural(self.num_workers, 'worker')} needs a parameter server. "
-                "Raise --num_ps, or choose another --variable_update."
+                "Raise --num_ps, or choose an all-reduce mode with --variable_update."
             )
         if not self.synchronous and mode != "parameter_server":
             raise SettingsError(

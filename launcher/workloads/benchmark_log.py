@@ -35,6 +35,7 @@ class Sign(NamedTuple):
     message: str
     certain: bool = False
     """Proves a failure by itself. The others only explain an exit: healthy imports print tracebacks too."""
+    only_at_start: bool = False
 
 
 # When a log shows several, the earliest here is the cause.
@@ -98,7 +99,19 @@ SIGNS = [
         r"|cannot open shared object file|TensorFlow sees fewer than|Could not activate the environment",
         "cannot run in this Python environment. Mend it, or choose another with --activate or --python.",
     ),
-    Sign("fatal_flag_error", r"^(ValueError|AssertionError)", "refused its settings."),
+    Sign(
+        "fatal_environment_error",
+        r"Failed to get convolution algorithm|DNN library (is not found|initialization failed)|libdevice not found"
+        r"|CUDA driver version is insufficient|no kernel image is available",
+        "cannot use its GPU: TensorFlow, the CUDA libraries and the driver do not fit together.",
+    ),
+    Sign("fatal_flag_error", r"^(ValueError|AssertionError)", "refused its settings.", only_at_start=True),
+    Sign(
+        "fatal_environment_error",
+        r"^(TypeError|AttributeError|NameError|KeyError)",
+        "crashed while starting. Check that the benchmark's revision and this model fit the TensorFlow version.",
+        only_at_start=True,
+    ),
 ]
 PATTERNS = [re.compile(sign.pattern) for sign in SIGNS]
 ANY_SIGN = re.compile("|".join(sign.pattern for sign in SIGNS))
@@ -176,7 +189,7 @@ class BenchmarkLog:
         self._in_traceback = line.startswith("Traceback") or (self._in_traceback and line.startswith(" "))
         if ANY_SIGN.search(line):
             for index, pattern in enumerate(PATTERNS):
-                if pattern.search(line):
+                if pattern.search(line) and not (self.started and SIGNS[index].only_at_start):
                     self._evidence.setdefault(index, line[:LONGEST_EVIDENCE])
                     is_error = is_error or SIGNS[index].certain
         is_noise = self._noise_continues or NOISE.match(line) or NOISE_WITH_A_SECOND_LINE.match(line)

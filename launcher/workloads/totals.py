@@ -1,7 +1,7 @@
 """From the workers' logs to one cluster figure that can be trusted.
 
 Each worker's step rate is its own, but its `total images/sec` is its estimate for the whole cluster.
-So totals are never added. They are checked against the sum of the step rates.
+So totals are never added. They are checked against what the step rates imply.
 """
 
 import math
@@ -15,7 +15,7 @@ ROUNDING = 0.05
 """Step rates are printed with one decimal."""
 
 
-def cluster_rates(logs: Sequence[BenchmarkLog]) -> Rates | Failure:
+def cluster_rates(logs: Sequence[BenchmarkLog], *, synchronous: bool) -> Rates | Failure:
     """The first log's total, if every log bears it out."""
     for log in logs:
         if log.total is None:
@@ -23,7 +23,9 @@ def cluster_rates(logs: Sequence[BenchmarkLog]) -> Rates | Failure:
             return Failure("bogus_result", log.task, message, log.last_lines)
     steps = {log.task: log.last_step.images_per_sec for log in logs if log.last_step}
     for log in logs:
-        if failure := check_total(log, list(steps.values())):
+        # In lockstep every worker has the same rate, and its own was timed over the same span as its total.
+        rates = [steps.get(log.task, 0)] * len(logs) if synchronous else list(steps.values())
+        if failure := check_total(log, rates):
             return failure
     assert logs[0].total
     return Rates(logs[0].total, {task: rate for task, rate in steps.items() if rate > 0})
@@ -48,6 +50,6 @@ def check_total(log: BenchmarkLog, step_rates: Sequence[float]) -> Failure | Non
         below = min(3, 1.5 + 2 / step.step + 0.5 / seconds)
         if (implied - slack) / below <= total <= (implied + slack) * above:
             return None
-        problem = f"The step rates add up to {implied:.1f}. Some revisions miscount; very short runs are noisy"
+        problem = f"The step rates imply {implied:.1f}. Some revisions miscount; very short runs are noisy"
     message = f"{log.task} printed a total of {total:.2f} images/sec, which cannot be right. {problem}."
     return Failure("bogus_result", log.task, message, log.last_lines[-4:])

@@ -45,10 +45,13 @@ def serve(flags: Namespace) -> NoReturn:
         def publish(shard: Any) -> Any:
             return tf.group([outbox.enqueue([shard]) for outbox in outboxes])
 
-        # Every worker reports in before the first weights go out; worker 0 brings them along.
+        # Every worker reports in, worker 0 with the first weights. An empty answer tells all to begin.
         greetings = [inbox.dequeue() for inbox in inboxes]
         weights = v1.Variable(greetings[0], validate_shape=False, use_resource=True)
-        with tf.control_dependencies([*greetings, weights.initializer]):
+        with (
+            tf.control_dependencies([*greetings, weights.initializer]),
+            tf.control_dependencies([publish(tf.zeros([0]))]),
+        ):
             begin = publish(weights.read_value())
         mean_gradient = tf.add_n([inbox.dequeue() for inbox in inboxes]) / len(inboxes)
         step = publish(weights.assign_sub(flags.init_learning_rate * mean_gradient))
@@ -71,9 +74,9 @@ class ParameterServers:
         self._outboxes = [_box("outbox", ps, flags.task_index) for ps in servers]
 
     def greet(self, weights: Any) -> Any:
-        if self._is_chief:
-            return self.push(weights)
-        return tf.group([inbox.enqueue([tf.zeros([0])]) for inbox in self._inboxes])
+        """Finishes once every worker has come, so that nobody times the wait for the others."""
+        greeting = [self.push(weights)] if self._is_chief else [each.enqueue([tf.zeros([0])]) for each in self._inboxes]
+        return tf.group(greeting, self._receive())
 
     def push(self, vector: Any) -> Any:
         operations = []
@@ -83,8 +86,11 @@ class ParameterServers:
         return tf.group(operations)
 
     def pull(self) -> Any:
+        return tf.reshape(tf.concat(self._receive(), 0), [self._size])
+
+    def _receive(self) -> list[Any]:
         shards = []
         for outbox in self._outboxes:
             with tf.device(outbox.queue_ref.device):
                 shards.append(outbox.dequeue())
-        return tf.reshape(tf.concat(shards, 0), [self._size])
+        return shards

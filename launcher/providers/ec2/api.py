@@ -37,6 +37,7 @@ ADVICE = {
     "VcpuLimitExceeded": _QUOTA,
     "InstanceLimitExceeded": _QUOTA,
     "OperationNotPermitted": "Turn off its termination protection.",
+    "DependencyViolation": "It costs nothing. Run terminate again once its instances have finished shutting down.",
     "OptInRequired": "Accept the image's terms in the AWS Marketplace.",
     "RequestLimitExceeded": "The account is being throttled. Try again in a minute.",
 }

@@ -1,0 +1,139 @@
+import json
+import os
+import pty
+import signal
+import subprocess
+from contextlib import suppress
+
+import pytest
+
+import launcher
+from tests.helpers import ENDLESS, cli, finish, job_of, job_processes, log_containing, script, start_cli
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--num_worker=2", "Did you mean --num_workers?"),
+        ("--num_w 2", "no flag --num_w"),
+        ("--cross_replica_sync=false", "go after --"),
+        ("--num-workers zero", "num_workers cannot be 'zero'"),
+        ("--num_workers=900 --num_ps=101", "at most 1000 nodes"),
+        ("--model", "expected one argument"),
+        ("--config=/absent.yaml", "Cannot read the settings file"),
+        ("stats", "Did you mean status?"),
+        ("status a --run b", "two runs are named"),
+        ("status --model=x", "status has no flag --model"),
+        ("logs", "Name the run"),
+        ("logs absent", "no logs of a run absent"),
+        ("logs ../*", "run cannot be"),
+        ("cancel absent --provider=local", "no run absent"),
+    ],
+)
+def test_wrong_input_exits_with_2_and_one_json_document(words, message):
+    done = cli(*words.split(), "--json")
+    assert done.returncode == 2
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
+    assert json.loads(done.stdout)["failure"]["kind"] == "bad_settings"
+
+
+def test_help_and_debug():
+    text = cli("--help").stdout
+    assert text.index("terminate") < text.index("--num_workers") < text.index("--stall_timeout")
+    assert "--include_untagged" in cli("terminate", "--help").stdout
+    assert "Traceback" in cli("--debug", "--num_workers=0").stderr
+
+
+def test_piped_output_is_plain_lines(ec2):
+    tasks = {
+        "worker/0": [["say", "\x1b]0;title\x07\x1b[31mred [bold]text"], ["steps"], ["total"]],
+        "worker/1": [["say", "only in the log"], ["say", "OSError: worth seeing"], ["steps"], ["total"]],
+    }
+    done = cli("launch", "--num-workers", "2", "--", *script(tasks))
+    assert done.returncode == 0
+    assert not {"\x1b", "\x07", "\r"} & set(done.stdout + done.stderr)
+    lines = done.stderr.splitlines()
+    assert {"worker/0 | red [bold]text", "worker/1 | OSError: worth seeing"} <= set(lines)
+    assert "worker/1 | only in the log" not in lines
+    assert sum(line.startswith("  tail -f ") for line in lines) == 3
+    assert lines[-2:-1] == ["Still running and billing in us-east-1: 3 nodes of run default."]
+    summary = [line.split() for line in done.stdout.splitlines()]
+    for row in (["images/sec", "201.00", "for", "the", "whole", "cluster"], ["worker/1", "101.0"], ["attempts", "1"]):
+        assert row in summary
+
+    assert "succeeded, 201.00 images/sec" in cli("status", "default").stdout
+    launcher.terminate(run="default")
+    assert "\nonly in the log\n" in cli("logs", "default", "--task", "worker/1").stdout
+    assert "Its tasks: worker/0, worker/1, ps/0" in cli("logs", "default", "--task=ps/7").stderr
+
+
+def test_a_terminal_gets_a_progress_line(local, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    screen, terminal = pty.openpty()
+    process = start_cli("--", *script({"ps/0": [["sleep", 1], ["serve"]]}), stderr=terminal)
+    os.close(terminal)
+    shown = b""
+    with suppress(OSError):
+        while data := os.read(screen, 65536):
+            shown += data
+    os.close(screen)
+    assert finish(process).returncode == 0
+    assert b"0/2" in shown
+    assert shown.rindex(b"\x1b[?25h") > shown.rindex(b"\x1b[?25l")  # The cursor is back.
+
+
+def test_json_is_the_record_also_when_the_job_fails(local, home):
+    bad_flag = [["say", "FATAL Flags parsing error: no"], ["exit", 1]]
+    done = cli("--json", "--quiet", "--", *script({"ps/0": bad_flag}))
+    result = json.loads(done.stdout)
+    assert (done.returncode, result["format"], result["status"], result["images_per_sec"]) == (1, 1, "failed", None)
+    assert result == json.loads((home / "runs/default" / result["job"] / "result.json").read_text())
+    assert done.stderr == "Error: ps/0 refused its flags.\n  | FATAL Flags parsing error: no\n"
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_ctrl_c_stops_the_tasks_and_says_what_still_runs(ec2, home, number):
+    process = start_cli("--json", "--", *script({"worker/0": ENDLESS}), start_new_session=True)
+    log = log_containing(home, "worker/0", "images/sec")
+    os.killpg(process.pid, number)
+    done = finish(process)
+    assert (done.returncode, json.loads(done.stdout)["status"]) == (130, "interrupted")
+    assert not job_processes(job_of(log))
+    assert "billing in us-east-1: 2 nodes" in done.stderr
+    assert done.stderr.endswith("terminate --run=default\n")
+    assert len(ec2.instances()) == 2
+
+
+def test_a_closed_terminal_leaks_nothing(ec2, home):
+    slow = {"worker/0": [["steps", 20, 0.1], ["total"]]}
+    process = start_cli("--down", "--", *script(slow), stderr=subprocess.STDOUT)
+    log = log_containing(home, "worker/0", "images/sec")
+    process.stdout.close()
+    process.send_signal(signal.SIGHUP)
+    assert process.wait(60) == 0
+    assert "total images/sec" in log.read_text()
+    assert not ec2.instances()
+
+
+def test_logs_follows_a_live_job(local, home):
+    job = launcher.Cluster().start(workload_args=script({"worker/0": [["steps", 20, 0.1], ["total"]]}))
+    log = log_containing(home, "worker/0", "images/sec")
+    followed = cli("logs", "default", "--follow").stdout
+    job.wait()
+    assert followed == log.read_text()
+
+
+def test_status_without_an_aws_account_says_what_it_did_not_search(monkeypatch):
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    done = cli("status")
+    assert (done.returncode, done.stdout) == (0, "There are no runs on this computer.\n")
+    assert "EC2 was not searched" in done.stderr
+
+
+def test_a_home_that_cannot_be_written_is_named(local, tmp_path):
+    (tmp_path / "file").touch()
+    done = cli(env={**os.environ, "LAUNCHER_HOME": str(tmp_path / "file")})
+    assert done.returncode == 2
+    assert "set LAUNCHER_HOME" in done.stderr

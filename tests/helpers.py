@@ -1,0 +1,73 @@
+import json
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+REPOSITORY = Path(__file__).parents[1]
+ENDLESS = [["steps", 100000, 0.05]]
+
+
+def make_checkout(root):
+    """A benchmarks checkout whose program is the stand-in. Returns the program's folder."""
+    folder = root / "scripts/tf_cnn_benchmarks"
+    folder.mkdir(parents=True)
+    shutil.copy(REPOSITORY / "tests/rigs/stand_in_benchmark.py", folder / "tf_cnn_benchmarks.py")
+    (folder / "variable_mgr.py").write_text("def unique(names):\n  return set(names)\n")
+    return folder
+
+
+def script(tasks):
+    """The flags that make the stand-in's tasks do something else."""
+    return [f"--script={json.dumps(tasks)}"]
+
+
+def started(log):
+    """What a stand-in task was started with."""
+    line = next(line for line in Path(log).read_bytes().splitlines() if line.startswith(b"started "))
+    return json.loads(line.removeprefix(b"started "))
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never came true"
+        time.sleep(0.02)
+    return value
+
+
+def log_containing(home, task, text, attempt=1):
+    """Waits until some job's log of the task has the text, and returns its path."""
+    pattern = f"runs/*/*/attempt-{attempt}/{task}.log"
+    return eventually(lambda: next((log for log in home.glob(pattern) if text.encode() in log.read_bytes()), None), 200)
+
+
+def job_processes(job):
+    """The live processes of a job, on any simulated or local node, by task name."""
+    found = {}
+    for process in psutil.process_iter(["environ"]):
+        token = (process.info["environ"] or {}).get("LAUNCHER_TASK_TOKEN", "")
+        if f"/{job}/" in token:
+            found.setdefault(token.split("/", 3)[3], []).append(process)
+    return found
+
+
+def job_of(log):
+    return Path(log).parents[2].name
+
+
+def start_cli(*words, **options):
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, "-m", "launcher", *map(str, words)], **{**pipes, **options})
+
+
+def finish(process):
+    stdout, stderr = process.communicate(timeout=240)
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def cli(*words, **options):
+    return finish(start_cli(*words, **options))

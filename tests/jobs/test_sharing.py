@@ -1,0 +1,75 @@
+"""One job at a time on a run, whatever becomes of its launcher."""
+
+import json
+
+import pytest
+
+import launcher
+from tests.helpers import ENDLESS, cli, eventually, finish, job_of, job_processes, log_containing, script, start_cli
+
+
+def abandoned_job(home, worker):
+    """Starts a job, kills its launcher, and returns worker 0's log."""
+    process = start_cli("--", *script({"worker/0": worker}))
+    log = log_containing(home, "worker/0", "images/sec")
+    process.kill()
+    finish(process)
+    return log
+
+
+def test_a_busy_run_is_left_alone(anywhere, home):
+    job = launcher.Cluster().start(workload_args=script({"worker/0": ENDLESS}))
+    log_containing(home, "worker/0", "images/sec")
+    before = job_processes(job.id)
+    with pytest.raises(launcher.RunBusy, match=f"busy with job {job.id}"):
+        launcher.launch(num_workers=3, down=True)
+    (status,) = launcher.status("default")
+    assert (len(status.nodes), status.job.job, status.supervised) == (2, job.id, True)
+    assert job_processes(job.id) == before
+    job.cancel()
+    assert launcher.launch().status == "succeeded"
+
+
+def test_of_two_launches_on_the_same_nodes_one_wins(anywhere):
+    cluster = launcher.Cluster(num_workers=3).up()
+    jobs = [cluster.start(workload_args=script({"worker/0": ENDLESS})) for _ in range(2)]
+    winner = eventually(lambda: next((job for job in jobs if any("images/sec" in each for each in job.logs())), None))
+    jobs.remove(winner)
+    with pytest.raises(launcher.RunBusy):
+        jobs[0].wait()
+    assert winner.cancel().attempts == 1
+
+
+def test_a_job_outlives_its_launcher_until_it_is_cancelled(anywhere, home):
+    log = abandoned_job(home, ENDLESS)
+    fetched = log.stat().st_size
+    refused = cli()
+    assert refused.returncode == 3
+    assert "has gone, but its tasks still run" in refused.stderr
+    assert "its launcher has gone" in cli("status").stdout
+
+    assert f"Cancelled job {job_of(log)}" in cli("cancel", "default").stdout
+    assert not job_processes(job_of(log))
+    record = json.loads((log.parents[2] / "result.json").read_text())
+    assert (record["status"], record["logs_complete"]) == ("cancelled", True)
+    assert log.stat().st_size > fetched
+    assert "no job to cancel" in cli("cancel", "default").stdout
+
+
+def test_the_next_launch_clears_a_leftover_ps_and_logs_fetches_the_rest(anywhere, home):
+    job = job_of(abandoned_job(home, [["steps"], ["sleep", 2], ["total"]]))
+    eventually(lambda: list(job_processes(job)) == ["ps/0"])
+    assert cli("logs", "default").stdout.endswith("total images/sec: 100.50\n")
+    assert launcher.launch().status == "succeeded"
+    assert not job_processes(job)
+
+
+@pytest.mark.parametrize("command", [["cancel", "default"], ["terminate", "--run=default", "--yes"]])
+def test_a_job_ended_from_outside_is_not_retried(anywhere, home, command):
+    process = start_cli("--json", "--", *script({"worker/0": ENDLESS}))
+    log_containing(home, "worker/0", "images/sec")
+    assert cli(*command).returncode == 0
+    done = finish(process)
+    result = json.loads(done.stdout)
+    assert (done.returncode, result["status"], result["attempts"]) == (130, "cancelled", 1)
+    assert not job_processes(result["job"])

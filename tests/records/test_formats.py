@@ -1,0 +1,75 @@
+"""What users have stored must keep opening. These literals are format 1: add new ones, never change them."""
+
+import json
+
+import pytest
+
+import launcher
+from launcher.providers.ec2.instances import as_node
+from launcher.records.job_record import JobRecord
+from launcher.records.places import saved_places
+
+RESULT = {
+    "format": 1,
+    "run": "cnn8",
+    "job": "20261225-101500-ab12",
+    "status": "failed",
+    "attempts": 2,
+    "images_per_sec": None,
+    "failure": {"kind": "oom", "task": "worker/0", "message": "worker/0 ran out of memory.", "lines": ["OOM"]},
+    "tasks": [{"name": "worker/0", "node": "worker/0", "exit_code": 1, "images_per_sec": None, "log": "/logs/0.log"}],
+    "retried": [{"kind": "task_died", "task": "ps/0", "message": "ps/0 exited with code 1.", "lines": []}],
+    "logs_complete": True,
+    "provider": "ec2",
+    "workload": "cnn",
+    "settings": {"model": "tiny"},
+    "gpus": 0,
+    "nodes": [{"name": "worker/0", "id": "i-0123"}],
+    "versions": {"python": "3.11.7"},
+    "started": "2026-12-25T10:15:00.000000+00:00",
+    "seconds": 12.5,
+}
+
+
+def store(path, document):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(document))
+
+
+def test_a_result_opens_whole(home):
+    store(home / "runs/cnn8/20261225-101500-ab12/result.json", {**RESULT, "added_later": 1})
+    assert RESULT.items() <= JobRecord.latest("cnn8").read().to_dict().items()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [(json.dumps({**RESULT, "format": 99}), "newer launcher"), ("{", "delete it")]
+)
+def test_a_result_that_cannot_be_read_is_named(home, text, message):
+    record = JobRecord.named("cnn8", "job")
+    record.folder.mkdir(parents=True)
+    (record.folder / "result.json").write_text(text)
+    with pytest.raises(launcher.SettingsError, match=message):
+        record.read()
+
+
+def test_a_place_and_a_local_node_open(home):
+    place = {"provider": "local", "owner": "me"}
+    node = {"id": "local-1", "run": "old", "owner": "me", "name": "ps/2", "launched": "2026-12-25T10:15:00+00:00"}
+    store(home / "runs/old/place-1.json", {"format": 1, "settings": place})
+    store(home / "local/local-1/node.json", {"format": 1, **node})
+    assert saved_places("old") == [place]
+    assert [each.name for each in launcher.terminate(run="old")] == ["ps/2"]
+
+
+def test_instance_tags_give_run_owner_and_rank():
+    tags = {"format": "1", "run": "cnn8", "owner": "me", "role": "worker", "first_rank": "4", "launch": "ab"}
+    instance = {
+        "InstanceId": "i-0123",
+        "InstanceType": "g4dn.xlarge",
+        "LaunchTime": None,
+        "AmiLaunchIndex": 2,
+        "State": {"Name": "stopped"},
+        "Tags": [{"Key": f"launcher:{key}", "Value": value} for key, value in tags.items()],
+    }
+    node = as_node(instance, "us-east-1")
+    assert (node.run, node.owner, node.name) == ("cnn8", "me", "worker/6")

@@ -1,0 +1,84 @@
+"""The node-side script's own guarantees, on a folder of this computer."""
+
+import io
+import os
+import subprocess
+
+import pytest
+
+from launcher import CloudError, RunBusy
+from launcher.core import Task
+from launcher.providers.local.provider import this_computer
+from launcher.remote import files
+from launcher.remote.job_folder import JobFolder
+from launcher.remote.lease import Lease
+
+TASK = Task(name="worker/0", node="worker/0", argv=(), kind="main")
+
+
+@pytest.fixture
+def take(tmp_path):
+    leases = []
+
+    def take(job, holder):
+        leases.append(Lease(JobFolder(this_computer(tmp_path), job), holder))
+        leases[-1].take(spare_work=True)
+        return leases[-1]
+
+    yield take
+    for lease in leases:
+        lease.folder.stop()
+        lease.release()
+
+
+def test_starting_twice_starts_once(take):
+    folder = take("job", "me").folder
+    for _ in range(2):
+        folder.start("me", 1, TASK, "echo once; exit 7", ())
+    stream = folder.follow_log(1, TASK.name, 0)
+    while stream.read():
+        pass
+    stream.close()
+    log = io.BytesIO()
+    assert (folder.read_rest(1, TASK.name, 0, log.write), log.getvalue()) == ("7", b"once\n")
+
+
+def test_a_lease_that_is_not_renewed_expires_and_its_holder_can_start_nothing(take, tmp_path):
+    first = take("first", "sleeper")
+    with pytest.raises(RunBusy):
+        take("second", "me")
+    lease = tmp_path / ".launcher-node/v1/local/lease"
+    holder, pid, renewed = lease.read_text().split()
+    lease.write_text(f"{holder} {pid} {int(renewed) - 60}\n")
+    second = take("second", "me")
+    with pytest.raises(RunBusy, match="took over"):
+        first.folder.start("sleeper", 1, TASK, "true", ())
+    first.release()
+    assert lease.read_text().startswith("me ")
+    second.release()
+    assert not lease.exists()
+
+
+def test_a_reused_process_id_is_not_mistaken_for_a_task(take, tmp_path):
+    lease = take("job", "me")
+    task = tmp_path / ".launcher-node/v1/local/jobs/job/attempt-1/worker/0"
+    task.mkdir(parents=True)
+    with subprocess.Popen(["sleep", "60"], start_new_session=True) as bystander:
+        (task / "pid").write_text(f"{bystander.pid} another-boot 1\n")
+        lease.folder.stop()
+        assert bystander.poll() is None
+        bystander.kill()
+
+
+def test_a_file_that_arrives_in_part_replaces_nothing(tmp_path):
+    (tmp_path / "target").write_text("old")
+    (tmp_path / "source").write_text("the whole new text")
+
+    class Cut(type(tmp_path)):
+        def open(self, *_):
+            return io.BytesIO(b"the whole")
+
+    with pytest.raises(CloudError, match="Could not write target"):
+        files.put_local_file(this_computer(tmp_path), "target", Cut(tmp_path / "source"))
+    assert (tmp_path / "target").read_text() == "old"
+    assert not [name for name in os.listdir(tmp_path) if name.startswith(".")]  # noqa: PTH208

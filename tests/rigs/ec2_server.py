@@ -1,0 +1,31 @@
+"""The simulated EC2's process: `python -m tests.rigs.ec2_server FOLDER`. It lives until its input closes."""
+
+import json
+import logging
+import os
+import sys
+import threading
+from pathlib import Path
+
+from werkzeug.serving import make_server
+
+from tests.rigs.account import Account
+from tests.rigs.ec2_api import Ec2Api
+from tests.rigs.hosts import Network
+from tests.rigs.isolation import MARK, refuse_other_connections
+
+if __name__ == "__main__":
+    refuse_other_connections()
+    os.umask(0o022)
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    network = Network(own_namespaces=os.environ[MARK] == "namespaces")
+    api = Ec2Api(Account(network, Path(sys.argv[1])))
+    server = make_server("127.0.0.1", 0, api, threaded=True)
+    for work in (server.serve_forever, api.keep_time):
+        threading.Thread(target=work, daemon=True).start()
+    print(
+        json.dumps({"url": f"http://127.0.0.1:{server.port}", "user": network.user, "port": network.port}), flush=True
+    )
+    sys.stdin.read()
+    with api.lock:
+        api.account.reset()

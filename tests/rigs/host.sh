@@ -1,0 +1,50 @@
+# shellcheck shell=sh
+# One simulated instance, which lives until its input closes. hosts.py sets the variables.
+# shellcheck disable=SC2154
+set -eu
+
+if [ "$own_namespaces" ]; then
+  echo "namespaces exist"
+  read -r _ # The network interface has been plugged in.
+  ip -batch - <<EOF
+link set lo up
+link set eth0 up
+address add $private/16 dev eth0
+address add $public peer 198.18.0.1 dev eth0
+EOF
+  hostname "$name"
+  mount -t tmpfs -o mode=755 run /run
+  mkdir /run/sshd /run/host
+  mount --bind "$folder" /run/host
+  folder=/run/host
+  # The folders to keep may lie under those to hide, so they are set aside first.
+  for kept in "$@"; do mkdir -p "/run/kept$kept" && mount --bind "$kept" "/run/kept$kept"; done
+  for hidden in $hide; do mount -t tmpfs -o mode=1777 hidden "$hidden"; done
+  mkdir -p /home/ubuntu
+  mount --bind "$folder/home" /home/ubuntu
+  for kept in "$@"; do mkdir -p "$kept" && mount --bind "/run/kept$kept" "$kept"; done
+  mount --bind "$folder/passwd" /etc/passwd
+fi
+
+# A booting machine first refuses connections, then drops them without a banner, then rejects keys.
+boot() {
+  sleep "$refuse_seconds"
+  if [ "$banner_seconds" != 0 ]; then
+    timeout "$banner_seconds" "$python" -c '
+import socket, sys
+server = socket.create_server((sys.argv[1], int(sys.argv[2])))
+while True:
+    server.accept()[0].close()' "$public" "$port" || :
+  fi
+  : >"$folder/authorized_keys"
+  [ "$reject_seconds" != 0 ] || cp "$folder/key_pair.pub" "$folder/authorized_keys"
+  "$sshd" -D -f "$folder/sshd_config" -E "$folder/sshd.log" &
+  sleep "$reject_seconds"
+  cat "$folder/key_pair.pub" >>"$folder/authorized_keys"
+  wait
+}
+
+if [ "$admits_ssh" ]; then boot </dev/null 2>>"$folder/boot.log" & fi
+exec 2>/dev/null
+cat >/dev/null
+kill 0

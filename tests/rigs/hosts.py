@@ -1,0 +1,168 @@
+"""The machines behind the simulated EC2: one real OpenSSH server for each instance.
+
+As root each gets its own network, mounts and process table, and the user `ubuntu`. Otherwise all share this
+machine and its user, and differ in loopback address and home folder.
+"""
+
+import os
+import pwd
+import shutil
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+import psutil
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+UBUNTU_UID = 54321
+SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin:/sbin:{sys.prefix}/openssh/usr/sbin")
+
+
+def write_key(path):
+    """Make an Ed25519 key file, and return its public half."""
+    key = Ed25519PrivateKey.generate()
+    path.touch(0o600)
+    path.write_bytes(
+        key.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.OpenSSH, serialization.NoEncryption())
+    )
+    return key.public_key().public_bytes(serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH)
+
+
+def ip(*commands):
+    subprocess.run(["ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
+
+
+class Network:
+    def __init__(self, own_namespaces):
+        self.own_namespaces = own_namespaces
+        self.port = 22 if own_namespaces else 2222
+        self.user = "ubuntu" if own_namespaces else pwd.getpwuid(os.getuid()).pw_name
+        self._numbers = count(4)
+        # On loopback, several rigs at once keep apart by process id.
+        self._prefixes = ("172.31", "198.18") if own_namespaces else (f"127.{20 + os.getpid() % 200}",) * 2
+        if own_namespaces:
+            ip(
+                "link add br0 address 02:00:00:00:00:01 type bridge",
+                "address add 172.31.0.1/16 dev br0",
+                "address add 198.18.0.1/16 dev br0",
+                "link set br0 up",
+            )
+
+    def new_address(self, *, public):
+        high, low = divmod(next(self._numbers), 250)
+        return f"{self._prefixes[public]}.{high}.{low + 2}"
+
+
+class Host:
+    """Its folder is its disk, which outlives a stop."""
+
+    def __init__(self, network, folder, *, private, public, public_key, image, admits_ssh, admits_peers, boot):
+        self.folder = folder
+        self._network = network
+        self._link = f"v{folder.name[-14:]}"
+        if not folder.exists():
+            self._make_disk(image, public_key)
+        (folder / "sshd_config").write_text(self._sshd_config(private, public))
+        # Python's folders stay in view, although they may lie in a home, in /tmp or behind a closed folder.
+        keep = {Path(each).resolve() for each in (sys.prefix, sys.base_prefix)} - {Path("/usr"), Path("/usr/local")}
+        closed = [each for path in keep for each in path.parents if not each.stat().st_mode & 0o001]
+        hide = {Path("/home"), Path("/tmp"), *closed}
+        variables = {
+            "PATH": f"{os.defpath}:/usr/sbin:/sbin",
+            "own_namespaces": "yes" * network.own_namespaces,
+            "admits_ssh": "yes" * admits_ssh,
+            "hide": " ".join(str(each) for each in hide if hide.isdisjoint(each.parents)),
+            "name": folder.name,
+            "folder": folder,
+            "private": private,
+            "public": public,
+            "port": network.port,
+            "sshd": SSHD,
+            "python": sys.executable,
+            **{f"{stage}_seconds": boot.get(stage, 0) for stage in ("refuse", "banner", "reject")},
+        }
+        unshare = ["unshare", "--net", "--mount", "--uts", "--pid", "--fork", "--mount-proc", "--kill-child"]
+        self._process = psutil.Popen(
+            [*unshare * network.own_namespaces, "sh", Path(__file__).with_name("host.sh"), *keep],
+            env={name: str(value) for name, value in variables.items()},
+            cwd="/",
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,
+        )
+        if network.own_namespaces:
+            self._process.stdout.readline()
+            mac = (b"\2\0" + socket.inet_aton(private)).hex(":")  # The same after a restart: peers remember it.
+            ip(
+                f"link add {self._link} type veth peer name eth0 address {mac} netns {self._process.pid}",
+                f"link set {self._link} master br0 up",
+                # An isolated port reaches only the bridge itself, which is where the launcher is.
+                f"link set {self._link} type bridge_slave isolated {'off' if admits_peers else 'on'}",
+                "neighbour flush dev br0",
+            )
+            self._process.stdin.write(b"\n")
+
+    def processes(self):
+        found = set(self._process.children(recursive=True))
+        if not self._network.own_namespaces:  # Detached tasks have left the family.
+            home = str(self.folder / "home")
+            found |= {
+                each for each in psutil.process_iter(["environ"]) if (each.info["environ"] or {}).get("HOME") == home
+            }
+        return found
+
+    def drop_connections(self):
+        """End the SSH sessions, and leave the listener and all else alone."""
+        for process in self.processes():
+            with suppress(psutil.Error):
+                if process.name().startswith("sshd") and process.parent().name().startswith("sshd"):
+                    process.kill()
+
+    def power_off(self):
+        # Sessions first: once the machine's network has gone, their peers would hear nothing.
+        self.drop_connections()
+        for process in [*self.processes(), self._process]:
+            with suppress(psutil.Error):
+                process.kill()
+        self._process.communicate()
+        if self._network.own_namespaces:  # The kernel frees it later, but a restart needs the name now.
+            subprocess.run(["ip", "link", "delete", self._link], capture_output=True)
+
+    def _make_disk(self, image, public_key):
+        home = self.folder / "home"
+        shutil.copytree(image, home, symlinks=True)
+        write_key(self.folder / "host_key")
+        (self.folder / "key_pair.pub").write_text(f"{public_key}\n")
+        if self._network.own_namespaces:
+            users = [
+                line
+                for line in Path("/etc/passwd").read_text().splitlines()
+                if line.split(":")[0] not in ("ubuntu", "sshd")
+            ]
+            users += [
+                f"ubuntu:*:{UBUNTU_UID}:{UBUNTU_UID}::/home/ubuntu:/bin/bash",
+                "sshd:*:54322:54322::/run/sshd:/bin/false",
+            ]
+            (self.folder / "passwd").write_text("\n".join(users) + "\n")
+            for path in [home, *home.rglob("*")]:
+                os.lchown(path, UBUNTU_UID, UBUNTU_UID)
+
+    def _sshd_config(self, private, public):
+        own = self._network.own_namespaces
+        folder = "/run/host" if own else self.folder
+        env = f'"PATH={Path(sys.executable).parent}:{os.defpath}" NO_GCE_CHECK=true AWS_EC2_METADATA_DISABLED=true'
+        lines = [
+            *(f"ListenAddress {address}:{self._network.port}" for address in (private, public)),
+            f'HostKey "{folder}/host_key"',
+            f'AuthorizedKeysFile "{folder}/authorized_keys"',
+            *("PidFile none", "UsePAM no", "StrictModes no", "UseDNS no", "PermitUserRC no"),
+            *("PasswordAuthentication no", "KbdInteractiveAuthentication no"),
+            f"SetEnv {env}" if own else f'SetEnv {env} "HOME={folder}/home"',
+            "" if own else 'ForceCommand cd "$HOME" && eval "$SSH_ORIGINAL_COMMAND"',
+        ]
+        return "\n".join(lines) + "\n"

@@ -1,0 +1,103 @@
+"""Start the simulated EC2, seed it like a user's account, and control it. Call `isolate()` first."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import urllib.request
+from pathlib import Path
+
+import boto3
+
+from tests.rigs.hosts import SSHD, write_key
+from tests.rigs.isolation import MARK
+
+REPOSITORY = Path(__file__).parents[2]
+PROGRAM_FOLDER = "git0/benchmarks/scripts/tf_cnn_benchmarks"
+
+
+def why_unavailable():
+    if sys.platform != "linux":
+        return "the simulated EC2 needs Linux"
+    if not SSHD:
+        return "the simulated EC2 needs sshd (package openssh-server)"
+    if os.getuid() == 0 and os.environ[MARK] != "namespaces" and not Path("/run/sshd").is_dir():
+        return "as root, the simulated EC2 needs either namespaces and iproute2, or the folder /run/sshd"
+    return None
+
+
+def upstream_program():
+    """The folder of the real tf_cnn_benchmarks, if TF_BENCHMARKS_DIR names a checkout."""
+    checkout = os.environ.get("TF_BENCHMARKS_DIR")
+    return Path(checkout).expanduser() / "scripts/tf_cnn_benchmarks" if checkout else None
+
+
+class SimulatedEc2:
+    def __enter__(self):
+        self.folder = Path(tempfile.mkdtemp(prefix="simulated-ec2-"))
+        (self.folder / "image").mkdir()
+        if program := upstream_program():  # A copy for each node, so that no patch reaches the checkout.
+            shutil.copytree(program, self.folder / "image" / PROGRAM_FOLDER, ignore=shutil.ignore_patterns("test_data"))
+        self._server = subprocess.Popen(
+            [sys.executable, "-m", "tests.rigs.ec2_server", self.folder],
+            cwd=REPOSITORY,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,
+        )
+        details = json.loads(self._server.stdout.readline())
+        self.url = details["url"]
+        self.client = boto3.client("ec2", endpoint_url=self.url)
+        self.client.import_key_pair(KeyName="simulated", PublicKeyMaterial=write_key(self.folder / "key"))
+        group = self.client.create_security_group(GroupName="ssh-only", Description="Admits SSH alone")["GroupId"]
+        port = details["port"]
+        self.client.authorize_security_group_ingress(
+            GroupId=group, IpProtocol="tcp", FromPort=port, ToPort=port, CidrIp="0.0.0.0/0"
+        )
+        self.environment = {
+            "AWS_ENDPOINT_URL": self.url,
+            "AMI": self.client.register_image(Name="simulated")["ImageId"],
+            "KEY_NAME": "simulated",
+            "SSH_KEY_PATH": str(self.folder / "key"),
+            "SECURITY_GROUP": "ssh-only",
+            "LAUNCHER_DEVICE": "cpu",
+        }
+        if port != 22:
+            self.environment.update(LAUNCHER_SSH_PORT=str(port), LAUNCHER_SSH_USER=details["user"])
+        return self
+
+    def __exit__(self, *exception):
+        self._server.communicate()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def control(self, method, **arguments):
+        """Call a method of the server's Account."""
+        body, headers = json.dumps(arguments).encode(), {"Content-Type": "application/json"}
+        with urllib.request.urlopen(urllib.request.Request(f"{self.url}/rig/{method}", body, headers)) as answer:
+            return json.load(answer)
+
+    def configure(self, **changes):
+        self.control("configure", **changes)
+
+    def calls(self, action):
+        return [call for call in self.control("list_calls") if call["Action"] == action]
+
+    def instances(self, *states):
+        """Straight from the API, with the tags as a dict. By default those that bill."""
+        pages = self.client.get_paginator("describe_instances").paginate()
+        return [
+            {**each, "Tags": {tag["Key"]: tag["Value"] for tag in each.get("Tags", [])}}
+            for page in pages
+            for reservation in page["Reservations"]
+            for each in reservation["Instances"]
+            if each["State"]["Name"] in (states or ("pending", "running"))
+        ]
+
+    def own_groups(self):
+        groups = self.client.describe_security_groups()["SecurityGroups"]
+        return [group for group in groups if group["GroupName"].startswith("launcher-")]
+
+    def home(self, instance_id):
+        return self.folder / instance_id / "home"

@@ -1,0 +1,82 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from launcher import SettingsError
+from launcher.settings.groups import DECLARATIONS
+from launcher.settings.load import load_settings
+from tests.helpers import REPOSITORY
+
+
+def test_keywords_beat_the_environment_which_beats_the_file(tmp_path, monkeypatch):
+    config = tmp_path / "job.yaml"
+    config.write_text("num_workers: 2\nnum-ps: 2\nmodel: vgg16\nami: from-file\n")
+    monkeypatch.setenv("LAUNCHER_NUM_WORKERS", "3")
+    monkeypatch.setenv("LAUNCHER_NUM_PS", "3")
+    monkeypatch.setenv("AMI", "from-variable")
+    settings = load_settings({"config": config, "num_workers": 4})
+    assert (settings.run.num_workers, settings.run.num_ps, settings.benchmark.model) == (4, 3, "vgg16")
+    assert settings.ec2.ami == "from-variable"
+    monkeypatch.setenv("LAUNCHER_AMI", "prefixed")
+    assert load_settings({}).ec2.ami == "prefixed"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_file_values_take_their_settings_type(tmp_path, encoding):
+    config = tmp_path / "job.yaml"
+    config.write_text('run: 010\r\nnum_workers: "8"\r\ndown: yes\r\nzone:\r\nupload: [a:b, c:d]\r\n', encoding)
+    settings = load_settings({"config": config})
+    assert (settings.run.run, settings.run.num_workers, settings.ec2.zone) == ("010", 8, None)
+    assert (settings.job.down, settings.job.upload) == (True, ("a:b", "c:d"))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("run: a\nnum_worker: 2\n", "line 2: there is no setting num_worker. Did you mean num_workers"),
+        ("run: a\nrun: b\n", "line 2: run is given twice"),
+        ("\nnum_workers: many\n", r"num_workers cannot be 'many' \(.*line 2\)"),
+        ("run: {a: b}\n", "line 1: run must be a plain value"),
+        ("- run\n", "must hold lines such as"),
+        ("run: [\n", "not valid YAML"),
+    ],
+)
+def test_a_mistake_in_the_file_is_named(tmp_path, text, message):
+    (tmp_path / "job.yaml").write_text(text)
+    with pytest.raises(SettingsError, match=message):
+        load_settings({"config": tmp_path / "job.yaml"})
+
+
+def test_all_wrong_values_are_reported_at_once(monkeypatch):
+    monkeypatch.setenv("LAUNCHER_DEVICE", "tpu")
+    with pytest.raises(SettingsError) as raised:
+        load_settings({"num_workers": 0, "stall_timeout": "nan"})
+    for expected in ("device cannot be 'tpu' ($LAUNCHER_DEVICE)", "num_workers cannot be 0", "stall_timeout"):
+        assert expected in str(raised.value)
+
+
+@pytest.mark.parametrize("run", ["*", "../x", "-x", "a b", "", "a\n", "x" * 65])
+def test_run_names_are_safe_in_paths_and_filters(run):
+    with pytest.raises(SettingsError, match="run cannot be"):
+        load_settings({"run": run})
+
+
+def test_benchmark_flags_that_are_settings_become_settings():
+    words = "--model vgg16 --batch_size=8 --noxla --forward_only --use_fp16 --nocross_replica_sync --momentum 0.5"
+    benchmark = load_settings({"workload_args": words, "xla": True}).benchmark
+    assert (benchmark.model, benchmark.batch_size, benchmark.precision) == ("vgg16", 8, "fp16")
+    assert (benchmark.xla, benchmark.forward_only) == (False, True)
+    assert benchmark.workload_args == ("--nocross_replica_sync", "--momentum", "0.5")
+
+
+def test_the_local_provider_runs_cnn_unless_given_a_checkout():
+    assert load_settings({"provider": "local"}).job.workload == "cnn"
+    assert load_settings({"provider": "local", "benchmarks_dir": Path("x")}).job.workload == "tf_cnn_benchmarks"
+    assert load_settings({}).job.workload == "tf_cnn_benchmarks"
+
+
+def test_the_reference_page_matches_the_declarations():
+    page = (REPOSITORY / "docs/settings.md").read_text()
+    expected = [f"| `{name}` | {declaration.help} |" for name, declaration in DECLARATIONS.items()]
+    assert re.findall(r"^\| `\w+` \|.*", page, re.MULTILINE) == expected

@@ -1,0 +1,145 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+
+import launcher
+from tests.helpers import REPOSITORY, cli, finish, start_cli
+
+
+def up(**settings):
+    launcher.Cluster(quiet=True, **{"num_ps": 0, **settings}).up()
+
+
+def running(ec2):
+    return sorted(
+        each["Tags"].get("launcher:run", "untagged") for each in ec2.instances("running", "pending", "stopped")
+    )
+
+
+@pytest.fixture
+def second_key(ec2):
+    """Another key pair for the same private key, with a name that is a wildcard to EC2."""
+    if not ec2.client.describe_key_pairs(Filters=[{"Name": "key-name", "Values": ["[*]"]}])["KeyPairs"]:
+        (pair,) = ec2.client.describe_key_pairs(KeyNames=["simulated"], IncludePublicKey=True)["KeyPairs"]
+        ec2.client.import_key_pair(KeyName="*", PublicKeyMaterial=pair["PublicKey"].encode())
+    return "*"
+
+
+def test_with_neither_run_nor_key_it_refuses(ec2, monkeypatch):
+    up()
+    monkeypatch.delenv("KEY_NAME")
+    done = cli("terminate", "--yes")
+    assert done.returncode == 2
+    assert running(ec2) == ["default"]
+
+
+def test_the_key_comes_from_the_flag_then_limit_to_key_then_key_name(ec2, second_key, monkeypatch):
+    up(run="a")
+    up(run="b", key_name=second_key)
+
+    def chosen(**settings):
+        return [node.run for node in launcher.terminate(dry_run=True, **settings)]
+
+    assert chosen() == ["a"]
+    monkeypatch.setenv("LIMIT_TO_KEY", second_key)
+    assert chosen() == ["b"]
+    assert chosen(key_name="simulated") == ["a"]
+    assert chosen(run="a") == ["a"]
+    assert chosen(run="a", key_name=second_key) == []
+    assert running(ec2) == ["a", "b"]
+    launcher.terminate()
+    assert running(ec2) == ["a"]
+    assert len(ec2.own_groups()) == 1
+
+
+def test_a_run_is_matched_exactly_and_stopped_nodes_go_too(ec2):
+    up(run="cnn", num_ps=1)
+    ec2.client.stop_instances(InstanceIds=[ec2.instances()[0]["InstanceId"]])
+    up(run="cnn8")
+    ec2.configure(shutdown_seconds=2)
+    assert [node.state for node in launcher.terminate(run="cnn")] == ["terminated"] * 2
+    assert len(ec2.instances("terminated")) == 2
+    assert running(ec2) == ["cnn8"]
+    assert [group["GroupName"].split("-")[1] for group in ec2.own_groups()] == ["cnn8"]
+    assert launcher.terminate(run="cnn") == []
+
+
+def test_strangers_are_listed_and_spared_unless_included(ec2):
+    up(run="mine")
+    up(run="theirs", owner="colleague")
+    answer = ec2.client.run_instances(
+        ImageId=os.environ["AMI"], KeyName="simulated", InstanceType="c5.large", MinCount=1, MaxCount=1
+    )
+    done = cli("terminate", "--yes")
+    assert done.returncode == 0
+    assert answer["Instances"][0]["InstanceId"] in done.stderr
+    assert "colleague" in done.stderr
+    assert running(ec2) == ["theirs", "untagged"]
+    cli("terminate", "--yes", "--include_untagged")
+    assert running(ec2) == ["theirs"]
+    cli("terminate", "--yes", "--all_owners")
+    assert (running(ec2), ec2.own_groups()) == ([], [])
+
+
+def test_it_asks_on_a_terminal_and_needs_yes_elsewhere(ec2):
+    up()
+    assert cli("terminate").returncode == 2
+    for answer, left in [(b"\n", ["default"]), (b"y\n", [])]:
+        keyboard, terminal = pty.openpty()
+        os.write(keyboard, answer)
+        done = finish(start_cli("terminate", stdin=terminal))
+        os.close(keyboard)
+        os.close(terminal)
+        assert "Terminate 1 node? [y/N]" in done.stderr
+        assert running(ec2) == left
+
+
+def test_a_protected_instance_shields_no_other(ec2):
+    up(num_workers=2, num_ps=1)
+    protected = ec2.instances()[0]["InstanceId"]
+    ec2.client.modify_instance_attribute(InstanceId=protected, DisableApiTermination={"Value": True})
+    done = cli("terminate", "--yes")
+    assert done.returncode == 3
+    assert f"still be running: {protected}" in done.stderr
+    assert [each["InstanceId"] for each in ec2.instances()] == [protected]
+
+
+def test_a_group_without_instances_is_removed(ec2):
+    up()
+    ec2.client.terminate_instances(InstanceIds=[ec2.instances()[0]["InstanceId"]])
+    assert launcher.terminate() == []
+    assert not ec2.own_groups()
+
+
+def test_a_run_is_found_wherever_it_was_launched(ec2, local, monkeypatch):
+    up(provider="ec2")
+    up()
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "eu-west-1")
+    places = [(run["provider"], run["region"]) for run in json.loads(cli("status", "--json").stdout)]
+    assert places == [("ec2", "us-east-1"), ("local", None)]
+    assert [node.provider for node in launcher.terminate(run="default", provider="local", dry_run=True)] == ["local"]
+    assert len(launcher.terminate(run="default")) == 2
+    assert not running(ec2)
+
+
+def test_trouble_in_one_place_hides_no_other(ec2, local):
+    up(provider="ec2")
+    up()
+    ec2.configure(faults=[{"action": "DescribeInstances", "code": "RequestExpired"}])
+    for command, expected in [(["status"], "Run default (local"), (["terminate", "default", "--yes"], "")]:
+        done = cli(*command)
+        assert (done.returncode, "Renew" in done.stderr, expected in done.stdout) == (3, True, True)
+    assert launcher.status(provider="local") == []
+
+
+def test_the_2017_script_names_work_from_any_folder(ec2, tmp_path, monkeypatch):
+
+    monkeypatch.delenv("PYTHONPATH")
+    subprocess.run([sys.executable, REPOSITORY / "scripts/launch.py", "--num_workers=2"], cwd=tmp_path, check=True)
+    assert len(running(ec2)) == 3
+    subprocess.run([sys.executable, REPOSITORY / "scripts/terminate_instances.py", "--yes"], cwd=tmp_path, check=True)
+    assert not running(ec2)

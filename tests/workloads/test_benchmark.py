@@ -1,0 +1,147 @@
+import pytest
+
+from launcher import JobFailed, SettingsError
+from launcher.planning.plans import WORKLOADS
+from launcher.settings.load import load_settings
+from launcher.workloads.base import NodeFacts, Seat
+
+
+def workload(gpus=0, **keywords):
+    settings = load_settings(keywords)
+    return WORKLOADS[settings.job.workload](settings.run, settings.benchmark, gpus)
+
+
+def tasks(versions=None, **keywords):
+    chosen = workload(**keywords)
+    seats = [
+        Seat(
+            slot=slot,
+            port=7000 + number,
+            node=NodeFacts(
+                address=slot.node.replace("/", ""),
+                home="/home/me",
+                folder="/job",
+                python="/bin/py",
+                versions={"python": "3.11.2", **(versions or {})},
+            ),
+        )
+        for number, slot in enumerate(chosen.slots)
+    ]
+    return {task.name: task for task in chosen.tasks(seats)}
+
+
+def flags(task):
+    return dict(word[2:].partition("=")[::2] for word in task.argv[3:])
+
+
+def test_the_headline_cluster_on_gpus():
+    found = tasks(gpus=8, num_workers=8, num_ps=4)
+    worker, ps = found["worker/3"], found["ps/1"]
+    assert worker.argv[:3] == (
+        "/bin/py",
+        "-u",
+        "/home/me/git0/benchmarks/scripts/tf_cnn_benchmarks/tf_cnn_benchmarks.py",
+    )
+    assert flags(worker) == {
+        "model": "resnet50",
+        "batch_size": "64",
+        "num_batches": "1000",
+        "num_warmup_batches": "10",
+        "device": "gpu",
+        "num_gpus": "8",
+        "variable_update": "distributed_replicated",
+        "optimizer": "sgd",
+        "distortions": "False",
+        "job_name": "worker",
+        "task_index": "3",
+        "worker_hosts": ",".join(f"worker{index}:{7000 + index}" for index in range(8)),
+        "ps_hosts": "ps0:7008,ps1:7009,ps2:7010,ps3:7011",
+    }
+    assert (worker.kind, worker.after, worker.env) == ("main", ("ps/0", "ps/1", "ps/2", "ps/3"), {})
+    assert (ps.kind, ps.port, ps.env) == ("service", 7009, {"CUDA_VISIBLE_DEVICES": ""})
+    assert flags(ps) == {**flags(worker), "job_name": "ps", "task_index": "1"}
+
+
+@pytest.mark.parametrize("keywords", [{"gpus": 0}, {"gpus": 4, "device": "cpu"}])
+def test_cpu_workers_get_the_cpu_flags(keywords):
+    worker = tasks(**keywords)["worker/0"]
+    cpu = {"device": "cpu", "data_format": "NHWC", "local_parameter_device": "cpu", "num_gpus": "1", "model": "lenet"}
+    assert cpu.items() <= flags(worker).items()
+    assert worker.env["CUDA_VISIBLE_DEVICES"] == ""
+
+
+def test_distributed_all_reduce_has_a_controller_and_no_ps():
+    found = tasks(gpus=1, num_workers=2, variable_update="distributed_all_reduce")
+    controller = found["controller/0"]
+    assert list(found) == ["controller/0", "worker/0", "worker/1"]
+    assert (controller.kind, controller.node, controller.after) == ("main", "worker/0", ("worker/0", "worker/1"))
+    assert found["worker/1"].kind == "service"
+    for task in found.values():
+        assert {"controller_host": "worker0:7000", "all_reduce_spec": "pscpu"}.items() <= flags(task).items()
+        assert "ps_hosts" not in flags(task)
+
+
+def test_collective_all_reduce_has_workers_alone():
+    found = tasks(num_workers=2, variable_update="collective_all_reduce")
+    assert [(task.kind, task.after) for task in found.values()] == [("main", ())] * 2
+    assert flags(found["worker/1"])["all_reduce_spec"] == "collective"
+
+
+@pytest.mark.parametrize(
+    "keywords", [{"num_ps": 0}, {"variable_update": "replicated"}, {"variable_update": "independent"}]
+)
+def test_a_single_node_has_no_cluster_spec(keywords):
+    (task,) = tasks(**keywords).values()
+    assert flags(task).keys().isdisjoint({"job_name", "worker_hosts", "ps_hosts"})
+
+
+def test_asynchronous_training_uses_the_mode_that_has_it():
+    worker = tasks(num_workers=2, workload_args="--cross_replica_sync=False")["worker/0"]
+    assert {"variable_update": "parameter_server", "cross_replica_sync": "False"}.items() <= flags(worker).items()
+
+
+def test_optional_settings_become_flags():
+    worker = tasks(precision="fp16", xla=True, data_dir="~/data", workload_args="--num_epochs=1")["worker/0"]
+    assert {"use_fp16": "True", "xla": "True", "data_dir": "/home/me/data"}.items() <= flags(worker).items()
+    assert "num_batches" not in flags(worker)
+
+
+@pytest.mark.parametrize(
+    ("versions", "expected"),
+    [
+        ({"keras": "3.16.0", "tf_keras": "2.22.0"}, "1"),
+        ({"keras": "3.16.0"}, None),
+        ({"keras": "2.15.0", "tf_keras": "2.15.0"}, None),
+        ({}, None),
+    ],
+)
+def test_the_keras_variable_is_set_only_where_it_helps(versions, expected):
+    assert tasks(versions)["worker/0"].env.get("TF_USE_LEGACY_KERAS") == expected
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"num_workers": 2, "num_ps": 0}, "needs a parameter server"),
+        ({"num_ps": 0, "variable_update": "distributed_replicated"}, "needs a parameter server"),
+        ({"num_ps": 1, "variable_update": "collective_all_reduce"}, "has no parameter servers"),
+        ({"num_workers": 2, "variable_update": "replicated"}, "runs on one node"),
+        (
+            {"variable_update": "distributed_replicated", "workload_args": "--nocross_replica_sync"},
+            "always synchronous",
+        ),
+        ({"gpus": 1, "num_gpus": 8}, "needs 8 GPUs for each worker, but there are 1"),
+        ({"device": "gpu"}, "--device=cpu"),
+        ({"workload_args": "--ps_hosts=a:1"}, "sets --ps_hosts itself"),
+        ({"workload": "cnn", "xla": True, "optimizer": "adam"}, "does not support xla=True, optimizer=adam"),
+        ({"workload": "cnn", "variable_update": "replicated"}, "does not support variable_update=replicated"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(keywords, message):
+    with pytest.raises(SettingsError, match=message):
+        workload(**keywords)
+
+
+def test_cnn_names_an_environment_that_is_too_old():
+    with pytest.raises(JobFailed, match=r"is Python 2\.7\.14"):
+        tasks({"python": "2.7.14"}, workload="cnn")
