@@ -99,7 +99,7 @@ class Background(Generic[Value]):
     """Work on a thread of its own. The interpreter waits for it, so its clean-up always runs."""
 
     def __init__(self, work: Callable[[], Value], interrupt: Interrupt) -> None:
-        self.finished = threading.Event()
+        self._finished = threading.Event()
         self._interrupt = interrupt
         self._error: BaseException | None = None
         threading.Thread(target=self._run, args=[work]).start()
@@ -110,16 +110,21 @@ class Background(Generic[Value]):
         except BaseException as error:
             self._error = error
         finally:
-            self.finished.set()
+            self._finished.set()
 
     def wait(self) -> Value:
         """The work's value or error. Ctrl-C interrupts the work, and is raised once that has cleaned up."""
         try:
-            self.finished.wait()
+            self._await_end()
         except KeyboardInterrupt:
             self._interrupt.set()
-            self.finished.wait()
+            self._await_end()
             raise
         if self._error:
             raise self._error
         return self._value
+
+    def _await_end(self) -> None:
+        # In short waits: a signal that the kernel hands to another thread does not wake this one.
+        while not self._finished.wait(0.2):
+            pass

@@ -63,7 +63,9 @@ def test_a_failure_carries_its_result_even_between_processes(local):
 
 
 def test_keyboard_interrupt_stops_the_tasks_and_is_raised(local, home):
-    program = f"import launcher; launcher.launch(workload_args={script({'worker/0': ENDLESS})})"
+    # Python installs this handler itself, unless the suite was started in the background.
+    program = "import launcher, signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
+    program += f"launcher.launch(workload_args={script({'worker/0': ENDLESS})})"
     process = subprocess.Popen([sys.executable, "-c", program], stderr=subprocess.PIPE, text=True)
     log = log_containing(home, "worker/0", "images/sec")
     process.send_signal(signal.SIGINT)
