@@ -27,6 +27,7 @@ NOISE = re.compile(
 )
 NOISE_WITH_A_SECOND_LINE = re.compile(r"Instructions for updating:|\S+: UserWarning: .* is deprecated")
 LONGEST_EVIDENCE = 400
+ENDPOINT_FAILURE = "retryable_endpoint_failure"
 
 
 class Sign(NamedTuple):
@@ -58,7 +59,7 @@ SIGNS = [
         "could not open its port: another process has it.",
     ),
     Sign(
-        "retryable_endpoint_failure",
+        ENDPOINT_FAILURE,
         r"UnavailableError|Endpoint read failed|Attempted to use a closed Session|Graph handle is not found"
         r"|(Unavailable|UNAVAILABLE): ?(Stream removed|Socket closed|OS Error|Conn|Transport|failed to conn)",
         "lost its connection to another task.",
@@ -143,7 +144,11 @@ class BenchmarkLog:
         self._noise_continues = False
 
     def feed(self, line: str) -> Tone:
+        lost_peer = any(SIGNS[index].kind == ENDPOINT_FAILURE for index in self._evidence)
+        progress = self.progress
         tone = self._read(line)
+        if lost_peer and self.progress == progress:  # TensorFlow goes on to say so dozens of times.
+            tone = "noise"
         if tone != "noise":
             self._tail.append(line[:LONGEST_EVIDENCE])
         return tone

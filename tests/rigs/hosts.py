@@ -93,10 +93,11 @@ class Host:
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
             start_new_session=True,
         )
         if network.own_namespaces:
-            self._process.stdout.readline()
+            assert (said := self._process.stdout.readline()) == b"namespaces exist\n", said
             mac = (b"\2\0" + socket.inet_aton(private)).hex(":")  # The same after a restart: peers remember it.
             ip(
                 f"link add {self._link} type veth peer name eth0 address {mac} netns {self._process.pid}",
@@ -129,7 +130,9 @@ class Host:
         for process in [*self.processes(), self._process]:
             with suppress(psutil.Error):
                 process.kill()
-        self._process.communicate()
+        for line in self._process.communicate()[0].decode().splitlines():
+            if not line.startswith("unshare:"):  # It complains when its child is killed.
+                print(f"{self.folder.name}: {line}", file=sys.stderr)
         if self._network.own_namespaces:  # The kernel frees it later, but a restart needs the name now.
             subprocess.run(["ip", "link", "delete", self._link], capture_output=True)
 

@@ -72,6 +72,11 @@ def test_every_wording_of_an_endpoint_failure_raises_the_alarm(line):
     assert read(f"total images/sec: 5.00\n{line}").alarm() is None
 
 
+def test_a_lost_peer_is_shown_once():
+    log = BenchmarkLog("worker/1")
+    assert [log.feed(":UNAVAILABLE:Stream removed") for _ in range(3)] == ["error", "noise", "noise"]
+
+
 def test_gpu_allocator_warnings_are_no_failure():
     warnings = (
         "W bfc_allocator.cc:246] Allocator (GPU_0_bfc) ran out of memory trying to allocate 2.1GiB\n"
