@@ -168,4 +168,6 @@ class Host:
             f"SetEnv {env}" if own else f'SetEnv {env} "HOME={folder}/home"',
             "" if own else 'ForceCommand cd "$HOME" && eval "$SSH_ORIGINAL_COMMAND"',
         ]
+        for helper in Path(sys.prefix).glob("openssh/usr/lib/openssh/sshd-*"):  # An unpacked OpenSSH 9.8 or newer.
+            lines.append(f'Sshd{helper.name.removeprefix("sshd-").title()}Path "{helper}"')
         return "\n".join(lines) + "\n"
