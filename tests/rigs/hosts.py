@@ -73,6 +73,7 @@ class Host:
         hide = {Path("/home"), Path("/tmp"), *closed}
         variables = {
             "PATH": f"{os.defpath}:/usr/sbin:/sbin",
+            "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", ""),
             "own_namespaces": "yes" * network.own_namespaces,
             "admits_ssh": "yes" * admits_ssh,
             "hide": " ".join(str(each) for each in hide if hide.isdisjoint(each.parents)),
@@ -159,6 +160,8 @@ class Host:
         own = self._network.own_namespaces
         folder = "/run/host" if own else self.folder
         env = f'"PATH={Path(sys.executable).parent}:{os.defpath}" NO_GCE_CHECK=true AWS_EC2_METADATA_DISABLED=true'
+        if libraries := os.environ.get("LD_LIBRARY_PATH"):  # Some builds of Python need it.
+            env += f' "LD_LIBRARY_PATH={libraries}"'
         lines = [
             *(f"ListenAddress {address}:{self._network.port}" for address in (private, public)),
             f'HostKey "{folder}/host_key"',
