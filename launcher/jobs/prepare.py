@@ -8,13 +8,13 @@ import tempfile
 import threading
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from importlib.resources import files as package_files
 from pathlib import Path
 from typing import Any
 
 from launcher.core import Failure, plural
-from launcher.errors import JobFailed, SettingsError
+from launcher.errors import JobFailed, LauncherError, SettingsError
 from launcher.events import Alert, Note
 from launcher.jobs.fleet import Fleet
 from launcher.jobs.mend import MendOutcome, mend_sources
@@ -23,7 +23,7 @@ from launcher.remote import files
 from launcher.remote.job_folder import Environment
 from launcher.remote.lease import Lease
 from launcher.remote.shell import Completed, Shell
-from launcher.waiting import in_parallel
+from launcher.waiting import Interrupted, in_parallel
 from launcher.workloads.base import NodeFacts
 
 
@@ -48,7 +48,12 @@ def prepare_nodes(plan: Plan, fleet: Fleet) -> dict[str, NodeFacts]:
 
     with ExitStack() as scratch:
         senders = [_sender(upload, scratch) for upload in plan.uploads]
-        facts = fleet.each(prepare, list(fleet.leases.values()), "Preparing nodes")
+        try:
+            facts = fleet.each(prepare, list(fleet.leases.values()), "Preparing nodes")
+        except Exception:
+            with suppress(LauncherError, Interrupted):  # A probe may hang; the first error is the one to tell.
+                in_parallel(lambda lease: lease.folder.stop(), fleet.leases.values())
+            raise
     report = plan.provider.report
     for outcome, count in Counter(outcomes).items():
         text = f"{plan.workload.name} on {plural(count, 'node')}: {outcome}"
@@ -85,7 +90,6 @@ def _examine(plan: Plan, lease: Lease) -> NodeFacts:
     try:
         (done,) = in_parallel(lease.folder.run, [script], timeout=plan.job.start_timeout)
     except TimeoutError:
-        lease.folder.stop()
         done = Completed(1, b"", f"It gave no answer within {plan.job.start_timeout:g} s (--start_timeout).")
     lines = tuple(line[:400] for line in done.stderr.splitlines() if line.strip())[-8:]
     if done.exit_code:

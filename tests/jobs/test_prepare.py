@@ -1,7 +1,7 @@
 import pytest
 
 import launcher
-from tests.helpers import job_processes, started
+from tests.helpers import eventually, job_processes, started
 
 BROKEN = "def unique(names):\n  return set(names.copy())\n"
 ON_NODE = "git0/benchmarks/scripts/tf_cnn_benchmarks"
@@ -68,7 +68,7 @@ def test_a_broken_environment_fails_at_once(anywhere, settings, evidence):
     failure = raised.value.result.failure
     assert (failure.kind, raised.value.result.attempts) == ("fatal_environment_error", 0)
     assert evidence in failure.lines[-1]
-    assert not job_processes(raised.value.result.job)
+    eventually(lambda: not job_processes(raised.value.result.job))
 
 
 def test_environments_are_found_without_bashrc(ec2):
