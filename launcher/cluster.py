@@ -9,7 +9,7 @@ from launcher.core import Node, split_name
 from launcher.errors import CloudError, JobCancelled, LauncherError, SettingsError
 from launcher.events import Alert
 from launcher.jobs.fleet import Fleet, end_nodes
-from launcher.jobs.salvage import open_shells
+from launcher.jobs.salvage import check_logs_are_home, open_shells
 from launcher.jobs.supervisor import Supervisor
 from launcher.planning.plans import Plan, make_plan
 from launcher.providers.base import Provider
@@ -138,10 +138,10 @@ class Cluster:
     def __exit__(self, *exception: object) -> None:
         for job in self._jobs:
             job.cancel()
-        for job in self._jobs:
-            job._supervisor.check_logs_are_home()
         if created := [node for fleet in self._fleets for node in fleet.created]:
-            end_nodes(self._provider(), created)
+            provider = self._provider()
+            check_logs_are_home(provider, [job._supervisor.result for job in self._jobs])
+            end_nodes(provider, created)
         self._fleets, self._jobs = [], []
 
     def _provider(self) -> Provider:

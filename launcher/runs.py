@@ -6,13 +6,13 @@ from itertools import groupby
 from typing import Any
 
 from launcher.core import Node, split_name
-from launcher.errors import CloudError, LauncherError, SettingsError, command_hint
+from launcher.errors import CloudError, LauncherError, RunBusy, SettingsError, command_hint
 from launcher.events import Alert, Listener
-from launcher.jobs.salvage import cancel_run, fetch_logs, open_shells
+from launcher.jobs.salvage import cancel_run, fetch_missing_logs, nodes_with_missing_output, open_shells
 from launcher.providers.base import NotSetUp, Provider
 from launcher.providers.choose import choose_provider
 from launcher.records.job_record import JobRecord
-from launcher.records.logs import read_log
+from launcher.records.logs import find_task, read_log
 from launcher.records.places import IDENTITY, saved_places
 from launcher.records.result import RunStatus
 from launcher.remote.shell import Shell
@@ -73,7 +73,8 @@ def survey(keywords: Mapping[str, Any], report: Listener, *, run: str | None, ke
                 seen.add(identity)
                 result.found.append((provider, provider.nodes(run=run, key_name=key_name)))
         except LauncherError as error:
-            if isinstance(error, NotSetUp) and not (place or "provider" in values):
+            # Someone who works only locally need not have an account, but a run that is unknown here may be there.
+            if isinstance(error, NotSetUp) and not (place or "provider" in values or (run and not _ran_locally(run))):
                 report(Alert(f"EC2 was not searched. {str(error).splitlines()[0]}"))
             else:
                 result.errors.append(error)
@@ -85,7 +86,9 @@ def run_statuses(found: Survey) -> list[RunStatus]:
     for _, group in groupby(found.nodes, _run_of):
         nodes = list(group)
         first = nodes[0]
-        record = JobRecord.latest(str(first.run), on={node.id for node in nodes})
+        ids = {node.id for node in nodes}
+        jobs = (job for job in JobRecord.history(str(first.run)) if any(each["id"] in ids for each in job[1].nodes))
+        record, result = next(jobs, (None, None))
         statuses.append(
             RunStatus(
                 run=str(first.run),
@@ -93,7 +96,7 @@ def run_statuses(found: Survey) -> list[RunStatus]:
                 provider=first.provider,
                 region=first.region,
                 nodes=nodes,
-                job=record.read() if record else None,
+                job=result,
                 supervised=bool(record and record.is_supervised()),
             )
         )
@@ -113,22 +116,32 @@ def cancel(run: str, keywords: Mapping[str, Any], report: Listener) -> set[str]:
     jobs: set[str] = set()
     if not _visit_own_nodes(found, lambda shells: jobs.update(cancel_run(run, shells))):
         raise SettingsError(f"You have no run {run} {found.where}. To list the runs: {command_hint('status')}")
+    for record, result in JobRecord.history(run)[:1]:
+        if not jobs and not result.tasks and record.is_supervised():
+            raise RunBusy(f"Job {record.job} is still waiting for its nodes. Interrupt its launcher, or try again.")
     return jobs
 
 
 def logs(run: str, task: str | None, keywords: Mapping[str, Any], report: Listener, *, follow: bool) -> Iterator[str]:
     """The lines of a task of the run's latest job."""
-    record = JobRecord.latest(run, or_starting=follow)
-    if record is None:
+    provider = keywords.get("provider")
+    jobs = (job for job in JobRecord.history(run) if provider in (None, job[1].provider))
+    # A job that was refused has no logs, but one that is starting will have.
+    record, result = next((job for job in jobs if job[1].tasks or (follow and job[0].is_supervised())), (None, None))
+    if not (record and result):
         raise SettingsError(f"This computer has no logs of a run {run}. To list the runs: {command_hint('status')}")
-    if record.lacks_output():
+    if nodes_with_missing_output(result) and not record.is_supervised():
         try:
-            _visit_own_nodes(survey(keywords, report, run=run), lambda shells: fetch_logs(record, shells))
+            found = survey({**keywords, "provider": result.provider}, report, run=run)
+            _visit_own_nodes(found, lambda shells: fetch_missing_logs(run, shells))
         except LauncherError as error:
             report(Alert(str(error)))
     yield from read_log(record, task, follow=follow)
-    if record.lacks_output():
-        report(Alert("This may not be all: the job is still running without a launcher, or a node is out of reach."))
+    shown = find_task(record.read() or result, task)
+    if shown and not shown.log_complete and not record.is_supervised():
+        report(
+            Alert(f"There may be more: {shown.name} runs on without a launcher, or its node is out of reach or gone.")
+        )
 
 
 def _visit_own_nodes(found: Survey, work: Callable[[list[Shell]], None]) -> bool:
@@ -139,6 +152,10 @@ def _visit_own_nodes(found: Survey, work: Callable[[list[Shell]], None]) -> bool
             work(shells)
     found.raise_errors()
     return any(nodes for _, nodes in owned)
+
+
+def _ran_locally(run: str) -> bool:
+    return any(result.provider == "local" for _, result in JobRecord.history(run))
 
 
 def _run_of(node: Node) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ from typing import Any
 from launcher.core import Node
 from launcher.errors import LauncherError, SettingsError
 from launcher.events import Alert, Listener, Note
-from launcher.jobs.salvage import cancel_run, open_shells
+from launcher.jobs.salvage import cancel_run, nodes_with_missing_output, open_shells
 from launcher.providers.base import Provider
 from launcher.records.job_record import JobRecord
 from launcher.records.places import forget_place
@@ -15,6 +15,9 @@ from launcher.reports.progress import Progress
 from launcher.reports.summaries import list_nodes
 from launcher.runs import survey
 from launcher.settings.load import locating_values
+from launcher.waiting import in_parallel
+
+COURTESY_SECONDS = 3
 
 
 class Teardown:
@@ -61,7 +64,7 @@ class Teardown:
         runs = {node.run for node in nodes if node.run}
         for run in runs:
             try:
-                self._save_logs(run, [node for node in nodes if node.run == run], provider)
+                self._cancel_job(run, [node for node in nodes if node.run == run], provider)
             except LauncherError as error:
                 self._report(Alert(f"The last output of run {run} could not be fetched. {error}"))
         provider.release(nodes)
@@ -71,12 +74,18 @@ class Teardown:
         for run in runs - {node.run for node in provider.nodes() if node.owner == provider.run.owner}:
             forget_place(run, provider.place())
 
-    def _save_logs(self, run: str, nodes: list[Node], provider: Provider) -> None:
-        """A job that is under way is cancelled first, so that all its output gets home."""
-        record = JobRecord.latest(run, on={node.id for node in nodes})
-        if record and (result := record.read()) and not result.logs_complete:
+    def _cancel_job(self, run: str, nodes: list[Node], provider: Provider) -> None:
+        """So that its supervisor learns that this is meant, and all its output gets home."""
+        ids = {node.id for node in nodes}
+        at_stake = any(nodes_with_missing_output(result) & ids for _, result in JobRecord.history(run))
+        try:
             with open_shells(provider, nodes) as shells:
+                if not at_stake:  # Only another computer can have a job there, and this one may have no way in.
+                    in_parallel(lambda shell: shell.connect(), shells, timeout=COURTESY_SECONDS)
                 cancel_run(run, shells)
+        except (LauncherError, TimeoutError):
+            if at_stake:
+                raise
 
 
 def terminate(

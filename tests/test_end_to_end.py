@@ -65,7 +65,8 @@ def test_upstream_refuses_a_flag_on_the_local_provider(tmp_path):
     assert "refused its flags.\n  | FATAL Flags parsing error: Unknown command line flag" in done.stderr
 
 
-def test_a_wheel_has_everything(local, tmp_path):
+def test_a_wheel_has_everything(local, tmp_path, monkeypatch):
+    monkeypatch.delenv("LAUNCHER_BENCHMARKS_DIR")
     source = tmp_path / "source"
     shutil.copytree(REPOSITORY, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__"))
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source]
@@ -75,7 +76,7 @@ def test_a_wheel_has_everything(local, tmp_path):
     (local / "variable_mgr.py").write_text("xrange(1)\n")
     # Without `site`, the editable install of the checkout is out of sight.
     environment = {**os.environ, "PYTHONPATH": f"{tmp_path / 'site'}:{sysconfig.get_path('purelib')}"}
-    for flags, expected in [([], "patched variable_mgr.py"), (["--workload=cnn", "--num_ps=0"], "total images/sec")]:
+    for flags, expected in [([f"--benchmarks_dir={local}"], "patched variable_mgr.py"), (["--num_ps=0"], "cnn: tiny")]:
         command = [sys.executable, "-S", "-m", "launcher", *flags]
         done = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
         assert (done.returncode, expected in done.stderr) == (0, True), done.stderr

@@ -31,6 +31,7 @@ def second_key(ec2):
 
 def test_with_neither_run_nor_key_it_refuses(ec2, monkeypatch):
     up()
+    assert cli("terminate", "", "--yes").returncode == 2  # An empty variable must not widen it to the key.
     monkeypatch.delenv("KEY_NAME")
     done = cli("terminate", "--yes")
     assert done.returncode == 2
@@ -96,6 +97,20 @@ def test_it_asks_on_a_terminal_and_needs_yes_elsewhere(ec2):
         os.close(terminal)
         assert "Terminate 1 node? [y/N]" in done.stderr
         assert running(ec2) == left
+
+
+def test_a_reader_that_has_left_does_not_stop_it(ec2):
+    up()
+    process = start_cli("terminate", "--yes", stderr=subprocess.STDOUT)
+    process.stdout.close()
+    assert (process.wait(60), running(ec2)) == (0, [])
+
+
+def test_a_run_that_could_not_be_looked_for_is_no_success(monkeypatch):
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    with pytest.raises(launcher.SettingsError, match="no AWS credentials"):
+        launcher.terminate(run="from-elsewhere")
 
 
 def test_a_protected_instance_shields_no_other(ec2):

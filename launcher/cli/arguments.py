@@ -82,7 +82,7 @@ def parse(argv: Sequence[str]) -> Arguments:
     if workload_args is not None and name != "launch":
         parser.error(f"{name} takes nothing after --")
     settings = {key: value for key, value in vars(options).items() if key in DECLARATIONS or key == "config"}
-    if named := getattr(options, "named_run", None):
+    if (named := getattr(options, "named_run", None)) is not None:
         if settings["run"] not in (None, named):
             parser.error(f"two runs are named: {named} and {settings['run']}")
         settings["run"] = named

@@ -1,6 +1,7 @@
 """The commands other than launch."""
 
 import sys
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -37,8 +38,9 @@ def logs(arguments: Arguments, console: Console) -> None:
         console.result(list(lines), None)
         return
     on_terminal = sys.stdout.isatty()
-    for line in lines:
-        print(printable(line) if on_terminal else line, flush=options.follow)
+    with suppress(BrokenPipeError):  # As in `launcher logs RUN | head`.
+        for line in lines:
+            print(printable(line) if on_terminal else line, flush=options.follow)
 
 
 def cancel(arguments: Arguments, console: Console) -> None:
@@ -46,7 +48,9 @@ def cancel(arguments: Arguments, console: Console) -> None:
     jobs = sorted(runs.cancel(run, arguments.settings, _progress(arguments, console)))
     outcome = f"Cancelled job {', '.join(jobs)}." if jobs else f"Run {run} has no job to cancel."
     console.result(jobs, outcome)
-    console.last_word = f"Its nodes stay. To end them: {command_hint('terminate', f'--run={run}')}"
+    console.last_word = (
+        f"The nodes stay, unless the launch had --down. To end them: {command_hint('terminate', f'--run={run}')}"
+    )
 
 
 def terminate(arguments: Arguments, console: Console) -> None:
@@ -69,12 +73,12 @@ def terminate(arguments: Arguments, console: Console) -> None:
         )
         return
     if nodes:
-        print(f"To terminate, for {printable(wanted)}:\n{list_nodes(nodes)}", file=sys.stderr)
+        console.say(f"To terminate, for {wanted}:\n{list_nodes(nodes)}")
         if not (options.yes or console.confirm(f"Terminate {count}?")):
             console.result([], "Nothing was terminated.")
             sys.exit(INTERRUPTED_EXIT_CODE)
     ended = teardown.carry_out()
-    console.result([asdict(node) for node in ended], f"Terminated {count}." if nodes else nothing)
+    console.result([asdict(node) for node in ended], f"Terminated {count} {found.where}." if nodes else nothing)
 
 
 def patch(arguments: Arguments, console: Console) -> None:

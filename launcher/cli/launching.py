@@ -1,26 +1,24 @@
-"""The launch command, with its prompt and its signals."""
+"""The launch command, and its signals."""
 
-import getpass
 import os
 import signal
-import sys
-from contextlib import suppress
+import threading
 from dataclasses import replace
-from typing import Any
 
 from launcher.cli.arguments import Arguments
 from launcher.cli.output import Console
-from launcher.errors import INTERRUPTED_EXIT_CODE, PassphraseNeeded, command_hint
+from launcher.errors import INTERRUPTED_EXIT_CODE, command_hint
 from launcher.events import Alert
 from launcher.jobs.supervisor import Supervisor
-from launcher.planning.plans import Plan, make_plan
+from launcher.planning.plans import make_plan
 from launcher.reports.summaries import summarise_result
 from launcher.settings.load import load_settings
 from launcher.waiting import Background, Interrupt, Interrupted
 
 
 def launch(arguments: Arguments, console: Console) -> None:
-    plan = _plan(arguments.settings, console)
+    settings = load_settings(arguments.settings)
+    plan = make_plan(settings, console.progress(quiet=settings.job.quiet), Interrupt())
     supervisor = Supervisor(plan)
 
     def show_result() -> None:
@@ -32,6 +30,7 @@ def launch(arguments: Arguments, console: Console) -> None:
             plan.provider.interrupt.set()
             plan.provider.report(Alert("Stopping and cleaning up. Ctrl-C again leaves at once."))
             return
+        threading.Timer(2, os._exit, [INTERRUPTED_EXIT_CODE]).start()  # In case the terminal takes no output.
         console.result(replace(supervisor.result, status="interrupted").to_dict(), None)
         hint = command_hint("terminate", f"--run={supervisor.record.run}")
         console.say(f"Left without cleaning up: tasks and nodes may still be running. To end them: {hint}")
@@ -47,19 +46,6 @@ def launch(arguments: Arguments, console: Console) -> None:
         raise KeyboardInterrupt from None
     finally:
         for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: None)
+            signal.signal(number, signal.SIG_DFL)
         console.last_word = supervisor.still_billing
         show_result()
-
-
-def _plan(keywords: dict[str, Any], console: Console) -> Plan:
-    settings = load_settings(keywords)
-    try:
-        return make_plan(settings, console.progress(quiet=settings.job.quiet), Interrupt())
-    except PassphraseNeeded:
-        if not (sys.stdin and sys.stdin.isatty()):
-            raise
-        with suppress(EOFError):
-            if passphrase := getpass.getpass(f"Passphrase for {settings.access.ssh_key_path}: "):
-                return _plan({**keywords, "ssh_key_passphrase": passphrase}, console)
-        raise

@@ -5,10 +5,10 @@ import traceback
 from collections.abc import Sequence
 
 from launcher.cli import commands
-from launcher.cli.arguments import parse
+from launcher.cli.arguments import Arguments, parse
 from launcher.cli.launching import launch
 from launcher.cli.output import Console
-from launcher.errors import INTERRUPTED_EXIT_CODE, LauncherError, command_hint
+from launcher.errors import INTERRUPTED_EXIT_CODE, LauncherError, PassphraseNeeded, command_hint
 from launcher.records.result import Result
 
 HANDLERS = {
@@ -27,15 +27,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     ours = words[: words.index("--")] if "--" in words else words
     console = Console(as_json="--json" in ours)
     try:
-        arguments = parse(words)
-        HANDLERS[arguments.command](arguments, console)
+        _dispatch(parse(words), console)
         return 0
     except KeyboardInterrupt:
         console.result(Result(status="interrupted").to_dict(), None)
         console.say(f"Interrupted. To see what is running: {command_hint('status')}")
         return INTERRUPTED_EXIT_CODE
-    except BrokenPipeError:  # As in `launcher logs RUN | head`.
-        return 0
     except Exception as raised:
         if "--debug" in ours:
             console.say(traceback.format_exc())
@@ -47,3 +44,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         return error.exit_code
     finally:
         console.close()
+
+
+def _dispatch(arguments: Arguments, console: Console) -> None:
+    try:
+        HANDLERS[arguments.command](arguments, console)
+    except PassphraseNeeded:  # It is raised before anything has changed.
+        if not (passphrase := console.ask_secret("Passphrase of the SSH key: ")):
+            raise
+        arguments.settings["ssh_key_passphrase"] = passphrase
+        HANDLERS[arguments.command](arguments, console)

@@ -1,5 +1,6 @@
 """The terminal: results on standard output, everything else on standard error."""
 
+import getpass
 import json
 import os
 import sys
@@ -21,13 +22,13 @@ class Console:
         self._progress: Progress | None = None
 
     def progress(self, *, quiet: bool) -> Progress:
-        self._end_progress()
+        self._flush_progress()
         self._progress = Progress(quiet=quiet, live=True)
         return self._progress
 
     def result(self, document: Any, text: str | None) -> None:
         """Print a command's result. Only the first counts, so that `--json` gives exactly one document."""
-        self._end_progress()
+        self._flush_progress()
         if self.as_json:
             text = json.dumps(document, indent=2, default=datetime.isoformat)
         if text and not self._has_result:
@@ -36,18 +37,23 @@ class Console:
         self._has_result = True
 
     def say(self, text: str) -> None:
-        self._end_progress()
+        self._flush_progress()
         with suppress(OSError):
             print(printable(text), file=sys.stderr, flush=True)
 
     def confirm(self, question: str) -> bool:
-        if not sys.stdin or not sys.stdin.isatty():
+        if not _can_ask():
             raise SettingsError("Nothing was terminated: there is no terminal to ask on. Add --yes.")
         print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
         return sys.stdin.readline().strip().lower() in ("y", "yes")
 
+    def ask_secret(self, prompt: str) -> str | None:
+        with suppress(EOFError):
+            return getpass.getpass(prompt) if _can_ask() else None
+        return None
+
     def close(self) -> None:
-        self._end_progress()
+        self._flush_progress()
         if self.last_word:
             self.say(self.last_word)
         for stream in (sys.stdout, sys.stderr):
@@ -56,6 +62,10 @@ class Console:
             except OSError:  # Or Python would complain about the closed pipe as it exits.
                 os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
-    def _end_progress(self) -> None:
+    def _flush_progress(self) -> None:
         if self._progress:
-            self._progress.close()
+            self._progress.flush()
+
+
+def _can_ask() -> bool:
+    return bool(sys.stdin and sys.stdin.isatty())

@@ -54,8 +54,8 @@ class Attempt:
             if troubles := self._stop():
                 raise min(troubles, key=lambda error: not isinstance(error, JobCancelled)) from None
             raise
-        except BaseException:
-            self._report_troubles(self._stop())
+        except BaseException as error:
+            self._report_troubles([each for each in self._stop() if str(each) != str(error)])
             raise
         self._report_troubles(self._stop())
         rates = self._plan.workload.rates({each.task.name: each.reader for each in self._mains})

@@ -9,16 +9,19 @@ from typing import TypeVar
 from launcher.core import Node, plural
 from launcher.errors import LauncherError, RunBusy, command_hint
 from launcher.events import Alert, Note, Phase
+from launcher.jobs.salvage import fetch_missing_logs, open_shells
 from launcher.planning.plans import Plan
 from launcher.providers.base import Provider
 from launcher.records.places import forget_place, save_place
-from launcher.remote.job_folder import JobFolder
+from launcher.remote.job_folder import JobFolder, cancel_jobs
 from launcher.remote.lease import Lease
 from launcher.remote.shell import Shell
 from launcher.waiting import in_parallel
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
+
+SPARE_NODE_SECONDS = 20
 
 
 class Fleet:
@@ -59,6 +62,8 @@ class Fleet:
             except RunBusy:
                 self.created = []  # The other launch is using them.
                 raise
+            if self._reused:
+                self._clear_earlier_jobs()
 
     def each(self, work: Callable[[Item], Value], items: Sequence[Item], phase: str | None = None) -> list[Value]:
         """Do a step of the launch on all items at once, and give up on all if one fails."""
@@ -75,24 +80,31 @@ class Fleet:
             shell.close()
 
     def end_run(self) -> None:
-        """Terminate all the run's nodes, also those that are too new to be listed."""
-        nodes = {node.id: node for node in [*self.nodes, *self.provider.own_nodes()]}
-        end_nodes(self.provider, list(nodes.values()))
+        """Terminate all the run's nodes. The known ones go first, so that a failed listing cannot save them."""
+        self.provider.release(self.nodes)
         self._known = self.created = []
+        self.provider.report(Note(f"Terminated {plural(len(self.nodes), 'node')}."))
+        ended = {node.id for node in self.nodes}
+        end_nodes(self.provider, [node for node in self.provider.own_nodes() if node.id not in ended])
 
-    def still_billing(self) -> str | None:
-        """What the user must know on leaving: what still costs money, and how to end it."""
+    def count_billing(self) -> int:
         try:
             nodes = self.provider.own_nodes()
         except LauncherError:
             nodes = self._known
-        if not (count := sum(node.bills for node in nodes)):
-            return None
-        run = self.provider.run.run
-        return (
-            f"Still running and billing {self.provider.where}: {plural(count, 'node')} of run {run}.\n"
-            f"To end the run: {command_hint('terminate', f'--run={run}')}"
-        )
+        return sum(node.bills for node in nodes)
+
+    def _clear_earlier_jobs(self) -> None:
+        """Leasing has cleared this job's nodes. Clear the run's others too, and fetch what nobody has fetched."""
+        provider = self.provider
+        try:
+            spare = [node for node in provider.own_nodes() if node.id not in self._shells]
+            with open_shells(provider, spare) as shells:
+                in_parallel(cancel_jobs, [shells], impatient=provider.interrupt, timeout=SPARE_NODE_SECONDS)
+                fetch_missing_logs(provider.run.run, [*self._shells.values(), *shells])
+        except (LauncherError, TimeoutError) as error:
+            cause = str(error) or "A node that this job does not use is out of reach."
+            provider.report(Alert(f"An earlier job may have left tasks or unfetched output. {cause}"))
 
     def _shell(self, node: Node) -> Shell:
         if node.id not in self._shells:

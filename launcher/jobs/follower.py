@@ -65,7 +65,7 @@ class Follower:
         if self.error:
             raise self.error
         if self.ended:
-            return None if self.succeeded else self.reader.explain_exit(self.exit_code)
+            return self.reader.check_finished() if self.succeeded else self.reader.explain_exit(self.exit_code)
         # A service sees its clients come and go, so only a main task's word counts while it lives.
         return self.reader.alarm() if self.task.kind == "main" else None
 

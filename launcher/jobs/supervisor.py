@@ -3,7 +3,7 @@
 import json
 import shlex
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
 from datetime import datetime, timezone
@@ -11,12 +11,13 @@ from typing import Any
 
 import tenacity
 
-from launcher.core import FAILURE_KINDS, Failure
-from launcher.errors import CloudError, JobCancelled, JobFailed, LauncherError, RunBusy, command_hint
+from launcher.core import FAILURE_KINDS, Failure, plural
+from launcher.errors import JobCancelled, JobFailed, LauncherError, RunBusy, command_hint
 from launcher.events import Alert, Note
 from launcher.jobs.attempt import Attempt
 from launcher.jobs.fleet import Fleet
 from launcher.jobs.prepare import prepare_nodes
+from launcher.jobs.salvage import check_logs_are_home
 from launcher.planning.plans import Plan
 from launcher.records.job_record import JobRecord
 from launcher.records.result import Result, Status, TaskResult
@@ -44,13 +45,23 @@ class Supervisor:
             gpus=plan.gpus,
             started=datetime.now(timezone.utc).isoformat(timespec="microseconds"),
         )
-        self.still_billing: str | None = None
         self._report = plan.provider.report
         self._interrupt = plan.provider.interrupt
         self._cancelled = False
         self._attempts: list[Attempt] = []
         self._began = time.monotonic()
         self._lock = self.record.lock()
+
+    @property
+    def still_billing(self) -> str | None:
+        """What the user must know on leaving: what still costs money, and how to end it."""
+        if not self.result.billing_nodes:
+            return None
+        run, nodes = self.record.run, plural(self.result.billing_nodes, "node")
+        return (
+            f"Still running and billing {self.plan.provider.where}: {nodes} of run {run}.\n"
+            f"To end the run: {command_hint('terminate', f'--run={run}')}"
+        )
 
     def cancel(self) -> None:
         self._cancelled = True
@@ -67,10 +78,8 @@ class Supervisor:
             except Exception as raised:
                 error = JobCancelled() if self._cancelled and isinstance(raised, Interrupted) else raised
             self._conclude(rates, error)
-            steps: list[Callable[[], None]] = [self._update]
-            if self.plan.job.down and self.fleet.nodes and not isinstance(error, RunBusy):
-                steps.append(self._down)
-            for step in steps:
+            down = self.plan.job.down and self.fleet.nodes and not isinstance(error, RunBusy)
+            for step in [self._update, self._down, self._count_billing] if down else [self._count_billing]:
                 try:
                     step()
                 except LauncherError as later:
@@ -78,7 +87,6 @@ class Supervisor:
                     if isinstance(error, LauncherError):
                         self._report(Alert(str(error)))
                     error = later
-        self.still_billing = self.fleet.still_billing()
         if isinstance(error, LauncherError):
             error.result = self.result
         if error:
@@ -111,7 +119,7 @@ class Supervisor:
         seats = [Seat(slot=slot, node=facts[slot.node], port=port) for slot, port in zip(slots, ports, strict=True)]
         attempt = Attempt(len(self._attempts) + 1, plan, plan.workload.tasks(seats), self.fleet.leases, self.record)
         self._attempts.append(attempt)
-        self._update(attempts=attempt.number, tasks=self._task_results({}), logs_complete=False)
+        self._update(attempts=attempt.number, tasks=self._task_results({}))
         # The nodes get the record too: the job is theirs, whatever becomes of this computer.
         shared = files.File(json.dumps(self.result.to_dict()).encode())
         leases = list(self.fleet.leases.values())
@@ -133,7 +141,7 @@ class Supervisor:
         self.result = replace(self.result, **changes)
         self.record.write(self.result)
 
-    def _task_results(self, rates: Mapping[str, float]) -> list[TaskResult]:
+    def _task_results(self, rates: Mapping[str, float], *, over: bool = False) -> list[TaskResult]:
         return [
             TaskResult(
                 name=each.task.name,
@@ -141,6 +149,7 @@ class Supervisor:
                 exit_code=each.exit_code,
                 images_per_sec=rates.get(each.task.name),
                 log=str(each.path),
+                log_complete=each.ended or (over and not each.spawned),
             )
             for attempt in self._attempts[-1:]
             for each in attempt.followers
@@ -163,27 +172,17 @@ class Supervisor:
             status=status,
             failure=failure,
             images_per_sec=rates.cluster if rates else None,
-            tasks=self._task_results(rates.tasks if rates else {}),
-            logs_complete=not self._nodes_with_unfetched_logs(),
+            tasks=self._task_results(rates.tasks if rates else {}, over=True),
             seconds=round(time.monotonic() - self._began, 2),
         )
 
-    def _nodes_with_unfetched_logs(self) -> set[str]:
-        followers = (each for attempt in self._attempts for each in attempt.followers)
-        return {each.task.node for each in followers if each.spawned and not each.ended}
-
     def _down(self) -> None:
-        self.check_logs_are_home()
+        earlier = (result for _, result in JobRecord.history(self.record.run) if result.job != self.record.job)
+        check_logs_are_home(self.plan.provider, [self.result, *earlier])
         self.fleet.end_run()
 
-    def check_logs_are_home(self) -> None:
-        """Raise if ending the nodes now would destroy output."""
-        unfetched = self._nodes_with_unfetched_logs()
-        if unfetched and (holders := unfetched & {node.name for node in self.plan.provider.own_nodes()}):
-            raise CloudError(
-                f"The nodes were kept, because {', '.join(sorted(holders))} may hold the only copy of "
-                f"some output.\nTo fetch it: {command_hint('logs', self.record.run)}"
-            )
+    def _count_billing(self) -> None:
+        self._update(billing_nodes=self.fleet.count_billing())
 
 
 def _is_worth_retrying(error: BaseException) -> bool:

@@ -2,7 +2,6 @@
 
 import fcntl
 import secrets
-from collections.abc import Set
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
@@ -27,20 +26,11 @@ class JobRecord:
         return cls(run, job, launcher_home() / "runs" / run / job)
 
     @classmethod
-    def latest(cls, run: str, *, on: Set[str] | None = None, or_starting: bool = False) -> "JobRecord | None":
-        """The run's newest job that got as far as starting tasks, `on` some of these node ids if given.
-
-        With `or_starting`, a job that is still on its way there counts too.
-        """
-        jobs = {}
-        for path in launcher_home().glob(f"runs/{run}/*/result.json"):
-            record = cls.named(run, path.parent.name)
-            result = record.read()
-            if not result or (on is not None and on.isdisjoint(node["id"] for node in result.nodes)):
-                continue
-            if result.tasks or (or_starting and record.is_supervised()):
-                jobs[result.started or ""] = record
-        return jobs[max(jobs)] if jobs else None
+    def history(cls, run: str) -> list[tuple["JobRecord", Result]]:
+        """The run's jobs, newest first."""
+        records = (cls.named(run, path.parent.name) for path in launcher_home().glob(f"runs/{run}/*/result.json"))
+        jobs = [(record, result) for record in records if (result := record.read())]
+        return sorted(jobs, key=lambda job: job[1].started or "", reverse=True)
 
     def log_path(self, attempt: int, task: str) -> Path:
         return self.folder / f"attempt-{attempt}" / f"{task}.log"
@@ -69,7 +59,3 @@ class JobRecord:
         except FileNotFoundError:
             pass
         return False
-
-    def lacks_output(self) -> bool:
-        """Whether nodes may hold output that nobody is fetching."""
-        return not self.is_supervised() and bool((result := self.read()) and not result.logs_complete)

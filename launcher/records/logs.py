@@ -37,17 +37,19 @@ def read_log(record: JobRecord, task: str | None, *, follow: bool) -> Iterator[s
     while True:
         live = follow and record.is_supervised()
         result = record.read()
-        if result and result.tasks and result.attempts > attempt:
+        if result and result.attempts > attempt and (found := find_task(result, task)):
             attempt = attempt + 1 if attempt else result.attempts
-            path = record.log_path(attempt, _find_task(result, task).name)
-            yield from _read_attempt(record, attempt, path, follow)
+            yield from _read_attempt(record, attempt, record.log_path(attempt, found.name), follow)
         elif live:
             time.sleep(0.1)
         else:
             return
 
 
-def _find_task(result: Result, name: str | None) -> TaskResult:
+def find_task(result: Result, name: str | None) -> TaskResult | None:
+    """None while the job has no tasks yet."""
+    if not result.tasks:
+        return None
     for task in result.tasks:
         if name in (None, task.name):
             return task

@@ -19,6 +19,8 @@ class TaskResult:
     images_per_sec: float | None
     """The task's own rate."""
     log: str
+    log_complete: bool
+    """False while the node may hold output that the local log lacks."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,8 +39,6 @@ class Result:
     """The tasks of the last attempt."""
     retried: list[Failure] = field(default_factory=list)
     """What ended each earlier attempt."""
-    logs_complete: bool = True
-    """False while a node may hold output that is not in the local logs."""
     provider: str | None = None
     workload: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)
@@ -48,6 +48,8 @@ class Result:
     versions: dict[str, str] = field(default_factory=dict)
     started: str | None = None
     seconds: float | None = None
+    billing_nodes: int | None = None
+    """How many of the run's nodes still cost money when the launch ended."""
 
     def to_dict(self) -> dict[str, Any]:
         """The document that `--json` prints."""

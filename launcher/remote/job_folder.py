@@ -95,6 +95,9 @@ class JobFolder:
         """End every process of the job."""
         self._check("stop the job", "stop")
 
+    def await_release(self) -> None:
+        self._check("wait for the job's supervisor", "await_release")
+
     def cancel_current(self) -> "JobFolder | None":
         """Mark whichever job runs on the node, so that no supervisor starts it again; return its folder."""
         self.install()
@@ -121,6 +124,7 @@ def cancel_jobs(shells: Sequence[Shell]) -> set[str]:
         in_parallel(mark, shells)
     finally:
         in_parallel(JobFolder.stop, marked)
+    in_parallel(JobFolder.await_release, marked)
     return {folder.job for folder in marked}
 
 

@@ -231,8 +231,14 @@ await_port() {
   return 1
 }
 
+# Gives a supervisor the time to notice a cancel and to fetch the last output.
+await_release() {
+  tenths=0
+  while lease_holder >/dev/null && [ $((tenths += 1)) -lt 150 ]; do sleep 0.1; done
+}
+
 case $verb in
-  hold | start | keep | follow | rest | await_port) "$verb" "$@" ;;
+  hold | start | keep | follow | rest | await_port | await_release) "$verb" "$@" ;;
   standing) standing "$1" ;;
   size) wc -c <"$root/jobs/$job/$1/log" ;;
   run) LAUNCHER_TASK_TOKEN=${root##*/}/$job/0/script exec "$(task_shell)" -c "$(cat)" ;;

@@ -84,7 +84,7 @@ class Shell(ABC):
         return done.stdout
 
     def failed(self, doing: str, exit_code: int, stderr: str) -> NodeError:
-        cause = stderr.strip() or f"exit code {exit_code}"
+        cause = "\n".join(stderr.strip().splitlines()[-5:]) or f"exit code {exit_code}"
         return NodeError(f"Could not {doing} on {self.node.name}: {cause}")
 
 

@@ -85,6 +85,8 @@ class SshShell(Shell):
 
         def after(state: tenacity.RetryCallState) -> None:
             assert state.outcome
+            rejected = isinstance(state.outcome.exception(), paramiko.AuthenticationException)
+            self._rejected_since = (self._rejected_since or time.monotonic()) if rejected else None
             self._on_failed_try(self.node, state.seconds_since_start or 0, _describe(state.outcome.exception()))
 
         self._rejected_since = None
@@ -126,8 +128,6 @@ class SshShell(Shell):
                 link.close()
                 if isinstance(error, paramiko.BadHostKeyException):
                     raise NodeError(self._explain(error)) from error
-                if isinstance(error, paramiko.AuthenticationException):
-                    self._rejected_since = self._rejected_since or time.monotonic()
                 raise
         if not pinned:
             # Only now: a booting machine may still replace the keys that came with its image.
@@ -177,14 +177,18 @@ class _SshStream:
             self._channel = transport.open_session(timeout=DEAD_LINK_SECONDS * 2)
             # The marker parts our output from whatever the user's shell start-up files print.
             self._channel.exec_command(f"echo {OUTPUT_BEGINS.decode().strip()}; {command}")
+        # Unread, standard error would fill the channel's window and stop the output too.
+        self._stderr = b""
+        self._stderr_reader = threading.Thread(target=self._read_stderr, daemon=True)
+        self._stderr_reader.start()
 
     def read(self) -> bytes:
-        data = self._channel.recv(CHUNK)
+        data = self._receive()
         while data and self._greeting is not None:
             self._greeting, marker, data = (self._greeting + data).partition(OUTPUT_BEGINS)
             if marker:
                 self._greeting = None
-            data = data or self._channel.recv(CHUNK)
+            data = data or self._receive()
         if not data and self._channel.recv_exit_status() < 0:
             raise self._dropped()
         return data
@@ -198,12 +202,21 @@ class _SshStream:
             self._channel.shutdown_write()
 
     def wait(self) -> tuple[int, str]:
-        stderr = b"".join(iter(lambda: self._channel.recv_stderr(CHUNK), b""))
-        return self._channel.recv_exit_status(), stderr.decode(errors="replace")
+        self._stderr_reader.join()
+        return self._channel.recv_exit_status(), self._stderr.decode(errors="replace")
 
     def close(self) -> None:
         with suppress(*LINK_ERRORS):
             self._channel.close()
+
+    def _receive(self) -> bytes:
+        with self._link():  # Receiving also sends, to make room for more.
+            return self._channel.recv(CHUNK)
+
+    def _read_stderr(self) -> None:
+        with suppress(*LINK_ERRORS):
+            while data := self._channel.recv_stderr(CHUNK):
+                self._stderr = (self._stderr + data)[-CHUNK:]
 
     def _dropped(self) -> ConnectionDropped:
         return ConnectionDropped(f"The connection to {self._node.name} ({self._node.id}) broke.")

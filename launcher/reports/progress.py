@@ -3,6 +3,7 @@
 import sys
 import threading
 import time
+from collections import deque
 from contextlib import suppress
 from typing import Any
 
@@ -11,46 +12,88 @@ from launcher.reports.text import printable
 
 COUNT_SECONDS = 10
 """The least time between two plain lines about one phase."""
+PATIENCE_SECONDS = 1
+MOST_WAITING_LINES = 2000
 
 
 class Progress:
-    """A Listener. It never raises: a closed terminal must not keep a job from ending its nodes."""
+    """A Listener that never raises or blocks for long: a closed or paused terminal must not hold up a job."""
 
     def __init__(self, *, quiet: bool = False, live: bool = False) -> None:
         self._quiet = quiet
+        self._screen = _Screen(live=live and not quiet)
         self._lock = threading.Lock()
+        self._waiting: deque[Event | None] = deque()
+        self._idle = threading.Event()
+        self._idle.set()
+        self._stuck = False
         self._phase: Phase | None = None
-        self._phase_printed = 0.0
-        self._bar: Any = None
-        if live and not quiet and sys.stderr.isatty():
-            self._bar = _make_bar()
+        self._skipped = 0
 
     def __call__(self, event: Event) -> None:
         if self._quiet and not isinstance(event, Alert):
             return
-        with self._lock, suppress(OSError, ValueError):
-            match event:
-                case Phase():
-                    self._show_phase(event)
-                case Output(task, line):
-                    self._print(f"{task} | {line}")
-                case Note(text):
-                    self._print(text)
-                case Alert(text):
-                    self._print(text, "yellow")
+        with self._lock:
+            if event == self._phase:
+                return
+            if isinstance(event, Phase):
+                self._phase = event
+            if isinstance(event, Output) and len(self._waiting) >= MOST_WAITING_LINES:
+                self._skipped += 1
+                return
+            self._enqueue(event)
+        # Usually this keeps the event in order with what its sender prints next.
+        if not (isinstance(event, Output) or self._stuck):
+            self._stuck = not self._idle.wait(PATIENCE_SECONDS)
 
-    def close(self) -> None:
-        """Take the status line away. Later events are plain lines."""
-        with self._lock, suppress(OSError, ValueError):
-            bar, self._bar = self._bar, None
-            if bar:
-                bar.stop()
+    def flush(self) -> None:
+        """Show all that is waiting, and take the status line away until the next phase."""
+        with self._lock:
+            self._enqueue(None)
+        self._idle.wait()
+
+    def _enqueue(self, event: Event | None) -> None:
+        if self._skipped:
+            self._waiting.append(Note(f"({self._skipped} lines came too fast to show. The logs have them.)"))
+            self._skipped = 0
+        self._waiting.append(event)
+        if self._idle.is_set():
+            self._idle.clear()
+            threading.Thread(target=self._show_waiting, daemon=False).start()
+
+    def _show_waiting(self) -> None:
+        while True:
+            with self._lock:
+                if not self._waiting:
+                    self._stuck = False
+                    self._idle.set()
+                    return
+                event = self._waiting.popleft()
+            with suppress(Exception, SystemExit):  # rich exits on a broken pipe.
+                self._screen.show(event)
+
+
+class _Screen:
+    def __init__(self, *, live: bool) -> None:
+        self._bar = _make_bar() if live and sys.stderr.isatty() else None
+        self._title = ""
+        self._count_printed = 0.0
+
+    def show(self, event: Event | None) -> None:
+        match event:
+            case Phase():
+                self._show_phase(event)
+            case Output(task, line):
+                self._print(f"{task} | {line}")
+            case Note(text):
+                self._print(text)
+            case Alert(text):
+                self._print(text, "yellow")
+            case None if self._bar and self._bar.live.is_started:
+                self._bar.stop()
 
     def _show_phase(self, phase: Phase) -> None:
-        earlier, self._phase = self._phase, phase
-        if phase == earlier:
-            return
-        is_new = not earlier or phase.title != earlier.title
+        is_new, self._title = phase.title != self._title, phase.title
         count = f"{phase.done}/{phase.total}" if phase.total else ""
         if self._bar:
             if is_new:
@@ -60,8 +103,8 @@ class Progress:
                 self._bar.add_task(phase.title, total=phase.total or None, count=count)
                 self._bar.start()
             self._bar.update(self._bar.task_ids[0], completed=phase.done, count=count)
-        elif is_new or phase.done == phase.total or time.monotonic() - self._phase_printed > COUNT_SECONDS:
-            self._phase_printed = time.monotonic()
+        elif is_new or phase.done == phase.total or time.monotonic() - self._count_printed > COUNT_SECONDS:
+            self._count_printed = time.monotonic()
             self._print(f"{phase.title} {count}".rstrip())
 
     def _print(self, text: str, style: str | None = None) -> None:

@@ -81,8 +81,8 @@ def from_workload_args(words: Iterable[str]) -> tuple[dict[str, Given], tuple[st
     given, rest = {}, []
     remaining = iter(words)
     for word in remaining:
-        name, has_value, value = word.removeprefix("--").partition("=")
-        if not word.startswith("--") or (name not in ours and name.removeprefix("no") not in switches):
+        name, has_value, value = word.lstrip("-").partition("=")
+        if not word.startswith("-") or (name not in ours and name.removeprefix("no") not in switches):
             rest.append(word)
             continue
         if name.removeprefix("no") in switches and not has_value:

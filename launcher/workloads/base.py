@@ -67,6 +67,9 @@ class LogReader(Protocol):
     def alarm(self) -> Failure | None:
         """A failure that the output proves, even if the process lives on."""
 
+    def check_finished(self) -> Failure | None:
+        """What is wrong with the output of a main task that has exited with 0, judged by itself."""
+
     def explain_exit(self, exit_code: int | None) -> Failure:
         """Why the task ended when it should not have. None: it left no exit code."""
 

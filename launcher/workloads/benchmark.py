@@ -34,6 +34,8 @@ class Benchmark(ABC):
         for name in CLUSTER_FLAGS:
             if self.passed_flag(name) is not None:
                 raise SettingsError(f"The launcher sets --{name} itself. Use --num_workers and --num_ps.")
+        if self.passed_flag("flagfile") is not None:
+            raise SettingsError("--flagfile could change settings unseen. Give its flags after -- instead.")
         self.synchronous = (self.passed_flag("cross_replica_sync") or "true").lower() in ("true", "t", "1")
         self.mode, self.num_ps = self._choose_mode(run.num_ps)
         self.on_gpu = asked.device == "gpu" if asked.device else gpus > 0

@@ -3,6 +3,7 @@
 Every failure there exits with 1 or hangs, so the text has to tell them apart.
 """
 
+import math
 import re
 import signal
 from collections import deque
@@ -156,6 +157,18 @@ class BenchmarkLog:
     def alarm(self) -> Failure | None:
         # After its total, a task may well notice that its peers have left.
         return self._failure(only_certain=True) if self.total is None else None
+
+    def check_finished(self) -> Failure | None:
+        if self.total is None:
+            message = f"{self.task} exited without printing its total images/sec."
+            return self.alarm() or Failure("bogus_result", self.task, message, self.last_lines)
+        if not 0 < self.total < math.inf:
+            return self.bogus_total("Raise --num_batches if the run was very short, and empty any --train_dir.")
+        return None if self.last_step else self.bogus_total("It printed no training step.")
+
+    def bogus_total(self, why: str) -> Failure:
+        message = f"{self.task} printed a total of {self.total:.2f} images/sec, which cannot be right. {why}"
+        return Failure("bogus_result", self.task, message, self.last_lines[-4:])
 
     def explain_exit(self, exit_code: int | None) -> Failure:
         killed = exit_code is None or exit_code in (128 + signal.SIGKILL, 128 + signal.SIGTERM)

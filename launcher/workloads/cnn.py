@@ -9,7 +9,16 @@ from launcher.settings.groups import BenchmarkSettings, RunSettings, changed_set
 from launcher.workloads.base import NodeFacts, Preparation
 from launcher.workloads.benchmark import MODES_WITH_PS, Benchmark
 
-UNSUPPORTED = ("precision", "xla", "forward_only", "optimizer", "data_dir", "data_name", "distortions")
+SUPPORTED = (
+    "model",
+    "batch_size",
+    "num_batches",
+    "num_warmup_batches",
+    "device",
+    "num_gpus",
+    "variable_update",
+    "workload_args",
+)
 
 
 class Cnn(Benchmark):
@@ -18,7 +27,7 @@ class Cnn(Benchmark):
 
     def __init__(self, run: RunSettings, asked: BenchmarkSettings, gpus: int) -> None:
         super().__init__(run, asked, gpus)
-        refused = [f"{name}={getattr(asked, name)}" for name in changed_settings(asked) if name in UNSUPPORTED]
+        refused = [f"{name}={getattr(asked, name)}" for name in changed_settings(asked) if name not in SUPPORTED]
         if self.mode not in MODES_WITH_PS:
             refused.append(f"variable_update={self.mode}")
         if self.passed_flag("cross_replica_sync") is not None:
@@ -26,7 +35,7 @@ class Cnn(Benchmark):
         if refused:
             raise SettingsError(
                 f"The cnn workload does not support {', '.join(refused)}. "
-                "tf_cnn_benchmarks does: give --workload=tf_cnn_benchmarks and --benchmarks_dir."
+                "tf_cnn_benchmarks does: use --workload=tf_cnn_benchmarks with a checkout at --benchmarks_dir."
             )
 
     def preparation(self) -> Preparation:

@@ -19,7 +19,7 @@ class TfCnnBenchmarks(Benchmark):
     def preparation(self) -> Preparation:
         advice = (
             "Point --benchmarks_dir at a checkout of tensorflow/benchmarks, push one with --upload, "
-            "or use the bundled benchmark: --workload=cnn"
+            "or leave it out and use the bundled benchmark: --workload=cnn"
         )
         return Preparation(mending=source_mending(self._folder, advice))
 

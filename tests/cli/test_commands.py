@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 
 import launcher
-from tests.helpers import ENDLESS, cli, finish, job_of, job_processes, log_containing, script, start_cli
+from tests.helpers import ENDLESS, cli, eventually, finish, job_of, job_processes, log_containing, script, start_cli
 
 
 @pytest.mark.parametrize(
@@ -114,6 +114,15 @@ def test_a_closed_terminal_leaks_nothing(ec2, home):
     assert process.wait(60) == 0
     assert "total images/sec" in log.read_text()
     assert not ec2.instances()
+
+
+def test_a_reader_that_pauses_holds_nothing_up(ec2, home):
+    chatty = {"worker/0": [["bytes", "a line of output\n", 50_000], ["steps"], ["total"]]}
+    process = start_cli("--down", "--", *script(chatty))
+    log_containing(home, "worker/0", "total images/sec")
+    eventually(lambda: len(ec2.instances("terminated")) == 2)
+    done = finish(process)
+    assert (done.returncode, "too fast to show" in done.stderr) == (0, True)
 
 
 def test_logs_follows_a_live_job(local, home):

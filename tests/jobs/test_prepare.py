@@ -71,6 +71,11 @@ def test_a_broken_environment_fails_at_once(anywhere, settings, evidence):
     eventually(lambda: not job_processes(raised.value.result.job))
 
 
+def test_a_flood_on_standard_error_blocks_nothing(ec2):
+    with pytest.raises(launcher.JobFailed, match="Could not activate"):
+        launcher.launch(num_ps=0, activate="yes noise | head -c 5000000 >&2; false")
+
+
 def test_environments_are_found_without_bashrc(ec2):
     (ec2.image / ".bashrc").write_text("echo Welcome; printf 'no newline'\n")
     for folder in ("anaconda3/bin", "anaconda3/envs/tf", "anaconda3/envs/py2", "venv/bin"):

@@ -1,6 +1,7 @@
 """One job at a time on a run, whatever becomes of its launcher."""
 
 import json
+import os
 
 import pytest
 
@@ -8,9 +9,9 @@ import launcher
 from tests.helpers import ENDLESS, cli, eventually, finish, job_of, job_processes, log_containing, script, start_cli
 
 
-def abandoned_job(home, worker):
+def abandoned_job(home, worker, *flags):
     """Starts a job, kills its launcher, and returns worker 0's log."""
-    process = start_cli("--", *script({"worker/0": worker}))
+    process = start_cli(*flags, "--", *script({"worker/0": worker}))
     log = log_containing(home, "worker/0", "images/sec")
     process.kill()
     finish(process)
@@ -51,7 +52,7 @@ def test_a_job_outlives_its_launcher_until_it_is_cancelled(anywhere, home):
     assert f"Cancelled job {job_of(log)}" in cli("cancel", "default").stdout
     assert not job_processes(job_of(log))
     record = json.loads((log.parents[2] / "result.json").read_text())
-    assert (record["status"], record["logs_complete"]) == ("cancelled", True)
+    assert (record["status"], record["tasks"][0]["log_complete"]) == ("cancelled", True)
     assert log.stat().st_size > fetched
     assert "no job to cancel" in cli("cancel", "default").stdout
 
@@ -68,8 +69,39 @@ def test_the_next_launch_clears_a_leftover_ps_and_logs_fetches_the_rest(anywhere
 def test_a_job_ended_from_outside_is_not_retried(anywhere, home, command):
     process = start_cli("--json", "--", *script({"worker/0": ENDLESS}))
     log_containing(home, "worker/0", "images/sec")
-    assert cli(*command).returncode == 0
+    elsewhere = {"LAUNCHER_HOME": str(home / "another computer")} if anywhere == "ec2" else {}
+    assert cli(*command, env={**os.environ, **elsewhere}).returncode == 0
     done = finish(process)
     result = json.loads(done.stdout)
     assert (done.returncode, result["status"], result["attempts"]) == (130, "cancelled", 1)
     assert not job_processes(result["job"])
+
+
+SOON_DONE = [["steps"], ["sleep", 2], ["total"]]
+
+
+def test_a_smaller_launch_clears_all_nodes_and_fetches_the_earlier_logs(anywhere, home):
+    log = abandoned_job(home, SOON_DONE, "--num_ps=2")
+    eventually(lambda: "worker/0" not in job_processes(job_of(log)))
+    launcher.launch()
+    assert not job_processes(job_of(log))
+    assert log.read_text().endswith("total images/sec: 100.50\n")
+    assert json.loads((log.parents[2] / "result.json").read_text())["status"] == "interrupted"
+
+
+def test_terminate_fetches_the_logs_of_the_job_on_those_nodes(ec2, local, home):
+    log = abandoned_job(home, SOON_DONE, "--provider=ec2", "--benchmarks_dir=~/git0/benchmarks")
+    eventually(lambda: "worker/0" not in job_processes(job_of(log)))
+    launcher.launch(num_workers=2)
+    launcher.terminate(run="default")
+    assert log.read_text().endswith("total images/sec: 100.50\n")
+    assert cli("logs", "default", "--provider=ec2").stdout == log.read_text()
+
+
+def test_cancel_does_not_claim_that_a_starting_job_is_none(ec2):
+    ec2.configure(pending_seconds=600)
+    job = launcher.Cluster().start()
+    eventually(lambda: len(ec2.instances("pending")) == 2)
+    done = cli("cancel", "default")
+    assert (job.cancel().status, ec2.instances()) == ("cancelled", [])
+    assert (done.returncode, "still waiting for its nodes" in done.stderr) == (3, True)

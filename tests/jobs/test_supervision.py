@@ -128,6 +128,11 @@ def test_an_untrustworthy_total_fails_the_job(local, ending):
     assert (result.attempts, result.failure.kind) == (1, "bogus_result")
 
 
+def test_a_bogus_total_is_not_retried_when_a_peer_hangs_on_it(local):
+    result = fails({"worker/0": [["total", -5]], "worker/1": [["steps"], ["hang"]]})
+    assert (result.attempts, result.failure.kind) == (1, "bogus_result")
+
+
 def test_logs_arrive_live_and_byte_for_byte(anywhere, home):
     noisy = [["sleep", 0.5], ["clock"], ["sleep", 2], ["bytes", "\xff\xe2\x82\xac\x1b[2J\0", 300_000], ["say", ""]]
     tasks = {"worker/1": [*noisy, ["steps"], ["total"], ["bytes", "no newline"]]}
@@ -160,7 +165,7 @@ def test_a_broken_connection_costs_no_attempt_and_no_byte(ec2, home):
     result = job.wait()
     node = result.nodes[0]["id"]
     on_node = ec2.home(node) / f".launcher-node/v1/{node}/jobs/{job.id}"
-    assert (result.attempts, result.logs_complete) == (1, True)
+    assert (result.attempts, [task.log_complete for task in result.tasks]) == (1, [True, True])
     assert log.read_bytes() == (on_node / "attempt-1/worker/0/log").read_bytes()
     assert json.loads((on_node / "job.json").read_text())["tasks"][0]["name"] == "worker/0"
 
@@ -183,9 +188,11 @@ def test_down_keeps_nodes_that_hold_the_only_copy_of_a_log(ec2, home):
     (worker,) = [each["InstanceId"] for each in ec2.instances() if each["Tags"]["launcher:role"] == "worker"]
     (ec2.folder / worker / "authorized_keys").write_text("")
     ec2.control("drop_connections", instance=worker)
-    with pytest.raises(launcher.CloudError, match="kept, because worker/0 may hold the only copy") as raised:
+    with pytest.raises(
+        launcher.CloudError, match=r"kept, because worker/0 \(running\) may hold the only copy"
+    ) as raised:
         job.wait()
-    assert (raised.value.exit_code, raised.value.result.logs_complete) == (3, False)
+    assert (raised.value.exit_code, raised.value.result.tasks[0].log_complete) == (3, False)
     assert len(ec2.instances()) == 2
     assert started(log)["flags"]["job_name"] == "worker"
 

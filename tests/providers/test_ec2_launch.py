@@ -3,7 +3,7 @@ import signal
 import pytest
 
 import launcher
-from tests.helpers import cli, eventually, finish, script, start_cli, started
+from tests.helpers import cli, eventually, finish, log_containing, script, start_cli, started
 
 
 def ranks(result):
@@ -176,3 +176,13 @@ def test_down_terminates_pass_or_fail(ec2, worker):
     assert done.returncode == (worker == [["exit", 1]])
     assert "billing" not in done.stderr
     assert (len(ec2.instances("terminated")), ec2.instances(), ec2.own_groups()) == (2, [], [])
+
+
+def test_down_needs_no_listing_to_end_the_nodes_it_knows(ec2, home):
+    job = launcher.Cluster(down=True).start(workload_args=script({"worker/0": [["steps", 20, 0.1], ["total"]]}))
+    log_containing(home, "worker/0", "images/sec")
+    ec2.configure(faults=[{"action": "DescribeInstances", "code": "UnauthorizedOperation"}])
+    with pytest.raises(launcher.CloudError, match="confirm the termination") as raised:
+        job.wait()
+    ec2.configure(faults=[])
+    assert (ec2.instances(), raised.value.result.billing_nodes) == ([], 2)

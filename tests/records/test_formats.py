@@ -17,9 +17,17 @@ RESULT = {
     "attempts": 2,
     "images_per_sec": None,
     "failure": {"kind": "oom", "task": "worker/0", "message": "worker/0 ran out of memory.", "lines": ["OOM"]},
-    "tasks": [{"name": "worker/0", "node": "worker/0", "exit_code": 1, "images_per_sec": None, "log": "/logs/0.log"}],
+    "tasks": [
+        {
+            "name": "worker/0",
+            "node": "worker/0",
+            "exit_code": 1,
+            "images_per_sec": None,
+            "log": "/logs/0.log",
+            "log_complete": True,
+        }
+    ],
     "retried": [{"kind": "task_died", "task": "ps/0", "message": "ps/0 exited with code 1.", "lines": []}],
-    "logs_complete": True,
     "provider": "ec2",
     "workload": "cnn",
     "settings": {"model": "tiny"},
@@ -28,6 +36,7 @@ RESULT = {
     "versions": {"python": "3.11.7"},
     "started": "2026-12-25T10:15:00.000000+00:00",
     "seconds": 12.5,
+    "billing_nodes": 2,
 }
 
 
@@ -38,7 +47,7 @@ def store(path, document):
 
 def test_a_result_opens_whole(home):
     store(home / "runs/cnn8/20261225-101500-ab12/result.json", {**RESULT, "added_later": 1})
-    assert RESULT.items() <= JobRecord.latest("cnn8").read().to_dict().items()
+    assert RESULT.items() <= JobRecord.history("cnn8")[0][1].to_dict().items()
 
 
 @pytest.mark.parametrize(

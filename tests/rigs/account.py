@@ -63,9 +63,6 @@ class Account:
     def list_calls(self):
         return self.calls
 
-    def list_pids(self, instance):
-        return [process.pid for process in self.hosts[instance].processes()]
-
     def drop_connections(self, instance):
         self.hosts[instance].drop_connections()
 

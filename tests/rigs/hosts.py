@@ -36,6 +36,12 @@ def ip(*commands):
     subprocess.run(["ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
 
 
+def _kill(processes):
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+
+
 class Network:
     def __init__(self, own_namespaces):
         self.own_namespaces = own_namespaces
@@ -120,17 +126,19 @@ class Host:
 
     def drop_connections(self):
         """End the SSH sessions, and leave the listener and all else alone."""
+        parents = {}
         for process in self.processes():
             with suppress(psutil.Error):
-                if process.name().startswith("sshd") and process.parent().name().startswith("sshd"):
-                    process.kill()
+                if process.name().startswith("sshd"):
+                    parents[process] = process.ppid()
+        # All are chosen before any is killed, because that gives its children another parent.
+        servers = {process.pid for process in parents}
+        _kill(process for process, parent in parents.items() if parent in servers)
 
     def power_off(self):
         # Sessions first: once the machine's network has gone, their peers would hear nothing.
         self.drop_connections()
-        for process in [*self.processes(), self._process]:
-            with suppress(psutil.Error):
-                process.kill()
+        _kill([*self.processes(), self._process])
         for line in self._process.communicate()[0].decode().splitlines():
             if not line.startswith("unshare:"):  # It complains when its child is killed.
                 print(f"{self.folder.name}: {line}", file=sys.stderr)

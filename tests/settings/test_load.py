@@ -63,7 +63,7 @@ def test_run_names_are_safe_in_paths_and_filters(run):
 
 
 def test_benchmark_flags_that_are_settings_become_settings():
-    words = "--model vgg16 --batch_size=8 --noxla --forward_only --use_fp16 --nocross_replica_sync --momentum 0.5"
+    words = "--model vgg16 -batch_size=8 --noxla --forward_only --use_fp16 --nocross_replica_sync --momentum 0.5"
     benchmark = load_settings({"workload_args": words, "xla": True}).benchmark
     assert (benchmark.model, benchmark.batch_size, benchmark.precision) == ("vgg16", 8, "fp16")
     assert (benchmark.xla, benchmark.forward_only) == (False, True)

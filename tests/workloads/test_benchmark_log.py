@@ -46,8 +46,10 @@ def test_recorded_logs_get_their_verdict(path, case):
         failure = log.alarm() or (None if is_service else log.explain_silence(600))
     elif case["exit_code"]:
         failure = log.explain_exit(case["exit_code"])
+    elif case["streams"] == "stderr":  # Half a log: the total is in the other half.
+        failure = log.alarm()
     else:
-        failure = check_total(log, [log.last_step.images_per_sec] * trainers if log.last_step else [])
+        failure = log.check_finished() or check_total(log, [log.last_step.images_per_sec] * trainers)
 
     assert (failure and failure.kind) == case["failure_kind"]
     assert not alarmed or case["failure_kind"] in ("retryable_endpoint_failure", "oom")

@@ -1,5 +1,6 @@
 """Terminate instances, and verify it."""
 
+import time
 from collections.abc import Sequence
 from datetime import datetime, timedelta, timezone
 from typing import TYPE_CHECKING
@@ -19,16 +20,18 @@ if TYPE_CHECKING:
 NOT_FOUND = "InvalidInstanceID.NotFound"
 ONE_INSTANCE_ERRORS = (NOT_FOUND, "OperationNotPermitted")
 SHUTDOWN_SECONDS = 900
+STILL_LISTED = timedelta(minutes=30)
+"""EC2 denies that an instance exists when it is very new, and an hour after its end. One this young is the former."""
 
 
 def terminate(client: "EC2Client", nodes: Sequence[Node], report: Listener) -> None:
     report(Phase("Terminating instances", 0, len(nodes)))
     problems: dict[str, str] = {}
-    # EC2 denies that an instance exists both when it is very new and when it is long gone.
-    new_until = max(node.launched for node in nodes) + timedelta(seconds=CONSISTENCY_SECONDS)
+    young = {node.id for node in nodes if datetime.now(timezone.utc) - node.launched < STILL_LISTED}
+    patient_until = time.monotonic() + CONSISTENCY_SECONDS
 
     def request(ids: Sequence[str]) -> None:
-        passing = [NOT_FOUND] if datetime.now(timezone.utc) < new_until else []
+        passing = [NOT_FOUND] if young.intersection(ids) and time.monotonic() < patient_until else []
         try:
             with explained("terminate"):
                 despite(passing, lambda: client.terminate_instances(InstanceIds=ids))
@@ -37,7 +40,7 @@ def terminate(client: "EC2Client", nodes: Sequence[Node], report: Listener) -> N
             if code in ONE_INSTANCE_ERRORS and len(ids) > 1:  # It fails the call for the others too.
                 for each in ids:
                     request([each])
-            elif code != NOT_FOUND:
+            elif code != NOT_FOUND or young.intersection(ids):
                 problems.update(dict.fromkeys(ids, str(error)))
 
     for batch in instances.batches([node.id for node in nodes]):
