@@ -7,6 +7,7 @@ machine and its user, and differ in loopback address and home folder.
 import os
 import pwd
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -138,7 +139,8 @@ class Host:
     def power_off(self):
         # Sessions first: once the machine's network has gone, their peers would hear nothing.
         self.drop_connections()
-        _kill([*self.processes(), self._process])
+        _kill(self.processes())
+        os.killpg(self._process.pid, signal.SIGKILL)
         for line in self._process.communicate()[0].decode().splitlines():
             if not line.startswith("unshare:"):  # It complains when its child is killed.
                 print(f"{self.folder.name}: {line}", file=sys.stderr)
