@@ -120,13 +120,14 @@ class Fleet:
 
     def _roll_back(self) -> None:
         provider = self.provider
+        self.nodes = []  # They were never ours to use, so `down` leaves the reused ones alone.
         try:
             created = provider.created()
             self._known = [*self._reused, *created]
             if created:
                 provider.report(Alert(f"Rolling back the {plural(len(created), 'node')} that this launch created."))
             end_nodes(provider, created)
-            self._known, self.nodes = list(self._reused), []
+            self._known = list(self._reused)
         except LauncherError as error:
             hint = command_hint("terminate", f"--run={provider.run.run}")
             provider.report(Alert(f"The rollback is incomplete. {error}\nTo finish it: {hint}"))

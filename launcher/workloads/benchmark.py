@@ -151,15 +151,16 @@ class Benchmark(ABC):
         if not slot.gpus:
             env["CUDA_VISIBLE_DEVICES"] = ""
         words = [f"--{name}={value}" for name, value in flags.items() if value is not None]
-        is_service = slot.name in services
+        # In a collective, the others call worker 0 as they start and report an endpoint failure if it is late.
+        first = ("worker/0",) if self.mode == "collective_all_reduce" else services
         return Task(
             name=slot.name,
             node=slot.node,
             argv=(seat.node.python, "-u", *self.program(seat.node), *words, *self.asked.workload_args),
             env=env,
-            kind="service" if is_service else "main",
-            port=seat.port if is_service else None,
-            after=() if is_service else services,
+            kind="service" if slot.name in services else "main",
+            port=seat.port if slot.name in first else None,
+            after=() if slot.name in first else first,
         )
 
     def _choose_mode(self, asked_ps: int | None) -> tuple[str, int]:

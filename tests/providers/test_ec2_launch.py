@@ -151,6 +151,16 @@ def test_ctrl_c_before_the_nodes_are_ready_terminates_them(ec2, stage):
     assert (ec2.instances(), ec2.own_groups()) == ([], [])
 
 
+def test_a_second_ctrl_c_leaves_at_once_and_says_how_to_finish(ec2):
+    ec2.configure(pending_seconds=600, shutdown_seconds=600)
+    process = start_cli()
+    for state in ("pending", "shutting-down"):
+        eventually(lambda state=state: len(ec2.instances(state)) == 2)
+        process.send_signal(signal.SIGINT)
+    done = finish(process)
+    assert (done.returncode, done.stderr.endswith("terminate --run=default\n")) == (130, True)
+
+
 def test_an_instance_that_dies_while_booting_is_explained(ec2):
     ec2.configure(boot={"refuse": 600})
     job = launcher.Cluster().start()

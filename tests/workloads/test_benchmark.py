@@ -83,7 +83,10 @@ def test_distributed_all_reduce_has_a_controller_and_no_ps():
 
 def test_collective_all_reduce_has_workers_alone():
     found = tasks(num_workers=2, variable_update="collective_all_reduce")
-    assert [(task.kind, task.after) for task in found.values()] == [("main", ())] * 2
+    assert [(task.kind, task.port, task.after) for task in found.values()] == [
+        ("main", 7000, ()),
+        ("main", None, ("worker/0",)),
+    ]
     assert flags(found["worker/1"])["all_reduce_spec"] == "collective"
 
 
