@@ -1,5 +1,6 @@
 """The Python interface to launching. It only delegates."""
 
+import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -111,7 +112,8 @@ class Cluster:
         with open_shells(provider, nodes) as shells:
             if not shells:
                 raise CloudError(f"Run {provider.run.run} has no running nodes {provider.where}. Call up() first.")
-            done = in_parallel(lambda shell: shell.run(f"exec 2>&1\n{command}"), shells)
+            # In a subshell, so that death by a signal comes back as an exit code.
+            done = in_parallel(lambda shell: shell.run(f"exec 2>&1; (eval {shlex.quote(command)}); exit $?"), shells)
         return [
             CommandOutput(shell.node.name, each.exit_code, each.stdout.decode(errors="replace"))
             for shell, each in zip(shells, done, strict=True)

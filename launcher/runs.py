@@ -125,7 +125,7 @@ def cancel(run: str, keywords: Mapping[str, Any], report: Listener) -> set[str]:
 def logs(run: str, task: str | None, keywords: Mapping[str, Any], report: Listener, *, follow: bool) -> Iterator[str]:
     """The lines of a task of the run's latest job."""
     provider = keywords.get("provider")
-    jobs = (job for job in JobRecord.history(run) if provider in (None, job[1].provider))
+    jobs = (job for job in JobRecord.history(run, strict=True) if provider in (None, job[1].provider))
     # A job that was refused has no logs, but one that is starting will have.
     record, result = next((job for job in jobs if job[1].tasks or (follow and job[0].is_supervised())), (None, None))
     if not (record and result):

@@ -2,11 +2,13 @@
 
 import fcntl
 import secrets
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import IO
 
+from launcher.errors import SettingsError
 from launcher.records.home import explained_file_errors, launcher_home, read_document, write_document
 from launcher.records.result import Result, parse_result
 
@@ -26,10 +28,14 @@ class JobRecord:
         return cls(run, job, launcher_home() / "runs" / run / job)
 
     @classmethod
-    def history(cls, run: str) -> list[tuple["JobRecord", Result]]:
-        """The run's jobs, newest first."""
-        records = (cls.named(run, path.parent.name) for path in launcher_home().glob(f"runs/{run}/*/result.json"))
-        jobs = [(record, result) for record in records if (result := record.read())]
+    def history(cls, run: str, *, strict: bool = False) -> list[tuple["JobRecord", Result]]:
+        """The run's jobs, newest first. Unless `strict`, a record that cannot be read blocks no launch or teardown."""
+        jobs = []
+        for path in launcher_home().glob(f"runs/{run}/*/result.json"):
+            record = cls.named(run, path.parent.name)
+            with nullcontext() if strict else suppress(SettingsError):
+                if result := record.read():
+                    jobs.append((record, result))
         return sorted(jobs, key=lambda job: job[1].started or "", reverse=True)
 
     def log_path(self, attempt: int, task: str) -> Path:

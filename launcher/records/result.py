@@ -13,13 +13,13 @@ Status = Literal["running", "succeeded", "failed", "cancelled", "interrupted"]
 @dataclass(frozen=True, kw_only=True)
 class TaskResult:
     name: str
-    node: str
+    node: str = ""
     exit_code: int | None
     """None while the task runs, and when the launcher stopped it."""
     images_per_sec: float | None
     """The task's own rate."""
     log: str
-    log_complete: bool
+    log_complete: bool = True
     """False while the node may hold output that the local log lacks."""
 
 

@@ -241,7 +241,10 @@ case $verb in
   hold | start | keep | follow | rest | await_port | await_release) "$verb" "$@" ;;
   standing) standing "$1" ;;
   size) wc -c <"$root/jobs/$job/$1/log" ;;
-  run) LAUNCHER_TASK_TOKEN=${root##*/}/$job/0/script exec "$(task_shell)" -c "$(cat)" ;;
+  run) # As a child: over SSH, a command that a signal ends looks like a broken connection.
+    LAUNCHER_TASK_TOKEN=${root##*/}/$job/0/script "$(task_shell)" -c "$(cat)"
+    exit
+    ;;
   stop) stop_job "$job" ;;
   cancel) # Marks the current job, whatever JOB is, and prints its name, unless nothing is left of it.
     lock

@@ -59,6 +59,7 @@ def test_a_missing_checkout_names_the_ways_out(anywhere):
     [
         ({"python": "python9"}, "python9"),
         ({"activate": "false"}, "activate"),
+        ({"activate": "echo crashing >&2; kill -9 $$"}, "crashing"),
         ({"activate": "sleep 600", "start_timeout": 5}, "no answer within 5 s"),
     ],
 )
@@ -67,7 +68,7 @@ def test_a_broken_environment_fails_at_once(anywhere, settings, evidence):
         launcher.launch(**settings)
     failure = raised.value.result.failure
     assert (failure.kind, raised.value.result.attempts) == ("fatal_environment_error", 0)
-    assert evidence in failure.lines[-1]
+    assert evidence in " ".join(failure.lines)
     eventually(lambda: not job_processes(raised.value.result.job))
 
 

@@ -59,6 +59,7 @@ def test_a_result_that_cannot_be_read_is_named(home, text, message):
     (record.folder / "result.json").write_text(text)
     with pytest.raises(launcher.SettingsError, match=message):
         record.read()
+    assert JobRecord.history("cnn8") == []
 
 
 def test_a_place_and_a_local_node_open(home):
