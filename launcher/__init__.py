@@ -1,7 +1,8 @@
 """Put a training benchmark on a cluster with one command. Only the names in `__all__` are public."""
 
-from launcher.cluster import Cluster, Job, launch
+from launcher.cluster import Cluster, Job, attach, launch, plan
 from launcher.errors import CloudError, JobFailed, LauncherError, RunBusy, SettingsError
+from launcher.planning.plans import Plan
 from launcher.records.result import Result
 from launcher.runs import status
 from launcher.teardown import terminate
@@ -12,10 +13,13 @@ __all__ = [
     "Job",
     "JobFailed",
     "LauncherError",
+    "Plan",
     "Result",
     "RunBusy",
     "SettingsError",
+    "attach",
     "launch",
+    "plan",
     "status",
     "terminate",
 ]

@@ -1,67 +1,86 @@
 """The Python interface to launching. It only delegates."""
 
+import math
 import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.core import Node, split_name
-from launcher.errors import CloudError, JobCancelled, LauncherError, SettingsError
-from launcher.events import Alert
-from launcher.jobs.fleet import Fleet, end_nodes
+from launcher.attaching import Attachment
+from launcher.core import Node, plural, split_name
+from launcher.detaching import supervise
+from launcher.errors import CloudError, JobCancelled, LauncherError, SettingsError, command_hint
+from launcher.events import Alert, Note
+from launcher.jobs.ending import end_nodes, end_run
+from launcher.jobs.fleet import Fleet
+from launcher.jobs.journal import recorded_error
 from launcher.jobs.salvage import check_logs_are_home, open_shells
-from launcher.jobs.supervisor import Supervisor
+from launcher.jobs.supervisor import Supervision
 from launcher.planning.plans import Plan, make_plan
 from launcher.providers.base import Provider
 from launcher.providers.choose import choose_provider
 from launcher.records.logs import read_log
 from launcher.records.result import Result
 from launcher.reports.progress import Progress
-from launcher.settings.load import load_settings
-from launcher.waiting import Background, Interrupt, Interrupted, in_parallel
+from launcher.reports.summaries import still_billing
+from launcher.settings.load import load_settings, locating_values
+from launcher.waiting import Background, Interrupt, Interrupted, in_parallel, poll
 
 IDENTIFYING = ("run", "owner", "provider", "region", "profile")
 
 
 class Job:
-    """A job under way, from `Cluster.start`. Python waits for it before exiting."""
+    """A job under way, from `Cluster.start` or `attach`. Python waits for it before exiting, unless it is detached."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._supervisor = Supervisor(plan)
-        self._work = Background(self._run, plan.provider.interrupt)
+    def __init__(self, supervision: Supervision) -> None:
+        self._supervision = supervision
+        self._work = Background(self._run, supervision.interrupt)
 
     @property
     def id(self) -> str:
-        return self._supervisor.record.job
+        return self._supervision.record.job
 
     def logs(self, task: str | None = None, *, follow: bool = False) -> Iterator[str]:
         """A task's lines so far, worker 0's unless named. With `follow`, all its lines until the job ends."""
-        return read_log(self._supervisor.record, task, follow=follow)
+        record = self._supervision.record
+        return read_log(record, task, follow=follow, is_live=lambda: not self._work.is_done or record.is_supervised())
 
     def wait(self) -> Result:
-        """The result. Raises JobFailed if the job failed or was cancelled. Ctrl-C stops the job."""
-        return self._work.wait()
+        """The result. Raises JobFailed if the job failed or was cancelled. Ctrl-C stops a job that was started here."""
+        if (result := self._work.wait()).status != "running":
+            return result
+        if (result := self._await_record()).status == "running":
+            raise CloudError(f"The job's supervisor has gone. To go on: {command_hint('attach', str(result.run))}")
+        if error := recorded_error(result):
+            raise error
+        return result
 
     def cancel(self) -> Result:
         """Stop the job's tasks if they still run, and return its result, whatever that is."""
-        self._supervisor.cancel()
+        self._supervision.cancel()
         with suppress(LauncherError):
-            self.wait()
-        return self._supervisor.result
+            self._work.wait()
+        return self._await_record() if self._supervision.result.status == "running" else self._supervision.result
+
+    def _await_record(self) -> Result:
+        record = self._supervision.record
+        poll(lambda: not record.is_supervised(), math.inf, None, pause=0.2)
+        return record.read() or self._supervision.result
 
     def _run(self) -> Result:
-        supervisor = self._supervisor
         try:
-            return supervisor.run()
+            return self._supervision.run()
         except Interrupted:
             # The caller who pressed Ctrl-C gets KeyboardInterrupt; this is for any later `wait`.
+            if self._supervision.result.status == "running":
+                return self._supervision.result
             error = JobCancelled()
-            error.result = supervisor.result
+            error.result = self._supervision.result
             raise error from None
         finally:
-            if supervisor.still_billing:
-                supervisor.plan.provider.report(Alert(supervisor.still_billing))
+            if billing := still_billing(self._supervision.result):
+                Progress()(Alert(billing))
 
 
 @dataclass(frozen=True)
@@ -85,24 +104,22 @@ class Cluster:
 
     def up(self) -> "Cluster":
         """Reuse or create the nodes, and return once all of them answer."""
-        plan = _plan(self._settings)
-        fleet = Fleet(plan)
+        fleet = Fleet(plan(**self._settings))
         self._fleets.append(fleet)
 
         def bring_up() -> None:
             with closing(fleet):
                 fleet.bring_up(None)
 
-        Background(bring_up, plan.provider.interrupt).wait()
+        Background(bring_up, fleet.provider.interrupt).wait()
         return self
 
     def start(self, **settings: Any) -> Job:
         """Check the settings, which add to the cluster's, then start a job without waiting for it."""
         if fixed := [name for name in IDENTIFYING if name in settings]:
             raise SettingsError(f"A job cannot change its cluster's {', '.join(fixed)}. Give that to Cluster().")
-        job = Job(_plan({**self._settings, **settings}))
+        job = _start({**self._settings, **settings})
         self._jobs.append(job)
-        self._fleets.append(job._supervisor.fleet)
         return job
 
     def exec(self, command: str) -> list[CommandOutput]:
@@ -113,7 +130,9 @@ class Cluster:
             if not shells:
                 raise CloudError(f"Run {provider.run.run} has no running nodes {provider.where}. Call up() first.")
             # In a subshell, so that death by a signal comes back as an exit code.
-            done = in_parallel(lambda shell: shell.run(f"exec 2>&1; (eval {shlex.quote(command)}); exit $?"), shells)
+            # The variable tells the idle switch that the node is in use.
+            script = f"exec 2>&1; (export LAUNCHER_USER_COMMAND=1; eval {shlex.quote(command)}); exit $?"
+            done = in_parallel(lambda shell: shell.run(script), shells)
         return [
             CommandOutput(shell.node.name, each.exit_code, each.stdout.decode(errors="replace"))
             for shell, each in zip(shells, done, strict=True)
@@ -121,14 +140,7 @@ class Cluster:
 
     def terminate(self) -> list[Node]:
         """End this cluster's jobs and all the run's nodes, whoever created them. Returns the nodes."""
-        for job in self._jobs:
-            job.cancel()
-        provider = self._provider()
-        known = [node for fleet in self._fleets for node in fleet.created]
-        nodes = list({node.id: node for node in [*known, *provider.own_nodes()]}.values())
-        end_nodes(provider, nodes)
-        self._fleets, self._jobs = [], []
-        return [node.terminated() for node in nodes]
+        return self._end(whole_run=True)
 
     def __enter__(self) -> "Cluster":
         try:
@@ -138,13 +150,21 @@ class Cluster:
             raise
 
     def __exit__(self, *exception: object) -> None:
+        self._end(whole_run=False)
+
+    def _end(self, *, whole_run: bool) -> list[Node]:
         for job in self._jobs:
             job.cancel()
-        if created := [node for fleet in self._fleets for node in fleet.created]:
+        makers: list[Fleet | Supervision] = [*self._fleets, *(job._supervision for job in self._jobs)]
+        ended = []
+        if (created := [node for maker in makers for node in maker.created]) or whole_run:
             provider = self._provider()
-            check_logs_are_home(provider, [job._supervisor.result for job in self._jobs])
-            end_nodes(provider, created)
+            if not whole_run:
+                check_logs_are_home(provider)
+            if ended := (end_run if whole_run else end_nodes)(provider, created):
+                provider.report(Note(f"Terminated {plural(len(ended), 'node')}."))
         self._fleets, self._jobs = [], []
+        return ended
 
     def _provider(self) -> Provider:
         settings = load_settings(self._settings)
@@ -152,10 +172,25 @@ class Cluster:
 
 
 def launch(**settings: Any) -> Result:
-    """Get or reuse the nodes, run one job and return its result. The keywords are the command line's flags."""
-    return Job(_plan(settings)).wait()
+    """Get or reuse the nodes, run one job and return its result. The keywords are the command line's flags.
+
+    With `detach` it returns once the tasks run, and the result's status is `running`.
+    """
+    return _start(settings)._work.wait()
 
 
-def _plan(keywords: Mapping[str, Any]) -> Plan:
+def plan(**settings: Any) -> Plan:
+    """Make every check that a launch would, and change nothing."""
+    loaded = load_settings(settings)
+    return make_plan(loaded, Progress(quiet=loaded.job.quiet), Interrupt())
+
+
+def attach(run: str, **settings: Any) -> Job:
+    """The run's latest job, from any computer. It is supervised from here if its launcher has gone."""
+    keywords = {**settings, "run": run}
+    return Job(Attachment(run, keywords, Progress(quiet=locating_values(keywords).get("quiet", False))))
+
+
+def _start(keywords: Mapping[str, Any]) -> Job:
     settings = load_settings(keywords)
-    return make_plan(settings, Progress(quiet=settings.job.quiet), Interrupt())
+    return Job(supervise(settings, Progress(quiet=settings.job.quiet)))

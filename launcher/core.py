@@ -1,6 +1,6 @@
 """The plain data that every layer shares."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Literal, NamedTuple
@@ -28,13 +28,43 @@ class Node:
     reason: str | None = None
     """Why the node stopped or ended, in the provider's words."""
     bills: bool = False
+    hourly_cost: float | None = None
+    """In US dollars, as it was when the node was created."""
+    spot: bool = False
+    security_groups: tuple[str, ...] = ()
+    placement_group: str | None = None
+    instance_profile: str | None = None
+    job: str | None = None
+    """The latest job that was given this node, where the provider keeps that."""
 
     @property
     def ended(self) -> bool:
         return self.state in ("shutting-down", "terminated")
 
+    @property
+    def asleep(self) -> bool:
+        return self.state in ("stopping", "stopped")
+
     def terminated(self) -> "Node":
         return replace(self, state="terminated", bills=False)
+
+
+class Leftover(NamedTuple):
+    """Something other than a node that was made for a run."""
+
+    run: str
+    owner: str | None
+    description: str
+
+
+class Traffic(NamedTuple):
+    """What a task receives in each training step of the whole job. It sends as much."""
+
+    bytes: float
+    images: int
+
+
+TaskKind = Literal["main", "service"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,11 +73,13 @@ class Slot:
 
     name: str
     node: str
+    kind: TaskKind = "main"
     gpus: int = 0
     memory_mib: int = 0
     """A lower bound, for providers whose nodes share one machine."""
     listens: bool = False
     """Whether the task opens a port that takes orders from anyone."""
+    traffic: Traffic | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,12 +89,14 @@ class Task:
     name: str
     node: str
     argv: tuple[str, ...]
-    kind: Literal["main", "service"]
+    kind: TaskKind
     env: Mapping[str, str] = field(default_factory=dict)
     port: int | None = None
     """The task is ready once this port answers."""
     after: tuple[str, ...] = ()
     """Tasks that must be ready before this one starts."""
+    progress: str | None = None
+    """An extended regular expression for the lines that show a main task at work. Without one, living is working."""
 
 
 class FailureKind(NamedTuple):
@@ -76,6 +110,8 @@ FAILURE_KINDS = {
     "run_busy": FailureKind(False, 3),
     "cloud_error": FailureKind(False, 3),
     "node_lost": FailureKind(False, 3),
+    "node_reclaimed": FailureKind(True, 3),
+    "spot_interruption": FailureKind(True, 3),
     "node_error": FailureKind(False, 3),
     "oom": FailureKind(False, 1),
     "py2_error": FailureKind(False, 1),
@@ -114,6 +150,16 @@ def split_name(name: str) -> tuple[str, int]:
     """The role and index of a node or task name such as `worker/3`."""
     role, _, index = name.partition("/")
     return role, int(index or 0)
+
+
+def hourly_cost(nodes: Iterable[Node]) -> float | None:
+    """What those that bill cost together. None if a price is not known."""
+    prices = [node.hourly_cost for node in nodes if node.bills]
+    return None if None in prices else round(sum(filter(None, prices)), 6)
+
+
+def dollars(amount: float) -> str:
+    return f"${amount:,.2f}" if amount >= 0.1 else f"${amount:.4f}"
 
 
 def plural(count: int, noun: str) -> str:

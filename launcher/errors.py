@@ -3,6 +3,8 @@
 import shlex
 import shutil
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from launcher.core import FAILURE_KINDS, Failure
@@ -16,6 +18,8 @@ class LauncherError(Exception):
     kind = "internal_error"
     result: Any = None
     """The `Result` of the job that this error ended, if there was one."""
+    parts: tuple["LauncherError", ...] = ()
+    """The problems, if it reports several."""
 
     @property
     def failure(self) -> Failure:
@@ -48,6 +52,10 @@ class RunBusy(CloudError):
     kind = "run_busy"
 
 
+class TakenOver(RunBusy):
+    """Another launcher supervises the job now, or has begun a later one."""
+
+
 class NodeError(CloudError):
     """A node cannot be reached or did not do what it was told."""
 
@@ -58,6 +66,16 @@ class NodeLost(NodeError):
     """A node has stopped or ended."""
 
     kind = "node_lost"
+
+
+class NodeReclaimed(NodeLost):
+    """The provider took the node, so nobody meant the job to end."""
+
+    kind = "node_reclaimed"
+
+
+class SpotInterruption(NodeReclaimed):
+    kind = "spot_interruption"
 
 
 class JobFailed(LauncherError):
@@ -79,6 +97,30 @@ class JobCancelled(JobFailed):
     @property
     def exit_code(self) -> int:
         return INTERRUPTED_EXIT_CODE
+
+
+class Problems(list[LauncherError]):
+    """Errors of independent steps, to be reported together."""
+
+    @contextmanager
+    def noted(self) -> Iterator[None]:
+        try:
+            yield
+        except LauncherError as error:
+            self.append(error)
+
+    def raise_all(self, combined: type[LauncherError] | None = None) -> None:
+        """Unless the class is given, wrong input comes before trouble with the cloud."""
+        parts = {str(part): part for error in self for part in error.parts or [error]}
+        if len(parts) > 1:
+            wrong_input = any(isinstance(part, SettingsError) for part in parts.values())
+            items = ("- " + message.replace("\n", "\n  ") for message in parts)
+            error_class = combined or (SettingsError if wrong_input else CloudError)
+            error = error_class("\n".join([f"There are {len(parts)} problems.", *items]))
+            error.parts = tuple(parts.values())
+            raise error
+        if parts:
+            raise self[0]
 
 
 def command_hint(*words: str) -> str:

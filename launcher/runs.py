@@ -1,27 +1,37 @@
 """Commands about runs that exist: find them, and show their status and logs or cancel their job."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
-from launcher.core import Node, split_name
-from launcher.errors import CloudError, LauncherError, RunBusy, SettingsError, command_hint
+from launcher.core import Node, hourly_cost, split_name
+from launcher.errors import CloudError, LauncherError, Problems, SettingsError, command_hint
 from launcher.events import Alert, Listener
-from launcher.jobs.salvage import cancel_run, fetch_missing_logs, nodes_with_missing_output, open_shells
+from launcher.jobs.salvage import cancel_run, fetch_missing_logs, nodes_with_missing_output, open_shells, request_cancel
 from launcher.providers.base import NotSetUp, Provider
 from launcher.providers.choose import choose_provider
 from launcher.records.job_record import JobRecord
 from launcher.records.logs import find_task, read_log
 from launcher.records.places import IDENTITY, saved_places
 from launcher.records.result import RunStatus
-from launcher.remote.shell import Shell
 from launcher.reports.progress import Progress
 from launcher.settings.load import locating_values, with_defaults
-from launcher.waiting import Interrupt
+from launcher.waiting import Interrupt, in_parallel
 
 REACH_SECONDS = 20
 """These nodes have booted long ago, so SSH gets less time than in a launch."""
+
+
+class Place(NamedTuple):
+    provider: Provider
+    values: dict[str, Any]
+    """The settings that lead there."""
+    nodes: list[Node]
+
+    @property
+    def own_nodes(self) -> list[Node]:
+        return [node for node in self.nodes if node.owner == self.provider.run.owner]
 
 
 @dataclass
@@ -30,29 +40,37 @@ class Survey:
 
     run: str | None
     key_name: str | None
-    report: Listener
-    found: list[tuple[Provider, list[Node]]] = field(default_factory=list)
-    errors: list[LauncherError] = field(default_factory=list)
+    places: list[Place] = field(default_factory=list)
+    problems: Problems = field(default_factory=Problems)
 
     @property
     def nodes(self) -> list[Node]:
-        unique = {node.id: node for _, nodes in self.found for node in nodes}
+        unique = {node.id: node for place in self.places for node in place.nodes}
         return sorted(unique.values(), key=lambda node: (*_run_of(node), *_rank(node)))
 
     @property
     def where(self) -> str:
-        return " or ".join(dict.fromkeys(provider.where for provider, _ in self.found))
+        names = list(dict.fromkeys(place.provider.where for place in self.places))
+        return " or ".join(names) if len(names) < 5 else f"in any of the {len(names)} places searched"
 
     def raise_errors(self) -> None:
-        if len(self.errors) > 1:
-            raise CloudError("\n".join(dict.fromkeys(map(str, self.errors))))
-        if self.errors:
-            raise self.errors[0]
+        self.problems.raise_all(CloudError)
 
 
-def survey(keywords: Mapping[str, Any], report: Listener, *, run: str | None, key_name: str | None = None) -> Survey:
-    """Look where the run was launched from this computer; failing that, where the settings point."""
-    values = {"start_timeout": REACH_SECONDS, **locating_values(keywords)}
+def survey(
+    keywords: Mapping[str, Any],
+    report: Listener,
+    *,
+    run: str | None,
+    key_name: str | None = None,
+    all_regions: bool = False,
+    interrupt: Interrupt | None = None,
+) -> Survey:
+    """Look where the run was launched from this computer; failing that, where the settings point.
+
+    A caller with an `interrupt` of its own is willing to wait for nodes that boot.
+    """
+    values = {**({} if interrupt else {"start_timeout": REACH_SECONDS}), **locating_values(keywords)}
     explicit = {name: values[name] for name, value in keywords.items() if value is not None and name in values}
     places = [
         place
@@ -62,63 +80,92 @@ def survey(keywords: Mapping[str, Any], report: Listener, *, run: str | None, ke
     if not run:  # A saved owner is good for its own run alone.
         places = [{name: value for name, value in place.items() if name != "owner"} for place in places]
     guesses: list[dict[str, Any]] = [{"provider": "ec2"}] if key_name else [{}, {"provider": "local"}]
-    result = Survey(run, key_name, report)
-    seen = set()
-    for place in places if run and places else [*places, *guesses]:
-        saved = {name: value for name, value in place.items() if value is not None}
-        provider = choose_provider(with_defaults({**values, **saved, **explicit}), report, Interrupt())
+    result = Survey(run, key_name)
+    candidates: dict[tuple[Any, ...], Place] = {}
+
+    def consider(settings: dict[str, Any], *, is_guess: bool = False) -> None:
+        provider = choose_provider(with_defaults(settings), report, interrupt or Interrupt())
         try:
-            identity = tuple(provider.place().get(name) for name in IDENTITY)
-            if identity not in seen and not (key_name and provider.name == "local"):
-                seen.add(identity)
-                result.found.append((provider, provider.nodes(run=run, key_name=key_name)))
+            if not (key_name and provider.name == "local"):
+                candidates.setdefault(
+                    tuple(provider.place().get(name) for name in IDENTITY), Place(provider, settings, [])
+                )
         except LauncherError as error:
             # Someone who works only locally need not have an account, but a run that is unknown here may be there.
-            if isinstance(error, NotSetUp) and not (place or "provider" in values or (run and not _ran_locally(run))):
+            if (
+                isinstance(error, NotSetUp)
+                and is_guess
+                and not ("provider" in values or (run and not _ran_locally(run)))
+            ):
                 report(Alert(f"EC2 was not searched. {str(error).splitlines()[0]}"))
             else:
-                result.errors.append(error)
+                result.problems.append(error)
+
+    def look(place: Place) -> Place | LauncherError:
+        try:
+            return place._replace(nodes=place.provider.nodes(run=run, key_name=key_name))
+        except CloudError as error:
+            return CloudError(f"{place.provider.where.capitalize()}: {error}") if len(candidates) > 2 else error
+        except LauncherError as error:
+            return error
+
+    for place in places if run and places and not all_regions else [*places, *guesses]:
+        saved = {name: value for name, value in place.items() if value is not None}
+        consider({**values, **saved, **explicit}, is_guess=not place and not all_regions)
+    if all_regions:
+        accounts = {each.values.get("profile"): each for each in candidates.values() if each.provider.name != "local"}
+        for account in accounts.values():
+            with result.problems.noted():
+                for region in account.provider.regions():
+                    consider({**account.values, "region": region})
+    for found in in_parallel(look, candidates.values()):
+        if isinstance(found, Place):
+            result.places.append(found)
+        else:
+            result.problems.append(found)
     return result
 
 
 def run_statuses(found: Survey) -> list[RunStatus]:
-    statuses = []
-    for _, group in groupby(found.nodes, _run_of):
-        nodes = list(group)
-        first = nodes[0]
-        ids = {node.id for node in nodes}
-        jobs = (job for job in JobRecord.history(str(first.run)) if any(each["id"] in ids for each in job[1].nodes))
-        record, result = next(jobs, (None, None))
-        statuses.append(
-            RunStatus(
-                run=str(first.run),
-                owner=first.owner,
-                provider=first.provider,
-                region=first.region,
-                nodes=nodes,
-                job=result,
-                supervised=bool(record and record.is_supervised()),
-            )
-        )
-    return statuses
+    """Adds to the survey's problems if leftovers cannot be listed."""
+    statuses = {key: _run_status(list(nodes)) for key, nodes in groupby(found.nodes, _run_of)}
+
+    def add_leftovers(provider: Provider) -> None:
+        region = provider.place().get("region")
+        with found.problems.noted():
+            for run, owner, description in provider.leftovers(found.run):
+                empty = RunStatus(
+                    run=run, owner=owner, provider=provider.name, region=region, nodes=[], job=None, supervised=False
+                )
+                status = statuses.setdefault((run, provider.name, region or "", owner or ""), empty)
+                if not status.nodes and description not in status.leftovers:
+                    status.leftovers.append(description)
+
+    in_parallel(add_leftovers, [place.provider for place in found.places])
+    return [statuses[key] for key in sorted(statuses)]
 
 
-def status(run: str | None = None, **settings: Any) -> list[RunStatus]:
-    """The runs that have nodes, or just the one named. Other owners' runs are listed too."""
-    found = survey({**settings, "run": run}, Progress(quiet=True), run=run)
+def status(run: str | None = None, *, all_regions: bool = False, **settings: Any) -> list[RunStatus]:
+    """The runs that have nodes or leftovers, or just the one named. Other owners' runs are listed too."""
+    found = survey({**settings, "run": run}, Progress(quiet=True), run=run, all_regions=all_regions)
+    statuses = run_statuses(found)
     found.raise_errors()
-    return run_statuses(found)
+    return statuses
 
 
 def cancel(run: str, keywords: Mapping[str, Any], report: Listener) -> set[str]:
     """End the run's job and keep its nodes. Returns the names of the jobs ended."""
     found = survey(keywords, report, run=run)
     jobs: set[str] = set()
-    if not _visit_own_nodes(found, lambda shells: jobs.update(cancel_run(run, shells))):
+    for place in found.places:
+        requested = request_cancel(place.provider, run)
+        # A job that is still waiting for its nodes needs no word through them.
+        has_begun = any(result.tasks for record, result in JobRecord.history(run) if record.job in requested)
+        with open_shells(place.provider, place.own_nodes if has_begun or not requested else []) as shells:
+            jobs |= cancel_run(run, shells, requested)
+    found.raise_errors()
+    if not (jobs or any(place.own_nodes for place in found.places)):
         raise SettingsError(f"You have no run {run} {found.where}. To list the runs: {command_hint('status')}")
-    for record, result in JobRecord.history(run)[:1]:
-        if not jobs and not result.tasks and record.is_supervised():
-            raise RunBusy(f"Job {record.job} is still waiting for its nodes. Interrupt its launcher, or try again.")
     return jobs
 
 
@@ -129,11 +176,17 @@ def logs(run: str, task: str | None, keywords: Mapping[str, Any], report: Listen
     # A job that was refused has no logs, but one that is starting will have.
     record, result = next((job for job in jobs if job[1].tasks or (follow and job[0].is_supervised())), (None, None))
     if not (record and result):
-        raise SettingsError(f"This computer has no logs of a run {run}. To list the runs: {command_hint('status')}")
+        raise SettingsError(
+            f"This computer has no logs of a run {run}. To list the runs: {command_hint('status')}\n"
+            f"To fetch those of a job that another computer launched: {command_hint('attach', run)}"
+        )
     if nodes_with_missing_output(result) and not record.is_supervised():
         try:
             found = survey({**keywords, "provider": result.provider}, report, run=run)
-            _visit_own_nodes(found, lambda shells: fetch_missing_logs(run, shells))
+            for place in found.places:
+                with open_shells(place.provider, place.own_nodes) as shells:
+                    fetch_missing_logs(run, shells)
+            found.raise_errors()
         except LauncherError as error:
             report(Alert(str(error)))
     yield from read_log(record, task, follow=follow)
@@ -144,14 +197,20 @@ def logs(run: str, task: str | None, keywords: Mapping[str, Any], report: Listen
         )
 
 
-def _visit_own_nodes(found: Survey, work: Callable[[list[Shell]], None]) -> bool:
-    """Whether there were any."""
-    owned = [(provider, [n for n in nodes if n.owner == provider.run.owner]) for provider, nodes in found.found]
-    for provider, nodes in owned:
-        with open_shells(provider, nodes) as shells:
-            work(shells)
-    found.raise_errors()
-    return any(nodes for _, nodes in owned)
+def _run_status(nodes: list[Node]) -> RunStatus:
+    first, ids = nodes[0], {node.id for node in nodes}
+    jobs = (job for job in JobRecord.history(str(first.run)) if any(each["id"] in ids for each in job[1].nodes))
+    record, result = next(jobs, (None, None))
+    return RunStatus(
+        run=str(first.run),
+        owner=first.owner,
+        provider=first.provider,
+        region=first.region,
+        nodes=nodes,
+        job=result,
+        supervised=bool(record and record.is_supervised()),
+        hourly_cost=hourly_cost(nodes),
+    )
 
 
 def _ran_locally(run: str) -> bool:

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from launcher.core import Node
-from launcher.errors import LauncherError, SettingsError
+from launcher.errors import LauncherError, SettingsError, command_hint
 from launcher.events import Alert, Listener, Note
-from launcher.jobs.salvage import cancel_run, nodes_with_missing_output, open_shells
+from launcher.jobs.ending import Scope, end_nodes
+from launcher.jobs.salvage import cancel_run, nodes_with_missing_output, open_shells, request_cancel
 from launcher.providers.base import Provider
 from launcher.records.job_record import JobRecord
-from launcher.records.places import forget_place
 from launcher.reports.progress import Progress
 from launcher.reports.summaries import list_nodes
 from launcher.runs import survey
@@ -34,12 +34,10 @@ class Teardown:
             raise SettingsError("Say what to terminate: give --run or --key_name, or set LIMIT_TO_KEY or KEY_NAME.")
         self.found = survey(keywords, report, run=run, key_name=key_name)
         self._all_owners = all_owners
+        self._include_untagged = include_untagged
         self._report = report
         self._chosen = {
-            node.id: provider
-            for provider, nodes in self.found.found
-            for node in nodes
-            if (all_owners or node.owner == provider.run.owner if node.run else include_untagged)
+            node.id: place.provider for place in self.found.places for node in self._choose(place.provider, place.nodes)
         }
         self.nodes = [node for node in self.found.nodes if node.id in self._chosen]
         spared = [node for node in self.found.nodes if node.id not in self._chosen]
@@ -49,43 +47,62 @@ class Teardown:
         if foreign := [node for node in spared if node.run]:
             why = "Spared, because they have another owner (--owner or --all_owners ends them)"
             report(Alert(f"{why}:\n{list_nodes(foreign)}"))
+        for name in sorted({node.run for node in self.nodes if node.run and node.asleep}):
+            if _has_missing_output(name, [node for node in self.nodes if node.asleep]):
+                hint = command_hint("attach", name)
+                report(
+                    Alert(f"Stopped nodes of run {name} hold output that was never fetched. To fetch it first: {hint}")
+                )
 
     def carry_out(self) -> list[Node]:
         """Does all that it can before it raises."""
-        for provider, _ in self.found.found:
-            try:
-                self._end([node for node in self.nodes if self._chosen[node.id] is provider], provider)
-            except LauncherError as error:
-                self.found.errors.append(error)
+        ended = []
+        for place in self.found.places:
+            with self.found.problems.noted():
+                ended += self._end(
+                    [node for node in self.nodes if self._chosen[node.id] is place.provider], place.provider
+                )
         self.found.raise_errors()
-        return [node.terminated() for node in self.nodes]
+        return ended
 
-    def _end(self, nodes: list[Node], provider: Provider) -> None:
-        runs = {node.run for node in nodes if node.run}
-        for run in runs:
+    def _choose(self, provider: Provider, nodes: list[Node]) -> list[Node]:
+        owner = provider.run.owner
+        return [
+            node for node in nodes if (self._all_owners or node.owner == owner if node.run else self._include_untagged)
+        ]
+
+    def _end(self, nodes: list[Node], provider: Provider) -> list[Node]:
+        wanted, key_name = self.found.run, self.found.key_name
+        for run in filter(None, {None if key_name else wanted, *(node.run for node in nodes)}):
             try:
                 self._cancel_job(run, [node for node in nodes if node.run == run], provider)
             except LauncherError as error:
                 self._report(Alert(f"The last output of run {run} could not be fetched. {error}"))
-        provider.release(nodes)
-        owner = None if self._all_owners else provider.run.owner
-        for removed in provider.tidy(run=self.found.run, key_name=self.found.key_name, owner=owner):
-            self._report(Note(f"Removed {removed}."))
-        for run in runs - {node.run for node in provider.nodes() if node.owner == provider.run.owner}:
-            forget_place(run, provider.place())
+
+        def late_nodes() -> list[Node]:
+            listed = self._choose(provider, provider.nodes(run=wanted, key_name=key_name))
+            return [node for node in listed if node.run and node.id not in self._chosen]
+
+        scope = Scope(wanted, key_name, None if self._all_owners else provider.run.owner)
+        return end_nodes(provider, nodes, more=late_nodes, scope=scope)
 
     def _cancel_job(self, run: str, nodes: list[Node], provider: Provider) -> None:
         """So that its supervisor learns that this is meant, and all its output gets home."""
-        ids = {node.id for node in nodes}
-        at_stake = any(nodes_with_missing_output(result) & ids for _, result in JobRecord.history(run))
+        requested = request_cancel(provider, run)
+        at_stake = _has_missing_output(run, nodes)
         try:
             with open_shells(provider, nodes) as shells:
                 if not at_stake:  # Only another computer can have a job there, and this one may have no way in.
                     in_parallel(lambda shell: shell.connect(), shells, timeout=COURTESY_SECONDS)
-                cancel_run(run, shells)
+                for job in cancel_run(run, shells, requested):
+                    self._report(Note(f"Cancelled job {job}."))
         except (LauncherError, TimeoutError):
             if at_stake:
                 raise
+
+
+def _has_missing_output(run: str, nodes: list[Node]) -> bool:
+    return any(nodes_with_missing_output(result) & {node.id for node in nodes} for _, result in JobRecord.history(run))
 
 
 def terminate(

@@ -112,6 +112,10 @@ class Background(Generic[Value]):
         finally:
             self._finished.set()
 
+    @property
+    def is_done(self) -> bool:
+        return self._finished.is_set()
+
     def wait(self) -> Value:
         """The work's value or error. Ctrl-C interrupts the work, and is raised once that has cleaned up."""
         try:

@@ -1,5 +1,3 @@
-import os
-
 import pytest
 
 from tests.rigs.isolation import isolate, refuse_other_connections
@@ -8,7 +6,8 @@ ISOLATION = isolate()
 refuse_other_connections()
 
 import launcher  # noqa: E402
-from tests.helpers import REPOSITORY, make_checkout  # noqa: E402
+from launcher.remote import links  # noqa: E402
+from tests.helpers import REPOSITORY, forget_settings, make_checkout  # noqa: E402
 from tests.rigs.simulated_ec2 import SimulatedEc2, upstream_program, why_unavailable  # noqa: E402
 
 
@@ -26,15 +25,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     """An empty LAUNCHER_HOME and HOME, and none of the developer's settings."""
-    for name in list(os.environ):
-        if name.startswith("LAUNCHER_") or name in (
-            "AMI",
-            "KEY_NAME",
-            "SSH_KEY_PATH",
-            "SECURITY_GROUP",
-            "LIMIT_TO_KEY",
-        ):
-            monkeypatch.delenv(name)
+    forget_settings(monkeypatch.delenv)
     (tmp_path / "user").mkdir()
     monkeypatch.setenv("HOME", str(tmp_path / "user"))
     monkeypatch.setenv("PYTHONPATH", str(REPOSITORY))
@@ -66,7 +57,9 @@ def plain_ec2(simulated_ec2, monkeypatch):
     for name, value in simulated_ec2.environment.items():
         monkeypatch.setenv(name, value)
     yield simulated_ec2
+    denied = simulated_ec2.control("history")["denied"]
     simulated_ec2.control("reset")
+    assert not denied, "docs/iam-policy.json does not cover these"
 
 
 @pytest.fixture
@@ -77,6 +70,21 @@ def ec2(plain_ec2, tmp_path):
     rig.program = make_checkout(rig.image / "git0/benchmarks")
     rig.configure(image=str(rig.image))
     return rig
+
+
+@pytest.fixture
+def bare_ec2(ec2, monkeypatch):
+    """The same, for a user who has only credentials and an image."""
+    for name in ec2.environment.keys() - ec2.bare_environment.keys():
+        monkeypatch.delenv(name)
+    return ec2
+
+
+@pytest.fixture
+def quick_links(monkeypatch):
+    """In this process, a silent link is given up in seconds."""
+    for name, seconds in {"PING_SECONDS": 0.5, "DEAD_LINK_SECONDS": 2, "TRY_SECONDS": 2}.items():
+        monkeypatch.setattr(links, name, seconds)
 
 
 @pytest.fixture(params=["local", "ec2"])

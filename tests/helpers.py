@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,14 @@ import psutil
 
 REPOSITORY = Path(__file__).parents[1]
 ENDLESS = [["steps", 100000, 0.05]]
+
+
+def forget_settings(delete):
+    """Those of the developer. The look-up of the caller's address stays pointed at loopback."""
+    unprefixed = ("AMI", "KEY_NAME", "SSH_KEY_PATH", "SECURITY_GROUP", "LIMIT_TO_KEY")
+    for name in list(os.environ):
+        if (name.startswith("LAUNCHER_") and name != "LAUNCHER_ADDRESS_SERVICE") or name in unprefixed:
+            delete(name)
 
 
 def make_checkout(root):

@@ -70,6 +70,7 @@ def test_a_run_is_matched_exactly_and_stopped_nodes_go_too(ec2):
 
 
 def test_strangers_are_listed_and_spared_unless_included(ec2):
+    ec2.configure(policy=False)  # It lets the launcher end only what the launcher started.
     up(run="mine")
     up(run="theirs", owner="colleague")
     answer = ec2.client.run_instances(

@@ -1,6 +1,6 @@
-"""Gives the repository's top-level `patches/` one import name, `launcher.bundled.patches`.
+"""Gives the repository's top-level `ami/` and `patches/` import names under `launcher.bundled`.
 
-A wheel holds the folder here (see setup.cfg). In a checkout it lies beside `launcher/`.
+A wheel holds the folders here (see setup.cfg). In a checkout they lie beside `launcher/`.
 """
 
 from pathlib import Path

@@ -16,10 +16,23 @@ class Command(NamedTuple):
     switches: Mapping[str, str] = {}
     takes_run: bool = False
 
+    @property
+    def describes_a_launch(self) -> bool:
+        return "workload_args" in self.settings
+
 
 COMMANDS = {
     "launch": Command("get or reuse nodes, run a job, stream its logs and print the result", tuple(DECLARATIONS)),
-    "status": Command("list runs, their nodes and their latest job", LOCATING, takes_run=True),
+    "plan": Command("make a launch's checks and show its price and requests, changing nothing", tuple(DECLARATIONS)),
+    "status": Command(
+        "list runs, their nodes and their latest job",
+        LOCATING,
+        {"all_regions": "look in every region of the account"},
+        takes_run=True,
+    ),
+    "attach": Command(
+        "follow a run's job to its result, taking over if its launcher has gone", LOCATING, takes_run=True
+    ),
     "logs": Command(
         "print a log of a run's latest job", LOCATING, {"follow": "go on until the job ends"}, takes_run=True
     ),
@@ -79,7 +92,7 @@ def parse(argv: Sequence[str]) -> Arguments:
     options, unknown = parser.parse_known_args(list(_normalised(words)))
     if unknown:
         parser.error(_explain_unknown(unknown, name))
-    if workload_args is not None and name != "launch":
+    if workload_args is not None and not COMMANDS[name].describes_a_launch:
         parser.error(f"{name} takes nothing after --")
     settings = {key: value for key, value in vars(options).items() if key in DECLARATIONS or key == "config"}
     if (named := getattr(options, "named_run", None)) is not None:
@@ -111,7 +124,7 @@ def _explain_unknown(words: list[str], name: str) -> str:
     command = COMMANDS[name]
     known = [*_with_flags(command.settings), *command.switches, *SWITCHES, "config"]
     hint = did_you_mean(flag.lstrip("-"), known, "--")
-    if name == "launch" and not hint:
+    if command.describes_a_launch and not hint:
         hint = " Flags for the benchmark go after --"
     return f"{name} has no flag {flag}.{hint}"
 
@@ -147,10 +160,10 @@ def _build_parser(name: str) -> _Parser:
     for setting in common_first:
         declaration = DECLARATIONS[setting]
         title = "Most used" if declaration.field.metadata["common"] else str(declaration.group.type.__doc__)
-        title = title if launching else "Settings"
+        title = title if command.describes_a_launch else "Settings"
         if title not in sections:
             sections[title] = parser.add_argument_group(title)
-        _add_setting(sections[title], declaration, None if launching else OTHER_HELP.get(setting))
+        _add_setting(sections[title], declaration, None if command.describes_a_launch else OTHER_HELP.get(setting))
     general = parser.add_argument_group("General")
     if command.settings:
         general.add_argument("--config", metavar="FILE", help="a YAML file of settings")
@@ -165,6 +178,8 @@ def _add_setting(section: Any, declaration: Declaration, help: str | None) -> No
     details: dict[str, Any] = {"metavar": declared.name.rpartition("_")[2].upper()}
     if declared.name in BOOLEANS:
         details = {"nargs": "?", "metavar": "BOOL"}
+    elif declared.default is False:
+        details = {"nargs": "?", "const": "true", "metavar": "NAME"}
     elif declaration.is_list:
         details["action"] = "append"
     section.add_argument(f"--{declared.name}", help=help or declaration.help, **details)

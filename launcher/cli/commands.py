@@ -1,4 +1,4 @@
-"""The commands other than launch."""
+"""The commands that supervise no job."""
 
 import sys
 from contextlib import suppress
@@ -12,18 +12,28 @@ from launcher.core import Failure, plural
 from launcher.errors import INTERRUPTED_EXIT_CODE, JobFailed, SettingsError, command_hint
 from launcher.events import Listener
 from launcher.jobs.mend import mend_sources
-from launcher.reports.summaries import list_nodes, summarise_run
+from launcher.planning.plans import make_plan
+from launcher.reports.summaries import list_nodes, summarise_plan, summarise_run
 from launcher.reports.text import printable
-from launcher.settings.load import locating_values
+from launcher.settings.load import load_settings, locating_values
 from launcher.teardown import Teardown
+from launcher.waiting import Interrupt
 from launcher.workloads.tf_cnn_benchmarks import ENTRY_POINT, SUBFOLDER, source_mending
+
+
+def plan(arguments: Arguments, console: Console) -> None:
+    settings = load_settings(arguments.settings)
+    made = make_plan(settings, console.progress(quiet=settings.job.quiet), Interrupt())
+    console.result(made.to_dict(), summarise_plan(made))
 
 
 def status(arguments: Arguments, console: Console) -> None:
     run = arguments.settings["run"]
-    found = runs.survey(arguments.settings, _progress(arguments, console), run=run)
+    found = runs.survey(
+        arguments.settings, progress(arguments, console), run=run, all_regions=arguments.options.all_regions
+    )
     statuses = runs.run_statuses(found)
-    if found.errors and (console.as_json or not statuses):
+    if found.problems and (console.as_json or not statuses):
         found.raise_errors()
     nothing = f"There {f'is no run {run}' if run else 'are no runs'} {found.where}."
     console.result([asdict(each) for each in statuses], "\n\n".join(map(summarise_run, statuses)) or nothing)
@@ -32,8 +42,8 @@ def status(arguments: Arguments, console: Console) -> None:
 
 def logs(arguments: Arguments, console: Console) -> None:
     options = arguments.options
-    report = _progress(arguments, console)
-    lines = runs.logs(_named_run(arguments), options.task, arguments.settings, report, follow=options.follow)
+    report = progress(arguments, console)
+    lines = runs.logs(named_run(arguments), options.task, arguments.settings, report, follow=options.follow)
     if console.as_json:
         console.result(list(lines), None)
         return
@@ -44,8 +54,8 @@ def logs(arguments: Arguments, console: Console) -> None:
 
 
 def cancel(arguments: Arguments, console: Console) -> None:
-    run = _named_run(arguments)
-    jobs = sorted(runs.cancel(run, arguments.settings, _progress(arguments, console)))
+    run = named_run(arguments)
+    jobs = sorted(runs.cancel(run, arguments.settings, progress(arguments, console)))
     outcome = f"Cancelled job {', '.join(jobs)}." if jobs else f"Run {run} has no job to cancel."
     console.result(jobs, outcome)
     console.last_word = (
@@ -57,14 +67,14 @@ def terminate(arguments: Arguments, console: Console) -> None:
     options = arguments.options
     teardown = Teardown(
         arguments.settings,
-        _progress(arguments, console),
+        progress(arguments, console),
         all_owners=options.all_owners,
         include_untagged=options.include_untagged,
     )
     found, nodes = teardown.found, teardown.nodes
     wanted = " and ".join(filter(None, [found.run and f"run {found.run}", found.key_name and f"key {found.key_name}"]))
     count = plural(len(nodes), "node")
-    nothing = f"There is nothing to terminate for {wanted} {found.where}."
+    nothing = f"There are no nodes to terminate for {wanted} {found.where}."
     if options.dry_run:
         found.raise_errors()
         console.result(
@@ -78,7 +88,8 @@ def terminate(arguments: Arguments, console: Console) -> None:
             console.result([], "Nothing was terminated.")
             sys.exit(INTERRUPTED_EXIT_CODE)
     ended = teardown.carry_out()
-    console.result([asdict(node) for node in ended], f"Terminated {count} {found.where}." if nodes else nothing)
+    done = f"Terminated {plural(len(ended), 'node')} {found.where}."
+    console.result([asdict(node) for node in ended], done if ended else nothing)
 
 
 def patch(arguments: Arguments, console: Console) -> None:
@@ -94,11 +105,11 @@ def patch(arguments: Arguments, console: Console) -> None:
         raise JobFailed(Failure("py3_error", None, "Some files were left as they are. Mend their syntax by hand."))
 
 
-def _progress(arguments: Arguments, console: Console) -> Listener:
+def progress(arguments: Arguments, console: Console) -> Listener:
     return console.progress(quiet=locating_values(arguments.settings).get("quiet", False))
 
 
-def _named_run(arguments: Arguments) -> str:
+def named_run(arguments: Arguments) -> str:
     run: str | None = locating_values(arguments.settings).get("run")
     if run is None:
         raise SettingsError(f"Name the run, as in: {command_hint(arguments.command, 'default')}")

@@ -1,38 +1,44 @@
-"""The launch command, and its signals."""
+"""The commands that supervise a job, and their signals."""
 
 import os
 import signal
 import threading
 from dataclasses import replace
 
+from launcher.attaching import Attachment
 from launcher.cli.arguments import Arguments
+from launcher.cli.commands import named_run, progress
 from launcher.cli.output import Console
+from launcher.detaching import supervise
 from launcher.errors import INTERRUPTED_EXIT_CODE, command_hint
-from launcher.events import Alert
-from launcher.jobs.supervisor import Supervisor
-from launcher.planning.plans import make_plan
-from launcher.reports.summaries import summarise_result
+from launcher.events import Alert, Listener
+from launcher.jobs.supervisor import Supervision
+from launcher.reports.summaries import still_billing, summarise_result
 from launcher.settings.load import load_settings
-from launcher.waiting import Background, Interrupt, Interrupted
+from launcher.waiting import Background, Interrupted
 
 
 def launch(arguments: Arguments, console: Console) -> None:
     settings = load_settings(arguments.settings)
-    plan = make_plan(settings, console.progress(quiet=settings.job.quiet), Interrupt())
-    supervisor = Supervisor(plan)
+    report = console.progress(quiet=settings.job.quiet)
+    _see_through(supervise(settings, report), console, report, "Stopping and cleaning up.")
 
-    def show_result() -> None:
-        result = supervisor.result
-        console.result(result.to_dict(), summarise_result(result) if result.attempts else None)
 
+def attach(arguments: Arguments, console: Console) -> None:
+    report = progress(arguments, console)
+    attachment = Attachment(named_run(arguments), arguments.settings, report)
+    _see_through(attachment, console, report, "Leaving the job as it is.")
+
+
+def _see_through(supervision: Supervision, console: Console, report: Listener, on_interrupt: str) -> None:
     def on_signal(*_: object) -> None:
-        if not plan.provider.interrupt.is_set():
-            plan.provider.interrupt.set()
-            plan.provider.report(Alert("Stopping and cleaning up. Ctrl-C again leaves at once."))
+        if not supervision.interrupt.is_set():
+            supervision.interrupt.set()
+            report(Alert(f"{on_interrupt} Ctrl-C again leaves at once."))
             return
         threading.Timer(2, os._exit, [INTERRUPTED_EXIT_CODE]).start()  # In case the terminal takes no output.
-        console.result(replace(supervisor.result, status="interrupted").to_dict(), None)
-        hint = command_hint("terminate", f"--run={supervisor.record.run}")
+        console.result(replace(supervision.result, status="interrupted").to_dict(), None)
+        hint = command_hint("terminate", f"--run={supervision.record.run}")
         console.say(f"Left without cleaning up: tasks and nodes may still be running. To end them: {hint}")
         os._exit(INTERRUPTED_EXIT_CODE)
 
@@ -41,11 +47,12 @@ def launch(arguments: Arguments, console: Console) -> None:
     # A closed terminal ends neither the job nor its supervision. A handler, unlike SIG_IGN, is not inherited.
     signal.signal(signal.SIGHUP, lambda *_: None)
     try:
-        Background(supervisor.run, plan.provider.interrupt).wait()
+        Background(supervision.run, supervision.interrupt).wait()
     except Interrupted:
         raise KeyboardInterrupt from None
     finally:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_DFL)
-        console.last_word = supervisor.still_billing
-        show_result()
+        result = supervision.result
+        console.last_word = still_billing(result)
+        console.result(result.to_dict(), summarise_result(result) if result.attempts else None)

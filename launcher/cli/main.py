@@ -6,13 +6,15 @@ from collections.abc import Sequence
 
 from launcher.cli import commands
 from launcher.cli.arguments import Arguments, parse
-from launcher.cli.launching import launch
+from launcher.cli.launching import attach, launch
 from launcher.cli.output import Console
 from launcher.errors import INTERRUPTED_EXIT_CODE, LauncherError, PassphraseNeeded, command_hint
 from launcher.records.result import Result
 
 HANDLERS = {
     "launch": launch,
+    "plan": commands.plan,
+    "attach": attach,
     "status": commands.status,
     "logs": commands.logs,
     "cancel": commands.cancel,

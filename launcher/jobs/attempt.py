@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from launcher.core import Failure, Task
-from launcher.errors import JobCancelled, JobFailed, LauncherError, NodeError
+from launcher.errors import JobCancelled, JobFailed, LauncherError, NodeError, TakenOver
 from launcher.events import Alert, Output, Phase
 from launcher.jobs.follower import Follower
 from launcher.planning.plans import Plan
@@ -38,33 +38,44 @@ class Attempt:
                 number,
                 leases[task.node].folder,
                 record.log_path(number, task.name),
-                plan.workload.reader(task),
+                plan.workload.reader(task.name),
                 self._display(task.name, in_full=task is tasks[0]),
             )
             for task in tasks
         ]
         self._mains = [each for each in self.followers if each.task.kind == "main"]
 
-    def run(self, enter: Sequence[str]) -> Rates:
-        """Raises JobFailed if the attempt fails. Whatever happens, its tasks are stopped and its logs fetched."""
+    def adopt(self) -> None:
+        """Take up tasks that another launcher started."""
+        for follower in self.followers:
+            follower.adopt()
+
+    def run(
+        self, enter: Sequence[str], on_spawned: Callable[[], None], lets_go: Callable[[BaseException], bool]
+    ) -> Rates:
+        """Raises JobFailed if the attempt fails. Its tasks are stopped and its logs fetched, unless it `lets_go`."""
         try:
-            self._watch(enter)
-        except JobFailed:
-            # A cancel or a lost node looks like a dead task at first, and is the better explanation.
-            if troubles := self._stop():
-                raise min(troubles, key=lambda error: not isinstance(error, JobCancelled)) from None
-            raise
+            self._catch_up()  # No adopted task is judged before all that has happened is known.
+            self._watch(enter, on_spawned)
         except BaseException as error:
-            self._report_troubles([each for each in self._stop() if str(each) != str(error)])
+            troubles = [] if lets_go(error) else [each for each in self._stop() if str(each) != str(error)]
+            # A cancel or a lost node looks like a dead task at first, and is the better explanation.
+            if troubles and isinstance(error, JobFailed):
+                raise min(troubles, key=lambda each: not isinstance(each, JobCancelled | TakenOver)) from None
+            self._report_troubles(troubles)
             raise
-        self._report_troubles(self._stop())
+        else:
+            self._report_troubles(self._stop())
+        finally:
+            for follower in self.followers:
+                follower.abandon()
         rates = self._plan.workload.rates({each.task.name: each.reader for each in self._mains})
         if isinstance(rates, Failure):
             raise JobFailed(rates)
         return rates
 
-    def _watch(self, enter: Sequence[str]) -> None:
-        job = self._plan.job
+    def _watch(self, enter: Sequence[str], on_spawned: Callable[[], None]) -> None:
+        job = self._plan.settings.job
         began = progressed = time.monotonic()
         progress = 0
         while not all(each.succeeded for each in self._mains):
@@ -74,21 +85,23 @@ class Attempt:
                 if failure := self._failure():
                     raise JobFailed(failure)
             self._start_due_tasks(enter)
+            if all(each.spawned for each in self.followers):
+                on_spawned()
             started = all(each.reader.started or each.ended for each in self._mains)
             since, limit = (progressed, job.stall_timeout) if started else (began, job.start_timeout)
             if overdue := time.monotonic() - since > limit:
                 # Silence counts only once it is certain that it is the tasks' and not the network's.
-                in_parallel(
-                    lambda each: each.catch_up(self._interrupt.sleep),
-                    self.followers,
-                    impatient=self._interrupt,
-                )
+                self._catch_up()
             if (latest := sum(each.reader.progress + each.ended for each in self.followers)) != progress:
                 progress, progressed = latest, time.monotonic()
             elif overdue:
                 raise JobFailed(self._failure() or self._explain_silence(limit))
             self._report(self._phase(started))
             self._interrupt.sleep(TICK_SECONDS)
+
+    def _catch_up(self) -> None:
+        spawned = [each for each in self.followers if each.spawned]
+        in_parallel(lambda each: each.catch_up(self._interrupt.sleep), spawned, impatient=self._interrupt)
 
     def _phase(self, started: bool) -> Phase:
         if started:
@@ -97,7 +110,7 @@ class Attempt:
         return Phase("Starting tasks", up, len(self.followers))
 
     def _start_due_tasks(self, enter: Sequence[str]) -> None:
-        environment = Environment(self._plan.job.python, self._plan.job.activate)
+        environment = Environment(self._plan.settings.job.python, self._plan.settings.job.activate)
 
         def start(follower: Follower) -> None:
             task, lease = follower.task, self._leases[follower.task.node]
@@ -135,7 +148,7 @@ class Attempt:
 
         def stop(lease: Lease) -> LauncherError | None:
             try:
-                lease.folder.stop()
+                lease.folder.stop(lease.holder)
                 for follower in self.followers:
                     if follower.folder is lease.folder:
                         follower.join()

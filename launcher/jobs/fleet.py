@@ -7,15 +7,15 @@ from contextlib import suppress
 from typing import TypeVar
 
 from launcher.core import Node, plural
-from launcher.errors import LauncherError, RunBusy, command_hint
+from launcher.errors import LauncherError, NodeLost, RunBusy, command_hint
 from launcher.events import Alert, Note, Phase
+from launcher.jobs.ending import end_nodes, end_run
 from launcher.jobs.salvage import fetch_missing_logs, open_shells
 from launcher.planning.plans import Plan
-from launcher.providers.base import Provider
-from launcher.records.places import forget_place, save_place
+from launcher.records.places import save_place
 from launcher.remote.job_folder import JobFolder, cancel_jobs
 from launcher.remote.lease import Lease
-from launcher.remote.shell import Shell
+from launcher.remote.shell import NoShell, Shell
 from launcher.waiting import in_parallel
 
 Item = TypeVar("Item")
@@ -28,42 +28,72 @@ class Fleet:
     def __init__(self, plan: Plan) -> None:
         self.provider = plan.provider
         self.nodes: list[Node] = []
+        """Those in use. A lost one is missing until it has been replaced."""
+        self.was_up = False
         self.created: list[Node] = []
         """What this launch added to the run and did not roll back."""
         self.leases: dict[str, Lease] = {}
-        self._reused = plan.reused
+        self._offer = plan.offer
         self._shells: dict[str, Shell] = {}
         self._holder = secrets.token_hex(8)
-        self._known = list(plan.reused)
+        self._known = {node.id: node for node in (*plan.offer.reused, *plan.offer.spare)}
+        """The run's nodes as last seen, for when they cannot be listed."""
 
     def bring_up(self, job: str | None) -> None:
         """Return once every node answers and, given a job, is leased for it and cleared of earlier ones.
 
-        If the nodes never get ready, those that were created are terminated.
+        If the nodes never get ready, those that were created are terminated. A later call replaces lost nodes.
         """
         provider = self.provider
         _raise_descriptor_limit()
-        if job and (lead := next((node for node in self._reused if node.state == "running"), None)):
+        lead = next((node for node in self._offer.reused if node.state == "running"), None)
+        if job and lead and not self.was_up:
             provider.report(Phase("Checking that the run is free"))
-            self.each(lambda node: self._lease(node, job), [lead])
+            self._lease_all([lead], job)
         save_place(provider.run.run, provider.place())
         try:
-            self._known = self.nodes = provider.acquire()
-            self.each(lambda shell: shell.connect(), [self._shell(node) for node in self.nodes], "Connecting")
+            nodes = provider.acquire(job, self.nodes)
+            self.each(lambda shell: shell.connect(), [self._shell(node) for node in nodes], "Connecting")
         except BaseException:
             self._roll_back()
             raise
-        self.created = provider.created()
+        self._known.update((node.id, node) for node in nodes)
+        is_first, self.was_up, self.nodes = not self.was_up, True, nodes
+        self.created += provider.created()
         if job:
             try:
-                # The first node decides between two launches, so that they cannot each win some.
-                self.each(lambda node: self._lease(node, job), self.nodes[:1])
-                self.each(lambda node: self._lease(node, job), self.nodes[1:])
+                self._lease_all(nodes, job)
             except RunBusy:
                 self.created = []  # The other launch is using them.
                 raise
-            if self._reused:
-                self._clear_earlier_jobs()
+            provider.assign(nodes, job)
+        provider.set_limits([self._shell(node) for node in nodes])
+        if is_first and (self._offer.reused or self._offer.spare):
+            self._settle_earlier_jobs(job)
+
+    def adopt(self, job: str) -> None:
+        """Lease the nodes of a job that is under way. Those that have ended since are stood in for."""
+        _raise_descriptor_limit()
+        self.nodes, self.was_up = self._offer.reused, True
+        ended = [node for node in self.nodes if node.ended]
+        losses = self.provider.losses(ended) if ended else {}
+        self._lease_all([node for node in self.nodes if not node.ended], job)
+        for node in ended:
+            why = losses.get(node.id) or NodeLost(f"{node.name} ({node.id}) is gone.")
+            self.leases[node.name] = Lease(JobFolder(NoShell(node, why), job), self._holder)
+
+    def drop_lost(self) -> list[NodeLost]:
+        """Ask the provider which nodes have stopped or ended, and why."""
+        losses = self.provider.losses(self.nodes or [lease.folder.shell.node for lease in self.leases.values()])
+        self.nodes = [node for node in self.nodes if node.id not in losses]
+        for name, lease in list(self.leases.items()):
+            if lease.folder.shell.node.id in losses:
+                lease.folder.shell.close()
+                self.leases.pop(name).release()
+        for node_id in losses:
+            self._shells.pop(node_id, None)
+            self._known.pop(node_id, None)
+        return list(losses.values())
 
     def each(self, work: Callable[[Item], Value], items: Sequence[Item], phase: str | None = None) -> list[Value]:
         """Do a step of the launch on all items at once, and give up on all if one fails."""
@@ -80,27 +110,30 @@ class Fleet:
             shell.close()
 
     def end_run(self) -> None:
-        """Terminate all the run's nodes. The known ones go first, so that a failed listing cannot save them."""
-        self.provider.release(self.nodes)
-        self._known = self.created = []
-        self.provider.report(Note(f"Terminated {plural(len(self.nodes), 'node')}."))
-        ended = {node.id for node in self.nodes}
-        end_nodes(self.provider, [node for node in self.provider.own_nodes() if node.id not in ended])
+        ended = end_run(self.provider, self.nodes)
+        self._known, self.created = {}, []
+        self.provider.report(Note(f"Terminated {plural(len(ended), 'node')}."))
 
     def count_billing(self) -> int:
         try:
-            nodes = self.provider.own_nodes()
-        except LauncherError:
-            nodes = self._known
-        return sum(node.bills for node in nodes)
+            nodes = [node for node in self.provider.own_nodes() if node.bills]
+        except LauncherError as error:
+            if nodes := [node for node in self._known.values() if node.bills]:
+                self.provider.report(Alert(f"{error}\n{self.provider.how_to_end(nodes)}"))
+        return len(nodes)
 
-    def _clear_earlier_jobs(self) -> None:
-        """Leasing has cleared this job's nodes. Clear the run's others too, and fetch what nobody has fetched."""
+    def _settle_earlier_jobs(self, job: str | None) -> None:
+        """Leasing has cleared this job's nodes. See to the run's others too, and fetch what nobody has fetched."""
         provider = self.provider
+
+        def settle(spare: list[Shell]) -> None:
+            provider.set_limits(spare)
+            if job:
+                cancel_jobs(spare)
+
         try:
-            spare = [node for node in provider.own_nodes() if node.id not in self._shells]
-            with open_shells(provider, spare) as shells:
-                in_parallel(cancel_jobs, [shells], impatient=provider.interrupt, timeout=SPARE_NODE_SECONDS)
+            with open_shells(provider, self._offer.spare) as shells:
+                in_parallel(settle, [shells], impatient=provider.interrupt, timeout=SPARE_NODE_SECONDS)
                 fetch_missing_logs(provider.run.run, [*self._shells.values(), *shells])
         except (LauncherError, TimeoutError) as error:
             cause = str(error) or "A node that this job does not use is out of reach."
@@ -111,23 +144,28 @@ class Fleet:
             self._shells[node.id] = self.provider.shell(node)
         return self._shells[node.id]
 
-    def _lease(self, node: Node, job: str) -> None:
-        if node.name not in self.leases:
+    def _lease_all(self, nodes: Sequence[Node], job: str) -> None:
+        def lease(node: Node) -> None:
             # Work that goes on at the first node is a job. Work that goes on only elsewhere is its wreck.
             is_first = not self.leases
             self.leases[node.name] = Lease(JobFolder(self._shell(node), job), self._holder)
             self.leases[node.name].take(spare_work=is_first)
 
+        nodes = [node for node in nodes if node.name not in self.leases]
+        # The first node decides between two launches, so that they cannot each win some.
+        first = 0 if self.leases else 1
+        self.each(lease, nodes[:first])
+        self.each(lease, nodes[first:])
+
     def _roll_back(self) -> None:
         provider = self.provider
-        self.nodes = []  # They were never ours to use, so `down` leaves the reused ones alone.
         try:
             created = provider.created()
-            self._known = [*self._reused, *created]
+            self._known.update((node.id, node) for node in created)
             if created:
                 provider.report(Alert(f"Rolling back the {plural(len(created), 'node')} that this launch created."))
-            end_nodes(provider, created)
-            self._known = list(self._reused)
+            for node in end_nodes(provider, created):
+                del self._known[node.id]
         except LauncherError as error:
             hint = command_hint("terminate", f"--run={provider.run.run}")
             provider.report(Alert(f"The rollback is incomplete. {error}\nTo finish it: {hint}"))
@@ -140,13 +178,3 @@ def _raise_descriptor_limit() -> None:
     with suppress(ValueError, OSError):
         if 0 <= soft < wanted:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-
-
-def end_nodes(provider: Provider, nodes: Sequence[Node]) -> None:
-    """Terminate some nodes of the provider's run and, if they were its last, remove what was made for it."""
-    provider.release(nodes)
-    if nodes:
-        provider.report(Note(f"Terminated {plural(len(nodes), 'node')}."))
-    provider.tidy(run=provider.run.run, key_name=None, owner=provider.run.owner)
-    if not provider.own_nodes():
-        forget_place(provider.run.run, provider.place())

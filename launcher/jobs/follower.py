@@ -2,15 +2,15 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from launcher.core import Failure, Task
-from launcher.errors import LauncherError
+from launcher.errors import LauncherError, NodeLost
 from launcher.records.home import explained_file_errors
-from launcher.records.logs import LineSplitter
+from launcher.records.logs import LineSplitter, start_log, write_log
 from launcher.remote.job_folder import JobFolder
-from launcher.remote.shell import despite_drops
+from launcher.remote.shell import CHUNK, Stream, despite_drops
 from launcher.waiting import Interrupted
 from launcher.workloads.base import LogReader, Tone
 
@@ -40,10 +40,11 @@ class Follower:
         self._show = show
         self._offset = 0
         self._splitter = LineSplitter()
+        self._state = "running"
+        self._stream: Stream | None = None
+        self._abandoned = False
         self._copier = threading.Thread(target=self._guard, args=[self._follow], daemon=True)
-        with explained_file_errors():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.touch()
+        start_log(path)
 
     @property
     def succeeded(self) -> bool:
@@ -59,21 +60,38 @@ class Follower:
         self._copier.start()
         threading.Thread(target=self._guard, args=[await_port], daemon=True).start()
 
+    def adopt(self) -> None:
+        """Follow a task that another launcher was to start. What is here of its log is read first, and not shown."""
+        self.spawned = self.ready = True
+        self._copier.start()
+
+    def abandon(self) -> None:
+        """Stop following, whatever the task does."""
+        self._abandoned = True
+        if self._stream:
+            self._stream.close()
+
     def failure(self) -> Failure | None:
         if isinstance(self.error, LauncherError):
             return self.error.failure
         if self.error:
             raise self.error
+        if self.ended and self._state == "unstarted":
+            return Failure("task_died", self.task.name, f"{self.task.name} never started: its launcher left too early.")
         if self.ended:
             return self.reader.check_finished() if self.succeeded else self.reader.explain_exit(self.exit_code)
         # A service sees its clients come and go, so only a main task's word counts while it lives.
         return self.reader.alarm() if self.task.kind == "main" else None
 
     def catch_up(self, pause: Callable[[float], None]) -> None:
-        """Return once all that the task had printed has been read."""
-        if self.spawned and not self.ended:
-            size = self.folder.log_size(self._attempt, self.task.name)
-            while self._offset < size and self._copier.is_alive():
+        """Return once all that the task had printed has been read and, if it had ended, that is known."""
+        if self._copier.is_alive():
+            known = None
+            with suppress(NodeLost):  # The copier finds that out too.
+                known = self.folder.tasks().get((self._attempt, self.task.name))
+            while self._copier.is_alive() and not (
+                known and known.state == "running" and self._offset >= known.log_size
+            ):
                 pause(0.05)
 
     def join(self) -> None:
@@ -89,25 +107,37 @@ class Follower:
             self.error = self.error or error
 
     def _follow(self) -> None:
-        while (state := despite_drops(self._copy, tries=None)) == "running":
-            pass
+        with explained_file_errors(), self.path.open("rb") as log:
+            while data := log.read(CHUNK):
+                for line in self._splitter.feed(data):
+                    self.reader.feed(line)
+                self._offset += len(data)
+        while self._state == "running":
+            self._state = despite_drops(self._copy, tries=None)
         self._read(self._splitter.finish())
-        self.exit_code = int(state) if state.isdecimal() else None
+        self.exit_code = int(self._state) if self._state.isdecimal() else None
         self.ended = True
 
     def _copy(self) -> str:
-        with closing(self.folder.follow_log(self._attempt, self.task.name, self._offset)) as stream:
+        self._check_wanted()
+        self._stream = self.folder.follow_log(self._attempt, self.task.name, self._offset)
+        with closing(self._stream) as stream:
+            self._check_wanted()
             for data in iter(stream.read, b""):
                 self._store(data)
             exit_code, stderr = stream.wait()
+        self._check_wanted()
         state = self.folder.read_rest(self._attempt, self.task.name, self._offset, self._store)
         if exit_code and state == "running":
             raise self.folder.shell.failed(f"follow the log of {self.task.name}", exit_code, stderr)
         return state
 
+    def _check_wanted(self) -> None:
+        if self._abandoned:
+            raise Interrupted
+
     def _store(self, data: bytes) -> None:
-        with explained_file_errors(), self.path.open("ab") as log:
-            log.write(data)
+        write_log(self.path, self._offset, data)
         self._read(self._splitter.feed(data))
         self._offset += len(data)
 

@@ -7,7 +7,7 @@ import tarfile
 import tempfile
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from importlib.resources import files as package_files
 from pathlib import Path
@@ -27,8 +27,8 @@ from launcher.waiting import Interrupted, in_parallel
 from launcher.workloads.base import NodeFacts
 
 
-def prepare_nodes(plan: Plan, fleet: Fleet) -> dict[str, NodeFacts]:
-    """The facts of each node, by name."""
+def prepare_nodes(plan: Plan, fleet: Fleet, leases: Sequence[Lease]) -> dict[str, NodeFacts]:
+    """The facts of each of these nodes, by id."""
     preparation = plan.workload.preparation()
     probe = package_files("launcher").joinpath("payload").joinpath("probe.py").read_bytes()
     archive = files.archive_of({**preparation.files, "probe.py": probe})
@@ -49,10 +49,10 @@ def prepare_nodes(plan: Plan, fleet: Fleet) -> dict[str, NodeFacts]:
     with ExitStack() as scratch:
         senders = [_sender(upload, scratch) for upload in plan.uploads]
         try:
-            facts = fleet.each(prepare, list(fleet.leases.values()), "Preparing nodes")
+            facts = fleet.each(prepare, leases, "Preparing nodes")
         except Exception:
             with suppress(LauncherError, Interrupted):  # A probe may hang; the first error is the one to tell.
-                in_parallel(lambda lease: lease.folder.stop(), fleet.leases.values())
+                in_parallel(lambda lease: lease.folder.stop(lease.holder), leases)
             raise
     report = plan.provider.report
     for outcome, count in Counter(outcomes).items():
@@ -60,7 +60,7 @@ def prepare_nodes(plan: Plan, fleet: Fleet) -> dict[str, NodeFacts]:
         report(Alert(text) if outcome.skipped else Note(text))
     if not outcomes:
         report(Note(f"{plan.workload.name} is already compatible: nothing to patch"))
-    return dict(zip(fleet.leases, facts, strict=True))
+    return {lease.folder.shell.node.id: found for lease, found in zip(leases, facts, strict=True)}
 
 
 def _sender(upload: Upload, scratch: ExitStack) -> Callable[[Shell], None]:
@@ -85,12 +85,12 @@ def _examine(plan: Plan, lease: Lease) -> NodeFacts:
     gpus = sum(slot.gpus for slot in plan.workload.slots if slot.node == node.name)
     # The memo lies above the job folders, so that a node's GPUs are checked once and not for every job.
     arguments = shlex.join([f"{lease.path}/probe.py", str(gpus), f"{lease.path}/../../gpus-seen"])
-    environment = Environment(plan.job.python, plan.job.activate)
+    environment = Environment(plan.settings.job.python, plan.settings.job.activate)
     script = environment.script(f'exec "$job_python" {arguments}', {})
     try:
-        (done,) = in_parallel(lease.folder.run, [script], timeout=plan.job.start_timeout)
+        (done,) = in_parallel(lease.folder.run, [script], timeout=plan.settings.job.start_timeout)
     except TimeoutError:
-        done = Completed(1, b"", f"It gave no answer within {plan.job.start_timeout:g} s (--start_timeout).")
+        done = Completed(1, b"", f"It gave no answer within {plan.settings.job.start_timeout:g} s (--start_timeout).")
     lines = tuple(line[:400] for line in done.stderr.splitlines() if line.strip())[-8:]
     if done.exit_code:
         message = (

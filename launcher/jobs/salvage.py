@@ -1,16 +1,20 @@
 """What can be done for a job without being its supervisor: end it, and fetch the rest of its logs."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import replace
+from datetime import datetime, timezone
+from functools import partial
 
-from launcher.core import Node
+from launcher.core import Failure, Node
 from launcher.errors import CloudError, command_hint
+from launcher.jobs.journal import metered, with_rates
+from launcher.planning.plans import recorded_workload
 from launcher.providers.base import Provider
-from launcher.records.home import explained_file_errors
 from launcher.records.job_record import JobRecord
-from launcher.records.result import Result, Status, TaskResult
-from launcher.remote.job_folder import JobFolder, cancel_jobs
+from launcher.records.logs import read_attempt, start_log, write_log
+from launcher.records.result import Result, TaskResult
+from launcher.remote.job_folder import JobFolder, TaskState, cancel_jobs
 from launcher.remote.shell import Shell, despite_drops
 from launcher.waiting import in_parallel, poll
 
@@ -28,42 +32,93 @@ def open_shells(provider: Provider, nodes: Sequence[Node]) -> Iterator[list[Shel
             shell.close()
 
 
-def cancel_run(run: str, shells: Sequence[Shell]) -> set[str]:
-    """End the run's job, bring the local records up to date, and return the names of the jobs ended."""
-    jobs = cancel_jobs(shells)
-    records = [JobRecord.named(run, job) for job in jobs]
-    # A supervisor on this computer notices, and finishes its record by itself.
-    poll(lambda: not any(record.is_supervised() for record in records), SUPERVISOR_EXIT_SECONDS, None, pause=0.2)
-    fetch_missing_logs(run, shells, ended_as="cancelled")
+def request_cancel(provider: Provider, run: str) -> set[str]:
+    """Tell the run's supervisors on this computer to end their jobs, which may have no nodes yet. Returns the jobs."""
+    place = provider.place()
+    jobs = set()
+    for record, result in JobRecord.history(run):
+        is_there = all(getattr(result, name) == place.get(name) for name in ("provider", "region", "owner"))
+        if is_there and result.status == "running" and record.is_supervised():
+            record.request_cancel()
+            jobs.add(record.job)
     return jobs
 
 
-def fetch_missing_logs(run: str, shells: Sequence[Shell], *, ended_as: Status = "interrupted") -> None:
+def cancel_run(run: str, shells: Sequence[Shell], requested: Set[str]) -> set[str]:
+    """End the run's job, bring the local records up to date, and return the names of the jobs ended."""
+    jobs = cancel_jobs(shells) | requested
+    records = [JobRecord.named(run, job) for job in jobs]
+    # A supervisor on this computer notices, and finishes its record by itself.
+    poll(lambda: not any(record.is_supervised() for record in records), SUPERVISOR_EXIT_SECONDS, None, pause=0.2)
+    fetch_missing_logs(run, shells, cancelled=jobs)
+    return jobs
+
+
+def fetch_missing_logs(run: str, shells: Sequence[Shell], *, cancelled: Set[str] = frozenset()) -> None:
     """Fetch what these nodes have beyond the local logs, for each of the run's jobs that nobody supervises.
 
-    A job whose record still says `running`, and whose tasks turn out to have ended, gets the status `ended_as`.
+    A job whose record still says `running` is concluded if its tasks turn out to have ended.
     """
-    by_id = {shell.node.id: shell for shell in shells}
     for record, result in JobRecord.history(run):
-        if nodes_with_missing_output(result) & by_id.keys() and not record.is_supervised():
+        if nodes_with_missing_output(result) & {shell.node.id for shell in shells} and not record.is_supervised():
             with record.lock():
-                record.write(_fetch(record, record.read() or result, by_id, ended_as))
+                fetched, last_active = fetch_job(record, record.read() or result, shells)
+                if fetched.status == "running" and all(task.log_complete for task in fetched.tasks):
+                    fetched = _concluded(metered(fetched, last_active), record.job in cancelled)
+                record.write(fetched)
 
 
-def _fetch(record: JobRecord, result: Result, shells: dict[str, Shell], ended_as: Status) -> Result:
-    folders = {node["name"]: JobFolder(shells[node["id"]], record.job) for node in result.nodes if node["id"] in shells}
+def fetch_job(record: JobRecord, result: Result, shells: Sequence[Shell]) -> tuple[Result, datetime]:
+    """Fetch the logs of all attempts. Returns the result with its tasks brought up to date, and their last activity."""
+    by_id = {shell.node.id: shell for shell in shells}
+    folders = {node["name"]: JobFolder(by_id[node["id"]], record.job) for node in result.nodes if node["id"] in by_id}
+    found = dict(zip(folders, in_parallel(lambda folder: fetch_logs(record, folder), folders.values()), strict=True))
 
-    def fetch(task: TaskResult) -> TaskResult:
-        if task.log_complete or task.node not in folders:
+    def updated(task: TaskResult) -> TaskResult:
+        if task.node not in found:
             return task
-        with explained_file_errors(), record.log_path(result.attempts, task.name).open("ab") as log:
-            state = folders[task.node].read_rest(result.attempts, task.name, log.tell(), log.write)
+        known = found[task.node].get((result.attempts, task.name))
+        state = known.state if known else "unstarted"
         return replace(task, log_complete=state != "running", exit_code=int(state) if state.isdecimal() else None)
 
-    in_parallel(JobFolder.install, folders.values())
-    tasks = in_parallel(lambda task: despite_drops(lambda: fetch(task)), result.tasks)
-    is_over = result.status == "running" and all(task.log_complete for task in tasks)
-    return replace(result, tasks=tasks, status=ended_as if is_over else result.status)
+    last_active = max((each.last_active for tasks in found.values() for each in tasks.values()), default=0)
+    return replace(result, tasks=list(map(updated, result.tasks))), datetime.fromtimestamp(last_active, timezone.utc)
+
+
+def fetch_logs(record: JobRecord, folder: JobFolder) -> dict[tuple[int, str], TaskState]:
+    """Fetch all that one node has of a job's logs. The states are from just before."""
+
+    def fetch(attempt: int, task: str, size: int) -> None:
+        path = record.log_path(attempt, task)
+        offset = start_log(path)
+
+        def store(data: bytes) -> None:
+            nonlocal offset
+            write_log(path, offset, data)
+            offset += len(data)
+
+        if offset < size:
+            folder.read_rest(attempt, task, offset, store)
+
+    folder.install()
+    tasks = folder.tasks()
+    for (attempt, task), known in tasks.items():
+        despite_drops(partial(fetch, attempt, task, known.log_size))
+    return tasks
+
+
+def _concluded(result: Result, was_cancelled: bool) -> Result:
+    """A job that finished without a supervisor still gets its figure."""
+    workload = recorded_workload(result)
+    mains = {slot.name: workload.reader(slot.name) for slot in workload.slots if slot.kind == "main"}
+    if any(task.exit_code != 0 for task in result.tasks if task.name in mains):
+        return replace(result, status="cancelled" if was_cancelled else "interrupted")
+    record = JobRecord.named(str(result.run), str(result.job))
+    for name, reader in mains.items():
+        for line in read_attempt(record, result.attempts, name):
+            reader.feed(line)
+    rates = workload.rates(mains)
+    return replace(result, status="failed", failure=rates) if isinstance(rates, Failure) else with_rates(result, rates)
 
 
 def nodes_with_missing_output(result: Result) -> set[str]:
@@ -72,13 +127,12 @@ def nodes_with_missing_output(result: Result) -> set[str]:
     return {node["id"] for node in result.nodes if node["name"] in names}
 
 
-def check_logs_are_home(provider: Provider, results: Iterable[Result]) -> None:
-    """Raise if ending the run's nodes now would destroy output of these jobs."""
-    ids = {node_id for result in results for node_id in nodes_with_missing_output(result)}
+def check_logs_are_home(provider: Provider) -> None:
+    """Raise if ending the run's nodes now would destroy output of a job that this computer knows."""
+    ids = {each for _, result in JobRecord.history(provider.run.run) for each in nodes_with_missing_output(result)}
     if ids and (holders := [node for node in provider.own_nodes() if node.id in ids]):
         names = ", ".join(f"{node.name} ({node.state})" for node in holders)
         raise CloudError(
             f"The nodes were kept, because {names} may hold the only copy of some output.\n"
-            f"{command_hint('logs', provider.run.run)} fetches it from a node that runs and can be reached; "
-            "the next launch restarts a stopped one and fetches it too."
+            f"To fetch it, starting stopped nodes if need be: {command_hint('attach', provider.run.run)}"
         )

@@ -1,90 +1,106 @@
 """A job from its plan to its record: nodes, preparation, attempts, and `down`."""
 
-import json
 import shlex
-import time
-from collections.abc import Mapping
-from contextlib import closing
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime, timezone
-from typing import Any
+from typing import NamedTuple, Protocol
 
 import tenacity
 
-from launcher.core import FAILURE_KINDS, Failure, plural
-from launcher.errors import JobCancelled, JobFailed, LauncherError, RunBusy, command_hint
+from launcher.core import FAILURE_KINDS, Failure, Node, Task
+from launcher.errors import CloudError, JobCancelled, LauncherError, RunBusy, SpotInterruption, TakenOver
 from launcher.events import Alert, Note
 from launcher.jobs.attempt import Attempt
 from launcher.jobs.fleet import Fleet
+from launcher.jobs.journal import Journal, recorded_error
 from launcher.jobs.prepare import prepare_nodes
-from launcher.jobs.salvage import check_logs_are_home
+from launcher.jobs.salvage import check_logs_are_home, fetch_logs
 from launcher.planning.plans import Plan
 from launcher.records.job_record import JobRecord
-from launcher.records.result import Result, Status, TaskResult
-from launcher.remote import files
-from launcher.waiting import Interrupted
+from launcher.records.result import Result, TaskResult
+from launcher.waiting import Interrupt, Interrupted, in_parallel
 from launcher.workloads.base import NodeFacts, Rates, Seat
 
 MOST_LOGS_LISTED = 32
+PUBLISH_SECONDS = 5
+
+
+class Supervision(Protocol):
+    """A job being seen through: by this process, by one in the background, or by attaching to it."""
+
+    interrupt: Interrupt
+
+    @property
+    def record(self) -> JobRecord: ...
+
+    @property
+    def result(self) -> Result: ...
+
+    @property
+    def created(self) -> list[Node]: ...
+
+    def run(self) -> Result:
+        """The result, unless the job failed. Then it raises Interrupted, or an error that carries the result."""
+
+    def cancel(self) -> None: ...
+
+
+class Adoption(NamedTuple):
+    """A job that another launcher began."""
+
+    result: Result
+    ended: datetime | None
+    """When its main tasks ended, if they have."""
+    why_no_retry: str | None
 
 
 class Supervisor:
-    """Creating one makes the job's local record; `run` does everything else."""
+    """Creating one locks the job's local record; `run` does everything else."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self.fleet = Fleet(plan)
-        self.record = JobRecord.new(plan.provider.run.run)
-        self.result = Result(
-            run=self.record.run,
-            job=self.record.job,
-            status="running",
-            provider=plan.provider.name,
-            workload=plan.workload.name,
-            settings=dict(plan.workload.settings),
-            gpus=plan.gpus,
-            started=datetime.now(timezone.utc).isoformat(timespec="microseconds"),
-        )
+    def __init__(self, plan: Plan, adoption: Adoption | None = None) -> None:
+        self.interrupt = plan.provider.interrupt
+        self.tasks_run = threading.Event()
+        self._plan = plan
+        self._adoption = adoption
+        self._fleet = Fleet(plan)
+        self._journal = Journal(plan, adoption.result if adoption else None)
         self._report = plan.provider.report
-        self._interrupt = plan.provider.interrupt
         self._cancelled = False
-        self._attempts: list[Attempt] = []
-        self._began = time.monotonic()
+        self._attempt: Attempt | None = None
+        self._facts: dict[str, NodeFacts] = {}
         self._lock = self.record.lock()
 
     @property
-    def still_billing(self) -> str | None:
-        """What the user must know on leaving: what still costs money, and how to end it."""
-        if not self.result.billing_nodes:
-            return None
-        run, nodes = self.record.run, plural(self.result.billing_nodes, "node")
-        return (
-            f"Still running and billing {self.plan.provider.where}: {nodes} of run {run}.\n"
-            f"To end the run: {command_hint('terminate', f'--run={run}')}"
-        )
+    def record(self) -> JobRecord:
+        return self._journal.record
+
+    @property
+    def result(self) -> Result:
+        return self._journal.result
+
+    @property
+    def created(self) -> list[Node]:
+        return self._fleet.created
 
     def cancel(self) -> None:
         self._cancelled = True
-        self._interrupt.set()
+        self.interrupt.set()
 
     def run(self) -> Result:
-        """The result of a job that succeeded. Else raises Interrupted, or an error that carries the result."""
-        error: Exception | None = None
-        rates = None
         with self._lock:
-            try:
-                with closing(self.fleet):
-                    rates = self._run_job()
-            except Exception as raised:
-                error = JobCancelled() if self._cancelled and isinstance(raised, Interrupted) else raised
-            self._conclude(rates, error)
-            down = self.plan.job.down and self.fleet.nodes and not isinstance(error, RunBusy)
-            for step in [self._update, self._down, self._count_billing] if down else [self._count_billing]:
+            with closing(self._fleet), self._minding_cancels():
+                error = self._run_to_conclusion()
+            is_ours = self.result.status != "running" and not isinstance(error, RunBusy)
+            down = self._plan.settings.job.down and self._fleet.was_up and is_ours
+            for step in [self._journal.update, *[self._down] * down, self._count_billing]:
                 try:
                     step()
                 except LauncherError as later:
                     # Nodes that were meant to end and did not matter more than why the job failed.
-                    if isinstance(error, LauncherError):
+                    if isinstance(error, LauncherError) and str(error) != str(later):
                         self._report(Alert(str(error)))
                     error = later
         if isinstance(error, LauncherError):
@@ -93,97 +109,160 @@ class Supervisor:
             raise error
         return self.result
 
-    def _run_job(self) -> Rates:
-        plan = self.plan
-        self._report(Note(f"Job {self.record.job}, {plan.workload.summary}"))
-        self._update()
-        self.fleet.bring_up(self.record.job)
-        described = ("name", "id", "type", "zone", "image", "public_address", "private_address")
-        self._update(nodes=[{key: getattr(node, key) for key in described} for node in self.fleet.nodes])
-        facts = prepare_nodes(plan, self.fleet)
-        self._update(versions=dict(facts[plan.workload.slots[0].node].versions))
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(_is_worth_retrying),
-            stop=tenacity.stop_after_attempt(plan.job.max_attempts),
-            wait=tenacity.wait_exponential(max=30),
-            sleep=self._interrupt.sleep,
-            before_sleep=self._announce_retry,
-            reraise=True,
-        )
-        with plan.provider.task_network(plan.workload.slots) as enter:
-            return retrying(lambda: self._next_attempt(facts).run(enter))
+    def _run_to_conclusion(self) -> Exception | None:
+        if self.result.status != "running":  # Adopted for what is left to do.
+            self._fleet.nodes, self._fleet.was_up = self._plan.reused, True
+            return recorded_error(self.result)
+        outcome: Rates | Exception
+        try:
+            outcome = self._run_job()
+        except Exception as raised:
+            outcome = JobCancelled() if self._cancelled and isinstance(raised, Interrupted) else raised
+        if not (isinstance(outcome, Exception) and self._lets_go(outcome)):
+            self._conclude(outcome)
+        return outcome if isinstance(outcome, Exception) else None
 
-    def _next_attempt(self, facts: Mapping[str, NodeFacts]) -> Attempt:
-        plan, slots = self.plan, self.plan.workload.slots
+    def _lets_go(self, error: BaseException) -> bool:
+        """Whether the job goes on without this supervisor. Ctrl-C only ends a job that was launched here."""
+        leaving = isinstance(error, RunBusy) or (isinstance(error, Interrupted) and not self._cancelled)
+        return leaving if self._adoption else isinstance(error, TakenOver) and bool(self._attempt)
+
+    def _run_job(self) -> Rates:
+        self._report(Note(f"Job {self.record.job}, {self._plan.workload.summary}"))
+        self._journal.update()
+        if self._adoption:
+            self._fleet.adopt(self.record.job)
+        else:
+            self.record.write_launch(self._journal.launch)
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(self._is_worth_retrying),
+            wait=tenacity.wait_exponential(max=30),
+            sleep=self.interrupt.sleep,
+            before_sleep=self._announce_retry,
+        )
+        with self._plan.provider.task_network() as enter:
+            return retrying(self._try, enter)
+
+    def _try(self, enter: Sequence[str]) -> Rates:
+        try:
+            self._attempt = self._adopt_attempt() if self._adoption and not self._attempt else self._next_attempt()
+            return self._attempt.run(enter, self.tasks_run.set, self._lets_go)
+        except LauncherError as error:
+            if isinstance(error, JobCancelled | RunBusy):
+                raise
+            # A node on its way down kills its tasks first, so only the provider can tell the two apart.
+            losses = []
+            with suppress(CloudError):
+                losses = self._fleet.drop_lost()
+            if losses:
+                self._journal.note_survivors(self._fleet.nodes)
+                raise min(losses, key=lambda loss: loss.failure.precedence) from error
+            raise
+
+    def _adopt_attempt(self) -> Attempt:
+        tasks = [Task(name=slot.name, node=slot.node, argv=(), kind=slot.kind) for slot in self._plan.workload.slots]
+        attempt = Attempt(self.result.attempts, self._plan, tasks, self._fleet.leases, self.record)
+        attempt.adopt()
+        self._list_logs(attempt)
+        return attempt
+
+    def _next_attempt(self) -> Attempt:
+        plan, fleet, slots = self._plan, self._fleet, self._plan.workload.slots
+        if len(fleet.nodes) < len(plan.nodes):
+            fleet.bring_up(self.record.job)
+            self._journal.note_nodes(fleet.nodes)
+            if self._attempt:  # A node that was restarted has the end of the last attempt's logs.
+                fleet.each(lambda lease: fetch_logs(self.record, lease.folder), list(fleet.leases.values()))
+        if unprepared := [fleet.leases[node.name] for node in fleet.nodes if node.id not in self._facts]:
+            self._facts.update(prepare_nodes(plan, fleet, unprepared))
+        facts = {node.name: self._facts[node.id] for node in fleet.nodes}
         ports = plan.provider.ports(len(slots))
         seats = [Seat(slot=slot, node=facts[slot.node], port=port) for slot, port in zip(slots, ports, strict=True)]
-        attempt = Attempt(len(self._attempts) + 1, plan, plan.workload.tasks(seats), self.fleet.leases, self.record)
-        self._attempts.append(attempt)
-        self._update(attempts=attempt.number, tasks=self._task_results({}))
+        self._attempt = Attempt(self.result.attempts + 1, plan, plan.workload.tasks(seats), fleet.leases, self.record)
+        versions = dict(facts[slots[0].node].versions)
+        self._journal.update(attempts=self._attempt.number, tasks=self._task_results(over=False), versions=versions)
         # The nodes get the record too: the job is theirs, whatever becomes of this computer.
-        shared = files.File(json.dumps(self.result.to_dict()).encode())
-        leases = list(self.fleet.leases.values())
-        self.fleet.each(lambda lease: files.put(lease.folder.shell, f"{lease.path}/job.json", shared), leases)
-        logs = [f"  tail -f {shlex.quote(task.log)}" for task in self.result.tasks]
+        fleet.each(self._journal.publish, list(fleet.leases.values()))
+        self._list_logs(self._attempt)
+        return self._attempt
+
+    def _list_logs(self, attempt: Attempt) -> None:
+        logs = [f"  tail -f {shlex.quote(str(each.path))}" for each in attempt.followers]
         if len(logs) > MOST_LOGS_LISTED:
             logs[1:-1] = [f"  ... and {len(logs) - 2} more like these"]
-        self._report(Note("\n".join([f"Attempt {attempt.number} of {plan.job.max_attempts}. Logs:", *logs])))
-        return attempt
+        last = self._plan.settings.job.max_attempts + _interruptions(self.result.retried)
+        self._report(Note("\n".join([f"Attempt {attempt.number} of {last}. Logs:", *logs])))
+
+    def _is_worth_retrying(self, error: BaseException) -> bool:
+        if not isinstance(error, LauncherError) or isinstance(error, JobCancelled):
+            return False
+        job, failures = self._plan.settings.job, [*self.result.retried, error.failure]
+        interruptions = _interruptions(failures)
+        if not FAILURE_KINDS[error.failure.kind].retry or len(failures) - interruptions >= job.max_attempts:
+            return False
+        why_not = self._adoption and self._adoption.why_no_retry
+        if interruptions > job.max_interruptions:
+            why_not = f"That is more than --max_interruptions={job.max_interruptions}. Raise it, or leave out --spot."
+        if why_not:
+            self._report(Alert(f"The job is not retried. {why_not}"))
+        return not why_not
 
     def _announce_retry(self, state: tenacity.RetryCallState) -> None:
         error = state.outcome and state.outcome.exception()
-        assert isinstance(error, JobFailed)
-        self._update(retried=[*self.result.retried, error.failure])
-        pause = state.upcoming_sleep
-        self._report(Alert(f"Attempt {state.attempt_number} failed: {error}\nRetrying in {pause:g} s."))
+        assert isinstance(error, LauncherError)
+        self._journal.update(retried=[*self.result.retried, error.failure])
+        what = f"Attempt {len(self.result.retried)}"
+        self._report(Alert(f"{what} failed: {error}\nRetrying in {state.upcoming_sleep:g} s."))
 
-    def _update(self, **changes: Any) -> None:
-        self.result = replace(self.result, **changes)
-        self.record.write(self.result)
-
-    def _task_results(self, rates: Mapping[str, float], *, over: bool = False) -> list[TaskResult]:
+    def _task_results(self, *, over: bool) -> list[TaskResult]:
+        assert self._attempt
         return [
             TaskResult(
                 name=each.task.name,
                 node=each.task.node,
                 exit_code=each.exit_code,
-                images_per_sec=rates.get(each.task.name),
+                images_per_sec=None,
                 log=str(each.path),
                 log_complete=each.ended or (over and not each.spawned),
             )
-            for attempt in self._attempts[-1:]
-            for each in attempt.followers
+            for each in self._attempt.followers
         ]
 
-    def _conclude(self, rates: Rates | None, error: Exception | None) -> None:
-        status: Status = "succeeded"
-        failure = None
-        if isinstance(error, Interrupted):
-            status = "interrupted"
-        elif isinstance(error, JobCancelled):
-            status = "cancelled"
-        elif error:
-            status = "failed"
-            failure = (
-                error.failure if isinstance(error, LauncherError) else Failure("internal_error", None, repr(error))
-            )
-        self.result = replace(
-            self.result,
-            status=status,
-            failure=failure,
-            images_per_sec=rates.cluster if rates else None,
-            tasks=self._task_results(rates.tasks if rates else {}, over=True),
-            seconds=round(time.monotonic() - self._began, 2),
-        )
+    def _conclude(self, outcome: Rates | Exception) -> None:
+        journal, adoption = self._journal, self._adoption
+        if self._attempt:
+            journal.result = replace(self.result, tasks=self._task_results(over=True))
+        ended = adoption.ended if adoption and adoption.result.attempts == self.result.attempts else None
+        journal.conclude(outcome, ended or datetime.now(timezone.utc))
+        # With output left on a node, the job may have done better than it seems from here. Who attaches will see.
+        if self.result.tasks and all(task.log_complete for task in self.result.tasks):
+            with suppress(LauncherError, Interrupted, TimeoutError):
+                in_parallel(journal.publish, list(self._fleet.leases.values()), timeout=PUBLISH_SECONDS)
+
+    @contextmanager
+    def _minding_cancels(self) -> Iterator[None]:
+        """Also while the job waits for nodes."""
+
+        def watch() -> None:
+            while not done.wait(0.2):
+                errors = [lease.error for lease in list(self._fleet.leases.values())]
+                if self.record.is_cancel_requested() or any(isinstance(each, JobCancelled) for each in errors):
+                    self.cancel()
+
+        done = threading.Event()
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
 
     def _down(self) -> None:
-        earlier = (result for _, result in JobRecord.history(self.record.run) if result.job != self.record.job)
-        check_logs_are_home(self.plan.provider, [self.result, *earlier])
-        self.fleet.end_run()
+        check_logs_are_home(self._plan.provider)
+        self._fleet.end_run()
 
     def _count_billing(self) -> None:
-        self._update(billing_nodes=self.fleet.count_billing())
+        self._journal.update(billing_nodes=self._fleet.count_billing())
 
 
-def _is_worth_retrying(error: BaseException) -> bool:
-    return type(error) is JobFailed and FAILURE_KINDS[error.failure.kind].retry
+def _interruptions(failures: Sequence[Failure]) -> int:
+    return sum(failure.kind == SpotInterruption.kind for failure in failures)

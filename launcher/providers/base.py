@@ -4,12 +4,13 @@ import random
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from launcher.core import Node, Slot
-from launcher.errors import SettingsError
-from launcher.events import Listener
+from launcher.core import Leftover, Node, Slot
+from launcher.errors import NodeLost, SettingsError, command_hint
+from launcher.events import Event, Listener
 from launcher.remote.shell import Shell
 from launcher.settings.groups import RunSettings
 from launcher.waiting import Interrupt
@@ -22,6 +23,25 @@ class NotSetUp(SettingsError):
     """The provider has no account to work with."""
 
 
+class NoSuchType(SettingsError):
+    """The provider has no machines of that type."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Offer:
+    """How a provider would serve a job."""
+
+    reused: list[Node]
+    spare: list[Node] = field(default_factory=list)
+    """The run's other nodes."""
+    hourly_cost: float | None = None
+    ps_ceiling: float | None = None
+    requests: list[dict[str, Any]] = field(default_factory=list)
+    """What it would send to get the missing nodes."""
+    remarks: list[Event] = field(default_factory=list)
+    """What the user should know before going on."""
+
+
 class Provider(ABC):
     """Serves one launch or one command. Which nodes exist is known from the provider alone."""
 
@@ -31,6 +51,8 @@ class Provider(ABC):
         self.run = run
         self.report = report
         self.interrupt = interrupt
+        self.slots: Sequence[Slot] = ()
+        """What the job needs. Set before `plan` or `acquire`."""
 
     @property
     @abstractmethod
@@ -41,31 +63,64 @@ class Provider(ABC):
     def place(self) -> dict[str, Any]:
         """The settings that lead a later command back here. No secrets."""
 
+    def regions(self) -> list[str]:
+        """Those that the account can use, if the provider has any."""
+        return []
+
     @abstractmethod
     def gpus_per_worker(self) -> int: ...
 
     @abstractmethod
-    def plan(self, slots: Sequence[Slot]) -> list[Node]:
-        """Check that the slots can be had, changing nothing. Returns the nodes that `acquire` will reuse."""
+    def plan(self) -> Offer:
+        """Check that the slots can be had, changing nothing. Raises all problems at once."""
 
     @abstractmethod
-    def acquire(self) -> list[Node]:
-        """Reuse, restart or create the planned nodes, and return them running, in the slots' order."""
+    def acquire(self, job: str | None, kept: Sequence[Node]) -> list[Node]:
+        """Reuse, restart or create the slots' nodes, and return them running, in the slots' order.
+
+        `kept` are in use already. If one of them has gone, that is raised and not made good.
+        """
 
     @abstractmethod
     def created(self) -> list[Node]:
-        """The nodes that `acquire` created, even if it then failed."""
+        """The nodes that the latest `acquire` created and that were not released, even if it then failed."""
+
+    def wake(self, nodes: Sequence[Node]) -> list[Node]:
+        """Return these nodes running, and create none."""
+        return list(nodes)
+
+    def assign(self, nodes: Sequence[Node], job: str) -> None:  # noqa: B027
+        """Make `Node.job` name this job, if that can be done."""
+
+    def set_limits(self, shells: Sequence[Shell]) -> None:  # noqa: B027
+        """Tell nodes that can power themselves off when to do so."""
 
     @abstractmethod
     def nodes(self, *, run: str | None = None, key_name: str | None = None) -> list[Node]:
         """Every owner's nodes that have not ended. Given a key alone, also machines that we did not launch."""
 
+    def losses(self, nodes: Sequence[Node]) -> dict[str, NodeLost]:
+        """Why each of these nodes that has stopped or ended did so, by id."""
+        present = {node.id for node in self.nodes(run=self.run.run)}
+        return {node.id: NodeLost(f"{node.name} is gone.") for node in nodes if node.id not in present}
+
     @abstractmethod
     def release(self, nodes: Sequence[Node]) -> None:
         """End the nodes and verify it. Raises CloudError, naming those that live on."""
 
-    def tidy(self, *, run: str | None, key_name: str | None, owner: str | None) -> list[str]:
-        """Remove what was made for matching runs that have no nodes left, and name it."""
+    def how_to_end(self, nodes: Sequence[Node]) -> str:
+        """For when the launcher cannot."""
+        return f"To end them: {command_hint('terminate', f'--run={self.run.run}')}"
+
+    def leftovers(self, run: str | None) -> list[Leftover]:
+        """All that was made for that run, or for any, besides nodes."""
+        return []
+
+    def tidy(self, *, run: str | None, key_name: str | None, owner: str | None, spare_launches: bool) -> list[str]:
+        """Remove the leftovers of matching runs that have no nodes, and name them.
+
+        With `spare_launches`, not those of a run to which another launch is adding nodes.
+        """
         return []
 
     @abstractmethod
@@ -73,7 +128,7 @@ class Provider(ABC):
         """A Shell that has not connected yet."""
 
     @contextmanager
-    def task_network(self, slots: Sequence[Slot]) -> Iterator[tuple[str, ...]]:
+    def task_network(self) -> Iterator[tuple[str, ...]]:
         """A command prefix that leads into the network where the tasks run."""
         yield ()
 

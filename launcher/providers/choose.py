@@ -1,12 +1,17 @@
 """From settings to a Provider. Each is imported only when chosen, because their libraries load slowly."""
 
+from datetime import datetime, timezone
+
 from launcher.events import Listener
 from launcher.providers.base import Provider
 from launcher.settings.groups import Settings
 from launcher.waiting import Interrupt
 
 
-def choose_provider(settings: Settings, report: Listener, interrupt: Interrupt) -> Provider:
+def choose_provider(
+    settings: Settings, report: Listener, interrupt: Interrupt, began: datetime | None = None
+) -> Provider:
+    """`began` is the time of the launch, from which `max_hours` counts."""
     if settings.run.provider == "local":
         from launcher.providers.local.provider import LocalProvider
 
@@ -14,11 +19,4 @@ def choose_provider(settings: Settings, report: Listener, interrupt: Interrupt) 
 
     from launcher.providers.ec2.provider import Ec2Provider
 
-    return Ec2Provider(
-        settings.run,
-        report,
-        interrupt,
-        settings=settings.ec2,
-        access=settings.access,
-        timeout=settings.job.start_timeout,
-    )
+    return Ec2Provider(settings, report, interrupt, began or datetime.now(timezone.utc))

@@ -2,9 +2,10 @@
 
 import json
 import os
+import secrets
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,24 @@ def explained_file_errors() -> Iterator[None]:
         ) from error
 
 
+def write_once(path: Path, content: bytes) -> None:
+    """Make a private file unless it exists. Of two writers at once, both end up with the first one's."""
+    with explained_file_errors():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".") as draft, suppress(FileExistsError):
+            draft.write(content)
+            draft.flush()
+            os.link(draft.name, path)
+
+
+def computer_id() -> str:
+    """Tells this state folder from those of other computers."""
+    path = launcher_home() / "computer.json"
+    if not path.exists():
+        write_once(path, json.dumps({"format": FORMAT, "id": secrets.token_hex(6)}).encode())
+    return str((read_document(path) or {})["id"])
+
+
 def write_document(path: Path, document: Mapping[str, Any]) -> None:
     """Write versioned JSON so that a reader sees all of it or none."""
     with explained_file_errors():
@@ -42,11 +61,14 @@ def read_document(path: Path) -> dict[str, Any] | None:
     """The document at `path`, or None if there is none."""
     try:
         document: dict[str, Any] = json.loads(path.read_bytes())
-        newer = document["format"] > FORMAT
+        check_format(document, str(path))
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise SettingsError(f"Cannot read {path} ({error}). Restore or delete it.") from error
-    if newer:
-        raise SettingsError(f"{path} was written by a newer launcher. Upgrade to read it.")
     return document
+
+
+def check_format(document: Mapping[str, Any], what: str) -> None:
+    if document["format"] > FORMAT:
+        raise SettingsError(f"{what} was written by a newer launcher. Upgrade to read it.")

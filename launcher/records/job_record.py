@@ -2,11 +2,12 @@
 
 import fcntl
 import secrets
+from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from launcher.errors import SettingsError
 from launcher.records.home import explained_file_errors, launcher_home, read_document, write_document
@@ -47,6 +48,22 @@ class JobRecord:
 
     def write(self, result: Result) -> None:
         write_document(self.folder / "result.json", result.to_dict())
+
+    def read_launch(self) -> dict[str, Any] | None:
+        """The settings that a later attempt needs, if this computer launched the job."""
+        document = read_document(self.folder / "launch.json")
+        return document["settings"] if document else None
+
+    def write_launch(self, settings: Mapping[str, Any]) -> None:
+        write_document(self.folder / "launch.json", {"settings": settings})
+
+    def request_cancel(self) -> None:
+        """Reaches a supervisor on this computer even while its job has no nodes."""
+        with explained_file_errors():
+            (self.folder / ".cancel").touch()
+
+    def is_cancel_requested(self) -> bool:
+        return (self.folder / ".cancel").exists()
 
     def lock(self) -> IO[bytes]:
         """Mark the job as supervised until the returned file is closed or this process ends."""

@@ -40,6 +40,8 @@ class Result:
     retried: list[Failure] = field(default_factory=list)
     """What ended each earlier attempt."""
     provider: str | None = None
+    region: str | None = None
+    owner: str | None = None
     workload: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     """The benchmark's settings as they ran, defaults filled in."""
@@ -48,6 +50,10 @@ class Result:
     versions: dict[str, str] = field(default_factory=dict)
     started: str | None = None
     seconds: float | None = None
+    hourly_cost: float | None = None
+    """Of the job's nodes, in US dollars."""
+    cost: float | None = None
+    """What they cost during `seconds`."""
     billing_nodes: int | None = None
     """How many of the run's nodes still cost money when the launch ended."""
 
@@ -68,6 +74,9 @@ class RunStatus:
     """The latest job that this computer started on these nodes."""
     supervised: bool
     """Whether a launcher on this computer is following that job now."""
+    hourly_cost: float | None = None
+    leftovers: list[str] = field(default_factory=list)
+    """What is left of a run that has no nodes."""
 
 
 def parse_result(document: dict[str, Any]) -> Result:

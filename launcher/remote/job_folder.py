@@ -1,14 +1,16 @@
 """A job's folder on one node, through job_folder.sh. Tasks there outlive any connection."""
 
 import hashlib
+import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from io import BytesIO
+from typing import NamedTuple
 
-from launcher.core import Task
-from launcher.errors import JobCancelled, RunBusy
+from launcher.core import Node, Task
+from launcher.errors import JobCancelled, TakenOver, command_hint
 from launcher.remote import files
 from launcher.remote.shell import Completed, Shell, Stream, despite_drops
 from launcher.waiting import in_parallel
@@ -32,15 +34,26 @@ class Environment:
         return "\n".join(lines) + "\n"
 
 
+class TaskState(NamedTuple):
+    state: str
+    """running, stopped, vanished, or the exit code."""
+    log_size: int
+    last_active: int
+    """By the node's clock."""
+
+
+def node_folder(node: Node) -> str:
+    """Bound to the node's id, so that a machine booted from this one's disk inherits no jobs."""
+    return f".launcher-node/v1/{node.id}"
+
+
 class JobFolder:
     def __init__(self, shell: Shell, job: str) -> None:
         self.shell = shell
         self.job = job
-        # Bound to the node's id, so that a machine booted from this one's disk inherits no jobs.
-        root = f".launcher-node/v1/{shell.node.id}"
         # Named by content, so that two releases of the launcher can share a node.
         digest = hashlib.sha256(files.script("job_folder.sh").encode()).hexdigest()[:8]
-        self._control = f"{root}/control-{digest}.sh"
+        self._control = f"{node_folder(shell.node)}/control-{digest}.sh"
 
     def install(self) -> None:
         files.put(self.shell, self._control, files.File(files.script("job_folder.sh").encode()))
@@ -56,7 +69,10 @@ class JobFolder:
         if answer == "cancelled":
             raise JobCancelled
         if answer != "held":
-            raise RunBusy(f"Another launcher took over {self.shell.node.name} while this one was out of touch.")
+            raise TakenOver(
+                f"Another launcher took over {self.shell.node.name} while this one was out of touch.\n"
+                f"For the rest of the logs and the result: {command_hint('attach', str(self.shell.node.run))}"
+            )
 
     def run(self, script: str) -> Completed:
         """Run a script to its end. It travels as input, never on a command line."""
@@ -64,7 +80,8 @@ class JobFolder:
 
     def start(self, holder: str, attempt: int, task: Task, script: str, enter: Sequence[str]) -> None:
         """Start a detached task. `enter` is a command prefix that leads into the tasks' network."""
-        command = self._command("start", holder, _key(attempt, task.name), task.kind, enter=enter)
+        details = (task.kind, str(len(script.encode())), str(task.port or ""), task.progress or "")
+        command = self._command("start", holder, _key(attempt, task.name), *details, enter=enter)
         self.check_standing(self.shell.check(f"start {task.name}", command, script.encode()).decode().strip())
 
     def await_port(self, attempt: int, task: Task, enter: Sequence[str]) -> bool:
@@ -78,7 +95,7 @@ class JobFolder:
         return self.shell.stream(self._command("follow", _key(attempt, task), str(offset)))
 
     def read_rest(self, attempt: int, task: str, offset: int, sink: Callable[[bytes], object]) -> str:
-        """Pass on the log from `offset`, and return running, stopped, vanished or the exit code."""
+        """Pass on the log from `offset`, and return running, stopped, vanished, unstarted or the exit code."""
         with closing(self.shell.stream(self._command("rest", _key(attempt, task), str(offset)))) as stream:
             for data in iter(stream.read, b""):
                 sink(data)
@@ -88,12 +105,23 @@ class JobFolder:
             raise self.shell.failed(f"read the log of {task}", exit_code, stderr)
         return stderr.split()[-1]
 
-    def log_size(self, attempt: int, task: str) -> int:
-        return int(self._check(f"read the log of {task}", "size", _key(attempt, task)))
+    def tasks(self) -> dict[tuple[int, str], TaskState]:
+        """Those that were started here, by attempt and name."""
+        # Matched strictly, because these names become local paths.
+        rows = re.findall(r"(?m)^attempt-(\d+)/(\w+/\d+) (\w+) +(\d+) (\d+)$", self._check("list the tasks", "tasks"))
+        return {(int(number), name): TaskState(state, int(size), int(at)) for number, name, state, size, at in rows}
 
-    def stop(self) -> None:
-        """End every process of the job."""
-        self._check("stop the job", "stop")
+    def describe_current(self) -> str:
+        """The job.json of whichever job is the node's latest. Empty if there is none."""
+        self.install()
+        return self._check("read the job's record", "describe")
+
+    def is_leased(self) -> bool:
+        return bool(self._check("check the lease", "holder"))
+
+    def stop(self, *holder: str) -> None:
+        """End every process of the job. Raises instead if a holder is given who has been superseded."""
+        self.check_standing(self._check("stop the job", "stop", *holder) or "held")
 
     def await_release(self) -> None:
         self._check("wait for the job's supervisor", "await_release")

@@ -100,11 +100,17 @@ renews_lease() {
   [ -f "$root/lease" ] && read -r _ renewer _ <"$root/lease" && [ "$renewer" = $$ ]
 }
 
+# Whether HOLDER had the job before someone else took it. What it knows of the job is then out of date for good.
+is_superseded() {
+  [ -f "$root/jobs/$job/holders" ] && [ "$(tail -n 1 "$root/jobs/$job/holders")" != "$1" ] &&
+    grep -qxF "$1" "$root/jobs/$job/holders"
+}
+
 # Prints what HOLDER may do: held, cancelled or lost.
 standing() {
   if [ -f "$root/jobs/$job/cancel" ]; then
     echo cancelled
-  elif [ "$(current_job)" = "$job" ] && [ "$(lease_holder || echo "$1")" = "$1" ]; then
+  elif [ "$(current_job)" = "$job" ] && [ "$(lease_holder || echo "$1")" = "$1" ] && ! is_superseded "$1"; then
     echo held
   else
     echo lost
@@ -117,7 +123,7 @@ hold() {
   trap '' PIPE HUP
   lock
   earlier=$(current_job)
-  if [ -d "$root/jobs/$job" ] && [ "$earlier" != "$job" ]; then
+  if { [ -d "$root/jobs/$job" ] && [ "$earlier" != "$job" ]; } || is_superseded "$1"; then
     refusal=lost
   elif [ "$(lease_holder || echo "$1")" != "$1" ]; then
     refusal="supervised $earlier"
@@ -125,7 +131,8 @@ hold() {
     refusal="working $earlier"
   else
     refusal=
-    mkdir -p "$root/jobs/$job" && write "$root/current" "$job" && write "$root/lease" "$1 $$ $(date +%s)"
+    mkdir -p "$root/jobs/$job" && write "$root/current" "$job" && write "$root/lease" "$1 $$ $(date +%s)" &&
+      echo "$1" >>"$root/jobs/$job/holders"
   fi || { unlock; exit 1; }
   unlock
   if [ -n "$refusal" ]; then
@@ -148,15 +155,28 @@ hold() {
 # The shell for a task's command: activation scripts are written for bash.
 task_shell() { command -v bash || echo sh; }
 
-# HOLDER TASK KIND, with the command on standard input.
+# systemd may kill a login's processes when it ends. It spares those of a lingering user's own manager.
+can_outlive_login() {
+  [ -n "${XDG_SESSION_ID:-}" ] || return 1
+  lingers() { [ "$(loginctl show-user "$(id -un)" --property=Linger)" = Linger=yes ]; }
+  { lingers || { loginctl --no-ask-password enable-linger && lingers; }; } && systemd-run --user --scope --quiet true
+} </dev/null >/dev/null 2>&1
+
+# HOLDER TASK KIND SIZE PORT PROGRESS, with the command on standard input. The last two are for the idle switch.
 start() {
   folder=$root/jobs/$job/$2
   mkdir -p "$folder" && (umask 077 && cat >"$folder/command.$$") || exit 1
+  # A broken connection looks like the end of the input.
+  [ "$(wc -c <"$folder/command.$$")" -eq "$4" ] || exit 1
+  scope=
+  if can_outlive_login; then scope=yes; fi
   lock
   answer=$(standing "$1")
   if [ "$answer" = held ] && [ ! -f "$folder/pid" ]; then
     mv -f "$folder/command.$$" "$folder/command"
     : >"$folder/$3"
+    [ -z "$5" ] || echo "$5" >"$folder/port"
+    [ -z "$6" ] || printf '%s\n' "$6" >"$folder/progress"
     : >>"$folder/log"
     # The keeper holds this pipe open for life, so readers learn of its end without polling.
     [ -p "$folder/alive" ] || mkfifo "$folder/alive"
@@ -166,6 +186,7 @@ start() {
     else
       set -- perl -MPOSIX -e 'setsid; exec @ARGV' "$@"
     fi
+    [ -z "$scope" ] || set -- systemd-run --user --scope --quiet "$@"
     LAUNCHER_TASK_TOKEN=${root##*/}/$job/${folder#"$root/jobs/$job/"} \
       "$@" </dev/null >>"$folder/log" 2>&1 9<>"$folder/alive" &
     until [ -f "$folder/pid" ] || [ -z "$(identity $!)" ]; do sleep 0.01; done
@@ -203,19 +224,37 @@ follow() {
   wait 2>/dev/null
 }
 
-# TASK OFFSET: prints the rest of the log, and on standard error "running", "stopped", "vanished" or the exit code.
+# Prints running, stopped, vanished, unstarted or the exit code of the task in folder $1.
+task_state() {
+  if [ -f "$1/stopped" ]; then
+    echo stopped
+  elif live_pid "$1" >/dev/null && [ ! -f "$1/exit" ]; then
+    echo running
+  elif [ -f "$1/log" ]; then
+    cat "$1/exit" 2>/dev/null || echo vanished
+  else
+    echo unstarted
+  fi
+}
+
+# TASK OFFSET: prints the rest of the log, and the task's state on standard error.
 rest() {
   folder=$root/jobs/$job/$1
-  if [ -f "$folder/stopped" ]; then
-    state=stopped
-  elif live_pid "$folder" >/dev/null && [ ! -f "$folder/exit" ]; then
-    state=running
-  else
-    state=$(cat "$folder/exit" 2>/dev/null) || state=vanished
-  fi
+  state=$(task_state "$folder")
   [ -d "$root/jobs/$job" ] || exit 1
   [ ! -f "$folder/log" ] || tail -c "+$(($2 + 1))" "$folder/log" || exit 1
   echo "$state" >&2
+}
+
+# Prints TASK STATE SIZE TIME for the tasks of all attempts. TIME is that of a task's end, or of its last output.
+tasks() {
+  for folder in "$root/jobs/$job"/attempt-*/*/*; do
+    [ -f "$folder/log" ] || continue
+    state=$(task_state "$folder")
+    last=$folder/exit
+    [ -f "$last" ] || last=$folder/log
+    echo "${folder#"$root/jobs/$job/"} $state $(wc -c <"$folder/log") $(date -r "$last" +%s)"
+  done
 }
 
 # TASK HOST PORT: succeeds once the port answers, and fails if the task ends first.
@@ -238,14 +277,19 @@ await_release() {
 }
 
 case $verb in
-  hold | start | keep | follow | rest | await_port | await_release) "$verb" "$@" ;;
+  hold | start | keep | follow | rest | tasks | await_port | await_release) "$verb" "$@" ;;
   standing) standing "$1" ;;
-  size) wc -c <"$root/jobs/$job/$1/log" ;;
   run) # As a child: over SSH, a command that a signal ends looks like a broken connection.
     LAUNCHER_TASK_TOKEN=${root##*/}/$job/0/script "$(task_shell)" -c "$(cat)"
     exit
     ;;
-  stop) stop_job "$job" ;;
+  stop) # [HOLDER]: one who has been superseded must not end what its successor watches.
+    if [ $# -gt 0 ] && is_superseded "$1"; then echo lost; else stop_job "$job"; fi
+    ;;
+  describe) # Prints the record of the current job, whatever JOB is, if it has begun an attempt.
+    if job=$(current_job) && [ -f "$root/jobs/$job/job.json" ]; then cat "$root/jobs/$job/job.json"; fi
+    ;;
+  holder) lease_holder || : ;;
   cancel) # Marks the current job, whatever JOB is, and prints its name, unless nothing is left of it.
     lock
     if job=$(current_job) && [ -n "$(lease_holder)$(job_processes "$job")" ]; then

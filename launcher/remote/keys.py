@@ -1,5 +1,6 @@
 """The user's SSH key, and the host keys of nodes."""
 
+import hashlib
 import io
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -13,9 +14,10 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
 from launcher.errors import PassphraseNeeded, SettingsError
-from launcher.records.home import launcher_home, read_document, write_document
+from launcher.records.home import launcher_home, read_document, write_document, write_once
 from launcher.settings.groups import AccessSettings
 
+PAIR_PREFIX = "launcher-"
 _KEY_CLASSES: dict[Any, type[paramiko.PKey]] = {
     rsa.RSAPrivateKey: paramiko.RSAKey,
     ed25519.Ed25519PrivateKey: paramiko.Ed25519Key,
@@ -43,6 +45,21 @@ class Identity:
             yield {"pkey": key, "allow_agent": False, "look_for_keys": False}
 
 
+def own_key_path() -> Path:
+    return launcher_home() / "keys" / "id_ed25519"
+
+
+def make_own_key() -> None:
+    """The key for users who name none. One serves all runs of this computer."""
+    if not own_key_path().exists():
+        write_once(own_key_path(), _as_openssh(ed25519.Ed25519PrivateKey.generate()))
+
+
+def own_identity() -> Identity | None:
+    key = _load_private_key(own_key_path(), None) if own_key_path().exists() else None
+    return Identity(f"the key {own_key_path()}", key, key.get_base64()) if key else None
+
+
 def find_identity(access: AccessSettings, key_name: str | None, public: str | None) -> Identity:
     """The key that opens nodes with the key pair `key_name`, whose public half is `public` if known."""
     path = access.ssh_key_path
@@ -53,17 +70,24 @@ def find_identity(access: AccessSettings, key_name: str | None, public: str | No
             "Point SSH_KEY_PATH at that pair's key, or KEY_NAME at this key's pair."
         )
     if key:
-        return Identity(f"the key {path}", key, public)
+        return Identity(f"the key {path}", key, key.get_base64())
+    if (own := own_identity()) and key_name and key_name == pair_name(str(own.public)):
+        return own
     if any(public in (None, offered) for offered in _agent_keys()):
         return Identity("the SSH agent's key", None, public)
     if path:
         raise PassphraseNeeded(
             f"The key {path} is encrypted.\nAdd it to your agent with ssh-add, or set LAUNCHER_SSH_KEY_PASSPHRASE."
         )
-    raise SettingsError(
-        f"There is no private key for the key pair {key_name}.\n"
-        "Set SSH_KEY_PATH (or --ssh_key_path), or add the key to your agent with ssh-add."
-    )
+    advice = "Set SSH_KEY_PATH (or --ssh_key_path), or add the key to your agent with ssh-add."
+    if str(key_name).startswith(PAIR_PREFIX):
+        advice += " A key that the launcher made is ~/.launcher/keys/id_ed25519 on the computer that launched the run."
+    raise SettingsError(f"There is no private key for the key pair {key_name}.\n{advice}")
+
+
+def pair_name(public: str) -> str:
+    """Derived from the key, so that a key pair of this name is always the right one, whoever made it first."""
+    return f"{PAIR_PREFIX}{hashlib.sha256(public.encode()).hexdigest()[:16]}"
 
 
 def _agent_keys() -> list[str]:
@@ -98,11 +122,13 @@ def _load_private_key(path: Path, passphrase: str | None) -> paramiko.PKey | Non
             raise SettingsError(f"The passphrase does not open {path}.") from wrong
     for kind, key_class in _KEY_CLASSES.items():
         if isinstance(key, kind):
-            text = key.private_bytes(
-                serialization.Encoding.PEM, serialization.PrivateFormat.OpenSSH, serialization.NoEncryption()
-            )
-            return key_class.from_private_key(io.StringIO(text.decode()))
+            return key_class.from_private_key(io.StringIO(_as_openssh(key).decode()))
     raise SettingsError(f"{path} is not an RSA, Ed25519 or ECDSA key.")
+
+
+def _as_openssh(key: Any) -> bytes:
+    form = (serialization.Encoding.PEM, serialization.PrivateFormat.OpenSSH, serialization.NoEncryption())
+    return bytes(key.private_bytes(*form))
 
 
 def host_key_path(node_id: str) -> Path:
@@ -112,7 +138,14 @@ def host_key_path(node_id: str) -> Path:
 
 def pinned_host_key(node_id: str) -> paramiko.PKey | None:
     pin = read_document(host_key_path(node_id))
-    entry = pin and paramiko.hostkeys.HostKeyEntry.from_line(f"node {pin['type']} {pin['key']}")
+    return parse_public_key(pin["type"], pin["key"]) if pin else None
+
+
+def parse_public_key(kind: str, base64: str) -> paramiko.PKey | None:
+    try:
+        entry = paramiko.hostkeys.HostKeyEntry.from_line(f"node {kind} {base64}")
+    except (paramiko.hostkeys.InvalidHostKey, paramiko.SSHException, ValueError):
+        return None
     return entry.key if entry else None
 
 

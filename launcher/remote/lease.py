@@ -66,7 +66,8 @@ class Lease:
             how = "is supervising it" if answer == "supervised" else "has gone, but its tasks still run"
             raise RunBusy(
                 f"Run {run} is busy with job {detail}, whose launcher {how}. Nothing was changed.\n"
-                f"Wait for it, pick another name with --run, or end it: {command_hint('cancel', run)}"
+                f"Pick another name with --run, wait for it with {command_hint('attach', run)}, "
+                f"or end it: {command_hint('cancel', run)}"
             )
         self.folder.check_standing(answer)
         return detail
@@ -96,6 +97,9 @@ class Lease:
             self._stream.write(b"\n")
             answer = self._read_answer(self._stream)
         except NodeError:
-            despite_drops(lambda: self._open(spare_work=False), tries=None)
+            try:
+                despite_drops(lambda: self._open(spare_work=False), tries=None)
+            except RunBusy:
+                self.folder.check_standing("lost")
         else:
             self.folder.check_standing(answer)

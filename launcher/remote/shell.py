@@ -88,6 +88,23 @@ class Shell(ABC):
         return NodeError(f"Could not {doing} on {self.node.name}: {cause}")
 
 
+class NoShell(Shell):
+    """For a node that is known to be gone."""
+
+    def __init__(self, node: Node, why: NodeError) -> None:
+        super().__init__(node)
+        self._why = why
+
+    def connect(self) -> None:
+        raise self._why
+
+    def stream(self, command: str) -> Stream:
+        raise self._why
+
+    def close(self) -> None:
+        """There is no connection to close."""
+
+
 def despite_drops(work: Callable[[], Value], *, tries: int | None = 4) -> Value:
     """Repeat `work` when the link breaks. Connecting again has its own deadline."""
     repeat = retrying(

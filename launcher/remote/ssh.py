@@ -1,12 +1,12 @@
-"""A Shell over one SSH connection, which is opened again if it breaks."""
+"""A Shell over an SSH connection, which is opened again if it breaks."""
 
 import logging
-import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Protocol
 
 import fabric
 import paramiko
@@ -15,38 +15,55 @@ import tenacity
 from launcher.core import Node
 from launcher.errors import NodeError
 from launcher.remote import keys
+from launcher.remote.links import DEAD_LINK_SECONDS, LINK_ERRORS, TRY_SECONDS, Links, close_when_silent, describe
 from launcher.remote.shell import CHUNK, ConnectionDropped, Shell, Stream
 from launcher.waiting import Interrupt, retrying
 
-TRY_SECONDS = 10
-DEAD_LINK_SECONDS = 30
 REJECTED_KEY_SECONDS = 90
 """A booting machine rejects keys for a while. After this long, the key or the user is wrong."""
-LINK_ERRORS = (OSError, EOFError, paramiko.SSHException)
+MOST_CHANNELS = 8
+"""sshd allows ten on a connection, and frees them a little late."""
 OUTPUT_BEGINS = b"launcher-output-begins\n"
 
 
 @dataclass(frozen=True)
 class Login:
-    user: str
+    address: str
     port: int
+    user: str
     identity: keys.Identity
+    links: Links
     timeout: float
 
 
-class SshShell(Shell):
-    """`on_failed_try` gets the node, the seconds spent so far and the error. It raises if the node is gone."""
+class Guide(Protocol):
+    """What the provider knows about reaching a node. Both methods raise if the node is gone."""
 
-    def __init__(
-        self, node: Node, login: Login, interrupt: Interrupt, on_failed_try: Callable[[Node, float, str], None]
-    ) -> None:
+    def before_connecting(self, node: Node) -> None: ...
+
+    def after_failed_try(self, node: Node, seconds: float, error: str) -> bool:
+        """Whether this computer is online, so that the silence is the node's."""
+
+
+@dataclass
+class _Connection:
+    opened: fabric.Connection
+    channels: list[paramiko.Channel] = field(default_factory=list)
+
+    def has_room(self) -> bool:
+        self.channels = [channel for channel in self.channels if not channel.closed]
+        return len(self.channels) < MOST_CHANNELS
+
+
+class SshShell(Shell):
+    def __init__(self, node: Node, login: Login, interrupt: Interrupt, guide: Guide) -> None:
         super().__init__(node)
         self._login = login
         self._interrupt = interrupt
-        self._on_failed_try = on_failed_try
-        self._address = node.public_address or node.private_address
+        self._guide = guide
         self._lock = threading.Lock()
-        self._connection: fabric.Connection | None = None
+        self._connections: list[_Connection] = []
+        self._has_connected = False
         self._rejected_since: float | None = None
         self._given_up: NodeError | None = None
         # Without a handler, logging prints paramiko's traceback for every banner error of a booting machine.
@@ -55,70 +72,81 @@ class SshShell(Shell):
             logger.addHandler(logging.NullHandler())
 
     def connect(self) -> None:
-        self._transport()
+        with self._lock:
+            self._connection()
 
     def stream(self, command: str) -> Stream:
-        return _SshStream(self._transport(), command, self.node)
+        with self._lock:
+            connection = self._connection()
+            with _link(self.node):
+                channel = connection.opened.transport.open_session(timeout=DEAD_LINK_SECONDS * 2)
+            connection.channels.append(channel)
+        return _SshStream(channel, command, self.node)
 
     def close(self) -> None:
         self._given_up = NodeError(f"The connection to {self.node.name} is closed.")
-        if self._connection:
-            self._connection.client.close()
+        for connection in self._connections:
+            connection.opened.client.close()
+        self._login.links.leave(self)
 
-    def _transport(self) -> paramiko.Transport:
-        with self._lock:
-            if self._given_up:
-                raise self._given_up
-            if not (self._connection and self._connection.is_connected):
-                try:
-                    self._connection = self._connect_patiently()
-                except NodeError as error:
-                    self._given_up = error
-                    raise
-            transport: paramiko.Transport = self._connection.transport
-            return transport
+    def _connection(self) -> _Connection:
+        """Usually there is one. A node with many tasks gets more."""
+        if self._given_up:
+            raise self._given_up
+        self._connections = [each for each in self._connections if each.opened.is_connected]
+        if not any(each.has_room() for each in self._connections):
+            try:
+                self._connections.append(_Connection(self._connect_patiently()))
+            except NodeError as error:
+                self._given_up = error
+                raise
+        return next(each for each in self._connections if each.has_room())
 
     def _connect_patiently(self) -> fabric.Connection:
-        def rejected_for_long(_: tenacity.RetryCallState) -> bool:
-            since = self._rejected_since
-            return since is not None and time.monotonic() - since > REJECTED_KEY_SECONDS
+        self._guide.before_connecting(self.node)
+        self._rejected_since = None
+        since = time.monotonic()
+
+        def is_hopeless(_: tenacity.RetryCallState) -> bool:
+            now, rejected = time.monotonic(), self._rejected_since
+            return now - since > self._login.timeout or (rejected is not None and now - rejected > REJECTED_KEY_SECONDS)
 
         def after(state: tenacity.RetryCallState) -> None:
+            nonlocal since
             assert state.outcome
             rejected = isinstance(state.outcome.exception(), paramiko.AuthenticationException)
             self._rejected_since = (self._rejected_since or time.monotonic()) if rejected else None
-            self._on_failed_try(self.node, state.seconds_since_start or 0, _describe(state.outcome.exception()))
+            cause = describe(state.outcome.exception())
+            online = self._guide.after_failed_try(self.node, state.seconds_since_start or 0, cause)
+            if self._has_connected and not online:  # The job goes on, however long this computer is cut off.
+                since = time.monotonic()
 
-        self._rejected_since = None
+        rules = {"retry": tenacity.retry_if_exception_type(LINK_ERRORS), "stop": is_hopeless, "after": after}
         try:
-            return retrying(
-                0,
-                self._interrupt,
-                longest_pause=1,
-                retry=tenacity.retry_if_exception_type(LINK_ERRORS),
-                stop=tenacity.stop_after_delay(self._login.timeout) | rejected_for_long,  # type: ignore[operator]
-                after=after,
-            )(self._try_to_connect)
+            connection = retrying(0, self._interrupt, longest_pause=1, **rules)(self._try_to_connect)
         except LINK_ERRORS as error:
             raise NodeError(self._explain(error)) from error
+        self._has_connected = True
+        return connection
 
     def _try_to_connect(self) -> fabric.Connection:
         if self._given_up:
             raise self._given_up
         login = self._login
         pinned = keys.pinned_host_key(self.node.id)
+        link = login.links.open(login.address, login.port, login.identity, self)
         with login.identity.login() as credentials:
             connection = fabric.Connection(
-                self._address,
+                login.address,
                 user=login.user,
                 port=login.port,
                 config=fabric.Config(lazy=True),
                 connect_timeout=TRY_SECONDS,
-                connect_kwargs={**credentials, "sock": (link := _open_socket(self._address, login.port))},
+                connect_kwargs={**credentials, "sock": link},
             )
             if pinned:
                 # fabric checks no host keys by itself.
-                name = self._address if login.port == 22 else f"[{self._address}]:{login.port}"
+                name = login.address if login.port == 22 else f"[{login.address}]:{login.port}"
                 connection.client.get_host_keys().add(name, pinned.get_name(), pinned)
                 connection.client.set_missing_host_key_policy(paramiko.RejectPolicy())
             try:
@@ -132,49 +160,53 @@ class SshShell(Shell):
         if not pinned:
             # Only now: a booting machine may still replace the keys that came with its image.
             keys.pin_host_key(self.node.id, connection.transport.get_remote_server_key())
-        connection.transport.set_keepalive(TRY_SECONDS)
+        close_when_silent(connection.transport)
         return connection
 
     def _explain(self, error: BaseException) -> str:
         node, login = self.node, self._login
-        where = f"{node.name} ({node.id}, {self._address} port {login.port})"
+        where = f"{node.name} ({node.id}, {login.address} port {login.port})"
         if isinstance(error, paramiko.BadHostKeyException):
             return (
-                f"The host key of {where} has changed, so another machine may be answering.\n"
+                f"The host key of {where} has changed from the one first seen, at a login or on its console. "
+                "Another machine may be answering.\n"
                 f"If you changed it yourself, delete {keys.host_key_path(node.id)}."
             )
         if self._rejected_since:
             return (
                 f"{where} keeps rejecting {login.identity.description} for the user {login.user}.\n"
-                "Check --ssh_user (ubuntu on Ubuntu, ec2-user on Amazon Linux) and SSH_KEY_PATH."
+                "Check --ssh_user (ubuntu on Ubuntu, ec2-user on Amazon Linux) and SSH_KEY_PATH. "
+                "An old image may have missed its key because it cannot use IMDSv2."
             )
-        route = "" if node.public_address else " It has no public address, so this computer must be in its network."
+        route = ""
+        if login.address == node.private_address and not login.links.hops(login.address):
+            route = " That is its private address, so this computer must be in its network, or use --jump_host."
         return (
-            f"{where} did not answer SSH within {login.timeout:g} s: {_describe(error)}.{route}\n"
-            "Check that the security group admits that port from this computer, or raise --start_timeout."
+            f"{where} did not answer SSH within {login.timeout:g} s: {describe(error)}.{route}\n"
+            "Check that the security group admits that port from this computer (--ssh_from), or raise --start_timeout."
         )
 
 
-def _describe(error: BaseException | None) -> str:
-    return str(getattr(error, "strerror", None) or error or "").rstrip(".") or type(error).__name__
+def _dropped(node: Node) -> ConnectionDropped:
+    return ConnectionDropped(f"The connection to {node.name} ({node.id}) broke.")
 
 
-def _open_socket(address: str | None, port: int) -> socket.socket:
-    link = socket.create_connection((address, port), TRY_SECONDS)
-    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    if hasattr(socket, "TCP_USER_TIMEOUT"):  # Keepalives alone do not notice a dead link.
-        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, DEAD_LINK_SECONDS * 1000)
-    return link
+@contextmanager
+def _link(node: Node) -> Iterator[None]:
+    try:
+        yield
+    except LINK_ERRORS as error:
+        raise _dropped(node) from error
 
 
 class _SshStream:
     """A raw channel: fabric's `run` garbles multi-byte text and keeps all output in memory."""
 
-    def __init__(self, transport: paramiko.Transport, command: str, node: Node) -> None:
+    def __init__(self, channel: paramiko.Channel, command: str, node: Node) -> None:
+        self._channel = channel
         self._node = node
         self._greeting: bytes | None = b""
-        with self._link():
-            self._channel = transport.open_session(timeout=DEAD_LINK_SECONDS * 2)
+        with _link(self._node):
             # The marker parts our output from whatever the user's shell start-up files print.
             self._channel.exec_command(f"echo {OUTPUT_BEGINS.decode().strip()}; {command}")
         # Unread, standard error would fill the channel's window and stop the output too.
@@ -190,7 +222,7 @@ class _SshStream:
                 self._greeting = None
             data = data or self._receive()
         if not data and self._channel.recv_exit_status() < 0:
-            raise self._dropped()
+            raise _dropped(self._node)
         return data
 
     def write(self, data: bytes) -> None:
@@ -198,7 +230,7 @@ class _SshStream:
             self._channel.sendall(data)
 
     def close_input(self) -> None:
-        with self._link():
+        with _link(self._node):
             self._channel.shutdown_write()
 
     def wait(self) -> tuple[int, str]:
@@ -210,20 +242,10 @@ class _SshStream:
             self._channel.close()
 
     def _receive(self) -> bytes:
-        with self._link():  # Receiving also sends, to make room for more.
+        with _link(self._node):  # Receiving also sends, to make room for more.
             return self._channel.recv(CHUNK)
 
     def _read_stderr(self) -> None:
         with suppress(*LINK_ERRORS):
             while data := self._channel.recv_stderr(CHUNK):
                 self._stderr = (self._stderr + data)[-CHUNK:]
-
-    def _dropped(self) -> ConnectionDropped:
-        return ConnectionDropped(f"The connection to {self._node.name} ({self._node.id}) broke.")
-
-    @contextmanager
-    def _link(self) -> Iterator[None]:
-        try:
-            yield
-        except LINK_ERRORS as error:
-            raise self._dropped() from error

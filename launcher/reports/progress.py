@@ -14,6 +14,7 @@ COUNT_SECONDS = 10
 """The least time between two plain lines about one phase."""
 PATIENCE_SECONDS = 1
 MOST_WAITING_LINES = 2000
+LONGEST_SHOWN = 2000
 
 
 class Progress:
@@ -33,6 +34,8 @@ class Progress:
     def __call__(self, event: Event) -> None:
         if self._quiet and not isinstance(event, Alert):
             return
+        if isinstance(event, Output) and len(event.line) > LONGEST_SHOWN:
+            event = Output(event.task, f"{event.line[:LONGEST_SHOWN]} (cut short here)")
         with self._lock:
             if event == self._phase:
                 return

@@ -1,10 +1,14 @@
 """A job's result, and lists of runs and nodes, as text."""
 
+import json
 from collections.abc import Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 
-from launcher.core import Node, plural
+from launcher.core import Node, dollars, plural
+from launcher.errors import command_hint
+from launcher.planning.plans import Plan
+from launcher.records.job_record import JobRecord
 from launcher.records.result import Result, RunStatus
 from launcher.reports.text import duration, printable, table
 
@@ -21,24 +25,60 @@ def summarise_result(result: Result) -> str:
         rows.append(["images/sec", f"{result.images_per_sec:.2f} for the whole cluster"])
     rows += [[f"  {task.name}", f"{task.images_per_sec:.1f}"] for task in result.tasks if task.images_per_sec]
     rows += [["attempts", str(result.attempts)], ["time", duration(result.seconds or 0)]]
+    if result.cost and result.hourly_cost:
+        rows.append(["cost", f"{dollars(result.cost)} for its instances, at {dollars(result.hourly_cost)} an hour"])
     if result.tasks:
         rows.append(["logs", str(Path(result.tasks[0].log).parents[2])])
     return printable(f"Job {result.job} of run {result.run}: {result.status}\n{table(rows, '  ')}")
 
 
+def still_billing(result: Result) -> str | None:
+    """What the user must know on leaving: what still costs money, and how to end it."""
+    run = str(result.run)
+    end = f"To end the run: {command_hint('terminate', f'--run={run}')}"
+    if result.status == "running" and result.tasks:
+        return f"The job goes on. For its logs and result: {command_hint('attach', run)}\n{end}"
+    if not result.billing_nodes:
+        return None
+    return f"Still running and billing in {result.region}: {plural(result.billing_nodes, 'node')} of run {run}.\n{end}"
+
+
+def summarise_plan(plan: Plan) -> str:
+    lines = ["All checks passed. Nothing was changed."]
+    if plan.reused:
+        lines += ["", "Would reuse:", list_nodes(plan.reused, with_run=False)]
+    for request in plan.requests:
+        shown = {**request, "UserData": "<the idle switch; --json shows it>"}
+        lines += ["", "Would request:", *(f"  {key}: {json.dumps(value)}" for key, value in shown.items())]
+    lines += ["", f"Would run {plan.workload.summary}", *(f"  {task}: {line}" for task, line in plan.commands.items())]
+    return printable("\n".join(lines))
+
+
 def summarise_run(status: RunStatus) -> str:
     place = f"{status.provider} {status.region or ''}".strip()
-    lines = [f"Run {status.run} ({place}, owner {status.owner}): {plural(len(status.nodes), 'node')}"]
-    if job := status.job:
+    cost = f", {dollars(status.hourly_cost)} an hour" if status.hourly_cost else ""
+    lines = [f"Run {status.run} ({place}, owner {status.owner}): {plural(len(status.nodes), 'node')}{cost}"]
+    attach = command_hint("attach", status.run)
+    job, tagged = status.job, max((node.job or "" for node in status.nodes), default="")
+    if tagged and not JobRecord.named(status.run, tagged).folder.exists() and not (job and str(job.job) > tagged):
+        lines.append(f"  Job {tagged}: launched from another computer. For its logs and result: {attach}")
+    elif job:
         state: str = job.status
         if job.status == "running" and not status.supervised:
-            state = "its launcher has gone, so nothing is fetching its logs or retrying it"
+            state = f"its launcher has gone, so nothing here is fetching its logs or retrying it. To go on: {attach}"
         elif job.images_per_sec:
             state += f", {job.images_per_sec:.2f} images/sec"
         elif job.failure:
             state += f" ({job.failure.kind})"
         lines.append(f"  Job {job.job}: {state}")
-    return printable("\n".join([*lines, list_nodes(status.nodes, with_run=False)]))
+    if status.nodes:
+        lines.append(list_nodes(status.nodes, with_run=False))
+    end = command_hint("terminate", f"--run={status.run}", *([f"--region={status.region}"] if status.region else []))
+    if stopped := sum(node.asleep for node in status.nodes):
+        lines.append(f"  The disks of {plural(stopped, 'stopped node')} still bill. To end the run: {end}")
+    if status.leftovers:
+        lines.append(f"  Left over, at no cost: {', '.join(status.leftovers)}. To remove: {end}")
+    return printable("\n".join(lines))
 
 
 def list_nodes(nodes: Sequence[Node], *, with_run: bool = True) -> str:

@@ -6,6 +6,8 @@ from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 MAX_NODES = 1000
 RUN_NAME = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$"
+Pairs = tuple[tuple[str, str], ...]
+"""Given as KEY=VALUE, or as a mapping."""
 
 
 def setting(
@@ -36,6 +38,7 @@ class RunSettings:
     num_ps: int | None = setting(
         None, "number of parameter servers; 1 unless the mode has none", common=True, ge=0, le=MAX_NODES
     )
+    colocate_ps: bool = setting(False, "run the parameter servers on the workers' nodes, in turn")
     owner: str = setting("", "whose run it is; your user name unless given", max_length=128)
 
 
@@ -46,22 +49,55 @@ class Ec2Settings:
     worker_type: str = setting("g4dn.xlarge", "instance type of the workers", common=True)
     ps_type: str = setting("c5.large", "instance type of the parameter servers")
     ami: str | None = setting(None, "image to boot", env="AMI")
-    key_name: str | None = setting(None, "EC2 key pair", env="KEY_NAME")
-    security_group: str | None = setting(None, "name or id of a group that admits SSH", env="SECURITY_GROUP")
+    key_name: str | None = setting(None, "EC2 key pair; one is made unless given", env="KEY_NAME")
+    security_group: str | None = setting(
+        None, "name or id of a group that admits SSH; one is made unless given", env="SECURITY_GROUP"
+    )
     region: str | None = setting(None, "AWS region; boto3's unless given")
     profile: str | None = setting(None, "AWS profile; boto3's unless given")
-    zone: str | None = setting(None, "availability zone; the first that offers every type unless given")
+    zone: str | None = setting(None, "availability zone; the first with capacity for every type unless given")
     subnet: str | None = setting(None, "subnet id; the zone's default subnet unless given")
+    wait_for_capacity: float = setting(0, "minutes to keep trying while every zone is full", ge=0)
+    spot: bool = setting(False, "use spot instances, and replace those that AWS takes back")
+    placement_group: bool | str = setting(
+        False, "put the nodes in a cluster placement group: a new one, or the one named", union_mode="left_to_right"
+    )
+    capacity_reservation: str | None = setting(None, "id of a capacity reservation or Capacity Block to launch into")
+    disk_gb: int | None = setting(None, "size of a new node's root disk; the image's unless given", ge=1, le=65536)
+    instance_profile: str | None = setting(None, "name or ARN of an IAM instance profile for the nodes")
+    tags: Pairs = setting((), "KEY=VALUE, more tags for new nodes and their disks; repeatable")
+
+
+@dataclass(frozen=True)
+class LimitSettings:
+    """Limits on spending"""
+
+    idle_minutes: float = setting(30, "minutes after which an idle node powers off; 0 for never", ge=0, le=10**6)
+    max_hours: float | None = setting(
+        None, "hours from the launch until the nodes power off, idle or not", gt=0, le=10**5
+    )
+    max_hourly_cost: float | None = setting(None, "refuse a run that costs more US dollars an hour", ge=0)
 
 
 @dataclass(frozen=True)
 class AccessSettings:
     """SSH"""
 
-    ssh_key_path: str | None = setting(None, "private key file; the agent unless given", env="SSH_KEY_PATH")
+    ssh_key_path: str | None = setting(
+        None, "private key file; the agent's or the launcher's own unless given", env="SSH_KEY_PATH"
+    )
     ssh_key_passphrase: str | None = setting(None, "passphrase of that file; never stored", flag=False)
     ssh_user: str = setting("ubuntu", "login name on the nodes")
     ssh_port: int = setting(22, "SSH port of the nodes", ge=1, le=65535)
+    ssh_from: tuple[str, ...] = setting((), "address or CIDR range to admit SSH from; yours unless given; repeatable")
+    address_service: str = setting(
+        "https://checkip.amazonaws.com", "URL that answers with this computer's public address", flag=False
+    )
+    private_ip: bool = setting(False, "connect to the nodes' private addresses")
+    jump_host: str | None = setting(None, "[USER@]HOST[:PORT] to connect through, as with ssh -J")
+    host_keys: Literal["pin", "strict"] = setting(
+        "pin", "trust a node's first host key, or check it against the console output"
+    )
 
 
 @dataclass(frozen=True)
@@ -72,10 +108,12 @@ class JobSettings:
         "tf_cnn_benchmarks", "what to run; the local provider runs cnn unless benchmarks_dir is given"
     )
     down: bool = setting(False, "terminate the run after the job, pass or fail", common=True)
+    detach: bool = setting(False, "return once the tasks run, and supervise them in the background")
     upload: tuple[str, ...] = setting((), "LOCAL:REMOTE, a file or folder to push to every node; repeatable")
     python: str | None = setting(None, "Python on the nodes; that of the environment found unless given")
     activate: str | None = setting(None, "conda environment, virtualenv or shell command that sets up a task")
     max_attempts: int = setting(3, "attempts before a job that could be retried fails", ge=1)
+    max_interruptions: int = setting(5, "spot interruptions that a job may survive, besides its attempts", ge=0)
     start_timeout: float = setting(
         600, "seconds each for nodes to boot, for SSH to answer and for training to begin", gt=0
     )
@@ -121,6 +159,7 @@ class BenchmarkSettings:
 class Settings:
     run: RunSettings
     ec2: Ec2Settings
+    limits: LimitSettings
     access: AccessSettings
     job: JobSettings
     benchmark: BenchmarkSettings

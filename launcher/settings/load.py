@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 from launcher.errors import SettingsError
 from launcher.settings import sources
+from launcher.settings.file import from_file
 from launcher.settings.groups import DECLARATIONS, LOCATING, Settings
 from launcher.settings.sources import Given
 
@@ -24,12 +25,19 @@ def locating_values(keywords: Mapping[str, Any]) -> dict[str, Any]:
     return _validate({name: given for name, given in _merge(keywords).items() if name in (*LOCATING, "key_name")})
 
 
+def stored_values(values: Mapping[str, Any], origin: str) -> dict[str, Any]:
+    """Settings that came back from JSON. A later release may have stored some that this one does not know."""
+    return _validate(
+        {name: Given(value, origin) for name, value in values.items() if name in DECLARATIONS and value is not None}
+    )
+
+
 def _merge(keywords: Mapping[str, Any]) -> dict[str, Given]:
     keywords = dict(keywords)
     config = keywords.pop("config", None) or os.environ.get("LAUNCHER_CONFIG")
     given: dict[str, Given] = {}
     for layer in (
-        sources.from_file(config) if config else {},
+        from_file(config) if config else {},
         sources.from_environment(),
         sources.from_keywords(keywords),
     ):
@@ -80,7 +88,7 @@ def _validator(name: str) -> Any:
 
     declared = DECLARATIONS[name].field
     limits = dict(declared.metadata["limits"])
-    if declared.type is float:
+    if declared.type in (float, float | None):
         limits["allow_inf_nan"] = False
     elif declared.type in (str, str | None):
         limits["min_length"] = 1

@@ -2,13 +2,13 @@
 
 import difflib
 import os
+import re
 import shlex
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from launcher.errors import SettingsError
-from launcher.settings.groups import DECLARATIONS
+from launcher.settings.groups import DECLARATIONS, Pairs
 
 
 class Given(NamedTuple):
@@ -36,42 +36,28 @@ def from_environment() -> dict[str, Given]:
     }
 
 
-def from_file(path: str | os.PathLike[str]) -> dict[str, Given]:
-    """Read a YAML mapping. Scalars stay text until their setting's type is known, so `run: 010` is "010"."""
-    import yaml
-
-    try:
-        root = yaml.compose(Path(path).expanduser().read_bytes(), yaml.SafeLoader)
-    except OSError as error:
-        raise SettingsError(f"Cannot read the settings file {path}: {error.strerror}.") from error
-    except (yaml.YAMLError, RecursionError) as error:
-        raise SettingsError(f"{path} is not valid YAML: {error}") from error
-    if root is not None and not isinstance(root, yaml.MappingNode):
-        raise SettingsError(f"{path} must hold lines such as `num_workers: 8`.")
-    given: dict[str, Given] = {}
-    for key, node in root.value if root else ():
-        name = str(key.value).lstrip("-").replace("-", "_")
-        origin = f"{path}, line {key.start_mark.line + 1}"
-        is_list = isinstance(node, yaml.SequenceNode)
-        if name not in DECLARATIONS:
-            raise SettingsError(f"{origin}: there is no setting {name}.{did_you_mean(name, DECLARATIONS)}")
-        if name in given:
-            raise SettingsError(f"{origin}: {name} is given twice.")
-        if not all(isinstance(item, yaml.ScalarNode) for item in (node.value if is_list else [node])):
-            raise SettingsError(f"{origin}: {name} must be a plain value or a list of them.")
-        if node.tag != "tag:yaml.org,2002:null":
-            given[name] = Given([item.value for item in node.value] if is_list else node.value, origin)
-    return given
-
-
 def as_list(name: str, value: Any) -> Any:
-    """One string where a list is due: a command line for `workload_args`, else a single item."""
-    if not isinstance(value, str):
+    """A list setting's items. One string is a command line for `workload_args`, else a single item."""
+    if isinstance(value, str):
+        try:
+            value = shlex.split(value) if name == "workload_args" else [value]
+        except ValueError as error:
+            raise SettingsError(f"{name}: {error}.") from error
+    if DECLARATIONS[name].field.type is not Pairs:
         return value
-    try:
-        return shlex.split(value) if name == "workload_args" else [value]
-    except ValueError as error:
-        raise SettingsError(f"{name}: {error}.") from error
+    if isinstance(value, Mapping):
+        return [(key, str(item)) for key, item in value.items()]
+    return [pair for item in value for pair in _as_pairs(name, item)] if isinstance(value, list | tuple) else value
+
+
+def _as_pairs(name: str, item: Any) -> list[Any]:
+    if not isinstance(item, str):
+        return [item]
+    # A comma parts two pairs only where a key follows it.
+    pairs = [each.split("=", 1) for each in re.split(r",(?=[^,=]+=)", item)]
+    if not all(len(pair) == 2 and pair[0] for pair in pairs):
+        raise SettingsError(f"{name} cannot be {item!r}: write KEY=VALUE.")
+    return pairs
 
 
 def from_workload_args(words: Iterable[str]) -> tuple[dict[str, Given], tuple[str, ...]]:

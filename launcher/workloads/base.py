@@ -101,7 +101,7 @@ class Workload(Protocol):
     def tasks(self, seats: Sequence[Seat]) -> list[Task]:
         """One task for each seat, in order."""
 
-    def reader(self, task: Task) -> LogReader: ...
+    def reader(self, task: str) -> LogReader: ...
 
     def rates(self, readers: Mapping[str, Any]) -> Rates | Failure:
         """What the readers of the main tasks add up to, once all have exited with 0."""

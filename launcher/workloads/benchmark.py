@@ -6,11 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from launcher.core import Failure, Slot, Task, plural, split_name
+from launcher.core import Failure, Slot, Task, TaskKind, Traffic, plural, split_name
 from launcher.errors import SettingsError
 from launcher.settings.groups import BenchmarkSettings, RunSettings
 from launcher.workloads.base import NodeFacts, Preparation, Rates, Seat
-from launcher.workloads.benchmark_log import BenchmarkLog
+from launcher.workloads.benchmark_log import PROGRESS, BenchmarkLog
+from launcher.workloads.model_sizes import model_bytes
 from launcher.workloads.totals import cluster_rates
 
 CLUSTER_FLAGS = ("job_name", "task_index", "ps_hosts", "worker_hosts", "controller_host")
@@ -30,6 +31,7 @@ class Benchmark(ABC):
 
     def __init__(self, run: RunSettings, asked: BenchmarkSettings, gpus: int) -> None:
         self.num_workers = run.num_workers
+        self.colocate_ps = run.colocate_ps
         self.asked = asked
         for name in CLUSTER_FLAGS:
             if self.passed_flag(name) is not None:
@@ -74,8 +76,8 @@ class Benchmark(ABC):
             device="gpu" if self.on_gpu else "cpu",
             num_gpus=self.devices,
         )
-        cluster = {"num_workers": self.num_workers, "num_ps": self.num_ps, "variable_update": self.mode}
-        return {**asdict(filled), **cluster, "workload_args": list(filled.workload_args)}
+        cluster = {"num_workers": self.num_workers, "num_ps": self.num_ps, "colocate_ps": self.colocate_ps}
+        return {**asdict(filled), **cluster, "variable_update": self.mode, "workload_args": list(filled.workload_args)}
 
     @property
     def summary(self) -> str:
@@ -90,17 +92,16 @@ class Benchmark(ABC):
         if BIG_MODEL.search(self.model) and not (self.on_gpu or self.asked.forward_only):
             worker_mib += BIG_MODEL_MIB + BIG_MODEL_MIB_PER_IMAGE * self.batch_size * self.devices
         gpus = self.devices if self.on_gpu else 0
+        # Under a controller the workers only serve, as a ps does otherwise.
+        controlled = self.mode == "distributed_all_reduce"
+        kind: TaskKind = "service" if controlled else "main"
         slots = [
-            Slot(name=name, node=name, gpus=gpus, memory_mib=worker_mib, listens=listens)
+            Slot(name=name, node=name, kind=kind, gpus=gpus, memory_mib=worker_mib, listens=listens)
             for name in (f"worker/{index}" for index in range(self.num_workers))
         ]
-        slots += [
-            Slot(name=name, node=name, memory_mib=TENSORFLOW_MIB, listens=True)
-            for name in (f"ps/{index}" for index in range(self.num_ps))
-        ]
-        if self.mode == "distributed_all_reduce":
+        if controlled:
             slots.insert(0, Slot(name="controller/0", node="worker/0", memory_mib=TENSORFLOW_MIB))
-        return slots
+        return [*slots, *map(self._ps_slot, range(self.num_ps))]
 
     def tasks(self, seats: Sequence[Seat]) -> list[Task]:
         hosts: dict[str, list[str]] = {}
@@ -110,13 +111,11 @@ class Benchmark(ABC):
             "controller_host" if role == "controller" else f"{role}_hosts": ",".join(addresses)
             for role, addresses in hosts.items()
         }
-        # Under a controller the workers only serve, as a ps does otherwise.
-        main_role = "controller" if "controller" in hosts else "worker"
-        services = tuple(seat.slot.name for seat in seats if split_name(seat.slot.name)[0] != main_role)
+        services = tuple(seat.slot.name for seat in seats if seat.slot.kind == "service")
         return [self._task(seat, spec, services) for seat in seats]
 
-    def reader(self, task: Task) -> BenchmarkLog:
-        return BenchmarkLog(task.name)
+    def reader(self, task: str) -> BenchmarkLog:
+        return BenchmarkLog(task)
 
     def rates(self, readers: Mapping[str, BenchmarkLog]) -> Rates | Failure:
         return cluster_rates(list(readers.values()), synchronous=self.synchronous)
@@ -129,6 +128,19 @@ class Benchmark(ABC):
             if word.startswith("-") and flag in (name, f"no{name}"):
                 value = text if has_value else str(flag == name)
         return value
+
+    def _ps_slot(self, index: int) -> Slot:
+        name = f"ps/{index}"
+        # In every step each worker sends this ps its share of the gradients, and gets as many weights back.
+        size, images = model_bytes(self.model), self.num_workers * self.devices * self.batch_size
+        return Slot(
+            name=name,
+            node=f"worker/{index % self.num_workers}" if self.colocate_ps else name,
+            kind="service",
+            memory_mib=TENSORFLOW_MIB,
+            listens=True,
+            traffic=Traffic(size * self.num_workers / self.num_ps, images) if size else None,
+        )
 
     def _task(self, seat: Seat, spec: Mapping[str, str], services: tuple[str, ...]) -> Task:
         slot = seat.slot
@@ -158,9 +170,10 @@ class Benchmark(ABC):
             node=slot.node,
             argv=(seat.node.python, "-u", *self.program(seat.node), *words, *self.asked.workload_args),
             env=env,
-            kind="service" if slot.name in services else "main",
+            kind=slot.kind,
             port=seat.port if slot.name in first else None,
             after=() if slot.name in first else first,
+            progress=PROGRESS if slot.kind == "main" else None,
         )
 
     def _choose_mode(self, asked_ps: int | None) -> tuple[str, int]:

@@ -18,6 +18,7 @@ STEP = re.compile(rf"(?<![\d.])(\d+)\s+images/sec: {NUMBER} \+/- {NUMBER} \(jitt
 TOTAL = re.compile(rf"total images/sec: {NUMBER}")
 DEVICE_BATCH = re.compile(rf"\s+{NUMBER} per device")
 MILESTONE = re.compile(r"Running warm up|Done warm up|Waiting for other replicas")
+PROGRESS = f"images/sec: |{MILESTONE.pattern}"
 WAITING = re.compile(r"still waiting for response from worker: /job:(\w+)/replica:\d+/task:(\d+)")
 ERROR = re.compile(r"Traceback \(most recent|[\w.]*(Error|Exception): |FATAL |[EF]\d{4} |\S+ \S+: [EF] ")
 NOISE = re.compile(
@@ -28,6 +29,8 @@ NOISE = re.compile(
 )
 NOISE_WITH_A_SECOND_LINE = re.compile(r"Instructions for updating:|\S+: UserWarning: .* is deprecated")
 LONGEST_EVIDENCE = 400
+SEARCHED_ENDS = 2000
+"""Of a very long line, only this much at each end is read."""
 ENDPOINT_FAILURE = "retryable_endpoint_failure"
 
 
@@ -145,6 +148,8 @@ class BenchmarkLog:
         self._noise_continues = False
 
     def feed(self, line: str) -> Tone:
+        if len(line) > 2 * SEARCHED_ENDS:
+            line = f"{line[:SEARCHED_ENDS].rpartition(' ')[0]} ... {line[-SEARCHED_ENDS:]}"
         lost_peer = any(SIGNS[index].kind == ENDPOINT_FAILURE for index in self._evidence)
         progress = self.progress
         tone = self._read(line)

@@ -44,7 +44,7 @@ class Cnn(Benchmark):
         return Preparation(files={**package, "run_cnn.py": b"from cnn.__main__ import main\n\nmain()\n"})
 
     def program(self, node: NodeFacts) -> list[str]:
-        python, keras = node.versions["python"], node.versions.get("keras", "3")
+        python, keras = node.versions.get("python", "3.10"), node.versions.get("keras", "3")
         if [int(part) for part in python.split(".")[:2]] < [3, 10] or keras.startswith(("1.", "2.")):
             message = (
                 f"The cnn workload needs Python 3.10 or newer and Keras 3, but {node.python} is Python {python} "

@@ -86,7 +86,7 @@ def test_a_smaller_launch_clears_all_nodes_and_fetches_the_earlier_logs(anywhere
     launcher.launch()
     assert not job_processes(job_of(log))
     assert log.read_text().endswith("total images/sec: 100.50\n")
-    assert json.loads((log.parents[2] / "result.json").read_text())["status"] == "interrupted"
+    assert json.loads((log.parents[2] / "result.json").read_text())["images_per_sec"] == 100.5
 
 
 def test_terminate_fetches_the_logs_of_the_job_on_those_nodes(ec2, local, home):
@@ -98,10 +98,11 @@ def test_terminate_fetches_the_logs_of_the_job_on_those_nodes(ec2, local, home):
     assert cli("logs", "default", "--provider=ec2").stdout == log.read_text()
 
 
-def test_cancel_does_not_claim_that_a_starting_job_is_none(ec2):
+def test_cancel_reaches_a_job_that_still_waits_for_its_nodes(ec2):
     ec2.configure(pending_seconds=600)
     job = launcher.Cluster().start()
     eventually(lambda: len(ec2.instances("pending")) == 2)
     done = cli("cancel", "default")
-    assert (job.cancel().status, ec2.instances()) == ("cancelled", [])
-    assert (done.returncode, "still waiting for its nodes" in done.stderr) == (3, True)
+    assert (done.returncode, done.stdout, ec2.instances()) == (0, f"Cancelled job {job.id}.\n", [])
+    with pytest.raises(launcher.JobFailed, match="cancelled"):
+        job.wait()

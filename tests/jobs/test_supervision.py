@@ -163,8 +163,7 @@ def test_a_broken_connection_costs_no_attempt_and_no_byte(ec2, home):
         for instance in ec2.instances():
             ec2.control("drop_connections", instance=instance["InstanceId"])
     result = job.wait()
-    node = result.nodes[0]["id"]
-    on_node = ec2.home(node) / f".launcher-node/v1/{node}/jobs/{job.id}"
+    on_node = ec2.job_folder(result.nodes[0]["id"], job.id)
     assert (result.attempts, [task.log_complete for task in result.tasks]) == (1, [True, True])
     assert log.read_bytes() == (on_node / "attempt-1/worker/0/log").read_bytes()
     assert json.loads((on_node / "job.json").read_text())["tasks"][0]["name"] == "worker/0"
@@ -173,7 +172,7 @@ def test_a_broken_connection_costs_no_attempt_and_no_byte(ec2, home):
 def test_a_node_that_someone_ends_is_not_brought_back(ec2, home):
     job = launcher.Cluster(down=True).start(workload_args=script({"worker/0": ENDLESS}))
     log_containing(home, "worker/0", "images/sec")
-    (ps,) = [each["InstanceId"] for each in ec2.instances() if each["Tags"]["launcher:role"] == "ps"]
+    (ps,) = ec2.ids("ps")
     ec2.client.terminate_instances(InstanceIds=[ps])
     with pytest.raises(launcher.CloudError, match=r"ps/0 .*Client\.UserInitiatedShutdown") as raised:
         job.wait()
@@ -185,7 +184,7 @@ def test_a_node_that_someone_ends_is_not_brought_back(ec2, home):
 def test_down_keeps_nodes_that_hold_the_only_copy_of_a_log(ec2, home):
     job = launcher.Cluster(down=True, start_timeout=8).start(workload_args=script({"worker/0": ENDLESS}))
     log = log_containing(home, "worker/0", "images/sec")
-    (worker,) = [each["InstanceId"] for each in ec2.instances() if each["Tags"]["launcher:role"] == "worker"]
+    (worker,) = ec2.ids("worker")
     (ec2.folder / worker / "authorized_keys").write_text("")
     ec2.control("drop_connections", instance=worker)
     with pytest.raises(

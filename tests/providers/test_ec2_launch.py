@@ -65,10 +65,9 @@ def test_runs_and_owners_live_side_by_side(ec2):
 
 def test_a_run_of_another_shape_is_left_alone(ec2):
     launcher.Cluster().up()
-    other_image = ec2.client.register_image(Name="other")["ImageId"]
     for change, message in [
         ({"ps_type": "c5.xlarge"}, "ps type c5.large, not c5.xlarge"),
-        ({"ami": other_image}, "image"),
+        ({"ami": ec2.make_image()}, "image"),
     ]:
         with pytest.raises(launcher.SettingsError, match=message):
             launcher.launch(down=True, num_workers=2, **change)
@@ -82,8 +81,18 @@ def test_a_run_of_another_shape_is_left_alone(ec2):
         ({"key_name": "absent"}, "no key pair absent"),
         ({"security_group": "absent"}, "no security group absent"),
         ({"security_group": "*"}, r"no security group \*"),
-        ({"worker_type": "p2.8xlarge"}, "retired"),
-        ({"ps_type": "c5.lage"}, "c5.lage: nowhere"),
+        ({"security_group": "default"}, "default does not admit SSH"),
+        ({"worker_type": "p2.8xlarge"}, "retired. Use g4dn.metal"),
+        ({"worker_type": "p3.2xlarge"}, "retired. Use g5.xlarge"),
+        ({"ps_type": "c7g.large"}, "is for x86_64, but c7g.large is arm64"),
+        ({"disk_gb": 8}, "needs a disk of 15 GB"),
+        ({"ssh_from": "me"}, "ssh_from takes IPv4 addresses"),
+        ({"tags": "launcher:run=x"}, "tag launcher:run cannot be used"),
+        ({"placement_group": "absent"}, "no placement group absent"),
+        ({"placement_group": True, "ps_type": "t3.micro"}, "t3.micro cannot join a placement group"),
+        ({"capacity_reservation": "cr-0"}, "no capacity reservation cr-0"),
+        ({"max_hourly_cost": 0.6}, r"cost \$0.61 an hour, above --max_hourly_cost=0.6"),
+        ({"ps_type": "c5.lage"}, "has no instance type c5.lage"),
         ({"zone": "us-east-1e"}, "None of us-east-1e offers"),
         ({"subnet": "subnet-00000000"}, "has no subnet subnet-00000000"),
         ({"ssh_key_path": "/absent"}, "Cannot read the SSH key"),
@@ -97,8 +106,7 @@ def test_wrong_settings_cost_nothing(ec2, settings, message):
     assert not ec2.own_groups()
 
 
-def test_missing_set_up_is_named(monkeypatch):
-    assert "needs AMI (--ami), KEY_NAME (--key_name), SECURITY_GROUP" in cli().stderr
+def test_missing_credentials_are_named(monkeypatch):
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     done = cli()

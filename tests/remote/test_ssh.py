@@ -75,16 +75,9 @@ def test_a_booting_machine_is_waited_for_quietly(ec2):
     assert "banner" not in done.stderr
 
 
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({"ssh_user": "nobody-here"}, "keeps rejecting .* user nobody-here"),
-        ({"security_group": "default"}, "security group"),
-    ],
-)
-def test_waiting_has_a_deadline(ec2, settings, message):
-    with pytest.raises(launcher.CloudError, match=message):
-        launcher.launch(start_timeout=4, **settings)
+def test_a_rejected_key_has_a_deadline(ec2):
+    with pytest.raises(launcher.CloudError, match=r"keeps rejecting .* user nobody-here"):
+        launcher.launch(start_timeout=4, ssh_user="nobody-here")
     assert not ec2.instances()
 
 

@@ -1,5 +1,6 @@
 """The state of the simulated account: moto's back end, the time that real EC2 takes, and the hosts."""
 
+import base64
 import os
 import time
 
@@ -12,11 +13,27 @@ os.environ.update(
 
 from moto.core import DEFAULT_ACCOUNT_ID
 from moto.ec2.models import ec2_backends, elastic_network_interfaces, subnets
+from moto.ec2.models.instances import StateReason
+from moto.iam.models import iam_backends
 
 from tests.rigs.hosts import Host
 
-DEFAULTS = {"pending_seconds": 0.2, "shutdown_seconds": 0.2, "stale_seconds": 0, "boot": {}, "faults": []}
+DEFAULTS = {
+    "pending_seconds": 0.2,
+    "shutdown_seconds": 0.2,
+    "stale_seconds": 0,
+    "boot": {},
+    "runs_user_data": True,
+    "console_key": True,
+    "faults": [],
+    "policy": True,
+    "prices": {"g4dn.xlarge": "0.526", "c5.large": "0.085"},
+    "spot_prices": {},
+    "quotas": {},
+    "reservations": {},
+}
 STATE_CODES = {"pending": 0, "running": 16, "shutting-down": 32, "terminated": 48, "stopping": 64, "stopped": 80}
+ON_THE_WAY_TO = {"running": "pending", "stopped": "stopping", "terminated": "shutting-down"}
 
 
 class Account:
@@ -27,7 +44,9 @@ class Account:
         self.folder = folder
         self.hosts = {}
         self.calls = []
+        self.denied = []
         self.answers = {}
+        self.placement_groups = {}
         self.config = {}
         self._visible_from = {}
         self._settled = {}
@@ -35,6 +54,8 @@ class Account:
         self.reset()
         elastic_network_interfaces.random_public_ip = lambda: network.new_address(public=True)
         subnets.Subnet.get_available_subnet_ip = lambda *_, **__: network.new_address(public=False)
+        for name in ("launcher-data", "administrator"):
+            iam_backends[DEFAULT_ACCOUNT_ID]["global"].create_instance_profile(name, "/", [])
 
     @property
     def backends(self):
@@ -48,23 +69,79 @@ class Account:
         self.config.update(changes)
 
     def reset(self):
-        """Back to an account with no instances, and none of the groups that launches made."""
+        """Back to an account with no instances, and nothing that launches made."""
         for host in self.hosts.values():
             host.power_off()
+        self.hosts.clear()
+        self._transitions.clear()
+        for instance in self.instances:
+            self._set_state(instance, "terminated")
         for backend in self.backends:
-            backend.reservations.clear()
             for groups in backend.groups.values():
                 for group in [each for each in groups.values() if each.name.startswith("launcher-")]:
                     del groups[group.id]
-        for state in (self.hosts, self.calls, self.answers, self._transitions):
-            state.clear()
+            for name in [each for each in backend.key_pairs if each.startswith("launcher-")]:
+                del backend.key_pairs[name]
+        self.placement_groups.clear()
+        self.network.move_caller(1)
         self.config = {**DEFAULTS, "image": str(self.folder / "image")}
+        self.forget_the_past()
 
-    def list_calls(self):
-        return self.calls
+    def forget_the_past(self):
+        """Calls, and instances that have ended, as EC2 does after an hour."""
+        for backend in self.backends:
+            for name, reservation in list(backend.reservations.items()):
+                reservation.instances = [each for each in reservation.instances if each.state != "terminated"]
+                if not reservation.instances:
+                    del backend.reservations[name]
+            if not backend.reservations:
+                backend.volumes.clear()
+        for state in (self.calls, self.denied, self.answers):
+            state.clear()
+
+    def history(self):
+        """The launcher's calls, the permissions that it lacked, and what is left of the faults."""
+        return {"calls": self.calls, "denied": self.denied, "faults": self.config["faults"]}
 
     def drop_connections(self, instance):
-        self.hosts[instance].drop_connections()
+        if host := self.hosts.get(instance):
+            host.drop_connections()
+
+    def set_link(self, instance, up):
+        if host := self.hosts.get(instance):
+            host.set_link(up)
+
+    def move_caller(self, number):
+        self.network.move_caller(number)
+
+    def reboot(self, instance):
+        if host := self.hosts.pop(instance, None):
+            host.power_off()
+            self._boot(self._find(instance))
+
+    def end(self, instance, reason, state="terminated"):
+        """As AWS or the machine itself would, with that code as the reason."""
+        found = self._find(instance)
+        if found.state not in ("shutting-down", "terminated"):
+            found.terminate() if state == "terminated" else found.stop()
+            found.state_reason = StateReason(f"{reason}: As the simulated EC2 was told", reason)
+
+    def set_architecture(self, image, architecture):
+        next(each for each in self.backends if image in each.amis).amis[image].architecture = architecture
+
+    def tags_of(self, resource):
+        for backend in self.backends:
+            if backend.get_security_group_from_id(resource) or self._find(resource) in backend.all_instances():
+                return dict(backend.tags[resource])
+        return self.placement_groups.get(resource)
+
+    def complete(self, reservation, params):
+        """Give new instances what moto drops from the request."""
+        self.is_new(reservation.id)
+        for instance in reservation.instances:
+            instance.placement.group_name = params.get("Placement.GroupName", "")
+            instance.lifecycle = params.get("InstanceMarketOptions.MarketType")
+            instance.boot_script = base64.b64decode(params.get("UserData", "")).decode()
 
     def is_new(self, resource):
         """Whether an eventually consistent EC2 would still deny that it exists."""
@@ -75,35 +152,38 @@ class Account:
         """moto changes states at once. Put the time back in between, and make the hosts follow."""
         now = time.monotonic()
         for instance in self.instances:
+            if (host := self.hosts.get(instance.id)) and host.has_shut_down():
+                state = {"stop": "stopped", "terminate": "terminated"}[instance.instance_initiated_shutdown_behavior]
+                self.end(instance.id, "Client.InstanceInitiatedShutdown", state)
             goal, due = self._transitions.get(instance.id, (None, 0))
-            if instance.state in ("running", "stopped", "terminated") and instance.state != self._settled.get(
-                instance.id
-            ):
-                between = {"running": "pending", "stopped": "stopping", "terminated": "shutting-down"}[instance.state]
-                delay = self.config["pending_seconds" if between == "pending" else "shutdown_seconds"]
+            if instance.state in ON_THE_WAY_TO and instance.state != self._settled.get(instance.id):
+                delay = self.config["pending_seconds" if instance.state == "running" else "shutdown_seconds"]
                 self._transitions[instance.id] = (instance.state, now + delay)
-                self._set_state(instance, between)
+                self._set_state(instance, ON_THE_WAY_TO[instance.state])
                 instance.nics[0].public_ip = None
-                if host := self.hosts.pop(instance.id, None):
-                    host.power_off()
+                if host:
+                    self.hosts.pop(instance.id).power_off()
             elif goal and now >= due:
                 del self._transitions[instance.id]
                 self._set_state(instance, goal)
                 if goal == "running":
                     instance.nics[0].check_auto_public_ip()
                     self._boot(instance)
+            elif host:
+                host.admit_ssh(self._ssh_sources(instance))
+
+    def _find(self, instance_id):
+        return next((each for each in self.instances if each.id == instance_id), None)
 
     def _set_state(self, instance, name):
         instance._state.name, instance._state.code = name, STATE_CODES[name]
         self._settled[instance.id] = name
 
+    def _ssh_sources(self, instance):
+        return {rule.cidr_ipv4 for _, rule in _rules(instance, self.network.port) if rule.cidr_ipv4}
+
     def _boot(self, instance):
-        rules = [(group, rule) for group in instance.security_groups for rule in group.ingress_rules]
         pair = instance.ec2_backend.key_pairs.get(instance.key_name)
-
-        def covers(rule, port):
-            return rule.ip_protocol == "-1" or (rule.ip_protocol == "tcp" and rule.from_port <= port <= rule.to_port)
-
         self.hosts[instance.id] = Host(
             self.network,
             self.folder / instance.id,
@@ -111,9 +191,16 @@ class Account:
             public=instance.public_ip or self.network.new_address(public=True),
             public_key=pair.public_key if pair else "",
             image=self.config["image"],
-            admits_ssh=any(rule.ip_range and covers(rule, self.network.port) for _, rule in rules),
-            admits_peers=any(
-                rule.source_group.get("GroupId") == group.id and covers(rule, 20000) for group, rule in rules
-            ),
+            ssh_sources=self._ssh_sources(instance),
+            admits_peers=any(rule.source_group.get("GroupId") == group.id for group, rule in _rules(instance, 20000)),
             boot=self.config["boot"],
+            user_data=instance.boot_script if self.config["runs_user_data"] else "",
         )
+
+
+def _rules(instance, port):
+    """Those that admit this TCP port, with their groups."""
+    for group in instance.security_groups:
+        for rule in group.ingress_rules:
+            if rule.ip_protocol == "-1" or (rule.ip_protocol == "tcp" and rule.from_port <= port <= rule.to_port):
+                yield group, rule

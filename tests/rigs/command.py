@@ -30,9 +30,8 @@ def main():
             variables["LAUNCHER_WORKLOAD"] = "cnn"
         if "LAUNCHER_HOME" not in os.environ:  # Simulated runs stay out of the real records.
             variables["LAUNCHER_HOME"] = tempfile.mkdtemp(prefix="simulated-launcher-home-")
-        variables.update(
-            (name, os.environ[name]) for name in variables.keys() & os.environ if name.startswith("LAUNCHER_")
-        )
+        own = {name for name in variables.keys() & os.environ if name.startswith("LAUNCHER_")}
+        variables.update((name, os.environ[name]) for name in own - {"LAUNCHER_ADDRESS_SERVICE"})
         lacks = "GPU" if program else "GPU and no tf_cnn_benchmarks (TF_BENCHMARKS_DIR gives them one)"
         print(f"Simulated EC2: {ISOLATION[level]}.\nThey have no {lacks}, and end with the command.", file=sys.stderr)
         print(*(f"  {name}={value}" for name, value in variables.items()), sep="\n", file=sys.stderr, flush=True)

@@ -1,33 +1,32 @@
-"""WSGI middleware around moto that is strict where moto would hide a bug, and injects faults."""
+"""WSGI middleware around moto: permissions, faults, stale reads and client tokens."""
 
 import io
 import json
+import os
 import re
+import socket
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from urllib.parse import urlencode
-from xml.sax.saxutils import escape
 
+from tests.rigs import iam, missing_calls, strictness
 from tests.rigs.account import DEFAULT_ACCOUNT_ID, ec2_backends
+from tests.rigs.isolation import RIG_ACCESS_KEY
+from tests.rigs.wire import Refusal, xml
 
 from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_backend_app  # isort: skip
 from werkzeug.wrappers import Request, Response  # isort: skip
 
 
-class Refusal(Exception):
-    def __init__(self, code, message="Refused by the simulated EC2", status=400):
-        error = f"<Error><Code>{code}</Code><Message>{escape(message)}</Message></Error>"
-        self.response = Response(f"<Response><Errors>{error}</Errors></Response>", status, mimetype="text/xml")
-
-
-def listed(params, prefix):
-    return [value for key, value in params.items() if re.fullmatch(rf"{prefix}\.\d+", key)]
-
-
 class Ec2Api:
-    """A fault is a dict with `action` and `code`, and optionally `status`, `times`, `when` (parameters that must
-    match) and `after` (the call takes effect, and only its answer is lost)."""
+    """The tests' own calls are not recorded, restricted, stale or faulty.
+
+    A fault is a dict. It strikes the calls that match `action` and the parameters in `when`, both optional, after
+    letting `skip` of them pass, for `times` times or for good. With `after`, the call takes effect first.
+    It answers with `code` and `status`, or does a `hang_up`, or sends `signal` to `pid`.
+    With `then_all`, every later call gets that code too.
+    """
 
     def __init__(self, account):
         self.account = account
@@ -36,14 +35,22 @@ class Ec2Api:
 
     def __call__(self, environ, start_response):
         request = Request(environ)
+        target = request.headers.get("X-Amz-Target")
         with self.lock:
             try:
-                if request.path.startswith("/rig/"):
+                if request.path == "/address":
+                    response = Response(f"{self.account.network.caller}\n")
+                elif request.path.startswith("/rig/"):
                     response = Response(json.dumps(getattr(self.account, request.path[5:])(**request.json)))
+                elif target:
+                    response = self._answer(request, {**json.loads(request.data), "Action": target.partition(".")[2]})
                 else:
                     response = self._answer(request, request.form.to_dict())
             except Refusal as refusal:
-                response = refusal.response
+                error = {"Code": refusal.code, "Message": refusal.message}
+                response = xml("Response", {"Errors": {"Error": error}}, refusal.status)
+                if target:
+                    response.data = json.dumps({"__type": refusal.code, "message": refusal.message})
         return response(environ, start_response)
 
     def keep_time(self):
@@ -53,41 +60,65 @@ class Ec2Api:
                 self.account.advance()
 
     def _answer(self, request, params):
-        action = params.get("Action")
-        self.account.calls.append(dict(params))
-        backend = ec2_backends[DEFAULT_ACCOUNT_ID][request.headers["Authorization"].split("/")[2]]
-        self._inject(params, after=False)
-        token = action == "RunInstances" and params.get("ClientToken")
-        if token in self.account.answers:
-            earlier, response = self.account.answers[token]
+        caller, _, region, service = request.headers["Authorization"].partition("=")[2].split("/")[:4]
+        account, backend = self.account, ec2_backends[DEFAULT_ACCOUNT_ID][region]
+        if caller == RIG_ACCESS_KEY:
+            return self._carry_out(request, params, backend, nullcontext())
+        account.calls.append(dict(params))
+        if lacking := account.config["policy"] and iam.missing_permission(service, params, account.tags_of):
+            account.denied.append(lacking)
+            raise Refusal("UnauthorizedOperation", f"No policy allows {lacking}")
+        self._inject(request, params, after=False)
+        token = params["Action"] == "RunInstances" and params.get("ClientToken")
+        if token in account.answers:
+            earlier, response = account.answers[token]
             if earlier != params:
                 raise Refusal("IdempotentParameterMismatch")
         else:
-            sent = dict(params)
-            getattr(self, f"_before_{action}", lambda *_: None)(backend, sent)
-            with self._new_instances_hidden(backend):
-                response = self._call_moto(request, sent)
-            if action == "RunInstances":  # The public address comes later.
-                response.data = re.sub(rb"<(ipAddress|association)>.*?</\1>", b"", response.data, flags=re.DOTALL)
+            response = self._carry_out(request, params, backend, self._new_instances_hidden(backend))
             if token and response.status_code == 200:
-                self.account.answers[token] = params, response
-            for group in backend.describe_security_groups():
-                self.account.is_new(group.id)
-            self.account.advance()
-        self._inject(params, after=True)
+                account.answers[token] = params, response
+        self._inject(request, params, after=True)
         return response
 
-    def _call_moto(self, request, params):
+    def _carry_out(self, request, params, backend, view):
+        action, params, account = params["Action"], dict(params), self.account
+        if answer := getattr(missing_calls, action, None):
+            content = answer(account, backend, params)
+            return Response(json.dumps(content)) if "X-Amz-Target" in request.headers else xml("Response", content)
+        getattr(strictness, action, lambda *_: None)(account, backend, params)
+        known = set(backend.reservations)
         body = urlencode(params).encode()
-        environ = {**request.environ, "wsgi.input": io.BytesIO(body), "CONTENT_LENGTH": str(len(body))}
-        return Response.from_app(self._moto, environ, buffered=True)
+        with view:
+            environ = {**request.environ, "wsgi.input": io.BytesIO(body), "CONTENT_LENGTH": str(len(body))}
+            response = Response.from_app(self._moto, environ, buffered=True)
+        for name in backend.reservations.keys() - known:
+            account.complete(backend.reservations[name], params)
+            # The public address comes later.
+            response.data = re.sub(rb"<(ipAddress|association)>.*?</\1>", b"", response.data, flags=re.DOTALL)
+        for group in backend.describe_security_groups():
+            account.is_new(group.id)
+        account.advance()
+        return response
 
-    def _inject(self, params, after):
+    def _inject(self, request, params, after):
         for fault in self.account.config["faults"]:
-            matches = {"Action": fault["action"], **fault.get("when", {})}.items() <= params.items()
-            if matches and fault.get("after", False) == after and fault.get("times") != 0:
-                fault["times"] = fault.get("times", -1) - 1
-                raise Refusal(fault["code"], status=fault.get("status", 400))
+            wanted = {"Action": fault.get("action", params["Action"]), **fault.get("when", {})}
+            if not wanted.items() <= params.items() or fault.get("after", False) != after or fault.get("times") == 0:
+                continue
+            fault["skip"] = fault.get("skip", 0) - 1
+            if fault["skip"] >= 0:
+                continue
+            fault["times"] = fault.get("times", -1) - 1
+            if fault.get("then_all"):
+                self.account.config["faults"].append({"code": fault["code"]})
+            if "signal" in fault:
+                with suppress(ProcessLookupError):
+                    os.kill(fault["pid"], fault["signal"])
+                continue
+            if fault.get("hang_up"):
+                request.environ["werkzeug.socket"].shutdown(socket.SHUT_RDWR)
+            raise Refusal(fault.get("code", ""), status=fault.get("status", 400))
 
     @contextmanager
     def _new_instances_hidden(self, backend):
@@ -96,56 +127,3 @@ class Ec2Api:
         }
         yield
         backend.reservations.update(hidden)
-        for name in backend.reservations:
-            self.account.is_new(name)
-
-    def _before_RunInstances(self, backend, params):
-        if len(params.get("ClientToken", "")) > 64:
-            raise Refusal("InvalidParameterValue", "The client token is too long")
-        for key, value in params.items():
-            if key.startswith("TagSpecification") and (len(value) > 256 or value.startswith("aws:")):
-                raise Refusal("InvalidParameterValue", f"Bad tag {value}")
-        if "SubnetId" in params and listed(params, "SecurityGroup"):
-            raise Refusal("InvalidParameterCombination", "A group name cannot be used with a subnet")
-        params["MinCount"] = params["MaxCount"]
-        default_subnet = next(iter(backend.get_default_subnets().values()))
-        subnet = backend.get_subnet(params.setdefault("SubnetId", default_subnet.id))
-        for group_id in listed(params, "SecurityGroupId"):
-            group = backend.get_security_group_from_id(group_id)
-            if not group or self.account.is_new(group_id):
-                raise Refusal("InvalidGroup.NotFound")
-            if group.vpc_id != subnet.vpc_id:
-                raise Refusal("InvalidParameter", "The group and the subnet belong to different networks")
-        wanted = {"instance-type": [params["InstanceType"]], "location": [subnet.availability_zone]}
-        if not backend.describe_instance_type_offerings("availability-zone", wanted):
-            raise Refusal("Unsupported", "That type is not offered in that zone")
-
-    def _before_AuthorizeSecurityGroupIngress(self, backend, params):
-        if self.account.is_new(params["GroupId"]):
-            raise Refusal("InvalidGroup.NotFound")
-
-    def _before_DeleteSecurityGroup(self, backend, params):
-        for instance in backend.all_instances():
-            if instance.state != "terminated" and params["GroupId"] in [each.id for each in instance.security_groups]:
-                raise Refusal("DependencyViolation")
-
-    def _before_StartInstances(self, backend, params):
-        if any(backend.get_instance(each).state != "stopped" for each in listed(params, "InstanceId")):
-            raise Refusal("IncorrectInstanceState")
-
-    def _before_DescribeInstances(self, backend, params):
-        if not listed(params, "InstanceId"):
-            params["MaxResults"] = "1"  # One reservation a page, so that code which ignores paging shows.
-        for key, name in list(params.items()):
-            if found := re.fullmatch(r"(Filter\.\d+)\.Name", key):
-                values = listed(params, rf"{found[1]}\.Value")
-                if len(values) > 200:
-                    raise Refusal("FilterLimitExceeded")
-                if name == "key-name":  # moto knows no wildcards here.
-                    matching = [each for each in backend.key_pairs if _matches_wildcards(values[0], each)]
-                    params.update({f"{found[1]}.Value.{n + 1}": each for n, each in enumerate(matching)})
-
-
-def _matches_wildcards(pattern, text):
-    parts = re.findall(r"\\.|.", pattern)
-    return re.fullmatch("".join({"*": ".*", "?": ".?"}.get(part, re.escape(part[-1])) for part in parts), text)

@@ -10,7 +10,7 @@ if [ "$own_namespaces" ]; then
 link set lo up
 link set eth0 up
 address add $private/16 dev eth0
-address add $public peer 198.18.0.1 dev eth0
+address add $public peer 198.18.0.0/30 dev eth0
 EOF
   hostname "$name"
   mount -t tmpfs -o mode=755 run /run
@@ -24,6 +24,17 @@ EOF
   mount --bind "$folder/home" /home/ubuntu
   for kept in "$@"; do mkdir -p "$kept" && mount --bind "/run/kept$kept" "$kept"; done
   mount --bind "$folder/passwd" /etc/passwd
+  mount -t devpts -o newinstance,ptmxmode=666 devpts /dev/pts
+  mount --bind /dev/pts/ptmx /dev/ptmx
+
+  # The user data must never reach a real power-off. The stand-in comes first on PATH, and covers the real ones too.
+  mkdir /run/stand-ins
+  printf '#!/bin/sh\n: >/run/host/shut_down\n' >/run/stand-ins/shutdown
+  chmod 755 /run/stand-ins/shutdown
+  ln -s shutdown /run/stand-ins/poweroff
+  ln -s /bin/true /run/stand-ins/logger
+  for real in $(command -v shutdown) $(command -v poweroff); do mount --bind /run/stand-ins/shutdown "$real"; done
+  PATH=/run/stand-ins:$PATH INSTANCE_ID=$name sh "$folder/user_data" </dev/null >>"$folder/boot.log" 2>&1 || :
 fi
 
 # A booting machine first refuses connections, then drops them without a banner, then rejects keys.
@@ -44,7 +55,7 @@ while True:
   wait
 }
 
-if [ "$admits_ssh" ]; then boot </dev/null 2>>"$folder/boot.log" & fi
+boot </dev/null 2>>"$folder/boot.log" &
 exec 2>/dev/null
 cat >/dev/null
 kill 0

@@ -33,8 +33,9 @@ def write_key(path):
     return key.public_key().public_bytes(serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH)
 
 
-def ip(*commands):
-    subprocess.run(["ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
+def ip(*commands, inside=None):
+    enter = ["nsenter", f"--net=/proc/{inside}/ns/net"] if inside else []
+    subprocess.run([*enter, "ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
 
 
 def _kill(processes):
@@ -56,8 +57,15 @@ class Network:
                 "link add br0 address 02:00:00:00:00:01 type bridge",
                 "address add 172.31.0.1/16 dev br0",
                 "address add 198.18.0.1/16 dev br0",
+                "address add 198.18.0.2/16 dev br0",
                 "link set br0 up",
             )
+
+    def move_caller(self, number):
+        """Give the launcher's computer the first or the second of its public addresses."""
+        self.caller = f"198.18.0.{number}" if self.own_namespaces else f"127.0.0.{number}"
+        if self.own_namespaces:
+            ip(f"route replace 198.18.0.0/16 dev br0 src {self.caller}")
 
     def new_address(self, *, public):
         high, low = divmod(next(self._numbers), 250)
@@ -67,12 +75,18 @@ class Network:
 class Host:
     """Its folder is its disk, which outlives a stop."""
 
-    def __init__(self, network, folder, *, private, public, public_key, image, admits_ssh, admits_peers, boot):
+    def __init__(
+        self, network, folder, *, private, public, public_key, image, ssh_sources, admits_peers, boot, user_data
+    ):
         self.folder = folder
         self._network = network
         self._link = f"v{folder.name[-14:]}"
+        self._ssh_sources = set()
+        self._admits_peers = admits_peers
         if not folder.exists():
             self._make_disk(image, public_key)
+        (folder / "shut_down").unlink(missing_ok=True)
+        (folder / "user_data").write_text(user_data)
         (folder / "sshd_config").write_text(self._sshd_config(private, public))
         # Python's folders stay in view, although they may lie in a home, in /tmp or behind a closed folder.
         keep = {Path(each).resolve() for each in (sys.prefix, sys.base_prefix)} - {Path("/usr"), Path("/usr/local")}
@@ -82,7 +96,6 @@ class Host:
             "PATH": f"{os.defpath}:/usr/sbin:/sbin",
             "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", ""),
             "own_namespaces": "yes" * network.own_namespaces,
-            "admits_ssh": "yes" * admits_ssh,
             "hide": " ".join(str(each) for each in hide if hide.isdisjoint(each.parents)),
             "name": folder.name,
             "folder": folder,
@@ -109,12 +122,34 @@ class Host:
             mac = (b"\2\0" + socket.inet_aton(private)).hex(":")  # The same after a restart: peers remember it.
             ip(
                 f"link add {self._link} type veth peer name eth0 address {mac} netns {self._process.pid}",
-                f"link set {self._link} master br0 up",
-                # An isolated port reaches only the bridge itself, which is where the launcher is.
-                f"link set {self._link} type bridge_slave isolated {'off' if admits_peers else 'on'}",
-                "neighbour flush dev br0",
             )
+            self.set_link(up=True)
+            ip("rule add priority 200 ipproto tcp sport 22 blackhole", inside=self._process.pid)
+            self.admit_ssh(ssh_sources)
             self._process.stdin.write(b"\n")
+
+    def set_link(self, up):
+        """A link that is down loses packets in silence."""
+        if not up:
+            ip(f"link set {self._link} nomaster")
+            return
+        ip(
+            f"link set {self._link} master br0 up",
+            # An isolated port reaches only the bridge itself, which is where the launcher is.
+            f"link set {self._link} type bridge_slave isolated {'off' if self._admits_peers else 'on'}",
+            "neighbour flush dev br0",
+        )
+
+    def admit_ssh(self, sources):
+        """Other addresses get no answer, as from a security group."""
+        if self._network.own_namespaces and sources != self._ssh_sources:
+            changes = {"add": sources - self._ssh_sources, "delete": self._ssh_sources - sources}
+            rules = [f"rule {verb} priority 100 to {each} table main" for verb in changes for each in changes[verb]]
+            ip(*rules, inside=self._process.pid)
+            self._ssh_sources = sources
+
+    def has_shut_down(self):
+        return (self.folder / "shut_down").exists()
 
     def processes(self):
         found = set(self._process.children(recursive=True))
@@ -150,7 +185,7 @@ class Host:
     def _make_disk(self, image, public_key):
         home = self.folder / "home"
         shutil.copytree(image, home, symlinks=True)
-        write_key(self.folder / "host_key")
+        (self.folder / "host_key.pub").write_bytes(write_key(self.folder / "host_key"))
         (self.folder / "key_pair.pub").write_text(f"{public_key}\n")
         if self._network.own_namespaces:
             users = [

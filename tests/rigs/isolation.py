@@ -11,6 +11,7 @@ from launcher.payload.private_network import raise_loopback
 
 CLONE_NEWNET, CLONE_NEWUSER = 0x40000000, 0x10000000
 MARK = "RIG_ISOLATION"
+RIG_ACCESS_KEY = "rig"
 TEST_HOSTS = [ipaddress.ip_network("172.31.0.0/16"), ipaddress.ip_network("198.18.0.0/16")]
 """Addresses of the rig's hosts, which exist only inside its closed network."""
 
@@ -22,7 +23,7 @@ def isolate():
     """
     level = _unshare() if sys.platform == "linux" else "open"
     for name in list(os.environ):
-        if name.startswith("AWS_") or name.lower().endswith("_proxy") or name == "SSH_AUTH_SOCK":
+        if name.startswith("AWS_") or name.lower().endswith("_proxy") or name in ("SSH_AUTH_SOCK", "XDG_SESSION_ID"):
             del os.environ[name]
     os.environ.update(
         {MARK: level},
@@ -32,6 +33,7 @@ def isolate():
         AWS_SECRET_ACCESS_KEY="testing",
         AWS_DEFAULT_REGION="us-east-1",
         AWS_ENDPOINT_URL="http://127.0.0.1:9",
+        LAUNCHER_ADDRESS_SERVICE="http://127.0.0.1:9",
         AWS_CONFIG_FILE=os.devnull,
         AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     )

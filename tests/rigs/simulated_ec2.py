@@ -12,7 +12,7 @@ from pathlib import Path
 import boto3
 
 from tests.rigs.hosts import SSHD, write_key
-from tests.rigs.isolation import MARK
+from tests.rigs.isolation import MARK, RIG_ACCESS_KEY
 
 REPOSITORY = Path(__file__).parents[2]
 PROGRAM_FOLDER = "git0/benchmarks/scripts/tf_cnn_benchmarks"
@@ -49,28 +49,38 @@ class SimulatedEc2:
         )
         details = json.loads(self._server.stdout.readline())
         self.url = details["url"]
-        self.client = boto3.client("ec2", endpoint_url=self.url)
+        self.client = self.connect("us-east-1")
         self.client.import_key_pair(KeyName="simulated", PublicKeyMaterial=write_key(self.folder / "key"))
         group = self.client.create_security_group(GroupName="ssh-only", Description="Admits SSH alone")["GroupId"]
         port = details["port"]
         self.client.authorize_security_group_ingress(
             GroupId=group, IpProtocol="tcp", FromPort=port, ToPort=port, CidrIp="0.0.0.0/0"
         )
-        self.environment = {
+        self.bare_environment = {
             "AWS_ENDPOINT_URL": self.url,
-            "AMI": self.client.register_image(Name="simulated")["ImageId"],
-            "KEY_NAME": "simulated",
-            "SSH_KEY_PATH": str(self.folder / "key"),
-            "SECURITY_GROUP": "ssh-only",
+            "LAUNCHER_ADDRESS_SERVICE": f"{self.url}/address",
+            "AMI": self.make_image(),
             "LAUNCHER_DEVICE": "cpu",
         }
         if port != 22:
-            self.environment.update(LAUNCHER_SSH_PORT=str(port), LAUNCHER_SSH_USER=details["user"])
+            self.bare_environment.update(LAUNCHER_SSH_PORT=str(port), LAUNCHER_SSH_USER=details["user"])
+            self.bare_environment.update(LAUNCHER_IDLE_MINUTES="0")  # Hosts that share this machine run no user data.
+        set_up = {"KEY_NAME": "simulated", "SSH_KEY_PATH": str(self.folder / "key"), "SECURITY_GROUP": "ssh-only"}
+        self.environment = {**self.bare_environment, **set_up}
         return self
 
     def __exit__(self, *exception):
         self._server.communicate()
         shutil.rmtree(self.folder, ignore_errors=True)
+
+    def connect(self, region):
+        keys = {"aws_access_key_id": RIG_ACCESS_KEY, "aws_secret_access_key": "testing"}
+        return boto3.client("ec2", region_name=region, endpoint_url=self.url, **keys)
+
+    def make_image(self, architecture="x86_64", region="us-east-1"):
+        image = self.connect(region).register_image(Name="simulated")["ImageId"]
+        self.control("set_architecture", image=image, architecture=architecture)
+        return image
 
     def control(self, method, **arguments):
         """Call a method of the server's Account."""
@@ -78,11 +88,15 @@ class SimulatedEc2:
         with urllib.request.urlopen(urllib.request.Request(f"{self.url}/rig/{method}", body, headers)) as answer:
             return json.load(answer)
 
+    def caller(self):
+        with urllib.request.urlopen(f"{self.url}/address") as answer:
+            return answer.read().decode().strip()
+
     def configure(self, **changes):
         self.control("configure", **changes)
 
     def calls(self, action):
-        return [call for call in self.control("list_calls") if call["Action"] == action]
+        return [call for call in self.control("history")["calls"] if call["Action"] == action]
 
     def instances(self, *states):
         """Straight from the API, with the tags as a dict. By default those that bill."""
@@ -101,3 +115,10 @@ class SimulatedEc2:
 
     def home(self, instance_id):
         return self.folder / instance_id / "home"
+
+    def job_folder(self, instance_id, job):
+        return self.home(instance_id) / f".launcher-node/v1/{instance_id}/jobs/{job}"
+
+    def ids(self, role):
+        """Of the instances that bill."""
+        return [each["InstanceId"] for each in self.instances() if each["Tags"].get("launcher:role") == role]

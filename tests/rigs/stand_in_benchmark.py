@@ -8,10 +8,13 @@ only), a list of [action, argument...] to do instead of the usual.
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
+from contextlib import suppress
 
 SHOWN = ("CUDA_VISIBLE_DEVICES", "TF_USE_LEGACY_KERAS", "PATH", "ACTIVATED")
 flags = dict(word[2:].partition("=")[::2] for word in sys.argv[1:])
@@ -20,6 +23,7 @@ role, index = flags.get("job_name", "worker"), int(flags.get("task_index", 0))
 workers = flags.get("worker_hosts", "").split(",")
 controlled = "controller_host" in flags
 servers = workers if controlled else flags["ps_hosts"].split(",") if "ps_hosts" in flags else []
+connections = []
 
 
 def address(text):
@@ -31,15 +35,23 @@ def serve():
     with socket.create_server(address(servers[index])) as server:
         print(f"Running parameter server {index}")
         while True:
-            server.accept()[0].close()
+            threading.Thread(target=drain, args=[server.accept()[0]], daemon=True).start()
+
+
+def drain(connection):
+    with connection, suppress(OSError):
+        while connection.recv(4096):
+            pass
 
 
 def steps(count=3, pause=0):
-    for server in servers:
-        socket.create_connection(address(server), timeout=5).close()
+    connections.extend(socket.create_connection(address(server), timeout=5) for server in servers)
     print("Running warm up")
     for step in range(1, count + 1):
         time.sleep(pause)
+        for connection in connections:
+            with suppress(OSError):
+                connection.send(b".")
         print(f"{step * 100}\timages/sec: {100 + index}.0 +/- 0.1 (jitter = 0.2)\t2.500")
 
 
@@ -52,7 +64,14 @@ def escape():
     subprocess.Popen(["sh", "-c", "trap '' TERM; exec sleep 600"], start_new_session=True)
 
 
+def await_signal():
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+    print("waiting for a signal")
+    signal.sigwait([signal.SIGUSR1])
+
+
 actions = {
+    "await_signal": await_signal,
     "serve": serve,
     "steps": steps,
     "total": total,

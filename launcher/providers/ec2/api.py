@@ -1,85 +1,206 @@
-"""The EC2 client, and AWS's errors in words that say what to do."""
+"""Every call to AWS: repeated while the trouble may pass, and failing in words that say what to do."""
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, TypeVar
+import threading
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from email.utils import parsedate_to_datetime
+from typing import Any
 
 import boto3
 import tenacity
 from botocore import exceptions as boto_errors
+from botocore import xform_name
 from botocore.config import Config
 from botocore.parsers import ResponseParserError
 
 from launcher.errors import CloudError, SettingsError
+from launcher.events import Alert, Listener
 from launcher.providers.base import NotSetUp
 from launcher.settings.groups import Ec2Settings
 from launcher.waiting import Interrupt, retrying
 
-if TYPE_CHECKING:
-    from mypy_boto3_ec2 import EC2Client
-
-Value = TypeVar("Value")
-
 CONSISTENCY_SECONDS = 60
 """How long EC2 may deny that something new exists."""
+BUSY_SECONDS = 120
+OFFLINE_SECONDS = 20
+BRIEF_SECONDS = 0.5
+
+OFFLINE = "Offline"
+THROTTLED = ("RequestLimitExceeded", "Throttling", "ThrottlingException", "TooManyRequestsException")
+NO_CAPACITY = ("InsufficientInstanceCapacity", "InsufficientCapacity", "InsufficientHostCapacity")
+DENIED = ("UnauthorizedOperation", "AccessDenied", "AccessDeniedException")
+CLIENT_NAMES = {"servicequotas": "service-quotas"}
+NETWORK_ERRORS = (boto_errors.ConnectionError, boto_errors.HTTPClientError, ResponseParserError)
 
 _RENEW = "Renew your AWS credentials."
-_QUOTA = "Ask for a higher EC2 vCPU quota in Service Quotas, or launch fewer or smaller nodes."
-_ELSEWHERE = "Try another --zone or --region, another instance type, or again later."
 ADVICE = {
     "AuthFailure": "Check your AWS credentials, this computer's clock, and that the region is enabled.",
     "ExpiredToken": _RENEW,
     "RequestExpired": _RENEW,
-    "UnauthorizedOperation": "Your AWS identity needs the permission ec2:{action}.",
-    "InsufficientInstanceCapacity": _ELSEWHERE,
-    "Unsupported": _ELSEWHERE,
-    "InsufficientFreeAddressesInSubnet": "Try another --subnet or --zone.",
-    "VcpuLimitExceeded": _QUOTA,
-    "InstanceLimitExceeded": _QUOTA,
     "OperationNotPermitted": "Turn off its termination protection.",
     "DependencyViolation": "It costs nothing. Run terminate again once its instances have finished shutting down.",
     "OptInRequired": "Accept the image's terms in the AWS Marketplace.",
-    "RequestLimitExceeded": "The account is being throttled. Try again in a minute.",
+    "PendingVerification": "AWS is still reviewing the account, which can take hours.",
+    "ReservationCapacityExceeded": "The reservation is used up. Launch fewer nodes, or leave it out.",
+    OFFLINE: "Check the network and the region.",
+    **dict.fromkeys(THROTTLED, "The account is being throttled. Try again in a minute."),
+    **dict.fromkeys(DENIED, "Your AWS identity needs the permission {action}."),
 }
 
 
-def connect(settings: Ec2Settings) -> "EC2Client":
-    try:
-        session = boto3.Session(profile_name=settings.profile, region_name=settings.region)
-        if session.get_credentials() is None:
-            raise NotSetUp(
-                "There are no AWS credentials.\n"
-                "Set them up (aws configure, or --profile), or run on this computer with --provider=local."
-            )
-        if not session.region_name:
-            raise NotSetUp("There is no AWS region. Give --region, or set AWS_DEFAULT_REGION.")
-        # botocore's retries repeat a request with the same client token, so they never launch twice.
-        config = Config(retries={"mode": "standard", "total_max_attempts": 5}, connect_timeout=10)
-        return session.client("ec2", config=config)
-    except (boto_errors.BotoCoreError, boto_errors.ClientError, ValueError) as error:
-        raise SettingsError(f"Cannot use the AWS settings: {error}") from error
+class AwsError(CloudError):
+    code = ""
+    reason = ""
+    """In AWS's words."""
+    transient = False
+    unclear = False
+    """Whether the call may have taken effect all the same."""
 
 
-def error_code(error: BaseException) -> str:
-    return error.response.get("Error", {}).get("Code", "") if isinstance(error, boto_errors.ClientError) else ""
+class _Session:
+    def __init__(self, settings: Ec2Settings) -> None:
+        self.clock_offset = 0.0
+        self._clients: dict[tuple[str, bool], Any] = {}
+        self._lock = threading.Lock()
+        try:
+            self.boto = boto3.Session(profile_name=settings.profile, region_name=settings.region)
+            if self.boto.get_credentials() is None:
+                raise NotSetUp(
+                    "There are no AWS credentials.\n"
+                    "Set them up (aws configure, or --profile), or run on this computer with --provider=local."
+                )
+            if not self.boto.region_name:
+                raise NotSetUp("There is no AWS region. Give --region, or set AWS_DEFAULT_REGION.")
+            self.client("ec2", brief=False)
+        except (boto_errors.BotoCoreError, boto_errors.ClientError, ValueError) as error:
+            raise SettingsError(f"Cannot use the AWS settings: {error}") from error
+
+    def client(self, service: str, *, brief: bool) -> Any:
+        with self._lock:
+            if (service, brief) not in self._clients:
+                # botocore's own retries could not be interrupted, and would repeat a full zone's refusal.
+                retries: Any = {"mode": "standard", "total_max_attempts": 1}
+                config = Config(retries=retries, connect_timeout=5, read_timeout=5 if brief else 60)
+                region = "us-east-1" if service == "pricing" else None
+                name: Any = CLIENT_NAMES.get(service, service)
+                self._clients[service, brief] = self.boto.client(name, region_name=region, config=config)
+            return self._clients[service, brief]
+
+
+@dataclass(frozen=True)
+class Aws:
+    """Its calls go on through Ctrl-C, as cleaning up must, unless it has an `interrupt`."""
+
+    session: _Session
+    interrupt: Interrupt | None = None
+    is_brief: bool = False
+
+    @classmethod
+    def connect(cls, settings: Ec2Settings) -> "Aws":
+        return cls(_Session(settings))
+
+    @property
+    def region(self) -> str:
+        return self.session.boto.region_name
+
+    @property
+    def brief(self) -> "Aws":
+        """For what is only good to know: gives up soon."""
+        return replace(self, is_brief=True)
+
+    def now(self) -> float:
+        """By AWS's clock, which all computers share."""
+        return time.time() + self.session.clock_offset
+
+    def call(
+        self,
+        action: str,
+        *,
+        doing: str = "",
+        passing: Collection[str] = (),
+        ignoring: Collection[str] = (),
+        **params: Any,
+    ) -> dict[str, Any]:
+        """`action` is IAM's name for it. Errors in `passing` end once EC2 has caught up with itself.
+
+        Errors whose code starts with one of `ignoring` give an empty answer.
+        """
+        unclear = False
+
+        def send() -> dict[str, Any]:
+            nonlocal unclear
+            try:
+                return self._send(action, doing, params)
+            except AwsError as error:
+                error.unclear = unclear = unclear or (error.transient and error.code not in THROTTLED)
+                if error.code.startswith(tuple(ignoring)):
+                    return {}
+                raise
+
+        def is_over(state: Any) -> bool:
+            error = state.outcome.exception()
+            seconds: float = OFFLINE_SECONDS if error.code == OFFLINE else BUSY_SECONDS
+            seconds = BRIEF_SECONDS if self.is_brief else seconds if error.transient else CONSISTENCY_SECONDS
+            return bool(state.seconds_since_start > seconds and (self.is_brief or state.attempt_number > 2))
+
+        rules = {
+            "retry": tenacity.retry_if_exception(
+                lambda e: isinstance(e, AwsError) and (e.transient or e.code in passing)
+            ),
+            "wait": tenacity.wait_random_exponential(multiplier=0.2, min=0.1, max=3),
+            "stop": is_over,
+        }
+        answer: dict[str, Any] = retrying(0, self.interrupt, longest_pause=0, **rules)(send)
+        return answer
+
+    def listing(self, action: str, key: str, **params: Any) -> list[Any]:
+        """The items under `key`, from all pages."""
+        page = self.call(action, **params)
+        items = list(page.get(key, []))
+        while page.get("NextToken"):
+            page = self.call(action, **params, NextToken=page["NextToken"])
+            items += page.get(key, [])
+        return items
+
+    def _send(self, action: str, doing: str, params: dict[str, Any]) -> dict[str, Any]:
+        service, operation = action.split(":")
+        method = xform_name(operation)
+        try:
+            answer: dict[str, Any] = getattr(self.session.client(service, brief=self.is_brief), method)(**params)
+        except (boto_errors.ClientError, boto_errors.BotoCoreError, ResponseParserError) as error:
+            raise _explain(error, action, doing or method.replace("_", " ")) from error
+        with suppress(KeyError, ValueError):
+            sent = parsedate_to_datetime(answer["ResponseMetadata"]["HTTPHeaders"]["date"])
+            self.session.clock_offset = sent.timestamp() - time.time()
+        return answer
+
+
+def _explain(error: Exception, action: str, doing: str) -> AwsError:
+    if isinstance(error, boto_errors.ClientError):
+        details = error.response.get("Error", {})
+        code = details.get("Code", "")
+        reason = f"{details.get('Message', '')[:300]} ({code})"
+        is_server_error = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0) >= 500
+        transient = code in THROTTLED or (is_server_error and code not in NO_CAPACITY)
+    else:
+        transient = isinstance(error, NETWORK_ERRORS)
+        code, reason = OFFLINE if transient else "", str(error)[:300]
+    advice = ADVICE.get(code, "" if code else "Check or renew your AWS credentials.").format(action=action)
+    if code in DENIED and "iam:PassRole" in str(error):
+        advice = ADVICE[code].format(action="iam:PassRole")
+    explained = AwsError(f"Could not {doing}: {reason}\n{advice}".rstrip())
+    explained.code, explained.reason, explained.transient = code, reason, transient
+    return explained
 
 
 @contextmanager
-def explained(doing: str) -> Iterator[None]:
+def optional(report: Listener, consequence: str) -> Iterator[None]:
+    """Knowledge that is denied, absent or garbled blocks nothing."""
     try:
         yield
-    except boto_errors.ClientError as error:
-        code = error_code(error)
-        advice = ADVICE.get(code, "").format(action=error.operation_name)
-        message = f"Could not {doing}: {error.response.get('Error', {}).get('Message')} ({code})\n{advice}"
-        raise CloudError(message.rstrip()) from error
-    except (boto_errors.BotoCoreError, ResponseParserError) as error:
-        advice = "Check the network, the region and your AWS credentials."
-        raise CloudError(f"Could not {doing}: {str(error)[:300]}\n{advice}") from error
-
-
-def despite(codes: Collection[str], call: Callable[[], Value], interrupt: Interrupt | None = None) -> Value:
-    """Repeat a call while it fails with an error that passes once EC2 has caught up with itself."""
-    passing = tenacity.retry_if_exception(lambda error: error_code(error) in codes)
-    value: Value = retrying(CONSISTENCY_SECONDS, interrupt, longest_pause=3, retry=passing)(call)
-    return value
+    except CloudError as error:
+        report(Alert(f"{consequence} {' '.join(str(error).splitlines())}"))
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+        report(Alert(f"{consequence} AWS gave no usable answer."))

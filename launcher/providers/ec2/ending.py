@@ -1,69 +1,81 @@
 """Terminate instances, and verify it."""
 
-import time
+import shlex
 from collections.abc import Sequence
 from datetime import datetime, timedelta, timezone
-from typing import TYPE_CHECKING
-
-from botocore.exceptions import ClientError
 
 from launcher.core import Node
-from launcher.errors import CloudError
+from launcher.errors import CloudError, command_hint
 from launcher.events import Listener, Phase
 from launcher.providers.ec2 import instances
-from launcher.providers.ec2.api import CONSISTENCY_SECONDS, despite, error_code, explained
+from launcher.providers.ec2.api import CONSISTENCY_SECONDS, Aws, AwsError
 from launcher.waiting import poll
 
-if TYPE_CHECKING:
-    from mypy_boto3_ec2 import EC2Client
-
 NOT_FOUND = "InvalidInstanceID.NotFound"
-ONE_INSTANCE_ERRORS = (NOT_FOUND, "OperationNotPermitted")
+ONE_INSTANCE_ERRORS = (NOT_FOUND, "OperationNotPermitted", "UnauthorizedOperation")
 SHUTDOWN_SECONDS = 900
 STILL_LISTED = timedelta(minutes=30)
 """EC2 denies that an instance exists when it is very new, and an hour after its end. One this young is the former."""
 
 
-def terminate(client: "EC2Client", nodes: Sequence[Node], report: Listener) -> None:
+def terminate(aws: Aws, nodes: Sequence[Node], report: Listener) -> tuple[set[str], CloudError | None]:
+    """The ids of those that have ended, and an error that names the others."""
     report(Phase("Terminating instances", 0, len(nodes)))
-    problems: dict[str, str] = {}
+    problems: dict[str, AwsError | str] = {}
     young = {node.id for node in nodes if datetime.now(timezone.utc) - node.launched < STILL_LISTED}
-    patient_until = time.monotonic() + CONSISTENCY_SECONDS
+    unknown = [node.id for node in nodes]
 
     def request(ids: Sequence[str]) -> None:
-        passing = [NOT_FOUND] if young.intersection(ids) and time.monotonic() < patient_until else []
         try:
-            with explained("terminate"):
-                despite(passing, lambda: client.terminate_instances(InstanceIds=ids))
-        except CloudError as error:
-            code = error_code(error.__cause__) if isinstance(error.__cause__, ClientError) else ""
-            if code in ONE_INSTANCE_ERRORS and len(ids) > 1:  # It fails the call for the others too.
-                for each in ids:
-                    request([each])
-            elif code != NOT_FOUND or young.intersection(ids):
-                problems.update(dict.fromkeys(ids, str(error)))
+            aws.call("ec2:TerminateInstances", InstanceIds=ids)
+        except AwsError as error:
+            if error.code in ONE_INSTANCE_ERRORS and len(ids) > 1:  # It fails the call for the others too.
+                request(ids[: len(ids) // 2])
+                request(ids[len(ids) // 2 :])
+            elif error.code != NOT_FOUND or ids[0] in young:
+                problems.update(dict.fromkeys(ids, error))
 
-    for batch in instances.batches([node.id for node in nodes]):
-        request(batch)
-    problems.update(_verify(client, [node.id for node in nodes if node.id not in problems], len(nodes), report))
-    if problems:
-        names = ", ".join(f"{node.id} ({node.name})" for node in nodes if node.id in problems)
-        raise CloudError("\n".join([*dict.fromkeys(problems.values()), f"These may still be running: {names}"]))
+    def all_requested() -> bool:
+        for each in unknown:
+            problems.pop(each, None)
+        for batch in instances.batches(unknown):
+            request(batch)
+        unknown[:] = [each for each, error in problems.items() if getattr(error, "code", None) == NOT_FOUND]
+        return not unknown
+
+    poll(all_requested, CONSISTENCY_SECONDS, None, pause=3)
+    problems.update(_verify(aws, [node.id for node in nodes if node.id not in problems], len(nodes), report))
+    ended = {node.id for node in nodes} - problems.keys()
+    if not problems:
+        return ended, None
+    causes = dict.fromkeys(map(str, problems.values()))
+    return ended, CloudError("\n".join([*causes, still_running([node for node in nodes if node.id in problems])]))
 
 
-def _verify(client: "EC2Client", ids: list[str], total: int, report: Listener) -> dict[str, str]:
+def still_running(nodes: Sequence[Node]) -> str:
+    """Names the nodes, and gives two ways to end them."""
+    region = f"--region={nodes[0].region}"
+    ours = sorted({(node.run, node.owner) for node in nodes if node.run and node.owner})
+    commands = [command_hint("terminate", f"--run={run}", f"--owner={owner}", region) for run, owner in ours]
+    commands.append(
+        shlex.join(["aws", "ec2", "terminate-instances", region, "--instance-ids", *(node.id for node in nodes)])
+    )
+    names = ", ".join(f"{node.id} ({node.name})" for node in nodes)
+    return f"These may still be running: {names}\nTo end them: " + "\nor: ".join(commands)
+
+
+def _verify(aws: Aws, ids: list[str], total: int, report: Listener) -> dict[str, str]:
     """The problem with each instance that is not seen to end."""
     left = ids
 
     def all_ended() -> bool:
         nonlocal left
-        left = [node.id for node in instances.describe_ids(client, left).values() if node.state != "terminated"]
+        left = [node.id for node in instances.describe_ids(aws, left).values() if node.state != "terminated"]
         report(Phase("Terminating instances", len(ids) - len(left), total))
         return not left
 
     try:
-        with explained("confirm the termination"):
-            poll(all_ended, SHUTDOWN_SECONDS, None, pause=3)
+        poll(all_ended, SHUTDOWN_SECONDS, None, pause=3)
     except CloudError as error:
-        return dict.fromkeys(left, str(error))
+        return dict.fromkeys(left, f"Could not confirm the termination. {error}")
     return dict.fromkeys(left, f"EC2 has not finished terminating after {SHUTDOWN_SECONDS} s.")

@@ -1,72 +1,139 @@
-"""The run's own security group, which lets its nodes reach each other. The user's group is never changed."""
+"""What is made for a run besides instances: its security group and placement groups. And their removal."""
 
 import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
-
-from botocore.exceptions import ClientError
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from launcher.errors import CloudError
 from launcher.providers.ec2 import instances
-from launcher.providers.ec2.api import CONSISTENCY_SECONDS, despite, error_code
+from launcher.providers.ec2.api import CONSISTENCY_SECONDS, Aws, AwsError
 from launcher.providers.ec2.instances import exactly, tags_of
 from launcher.settings.groups import RunSettings
 from launcher.waiting import poll
 
-if TYPE_CHECKING:
-    from mypy_boto3_ec2 import EC2Client
+Group = dict[str, Any]
+NOT_FOUND = "InvalidGroup.NotFound"
+HAS_PLACEMENT = "launcher:has_placement_group"
+"""On the security group, so that runs without one need neither the call nor the permission to look."""
 
 
-def ensure_group(client: "EC2Client", run: RunSettings, vpc: str, key_name: str) -> str:
-    """The group's id. Safe to repeat, and completes a group that a killed launch left half made."""
+def group_name(run: RunSettings) -> str:
     # Group names ignore case and run names do not; the digest also tells owners apart.
-    name = f"launcher-{run.run}-{hashlib.sha256(repr([run.owner, run.run]).encode()).hexdigest()[:8]}"
-    ids: list[str] = []
+    return f"launcher-{run.run}-{hashlib.sha256(repr([run.owner, run.run]).encode()).hexdigest()[:8]}"
 
-    def find() -> bool:
-        answer = client.describe_security_groups(Filters=[exactly("group-name", name), exactly("vpc-id", vpc)])
-        ids.extend(group["GroupId"] for group in answer["SecurityGroups"])
-        return bool(ids)
 
-    if not find():
-        tags = {**instances.run_tags(run), instances.KEY_NAME: key_name}
-        with _ignoring("InvalidGroup.Duplicate"):
-            created = client.create_security_group(
-                GroupName=name,
-                Description="Lets the nodes of one launcher run reach each other",
-                VpcId=vpc,
-                TagSpecifications=[instances.tag_specification("security-group", tags)],
-            )
-            ids.append(created["GroupId"])
-    if not ids and not poll(find, CONSISTENCY_SECONDS, None, pause=3):
+def find_groups(aws: Aws, *filters: Any) -> list[Group]:
+    return aws.listing("ec2:DescribeSecurityGroups", "SecurityGroups", Filters=filters)
+
+
+def find_named(aws: Aws, name: str, vpc: str) -> Group | None:
+    return next(iter(find_groups(aws, exactly("group-name", name), exactly("vpc-id", vpc))), None)
+
+
+def create_group(aws: Aws, name: str, vpc: str, purpose: str, tags: Mapping[str, str]) -> str | None:
+    """Its id, or None if the name is taken."""
+    specifications = instances.tag_specifications(tags, "security-group")
+    return aws.call(
+        "ec2:CreateSecurityGroup",
+        ignoring=["InvalidGroup.Duplicate"],
+        GroupName=name,
+        Description=purpose,
+        VpcId=vpc,
+        TagSpecifications=specifications,
+    ).get("GroupId")
+
+
+def authorize(aws: Aws, group: str, rule: Mapping[str, Any]) -> None:
+    aws.call(
+        "ec2:AuthorizeSecurityGroupIngress",
+        passing=[NOT_FOUND],
+        ignoring=["InvalidPermission.Duplicate"],
+        GroupId=group,
+        IpPermissions=[rule],
+    )
+
+
+def set_tags(aws: Aws, resources: Sequence[str], tags: Mapping[str, str]) -> None:
+    passing = [NOT_FOUND, "InvalidInstanceID.NotFound"]
+    aws.call("ec2:CreateTags", passing=passing, Resources=resources, Tags=instances.tag_list(tags))
+
+
+def ensure_group(aws: Aws, run: RunSettings, vpc: str, tags: Mapping[str, str]) -> Group:
+    """The run's security group. Safe to repeat, and completes one that a killed launch left half made."""
+    name = group_name(run)
+    made = create_group(aws, name, vpc, "Lets the nodes of one launcher run reach each other", tags)
+    found: list[Group] = [{"GroupId": made}] if made else []
+
+    def is_found() -> bool:
+        found.extend(filter(None, [find_named(aws, name, vpc)]))
+        return bool(found)
+
+    if not (found or poll(is_found, CONSISTENCY_SECONDS, aws.interrupt, pause=3)):
         raise CloudError(f"EC2 says that the security group {name} exists, but does not list it. Try again.")
-    rule: Any = {"IpProtocol": "-1", "UserIdGroupPairs": [{"GroupId": ids[0]}]}
-    with _ignoring("InvalidPermission.Duplicate"):
-        despite(
-            ["InvalidGroup.NotFound"],
-            lambda: client.authorize_security_group_ingress(GroupId=ids[0], IpPermissions=[rule]),
-        )
-    return ids[0]
+    group = found[0]
+    authorize(aws, group["GroupId"], {"IpProtocol": "-1", "UserIdGroupPairs": [{"GroupId": group["GroupId"]}]})
+    return group
 
 
-def own_groups(client: "EC2Client", run: str | None) -> dict[str, dict[str, str]]:
-    """The tags of each group that a launch made, by group id."""
+def placement_name(run: RunSettings, zone: str) -> str:
+    return f"{group_name(run)}-{zone}"
+
+
+def ensure_placement_group(aws: Aws, name: str, security_group: str, tags: Mapping[str, str]) -> None:
+    set_tags(aws, [security_group], {HAS_PLACEMENT: "true"})
+    aws.call(
+        "ec2:CreatePlacementGroup",
+        ignoring=["InvalidPlacementGroup.Duplicate"],
+        GroupName=name,
+        Strategy="cluster",
+        TagSpecifications=instances.tag_specifications(tags, "placement-group"),
+    )
+
+
+def find_placement_groups(aws: Aws, *filters: Any) -> list[Group]:
+    return aws.listing("ec2:DescribePlacementGroups", "PlacementGroups", Filters=filters)
+
+
+def groups_by_run(aws: Aws, run: str | None) -> dict[tuple[str, str | None], list[Group]]:
+    """All that launches made, by run and owner, in the order for removing them."""
     wanted = exactly(f"tag:{instances.RUN}", run) if run else exactly("tag-key", instances.RUN)
-    pages = client.get_paginator("describe_security_groups").paginate(Filters=[wanted])
-    return {group["GroupId"]: tags_of(group) for page in pages for group in page["SecurityGroups"]}
+    found = find_groups(aws, wanted)
+    if any(HAS_PLACEMENT in tags_of(group) for group in found):
+        found = [*find_placement_groups(aws, wanted), *found]
+    by_run: dict[tuple[str, str | None], list[Group]] = {}
+    for group in found:
+        tags = tags_of(group)
+        if run in (None, tags[instances.RUN]):
+            by_run.setdefault((tags[instances.RUN], tags.get(instances.OWNER)), []).append(group)
+    return by_run
 
 
-def delete_group(client: "EC2Client", group: str) -> None:
-    # Network interfaces hold on to a group for a little while after their instance has gone.
-    with _ignoring("InvalidGroup.NotFound"):
-        despite(["DependencyViolation"], lambda: client.delete_security_group(GroupId=group))
+def describe(group: Group) -> str:
+    return (
+        f"the placement group {group['GroupName']}" if "Strategy" in group else f"the security group {group['GroupId']}"
+    )
 
 
-@contextmanager
-def _ignoring(code: str) -> Iterator[None]:
-    try:
-        yield
-    except ClientError as error:
-        if error_code(error) != code:
-            raise
+def delete(aws: Aws, group: Group, has_nodes: Callable[[], bool] = bool) -> bool:
+    """False if the group turns out to have nodes, which a listing had missed."""
+    doing = f"remove {describe(group)}"
+    holding: list[AwsError] = []
+
+    def is_settled() -> bool:
+        holding.clear()
+        try:
+            if "Strategy" in group:
+                gone = ["InvalidPlacementGroup.Unknown"]
+                aws.call("ec2:DeletePlacementGroup", doing=doing, ignoring=gone, GroupName=group["GroupName"])
+            else:
+                aws.call("ec2:DeleteSecurityGroup", doing=doing, ignoring=[NOT_FOUND], GroupId=group["GroupId"])
+        except AwsError as error:
+            # Network interfaces hold on to a group for a little while after their instance has gone.
+            if error.code not in ("DependencyViolation", "InvalidPlacementGroup.InUse"):
+                raise
+            holding.append(error)
+        return not holding or has_nodes()
+
+    if not poll(is_settled, CONSISTENCY_SECONDS, None, pause=3):
+        raise holding[0]
+    return not holding

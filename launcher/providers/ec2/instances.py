@@ -2,16 +2,16 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from launcher.core import Node
+from launcher.errors import NodeLost, NodeReclaimed, SpotInterruption, command_hint
+from launcher.providers.ec2.api import Aws
 from launcher.settings.groups import RunSettings
 
-if TYPE_CHECKING:
-    from mypy_boto3_ec2 import EC2Client
-
-FORMAT, RUN, OWNER, ROLE, FIRST_RANK, LAUNCH, KEY_NAME = (
-    f"launcher:{name}" for name in ("format", "run", "owner", "role", "first_rank", "launch", "key_name")
+FORMAT, RUN, OWNER, ROLE, FIRST_RANK, LAUNCH, KEY_NAME, JOB, HOURLY_COST = (
+    f"launcher:{name}"
+    for name in ("format", "run", "owner", "role", "first_rank", "launch", "key_name", "job", "hourly_cost")
 )
 MOST_FILTER_VALUES = 200
 
@@ -20,8 +20,12 @@ def run_tags(run: RunSettings) -> dict[str, str]:
     return {FORMAT: "1", RUN: run.run, OWNER: run.owner}
 
 
-def tag_specification(resource: str, tags: Mapping[str, str]) -> Any:
-    return {"ResourceType": resource, "Tags": [{"Key": key, "Value": value} for key, value in tags.items()]}
+def tag_list(tags: Mapping[str, str]) -> list[dict[str, str]]:
+    return [{"Key": key, "Value": value} for key, value in tags.items()]
+
+
+def tag_specifications(tags: Mapping[str, str], *resources: str) -> list[dict[str, Any]]:
+    return [{"ResourceType": resource, "Tags": tag_list(tags)} for resource in resources]
 
 
 def tags_of(resource: Mapping[str, Any]) -> dict[str, str]:
@@ -33,16 +37,16 @@ def exactly(name: str, *values: str) -> Any:
     return {"Name": name, "Values": [re.sub(r"([*?\\])", r"\\\1", value) for value in values]}
 
 
-def describe(client: "EC2Client", *filters: Any) -> list[Node]:
+def describe(aws: Aws, *filters: Any) -> list[Node]:
     """Oldest first, ended ones too."""
-    pages = client.get_paginator("describe_instances").paginate(Filters=filters)
-    instances = (each for page in pages for group in page["Reservations"] for each in group["Instances"])
-    return sorted((as_node(each, client.meta.region_name) for each in instances), key=lambda n: (n.launched, n.id))
+    groups = aws.listing("ec2:DescribeInstances", "Reservations", doing="list instances", Filters=filters)
+    nodes = (as_node(each, aws.region) for group in groups for each in group["Instances"])
+    return sorted(nodes, key=lambda node: (node.launched, node.id))
 
 
-def describe_ids(client: "EC2Client", ids: Sequence[str]) -> dict[str, Node]:
+def describe_ids(aws: Aws, ids: Sequence[str]) -> dict[str, Node]:
     """By filter, which leaves out an unknown id where `InstanceIds` would fail the whole call."""
-    return {node.id: node for batch in batches(ids) for node in describe(client, exactly("instance-id", *batch))}
+    return {node.id: node for batch in batches(ids) for node in describe(aws, exactly("instance-id", *batch))}
 
 
 def batches(ids: Sequence[str]) -> Iterable[Sequence[str]]:
@@ -53,6 +57,8 @@ def as_node(instance: Mapping[str, Any], region: str) -> Node:
     tags = tags_of(instance)
     ours = RUN in tags and ROLE in tags and tags.get(FIRST_RANK, "").isdecimal()
     state = instance["State"]["Name"]
+    code, message = (instance.get("StateReason", {}).get(key) or "" for key in ("Code", "Message"))
+    price = re.fullmatch(r"\d+\.\d+", tags.get(HOURLY_COST, ""))
     return Node(
         id=instance["InstanceId"],
         provider="ec2",
@@ -70,6 +76,27 @@ def as_node(instance: Mapping[str, Any], region: str) -> Node:
         key_name=instance.get("KeyName"),
         public_address=instance.get("PublicIpAddress"),
         private_address=instance.get("PrivateIpAddress"),
-        reason=instance.get("StateReason", {}).get("Message") or None,
+        reason=(message if message.startswith(code) else f"{code}: {message}") or None,
         bills=state in ("pending", "running"),
+        hourly_cost=float(price[0]) if price else None,
+        spot=instance.get("InstanceLifecycle") == "spot",
+        security_groups=tuple(sorted(group["GroupId"] for group in instance.get("SecurityGroups", []))),
+        placement_group=instance.get("Placement", {}).get("GroupName") or None,
+        instance_profile=instance.get("IamInstanceProfile", {}).get("Arn"),
+        job=tags.get(JOB),
     )
+
+
+def lost(node: Node) -> NodeLost:
+    """The error for a node that has stopped or ended. Its class says whether the node may be replaced."""
+    reason = node.reason or "EC2 gives no reason"
+    what = f"{node.name} ({node.id}) is {node.state}: {reason.rstrip('.')}."
+    if reason.startswith("Server."):
+        return (SpotInterruption if reason.startswith("Server.Spot") else NodeReclaimed)(what)
+    if reason.startswith("Client.InstanceInitiatedShutdown"):
+        what += " It was idle for --idle_minutes, passed --max_hours, or was shut down by hand."
+    if node.asleep and node.job:
+        return NodeLost(
+            f"{what}\nIts disk is kept. To start it and fetch its logs: {command_hint('attach', str(node.run))}"
+        )
+    return NodeLost(f"{what}\nThe same command again replaces or restarts it.")

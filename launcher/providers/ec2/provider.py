@@ -1,162 +1,227 @@
 """The Provider for EC2."""
 
 import os
-import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
+from dataclasses import asdict, replace
+from datetime import datetime
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from launcher.core import Node, Slot
-from launcher.errors import CloudError
-from launcher.events import Listener, Note
-from launcher.providers.base import Provider, node_names
-from launcher.providers.ec2 import api, ending, groups, instances, site
-from launcher.providers.ec2.api import explained
+from launcher.core import Leftover, Node, dollars, plural
+from launcher.errors import CloudError, NodeLost, Problems
+from launcher.events import Alert, Event, Listener, Note
+from launcher.providers.base import Offer, Provider, node_names
+from launcher.providers.ec2 import bandwidth, claim, ending, groups, idle, instances
+from launcher.providers.ec2.api import Aws, optional
+from launcher.providers.ec2.blueprint import Blueprint
+from launcher.providers.ec2.capacity import Acquisition
+from launcher.providers.ec2.catalog import Catalog
+from launcher.providers.ec2.checks import Checks
 from launcher.providers.ec2.instances import exactly
-from launcher.providers.ec2.starting import Starter, lost
-from launcher.remote.keys import find_identity, host_key_path
-from launcher.remote.ssh import Login, SshShell
-from launcher.settings.groups import AccessSettings, Ec2Settings, RunSettings
+from launcher.providers.ec2.reach import Reach
+from launcher.providers.ec2.roster import Roster
+from launcher.providers.ec2.starting import Starter
+from launcher.remote.keys import host_key_path
+from launcher.remote.shell import Shell
+from launcher.settings.groups import Settings, changed_settings
 from launcher.waiting import Interrupt
-
-RECHECK_SECONDS = 3
-SILENT_WAIT_SECONDS = 30
 
 
 class Ec2Provider(Provider):
     name = "ec2"
 
-    def __init__(
-        self,
-        run: RunSettings,
-        report: Listener,
-        interrupt: Interrupt,
-        *,
-        settings: Ec2Settings,
-        access: AccessSettings,
-        timeout: float,
-    ) -> None:
-        super().__init__(run, report, interrupt)
+    def __init__(self, settings: Settings, report: Listener, interrupt: Interrupt, began: datetime) -> None:
+        super().__init__(settings.run, report, interrupt)
         self._settings = settings
-        self._access = access
-        self._timeout = timeout
-        self._logins: dict[str | None, Login] = {}
-        self._lock = threading.Lock()
-        self._told_of_wait = False
-        self._recent: dict[str, Node] = {}
-        self._recent_time = -float(RECHECK_SECONDS)
+        self._limits = idle.Limits.of(settings.limits, began)
+        self._blueprint: Blueprint | None = None
+        self._ended: set[str] = set()
+        """Listings may show these as running for a while yet."""
+        self._created_earlier: set[str] = set()
 
     @property
     def where(self) -> str:
-        return f"in {self._client.meta.region_name}"
+        return f"in {self._steady.region}"
 
     def place(self) -> dict[str, Any]:
-        access = self._access
+        access = self._settings.access
         # Keys in the environment beat AWS_PROFILE, but would lose to it if it were saved as `profile`.
         ambient_profile = None if os.environ.get("AWS_ACCESS_KEY_ID") else os.environ.get("AWS_PROFILE")
         return {
             "provider": self.name,
             "owner": self.run.owner,
-            "region": self._client.meta.region_name,
-            "profile": self._settings.profile or ambient_profile,
+            "region": self._steady.region,
+            "profile": self._settings.ec2.profile or ambient_profile,
+            **{
+                name: value
+                for name, value in asdict(access).items()
+                if name not in ("ssh_key_passphrase", "address_service")
+            },
             "ssh_key_path": access.ssh_key_path and str(Path(access.ssh_key_path).expanduser().absolute()),
-            "ssh_user": access.ssh_user,
-            "ssh_port": access.ssh_port,
         }
 
+    def regions(self) -> list[str]:
+        return sorted(each["RegionName"] for each in self._aws.listing("ec2:DescribeRegions", "Regions"))
+
     def gpus_per_worker(self) -> int:
-        client = self._client  # Missing credentials are the first thing to hear about.
-        site.check_required(self._settings)
-        with explained("look up the instance type"):
-            return site.count_gpus(client, self._settings.worker_type)
+        return self._catalog.require(self._settings.ec2.worker_type).gpus
 
-    def plan(self, slots: Sequence[Slot]) -> list[Node]:
-        settings = self._settings
-        self._names = node_names(slots)
-        existing = self.own_nodes()
-        site.check_reusable(settings, existing)
-        # Of two nodes with one rank, the older keeps it.
-        by_name = {node.name: node for node in reversed(existing)}
-        self._reused = [by_name[name] for name in self._names if name in by_name]
-        self._missing = [name for name in self._names if name not in by_name]
-        self._login(settings.key_name)
-        if self._missing:
-            with explained("check the launch"):
-                site.check_image(self._client, str(settings.ami))
-                types = {site.instance_type(settings, name) for name in self._missing}
-                self._site = site.find_site(self._client, settings, types, existing)
-        return self._reused
+    def plan(self) -> Offer:
+        settings, roster = self._settings.ec2, Roster.of(self.own_nodes(), node_names(self.slots))
+        blueprint = self._make_blueprint(roster, self.report)
+        site = blueprint.sites[0]
+        remarks, ceiling = list(self._remarks(blueprint)), None
+        with optional(self.report, "The ceiling that the ps put on images/sec is not known."):
+            ceiling = bandwidth.report_ceiling(self._catalog, settings.ps_type, self.slots, remarks.append)
+        key_name, own_group = blueprint.key_name or "<a key pair to be made>", f"<{groups.group_name(self.run)}>"
+        return Offer(
+            reused=roster.reused,
+            spare=roster.spare,
+            hourly_cost=blueprint.hourly_cost(site),
+            ps_ceiling=ceiling,
+            requests=blueprint.requests(site, key_name=key_name, own_group=own_group, tags={})
+            if roster.missing
+            else [],
+            remarks=remarks,
+        )
 
-    def acquire(self) -> list[Node]:
-        created = self._starter.create(self._site, self._missing) if self._missing else []
-        running = self._starter.await_running([*self._reused, *created], self._timeout)
-        return sorted(running, key=lambda node: self._names.index(node.name))
+    def acquire(self, job: str | None, kept: Sequence[Node]) -> list[Node]:
+        names = node_names(self.slots)
+        self._created_earlier.update(node.id for node in self.created())
+
+        def list_roster() -> Roster:
+            listed = {node.id: node for node in self.own_nodes()}
+            if doubtful := [node for node in kept if node.id not in listed or listed[node.id].asleep]:
+                for loss in self.losses(doubtful).values():
+                    raise loss
+            kept_ids = {node.id for node in kept}
+            return Roster.of([*kept, *(node for node in listed.values() if node.id not in kept_ids)], names)
+
+        wait_seconds = self._settings.ec2.wait_for_capacity * 60
+        if self._limits.deadline:
+            wait_seconds = min(wait_seconds, self._limits.deadline - time.time())
+        acquisition = Acquisition(
+            aws=self._aws,
+            starter=self._starter,
+            reach=self._reach,
+            report=self.report,
+            job=job,
+            timeout=self._settings.job.start_timeout,
+            list_roster=list_roster,
+            make_blueprint=partial(self._make_blueprint, report=_ignore),
+            roll_back=lambda: self.release(self.created()),
+        )
+        return sorted(acquisition.run(wait_seconds), key=lambda node: names.index(node.name))
 
     def created(self) -> list[Node]:
-        return self._starter.created()
+        return [node for node in self._starter.created() if node.id not in self._ended | self._created_earlier]
+
+    def wake(self, nodes: Sequence[Node]) -> list[Node]:
+        return self._starter.await_running(nodes, self._settings.job.start_timeout)
+
+    def assign(self, nodes: Sequence[Node], job: str) -> None:
+        if ids := [node.id for node in nodes if node.job != job]:
+            with suppress(CloudError):  # It only helps other computers to find the job.
+                groups.set_tags(self._aws.brief, ids, {instances.JOB: job})
+
+    def set_limits(self, shells: Sequence[Shell]) -> None:
+        idle.rewrite_limits(shells, self._limits, self.report, self.interrupt)
 
     def nodes(self, *, run: str | None = None, key_name: str | None = None) -> list[Node]:
         filters = [exactly("instance-state-name", "pending", "running", "stopping", "stopped")]
         if run:
             filters.append(exactly(f"tag:{instances.RUN}", run))
         filters.append(exactly("key-name", key_name) if key_name else exactly("tag-key", instances.RUN))
-        with explained("list instances"):
-            found = instances.describe(self._client, *filters)
+        found = (node for node in instances.describe(self._steady, *filters) if node.id not in self._ended)
         return [node for node in found if run in (None, node.run) and key_name in (None, node.key_name)]
 
-    def release(self, nodes: Sequence[Node]) -> None:
-        if nodes:
-            ending.terminate(self._client, nodes, self.report)
-        for node in nodes:
-            host_key_path(node.id).unlink(missing_ok=True)
+    def losses(self, nodes: Sequence[Node]) -> dict[str, NodeLost]:
+        listed = instances.describe_ids(self._aws, [node.id for node in nodes])
+        gone = [latest for node in nodes if not (latest := listed.get(node.id, node)).bills]
+        self._ended.update(node.id for node in gone if node.ended)
+        return {node.id: instances.lost(node) for node in gone}
 
-    def tidy(self, *, run: str | None, key_name: str | None, owner: str | None) -> list[str]:
-        wanted = {instances.RUN: run, instances.KEY_NAME: key_name, instances.OWNER: owner}
-        in_use = {(node.run, node.owner) for node in self.nodes(run=run)}
-        removed = []
-        with explained("remove the run's security group"):
-            for group, tags in groups.own_groups(self._client, run).items():
-                matches = all(value in (None, tags.get(key)) for key, value in wanted.items())
-                if matches and (tags.get(instances.RUN), tags.get(instances.OWNER)) not in in_use:
-                    groups.delete_group(self._client, group)
-                    removed.append(f"the security group {group}")
+    def release(self, nodes: Sequence[Node]) -> None:
+        ended, error = ending.terminate(self._steady, nodes, self.report) if nodes else (set(), None)
+        self._ended |= ended
+        for node_id in ended:
+            host_key_path(node_id).unlink(missing_ok=True)
+        if error:
+            raise error
+
+    def how_to_end(self, nodes: Sequence[Node]) -> str:
+        return ending.still_running(nodes)
+
+    def leftovers(self, run: str | None) -> list[Leftover]:
+        by_run = groups.groups_by_run(self._steady, run)
+        return [Leftover(*key, groups.describe(group)) for key, made in by_run.items() for group in made]
+
+    def tidy(self, *, run: str | None, key_name: str | None, owner: str | None, spare_launches: bool) -> list[str]:
+        aws, removed, problems = self._steady, [], Problems()
+
+        def has_nodes(key: tuple[str, str | None]) -> bool:
+            return any(node.owner == key[1] for node in self.nodes(run=key[0]))
+
+        for key, made in groups.groups_by_run(aws, run).items():
+            key_names = [instances.tags_of(group).get(instances.KEY_NAME) for group in made]
+            is_launching = spare_launches and any(
+                claim.is_foreign_claim(aws, each, self._starter.launch) for each in made
+            )
+            if owner in (None, key[1]) and key_name in (None, *key_names) and not (is_launching or has_nodes(key)):
+                with problems.noted():
+                    for group in made:
+                        if not groups.delete(aws, group, partial(has_nodes, key)):
+                            break
+                        removed.append(groups.describe(group))
+        problems.raise_all()
         return removed
 
-    def shell(self, node: Node) -> SshShell:
-        with self._lock:
-            self._recent.setdefault(node.id, node)
-        return SshShell(node, self._login(node.key_name), self.interrupt, self._on_failed_try)
+    def shell(self, node: Node) -> Shell:
+        return self._reach.shell(node)
+
+    def _remarks(self, blueprint: Blueprint) -> Iterator[Event]:
+        settings, roster, site = self._settings.ec2, blueprint.roster, blueprint.sites[0]
+        if (cost := blueprint.hourly_cost(site)) is not None:
+            market = f"at today's spot prices in {site.zone}" if settings.spot else "on demand"
+            yield Note(f"The run's instances cost {dollars(cost)} an hour {market}.")
+        if spare := [node for node in roster.spare if node.bills]:
+            yield Alert(f"Not used by this job, and still billing: {plural(len(spare), 'more node')} of the run.")
+        yield Note(self._limits.describe(spot=settings.spot))
+        if settings.spot:
+            yield Alert("A spot node can end at any time, and output that has not been fetched dies with it.")
+        unapplied = [name for name in changed_settings(settings) if name in ("disk_gb", "tags", "capacity_reservation")]
+        if roster.reused and unapplied:
+            yield Note(f"Nodes that exist already are not given {' or '.join(unapplied)}.")
+
+    def _make_blueprint(self, roster: Roster, report: Listener) -> Blueprint:
+        if not (self._blueprint and self._blueprint.roster.has_same_nodes(roster)):
+            checks = Checks(self._aws, self._settings, self._catalog, self._reach, roster, report)
+            self._blueprint = checks.blueprint(idle.user_data(self._limits, self._settings.access.ssh_user))
+        return self._blueprint
 
     @cached_property
-    def _client(self) -> Any:
-        return api.connect(self._settings)
+    def _steady(self) -> Aws:
+        return Aws.connect(self._settings.ec2)
+
+    @cached_property
+    def _aws(self) -> Aws:
+        return replace(self._steady, interrupt=self.interrupt)
+
+    @cached_property
+    def _catalog(self) -> Catalog:
+        return Catalog(self._aws)
+
+    @cached_property
+    def _reach(self) -> Reach:
+        return Reach(self._steady, self._settings.access, self._settings.job.start_timeout, self.report, self.interrupt)
 
     @cached_property
     def _starter(self) -> Starter:
-        return Starter(self._client, self.run, self._settings, self.report, self.interrupt)
+        return Starter(self._aws, self._steady, self.report)
 
-    def _login(self, key_name: str | None) -> Login:
-        if key_name not in self._logins:
-            public = None
-            with suppress(CloudError), explained("look up the key pair"):  # Only a check: SSH will tell too.
-                public = site.public_key(self._client, str(key_name))
-            identity = find_identity(self._access, key_name, public)
-            self._logins[key_name] = Login(self._access.ssh_user, self._access.ssh_port, identity, self._timeout)
-        return self._logins[key_name]
 
-    def _on_failed_try(self, node: Node, seconds: float, error: str) -> None:
-        with self._lock:
-            if seconds > SILENT_WAIT_SECONDS and not self._told_of_wait:
-                self._told_of_wait = True
-                self.report(Note(f"Still trying SSH to {node.name}, for up to {self._timeout:g} s: {error}"))
-            # One listing answers for all the nodes that are out of reach at the same time.
-            if time.monotonic() - self._recent_time > RECHECK_SECONDS:
-                # When our own network is down, EC2 is out of reach too, and that says nothing about the node.
-                with suppress(CloudError), explained("list instances"):
-                    self._recent.update(instances.describe_ids(self._client, list(self._recent)))
-                self._recent_time = time.monotonic()
-            if not (latest := self._recent[node.id]).bills:
-                raise lost(latest)
+def _ignore(event: Event) -> None:
+    """The plan has said all that there is to say."""

@@ -1,141 +1,113 @@
 """Create or restart instances, and wait until they run."""
 
 import secrets
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
-from launcher.core import Node, plural, split_name
-from launcher.errors import CloudError, NodeLost
+from launcher.core import Node
+from launcher.errors import CloudError
 from launcher.events import Listener, Phase
-from launcher.providers.ec2 import instances
-from launcher.providers.ec2.api import despite, error_code, explained
-from launcher.providers.ec2.groups import ensure_group
-from launcher.providers.ec2.site import Site, instance_type
-from launcher.settings.groups import Ec2Settings, RunSettings
-from launcher.waiting import Interrupt, poll
-
-if TYPE_CHECKING:
-    from mypy_boto3_ec2 import EC2Client
+from launcher.providers.ec2 import groups, instances, quotas
+from launcher.providers.ec2.api import NO_CAPACITY, Aws, AwsError
+from launcher.waiting import Interrupted, poll
 
 LOST_ANSWER_SECONDS = 15
+JUST_MADE = (groups.NOT_FOUND, "InvalidKeyPair.NotFound", "InvalidPlacementGroup.Unknown")
+TRY_ELSEWHERE = (*NO_CAPACITY, "Unsupported", "InsufficientFreeAddressesInSubnet", "SpotMaxPriceTooLow")
 
 
-@dataclass
+class NoCapacity(CloudError):
+    """Another zone, or a later try, may do better."""
+
+
 class Starter:
-    client: "EC2Client"
-    run: RunSettings
-    settings: Ec2Settings
-    report: Listener
-    interrupt: Interrupt
-    _launch: str = field(default_factory=lambda: secrets.token_hex(8))
-    _created: list[Node] = field(default_factory=list)
-    _unanswered: bool = False
+    """Remembers what it has created. `aws` has an interrupt; `steady` has none."""
 
-    def create(self, site: Site, names: Sequence[str]) -> list[Node]:
-        """One call for each role, unless the missing ranks have gaps."""
-        self.interrupt.check()
-        self.report(Phase(f"Requesting {plural(len(names), 'instance')} in {site.zone}"))
-        with explained("make the run's security group"):
-            own_group = ensure_group(self.client, self.run, site.vpc, str(self.settings.key_name))
-        for block in _consecutive(names):
-            self.interrupt.check()
-            request = self._request(site, own_group, block)
-            with explained(f"start {len(block)} x {request['InstanceType']} in {site.zone}"):
-                self._run_instances(request)
-        return self._created
+    def __init__(self, aws: Aws, steady: Aws, report: Listener) -> None:
+        self.launch = secrets.token_hex(8)
+        self._aws = aws
+        self._steady = steady
+        self._report = report
+        self._created: dict[str, Node] = {}
+        self._unanswered = False
+
+    def create(self, request: dict[str, Any]) -> list[Node]:
+        count, instance_type = request["MinCount"], request["InstanceType"]
+        try:
+            answer = self._aws.call(
+                "ec2:RunInstances", doing=f"start {count} x {instance_type}", passing=JUST_MADE, **request
+            )
+        except Interrupted:
+            self._unanswered = True
+            raise
+        except AwsError as error:
+            # A repeated request would have been answered with the first one's instances, not with a full zone.
+            if error.code in TRY_ELSEWHERE:
+                raise NoCapacity(f"{count} x {instance_type}: {error.reason}") from error
+            self._unanswered = error.unclear
+            raise self._with_quota(
+                error, instance_type, spot="SpotOptions" in request.get("InstanceMarketOptions", {})
+            ) from error
+        # They count as pending until a listing, which has their public addresses, says otherwise.
+        known = {"Tags": request["TagSpecifications"][0]["Tags"], "State": {"Name": "pending"}}
+        nodes = [instances.as_node({**each, **known}, self._aws.region) for each in answer["Instances"]]
+        self._created.update((node.id, node) for node in nodes)
+        return nodes
 
     def created(self) -> list[Node]:
         """Includes what a request made whose answer never came."""
-        nodes = {node.id: node for node in self._created}
+        known = len(self._created)
 
         def found_more() -> bool:
-            tagged = instances.describe(self.client, instances.exactly(f"tag:{instances.LAUNCH}", self._launch))
-            nodes.update((node.id, node) for node in tagged)
-            return len(nodes) > len(self._created)
+            tagged = instances.describe(self._steady, instances.exactly(f"tag:{instances.LAUNCH}", self.launch))
+            self._created.update((node.id, node) for node in tagged)
+            return len(self._created) > known
 
         if self._unanswered:
-            with explained("look for instances whose launch was not confirmed"):
-                poll(found_more, LOST_ANSWER_SECONDS, None, pause=3)
-            self._created, self._unanswered = list(nodes.values()), False
-        return self._created
+            poll(found_more, LOST_ANSWER_SECONDS, None, pause=3)
+            self._unanswered = False
+        return list(self._created.values())
 
     def await_running(self, nodes: Sequence[Node], timeout: float) -> list[Node]:
         """Nodes that are stopped or stopping at first are started again."""
         latest = {node.id: node for node in nodes}
-        asleep = {node.id for node in nodes if node.state in ("stopping", "stopped")}
-        waking = set(asleep)
+        waking = {node.id for node in nodes if node.asleep}
+        asleep = set(waking)
 
         def all_run() -> bool:
             # A new instance may be missing from the listing for a while.
-            latest.update(instances.describe_ids(self.client, list(latest)))
-            if stopped := [each for each in asleep if latest[each].state == "stopped"]:
-                self.client.start_instances(InstanceIds=stopped)
-                asleep.difference_update(stopped)
+            latest.update(instances.describe_ids(self._aws, list(latest)))
+            if stopped := [latest[each] for each in asleep if latest[each].state == "stopped"]:
+                self._restart(stopped)
+                asleep.difference_update(node.id for node in stopped)
             for node in latest.values():
-                if node.ended or (not node.bills and node.id not in waking):
-                    raise lost(node)
+                if node.bills:
+                    waking.discard(node.id)
+                elif node.ended or node.id not in waking:
+                    is_full = str(node.reason).startswith("Server.InsufficientInstanceCapacity")
+                    raise NoCapacity(f"{node.type}: {node.reason}") if is_full else instances.lost(node)
             running = sum(node.state == "running" for node in latest.values())
-            self.report(Phase("Waiting for instances", running, len(latest)))
+            self._report(Phase("Waiting for instances", running, len(latest)))
             return running == len(latest)
 
-        with explained("bring the instances up"):
-            if all(node.state == "running" for node in nodes) or poll(all_run, timeout, self.interrupt, pause=2):
-                return list(latest.values())
+        if all(node.state == "running" for node in nodes) or poll(all_run, timeout, self._aws.interrupt, pause=2):
+            return list(latest.values())
         late = ", ".join(
             f"{node.name} ({node.id}, {node.state})" for node in latest.values() if node.state != "running"
         )
         raise CloudError(f"Not running after {timeout:g} s: {late}.\nTry again, or raise --start_timeout.")
 
-    def _run_instances(self, request: dict[str, Any]) -> None:
-        self._unanswered = True
+    def _restart(self, nodes: Sequence[Node]) -> None:
         try:
-            answer = despite(["InvalidGroup.NotFound"], lambda: self.client.run_instances(**request))
-        except Exception as error:
-            response = getattr(error, "response", None) or {}
-            first_try = not response.get("ResponseMetadata", {}).get("RetryAttempts")
-            refused = error_code(error) == "InsufficientInstanceCapacity" or (error_code(error) and first_try)
-            self._unanswered = not refused
-            raise
-        self._unanswered = False
-        # They count as pending until a listing, which has their public addresses, says otherwise.
-        tags = request["TagSpecifications"][0]["Tags"]
-        details = ({**each, "Tags": tags, "State": {"Name": "pending"}} for each in answer["Instances"])
-        self._created += [instances.as_node(each, self.client.meta.region_name) for each in details]
+            self._aws.call("ec2:StartInstances", InstanceIds=[node.id for node in nodes])
+        except AwsError as error:
+            if error.code in NO_CAPACITY:
+                raise NoCapacity(f"The stopped nodes cannot start again: {error.reason}") from error
+            raise self._with_quota(error, nodes[0].type, spot=False) from error
 
-    def _request(self, site: Site, own_group: str, names: Sequence[str]) -> dict[str, Any]:
-        role, first_rank = split_name(names[0])
-        tags = {
-            **instances.run_tags(self.run),
-            instances.ROLE: role,
-            instances.FIRST_RANK: str(first_rank),
-            instances.LAUNCH: self._launch,
-            "Name": f"{self.run.run}/{role}",
-        }
-        return {
-            "ImageId": self.settings.ami,
-            "InstanceType": instance_type(self.settings, names[0]),
-            "MinCount": len(names),
-            "MaxCount": len(names),
-            "KeyName": self.settings.key_name,
-            "SubnetId": site.subnet,
-            "SecurityGroupIds": [site.user_group, own_group],
-            "ClientToken": f"{self._launch}-{role}-{first_rank}",
-            "TagSpecifications": [instances.tag_specification(kind, tags) for kind in ("instance", "volume")],
-        }
-
-
-def lost(node: Node) -> NodeLost:
-    return NodeLost(
-        f"{node.name} ({node.id}) is {node.state}: {node.reason or 'EC2 gives no reason'}.\n"
-        "The same command again replaces or restarts it."
-    )
-
-
-def _consecutive(names: Sequence[str]) -> Iterator[list[str]]:
-    def block(numbered: tuple[int, str]) -> tuple[str, int]:
-        role, rank = split_name(numbered[1])
-        return role, rank - numbered[0]
-
-    return ([name for _, name in group] for _, group in groupby(enumerate(names), block))
+    def _with_quota(self, error: AwsError, instance_type: str, *, spot: bool) -> CloudError:
+        if error.code not in quotas.EXCEEDED:
+            return CloudError(str(error))
+        return CloudError(
+            f"{error}\n{quotas.advice(self._aws.region, quotas.quota_of(instance_type, spot=spot), spot=spot)}"
+        )

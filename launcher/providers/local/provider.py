@@ -10,10 +10,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from launcher.core import Node, Slot, plural, split_name
+from launcher.core import Node, plural, split_name
 from launcher.errors import SettingsError
 from launcher.events import Alert, Listener
-from launcher.providers.base import Provider, node_names
+from launcher.providers.base import Offer, Provider, node_names
 from launcher.providers.local import machine
 from launcher.records.home import explained_file_errors, launcher_home, read_document, write_document
 from launcher.remote.job_folder import cancel_jobs
@@ -30,7 +30,6 @@ class LocalProvider(Provider):
 
     def __init__(self, run: RunSettings, report: Listener, interrupt: Interrupt) -> None:
         super().__init__(run, report, interrupt)
-        self._slots: Sequence[Slot] = ()
         self._created: list[Node] = []
 
     def place(self) -> dict[str, Any]:
@@ -39,20 +38,22 @@ class LocalProvider(Provider):
     def gpus_per_worker(self) -> int:
         return len(self._gpus) // self.run.num_workers
 
-    def plan(self, slots: Sequence[Slot]) -> list[Node]:
+    def plan(self) -> Offer:
+        slots = self.slots
         needed = SHARED_LIBRARIES_MIB + sum(slot.memory_mib for slot in slots)
         if needed > (available := machine.available_memory_mib()):
             raise SettingsError(
                 f"This job's {plural(len(slots), 'task')} would need at least {needed / 1024:.1f} GiB of memory, "
                 f"but {available / 1024:.1f} GiB is available.\nLower --num_workers, --num_ps or --batch_size."
             )
-        self._slots = slots
         existing = {node.name: node for node in self.own_nodes()}
-        return [existing[name] for name in node_names(slots) if name in existing]
+        reused = [existing.pop(name) for name in node_names(slots) if name in existing]
+        return Offer(reused=reused, spare=list(existing.values()))
 
-    def acquire(self) -> list[Node]:
+    def acquire(self, job: str | None, kept: Sequence[Node]) -> list[Node]:
+        self._created = []
         existing = {node.name: node for node in self.own_nodes()}
-        return [existing.get(name) or self._create(name) for name in node_names(self._slots)]
+        return [existing.get(name) or self._create(name) for name in node_names(self.slots)]
 
     def created(self) -> list[Node]:
         return self._created
@@ -71,15 +72,16 @@ class LocalProvider(Provider):
             shutil.rmtree(_folder(node.id), ignore_errors=True)
 
     def shell(self, node: Node) -> ProcessShell:
-        env = dict(os.environ)
-        if gpus := sum(slot.gpus for slot in self._slots if slot.node == node.name):
+        # Without the login's id, tasks stay in it: the launcher does not make this computer's user linger.
+        env = {name: value for name, value in os.environ.items() if name != "XDG_SESSION_ID"}
+        if gpus := sum(slot.gpus for slot in self.slots if slot.node == node.name):
             first = split_name(node.name)[1] * gpus
             env["CUDA_VISIBLE_DEVICES"] = ",".join(self._gpus[first : first + gpus])
         return ProcessShell(node, _folder(node.id), env)
 
     @contextmanager
-    def task_network(self, slots: Sequence[Slot]) -> Iterator[tuple[str, ...]]:
-        if not any(slot.listens for slot in slots):
+    def task_network(self) -> Iterator[tuple[str, ...]]:
+        if not any(slot.listens for slot in self.slots):
             yield ()
             return
         with machine.private_network() as prefix:

@@ -1,0 +1,1 @@
+"""What goes into a node's boot. Imported as `launcher.bundled.ami`."""

@@ -1,0 +1,195 @@
+"""`attach`: watch a run's job for as long as another launcher supervises it, and take over when none does."""
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from launcher import runs
+from launcher.core import Node
+from launcher.errors import CloudError, LauncherError, NodeError, NodeLost, SettingsError, command_hint
+from launcher.events import Listener, Note, Output, Phase
+from launcher.jobs import adoption
+from launcher.jobs.journal import recorded_error
+from launcher.jobs.salvage import nodes_with_missing_output, open_shells
+from launcher.jobs.supervisor import Supervisor
+from launcher.planning.plans import recorded_workload
+from launcher.records.job_record import JobRecord
+from launcher.records.logs import LONGEST_LINE, LineSplitter
+from launcher.records.places import save_place
+from launcher.records.result import Result
+from launcher.remote.job_folder import JobFolder
+from launcher.settings.groups import LOCATING
+from launcher.waiting import Interrupt, poll
+
+WATCH_SECONDS = 1
+SHOWN_BYTES = 1500
+"""Of what the job printed before."""
+
+
+class Attachment:
+    """A Supervision. Creating one finds the job. An interrupt leaves the job running."""
+
+    record: JobRecord
+
+    def __init__(self, run: str, keywords: Mapping[str, Any], report: Listener) -> None:
+        self.interrupt = Interrupt()
+        self.created: list[Node] = []
+        self._run = run
+        self._keywords = keywords
+        self._report = report
+        self._supervisor: Supervisor | None = None
+        self._find()
+        self._tail = _Tail(self.record, report)
+
+    @property
+    def result(self) -> Result:
+        return self._supervisor.result if self._supervisor else self.record.read() or self._found_result
+
+    def run(self) -> Result:
+        job = self.record.job
+        while self._watch():
+            self._find(job)
+        if self._supervisor:
+            return self._supervisor.run()
+        if error := recorded_error(self.result):
+            raise error
+        return self.result
+
+    def cancel(self) -> None:
+        if self.result.status == "running":
+            runs.cancel(self._run, self._keywords, self._report)
+
+    def _find(self, wanted: str | None = None) -> None:
+        """Sets the record and, unless that says all, the job as its nodes have it."""
+        self._remote: tuple[runs.Place, adoption.FoundJob] | None = None
+        history = [
+            (record, result)
+            for record, result in JobRecord.history(self._run)
+            if wanted in (None, record.job) and self._keywords.get("provider") in (None, result.provider)
+        ]
+        if supervised := next((job for job in history if job[0].is_supervised()), None):
+            self.record, self._found_result = supervised
+            return
+        found = runs.survey(self._keywords, self._report, run=self._run, interrupt=self.interrupt)
+        history = [job for job in history if job[1].nodes or job[0].job == wanted] or history
+        place = _choose_place(found, history[0][1] if history else None)
+        nodes = place.own_nodes if place else []
+        ids = {node.id for node in nodes}
+        local = next((job for job in history if not nodes or ids & {each["id"] for each in job[1].nodes}), None)
+        is_settled = bool(local and _is_settled(local[1], nodes, wanted))
+        if not is_settled:
+            found.problems.raise_all()
+        if (
+            place
+            and not is_settled
+            and (job := adoption.find_job(place.provider, nodes))
+            and wanted in (None, job.record.job)
+        ):
+            self._remote, self.record, self._found_result = (place, job), job.record, job.result
+            save_place(self._run, place.provider.place())
+        elif local:
+            self.record, self._found_result = local
+            if local[1].status == "running":
+                self._give_up(has_nodes=bool(nodes))
+        else:
+            what = f"No job has begun on the nodes of run {self._run}" if nodes else f"You have no run {self._run}"
+            raise SettingsError(f"{what} {found.where}. To list the runs: {command_hint('status')}")
+
+    def _give_up(self, *, has_nodes: bool) -> None:
+        result = self._found_result
+        error: LauncherError = NodeLost(
+            f"The nodes of job {result.job} have ended, and its result did not reach this computer. "
+            f"What was fetched of its logs is in {self.record.folder}."
+        )
+        if not result.tasks:
+            error = CloudError(f"The launcher of job {result.job} left before any task began. Launch it again.")
+        elif has_nodes:
+            error = CloudError(f"A later job has taken the nodes of job {result.job}.")
+        self.record.write(replace(result, status="failed", failure=error.failure))
+
+    def _watch(self) -> bool:
+        """Returns False once the job has ended or is ours, and True if it has to be looked for again."""
+        if self.record.is_supervised():
+            self._report(Phase(f"Watching job {self.record.job}, which another launcher on this computer supervises"))
+            poll(self._show_local, math.inf, self.interrupt, pause=0.2)
+            return self.result.status == "running"
+        if not self._remote:
+            return False
+        place, job = self._remote
+        with self.record.lock(), open_shells(place.provider, job.nodes) as shells:
+            result, last_active = adoption.fetch(self.record, job.result, shells)
+            self._tail.show(result)
+            folders = [JobFolder(shell, self.record.job) for shell in shells]
+            if result.status == "running" and any(folder.is_leased() for folder in folders[:1]):
+                self._report(
+                    Note("Another launcher supervises the job. If it has gone, this one takes over within a minute.")
+                )
+                self._report(Phase(f"Watching job {self.record.job}"))
+                with suppress(NodeError):  # The other may be replacing the node, or carrying out `down`.
+                    poll(lambda: self._show_remote(folders), math.inf, self.interrupt, pause=WATCH_SECONDS)
+                return True
+        locating = {name: value for name, value in place.values.items() if name in LOCATING}
+        self._supervisor = Supervisor(*adoption.plan_adoption(job, result, last_active, place.provider, locating))
+        return False
+
+    def _show_local(self) -> bool:
+        """Whether its supervisor has gone."""
+        is_over = not self.record.is_supervised()
+        self._tail.show(self.result)
+        return is_over
+
+    def _show_remote(self, folders: list[JobFolder]) -> bool:
+        """Whether there is nothing more to learn this way."""
+        is_over = not folders[0].is_leased()
+        found = adoption.read_job(folders[0].shell)
+        if not found or found[0].job != self.record.job:
+            return True
+        self._tail.show(adoption.fetch(self.record, found[0], [folder.shell for folder in folders])[0])
+        return is_over or found[0].status != "running"
+
+
+class _Tail:
+    """Shows the first task's local log as it grows."""
+
+    def __init__(self, record: JobRecord, report: Listener) -> None:
+        self._record = record
+        self._report = report
+        self._attempt = 0
+
+    def show(self, result: Result) -> None:
+        if not result.tasks:
+            return
+        task = result.tasks[0].name
+        with suppress(OSError), self._record.log_path(result.attempts, task).open("rb") as log:
+            if self._attempt != result.attempts:
+                if not self._attempt and log.seek(max(log.seek(0, 2) - SHOWN_BYTES, 0)):
+                    log.readline(SHOWN_BYTES)
+                self._attempt, self._offset = result.attempts, log.tell()
+                self._splitter, self._reader = LineSplitter(), recorded_workload(result).reader(task)
+            log.seek(self._offset)
+            while data := log.read(LONGEST_LINE):
+                self._offset += len(data)
+                for line in self._splitter.feed(data):
+                    if self._reader.feed(line) != "noise":
+                        self._report(Output(task, line))
+
+
+def _choose_place(found: runs.Survey, latest: Result | None) -> runs.Place | None:
+    places = {frozenset(node.id for node in place.own_nodes): place for place in found.places if place.own_nodes}
+    for ids, place in places.items():
+        if len(places) == 1 or (latest and ids & {node["id"] for node in latest.nodes}):
+            return place
+    if places:
+        raise SettingsError(f"There is a run {found.run} {found.where}. Choose one with --provider or --region.")
+    return None
+
+
+def _is_settled(result: Result, nodes: list[Node], wanted: str | None) -> bool:
+    """Whether the nodes have nothing to add to this computer's record, so that none need be started."""
+    if not nodes:
+        return result.status != "running"
+    has_later_job = not wanted and any((node.job or "") > str(result.job) for node in nodes)
+    is_complete = not nodes_with_missing_output(result) & {node.id for node in nodes}
+    return result.status != "running" and result.billing_nodes is not None and is_complete and not has_later_job

@@ -1,0 +1,45 @@
+"""The ceiling that the parameter servers' network puts on a job's speed."""
+
+from collections.abc import Sequence
+
+from launcher.core import Slot
+from launcher.events import Alert, Listener, Note
+from launcher.providers.ec2.catalog import Catalog, InstanceType
+
+SLOW_STEP_SECONDS = 0.25
+"""A rule of thumb: transfers that take longer than this in each step keep today's GPUs waiting."""
+FASTER_TYPES = {
+    "x86_64": ("c6in.large", "c6in.xlarge", "c6in.2xlarge", "c6in.4xlarge", "c6in.8xlarge", "c6in.16xlarge"),
+    "arm64": ("c7gn.large", "c7gn.xlarge", "c7gn.2xlarge", "c7gn.4xlarge", "c7gn.8xlarge"),
+}
+
+
+def report_ceiling(catalog: Catalog, ps_type: str, slots: Sequence[Slot], report: Listener) -> float | None:
+    """In images/sec for the whole cluster. None unless the model's size is known and the ps have their own nodes."""
+    traffic = next((slot.traffic for slot in slots if slot.traffic and slot.node == slot.name), None)
+    current = traffic and catalog.find(ps_type)
+    if not (traffic and current and current.baseline_gbit):
+        return None
+
+    def step_seconds(candidate: InstanceType) -> float:
+        return traffic.bytes * 8 / ((candidate.baseline_gbit or 0) * 1e9)
+
+    def ceiling(candidate: InstanceType) -> str:
+        return f"{traffic.images / step_seconds(candidate):,.0f} images/sec"
+
+    text = (
+        f"The ps allow at most {ceiling(current)}, at the {current.baseline_gbit:g} Gbit/s that a {ps_type} sustains."
+    )
+    if step_seconds(current) <= SLOW_STEP_SECONDS or not any(slot.gpus for slot in slots):
+        report(Note(text))
+        return traffic.images / step_seconds(current)
+    better = None
+    for name in FASTER_TYPES["arm64" if "arm64" in current.architectures else "x86_64"]:
+        found = catalog.find(name)
+        if found and (found.baseline_gbit or 0) > current.baseline_gbit:
+            better = found
+            if step_seconds(found) <= SLOW_STEP_SECONDS:
+                break
+    remedy = f"--ps_type={better.name} allows {ceiling(better)}, and a" if better else "A"
+    report(Alert(f"{text} The GPUs will probably wait for them.\n{remedy} higher --num_ps spreads the load."))
+    return traffic.images / step_seconds(current)

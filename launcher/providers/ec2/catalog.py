@@ -1,0 +1,87 @@
+"""What EC2 knows about instance types and images."""
+
+import threading
+from typing import Any, NamedTuple
+
+from launcher.core import split_name
+from launcher.errors import SettingsError
+from launcher.providers.base import NoSuchType
+from launcher.providers.ec2.api import Aws
+from launcher.settings.groups import Ec2Settings
+
+SUCCESSORS = {
+    "p2.xlarge": "g4dn.xlarge (1 T4) or g6.xlarge (1 L4)",
+    "p2.8xlarge": "g4dn.metal (8 T4) or g6.48xlarge (8 L4)",
+    "p2.16xlarge": "twice as many g4dn.metal (8 T4) or g6.48xlarge (8 L4)",
+    "p3.2xlarge": "g5.xlarge (1 A10G) or g6e.xlarge (1 L40S)",
+    "p3.8xlarge": "g5.12xlarge (4 A10G) or g6e.12xlarge (4 L40S)",
+    "p3.16xlarge": "g5.48xlarge (8 A10G) or p4d.24xlarge (8 A100)",
+}
+
+
+class InstanceType(NamedTuple):
+    name: str
+    gpus: int
+    vcpus: int
+    architectures: list[str]
+    baseline_gbit: float | None
+    """What the first network card sustains once its burst allowance is spent."""
+    can_cluster: bool
+    can_spot: bool
+
+
+def type_name(settings: Ec2Settings, node_name: str) -> str:
+    return settings.ps_type if split_name(node_name)[0] == "ps" else settings.worker_type
+
+
+class Catalog:
+    """Asks about each type once."""
+
+    def __init__(self, aws: Aws) -> None:
+        self._aws = aws
+        self._types: dict[str, InstanceType | None] = {}
+        self._locks: dict[str, threading.Lock] = {}
+
+    def find(self, name: str) -> InstanceType | None:
+        with self._locks.setdefault(name, threading.Lock()):
+            if name not in self._types:
+                found = self._aws.listing(
+                    "ec2:DescribeInstanceTypes", "InstanceTypes", ignoring=["InvalidInstanceType"], InstanceTypes=[name]
+                )
+                self._types[name] = _as_type(found[0]) if found else None
+            return self._types[name]
+
+    def require(self, name: str) -> InstanceType:
+        if found := self.find(name):
+            return found
+        advice = "Check --worker_type, --ps_type and --region."
+        if name.startswith(("p2.", "p3.")):
+            advice = f"The p2 and p3 types are retired. Use {SUCCESSORS.get(name, 'g4dn, g5 or g6')}."
+        raise NoSuchType(f"{self._aws.region} has no instance type {name}. {advice}")
+
+    def image(self, ami: str | None) -> dict[str, Any]:
+        if not ami:
+            raise SettingsError(
+                "A launch on EC2 needs an image: set AMI or --ami, or run on this computer with --provider=local."
+            )
+        found = self._aws.listing("ec2:DescribeImages", "Images", ignoring=["InvalidAMIID"], ImageIds=[ami])
+        if not found:
+            raise SettingsError(
+                f"There is no image {ami} in {self._aws.region}. Images belong to one region: check AMI and --region."
+            )
+        if (state := found[0].get("State", "available")) != "available":
+            raise SettingsError(f"The image {ami} is {state}, not available. Wait for it, or choose another.")
+        return dict(found[0])
+
+
+def _as_type(described: dict[str, Any]) -> InstanceType:
+    cards = described.get("NetworkInfo", {}).get("NetworkCards") or [{}]
+    return InstanceType(
+        name=described["InstanceType"],
+        gpus=sum(gpu["Count"] for gpu in described.get("GpuInfo", {}).get("Gpus", [])),
+        vcpus=described["VCpuInfo"]["DefaultVCpus"],
+        architectures=described["ProcessorInfo"]["SupportedArchitectures"],
+        baseline_gbit=cards[0].get("BaselineBandwidthInGbps"),
+        can_cluster="cluster" in described.get("PlacementGroupInfo", {}).get("SupportedStrategies", ["cluster"]),
+        can_spot="spot" in described.get("SupportedUsageClasses", ["spot"]),
+    )

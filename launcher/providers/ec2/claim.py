@@ -1,0 +1,66 @@
+"""Only one launch at a time may add nodes to a run.
+
+Listings are too stale to decide that, but EC2 lets only one caller create a security group of a given name.
+So an empty group is the lock. Its holder keeps it until its new nodes are listed.
+"""
+
+import math
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+from launcher.errors import CloudError, RunBusy
+from launcher.events import Listener, Phase
+from launcher.providers.ec2 import groups
+from launcher.providers.ec2.api import CONSISTENCY_SECONDS, Aws
+from launcher.providers.ec2.instances import tags_of
+from launcher.settings.groups import RunSettings
+from launcher.waiting import poll
+
+HOLDER, RENEWED = "launcher:claimed_by", "launcher:claimed_at"
+RENEW_SECONDS = 15
+EXPIRY_SECONDS = CONSISTENCY_SECONDS
+"""By then, whatever a killed holder started is listed."""
+LONGEST_WAIT_SECONDS = 600
+
+
+def is_foreign_claim(aws: Aws, group: groups.Group, holder: str) -> bool:
+    """Whether the group shows that another launch is adding nodes now."""
+    tags = tags_of(group)
+    renewed = int(tags[RENEWED]) if tags.get(RENEWED, "").isdecimal() else -math.inf
+    return tags.get(HOLDER) != holder and abs(aws.now() - renewed) < EXPIRY_SECONDS
+
+
+@contextmanager
+def claimed(
+    aws: Aws, run: RunSettings, vpc: str, holder: str, tags: Mapping[str, str], report: Listener
+) -> Iterator[None]:
+    name = f"{groups.group_name(run)}-claim"
+    ids: list[str] = []
+
+    def take() -> bool:
+        stamped = {**tags, HOLDER: holder, RENEWED: str(int(aws.now()))}
+        if made := groups.create_group(aws, name, vpc, "Exists while a launch adds nodes to a run", stamped):
+            ids.append(made)
+        elif (found := groups.find_named(aws, name, vpc)) and is_foreign_claim(aws, found, holder):
+            report(Phase(f"Waiting for another launch of this run, for {EXPIRY_SECONDS} s at most if it was killed"))
+        elif found:
+            groups.delete(aws, found)  # By id, so never a claim that someone has made since.
+        return bool(ids)
+
+    def renew() -> None:
+        while not released.wait(RENEW_SECONDS):
+            with suppress(CloudError):
+                groups.set_tags(steady.brief, ids, {RENEWED: str(int(aws.now()))})
+
+    if not poll(take, LONGEST_WAIT_SECONDS, aws.interrupt, pause=3):
+        raise RunBusy(f"Another launch has been adding nodes to run {run.run} for {LONGEST_WAIT_SECONDS} s. Try again.")
+    steady, released = replace(aws, interrupt=None), threading.Event()
+    threading.Thread(target=renew, daemon=True).start()
+    try:
+        yield
+    finally:
+        released.set()
+        with suppress(CloudError):  # It expires, and goes with the run's other groups.
+            groups.delete(steady, {"GroupId": ids[0]})

@@ -1,0 +1,122 @@
+"""Who may reach the nodes: checks on the user's security group, and the SSH rule in the run's own."""
+
+import ipaddress
+import urllib.request
+from collections.abc import Callable, Iterator, Sequence
+from http.client import HTTPException
+from typing import Any
+
+import tenacity
+
+from launcher.errors import CloudError, SettingsError
+from launcher.events import Alert, Listener
+from launcher.providers.base import TASK_PORTS
+from launcher.providers.ec2 import groups
+from launcher.providers.ec2.api import Aws
+from launcher.providers.ec2.instances import exactly
+from launcher.records.home import computer_id
+from launcher.waiting import retrying
+
+WIDE_PREFIX = 8
+"""A public range this large counts as the world."""
+
+
+def source_unknown(why: str) -> CloudError:
+    return CloudError(f"Could not learn the address to admit SSH from: {why}.\nName it with --ssh_from.")
+
+
+def parse_sources(ssh_from: Sequence[str]) -> list[str]:
+    try:
+        return [str(ipaddress.IPv4Network(part.strip(), strict=False)) for each in ssh_from for part in each.split(",")]
+    except ValueError as error:
+        raise SettingsError(f"ssh_from takes IPv4 addresses or ranges, such as 203.0.113.0/24: {error}.") from error
+
+
+def public_address(service: str) -> str:
+    # Past any proxy, which SSH would not go through.
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def ask() -> str:
+        with opener.open(service, timeout=5) as answer:
+            return str(ipaddress.IPv4Address(answer.read(64).decode().strip()))
+
+    try:
+        return str(retrying(0, None, longest_pause=1, stop=tenacity.stop_after_attempt(2))(ask))
+    except (OSError, ValueError, HTTPException) as error:
+        raise source_unknown(f"{service} gave none ({error})") from error
+
+
+def admit_ssh(aws: Aws, group: groups.Group, port: int, sources: Sequence[str]) -> None:
+    """Make `sources` this computer's rules in the run's group. Other computers' rules stay."""
+    label = f"launcher on computer {computer_id()}"
+    present = {
+        each["CidrIp"]: each.get("Description") for rule in _rules(group, [port]) for each in rule.get("IpRanges", [])
+    }
+
+    def rule(source: dict[str, str]) -> dict[str, Any]:
+        return {"IpProtocol": "tcp", "FromPort": port, "ToPort": port, "IpRanges": [source]}
+
+    for source in sources:
+        if source not in present:
+            groups.authorize(aws, group["GroupId"], rule({"CidrIp": source, "Description": label}))
+    for source, description in present.items():
+        if description == label and source not in sources:
+            aws.call(
+                "ec2:RevokeSecurityGroupIngress",
+                ignoring=["InvalidPermission.NotFound"],
+                GroupId=group["GroupId"],
+                IpPermissions=[rule({"CidrIp": source})],
+            )
+
+
+def find_user_group(aws: Aws, name: str, vpc: str) -> groups.Group:
+    found = groups.find_groups(aws, exactly("group-id" if name.startswith("sg-") else "group-name", name))
+    for each in found:
+        if each["VpcId"] == vpc:
+            return each
+    if found:
+        raise SettingsError(
+            f"The security group {name} is in {found[0]['VpcId']}, but the nodes would be in {vpc}. "
+            "Name a subnet of the group's VPC with --subnet."
+        )
+    raise SettingsError(f"There is no security group {name} in {aws.region}. Check SECURITY_GROUP and --region.")
+
+
+def check_admits_ssh(group: groups.Group, port: int, source: Callable[[], str | None]) -> None:
+    """Refuses only what is certain. `source` is this computer's public address, if that is what the nodes will see."""
+    rules = list(_rules(group, [port]))
+    ranges = [ipaddress.ip_network(each["CidrIp"], strict=False) for rule in rules for each in rule.get("IpRanges", [])]
+    if any(each.prefixlen == 0 for each in ranges) or any(rule.get("PrefixListIds") for rule in rules):
+        return
+    address = source()
+    if rules and (not address or any(ipaddress.ip_address(address) in each for each in ranges)):
+        return
+    raise SettingsError(
+        f"The security group {group['GroupName']} does not admit SSH (port {port}) from {address or 'anywhere'}.\n"
+        f"Add a rule to it, or have the launcher add one to a group of its own: --ssh_from={address or 'ADDRESS'}"
+    )
+
+
+def warn_of_open_task_ports(group: groups.Group, report: Listener) -> None:
+    for rule in _rules(group, TASK_PORTS):
+        ranges = [each["CidrIp"] for each in rule.get("IpRanges", [])]
+        ranges += [each["CidrIpv6"] for each in rule.get("Ipv6Ranges", [])]
+        for network in (ipaddress.ip_network(each, strict=False) for each in ranges):
+            if network.prefixlen <= WIDE_PREFIX and not (network.prefixlen and network.is_private):
+                text = (
+                    f"WARNING: the security group {group['GroupName']} opens the tasks' ports ({TASK_PORTS[0]} to "
+                    f"{TASK_PORTS[-1]}) to {network}. TensorFlow's servers run code for anyone who reaches them.\n"
+                    "The group has to admit only SSH. Close the rest, or leave SECURITY_GROUP out."
+                )
+                report(Alert(text))
+                return
+
+
+def _rules(group: groups.Group, ports: Sequence[int]) -> Iterator[dict[str, Any]]:
+    """Those that admit any of these consecutive TCP ports."""
+    for rule in group.get("IpPermissions", []):
+        protocol = rule["IpProtocol"]
+        if protocol == "-1" or (
+            protocol in ("tcp", "6") and rule["FromPort"] <= ports[-1] and ports[0] <= rule["ToPort"]
+        ):
+            yield rule

@@ -1,0 +1,72 @@
+"""Judges each call by the policy that the launcher ships, as far as IAM's rules are needed for that."""
+
+import json
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from tests.rigs.wire import listed, request_tags
+
+STATEMENTS = json.loads((Path(__file__).parents[2] / "docs/iam-policy.json").read_text())["Statement"]
+CREATES = {
+    "RunInstances": ["instance", "volume"],
+    "CreateSecurityGroup": ["security-group"],
+    "CreatePlacementGroup": ["placement-group"],
+    "ImportKeyPair": ["key-pair"],
+}
+USES = {
+    "RunInstances": ["image", "key-pair", "network-interface", "security-group", "subnet"],
+    "CreateSecurityGroup": ["vpc"],
+}
+
+
+def as_list(value):
+    return value if isinstance(value, list) else [value]
+
+
+def missing_permission(service, params, tags_of):
+    """The first action that the call needs and the policy lacks. `tags_of` gives None for what does not exist."""
+    return next((need[0] for need in _needs(service, params, tags_of) if not _is_allowed(*need)), None)
+
+
+def _needs(service, params, tags_of):
+    """Each is an action, a resource and the keys for conditions."""
+    operation = params["Action"]
+    action = f"{service}:{operation}"
+    if operation not in CREATES:
+        targets = [*listed(params, "(InstanceId|ResourceId)"), *map(params.get, ("InstanceId", "GroupId", "GroupName"))]
+        for target in list(filter(None, targets)) or [None]:
+            tags = tags_of(target) if target else {}
+            if tags is not None:
+                yield action, "*", {f"aws:ResourceTag/{key}": value for key, value in tags.items()}
+        return
+    for kind in CREATES[operation]:
+        tags = request_tags(params).get(kind, {})
+        yield action, _arn(kind), {f"aws:RequestTag/{key}": value for key, value in tags.items()}
+        if tags:
+            yield "ec2:CreateTags", _arn(kind), {"ec2:CreateAction": operation}
+    for kind in USES.get(operation, []):
+        yield action, _arn(kind), {}
+    if "Placement.GroupName" in params:
+        yield action, _arn("placement-group"), {}
+    if params.get("InstanceMarketOptions.MarketType") == "spot":
+        yield "iam:CreateServiceLinkedRole", "*", {"iam:AWSServiceName": "spot.amazonaws.com"}
+    if profile := params.get("IamInstanceProfile.Name") or params.get("IamInstanceProfile.Arn"):
+        role = f"arn:aws:iam::1:role/{profile.rpartition('/')[2]}"
+        yield "iam:PassRole", role, {"iam:PassedToService": "ec2.amazonaws.com"}
+
+
+def _arn(kind):
+    return f"arn:aws:ec2:region:1:{kind}/any"
+
+
+def _is_allowed(action, resource, keys):
+    tests = {
+        "Null": lambda key, wanted: (key not in keys) == (wanted == "true"),
+        "StringEquals": lambda key, wanted: keys.get(key) in as_list(wanted),
+    }
+    return any(
+        action in as_list(each["Action"])
+        and any(fnmatchcase(resource, pattern) for pattern in as_list(each["Resource"]))
+        and all(tests[test](*pair) for test, pairs in each.get("Condition", {}).items() for pair in pairs.items())
+        for each in STATEMENTS
+    )

@@ -1,0 +1,74 @@
+"""The calls that moto lacks, or answers with a constant. Each function is named for its action."""
+
+import base64
+import json
+
+from tests.rigs.wire import Refusal, filters, listed, request_tags
+
+
+def GetProducts(account, backend, params):
+    wanted = {each["Field"]: each["Value"] for each in params["Filters"]}
+    price = account.config["prices"].get(wanted["instanceType"], "1.0")
+    terms = {"OnDemand": {"a": {"priceDimensions": {"b": {"unit": "Hrs", "pricePerUnit": {"USD": price}}}}}}
+    return {"PriceList": [json.dumps({"terms": terms})] if price else []}
+
+
+def GetServiceQuota(account, backend, params):
+    return {"Quota": {"Value": account.config["quotas"].get(params["QuotaCode"], 100_000.0)}}
+
+
+def DescribeSpotPriceHistory(account, backend, params):
+    history = [
+        {
+            "instanceType": name,
+            "availabilityZone": zone.name,
+            "spotPrice": account.config["spot_prices"].get(zone.name, "0.25"),
+            "timestamp": "2026-01-01T00:00:00Z",
+        }
+        for name in listed(params, "InstanceType")
+        for zone in backend.describe_availability_zones()
+    ]
+    return {"spotPriceHistorySet": history}
+
+
+def DescribeCapacityReservations(account, backend, params):
+    (wanted,) = listed(params, "CapacityReservationId")
+    if wanted not in account.config["reservations"]:
+        raise Refusal("InvalidCapacityReservationId.NotFound")
+    return {"capacityReservationSet": [{"state": "active", **account.config["reservations"][wanted]}]}
+
+
+def GetConsoleOutput(account, backend, params):
+    host, shown = account.hosts.get(params["InstanceId"]), account.config["console_key"]
+    key = host and (host.folder / "host_key.pub").read_text() if shown is True else shown
+    block = f"-----BEGIN SSH HOST KEY KEYS-----\r\n{key} root@host\r\n-----END SSH HOST KEY KEYS-----\r\n"
+    return {"output": base64.b64encode(f"[  0.0] Linux\r\n{block if key else ''}".encode()).decode()}
+
+
+def CreatePlacementGroup(account, backend, params):
+    if params["GroupName"] in account.placement_groups:
+        raise Refusal("InvalidPlacementGroup.Duplicate")
+    account.placement_groups[params["GroupName"]] = request_tags(params).get("placement-group", {})
+    return {}
+
+
+def DescribePlacementGroups(account, backend, params):
+    def matches(name, tags):
+        values = {"group-name": [name], "tag-key": tags, **{f"tag:{key}": [value] for key, value in tags.items()}}
+        return all(set(wanted) & set(values.get(key, [])) for key, wanted in filters(params).items())
+
+    groups = [
+        {"groupName": name, "strategy": "cluster", "tagSet": [{"key": key, "value": tags[key]} for key in tags]}
+        for name, tags in account.placement_groups.items()
+        if matches(name, tags)
+    ]
+    return {"placementGroupSet": groups}
+
+
+def DeletePlacementGroup(account, backend, params):
+    name = params["GroupName"]
+    if any(each.placement.group_name == name and each.state != "terminated" for each in account.instances):
+        raise Refusal("InvalidPlacementGroup.InUse")
+    if account.placement_groups.pop(name, None) is None:
+        raise Refusal("InvalidPlacementGroup.Unknown")
+    return {}

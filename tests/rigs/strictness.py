@@ -1,0 +1,67 @@
+"""What EC2 refuses and moto would let pass. Each function is named for its action, and may change the request."""
+
+import re
+
+from tests.rigs.wire import Refusal, listed
+
+
+def RunInstances(account, backend, params):
+    if len(params.get("ClientToken", "")) > 64:
+        raise Refusal("InvalidParameterValue", "The client token is too long")
+    for key, value in params.items():
+        if key.startswith("TagSpecification") and (len(value) > 256 or value.startswith("aws:")):
+            raise Refusal("InvalidParameterValue", f"Bad tag {value}")
+    interface = {key: params.pop(key) for key in list(params) if key.startswith("NetworkInterface.1.")}
+    if ("SubnetId" in params and listed(params, "SecurityGroup")) or (interface and listed(params, "SecurityGroupId")):
+        raise Refusal("InvalidParameterCombination")
+    params.update((key.removeprefix("NetworkInterface.1."), value) for key, value in interface.items())
+    params["MinCount"] = params["MaxCount"]
+    if "SubnetId" not in params:
+        params["SubnetId"] = next(iter(backend.get_default_subnets().values())).id
+    subnet = backend.get_subnet(params["SubnetId"])
+    for group_id in listed(params, "SecurityGroupId"):
+        group = backend.get_security_group_from_id(group_id)
+        if not group or account.is_new(group_id):
+            raise Refusal("InvalidGroup.NotFound")
+        if group.vpc_id != subnet.vpc_id:
+            raise Refusal("InvalidParameter", "The group and the subnet belong to different networks")
+    if "Placement.GroupName" in params and params["Placement.GroupName"] not in account.placement_groups:
+        raise Refusal("InvalidPlacementGroup.Unknown")
+    wanted = {"instance-type": [params["InstanceType"]], "location": [subnet.availability_zone]}
+    if not backend.describe_instance_type_offerings("availability-zone", wanted):
+        raise Refusal("Unsupported", "That type is not offered in that zone")
+
+
+def AuthorizeSecurityGroupIngress(account, backend, params):
+    if account.is_new(params["GroupId"]):
+        raise Refusal("InvalidGroup.NotFound")
+
+
+def DeleteSecurityGroup(account, backend, params):
+    for instance in backend.all_instances():
+        if instance.state != "terminated" and params["GroupId"] in [each.id for each in instance.security_groups]:
+            raise Refusal("DependencyViolation")
+
+
+def StartInstances(account, backend, params):
+    states = {backend.get_instance(each).state for each in listed(params, "InstanceId")}
+    if not states <= {"stopped", "pending", "running"}:
+        raise Refusal("IncorrectInstanceState")
+
+
+def DescribeInstances(account, backend, params):
+    if not listed(params, "InstanceId"):
+        params["MaxResults"] = "1"  # One reservation a page, so that code which ignores paging shows.
+    for key, name in list(params.items()):
+        if found := re.fullmatch(r"(Filter\.\d+)\.Name", key):
+            values = listed(params, rf"{found[1]}\.Value")
+            if len(values) > 200:
+                raise Refusal("FilterLimitExceeded")
+            if name == "key-name":  # moto knows no wildcards here.
+                matching = [each for each in backend.key_pairs if _matches_wildcards(values[0], each)]
+                params.update({f"{found[1]}.Value.{n + 1}": each for n, each in enumerate(matching)})
+
+
+def _matches_wildcards(pattern, text):
+    parts = re.findall(r"\\.|.", pattern)
+    return re.fullmatch("".join({"*": ".*", "?": ".?"}.get(part, re.escape(part[-1])) for part in parts), text)
