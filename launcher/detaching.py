@@ -146,7 +146,8 @@ def _serve() -> None:
         answer(last=True)
 
     answer(last=False)
-    pickle.load(sys.stdin.buffer)
+    if not sys.stdin.buffer.read(1):  # The foreground left without giving the word.
+        return
     threading.Thread(target=answer_once_tasks_run, daemon=True).start()
     try:
         Background(supervisor.run, interrupt).wait()

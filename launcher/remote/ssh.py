@@ -39,7 +39,7 @@ class Login:
 class Guide(Protocol):
     """What the provider knows about reaching a node. Both methods raise if the node is gone."""
 
-    def before_connecting(self, node: Node) -> None: ...
+    def before_connecting(self, node: Node, *, again: bool) -> None: ...
 
     def after_failed_try(self, node: Node, seconds: float, error: str) -> bool:
         """Whether this computer is online, so that the silence is the node's."""
@@ -103,7 +103,7 @@ class SshShell(Shell):
         return next(each for each in self._connections if each.has_room())
 
     def _connect_patiently(self) -> fabric.Connection:
-        self._guide.before_connecting(self.node)
+        self._guide.before_connecting(self.node, again=self._has_connected)
         self._rejected_since = None
         since = time.monotonic()
 

@@ -29,3 +29,4 @@ if __name__ == "__main__":
     sys.stdin.read()
     with api.lock:
         api.account.reset()
+        network.close()

@@ -61,6 +61,10 @@ class Network:
                 "link set br0 up",
             )
 
+    def close(self):
+        if self.own_namespaces:
+            ip("link delete br0")
+
     def move_caller(self, number):
         """Give the launcher's computer the first or the second of its public addresses."""
         self.caller = f"198.18.0.{number}" if self.own_namespaces else f"127.0.0.{number}"

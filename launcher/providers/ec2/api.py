@@ -1,18 +1,22 @@
 """Every call to AWS: repeated while the trouble may pass, and failing in words that say what to do."""
 
+import os
 import threading
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from email.utils import parsedate_to_datetime
+from functools import cache
 from typing import Any
 
 import boto3
+import botocore.session
 import tenacity
 from botocore import exceptions as boto_errors
 from botocore import xform_name
 from botocore.config import Config
+from botocore.loaders import Loader, create_loader
 from botocore.parsers import ResponseParserError
 
 from launcher.errors import CloudError, SettingsError
@@ -59,13 +63,21 @@ class AwsError(CloudError):
     """Whether the call may have taken effect all the same."""
 
 
+@cache
+def _shared_loader() -> Loader:
+    """Reading EC2's description takes a third of a second, which would be spent again for each region and call."""
+    return create_loader(os.environ.get("AWS_DATA_PATH"))
+
+
 class _Session:
     def __init__(self, settings: Ec2Settings) -> None:
         self.clock_offset = 0.0
         self._clients: dict[tuple[str, bool], Any] = {}
         self._lock = threading.Lock()
         try:
-            self.boto = boto3.Session(profile_name=settings.profile, region_name=settings.region)
+            core = botocore.session.get_session()
+            core.register_component("data_loader", _shared_loader())
+            self.boto = boto3.Session(botocore_session=core, profile_name=settings.profile, region_name=settings.region)
             if self.boto.get_credentials() is None:
                 raise NotSetUp(
                     "There are no AWS credentials.\n"

@@ -88,8 +88,11 @@ class Reach:
         firewall.admit_ssh(self._aws, group, self.access.ssh_port, sources)
         self._admitted[run, owner] = time.monotonic()
 
-    def before_connecting(self, node: Node) -> None:
-        self._keep_admitted(node)
+    def before_connecting(self, node: Node, *, again: bool) -> None:
+        if again:
+            self._check_alive(node)
+        if self._online:
+            self._keep_admitted(node)
         if self.access.host_keys == "strict" and not keys.pinned_host_key(node.id):
             self._pin_from_console(node)
 

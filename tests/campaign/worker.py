@@ -1,0 +1,51 @@
+"""One of the campaign's processes. Libraries are imported late, because isolation must come before any thread."""
+
+import atexit
+import os
+import shutil
+import signal
+from contextlib import ExitStack
+from functools import cache
+
+from tests.rigs.isolation import isolate, refuse_other_connections
+
+_stack = ExitStack()
+atexit.register(_stack.close)
+
+
+@cache
+def why_unavailable():
+    level = isolate()
+    refuse_other_connections()
+    from tests.rigs import simulated_ec2
+
+    return simulated_ec2.why_unavailable() if level == "namespaces" else "cutting links needs root and iproute2"
+
+
+@cache
+def _scene():
+    assert not why_unavailable()
+    from tests.campaign.trial import Colleague
+    from tests.helpers import REPOSITORY, forget_settings, make_checkout
+    from tests.rigs.simulated_ec2 import SimulatedEc2
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # In the background it is ignored, also by children.
+    forget_settings(os.environ.pop)
+    os.environ.pop("TF_BENCHMARKS_DIR", None)
+    rig = _stack.enter_context(SimulatedEc2())
+    make_checkout(rig.folder / "image/git0/benchmarks")
+    os.environ.update(rig.bare_environment, HOME=str(rig.folder), PYTHONPATH=str(REPOSITORY))
+    return rig, Colleague(rig)
+
+
+def run(case):
+    rig, colleague = _scene()
+    from tests.campaign.trial import Trial
+
+    report = (trial := Trial(rig, colleague, case)).run()
+    for instance in trial.instances("terminated"):
+        shutil.rmtree(rig.folder / instance["InstanceId"], ignore_errors=True)
+    if "violation" in report:  # What it left would spoil the next case.
+        _stack.close()
+        _scene.cache_clear()
+    return report

@@ -1,0 +1,139 @@
+"""The real user data on the simulated nodes, whose `shutdown` is a stand-in."""
+
+import os
+import subprocess
+import time
+
+import pytest
+
+import launcher
+from tests.helpers import ENDLESS, cli, eventually, finish, job_of, log_containing, script, start_cli
+
+pytestmark = pytest.mark.namespaces
+IDLE_SECONDS = 6
+
+
+@pytest.fixture(autouse=True)
+def short_limit(ec2, monkeypatch):
+    monkeypatch.setenv("LAUNCHER_IDLE_MINUTES", str(IDLE_SECONDS / 60))
+
+
+def states(ec2, run="default"):
+    instances = ec2.instances("pending", "running", "stopping", "stopped", "shutting-down", "terminated")
+    return [each["State"]["Name"] for each in instances if each["Tags"]["launcher:run"] == run]
+
+
+def abandon(home, run, worker, *flags):
+    process = start_cli(f"--run={run}", *flags, "--", *script({"worker/0": worker}))
+    eventually(lambda: any(b"images/sec" in log.read_bytes() for log in home.glob(f"runs/{run}/*/*/worker/0.log")))
+    process.kill()
+    finish(process)
+
+
+@pytest.mark.parametrize(("flags", "state"), [([], "stopped"), (["--spot"], "terminated")])
+def test_it_holds_when_the_launcher_dies_as_the_instance_is_made(ec2, flags, state):
+    process = start_cli(*flags)
+    ec2.configure(faults=[{"action": "RunInstances", "after": True, "signal": 9, "pid": process.pid}])
+    finish(process)
+    eventually(lambda: states(ec2) == [state])
+
+
+def test_idle_nodes_stop_with_their_logs_and_the_same_command_starts_them(ec2):
+    with launcher.Cluster() as notebook:
+        first = notebook.start().wait()
+        eventually(lambda: states(ec2) == ["stopped"] * 2)
+        assert "The disks of 2 stopped nodes still bill" in cli("status").stdout
+        second = launcher.launch()
+        assert [node["id"] for node in second.nodes] == [node["id"] for node in first.nodes]
+        assert (ec2.job_folder(first.nodes[0]["id"], first.job) / "attempt-1/worker/0/log").exists()
+        eventually(lambda: states(ec2) == ["stopped"] * 2)  # Armed again by the second boot.
+
+
+def test_a_job_without_a_launcher_counts_only_while_it_works(ec2, home):
+    abandon(home, "live", ENDLESS)
+    abandon(home, "hung", [["steps"], *[["say", "chatter"], ["sleep", 0.5]] * 200])
+    abandon(home, "finished", [["steps"], ["sleep", 1], ["total"]])
+    eventually(lambda: states(ec2, "hung") == states(ec2, "finished") == ["stopped"] * 2)
+    assert states(ec2, "live") == ["running"] * 2
+
+    done = cli("attach", "finished")
+    assert (done.returncode, "100.50 for the whole cluster" in done.stdout) == (0, True)
+    done = cli("attach", "hung")
+    assert (done.returncode, "--idle_minutes" in done.stderr, "Attempt 2" in done.stderr) == (1, True, False)
+
+
+def test_a_launcher_counts_only_while_its_lease_is_fresh(ec2, home):
+    process = start_cli("--num_ps=0", "--", *script({"worker/0": [["steps"], ["hang"]]}))
+    log = log_containing(home, "worker/0", "images/sec")
+    time.sleep(IDLE_SECONDS + 3)
+    assert states(ec2) == ["running"]
+    (node,) = ec2.ids("worker")
+    ec2.control("set_link", instance=node, up=False)  # The node's end of the connection stays open.
+    lease = ec2.job_folder(node, job_of(log)).parents[1] / "lease"
+    holder, pid, renewed = lease.read_text().split()
+    lease.write_text(f"{holder} {pid} {int(renewed) - 60}\n")
+    eventually(lambda: states(ec2) == ["stopped"])
+    process.kill()
+    finish(process)
+
+
+def test_people_count_only_while_they_do_something(ec2, monkeypatch):
+    def log_in(run, *command):
+        launcher.Cluster(run=run, num_ps=0).up()
+        options = f"-F none -tt -o StrictHostKeyChecking=no -o UserKnownHostsFile={os.devnull}".split()
+        address = launcher.status(run)[0].nodes[0].public_address
+        words = ["ssh", *options, "-i", os.environ["SSH_KEY_PATH"], f"ubuntu@{address}", *command]
+        return subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, bufsize=0)
+
+    def type_and_look():
+        sessions[0].stdin.write(b" ")
+        time.sleep(0.5)
+        return states(ec2, "forgotten") == ["stopped"]
+
+    # A terminal's access time moves in steps of 8 s.
+    monkeypatch.setenv("LAUNCHER_IDLE_MINUTES", "0.25")
+    sessions = [log_in("typing"), log_in("computing", "while :; do :; done"), log_in("forgotten")]
+    try:
+        eventually(type_and_look)
+        assert states(ec2, "typing") == states(ec2, "computing") == ["running"]
+    finally:
+        for session in sessions:
+            session.kill()
+            session.communicate()
+
+
+def test_a_users_quiet_command_counts(ec2):
+    (answer,) = launcher.Cluster(num_ps=0).up().exec(f"sleep {IDLE_SECONDS + 3}; echo still here")
+    assert answer.output == "still here\n"
+
+
+def test_the_deadline_ends_a_working_job_for_good(ec2):
+    done = cli("--max_hours=0.003", "--idle_minutes=0", "--", *script({"worker/0": ENDLESS}))
+    assert (done.returncode, "--max_hours" in done.stderr, "Attempt 2" in done.stderr) == (3, True, False)
+    eventually(lambda: states(ec2) == ["stopped"] * 2)
+    assert (len(ec2.calls("RunInstances")), ec2.calls("StartInstances")) == (2, [])
+
+
+def test_each_launch_rewrites_both_limits_and_they_survive_a_reboot(ec2):
+    launcher.Cluster(run="lifted", num_workers=2, max_hours=0.003).up()
+    launcher.Cluster(run="lifted", idle_minutes=0).up()  # Also for the node that it does not use.
+    launcher.Cluster(num_ps=0).up()
+    began = time.monotonic()
+    launcher.Cluster(num_ps=0, idle_minutes=0, max_hours=0.004).up()
+    for instance in ec2.instances():
+        ec2.control("reboot", instance=instance["InstanceId"])
+    eventually(lambda: states(ec2) == ["stopped"])
+    assert time.monotonic() - began > 0.004 * 3600
+    assert states(ec2, "lifted") == ["running"] * 3
+
+
+def test_an_image_that_does_not_arm_it_gets_a_loud_warning(ec2):
+    assert "NOT ARMED" not in cli("--run=good", "--num_ps=0").stderr
+    ec2.configure(runs_user_data=False)
+    assert "THE IDLE SWITCH IS NOT ARMED on 2 nodes" in cli("--quiet").stderr
+
+
+def test_it_is_never_installed_on_this_computer(local, home):
+    done = cli("--max_hours=1")
+    assert "Ignored, because they are for EC2" in done.stderr
+    assert (done.returncode, list(home.rglob("limits"))) == (0, [])

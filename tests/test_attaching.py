@@ -1,0 +1,160 @@
+"""Leave a job and come back to it."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+import launcher
+from tests.helpers import ENDLESS, cli, eventually, finish, job_of, job_processes, log_containing, script, start_cli
+
+HELD = {"worker/0@1": [["steps"], ["await_signal"], ["steps"], ["total"]]}
+
+
+def let_go(job, number=signal.SIGUSR1):
+    """Lets a held worker finish, or ends it."""
+    (worker,) = [each for each in job_processes(job)["worker/0"] if "python" in each.name()]
+    worker.send_signal(number)
+
+
+def abandon(home, *flags):
+    """Starts a held job, kills its launcher, and returns the job's name."""
+    process = start_cli(*flags, "--", *script(HELD))
+    log = log_containing(home, "worker/0", "waiting for a signal")
+    process.kill()
+    finish(process)
+    return job_of(log)
+
+
+def elsewhere(home):
+    return {"env": {**os.environ, "LAUNCHER_HOME": str(home / "another computer")}}
+
+
+def read_until(process, text):
+    assert any(text in line for line in process.stderr)
+
+
+def test_detach_returns_once_the_tasks_run_and_supervision_goes_on(anywhere, home):
+    done = cli("--detach", "--down", "--json", "--", *script(HELD))
+    job = json.loads(done.stdout)["job"]
+    assert (done.returncode, json.loads(done.stdout)["status"]) == (0, "running")
+    assert (sorted(job_processes(job)), "attach default" in done.stderr) == (["ps/0", "worker/0"], True)
+    log_containing(home, "worker/0", "waiting for a signal")
+    let_go(job, signal.SIGKILL)
+    eventually(lambda: not launcher.status("default", provider=anywhere))
+    result = json.loads(cli("attach", "default", "--json").stdout)
+    assert (result["job"], result["attempts"], result["images_per_sec"]) == (job, 2, 100.5)
+
+
+def test_a_detached_launch_reports_what_fails_before_the_tasks_run(ec2):
+    assert "no image" in cli("--detach", "--ami=ami-00000000").stderr
+    ec2.configure(pending_seconds=600)
+    process = start_cli("--detach")
+    eventually(lambda: len(ec2.instances()) == 2)
+    process.send_signal(signal.SIGINT)
+    assert (finish(process).returncode, ec2.instances()) == (130, [])
+
+
+def test_python_can_detach_attach_and_cancel(local, home):
+    result = launcher.launch(detach=True, workload_args=script(HELD))
+    job = launcher.attach("default")
+    log_containing(home, "worker/0", "waiting for a signal")
+    let_go(job.id)
+    assert list(job.logs(follow=True))[-1] == "total images/sec: 100.50"
+    assert (result.status, job.wait().job, job.wait().status) == ("running", result.job, "succeeded")
+
+    for find in (lambda started: started, lambda started: launcher.attach("default")):
+        job = launcher.Cluster(detach=True).start(workload_args=script({"worker/0": [["escape"], *ENDLESS]}))
+        eventually(lambda job=job: len(job_processes(job.id).get("worker/0", [])) == 3)
+        assert find(job).cancel().status == "cancelled"
+        assert not job_processes(job.id)
+
+
+def test_attach_takes_over_retries_and_carries_out_down(anywhere, home):
+    job = abandon(home, "--down")
+    process = start_cli("attach", "default", "--json")
+    read_until(process, "Attempt 1 of 3")
+    let_go(job, signal.SIGKILL)
+    result = json.loads(finish(process).stdout)
+    assert (result["job"], result["attempts"], result["images_per_sec"]) == (job, 2, 100.5)
+    assert launcher.status(provider=anywhere) == []
+
+
+def test_another_computer_gets_the_logs_and_result_of_a_job_that_finished_alone(ec2, home):
+    job = abandon(home, "--num_workers=2")
+    let_go(job)
+    eventually(lambda: list(job_processes(job)) == ["ps/0"])
+    assert "launched from another computer" in cli("status", **elsewhere(home)).stdout
+    for computer in (elsewhere(home), {}):
+        result = json.loads(cli("attach", "default", "--json", **computer).stdout)
+        assert (result["status"], result["images_per_sec"], job_processes(job)) == ("succeeded", 201, {})
+        for task, node in zip(result["tasks"], result["nodes"], strict=True):
+            on_node = ec2.job_folder(node["id"], job) / "attempt-1" / task["name"] / "log"
+            assert Path(task["log"]).read_bytes() == on_node.read_bytes()
+            assert ("another computer" in task["log"]) == bool(computer)
+
+
+def test_without_the_uploads_it_watches_but_does_not_retry(ec2, home, tmp_path):
+    (tmp_path / "code.py").touch()
+    job = abandon(home, f"--upload={tmp_path / 'code.py'}:code.py")
+    let_go(job, signal.SIGKILL)
+    done = cli("attach", "default", **elsewhere(home))
+    assert (done.returncode, "not retried. Its uploads are not on this computer" in done.stderr) == (1, True)
+    assert not job_processes(job)
+
+
+def test_a_job_that_another_computer_supervises_is_only_watched(ec2, home):
+    job = launcher.Cluster().start(workload_args=script(HELD))
+    log_containing(home, "worker/0", "waiting for a signal")
+    watcher = start_cli("attach", "default", **elsewhere(home))
+    read_until(watcher, "Another launcher supervises")
+    let_go(job.id)
+    assert job.wait().attempts == 1
+    done = finish(watcher)
+    assert (done.returncode, "100.50 for the whole cluster" in done.stdout) == (0, True)
+
+
+def test_a_laptop_that_wakes_up_leaves_the_job_to_its_successor(ec2, home):
+    sleeper = start_cli("--num_ps=0", "--down", "--", *script(HELD))
+    job = job_of(log_containing(home, "worker/0", "waiting for a signal"))
+    sleeper.send_signal(signal.SIGSTOP)
+    lease = ec2.job_folder(ec2.ids("worker")[0], job).parents[1] / "lease"
+    holder, pid, renewed = lease.read_text().split()
+    lease.write_text(f"{holder} {pid} {int(renewed) - 60}\n")
+    successor = start_cli("attach", "default", **elsewhere(home))
+    read_until(successor, "Attempt 1 of 3")
+    sleeper.send_signal(signal.SIGCONT)
+    assert "Another launcher took over" in finish(sleeper).stderr
+    let_go(job)
+    assert (finish(successor).returncode, ec2.instances()) == (0, [])
+
+
+def test_ctrl_c_in_attach_leaves_the_job_running(anywhere, home):
+    job = abandon(home, "--down")
+    before = job_processes(job)
+    process = start_cli("attach", "default")
+    read_until(process, "Attempt 1 of 3")
+    process.send_signal(signal.SIGINT)
+    done = finish(process)
+    assert (done.returncode, "The job goes on" in done.stderr, job_processes(job)) == (130, True, before)
+
+
+def test_a_spot_node_that_was_lost_meanwhile_is_replaced(ec2, home):
+    abandon(home, "--spot")
+    ec2.control("end", instance=ec2.ids("ps")[0], reason="Server.SpotInstanceTermination")
+    result = launcher.attach("default").wait()
+    assert (result.attempts, result.retried[0].kind, len(ec2.instances())) == (2, "spot_interruption", 2)
+
+
+def test_it_says_when_there_is_nothing_to_attach_to(ec2, home):
+    with pytest.raises(launcher.SettingsError, match="You have no run default"):
+        launcher.attach("default")
+    launcher.Cluster().up()
+    with pytest.raises(launcher.SettingsError, match="No job has begun"):
+        launcher.attach("default")
+    abandon(home)
+    ec2.client.terminate_instances(InstanceIds=[each["InstanceId"] for each in ec2.instances()])
+    done = cli("attach", "default")
+    assert (done.returncode, "its result did not reach this computer" in done.stderr) == (3, True)
