@@ -1,13 +1,17 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
+from datetime import timedelta
 
 import pytest
 
 import launcher
-from tests.helpers import REPOSITORY, cli, finish, start_cli
+from launcher.providers.ec2 import ending
+from launcher.teardown import Teardown
+from tests.helpers import REPOSITORY, cli, eventually, finish, start_cli
 
 
 def up(**settings):
@@ -124,11 +128,45 @@ def test_a_protected_instance_shields_no_other(ec2):
     assert [each["InstanceId"] for each in ec2.instances()] == [protected]
 
 
-def test_a_group_without_instances_is_removed(ec2):
+def test_a_vanished_instance_shields_no_other(ec2, monkeypatch):
+    up(num_workers=2, num_ps=1)
+    teardown = Teardown({"run": "default"}, print, all_owners=False, include_untagged=False)
+    ec2.client.terminate_instances(InstanceIds=ec2.ids("ps"))
+    eventually(lambda: ec2.instances("terminated"))
+    ec2.control("forget_the_past")
+    monkeypatch.setattr(ending, "STILL_LISTED", timedelta(0))
+    assert (len(teardown.carry_out()), running(ec2), ec2.own_groups()) == (3, [], [])
+
+
+@pytest.mark.parametrize("command", [["terminate", "default", "--yes"], ["--down"]])
+def test_when_credentials_expire_the_ids_and_a_command_that_works_are_printed(ec2, command):
+    up(num_ps=1)
+    ec2.configure(faults=[{"action": "TerminateInstances", "code": "RequestExpired", "then_all": True}])
+    done = cli(*command)
+    assert (done.returncode, "Renew your AWS credentials" in done.stderr) == (3, True)
+    assert sorted(re.search("--instance-ids (.*)", done.stderr)[1].split()) == sorted(ec2.ids("worker") + ec2.ids("ps"))
+    ec2.configure(faults=[])
+    hint = re.search(r"To end them: .* (terminate .*)", done.stderr)[1]
+    assert (cli(*hint.split(), "--yes").returncode, running(ec2)) == (0, [])
+
+
+def test_a_group_without_instances_is_shown_and_removed(ec2):
     up()
     ec2.client.terminate_instances(InstanceIds=[ec2.instances()[0]["InstanceId"]])
+    assert f"at no cost: the security group {ec2.own_groups()[0]['GroupId']}" in cli("status").stdout
     assert launcher.terminate() == []
     assert not ec2.own_groups()
+
+
+def test_all_regions_finds_a_forgotten_run(bare_ec2, home, monkeypatch):
+    up(run="forgotten", region="eu-west-1", ami=bare_ec2.make_image(region="eu-west-1"))
+    monkeypatch.setenv("LAUNCHER_HOME", str(home / "another computer"))
+    assert launcher.status() == []
+    assert [(each.run, each.region) for each in launcher.status(all_regions=True)] == [("forgotten", "eu-west-1")]
+    bare_ec2.configure(faults=[{"action": "DescribeSecurityGroups", "code": "AuthFailure", "times": 1}])
+    done = cli("status", "--all_regions")
+    assert (done.returncode, "Run forgotten (ec2 eu-west-1" in done.stdout) == (3, True)
+    assert len(launcher.terminate(run="forgotten", region="eu-west-1")) == 1
 
 
 def test_a_run_is_found_wherever_it_was_launched(ec2, local, monkeypatch):

@@ -1,8 +1,10 @@
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
+import sys
 from contextlib import suppress
 
 import pytest
@@ -123,6 +125,21 @@ def test_a_reader_that_pauses_holds_nothing_up(ec2, home):
     eventually(lambda: len(ec2.instances("terminated")) == 2)
     done = finish(process)
     assert (done.returncode, "too fast to show" in done.stderr) == (0, True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
+def test_a_line_of_100_mb_with_any_bytes_takes_little_memory(anywhere, home):
+    def peak_mb(*words):
+        program = "from launcher.cli.main import main; assert not main(); print(open('/proc/self/status').read())"
+        done = subprocess.run([sys.executable, "-c", program, *words], capture_output=True, check=True)
+        assert b"\x1b" not in done.stderr
+        return int(re.search(rb"VmHWM:\s+(\d+)", done.stdout[-5000:])[1]) / 1000
+
+    piece = "\xff\x1b[2Jabc\x1b]0;".ljust(100, "x")
+    assert peak_mb("--", *script({"worker/0": [["bytes", piece, 10**6], ["steps"], ["total"]]})) < 160
+    assert peak_mb("logs", "default") < 80
+    log = log_containing(home, "worker/0", "total images/sec")
+    assert piece.encode("latin1") * 10**6 + b"Running warm up" in log.read_bytes()
 
 
 def test_logs_follows_a_live_job(local, home):

@@ -1,13 +1,15 @@
 """How jobs are judged and retried. The tasks are the stand-in's, the processes and sockets real."""
 
 import json
+import re
 import time
 from pathlib import Path
 
 import pytest
 
 import launcher
-from tests.helpers import ENDLESS, eventually, job_processes, log_containing, script, started
+from launcher.core import FAILURE_KINDS
+from tests.helpers import ENDLESS, REPOSITORY, eventually, job_processes, log_containing, script, started
 
 ENDPOINT = "tensorflow.python.framework.errors_impl.UnavailableError: Endpoint read failed"
 
@@ -194,6 +196,11 @@ def test_down_keeps_nodes_that_hold_the_only_copy_of_a_log(ec2, home):
     assert (raised.value.exit_code, raised.value.result.tasks[0].log_complete) == (3, False)
     assert len(ec2.instances()) == 2
     assert started(log)["flags"]["job_name"] == "worker"
+
+
+def test_the_documented_failures_are_those_of_the_code():
+    rows = re.findall(r"(?m)^\| `(\w+)` \|.*\| (yes|no) \| (\d) \|$", (REPOSITORY / "docs/failures.md").read_text())
+    assert [(kind, (retry == "yes", int(code))) for kind, retry, code in rows] == list(FAILURE_KINDS.items())
 
 
 def test_other_processes_are_never_stopped(local, home):

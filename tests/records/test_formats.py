@@ -6,8 +6,11 @@ import pytest
 
 import launcher
 from launcher.providers.ec2.instances import as_node
+from launcher.records.home import computer_id
 from launcher.records.job_record import JobRecord
 from launcher.records.places import saved_places
+from launcher.remote.keys import pair_name
+from launcher.settings.load import stored_values
 
 RESULT = {
     "format": 1,
@@ -71,6 +74,23 @@ def test_a_place_and_a_local_node_open(home):
     assert [each.name for each in launcher.terminate(run="old")] == ["ps/2"]
 
 
+def test_the_computers_id_and_a_jobs_settings_open(home):
+    launch = {"spot": True, "tags": [["team", "vision"]], "max_hours": 2.0, "upload": ["/code:code"], "zone": None}
+    store(home / "computer.json", {"format": 1, "id": "0123456789ab"})
+    store(home / "runs/old/job/launch.json", {"format": 1, "settings": {**launch, "added_later": 1}})
+    assert computer_id() == "0123456789ab"
+    assert stored_values(JobRecord.named("old", "job").read_launch(), "") == {
+        "spot": True,
+        "tags": (("team", "vision"),),
+        "max_hours": 2,
+        "upload": ("/code:code",),
+    }
+
+
+def test_a_key_keeps_the_name_of_its_key_pair():
+    assert pair_name("AAAAC3NzaC1lZDI1NTE5") == "launcher-a8c490b5783f1959"
+
+
 def test_instance_tags_give_run_owner_and_rank():
     tags = {"format": "1", "run": "cnn8", "owner": "me", "role": "worker", "first_rank": "4", "launch": "ab"}
     instance = {
@@ -82,4 +102,7 @@ def test_instance_tags_give_run_owner_and_rank():
         "Tags": [{"Key": f"launcher:{key}", "Value": value} for key, value in tags.items()],
     }
     node = as_node(instance, "us-east-1")
-    assert (node.run, node.owner, node.name) == ("cnn8", "me", "worker/6")
+    assert (node.run, node.owner, node.name, node.hourly_cost) == ("cnn8", "me", "worker/6", None)
+    instance["Tags"] += [{"Key": "launcher:job", "Value": "j"}, {"Key": "launcher:hourly_cost", "Value": "0.526000"}]
+    node = as_node(instance, "us-east-1")
+    assert (node.job, node.hourly_cost) == ("j", 0.526)

@@ -31,16 +31,20 @@ def take(tmp_path):
         lease.release()
 
 
-def test_starting_twice_starts_once(take):
-    folder = take("job", "me").folder
-    for _ in range(2):
-        folder.start("me", 1, TASK, "echo once; exit 7", ())
+def output_of(folder):
     stream = folder.follow_log(1, TASK.name, 0)
     while stream.read():
         pass
     stream.close()
     log = io.BytesIO()
-    assert (folder.read_rest(1, TASK.name, 0, log.write), log.getvalue()) == ("7", b"once\n")
+    return folder.read_rest(1, TASK.name, 0, log.write), log.getvalue()
+
+
+def test_starting_twice_starts_once(take):
+    folder = take("job", "me").folder
+    for _ in range(2):
+        folder.start("me", 1, TASK, "echo once; exit 7", ())
+    assert output_of(folder) == ("7", b"once\n")
 
 
 def test_a_lease_that_is_not_renewed_expires_and_its_holder_can_start_nothing(take, tmp_path):
@@ -57,6 +61,23 @@ def test_a_lease_that_is_not_renewed_expires_and_its_holder_can_start_nothing(ta
     assert lease.read_text().startswith("me ")
     second.release()
     assert not lease.exists()
+
+
+@pytest.mark.parametrize("may_linger", [True, False])
+def test_under_systemd_a_task_leaves_the_login_if_the_user_may_linger(take, tmp_path, monkeypatch, may_linger):
+    enable = "echo Linger=yes >lingers" if may_linger else "false"
+    stand_ins = {
+        "loginctl": f'case "$*" in *enable-linger) {enable} ;; *) cat lingers ;; esac',
+        "systemd-run": '[ "$1 $2" = "--user --scope" ] && shift 3 && SCOPE=own exec "$@"',
+    }
+    for name, text in stand_ins.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setenv("XDG_SESSION_ID", "7")
+    folder = take("job", "me").folder
+    folder.start("me", 1, TASK, "echo ${SCOPE:-login}", ())
+    assert output_of(folder) == ("0", b"own\n" if may_linger else b"login\n")
 
 
 def test_a_reused_process_id_is_not_mistaken_for_a_task(take, tmp_path):

@@ -31,6 +31,7 @@ DEFAULTS = {
     "spot_prices": {},
     "quotas": {},
     "reservations": {},
+    "regions": ["eu-west-1", "us-east-1", "us-west-2"],
 }
 STATE_CODES = {"pending": 0, "running": 16, "shutting-down": 32, "terminated": 48, "stopping": 64, "stopped": 80}
 ON_THE_WAY_TO = {"running": "pending", "stopped": "stopping", "terminated": "shutting-down"}
@@ -140,6 +141,8 @@ class Account:
         self.is_new(reservation.id)
         for instance in reservation.instances:
             instance.placement.group_name = params.get("Placement.GroupName", "")
+            if params.get("AssociatePublicIpAddress") == "true":
+                instance.nics[0].public_ip_auto_assign = True
             instance.lifecycle = params.get("InstanceMarketOptions.MarketType")
             instance.boot_script = base64.b64decode(params.get("UserData", "")).decode()
 

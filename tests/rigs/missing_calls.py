@@ -1,4 +1,4 @@
-"""The calls that moto lacks, or answers with a constant. Each function is named for its action."""
+"""The calls that moto lacks, or answers in a way that tests cannot steer. Each function is named for its action."""
 
 import base64
 import json
@@ -15,6 +15,10 @@ def GetProducts(account, backend, params):
 
 def GetServiceQuota(account, backend, params):
     return {"Quota": {"Value": account.config["quotas"].get(params["QuotaCode"], 100_000.0)}}
+
+
+def DescribeRegions(account, backend, params):
+    return {"regionInfo": [{"regionName": name} for name in account.config["regions"]]}
 
 
 def DescribeSpotPriceHistory(account, backend, params):

@@ -8,6 +8,8 @@ from tests.rigs.wire import Refusal, listed
 def RunInstances(account, backend, params):
     if len(params.get("ClientToken", "")) > 64:
         raise Refusal("InvalidParameterValue", "The client token is too long")
+    if len(params.get("UserData", "")) * 3 / 4 > 16384:
+        raise Refusal("InvalidParameterValue", "User data is limited to 16384 bytes")
     for key, value in params.items():
         if key.startswith("TagSpecification") and (len(value) > 256 or value.startswith("aws:")):
             raise Refusal("InvalidParameterValue", f"Bad tag {value}")

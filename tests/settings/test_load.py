@@ -39,12 +39,27 @@ def test_file_values_take_their_settings_type(tmp_path, encoding):
         ("\nnum_workers: many\n", r"num_workers cannot be 'many' \(.*line 2\)"),
         ("run: {a: b}\n", "line 1: run must be a plain value"),
         ("- run\n", "must hold lines such as"),
-        ("run: [\n", "not valid YAML"),
+        ("run: a\nmodel: [\n", "line 3: not valid YAML"),
+        ("run: a\n\tmodel: b\n", "line 2: not valid YAML"),
+        ("num_workers: 1\nnum-workers: 2\n", "line 2: num_workers is given twice, first in line 1"),
+        ("tags:\n  a: 1\n  a: 2\n", "a key of tags is given twice"),
+        ("run: a\nupload: " + "[" * 30_000, "line 2: nested deeper than 8 levels"),
+        ("# " + "x" * 70_000, "larger than 64 KiB"),
     ],
+    ids=lambda value: value[:30],
 )
 def test_a_mistake_in_the_file_is_named(tmp_path, text, message):
     (tmp_path / "job.yaml").write_text(text)
     with pytest.raises(SettingsError, match=message):
+        load_settings({"config": tmp_path / "job.yaml"})
+
+
+def test_an_endless_file_and_a_bomb_of_aliases_are_refused(tmp_path):
+    with pytest.raises(SettingsError, match="larger than"):
+        load_settings({"config": "/dev/zero"})
+    levels = "".join(f", &a{level} [{f'*a{level - 1},' * 9}]" for level in range(1, 30))
+    (tmp_path / "job.yaml").write_text(f"upload: [&a0 x{levels}]")
+    with pytest.raises(SettingsError, match="line 1: upload must be a plain value"):
         load_settings({"config": tmp_path / "job.yaml"})
 
 
