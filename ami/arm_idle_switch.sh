@@ -5,7 +5,9 @@
 # Under /run, so that an image made of this node does not inherit the switch.
 folder=/run/launcher-idle-switch
 mkdir -p "$folder" && chmod 755 "$folder" && printf '%s\n' "$switch" >"$folder/switch.sh" || exit 1
-set -- /bin/sh "$folder/switch.sh" "${INSTANCE_ID:-$(cat /var/lib/cloud/data/instance-id)}" "$idle_seconds" "$deadline"
+node=${INSTANCE_ID:-$(cat /var/lib/cloud/data/instance-id)}
+# The variable lets the switch tell its own work from a user's.
+set -- /usr/bin/env LAUNCHER_IDLE_SWITCH=1 /bin/sh "$folder/switch.sh" "$node" "$idle_seconds" "$deadline"
 
 if [ -d /run/systemd/system ]; then
   # Lingering lets tasks outlive the login that starts them. logind may not be up yet to be asked.

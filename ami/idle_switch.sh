@@ -55,14 +55,24 @@ signs_of_use() {
   done
   # A terminal's access time is that of its last keystroke.
   stat -c '%n %X' /dev/pts/[0-9]*
-  if grep -qsF LAUNCHER_USER_COMMAND= /proc/[0-9]*/environ; then uptime_seconds; fi
+  # The brackets keep grep from finding itself.
+  if grep -qs 'launcher-user-comman[d]' /proc/[0-9]*/cmdline; then uptime_seconds; fi
 }
 
-# The CPU time of what users started by hand: all their processes that belong to no job.
+# The /proc folders of users' processes, of root's that began in a login, and of those in containers.
+processes_of_users() {
+  {
+    find /proc -maxdepth 1 -name '[0-9]*' -uid +499
+    grep -lvsx 4294967295 /proc/[0-9]*/loginuid
+    grep -lsE 'docker[-/]|libpod-' /proc/[0-9]*/cgroup
+  } | cut -d/ -f1-3 | sort -u
+}
+
+# The CPU time of what users started by hand, but for the monitors that people leave running.
 ticks_of_users() {
-  find /proc -maxdepth 1 -name '[0-9]*' -uid +499 | sed 's,$,/environ,' | xargs -r grep -LsF LAUNCHER_TASK_TOKEN= |
-    sed 's,environ$,stat,' | xargs -r cat | sed 's/.*) //' |
-    awk '{ ticks += $12 + $13 + $14 + $15 } END { printf "%d\n", ticks }'
+  processes_of_users | sed 's,$,/environ,' | xargs -r grep -LsE 'LAUNCHER_TASK_TOKEN=|LAUNCHER_IDLE_SWITCH=' |
+    sed 's,environ$,stat,' | xargs -r cat | grep -vE '^[0-9]+ \((watch|[a-z]*top|nvidia-smi|gpustat)\)' |
+    sed 's/.*) //' | awk '{ ticks += $12 + $13 + $14 + $15 } END { printf "%d\n", ticks }'
 }
 
 power_off() {

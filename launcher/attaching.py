@@ -11,7 +11,7 @@ from launcher.core import Node
 from launcher.errors import CloudError, LauncherError, NodeError, NodeLost, SettingsError, command_hint
 from launcher.events import Listener, Note, Output, Phase
 from launcher.jobs import adoption
-from launcher.jobs.journal import recorded_error
+from launcher.jobs.journal import read_job, recorded_error
 from launcher.jobs.salvage import nodes_with_missing_output, open_shells
 from launcher.jobs.supervisor import Supervisor
 from launcher.planning.plans import recorded_workload
@@ -19,7 +19,7 @@ from launcher.records.job_record import JobRecord
 from launcher.records.logs import LONGEST_LINE, LineSplitter
 from launcher.records.places import save_place
 from launcher.records.result import Result
-from launcher.remote.job_folder import JobFolder
+from launcher.remote.shell import Shell
 from launcher.settings.groups import LOCATING
 from launcher.waiting import Interrupt, poll
 
@@ -35,17 +35,23 @@ class Attachment:
 
     def __init__(self, run: str, keywords: Mapping[str, Any], report: Listener) -> None:
         self.interrupt = Interrupt()
-        self.created: list[Node] = []
         self._run = run
         self._keywords = keywords
         self._report = report
         self._supervisor: Supervisor | None = None
+        self._billing: int | None = None
         self._find()
         self._tail = _Tail(self.record, report)
 
     @property
     def result(self) -> Result:
-        return self._supervisor.result if self._supervisor else self.record.read() or self._found_result
+        if self._supervisor:
+            return self._supervisor.result
+        result = self.record.read() or self._found_result
+        return result if self._billing is None else replace(result, billing_nodes=self._billing)
+
+    def created(self) -> list[Node]:
+        return self._supervisor.created() if self._supervisor else []
 
     def run(self) -> Result:
         job = self.record.job
@@ -67,7 +73,7 @@ class Attachment:
         history = [
             (record, result)
             for record, result in JobRecord.history(self._run)
-            if wanted in (None, record.job) and self._keywords.get("provider") in (None, result.provider)
+            if wanted in (None, record.job) and self._is_meant(result)
         ]
         if supervised := next((job for job in history if job[0].is_supervised()), None):
             self.record, self._found_result = supervised
@@ -91,11 +97,18 @@ class Attachment:
             save_place(self._run, place.provider.place())
         elif local:
             self.record, self._found_result = local
+            self._billing = None if found.problems else sum(node.bills for node in nodes)
             if local[1].status == "running":
                 self._give_up(has_nodes=bool(nodes))
         else:
             what = f"No job has begun on the nodes of run {self._run}" if nodes else f"You have no run {self._run}"
             raise SettingsError(f"{what} {found.where}. To list the runs: {command_hint('status')}")
+        if place:
+            adoption.fetch_earlier_jobs(place.provider, nodes, self.record.job)
+
+    def _is_meant(self, result: Result) -> bool:
+        pairs = ((self._keywords.get(name), getattr(result, name)) for name in ("provider", "region", "owner"))
+        return all(None in pair or pair[0] == pair[1] for pair in pairs)
 
     def _give_up(self, *, has_nodes: bool) -> None:
         result = self._found_result
@@ -119,19 +132,18 @@ class Attachment:
             return False
         place, job = self._remote
         with self.record.lock(), open_shells(place.provider, job.nodes) as shells:
-            result, last_active = adoption.fetch(self.record, job.result, shells)
-            self._tail.show(result)
-            folders = [JobFolder(shell, self.record.job) for shell in shells]
-            if result.status == "running" and any(folder.is_leased() for folder in folders[:1]):
+            fetched = adoption.fetch(self.record, job.result, shells)
+            self._tail.show(fetched.result)
+            if fetched.is_supervised:
                 self._report(
                     Note("Another launcher supervises the job. If it has gone, this one takes over within a minute.")
                 )
                 self._report(Phase(f"Watching job {self.record.job}"))
                 with suppress(NodeError):  # The other may be replacing the node, or carrying out `down`.
-                    poll(lambda: self._show_remote(folders), math.inf, self.interrupt, pause=WATCH_SECONDS)
+                    poll(lambda: self._show_remote(shells), math.inf, self.interrupt, pause=WATCH_SECONDS)
                 return True
         locating = {name: value for name, value in place.values.items() if name in LOCATING}
-        self._supervisor = Supervisor(*adoption.plan_adoption(job, result, last_active, place.provider, locating))
+        self._supervisor = Supervisor(*adoption.plan_adoption(job, fetched, place.provider, locating))
         return False
 
     def _show_local(self) -> bool:
@@ -140,14 +152,14 @@ class Attachment:
         self._tail.show(self.result)
         return is_over
 
-    def _show_remote(self, folders: list[JobFolder]) -> bool:
+    def _show_remote(self, shells: list[Shell]) -> bool:
         """Whether there is nothing more to learn this way."""
-        is_over = not folders[0].is_leased()
-        found = adoption.read_job(folders[0].shell)
+        found = read_job(shells[0])
         if not found or found[0].job != self.record.job:
             return True
-        self._tail.show(adoption.fetch(self.record, found[0], [folder.shell for folder in folders])[0])
-        return is_over or found[0].status != "running"
+        fetched = adoption.fetch(self.record, found[0], shells)
+        self._tail.show(fetched.result)
+        return not fetched.is_supervised
 
 
 class _Tail:

@@ -130,8 +130,8 @@ class Cluster:
             if not shells:
                 raise CloudError(f"Run {provider.run.run} has no running nodes {provider.where}. Call up() first.")
             # In a subshell, so that death by a signal comes back as an exit code.
-            # The variable tells the idle switch that the node is in use.
-            script = f"exec 2>&1; (export LAUNCHER_USER_COMMAND=1; eval {shlex.quote(command)}); exit $?"
+            # The idle switch looks for the first word among the command lines.
+            script = f": launcher-user-command; exec 2>&1; (eval {shlex.quote(command)}); exit $?"
             done = in_parallel(lambda shell: shell.run(script), shells)
         return [
             CommandOutput(shell.node.name, each.exit_code, each.stdout.decode(errors="replace"))
@@ -155,9 +155,10 @@ class Cluster:
     def _end(self, *, whole_run: bool) -> list[Node]:
         for job in self._jobs:
             job.cancel()
-        makers: list[Fleet | Supervision] = [*self._fleets, *(job._supervision for job in self._jobs)]
+        created = [node for fleet in self._fleets for node in fleet.created]
+        created += [node for job in self._jobs for node in job._supervision.created()]
         ended = []
-        if (created := [node for maker in makers for node in maker.created]) or whole_run:
+        if created or whole_run:
             provider = self._provider()
             if not whole_run:
                 check_logs_are_home(provider)

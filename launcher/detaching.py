@@ -17,6 +17,7 @@ from launcher.errors import LauncherError
 from launcher.events import Event, Listener
 from launcher.jobs.supervisor import Supervision, Supervisor
 from launcher.planning.plans import make_plan
+from launcher.providers.choose import choose_provider
 from launcher.records.job_record import JobRecord
 from launcher.records.result import Result
 from launcher.reports.progress import Progress
@@ -43,7 +44,8 @@ class Detached:
 
     def __init__(self, settings: Settings, report: Listener) -> None:
         self.interrupt = Interrupt()
-        self.created: list[Node] = []
+        self._created: list[Node] = []
+        self._settings = settings
         self._report = report
         program = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import _serve; _serve()"
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
@@ -58,6 +60,15 @@ class Detached:
     @property
     def record(self) -> JobRecord:
         return JobRecord.named(str(self.result.run), str(self.result.job))
+
+    def created(self) -> list[Node]:
+        first, latest = (
+            {node["id"] for node in each.nodes} for each in (self.result, self.record.read() or self.result)
+        )
+        if not (replacements := latest - first):
+            return self._created
+        nodes = choose_provider(self._settings, self._report, Interrupt()).own_nodes()
+        return [*self._created, *(node for node in nodes if node.id in replacements)]
 
     def run(self) -> Result:
         def pass_on_interrupt() -> None:
@@ -91,7 +102,7 @@ class Detached:
                 self._report(message)
         except (OSError, EOFError, pickle.UnpicklingError) as error:
             raise LauncherError("The launcher's background process has died. `status` shows what it left.") from error
-        self.result, self.created = message.result or Result(status="failed"), message.created
+        self.result, self._created = message.result or Result(status="failed"), message.created
         if message.error:
             raise message.error
 
@@ -139,7 +150,7 @@ def _serve() -> None:
         os.dup2(log.fileno(), 2)
 
     def answer(error: Exception | None = None, *, last: bool) -> None:
-        relay.send(_Answer(supervisor.result, supervisor.created, error and _portable(error)), last=last)
+        relay.send(_Answer(supervisor.result, supervisor.created(), error and _portable(error)), last=last)
 
     def answer_once_tasks_run() -> None:
         supervisor.tasks_run.wait()

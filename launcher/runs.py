@@ -16,7 +16,7 @@ from launcher.records.logs import find_task, read_log
 from launcher.records.places import IDENTITY, saved_places
 from launcher.records.result import RunStatus
 from launcher.reports.progress import Progress
-from launcher.settings.load import locating_values, with_defaults
+from launcher.settings.load import locating_values, stored_values, with_defaults
 from launcher.waiting import Interrupt, in_parallel
 
 REACH_SECONDS = 20
@@ -110,7 +110,7 @@ def survey(
             return error
 
     for place in places if run and places and not all_regions else [*places, *guesses]:
-        saved = {name: value for name, value in place.items() if value is not None}
+        saved = stored_values(place, "where the run was launched")
         consider({**values, **saved, **explicit}, is_guess=not place and not all_regions)
     if all_regions:
         accounts = {each.values.get("profile"): each for each in candidates.values() if each.provider.name != "local"}

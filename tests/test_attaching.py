@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -158,6 +159,60 @@ def test_a_spot_node_that_was_lost_meanwhile_is_replaced(ec2, home):
     assert (result.attempts, result.retried[0].kind, len(ec2.instances())) == (2, "spot_interruption", 2)
 
 
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGUSR1, "succeeded"), (signal.SIGKILL, "cancelled")])
+def test_a_late_cancel_keeps_a_result_and_forbids_a_retry(ec2, home, number, status):
+    job = abandon(home, "--num_ps=0")
+    let_go(job, number)
+    eventually(lambda: not job_processes(job))
+    cli("cancel", "default", **elsewhere(home))
+    result = json.loads(cli("attach", "default", "--json").stdout)
+    assert (result["status"], result["attempts"]) == (status, 1)
+
+
+def test_a_job_that_was_interrupted_is_not_revived_from_another_computer(ec2, home):
+    process = start_cli("--spot", "--wait_for_capacity=10", "--", *script(HELD))
+    log_containing(home, "worker/0", "waiting for a signal")
+    ec2.configure(faults=[{"action": "RunInstances", "code": "InsufficientInstanceCapacity"}])
+    ec2.control("end", instance=ec2.ids("worker")[0], reason="Server.SpotInstanceTermination")
+    read_until(process, "Waiting for capacity")
+    process.send_signal(signal.SIGINT)
+    finish(process)
+    ec2.configure(faults=[])
+    assert (cli("attach", "default", **elsewhere(home)).returncode, ec2.ids("worker")) == (130, [])
+
+
+def test_down_on_another_computer_saves_a_job_that_finished_alone(ec2, home):
+    job = abandon(home, "--num_ps=0")
+    let_go(job)
+    eventually(lambda: not job_processes(job))
+    assert cli("--num_ps=0", "--down", **elsewhere(home)).returncode == 0
+    assert (
+        json.loads((home / f"another computer/runs/default/{job}/result.json").read_text())["images_per_sec"] == 100.5
+    )
+
+
+def test_it_fetches_what_an_earlier_job_left_on_a_stopped_node(ec2, home):
+    job = abandon(home)
+    (ps,) = ec2.ids("ps")
+    ec2.client.stop_instances(InstanceIds=[ps])
+    let_go(job, signal.SIGKILL)
+    with pytest.raises(launcher.CloudError, match=r"ps/0 \(stopp.*only copy"):
+        launcher.launch(num_ps=0, down=True)
+    launcher.attach("default").wait()
+    launcher.launch(num_ps=0, down=True)
+    assert "billing" not in cli("attach", "default").stderr
+
+
+def test_the_time_that_a_wrecked_job_lay_there_is_not_its_cost(ec2, home):
+    ec2.configure(prices={"g4dn.xlarge": "3000", "c5.large": "600"})  # A dollar a second.
+    began = time.monotonic()
+    abandon(home)
+    ec2.client.terminate_instances(InstanceIds=ec2.ids("worker"))
+    worked = time.monotonic() - began
+    time.sleep(3)
+    assert 0 < json.loads(cli("attach", "default", "--json").stdout)["cost"] < worked
+
+
 def test_it_says_when_there_is_nothing_to_attach_to(ec2, home):
     with pytest.raises(launcher.SettingsError, match="You have no run default"):
         launcher.attach("default")
@@ -165,6 +220,8 @@ def test_it_says_when_there_is_nothing_to_attach_to(ec2, home):
     with pytest.raises(launcher.SettingsError, match="No job has begun"):
         launcher.attach("default")
     abandon(home)
+    with pytest.raises(launcher.SettingsError, match="You have no run default in us-west-2"):
+        launcher.attach("default", region="us-west-2")
     ec2.client.terminate_instances(InstanceIds=[each["InstanceId"] for each in ec2.instances()])
     done = cli("attach", "default")
     assert (done.returncode, "its result did not reach this computer" in done.stderr) == (3, True)

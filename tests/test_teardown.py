@@ -9,7 +9,7 @@ from datetime import timedelta
 import pytest
 
 import launcher
-from launcher.providers.ec2 import ending
+from launcher.providers.ec2 import instances
 from launcher.teardown import Teardown
 from tests.helpers import REPOSITORY, cli, eventually, finish, start_cli
 
@@ -134,7 +134,7 @@ def test_a_vanished_instance_shields_no_other(ec2, monkeypatch):
     ec2.client.terminate_instances(InstanceIds=ec2.ids("ps"))
     eventually(lambda: ec2.instances("terminated"))
     ec2.control("forget_the_past")
-    monkeypatch.setattr(ending, "STILL_LISTED", timedelta(0))
+    monkeypatch.setattr(instances, "STILL_LISTED", timedelta(0))
     assert (len(teardown.carry_out()), running(ec2), ec2.own_groups()) == (3, [], [])
 
 
@@ -148,6 +148,12 @@ def test_when_credentials_expire_the_ids_and_a_command_that_works_are_printed(ec
     ec2.configure(faults=[])
     hint = re.search(r"To end them: .* (terminate .*)", done.stderr)[1]
     assert (cli(*hint.split(), "--yes").returncode, running(ec2)) == (0, [])
+
+
+def test_credentials_that_are_known_to_have_expired_are_no_crash(ec2, monkeypatch):
+    monkeypatch.setenv("AWS_CREDENTIAL_EXPIRATION", "2020-01-01T00:00:00Z")
+    with pytest.raises(launcher.CloudError, match="renew your AWS credentials"):
+        launcher.terminate(run="default")
 
 
 def test_a_group_without_instances_is_shown_and_removed(ec2):

@@ -1,24 +1,21 @@
 """Find a job on its nodes, bring its record and logs home, and plan what is left to do for it."""
 
-import json
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
-from typing import Any
+from typing import Any, NamedTuple
 
 from launcher.core import Node, plural
-from launcher.errors import NodeError, NodeReclaimed, Problems
+from launcher.errors import NodeReclaimed, Problems
 from launcher.events import Alert, Phase
-from launcher.jobs.salvage import fetch_job, open_shells
+from launcher.jobs.journal import read_job
+from launcher.jobs.salvage import conclude, fetch_job, fetch_missing_logs, nodes_with_missing_output, open_shells
 from launcher.jobs.supervisor import Adoption
 from launcher.planning.plans import Plan, parse_upload, recorded_workload
 from launcher.providers.base import Offer, Provider
 from launcher.providers.choose import choose_provider
-from launcher.records.home import check_format
 from launcher.records.job_record import JobRecord
-from launcher.records.logs import start_log
-from launcher.records.result import Result, parse_result
+from launcher.records.result import Result
 from launcher.remote.job_folder import JobFolder
 from launcher.remote.shell import Shell
 from launcher.settings.load import stored_values, with_defaults
@@ -44,10 +41,9 @@ def find_job(provider: Provider, nodes: Sequence[Node]) -> FoundJob | None:
 
     def wake(wanted: Sequence[Node]) -> list[Node]:
         if asleep := [node for node in wanted if node.asleep]:
-            provider.report(Alert(f"Starting {plural(len(asleep), 'stopped node')} to fetch the job's logs."))
             losses = provider.losses(asleep).values()
             reasons.extend(str(loss).splitlines()[0] for loss in losses if not isinstance(loss, NodeReclaimed))
-        by_id.update((node.id, node) for node in provider.wake(wanted))
+        by_id.update((node.id, node) for node in _wake(provider, wanted))
         return [by_id[node.id] for node in wanted]
 
     # A job's name starts with its time. Only the nodes of the latest are asked, or started.
@@ -64,52 +60,52 @@ def find_job(provider: Provider, nodes: Sequence[Node]) -> FoundJob | None:
     )
 
 
-def read_job(shell: Shell) -> tuple[Result, Mapping[str, Any] | None] | None:
-    """The record of the node's latest job, with this computer's paths, and its stored settings."""
-    if not (text := JobFolder(shell, "").describe_current()):
-        return None
-    try:
-        document = json.loads(text)
-        check_format(document, f"The job on {shell.node.name}")
-        result = parse_result(document)
-        # These names become paths here.
-        if not (
-            re.fullmatch(r"\w[\w-]*", document["job"])
-            and all(re.fullmatch(r"\w+/\d+", each.name) for each in result.tasks)
-        ):
-            raise ValueError("a name is not valid")
-        record = JobRecord.named(str(shell.node.run), document["job"])
-        tasks = [
-            replace(task, log=str(record.log_path(int(result.attempts), task.name)), log_complete=False)
-            for task in result.tasks
-        ]
-    except (KeyError, TypeError, ValueError) as error:
-        raise NodeError(f"The job's record on {shell.node.name} is damaged ({error}).") from error
-    return replace(result, run=record.run, tasks=tasks, billing_nodes=None), document.get("launch")
+class Fetched(NamedTuple):
+    result: Result
+    last_active: datetime
+    is_supervised: bool
+    had_ended: bool
+    """By this computer's record, although the result says `running`."""
 
 
-def fetch(record: JobRecord, result: Result, shells: Sequence[Shell]) -> tuple[Result, datetime]:
-    """Like `fetch_job`, for a result that came from the nodes. The caller holds the record's lock."""
-    for attempt in range(1, result.attempts + 1):
-        for task in result.tasks:
-            start_log(record.log_path(attempt, task.name))
-    result, last_active = fetch_job(record, result, shells)
+def fetch(record: JobRecord, published: Result, shells: Sequence[Shell]) -> Fetched:
+    """Bring the local logs and record up to date with a record from the nodes. The caller holds the record's lock."""
+    own = record.read()
+    own = own if own and own.status != "running" and own.attempts >= published.attempts else None
+    result, last_active = fetch_job(record, published, shells)
+    is_supervised = result.status == "running" and any(JobFolder(each, record.job).is_leased() for each in shells[:1])
+    if result.status == "running" and not is_supervised:
+        reached = {shell.node.name for shell in shells}
+        still_runs = any(not task.log_complete and task.node in reached for task in result.tasks)
+        if not still_runs and (concluded := conclude(result, last_active)).status == "succeeded":
+            result = concluded
+        elif own and not (still_runs and own.status == "failed"):
+            result = replace(own, tasks=result.tasks, billing_nodes=None)
     record.write(result)
-    return result, last_active
+    return Fetched(result, last_active, is_supervised, had_ended=bool(own))
+
+
+def fetch_earlier_jobs(provider: Provider, nodes: Sequence[Node], latest: str) -> None:
+    """Those whose output a later job left on nodes that it did not use."""
+    run = provider.run.run
+    earlier = [result for record, result in JobRecord.history(run) if record.job != latest]
+    ids = {each for result in earlier for each in nodes_with_missing_output(result)}
+    with open_shells(provider, _wake(provider, [node for node in nodes if node.id in ids])) as shells:
+        fetch_missing_logs(run, shells, sparing=latest)
 
 
 def plan_adoption(
-    job: FoundJob, result: Result, last_active: datetime, found_by: Provider, locating: Mapping[str, Any]
+    job: FoundJob, fetched: Fetched, found_by: Provider, locating: Mapping[str, Any]
 ) -> tuple[Plan, Adoption]:
     """`locating` are this computer's settings for reaching the run."""
-    own_copy = job.record.read_launch()
+    result, own_copy = fetched.result, job.record.read_launch()
     values = stored_values({**(own_copy or job.launch or {}), **result.settings}, f"job {result.job}")
     settings = with_defaults({**values, **locating})
     uploads, missing = [], Problems()
     for text in settings.job.upload if own_copy else ():  # A node must not be able to ask for this computer's files.
         with missing.noted():
             uploads.append(parse_upload(text))
-    why_no_retry = job.why_stopped
+    why_no_retry = "Its launcher had given it up." if fetched.had_ended else job.why_stopped
     if not (own_copy or job.launch):
         why_no_retry = "The release that launched it did not keep its settings."
     elif len(uploads) < len(settings.job.upload):
@@ -122,9 +118,16 @@ def plan_adoption(
     present = {node.id: node for node in job.nodes}
     nodes = [present.get(each["id"]) or _ended_node(each, provider, began) for each in result.nodes]
     mains = {slot.name for slot in workload.slots if slot.kind == "main"}
-    is_over = all(task.log_complete for task in result.tasks if task.name in mains)
+    is_over = len(present) < len(nodes) or all(task.log_complete for task in result.tasks if task.name in mains)
+    ended = min(fetched.last_active, datetime.now(timezone.utc)) if is_over else None
     plan = Plan(settings, provider, workload, uploads, Offer(reused=nodes), began)
-    return plan, Adoption(result, min(last_active, datetime.now(timezone.utc)) if is_over else None, why_no_retry)
+    return plan, Adoption(result, ended, why_no_retry)
+
+
+def _wake(provider: Provider, nodes: Sequence[Node]) -> list[Node]:
+    if asleep := sum(node.asleep for node in nodes):
+        provider.report(Alert(f"Starting {plural(asleep, 'stopped node')} to fetch logs."))
+    return provider.wake(nodes)
 
 
 def _ended_node(described: Mapping[str, Any], provider: Provider, launched: datetime) -> Node:

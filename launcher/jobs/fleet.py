@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from launcher.core import Node, plural
-from launcher.errors import LauncherError, NodeLost, RunBusy, command_hint
+from launcher.errors import CloudError, LauncherError, NodeLost, RunBusy, command_hint
 from launcher.events import Alert, Note, Phase
 from launcher.jobs.ending import end_nodes, end_run
 from launcher.jobs.salvage import fetch_missing_logs, open_shells
@@ -55,7 +55,7 @@ class Fleet:
             nodes = provider.acquire(job, self.nodes)
             self.each(lambda shell: shell.connect(), [self._shell(node) for node in nodes], "Connecting")
         except BaseException:
-            self._roll_back()
+            self._roll_back(job)
             raise
         self._known.update((node.id, node) for node in nodes)
         is_first, self.was_up, self.nodes = not self.was_up, True, nodes
@@ -157,11 +157,14 @@ class Fleet:
         self.each(lease, nodes[:first])
         self.each(lease, nodes[first:])
 
-    def _roll_back(self) -> None:
+    def _roll_back(self, job: str | None) -> None:
         provider = self.provider
         try:
             created = provider.created()
             self._known.update((node.id, node) for node in created)
+            with suppress(CloudError):  # A second launch may have begun its job on them meanwhile.
+                taken = {node.id for node in provider.own_nodes() if node.job not in (None, job)} if created else set()
+                created = [node for node in created if node.id not in taken]
             if created:
                 provider.report(Alert(f"Rolling back the {plural(len(created), 'node')} that this launch created."))
             for node in end_nodes(provider, created):

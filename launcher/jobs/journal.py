@@ -1,18 +1,22 @@
 """A job's record as it changes: on this computer, and on the job's nodes for whoever attaches."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from datetime import datetime, timedelta, timezone
 from typing import Any
 
 from launcher.core import Failure, Node, hourly_cost
-from launcher.errors import JobCancelled, JobFailed, LauncherError
+from launcher.errors import JobCancelled, JobFailed, LauncherError, NodeError
 from launcher.planning.plans import Plan
+from launcher.records.home import check_format
 from launcher.records.job_record import JobRecord
-from launcher.records.result import Result
+from launcher.records.result import Result, parse_result
 from launcher.remote import files
+from launcher.remote.job_folder import JobFolder
 from launcher.remote.lease import Lease
+from launcher.remote.shell import Shell
 from launcher.waiting import Interrupted
 from launcher.workloads.base import Rates
 
@@ -21,7 +25,12 @@ NODE_FIELDS = ("name", "id", "type", "zone", "image", "public_address", "private
 
 
 class Journal:
-    def __init__(self, plan: Plan, adopted: Result | None) -> None:
+    """`ended` is when the work of an `adopted` job ended. The time that it then lay there is not the job's cost."""
+
+    def __init__(self, plan: Plan, adopted: Result | None = None, ended: datetime | None = None) -> None:
+        self._ended = ended
+        self._opened = datetime.now(timezone.utc)
+        self._nodes: Sequence[Node] | None = None
         self.record = JobRecord.named(plan.run, str(adopted.job)) if adopted else JobRecord.new(plan.run)
         self.result = adopted or Result(
             run=self.record.run,
@@ -47,19 +56,23 @@ class Journal:
         self.record.write(self.result)
 
     def note_nodes(self, nodes: Sequence[Node]) -> None:
-        self.result = metered(self.result, datetime.now(timezone.utc), nodes)
+        if self._ended:
+            lain = self._opened - datetime.fromisoformat(str(self.result.started))
+            self.result, self._ended = replace(self._metered(), seconds=lain.total_seconds()), None
+        self.result, self._nodes = replace(self.result, hourly_cost=hourly_cost(nodes)), nodes
+        self.result = self._metered()
         self.update(nodes=[{key: getattr(node, key) for key in NODE_FIELDS} for node in nodes])
 
     def note_survivors(self, nodes: Sequence[Node]) -> None:
-        self.result = replace(metered(self.result, datetime.now(timezone.utc)), hourly_cost=hourly_cost(nodes))
+        self.result, self._nodes = self._metered(), nodes
 
     def publish(self, lease: Lease) -> None:
         document = json.dumps({**self.result.to_dict(), "launch": self.launch})
         files.put(lease.folder.shell, f"{lease.path}/job.json", files.File(document.encode(), 0o600))
 
-    def conclude(self, outcome: Rates | Exception, when: datetime) -> None:
+    def conclude(self, outcome: Rates | Exception) -> None:
         """Only in memory, so that a full disk keeps no node alive."""
-        result = metered(self.result, when)
+        result = self._metered()
         if isinstance(outcome, Rates):
             self.result = with_rates(result, outcome)
         elif isinstance(outcome, Interrupted | JobCancelled):
@@ -68,22 +81,49 @@ class Journal:
             error = outcome if isinstance(outcome, LauncherError) else LauncherError(repr(outcome))
             self.result = replace(result, status="failed", failure=error.failure)
 
+    def _metered(self) -> Result:
+        return metered(self.result, self._ended or datetime.now(timezone.utc), self._nodes)
+
+
+def read_job(shell: Shell, job: str = "") -> tuple[Result, Mapping[str, Any] | None] | None:
+    """What was published of that job, or of the node's latest: its record with this computer's paths, and settings."""
+    if not (text := JobFolder(shell, job).describe()):
+        return None
+    try:
+        document = json.loads(text)
+        check_format(document, f"The job on {shell.node.name}")
+        result = parse_result(document)
+        # These names become paths here.
+        if not (
+            re.fullmatch(r"\w[\w-]*", document["job"])
+            and all(re.fullmatch(r"\w+/\d+", each.name) for each in result.tasks)
+        ):
+            raise ValueError("a name is not valid")
+        record = JobRecord.named(str(shell.node.run), document["job"])
+        tasks = [
+            replace(task, log=str(record.log_path(int(result.attempts), task.name)), log_complete=False)
+            for task in result.tasks
+        ]
+    except (KeyError, TypeError, ValueError) as error:
+        raise NodeError(f"The job's record on {shell.node.name} is damaged ({error}).") from error
+    place: dict[str, Any] = {"run": record.run, "region": shell.node.region, "owner": shell.node.owner}
+    return replace(result, **place, tasks=tasks, billing_nodes=None), document.get("launch")
+
 
 def with_rates(result: Result, rates: Rates) -> Result:
     tasks = [replace(task, images_per_sec=rates.tasks.get(task.name)) for task in result.tasks]
     return replace(result, status="succeeded", images_per_sec=rates.cluster, tasks=tasks)
 
 
-def metered(result: Result, until: datetime, nodes: Sequence[Node] = ()) -> Result:
-    """Carry the time and the cost forward: at the recorded price, or at that of `nodes`, each since it started."""
+def metered(result: Result, until: datetime, nodes: Sequence[Node] | None = None) -> Result:
+    """Carry the time and the cost forward: for `nodes`, each since it started, or else at the recorded price."""
     started = datetime.fromisoformat(str(result.started))
     since = started + timedelta(seconds=result.seconds or 0)
     until = max(until, since)
-    hourly = hourly_cost(nodes) if nodes else result.hourly_cost
-    spans = [(node.hourly_cost, max(since, node.launched)) for node in nodes] or [(hourly, since)]
-    added = sum((price or 0) * max((until - start).total_seconds(), 0) / 3600 for price, start in spans)
-    cost = None if hourly is None else round((result.cost or 0) + added, 6)
-    return replace(result, seconds=round((until - started).total_seconds(), 2), hourly_cost=hourly, cost=cost)
+    spans = [(result.hourly_cost, since)] if nodes is None else [(each.hourly_cost, each.launched) for each in nodes]
+    added = sum((price or 0) * max((until - max(since, start)).total_seconds(), 0) / 3600 for price, start in spans)
+    cost = None if result.hourly_cost is None else round((result.cost or 0) + added, 6)
+    return replace(result, seconds=round((until - started).total_seconds(), 2), cost=cost)
 
 
 def recorded_error(result: Result) -> JobFailed | None:

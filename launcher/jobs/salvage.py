@@ -1,14 +1,15 @@
 """What can be done for a job without being its supervisor: end it, and fetch the rest of its logs."""
 
 from collections.abc import Iterator, Sequence, Set
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime, timezone
 from functools import partial
+from itertools import product
 
 from launcher.core import Failure, Node
-from launcher.errors import CloudError, command_hint
-from launcher.jobs.journal import metered, with_rates
+from launcher.errors import CloudError, NodeLost, Problems, command_hint
+from launcher.jobs.journal import metered, read_job, with_rates
 from launcher.planning.plans import recorded_workload
 from launcher.providers.base import Provider
 from launcher.records.job_record import JobRecord
@@ -46,33 +47,58 @@ def request_cancel(provider: Provider, run: str) -> set[str]:
 
 def cancel_run(run: str, shells: Sequence[Shell], requested: Set[str]) -> set[str]:
     """End the run's job, bring the local records up to date, and return the names of the jobs ended."""
-    jobs = cancel_jobs(shells) | requested
+    jobs, problems = set(requested), Problems()
+    with problems.noted():  # Trouble with one node must not cost the logs of the others.
+        jobs |= cancel_jobs(shells)
     records = [JobRecord.named(run, job) for job in jobs]
     # A supervisor on this computer notices, and finishes its record by itself.
     poll(lambda: not any(record.is_supervised() for record in records), SUPERVISOR_EXIT_SECONDS, None, pause=0.2)
-    fetch_missing_logs(run, shells, cancelled=jobs)
+    with problems.noted():
+        fetch_missing_logs(run, shells, cancelled=jobs)
+    problems.raise_all()
     return jobs
 
 
-def fetch_missing_logs(run: str, shells: Sequence[Shell], *, cancelled: Set[str] = frozenset()) -> None:
+def fetch_missing_logs(
+    run: str, shells: Sequence[Shell], *, cancelled: Set[str] = frozenset(), sparing: str | None = None
+) -> None:
     """Fetch what these nodes have beyond the local logs, for each of the run's jobs that nobody supervises.
 
     A job whose record still says `running` is concluded if its tasks turn out to have ended.
     """
+    problems = Problems()
+    with problems.noted():
+        _learn_of_jobs(run, shells)
     for record, result in JobRecord.history(run):
-        if nodes_with_missing_output(result) & {shell.node.id for shell in shells} and not record.is_supervised():
-            with record.lock():
+        is_wanted = record.job != sparing and nodes_with_missing_output(result) & {shell.node.id for shell in shells}
+        if is_wanted and not record.is_supervised():
+            with problems.noted(), record.lock():
                 fetched, last_active = fetch_job(record, record.read() or result, shells)
                 if fetched.status == "running" and all(task.log_complete for task in fetched.tasks):
-                    fetched = _concluded(metered(fetched, last_active), record.job in cancelled)
+                    fetched = conclude(fetched, last_active, was_cancelled=record.job in cancelled)
                 record.write(fetched)
+    problems.raise_all()
+
+
+def _learn_of_jobs(run: str, shells: Sequence[Shell]) -> None:
+    """Of other computers' jobs that nobody saw end: the nodes may have their only logs."""
+    for job, shell in {shell.node.job: shell for shell in shells}.items():
+        found = job and not JobRecord.named(run, job).folder.exists() and read_job(shell, job)
+        if found and found[0].status == "running":
+            JobRecord.named(run, str(found[0].job)).write(found[0])
 
 
 def fetch_job(record: JobRecord, result: Result, shells: Sequence[Shell]) -> tuple[Result, datetime]:
     """Fetch the logs of all attempts. Returns the result with its tasks brought up to date, and their last activity."""
+    for attempt, task in product(range(1, result.attempts + 1), result.tasks):
+        start_log(record.log_path(attempt, task.name))
     by_id = {shell.node.id: shell for shell in shells}
     folders = {node["name"]: JobFolder(by_id[node["id"]], record.job) for node in result.nodes if node["id"] in by_id}
-    found = dict(zip(folders, in_parallel(lambda folder: fetch_logs(record, folder), folders.values()), strict=True))
+    found: dict[str, dict[tuple[int, str], TaskState]] = {}
+
+    def fetch(name: str) -> None:
+        with suppress(NodeLost):
+            found[name] = fetch_logs(record, folders[name])
 
     def updated(task: TaskResult) -> TaskResult:
         if task.node not in found:
@@ -81,6 +107,7 @@ def fetch_job(record: JobRecord, result: Result, shells: Sequence[Shell]) -> tup
         state = known.state if known else "unstarted"
         return replace(task, log_complete=state != "running", exit_code=int(state) if state.isdecimal() else None)
 
+    in_parallel(fetch, folders)
     last_active = max((each.last_active for tasks in found.values() for each in tasks.values()), default=0)
     return replace(result, tasks=list(map(updated, result.tasks))), datetime.fromtimestamp(last_active, timezone.utc)
 
@@ -107,8 +134,9 @@ def fetch_logs(record: JobRecord, folder: JobFolder) -> dict[tuple[int, str], Ta
     return tasks
 
 
-def _concluded(result: Result, was_cancelled: bool) -> Result:
+def conclude(result: Result, ended: datetime, *, was_cancelled: bool = False) -> Result:
     """A job that finished without a supervisor still gets its figure."""
+    result = metered(result, ended)
     workload = recorded_workload(result)
     mains = {slot.name: workload.reader(slot.name) for slot in workload.slots if slot.kind == "main"}
     if any(task.exit_code != 0 for task in result.tasks if task.name in mains):

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
-from datetime import datetime, timezone
+from datetime import datetime
 from typing import NamedTuple, Protocol
 
 import tenacity
@@ -39,8 +39,8 @@ class Supervision(Protocol):
     @property
     def result(self) -> Result: ...
 
-    @property
-    def created(self) -> list[Node]: ...
+    def created(self) -> list[Node]:
+        """The nodes that it has added to the run."""
 
     def run(self) -> Result:
         """The result, unless the job failed. Then it raises Interrupted, or an error that carries the result."""
@@ -53,7 +53,7 @@ class Adoption(NamedTuple):
 
     result: Result
     ended: datetime | None
-    """When its main tasks ended, if they have."""
+    """When its work ended, if it has."""
     why_no_retry: str | None
 
 
@@ -66,7 +66,7 @@ class Supervisor:
         self._plan = plan
         self._adoption = adoption
         self._fleet = Fleet(plan)
-        self._journal = Journal(plan, adoption.result if adoption else None)
+        self._journal = Journal(plan, adoption.result, adoption.ended) if adoption else Journal(plan)
         self._report = plan.provider.report
         self._cancelled = False
         self._attempt: Attempt | None = None
@@ -81,7 +81,6 @@ class Supervisor:
     def result(self) -> Result:
         return self._journal.result
 
-    @property
     def created(self) -> list[Node]:
         return self._fleet.created
 
@@ -229,15 +228,15 @@ class Supervisor:
         ]
 
     def _conclude(self, outcome: Rates | Exception) -> None:
-        journal, adoption = self._journal, self._adoption
+        journal, leases = self._journal, self._fleet.leases
         if self._attempt:
             journal.result = replace(self.result, tasks=self._task_results(over=True))
-        ended = adoption.ended if adoption and adoption.result.attempts == self.result.attempts else None
-        journal.conclude(outcome, ended or datetime.now(timezone.utc))
-        # With output left on a node, the job may have done better than it seems from here. Who attaches will see.
-        if self.result.tasks and all(task.log_complete for task in self.result.tasks):
+        journal.conclude(outcome)
+        # On a node that is out of reach, the job may have done better than it seems from here. Who attaches will see.
+        in_doubt = any(not task.log_complete and task.node in leases for task in self.result.tasks)
+        if self.result.tasks and not (in_doubt and self.result.status == "failed"):
             with suppress(LauncherError, Interrupted, TimeoutError):
-                in_parallel(journal.publish, list(self._fleet.leases.values()), timeout=PUBLISH_SECONDS)
+                in_parallel(journal.publish, list(leases.values()), timeout=PUBLISH_SECONDS)
 
     @contextmanager
     def _minding_cancels(self) -> Iterator[None]:

@@ -111,8 +111,8 @@ class JobFolder:
         rows = re.findall(r"(?m)^attempt-(\d+)/(\w+/\d+) (\w+) +(\d+) (\d+)$", self._check("list the tasks", "tasks"))
         return {(int(number), name): TaskState(state, int(size), int(at)) for number, name, state, size, at in rows}
 
-    def describe_current(self) -> str:
-        """The job.json of whichever job is the node's latest. Empty if there is none."""
+    def describe(self) -> str:
+        """The job's job.json or, for a job without a name, that of the node's latest. Empty if there is none."""
         self.install()
         return self._check("read the job's record", "describe")
 

@@ -286,14 +286,15 @@ case $verb in
   stop) # [HOLDER]: one who has been superseded must not end what its successor watches.
     if [ $# -gt 0 ] && is_superseded "$1"; then echo lost; else stop_job "$job"; fi
     ;;
-  describe) # Prints the record of the current job, whatever JOB is, if it has begun an attempt.
-    if job=$(current_job) && [ -f "$root/jobs/$job/job.json" ]; then cat "$root/jobs/$job/job.json"; fi
+  describe) # Prints the record of JOB, or else of the current job, if it has begun an attempt.
+    record=$root/jobs/${job:-$(current_job)}/job.json
+    [ ! -f "$record" ] || cat "$record"
     ;;
   holder) lease_holder || : ;;
-  cancel) # Marks the current job, whatever JOB is, and prints its name, unless nothing is left of it.
+  cancel) # Marks the current job, whatever JOB is, and prints its name if anything is left of it.
     lock
-    if job=$(current_job) && [ -n "$(lease_holder)$(job_processes "$job")" ]; then
-      : >"$root/jobs/$job/cancel" && echo "$job"
+    if job=$(current_job) && touch "$root/jobs/$job/cancel" && [ -n "$(lease_holder)$(job_processes "$job")" ]; then
+      echo "$job"
     fi
     unlock
     ;;

@@ -40,7 +40,8 @@ def still_billing(result: Result) -> str | None:
         return f"The job goes on. For its logs and result: {command_hint('attach', run)}\n{end}"
     if not result.billing_nodes:
         return None
-    return f"Still running and billing in {result.region}: {plural(result.billing_nodes, 'node')} of run {run}.\n{end}"
+    where = f" in {result.region}" if result.region else ""
+    return f"Still running and billing{where}: {plural(result.billing_nodes, 'node')} of run {run}.\n{end}"
 
 
 def summarise_plan(plan: Plan) -> str:

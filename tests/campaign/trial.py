@@ -163,7 +163,8 @@ class Trial:
             for on_node in self.rig.folder.glob(f"i-*/home/.launcher-node/v1/*/jobs/{job}/attempt-*/*/*/log"):
                 attempt, role, index = on_node.parts[-4:-1]
                 here = (self._home / f"runs/{RUN}/{job}/{attempt}/{role}/{index}.log").read_bytes()
-                is_lost = on_node.parts[-7] in self.ended and self.case.variant != "stopped_by_aws"
+                can_wake = self.case.variant == "stopped_by_aws" and self.case.scenario != "terminate"
+                is_lost = on_node.parts[-7] in self.ended and not can_wake
                 assert on_node.read_bytes()[: len(here) if is_lost else None] == here, f"{on_node} differs"
                 self._report["logs"] += 1
 

@@ -1,10 +1,12 @@
 """A job whose node is taken, stopped, restarted or cut off."""
 
 import time
+from datetime import timedelta
 
 import pytest
 
 import launcher
+from launcher.providers.ec2 import instances
 from tests.helpers import ENDLESS, eventually, job_processes, log_containing, script
 
 SPOT = "Server.SpotInstanceTermination"
@@ -45,6 +47,8 @@ def test_a_node_that_aws_stopped_is_started_again_and_gives_up_its_log(ec2, home
 def test_spot_interruptions_have_a_budget_of_their_own(ec2, home):
     job = start(3, spot=True, max_attempts=1, max_interruptions=2)
     for attempt in (1, 2, 3):
+        log_containing(home, "worker/0", "images/sec", attempt)
+        ec2.configure(faults=[{"action": "RunInstances", "code": "MaxSpotInstanceCountExceeded", "times": 1}])
         end_during(ec2, home, attempt, "ps", reason=SPOT)
     with pytest.raises(launcher.CloudError, match=SPOT) as raised:
         job.wait()
@@ -57,8 +61,25 @@ def test_a_persons_choice_beats_an_interruption_at_the_same_time(ec2, home):
     job = start(1, spot=True)
     end_during(ec2, home, 1, "ps", reason=SPOT)
     end_during(ec2, home, 1, "worker", reason="Client.UserInitiatedShutdown")
-    with pytest.raises(launcher.CloudError, match="UserInitiatedShutdown"):
+    with pytest.raises(launcher.CloudError, match="UserInitiatedShutdown") as raised:
         job.wait()
+    assert (ec2.instances(), raised.value.result.hourly_cost, raised.value.result.cost > 0) == ([], 0.5, True)
+
+
+def test_a_node_that_ec2_has_forgotten_is_not_waited_for(ec2, home, monkeypatch):
+    job = start(1, num_ps=0)
+    log_containing(home, "worker/0", "images/sec")
+    monkeypatch.setattr(instances, "STILL_LISTED", timedelta(0))
+    ec2.control("reset")
+    with pytest.raises(launcher.CloudError, match="EC2 no longer lists it"):
+        job.wait()
+
+
+def test_leaving_a_cluster_ends_what_a_detached_job_replaced(ec2, home):
+    with launcher.Cluster(spot=True) as cluster:
+        job = cluster.start(detach=True, workload_args=script({"worker/0@1": ENDLESS}))
+        end_during(ec2, home, 1, "ps", reason=SPOT)
+        assert job.wait().attempts == 2
     assert not ec2.instances()
 
 

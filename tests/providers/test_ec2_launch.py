@@ -3,7 +3,7 @@ import signal
 import pytest
 
 import launcher
-from tests.helpers import cli, eventually, finish, log_containing, script, start_cli, started
+from tests.helpers import ENDLESS, cli, eventually, finish, log_containing, script, start_cli, started
 
 
 def ranks(result):
@@ -177,6 +177,15 @@ def test_an_instance_that_dies_while_booting_is_explained(ec2):
     with pytest.raises(launcher.CloudError, match=f"{victim}.*UserInitiatedShutdown"):
         job.wait()
     assert not ec2.instances()
+
+
+def test_a_rollback_spares_nodes_on_which_another_launch_runs_a_job(ec2, home):
+    stuck = launcher.Cluster(num_ps=0, ssh_user="wrong").start()
+    eventually(lambda: ec2.instances("running"))
+    job = launcher.Cluster(num_ps=0).start(workload_args=script({"worker/0": ENDLESS}))
+    log_containing(home, "worker/0", "images/sec")
+    stuck.cancel()
+    assert (job.cancel().status, len(ec2.instances())) == ("cancelled", 1)
 
 
 def test_a_rollback_that_fails_names_what_bills(ec2):

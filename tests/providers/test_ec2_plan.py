@@ -61,7 +61,7 @@ def test_the_quota_must_cover_the_whole_request_and_what_runs_already(ec2):
     "trouble",
     [
         {"faults": [{"action": each, "code": "AccessDeniedException"} for each in ("GetProducts", "GetServiceQuota")]},
-        {"faults": [{"action": each, "hang_up": True} for each in ("GetProducts", "GetServiceQuota")]},
+        {"faults": [{"action": "GetProducts", "code": "NotFound"}, {"action": "GetServiceQuota", "hang_up": True}]},
         {"prices": {"c5.large": "0.0000"}, "quotas": {G_QUOTA: None}},
         {"prices": {"c5.large": None}, "quotas": {G_QUOTA: "many"}},
     ],
@@ -86,10 +86,13 @@ def test_the_price_is_shown_before_and_the_cost_after(ec2):
     assert "2 nodes, $3,600.00 an hour" in cli("status").stdout
 
 
-def test_the_cap_counts_the_nodes_that_the_job_does_not_use(ec2):
+def test_the_cap_counts_unused_nodes_and_outlasts_throttling(ec2):
     launcher.Cluster(num_workers=3).up()
     with pytest.raises(launcher.SettingsError, match=r"would cost \$1\.66 an hour"):
         launcher.launch(max_hourly_cost=1)
+    ec2.configure(faults=[{"action": "GetProducts", "code": "ThrottlingException", "times": 4}])
+    with pytest.raises(launcher.SettingsError, match="above --max_hourly_cost"):
+        launcher.launch(run="throttled", num_ps=0, max_hourly_cost=0.5)
     done = cli("--quiet")
     assert "still billing: 2 more nodes" in done.stderr
     assert len(ec2.instances()) == 4

@@ -92,7 +92,8 @@ def test_people_count_only_while_they_do_something(ec2, monkeypatch):
 
     # A terminal's access time moves in steps of 8 s.
     monkeypatch.setenv("LAUNCHER_IDLE_MINUTES", "0.25")
-    sessions = [log_in("typing"), log_in("computing", "while :; do :; done"), log_in("forgotten")]
+    monitor = "cp /bin/sh watch && exec ./watch -c 'while :; do :; done'"
+    sessions = [log_in("typing"), log_in("computing", "while :; do :; done"), log_in("forgotten", monitor)]
     try:
         eventually(type_and_look)
         assert states(ec2, "typing") == states(ec2, "computing") == ["running"]
@@ -102,9 +103,10 @@ def test_people_count_only_while_they_do_something(ec2, monkeypatch):
             session.communicate()
 
 
-def test_a_users_quiet_command_counts(ec2):
-    (answer,) = launcher.Cluster(num_ps=0).up().exec(f"sleep {IDLE_SECONDS + 3}; echo still here")
-    assert answer.output == "still here\n"
+def test_a_users_quiet_command_counts_but_not_what_it_leaves_behind(ec2):
+    command = f"sleep 600 >/dev/null 2>&1 & sleep {IDLE_SECONDS + 3}; echo still here"
+    assert launcher.Cluster(num_ps=0).up().exec(command)[0].output == "still here\n"
+    eventually(lambda: states(ec2) == ["stopped"])
 
 
 def test_the_deadline_ends_a_working_job_for_good(ec2):

@@ -29,7 +29,7 @@ CONSISTENCY_SECONDS = 60
 """How long EC2 may deny that something new exists."""
 BUSY_SECONDS = 120
 OFFLINE_SECONDS = 20
-BRIEF_SECONDS = 0.5
+BRIEF_SECONDS, BRIEF_THROTTLED_SECONDS = 0.5, 5
 
 OFFLINE = "Offline"
 THROTTLED = ("RequestLimitExceeded", "Throttling", "ThrottlingException", "TooManyRequestsException")
@@ -153,9 +153,11 @@ class Aws:
 
         def is_over(state: Any) -> bool:
             error = state.outcome.exception()
-            seconds: float = OFFLINE_SECONDS if error.code == OFFLINE else BUSY_SECONDS
-            seconds = BRIEF_SECONDS if self.is_brief else seconds if error.transient else CONSISTENCY_SECONDS
-            return bool(state.seconds_since_start > seconds and (self.is_brief or state.attempt_number > 2))
+            seconds: float = state.seconds_since_start
+            if self.is_brief:
+                return seconds > (BRIEF_THROTTLED_SECONDS if error.code in THROTTLED else BRIEF_SECONDS)
+            limit = OFFLINE_SECONDS if error.code == OFFLINE else BUSY_SECONDS
+            return seconds > (limit if error.transient else CONSISTENCY_SECONDS) and state.attempt_number > 2
 
         rules = {
             "retry": tenacity.retry_if_exception(
@@ -181,7 +183,8 @@ class Aws:
         method = xform_name(operation)
         try:
             answer: dict[str, Any] = getattr(self.session.client(service, brief=self.is_brief), method)(**params)
-        except (boto_errors.ClientError, boto_errors.BotoCoreError, ResponseParserError) as error:
+        # RuntimeError is botocore's word for credentials that it knows to have expired.
+        except (boto_errors.ClientError, boto_errors.BotoCoreError, ResponseParserError, RuntimeError) as error:
             raise _explain(error, action, doing or method.replace("_", " ")) from error
         with suppress(KeyError, ValueError):
             sent = parsedate_to_datetime(answer["ResponseMetadata"]["HTTPHeaders"]["date"])

@@ -215,7 +215,8 @@ class Checks:
         if types and self._sites:
             with optional(self._report, f"The price is not known{', so --max_hourly_cost is not enforced' * capped}."):
                 zones = [each.zone for each in self._sites]
-                self._prices = look_up_prices(self._aws.brief, sorted(types), zones, spot=self._settings.spot)
+                aws = self._aws if capped else self._aws.brief
+                self._prices = look_up_prices(aws, sorted(types), zones, spot=self._settings.spot)
 
     def _affordable_sites(self, blueprint: Blueprint) -> list[Site]:
         """The cheapest first."""

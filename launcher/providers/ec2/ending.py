@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Sequence
-from datetime import datetime, timedelta, timezone
 
 from launcher.core import Node
 from launcher.errors import CloudError, command_hint
@@ -14,15 +13,13 @@ from launcher.waiting import poll
 NOT_FOUND = "InvalidInstanceID.NotFound"
 ONE_INSTANCE_ERRORS = (NOT_FOUND, "OperationNotPermitted", "UnauthorizedOperation")
 SHUTDOWN_SECONDS = 900
-STILL_LISTED = timedelta(minutes=30)
-"""EC2 denies that an instance exists when it is very new, and an hour after its end. One this young is the former."""
 
 
 def terminate(aws: Aws, nodes: Sequence[Node], report: Listener) -> tuple[set[str], CloudError | None]:
     """The ids of those that have ended, and an error that names the others."""
     report(Phase("Terminating instances", 0, len(nodes)))
     problems: dict[str, AwsError | str] = {}
-    young = {node.id for node in nodes if datetime.now(timezone.utc) - node.launched < STILL_LISTED}
+    young = {node.id for node in nodes if instances.is_young(node)}
     unknown = [node.id for node in nodes]
 
     def request(ids: Sequence[str]) -> None:

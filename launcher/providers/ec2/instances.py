@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from datetime import datetime, timedelta, timezone
 from typing import Any
 
 from launcher.core import Node
@@ -14,6 +16,7 @@ FORMAT, RUN, OWNER, ROLE, FIRST_RANK, LAUNCH, KEY_NAME, JOB, HOURLY_COST = (
     for name in ("format", "run", "owner", "role", "first_rank", "launch", "key_name", "job", "hourly_cost")
 )
 MOST_FILTER_VALUES = 200
+STILL_LISTED = timedelta(minutes=30)
 
 
 def run_tags(run: RunSettings) -> dict[str, str]:
@@ -47,6 +50,21 @@ def describe(aws: Aws, *filters: Any) -> list[Node]:
 def describe_ids(aws: Aws, ids: Sequence[str]) -> dict[str, Node]:
     """By filter, which leaves out an unknown id where `InstanceIds` would fail the whole call."""
     return {node.id: node for batch in batches(ids) for node in describe(aws, exactly("instance-id", *batch))}
+
+
+def is_young(node: Node) -> bool:
+    """EC2 denies that an instance exists when it is very new, and an hour after its end. This tells which."""
+    return datetime.now(timezone.utc) - node.launched < STILL_LISTED
+
+
+def refreshed(aws: Aws, nodes: Sequence[Node]) -> dict[str, Node]:
+    """The same nodes as they are now, by id."""
+    listed = describe_ids(aws, [node.id for node in nodes])
+
+    def unlisted(node: Node) -> Node:
+        return node if is_young(node) else replace(node.terminated(), reason="EC2 no longer lists it")
+
+    return {node.id: listed.get(node.id) or unlisted(node) for node in nodes}
 
 
 def batches(ids: Sequence[str]) -> Iterable[Sequence[str]]:

@@ -139,8 +139,7 @@ class Ec2Provider(Provider):
         return [node for node in found if run in (None, node.run) and key_name in (None, node.key_name)]
 
     def losses(self, nodes: Sequence[Node]) -> dict[str, NodeLost]:
-        listed = instances.describe_ids(self._aws, [node.id for node in nodes])
-        gone = [latest for node in nodes if not (latest := listed.get(node.id, node)).bills]
+        gone = [node for node in instances.refreshed(self._aws, nodes).values() if not node.bills]
         self._ended.update(node.id for node in gone if node.ended)
         return {node.id: instances.lost(node) for node in gone}
 
@@ -220,7 +219,7 @@ class Ec2Provider(Provider):
 
     @cached_property
     def _starter(self) -> Starter:
-        return Starter(self._aws, self._steady, self.report)
+        return Starter(self._aws, self._steady, self.report, self._ended)
 
 
 def _ignore(event: Event) -> None:

@@ -10,7 +10,8 @@ from launcher.providers.ec2 import instances
 from launcher.providers.ec2.api import Aws
 from launcher.providers.ec2.catalog import Catalog
 
-EXCEEDED = ("VcpuLimitExceeded", "InstanceLimitExceeded", "MaxSpotInstanceCountExceeded")
+SPOT_EXCEEDED = "MaxSpotInstanceCountExceeded"
+EXCEEDED = ("VcpuLimitExceeded", "InstanceLimitExceeded", SPOT_EXCEEDED)
 FAMILIES = {
     r"(a|c|d|h|i|im|is|m|r|t|z)\d": ("Standard", "L-1216C47A", "L-34B43A08"),
     r"(g|gr|vt)\d": ("G and VT", "L-DB2E81BA", "L-3819A6DF"),

@@ -115,7 +115,7 @@ class Reach:
             # One listing answers for all the nodes that are out of reach at the same time.
             if time.monotonic() - self._recent_time > RECHECK_SECONDS:
                 try:
-                    self._recent.update(instances.describe_ids(self._aws.brief, list(self._recent)))
+                    self._recent.update(instances.refreshed(self._aws.brief, list(self._recent.values())))
                     self._online = True
                 except AwsError as error:
                     self._online = error.code != OFFLINE
@@ -147,7 +147,7 @@ class Reach:
 
         self._tell("console", Phase("Waiting for host keys on the consoles"))
         why = "its console output shows none"
-        patience = min(CONSOLE_SECONDS, self._timeout) - (self._aws.now() - node.launched.timestamp())
+        patience = max(CONSOLE_SECONDS, self._timeout) - (self._aws.now() - node.launched.timestamp())
         try:
             if poll(is_pinned, patience, self._interrupt, pause=10):
                 return

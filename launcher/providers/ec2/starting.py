@@ -1,7 +1,7 @@
 """Create or restart instances, and wait until they run."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 from launcher.core import Node
@@ -21,21 +21,24 @@ class NoCapacity(CloudError):
 
 
 class Starter:
-    """Remembers what it has created. `aws` has an interrupt; `steady` has none."""
+    """Remembers what it has created. `aws` has an interrupt; `steady` has none. `ended` grows as nodes end."""
 
-    def __init__(self, aws: Aws, steady: Aws, report: Listener) -> None:
+    def __init__(self, aws: Aws, steady: Aws, report: Listener, ended: Set[str]) -> None:
         self.launch = secrets.token_hex(8)
         self._aws = aws
         self._steady = steady
         self._report = report
+        self._ended = ended
         self._created: dict[str, Node] = {}
         self._unanswered = False
 
     def create(self, request: dict[str, Any]) -> list[Node]:
         count, instance_type = request["MinCount"], request["InstanceType"]
+        # The spot quota is slow to notice that instances have ended.
+        passing = [*JUST_MADE, quotas.SPOT_EXCEEDED] if self._ended else JUST_MADE
         try:
             answer = self._aws.call(
-                "ec2:RunInstances", doing=f"start {count} x {instance_type}", passing=JUST_MADE, **request
+                "ec2:RunInstances", doing=f"start {count} x {instance_type}", passing=passing, **request
             )
         except Interrupted:
             self._unanswered = True
@@ -75,8 +78,7 @@ class Starter:
         asleep = set(waking)
 
         def all_run() -> bool:
-            # A new instance may be missing from the listing for a while.
-            latest.update(instances.describe_ids(self._aws, list(latest)))
+            latest.update(instances.refreshed(self._aws, list(latest.values())))
             if stopped := [latest[each] for each in asleep if latest[each].state == "stopped"]:
                 self._restart(stopped)
                 asleep.difference_update(node.id for node in stopped)
