@@ -1,5 +1,7 @@
 """Run a command, and turn whatever comes of it into output and an exit code."""
 
+import atexit
+import gc
 import sys
 import traceback
 from collections.abc import Sequence
@@ -24,6 +26,7 @@ HANDLERS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    atexit.register(gc.freeze)  # Or Python's last collection walks through all of boto3, for a quarter of a second.
     words = list(sys.argv[1:] if argv is None else argv)
     # Read ahead of the parser, so that they also apply to its errors.
     ours = words[: words.index("--")] if "--" in words else words
