@@ -79,11 +79,9 @@ class Attachment:
             self.record, self._found_result = supervised
             return
         found = runs.survey(self._keywords, self._report, run=self._run, interrupt=self.interrupt)
-        history = [job for job in history if job[1].nodes or job[0].job == wanted] or history
-        place = _choose_place(found, history[0][1] if history else None)
+        place = _choose_place(found, next((result for _, result in history if result.nodes), None))
         nodes = place.own_nodes if place else []
-        ids = {node.id for node in nodes}
-        local = next((job for job in history if not nodes or ids & {each["id"] for each in job[1].nodes}), None)
+        local = _latest_on(nodes, history)
         is_settled = bool(local and _is_settled(local[1], nodes, wanted))
         if not is_settled:
             found.problems.raise_all()
@@ -100,9 +98,15 @@ class Attachment:
             self._billing = None if found.problems else sum(node.bills for node in nodes)
             if local[1].status == "running":
                 self._give_up(has_nodes=bool(nodes))
+        elif nodes:
+            end = command_hint("terminate", f"--run={self._run}")
+            raise SettingsError(
+                f"No job has begun on the nodes of run {self._run}. They are billing. To end them: {end}"
+            )
         else:
-            what = f"No job has begun on the nodes of run {self._run}" if nodes else f"You have no run {self._run}"
-            raise SettingsError(f"{what} {found.where}. To list the runs: {command_hint('status')}")
+            raise SettingsError(
+                f"You have no run {self._run} {found.where}. To list the runs: {command_hint('status')}"
+            )
         if place:
             adoption.fetch_earlier_jobs(place.provider, nodes, self.record.job)
 
@@ -198,10 +202,20 @@ def _choose_place(found: runs.Survey, latest: Result | None) -> runs.Place | Non
     return None
 
 
+def _latest_on(nodes: list[Node], history: list[tuple[JobRecord, Result]]) -> tuple[JobRecord, Result] | None:
+    """This computer's latest job on these nodes. If there are none, preferably one that had any."""
+    if not nodes:
+        return max(history, key=lambda job: bool(job[1].nodes), default=None)
+    marks = {mark for node in nodes for mark in (node.id, node.job)}
+    return next((job for job in history if marks & {job[0].job, *(each["id"] for each in job[1].nodes)}), None)
+
+
 def _is_settled(result: Result, nodes: list[Node], wanted: str | None) -> bool:
     """Whether the nodes have nothing to add to this computer's record, so that none need be started."""
     if not nodes:
         return result.status != "running"
     has_later_job = not wanted and any((node.job or "") > str(result.job) for node in nodes)
+    if not result.tasks:
+        return not has_later_job
     is_complete = not nodes_with_missing_output(result) & {node.id for node in nodes}
     return result.status != "running" and result.billing_nodes is not None and is_complete and not has_later_job

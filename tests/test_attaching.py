@@ -213,6 +213,15 @@ def test_the_time_that_a_wrecked_job_lay_there_is_not_its_cost(ec2, home):
     assert 0 < json.loads(cli("attach", "default", "--json").stdout)["cost"] < worked
 
 
+def test_nodes_are_not_started_for_a_job_that_never_began(ec2):
+    process = start_cli("--num_ps=0")
+    ec2.configure(faults=[{"action": "RunInstances", "after": True, "signal": 9, "pid": process.pid}])
+    finish(process)
+    ec2.client.stop_instances(InstanceIds=ec2.ids("worker"))
+    done = cli("attach", "default")
+    assert (done.returncode, "left before any task began" in done.stderr, ec2.instances()) == (3, True, [])
+
+
 def test_it_says_when_there_is_nothing_to_attach_to(ec2, home):
     with pytest.raises(launcher.SettingsError, match="You have no run default"):
         launcher.attach("default")
