@@ -146,6 +146,8 @@ class Attachment:
                 with suppress(NodeError):  # The other may be replacing the node, or carrying out `down`.
                     poll(lambda: self._show_remote(shells), math.inf, self.interrupt, pause=WATCH_SECONDS)
                 return True
+            if any(adoption.is_outdated(job.result, shell) for shell in shells[:1]):
+                return True
         locating = {name: value for name, value in place.values.items() if name in LOCATING}
         self._supervisor = Supervisor(*adoption.plan_adoption(job, fetched, place.provider, locating))
         return False

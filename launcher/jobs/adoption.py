@@ -53,11 +53,17 @@ def find_job(provider: Provider, nodes: Sequence[Node]) -> FoundJob | None:
         found = list(filter(None, in_parallel(read_job, shells, impatient=provider.interrupt)))
     if not found:
         return None
-    result, launch = max(found, key=lambda each: (each[0].started or "", each[0].attempts, each[0].status != "running"))
+    result, launch = max(found, key=lambda each: _advance(each[0]))
     its_nodes = wake([by_id[node["id"]] for node in result.nodes if node["id"] in by_id])
     return FoundJob(
         JobRecord.named(provider.run.run, str(result.job)), result, launch, its_nodes, next(iter(reasons), None)
     )
+
+
+def is_outdated(published: Result, shell: Shell) -> bool:
+    """Whether a supervisor has published more since, as it does just before it leaves."""
+    found = read_job(shell)
+    return bool(found and _advance(found[0]) > _advance(published))
 
 
 class Fetched(NamedTuple):
@@ -134,6 +140,10 @@ def _ended_node(described: Mapping[str, Any], provider: Provider, launched: date
     known = {key: described[key] for key in ("id", "name", "type")}
     run = provider.run
     return Node(**known, provider=provider.name, run=run.run, owner=run.owner, state="terminated", launched=launched)
+
+
+def _advance(result: Result) -> tuple[str, int, bool]:
+    return result.started or "", result.attempts, result.status != "running"
 
 
 def _time_of(job: str | None) -> str:

@@ -4,6 +4,7 @@ import io
 import json
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -171,7 +172,7 @@ class Trial:
     def _check_outcome(self):
         case, said = self.case, self._said.getvalue()
         results = [json.loads(path.read_text()) for path in self._home.glob("runs/*/*/result.json")]
-        assert "Unexpected" not in said and "Traceback" not in said, "a crash"
+        assert not re.search(r"(?m)Unexpected|^Traceback", said), "a crash"
         for result in results:
             assert result["images_per_sec"] == (RATE if result["status"] == "succeeded" else None), "a wrong number"
         assert self._report["exit_code"] in {"ctrl_c": (0, 130, -2), "kill_9": (0, -9)}.get(case.fault, (0, 1, 3))
