@@ -72,7 +72,7 @@ processes_of_users() {
 ticks_of_users() {
   processes_of_users | sed 's,$,/environ,' | xargs -r grep -LsE 'LAUNCHER_TASK_TOKEN=|LAUNCHER_IDLE_SWITCH=' |
     sed 's,environ$,stat,' | xargs -r cat | grep -vE '^[0-9]+ \((watch|[a-z]*top|nvidia-smi|gpustat)\)' |
-    sed 's/.*) //' | awk '{ ticks += $12 + $13 + $14 + $15 } END { printf "%d\n", ticks }'
+    sed 's/.*) //' | awk '{ ticks += $12 + $13 + $14 + $15 } END { printf "%.0f\n", ticks }'
 }
 
 power_off() {

@@ -4,21 +4,23 @@ import math
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
 from launcher import runs
 from launcher.core import Node
 from launcher.errors import CloudError, LauncherError, NodeError, NodeLost, SettingsError, command_hint
-from launcher.events import Listener, Note, Output, Phase
+from launcher.events import Alert, Listener, Note, Output, Phase
 from launcher.jobs import adoption
 from launcher.jobs.journal import read_job, recorded_error
-from launcher.jobs.salvage import nodes_with_missing_output, open_shells
+from launcher.jobs.salvage import conclude, nodes_with_missing_output, open_shells
 from launcher.jobs.supervisor import Supervisor
 from launcher.planning.plans import recorded_workload
 from launcher.records.job_record import JobRecord
 from launcher.records.logs import LONGEST_LINE, LineSplitter
 from launcher.records.places import save_place
 from launcher.records.result import Result
+from launcher.remote.job_folder import JobFolder
 from launcher.remote.shell import Shell
 from launcher.settings.groups import LOCATING
 from launcher.waiting import Interrupt, poll
@@ -95,7 +97,6 @@ class Attachment:
             save_place(self._run, place.provider.place())
         elif local:
             self.record, self._found_result = local
-            self._billing = None if found.problems else sum(node.bills for node in nodes)
             if local[1].status == "running":
                 self._give_up(has_nodes=bool(nodes))
         elif nodes:
@@ -108,7 +109,12 @@ class Attachment:
                 f"You have no run {self._run} {found.where}. To list the runs: {command_hint('status')}"
             )
         if place:
-            adoption.fetch_earlier_jobs(place.provider, nodes, self.record.job)
+            try:
+                adoption.fetch_earlier_jobs(place.provider, nodes, self.record.job)
+            except LauncherError as error:
+                self._report(Alert(f"The last output of an earlier job could not be fetched. {error}"))
+        if not (self._remote or found.problems):
+            self._billing = sum(node.bills for node in place.provider.own_nodes()) if place else 0
 
     def _is_meant(self, result: Result) -> bool:
         pairs = ((self._keywords.get(name), getattr(result, name)) for name in ("provider", "region", "owner"))
@@ -116,6 +122,9 @@ class Attachment:
 
     def _give_up(self, *, has_nodes: bool) -> None:
         result = self._found_result
+        if result.tasks and (concluded := conclude(result, datetime.fromisoformat(str(result.started)))).images_per_sec:
+            self.record.write(concluded)
+            return
         error: LauncherError = NodeLost(
             f"The nodes of job {result.job} have ended, and its result did not reach this computer. "
             f"What was fetched of its logs is in {self.record.folder}."
@@ -145,7 +154,8 @@ class Attachment:
                 self._report(Phase(f"Watching job {self.record.job}"))
                 with suppress(NodeError):  # The other may be replacing the node, or carrying out `down`.
                     poll(lambda: self._show_remote(shells), math.inf, self.interrupt, pause=WATCH_SECONDS)
-                return True
+                    JobFolder(shells[0], self.record.job).unwatch()
+                return self.result.status == "running"
             if any(adoption.is_outdated(job.result, shell) for shell in shells[:1]):
                 return True
         locating = {name: value for name, value in place.values.items() if name in LOCATING}

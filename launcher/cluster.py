@@ -28,6 +28,8 @@ from launcher.settings.load import load_settings, locating_values
 from launcher.waiting import Background, Interrupt, Interrupted, in_parallel, poll
 
 IDENTIFYING = ("run", "owner", "provider", "region", "profile")
+IN_USE = "sh -c 'while kill -0 $1; do sleep 1; done' launcher-user-'command' $$ >/dev/null 2>&1 &"
+"""A process for the idle switch to see while a command runs. The quotes keep the name off the shell's own line."""
 
 
 class Job:
@@ -130,8 +132,7 @@ class Cluster:
             if not shells:
                 raise CloudError(f"Run {provider.run.run} has no running nodes {provider.where}. Call up() first.")
             # In a subshell, so that death by a signal comes back as an exit code.
-            # The idle switch looks for the first word among the command lines.
-            script = f": launcher-user-command; exec 2>&1; (eval {shlex.quote(command)}); exit $?"
+            script = f"{IN_USE} exec 2>&1; (eval {shlex.quote(command)}); exit $?"
             done = in_parallel(lambda shell: shell.run(script), shells)
         return [
             CommandOutput(shell.node.name, each.exit_code, each.stdout.decode(errors="replace"))

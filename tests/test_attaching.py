@@ -117,7 +117,7 @@ def test_a_job_that_kept_no_settings_gives_its_result(ec2, home):
 
 
 def test_a_job_that_another_computer_supervises_is_only_watched(ec2, home):
-    job = launcher.Cluster().start(workload_args=script(HELD))
+    job = launcher.Cluster(down=True).start(workload_args=script(HELD))
     log_containing(home, "worker/0", "waiting for a signal")
     watcher = start_cli("attach", "default", **elsewhere(home))
     read_until(watcher, "Another launcher supervises")
@@ -198,7 +198,10 @@ def test_it_fetches_what_an_earlier_job_left_on_a_stopped_node(ec2, home):
     let_go(job, signal.SIGKILL)
     with pytest.raises(launcher.CloudError, match=r"ps/0 \(stopp.*only copy"):
         launcher.launch(num_ps=0, down=True)
-    launcher.attach("default").wait()
+    ec2.configure(faults=[{"action": "StartInstances", "code": "InsufficientInstanceCapacity", "times": 1}])
+    assert [launcher.attach("default").wait().billing_nodes for _ in range(2)] == [1, 2]
+    on_node = ec2.job_folder(ps, job) / "attempt-1/ps/0/log"
+    assert (home / f"runs/default/{job}/attempt-1/ps/0.log").read_bytes() == on_node.read_bytes()
     launcher.launch(num_ps=0, down=True)
     assert "billing" not in cli("attach", "default").stderr
 
@@ -211,6 +214,30 @@ def test_the_time_that_a_wrecked_job_lay_there_is_not_its_cost(ec2, home):
     worked = time.monotonic() - began
     time.sleep(3)
     assert 0 < json.loads(cli("attach", "default", "--json").stdout)["cost"] < worked
+
+
+def test_it_finishes_a_down_that_a_node_out_of_reach_held_up(ec2, home):
+    job = launcher.Cluster(down=True).up().start(start_timeout=8, workload_args=script(HELD))
+    log_containing(home, "worker/0", "waiting for a signal")
+    (ps,) = ec2.ids("ps")
+    keys = ec2.folder / ps / "authorized_keys"
+    admitted = keys.read_text()
+    keys.write_text("")
+    ec2.control("drop_connections", instance=ps)
+    let_go(job.id)
+    with pytest.raises(launcher.CloudError, match="only copy"):
+        job.wait()
+    keys.write_text(admitted)
+    assert (launcher.attach("default").wait().images_per_sec, ec2.instances()) == (100.5, [])
+
+
+def test_the_first_computer_learns_of_a_retry_that_another_made(ec2, home):
+    job = abandon(home, "--num_ps=0")
+    let_go(job, signal.SIGKILL)
+    assert cli("attach", "default", **elsewhere(home)).returncode == 0
+    launcher.terminate(run="default")
+    result = launcher.attach("default").wait()
+    assert (result.attempts, Path(result.tasks[0].log).read_text().endswith("100.50\n")) == (2, True)
 
 
 def test_nodes_are_not_started_for_a_job_that_never_began(ec2):

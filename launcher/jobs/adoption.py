@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from launcher.core import Node, plural
 from launcher.errors import NodeReclaimed, Problems
 from launcher.events import Alert, Phase
-from launcher.jobs.journal import read_job
+from launcher.jobs.journal import advance, read_job
 from launcher.jobs.salvage import conclude, fetch_job, fetch_missing_logs, nodes_with_missing_output, open_shells
 from launcher.jobs.supervisor import Adoption
 from launcher.planning.plans import Plan, parse_upload, recorded_workload
@@ -48,13 +48,18 @@ def find_job(provider: Provider, nodes: Sequence[Node]) -> FoundJob | None:
 
     # A job's name starts with its time. Only the nodes of the latest are asked, or started.
     latest = max(_time_of(node.job) for node in nodes)
-    with open_shells(provider, wake([node for node in nodes if _time_of(node.job) == latest])) as shells:
-        provider.report(Phase("Looking for the job"))
-        found = list(filter(None, in_parallel(read_job, shells, impatient=provider.interrupt)))
-    if not found:
-        return None
-    result, launch = max(found, key=lambda each: _advance(each[0]))
-    its_nodes = wake([by_id[node["id"]] for node in result.nodes if node["id"] in by_id])
+    its_ids = [node.id for node in nodes if _time_of(node.job) == latest]
+    found: dict[str, tuple[Result, Mapping[str, Any] | None] | None] = {}
+    while unasked := [by_id[each] for each in its_ids if each not in found]:  # A node's tag may be out of date.
+        with open_shells(provider, wake(unasked)) as shells:
+            provider.report(Phase("Looking for the job"))
+            answers = in_parallel(read_job, shells, impatient=provider.interrupt)
+        found.update(zip((node.id for node in unasked), answers, strict=True))
+        if not any(found.values()):
+            return None
+        result, launch = max(filter(None, found.values()), key=lambda each: advance(each[0]))
+        its_ids = [node["id"] for node in result.nodes if node["id"] in by_id]
+    its_nodes = [by_id[each] for each in its_ids]
     return FoundJob(
         JobRecord.named(provider.run.run, str(result.job)), result, launch, its_nodes, next(iter(reasons), None)
     )
@@ -63,7 +68,7 @@ def find_job(provider: Provider, nodes: Sequence[Node]) -> FoundJob | None:
 def is_outdated(published: Result, shell: Shell) -> bool:
     """Whether a supervisor has published more since, as it does just before it leaves."""
     found = read_job(shell)
-    return bool(found and _advance(found[0]) > _advance(published))
+    return bool(found and advance(found[0]) > advance(published))
 
 
 class Fetched(NamedTuple):
@@ -79,14 +84,17 @@ def fetch(record: JobRecord, published: Result, shells: Sequence[Shell]) -> Fetc
     own = record.read()
     own = own if own and own.status != "running" and own.attempts >= published.attempts else None
     result, last_active = fetch_job(record, published, shells)
-    is_supervised = result.status == "running" and any(JobFolder(each, record.job).is_leased() for each in shells[:1])
+    is_supervised = result.status == "running" and any(JobFolder(each, record.job).watch() for each in shells[:1])
+    unfinished = {task.node for task in result.tasks if not task.log_complete}
+    still_running = [JobFolder(shell, record.job) for shell in shells if shell.node.name in unfinished]
     if result.status == "running" and not is_supervised:
-        reached = {shell.node.name for shell in shells}
-        still_runs = any(not task.log_complete and task.node in reached for task in result.tasks)
-        if not still_runs and (concluded := conclude(result, last_active)).status == "succeeded":
+        if not still_running and (concluded := conclude(result, last_active)).status == "succeeded":
             result = concluded
-        elif own and not (still_runs and own.status == "failed"):
+        elif own and not (still_running and own.status == "failed"):
             result = replace(own, tasks=result.tasks, billing_nodes=None)
+    if result.status != "running" and still_running:  # They were out of reach when the job ended.
+        in_parallel(JobFolder.stop, still_running)
+        result, _ = fetch_job(record, result, shells)
     record.write(result)
     return Fetched(result, last_active, is_supervised, had_ended=bool(own))
 
@@ -140,10 +148,6 @@ def _ended_node(described: Mapping[str, Any], provider: Provider, launched: date
     known = {key: described[key] for key in ("id", "name", "type")}
     run = provider.run
     return Node(**known, provider=provider.name, run=run.run, owner=run.owner, state="terminated", launched=launched)
-
-
-def _advance(result: Result) -> tuple[str, int, bool]:
-    return result.started or "", result.attempts, result.status != "running"
 
 
 def _time_of(job: str | None) -> str:

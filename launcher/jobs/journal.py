@@ -110,6 +110,11 @@ def read_job(shell: Shell, job: str = "") -> tuple[Result, Mapping[str, Any] | N
     return replace(result, **place, tasks=tasks, billing_nodes=None), document.get("launch")
 
 
+def advance(result: Result) -> tuple[str, int, bool]:
+    """Puts records in order: by job, and within one job by how far it had come."""
+    return result.started or "", result.attempts, result.status != "running"
+
+
 def with_rates(result: Result, rates: Rates) -> Result:
     tasks = [replace(task, images_per_sec=rates.tasks.get(task.name)) for task in result.tasks]
     return replace(result, status="succeeded", images_per_sec=rates.cluster, tasks=tasks)

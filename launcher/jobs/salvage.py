@@ -9,7 +9,7 @@ from itertools import product
 
 from launcher.core import Failure, Node
 from launcher.errors import CloudError, NodeLost, Problems, command_hint
-from launcher.jobs.journal import metered, read_job, with_rates
+from launcher.jobs.journal import advance, metered, read_job, with_rates
 from launcher.planning.plans import recorded_workload
 from launcher.providers.base import Provider
 from launcher.records.job_record import JobRecord
@@ -81,11 +81,17 @@ def fetch_missing_logs(
 
 
 def _learn_of_jobs(run: str, shells: Sequence[Shell]) -> None:
-    """Of other computers' jobs that nobody saw end: the nodes may have their only logs."""
-    for job, shell in {shell.node.job: shell for shell in shells}.items():
-        found = job and not JobRecord.named(run, job).folder.exists() and read_job(shell, job)
-        if found and found[0].status == "running":
-            JobRecord.named(run, str(found[0].job)).write(found[0])
+    """Take in what other computers did: a job that nobody saw end, or more of one that began here."""
+    for job, shell in {shell.node.job: shell for shell in shells if shell.node.job}.items():
+        record = JobRecord.named(run, job)
+        own = record.read()
+        if record.is_supervised() or (own and not nodes_with_missing_output(own)):
+            continue
+        published, _ = read_job(shell, job) or (None, None)
+        if published and published.job == job:
+            is_news = advance(published) > advance(own) if own else published.status == "running"
+            if is_news:
+                record.write(published)
 
 
 def fetch_job(record: JobRecord, result: Result, shells: Sequence[Shell]) -> tuple[Result, datetime]:

@@ -21,11 +21,13 @@ from launcher.jobs.salvage import check_logs_are_home, fetch_logs
 from launcher.planning.plans import Plan
 from launcher.records.job_record import JobRecord
 from launcher.records.result import Result, TaskResult
+from launcher.remote.job_folder import JobFolder
 from launcher.waiting import Interrupt, Interrupted, in_parallel
 from launcher.workloads.base import NodeFacts, Rates, Seat
 
 MOST_LOGS_LISTED = 32
 PUBLISH_SECONDS = 5
+WATCHER_SECONDS = 20
 
 
 class Supervision(Protocol):
@@ -237,6 +239,8 @@ class Supervisor:
         if self.result.tasks and not (in_doubt and self.result.status == "failed"):
             with suppress(LauncherError, Interrupted, TimeoutError):
                 in_parallel(journal.publish, list(leases.values()), timeout=PUBLISH_SECONDS)
+                watchable = [lease.folder for lease in leases.values()] if self._plan.settings.job.down else []
+                in_parallel(JobFolder.await_watcher, watchable, timeout=WATCHER_SECONDS)
 
     @contextmanager
     def _minding_cancels(self) -> Iterator[None]:

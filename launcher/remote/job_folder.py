@@ -116,8 +116,15 @@ class JobFolder:
         self.install()
         return self._check("read the job's record", "describe")
 
-    def is_leased(self) -> bool:
-        return bool(self._check("check the lease", "holder"))
+    def watch(self) -> bool:
+        """Whether the job is supervised. If so, its supervisor's `await_watcher` waits a while for `unwatch`."""
+        return bool(self._check("check the lease", "watch"))
+
+    def unwatch(self) -> None:
+        self._check("stop watching", "unwatch")
+
+    def await_watcher(self) -> None:
+        self._check("wait for whoever watches", "await_watcher")
 
     def stop(self, *holder: str) -> None:
         """End every process of the job. Raises instead if a holder is given who has been superseded."""

@@ -276,8 +276,16 @@ await_release() {
   while lease_holder >/dev/null && [ $((tenths += 1)) -lt 150 ]; do sleep 0.1; done
 }
 
+# Gives someone who watches from another computer the time to fetch the last output and the result.
+await_watcher() {
+  tenths=0
+  while [ -n "$(find "$root/jobs/$job/watched" -mmin -1 2>/dev/null)" ] && [ $((tenths += 1)) -lt 200 ]; do
+    sleep 0.1
+  done
+}
+
 case $verb in
-  hold | start | keep | follow | rest | tasks | await_port | await_release) "$verb" "$@" ;;
+  hold | start | keep | follow | rest | tasks | await_port | await_release | await_watcher) "$verb" "$@" ;;
   standing) standing "$1" ;;
   run) # As a child: over SSH, a command that a signal ends looks like a broken connection.
     LAUNCHER_TASK_TOKEN=${root##*/}/$job/0/script "$(task_shell)" -c "$(cat)"
@@ -290,7 +298,10 @@ case $verb in
     record=$root/jobs/${job:-$(current_job)}/job.json
     [ ! -f "$record" ] || cat "$record"
     ;;
-  holder) lease_holder || : ;;
+  watch) # Prints the lease's holder, and asks it not to end the nodes before `unwatch`.
+    if lease_holder; then touch "$root/jobs/$job/watched"; fi
+    ;;
+  unwatch) rm -f "$root/jobs/$job/watched" ;;
   cancel) # Marks the current job, whatever JOB is, and prints its name if anything is left of it.
     lock
     if job=$(current_job) && touch "$root/jobs/$job/cancel" && [ -n "$(lease_holder)$(job_processes "$job")" ]; then

@@ -72,10 +72,12 @@ class Links:
         return self._clients[hops]
 
     def _log_in(self, hop: str, through: paramiko.SSHClient | None, identity: keys.Identity | None) -> Any:
-        if not (parts := HOP.fullmatch(hop)) or int(parts["port"] or 22) > 65535:
+        if not (parts := HOP.fullmatch(hop)):
             raise SettingsError(f"The jump host {hop!r} must have the form [USER@]HOST[:PORT].")
         configured = self._configured(parts["host"].strip("[]"))
-        host, port = configured["hostname"], int(parts["port"] or configured.get("port", 22))
+        host, given_port = configured["hostname"], parts["port"] or configured.get("port", "22")
+        if not (given_port.isdecimal() and (port := int(given_port)) < 65536):
+            raise SettingsError(f"The jump host {hop} cannot have the port {given_port}.")
         user = parts["user"] or configured.get("user") or getpass.getuser()
         key_files = (Path(each).expanduser() for each in configured.get("identityfile", []))
         client: Any = paramiko.SSHClient()
@@ -92,7 +94,7 @@ class Links:
                 sock=_open(through, host, port),
                 timeout=TRY_SECONDS,
             )
-        except (*LINK_ERRORS, NodeError) as error:
+        except (*LINK_ERRORS, NodeError, UnicodeError) as error:
             transport = client.get_transport()
             answered = bool(transport and transport.initial_kex_done and transport.is_active())
             client.close()
@@ -116,7 +118,8 @@ class Links:
     def _ssh_config(self) -> paramiko.SSHConfig:
         # A file that paramiko cannot read must not keep anyone from nodes that need no jump host.
         with suppress(OSError, ValueError, paramiko.SSHException):
-            return paramiko.SSHConfig.from_path(Path.home() / ".ssh/config")
+            text = (Path.home() / ".ssh/config").read_text()
+            return paramiko.SSHConfig.from_text(re.sub(r"[ \t]+#.*", "", text))  # It keeps comments after values.
         return paramiko.SSHConfig()
 
 

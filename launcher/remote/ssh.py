@@ -85,6 +85,9 @@ class SshShell(Shell):
 
     def close(self) -> None:
         self._given_up = NodeError(f"The connection to {self.node.name} is closed.")
+        self._hang_up()
+
+    def _hang_up(self) -> None:
         for connection in self._connections:
             connection.opened.client.close()
         self._login.links.leave(self)
@@ -100,6 +103,9 @@ class SshShell(Shell):
             except NodeError as error:
                 self._given_up = error
                 raise
+            finally:
+                if self._given_up:  # Also if it was closed while it connected.
+                    self._hang_up()
         return next(each for each in self._connections if each.has_room())
 
     def _connect_patiently(self) -> fabric.Connection:

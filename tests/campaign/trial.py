@@ -10,7 +10,7 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import redirect_stderr, suppress
+from contextlib import redirect_stderr
 
 import psutil
 
@@ -139,6 +139,9 @@ class Trial:
     def _status(self):
         return [each for each in launcher.status(RUN) if each.owner == OWNER]
 
+    def _results(self):
+        return [json.loads(path.read_text()) for path in self._home.glob("runs/*/*/result.json")]
+
     def _check_status(self):
         shown = self._status()
         nodes = [node for status in shown for node in status.nodes]
@@ -147,12 +150,17 @@ class Trial:
         for group in [] if nodes else self._groups():
             assert group.get("GroupId", group["GroupName"]) in str(shown), "status does not show a group"
         self._has_stopped_nodes = any(node.asleep for node in nodes)
+        for result in self._results():
+            if result["status"] != "running" and self.case.fault != "kill_9":
+                assert not job_processes(result["job"]), "a job that has ended has processes"
 
     def _clean_up(self):
         # Stopped nodes give up their logs only to attach, as terminate says.
         if self._has_stopped_nodes or self.chance.random() < 0.5:
-            with suppress(launcher.LauncherError):
-                launcher.attach(RUN).wait()
+            attached = finish(start_cli("attach", RUN))
+            self._said.write(attached.stderr)
+            if self.case.fault == "kill_9" and "Attempt 1" in self._report["phases"]:
+                assert attached.returncode == 0, "attach did not bring the job to its result"
         launcher.terminate(run=RUN)
         assert not (self.instances(*LIVE) or self._groups() or self._status()), "terminate left something"
         eventually(lambda: not any(map(job_processes, self.jobs())), 5)
@@ -171,19 +179,23 @@ class Trial:
 
     def _check_outcome(self):
         case, said = self.case, self._said.getvalue()
-        results = [json.loads(path.read_text()) for path in self._home.glob("runs/*/*/result.json")]
+        results = self._results()
         assert not re.search(r"(?m)Unexpected|^Traceback", said), "a crash"
         for result in results:
             assert result["images_per_sec"] == (RATE if result["status"] == "succeeded" else None), "a wrong number"
         assert self._report["exit_code"] in {"ctrl_c": (0, 130, -2), "kill_9": (0, -9)}.get(case.fault, (0, 1, 3))
         is_harmless = case.fault in HARMLESS or case.variant in ("throttled", "server_error")
-        if is_harmless or case.fault == "kill_task":
+        is_mended = case.at == "Running" and case.variant in ("reclaimed", "stopped_by_aws", "reboot")
+        if is_harmless or is_mended or case.fault == "kill_task":
             assert self._report["exit_code"] == 0, "the command did not get over the fault"
         if is_harmless and case.scenario != "terminate":
             assert [(each["status"], each["attempts"]) for each in results] == [("succeeded", 1)], "the job suffered"
+        assert self._report["logs"] or not is_harmless, "no log was compared"
         made = len(self.instances("terminated", "shutting-down"))
-        if case.variant != "reclaimed":
-            assert made <= (5 if case.scenario == "full_zone" else 3), f"{made} instances were made"
+        # A node that is lost before all are up makes the launch roll back and start over.
+        starts_over = case.variant in ("reclaimed", "stopped_by_aws") and case.at != "Running"
+        spare = 3 if starts_over else case.variant == "reclaimed"
+        assert made <= (5 if case.scenario == "full_zone" else 3) + spare, f"{made} instances were made"
 
 
 def _owner(group):

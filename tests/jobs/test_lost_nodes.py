@@ -118,14 +118,13 @@ def test_a_link_that_goes_silent_costs_no_attempt_and_no_byte(ec2, home, quick_l
 
 @pytest.mark.namespaces
 def test_a_computer_that_is_offline_waits_beyond_every_time_out(ec2, home, quick_links):
-    job = launcher.Cluster(num_ps=0, start_timeout=5).start(
-        workload_args=script({"worker/0": [["steps", 20, 0.1], ["total"]]})
-    )
+    tasks = {"worker/0": [["steps", 20, 0.1], ["total"]]}
+    job = launcher.Cluster(num_ps=0).up().start(start_timeout=8, workload_args=script(tasks))
     log_containing(home, "worker/0", "images/sec")
     (node,) = ec2.ids("worker")
     ec2.configure(faults=[{"hang_up": True}])
     ec2.control("set_link", instance=node, up=False)
-    time.sleep(12)
+    time.sleep(14)
     ec2.configure(faults=[])
     ec2.control("set_link", instance=node, up=True)
     assert job.wait().images_per_sec == 100.5

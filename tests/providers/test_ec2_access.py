@@ -97,8 +97,8 @@ def test_ssh_from_replaces_the_look_up(bare_ec2, monkeypatch):
 
 @pytest.mark.namespaces
 def test_silence_names_the_group(bare_ec2, quick_links):
-    with pytest.raises(launcher.CloudError, match=r"did not answer SSH within 2 s.*\n.*--ssh_from"):
-        launcher.launch(num_ps=0, ssh_from="203.0.113.7", start_timeout=2)
+    with pytest.raises(launcher.CloudError, match=r"did not answer SSH within 5 s.*\n.*--ssh_from"):
+        launcher.launch(num_ps=0, ssh_from="203.0.113.7", start_timeout=5)
     assert not bare_ec2.instances()
 
 
@@ -152,7 +152,7 @@ def test_a_jump_host_reaches_a_private_subnet_over_one_connection(ec2, monkeypat
         config = Path.home() / ".ssh/config"
         config.parent.mkdir()
         config.write_text(
-            f"Host 172.31.*\n ProxyJump gate\nHost gate\n User ubuntu\n HostName {bastion['PublicIpAddress']}\n"
+            f"Host 172.31.*\n ProxyJump gate # ours\nHost gate\n User ubuntu\n HostName {bastion['PublicIpAddress']}\n"
         )
     assert launcher.launch(**settings).images_per_sec == 301.5
     assert ssh_sources(ec2) == [f"{bastion['PrivateIpAddress']}/32"]

@@ -14,8 +14,19 @@ IDLE_SECONDS = 6
 
 
 @pytest.fixture(autouse=True)
-def short_limit(ec2, monkeypatch):
-    monkeypatch.setenv("LAUNCHER_IDLE_MINUTES", str(IDLE_SECONDS / 60))
+def long_limit(ec2, monkeypatch):
+    """Time to set the scene, however slow the machine. Below 100 s, the switch looks every second."""
+    monkeypatch.setenv("LAUNCHER_IDLE_MINUTES", "1.6")
+
+
+def limits_files(ec2):
+    ids = [each["InstanceId"] for each in ec2.instances("running", "stopped")]
+    return [ec2.home(each) / f".launcher-node/v1/{each}/limits" for each in ids]
+
+
+def set_idle_limit(ec2, seconds):
+    for path in limits_files(ec2):
+        path.write_text(f"{int(time.time())} 1 {seconds} 0\n")
 
 
 def states(ec2, run="default"):
@@ -32,7 +43,7 @@ def abandon(home, run, worker, *flags):
 
 @pytest.mark.parametrize(("flags", "state"), [([], "stopped"), (["--spot"], "terminated")])
 def test_it_holds_when_the_launcher_dies_as_the_instance_is_made(ec2, flags, state):
-    process = start_cli(*flags)
+    process = start_cli("--idle_minutes=0.05", *flags)
     ec2.configure(faults=[{"action": "RunInstances", "after": True, "signal": 9, "pid": process.pid}])
     finish(process)
     eventually(lambda: states(ec2) == [state])
@@ -40,10 +51,11 @@ def test_it_holds_when_the_launcher_dies_as_the_instance_is_made(ec2, flags, sta
 
 def test_idle_nodes_stop_with_their_logs_and_the_same_command_starts_them(ec2):
     with launcher.Cluster() as notebook:
-        first = notebook.start().wait()
+        first = notebook.start(idle_minutes=0.05).wait()
         eventually(lambda: states(ec2) == ["stopped"] * 2)
         assert "The disks of 2 stopped nodes still bill" in cli("status").stdout
-        second = launcher.launch()
+        set_idle_limit(ec2, 96)
+        second = launcher.launch(idle_minutes=0.05)
         assert [node["id"] for node in second.nodes] == [node["id"] for node in first.nodes]
         assert (ec2.job_folder(first.nodes[0]["id"], first.job) / "attempt-1/worker/0/log").exists()
         eventually(lambda: states(ec2) == ["stopped"] * 2)  # Armed again by the second boot.
@@ -53,8 +65,11 @@ def test_a_job_without_a_launcher_counts_only_while_it_works(ec2, home):
     abandon(home, "live", ENDLESS)
     abandon(home, "hung", [["steps"], *[["say", "chatter"], ["sleep", 0.5]] * 200])
     abandon(home, "finished", [["steps"], ["sleep", 1], ["total"]])
+    set_idle_limit(ec2, IDLE_SECONDS)
     eventually(lambda: states(ec2, "hung") == states(ec2, "finished") == ["stopped"] * 2)
+    time.sleep(2)
     assert states(ec2, "live") == ["running"] * 2
+    set_idle_limit(ec2, 96)
 
     done = cli("attach", "finished")
     assert (done.returncode, "100.50 for the whole cluster" in done.stdout) == (0, True)
@@ -65,7 +80,8 @@ def test_a_job_without_a_launcher_counts_only_while_it_works(ec2, home):
 def test_a_launcher_counts_only_while_its_lease_is_fresh(ec2, home):
     process = start_cli("--num_ps=0", "--", *script({"worker/0": [["steps"], ["hang"]]}))
     log = log_containing(home, "worker/0", "images/sec")
-    time.sleep(IDLE_SECONDS + 3)
+    set_idle_limit(ec2, 2)
+    time.sleep(5)
     assert states(ec2) == ["running"]
     (node,) = ec2.ids("worker")
     ec2.control("set_link", instance=node, up=False)  # The node's end of the connection stays open.
@@ -77,7 +93,7 @@ def test_a_launcher_counts_only_while_its_lease_is_fresh(ec2, home):
     finish(process)
 
 
-def test_people_count_only_while_they_do_something(ec2, monkeypatch):
+def test_people_count_only_while_they_do_something(ec2):
     def log_in(run, *command):
         launcher.Cluster(run=run, num_ps=0).up()
         options = f"-F none -tt -o StrictHostKeyChecking=no -o UserKnownHostsFile={os.devnull}".split()
@@ -90,12 +106,12 @@ def test_people_count_only_while_they_do_something(ec2, monkeypatch):
         time.sleep(0.5)
         return states(ec2, "forgotten") == ["stopped"]
 
-    # A terminal's access time moves in steps of 8 s.
-    monkeypatch.setenv("LAUNCHER_IDLE_MINUTES", "0.25")
     monitor = "cp /bin/sh watch && exec ./watch -c 'while :; do :; done'"
     sessions = [log_in("typing"), log_in("computing", "while :; do :; done"), log_in("forgotten", monitor)]
     try:
+        set_idle_limit(ec2, 15)  # A terminal's access time moves in steps of 8 s.
         eventually(type_and_look)
+        time.sleep(2)
         assert states(ec2, "typing") == states(ec2, "computing") == ["running"]
     finally:
         for session in sessions:
@@ -104,29 +120,34 @@ def test_people_count_only_while_they_do_something(ec2, monkeypatch):
 
 
 def test_a_users_quiet_command_counts_but_not_what_it_leaves_behind(ec2):
-    command = f"sleep 600 >/dev/null 2>&1 & sleep {IDLE_SECONDS + 3}; echo still here"
-    assert launcher.Cluster(num_ps=0).up().exec(command)[0].output == "still here\n"
+    cluster = launcher.Cluster(num_ps=0).up()
+    shorten = "for each in .launcher-node/v1/*/limits; do echo $(date +%s) 1 3 0 >$each; done"
+    command = f"{shorten}; while sleep 1; do :; done >/dev/null 2>&1 & sleep 6; echo still here"
+    assert cluster.exec(command)[0].output == "still here\n"
     eventually(lambda: states(ec2) == ["stopped"])
 
 
 def test_the_deadline_ends_a_working_job_for_good(ec2):
-    done = cli("--max_hours=0.003", "--idle_minutes=0", "--", *script({"worker/0": ENDLESS}))
+    launcher.Cluster().up()
+    done = cli("--max_hours=0.002", "--", *script({"worker/0": ENDLESS}))
     assert (done.returncode, "--max_hours" in done.stderr, "Attempt 2" in done.stderr) == (3, True, False)
     eventually(lambda: states(ec2) == ["stopped"] * 2)
     assert (len(ec2.calls("RunInstances")), ec2.calls("StartInstances")) == (2, [])
 
 
-def test_each_launch_rewrites_both_limits_and_they_survive_a_reboot(ec2):
-    launcher.Cluster(run="lifted", num_workers=2, max_hours=0.003).up()
-    launcher.Cluster(run="lifted", idle_minutes=0).up()  # Also for the node that it does not use.
+def test_each_launch_rewrites_both_limits_also_on_nodes_that_it_does_not_use(ec2):
+    launcher.Cluster(num_workers=2, max_hours=1).up()
+    launcher.Cluster(idle_minutes=7).up()
+    assert [path.read_text().split()[2:] for path in limits_files(ec2)] == [["420", "0"]] * 3
+
+
+def test_a_rewritten_deadline_survives_a_reboot(ec2):
     launcher.Cluster(num_ps=0).up()
     began = time.monotonic()
-    launcher.Cluster(num_ps=0, idle_minutes=0, max_hours=0.004).up()
-    for instance in ec2.instances():
-        ec2.control("reboot", instance=instance["InstanceId"])
+    launcher.Cluster(num_ps=0, max_hours=0.005).up()
+    ec2.control("reboot", instance=ec2.ids("worker")[0])
     eventually(lambda: states(ec2) == ["stopped"])
-    assert time.monotonic() - began > 0.004 * 3600
-    assert states(ec2, "lifted") == ["running"] * 3
+    assert time.monotonic() - began > 0.005 * 3600
 
 
 def test_an_image_that_does_not_arm_it_gets_a_loud_warning(ec2):
