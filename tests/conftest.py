@@ -15,7 +15,13 @@ def pytest_report_header():
     return f"network isolation: {ISOLATION}"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the slow tests")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--all"):
+        pytest.skip("slow: add --all to run this")
     if item.get_closest_marker("namespaces") and ISOLATION != "namespaces":
         pytest.skip("needs root and iproute2, to give each simulated instance its own network")
     if item.get_closest_marker("upstream") and not upstream_program():

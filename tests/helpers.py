@@ -42,10 +42,12 @@ def started(log):
 
 def eventually(condition, seconds=60):
     deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "it never came true"
-        time.sleep(0.02)
-    return value
+    while True:
+        asked = time.monotonic()
+        if value := condition():
+            return value
+        assert asked < deadline, "it never came true"
+        time.sleep(min(0.02 + 8 * (time.monotonic() - asked), 0.4))  # A costly question must not starve the answer.
 
 
 def log_containing(home, task, text, attempt=1):

@@ -28,6 +28,7 @@ def test_the_headline_command_trains_on_the_simulated_ec2(simulated_ec2, tmp_pat
     assert result["images_per_sec"] == pytest.approx(sum(rates), rel=0.3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workload", ["cnn", pytest.param("tf_cnn_benchmarks", marks=pytest.mark.upstream)])
 def test_a_job_survives_the_death_of_a_ps(plain_ec2, home, workload):
     size = {"cnn": {"num_batches": 400}, "tf_cnn_benchmarks": {"num_batches": 60}}[workload]
@@ -65,6 +66,7 @@ def test_upstream_refuses_a_flag_on_the_local_provider(tmp_path):
     assert "refused its flags.\n  | FATAL Flags parsing error: Unknown command line flag" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_wheel_has_everything(local, tmp_path, monkeypatch):
     monkeypatch.delenv("LAUNCHER_BENCHMARKS_DIR")
     source = tmp_path / "source"

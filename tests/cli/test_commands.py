@@ -127,6 +127,7 @@ def test_a_reader_that_pauses_holds_nothing_up(ec2, home):
     assert (done.returncode, "too fast to show" in done.stderr) == (0, True)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 def test_a_line_of_100_mb_with_any_bytes_takes_little_memory(anywhere, home):
     def peak_mb(*words):

@@ -44,6 +44,7 @@ def test_a_node_that_aws_stopped_is_started_again_and_gives_up_its_log(ec2, home
     assert log_containing(home, "worker/0", "images/sec").read_bytes() == on_node.read_bytes()
 
 
+@pytest.mark.slow
 def test_spot_interruptions_have_a_budget_of_their_own(ec2, home):
     job = start(3, spot=True, max_attempts=1, max_interruptions=2)
     for attempt in (1, 2, 3):
@@ -116,6 +117,7 @@ def test_a_link_that_goes_silent_costs_no_attempt_and_no_byte(ec2, home, quick_l
     assert log.read_bytes() == (ec2.job_folder(node, job.id) / "attempt-1/worker/0/log").read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.namespaces
 def test_a_computer_that_is_offline_waits_beyond_every_time_out(ec2, home, quick_links):
     tasks = {"worker/0": [["steps", 20, 0.1], ["total"]]}

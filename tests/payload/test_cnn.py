@@ -25,6 +25,7 @@ def losses(result):
     return [float(each) for each in re.findall(r"\(jitter = \S+\)\t(\S+)", Path(result.tasks[0].log).read_text())]
 
 
+@pytest.mark.slow
 def test_a_cluster_learns_exactly_what_one_worker_learns_from_the_whole_batch(tmp_path):
     alone, result = train(tmp_path, num_ps=0, batch_size=16)
     assert losses(result) == sorted(losses(result), reverse=True)
@@ -41,6 +42,7 @@ def test_a_cluster_learns_exactly_what_one_worker_learns_from_the_whole_batch(tm
     assert np.abs(half - alone).max() > 1e-3
 
 
+@pytest.mark.slow
 def test_a_keras_application_trains_through_a_ps(tmp_path):
     _, result = train(tmp_path, steps=4, model="mobilenet_v3_small", batch_size=2)
     assert losses(result)[-1] < losses(result)[0]

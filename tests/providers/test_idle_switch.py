@@ -61,6 +61,7 @@ def test_idle_nodes_stop_with_their_logs_and_the_same_command_starts_them(ec2):
         eventually(lambda: states(ec2) == ["stopped"] * 2)  # Armed again by the second boot.
 
 
+@pytest.mark.slow
 def test_a_job_without_a_launcher_counts_only_while_it_works(ec2, home):
     abandon(home, "live", ENDLESS)
     abandon(home, "hung", [["steps"], *[["say", "chatter"], ["sleep", 0.5]] * 200])
@@ -93,6 +94,7 @@ def test_a_launcher_counts_only_while_its_lease_is_fresh(ec2, home):
     finish(process)
 
 
+@pytest.mark.slow
 def test_people_count_only_while_they_do_something(ec2):
     def log_in(run, *command):
         launcher.Cluster(run=run, num_ps=0).up()
@@ -141,6 +143,7 @@ def test_each_launch_rewrites_both_limits_also_on_nodes_that_it_does_not_use(ec2
     assert [path.read_text().split()[2:] for path in limits_files(ec2)] == [["420", "0"]] * 3
 
 
+@pytest.mark.slow
 def test_a_rewritten_deadline_survives_a_reboot(ec2):
     launcher.Cluster(num_ps=0).up()
     began = time.monotonic()
