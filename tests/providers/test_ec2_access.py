@@ -133,6 +133,7 @@ def test_without_a_default_vpc_a_subnet_is_asked_for_and_works(bare_ec2):
     assert launcher.launch(**settings, subnet=make_subnet(client, gateway=True)).nodes[0]["public_address"]
 
 
+@pytest.mark.namespaces
 def test_private_addresses_are_used_from_inside(bare_ec2):
     result = launcher.launch(private_ip=True, subnet=make_subnet(bare_ec2.client))
     assert [node["public_address"] for node in result.nodes] == [None, None]
