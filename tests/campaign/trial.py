@@ -186,7 +186,9 @@ class Trial:
         assert self._report["exit_code"] in {"ctrl_c": (0, 130, -2), "kill_9": (0, -9)}.get(case.fault, (0, 1, 3))
         is_harmless = case.fault in HARMLESS or case.variant in ("throttled", "server_error")
         is_mended = case.at == "Running" and case.variant in ("reclaimed", "stopped_by_aws", "reboot")
-        if is_harmless or is_mended or case.fault == "kill_task":
+        if is_mended and "The nodes were kept" in said:  # The job finished as its ps stopped, with output unfetched.
+            assert [each["status"] for each in results] == ["succeeded"], "the job did not get over the fault"
+        elif is_harmless or is_mended or case.fault == "kill_task":
             assert self._report["exit_code"] == 0, "the command did not get over the fault"
         if is_harmless and case.scenario != "terminate":
             assert [(each["status"], each["attempts"]) for each in results] == [("succeeded", 1)], "the job suffered"
