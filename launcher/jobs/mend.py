@@ -2,6 +2,7 @@
 
 import hashlib
 import posixpath
+import threading
 from dataclasses import dataclass
 
 from launcher.core import Failure
@@ -9,6 +10,9 @@ from launcher.errors import JobFailed
 from launcher.remote import files
 from launcher.remote.shell import Shell
 from launcher.workloads.base import Mending
+
+_PARSING = threading.Lock()
+"""Python 3.11's `ast.parse` raises SystemError now and then when threads call it at once."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,8 @@ def mend_sources(shell: Shell, mending: Mending) -> MendOutcome:
     patched, skipped = [], []
     for name, source in sorted(sources.items()):
         try:
-            mended, rules = mending.mend(source.content, name)
+            with _PARSING:
+                mended, rules = mending.mend(source.content, name)
         except SyntaxError as error:
             skipped.append(f"{name}, which Python 3 cannot compile (line {error.lineno}: {error.msg})")
             continue

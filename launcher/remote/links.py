@@ -61,7 +61,7 @@ class Links:
     def leave(self, user: object) -> None:
         self._users.discard(user)
         for client in [] if self._users else reversed(list(self._clients.values())):
-            client.close()
+            close_quietly(client)
 
     def _gateway(self, hops: tuple[str, ...], identity: keys.Identity | None) -> paramiko.SSHClient | None:
         if not hops:
@@ -97,7 +97,7 @@ class Links:
         except (*LINK_ERRORS, NodeError, UnicodeError) as error:
             transport = client.get_transport()
             answered = bool(transport and transport.initial_kex_done and transport.is_active())
-            client.close()
+            close_quietly(client)
             if isinstance(error, paramiko.BadHostKeyException):
                 raise NodeError(f"The host key of the jump host {hop} is not the one in your known_hosts.") from error
             if isinstance(error, NodeError):
@@ -135,13 +135,20 @@ class _PinOnFirstUse(paramiko.MissingHostKeyPolicy):
             )
 
 
+def close_quietly(*connections: Any) -> None:
+    """Closing one that leads through a jump host writes to that, which may have gone."""
+    for connection in connections:
+        with suppress(*LINK_ERRORS):
+            connection.close()
+
+
 def close_when_silent(transport: Any) -> None:
     """TCP notices a cut link late, and never one beyond a jump host. So the server is asked, and has to answer."""
 
     def ping() -> None:
         while transport.is_active():
             transport.join(PING_SECONDS)
-            deadline = threading.Timer(DEAD_LINK_SECONDS, transport.close)
+            deadline = threading.Timer(DEAD_LINK_SECONDS, close_quietly, [transport])
             deadline.daemon = True
             deadline.start()
             with suppress(*LINK_ERRORS):

@@ -15,7 +15,15 @@ import tenacity
 from launcher.core import Node
 from launcher.errors import NodeError
 from launcher.remote import keys
-from launcher.remote.links import DEAD_LINK_SECONDS, LINK_ERRORS, TRY_SECONDS, Links, close_when_silent, describe
+from launcher.remote.links import (
+    DEAD_LINK_SECONDS,
+    LINK_ERRORS,
+    TRY_SECONDS,
+    Links,
+    close_quietly,
+    close_when_silent,
+    describe,
+)
 from launcher.remote.shell import CHUNK, ConnectionDropped, Shell, Stream
 from launcher.waiting import Interrupt, retrying
 
@@ -88,8 +96,7 @@ class SshShell(Shell):
         self._hang_up()
 
     def _hang_up(self) -> None:
-        for connection in self._connections:
-            connection.opened.client.close()
+        close_quietly(*(each.opened.client for each in self._connections))
         self._login.links.leave(self)
 
     def _connection(self) -> _Connection:
@@ -158,8 +165,7 @@ class SshShell(Shell):
             try:
                 connection.open()
             except LINK_ERRORS as error:
-                connection.client.close()
-                link.close()
+                close_quietly(connection.client, link)
                 if isinstance(error, paramiko.BadHostKeyException):
                     raise NodeError(self._explain(error)) from error
                 raise
@@ -244,8 +250,7 @@ class _SshStream:
         return self._channel.recv_exit_status(), self._stderr.decode(errors="replace")
 
     def close(self) -> None:
-        with suppress(*LINK_ERRORS):
-            self._channel.close()
+        close_quietly(self._channel)
 
     def _receive(self) -> bytes:
         with _link(self._node):  # Receiving also sends, to make room for more.
