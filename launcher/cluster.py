@@ -1,21 +1,20 @@
 """The Python interface to launching. It only delegates."""
 
 import math
-import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
-from dataclasses import dataclass
 from typing import Any
 
 from launcher.attaching import Attachment
-from launcher.core import Node, plural, split_name
+from launcher.core import Node, plural
 from launcher.detaching import supervise
 from launcher.errors import CloudError, JobCancelled, LauncherError, SettingsError, command_hint
 from launcher.events import Alert, Note
+from launcher.executing import CommandOutput, run_everywhere
 from launcher.jobs.ending import end_nodes, end_run
 from launcher.jobs.fleet import Fleet
 from launcher.jobs.journal import recorded_error
-from launcher.jobs.salvage import check_logs_are_home, open_shells
+from launcher.jobs.salvage import check_logs_are_home
 from launcher.jobs.supervisor import Supervision
 from launcher.planning.plans import Plan, make_plan
 from launcher.providers.base import Provider
@@ -25,11 +24,9 @@ from launcher.records.result import Result
 from launcher.reports.progress import Progress
 from launcher.reports.summaries import still_billing
 from launcher.settings.load import load_settings, locating_values
-from launcher.waiting import Background, Interrupt, Interrupted, in_parallel, poll
+from launcher.waiting import Background, Interrupt, Interrupted, poll
 
 IDENTIFYING = ("run", "owner", "provider", "region", "profile")
-IN_USE = "sh -c 'while kill -0 $1; do sleep 1; done' launcher-user-'command' $$ >/dev/null 2>&1 &"
-"""A process for the idle switch to see while a command runs. The quotes keep the name off the shell's own line."""
 
 
 class Job:
@@ -85,14 +82,6 @@ class Job:
                 Progress()(Alert(billing))
 
 
-@dataclass(frozen=True)
-class CommandOutput:
-    node: str
-    exit_code: int
-    output: str
-    """Standard output and standard error together."""
-
-
 class Cluster:
     """A run's nodes, for several jobs. Takes the same keywords as `launch`; the constructor does nothing.
 
@@ -126,18 +115,7 @@ class Cluster:
 
     def exec(self, command: str) -> list[CommandOutput]:
         """Run a shell command on every running node, and return what each printed."""
-        provider = self._provider()
-        nodes = sorted(provider.own_nodes(), key=lambda node: split_name(node.name))
-        with open_shells(provider, nodes) as shells:
-            if not shells:
-                raise CloudError(f"Run {provider.run.run} has no running nodes {provider.where}. Call up() first.")
-            # In a subshell, so that death by a signal comes back as an exit code.
-            script = f"{IN_USE} exec 2>&1; (eval {shlex.quote(command)}); exit $?"
-            done = in_parallel(lambda shell: shell.run(script), shells)
-        return [
-            CommandOutput(shell.node.name, each.exit_code, each.stdout.decode(errors="replace"))
-            for shell, each in zip(shells, done, strict=True)
-        ]
+        return run_everywhere(self._provider(), command)
 
     def terminate(self) -> list[Node]:
         """End this cluster's jobs and all the run's nodes, whoever created them. Returns the nodes."""

@@ -99,9 +99,9 @@ def make_plan(settings: Settings, report: Listener, interrupt: Interrupt) -> Pla
             uploads.append(parse_upload(text))
     if run.provider == "local":
         settings = _with_absolute_paths(settings)
-        groups = (settings.ec2, settings.limits, settings.access)
+    for whose, groups in _foreign_groups(settings).items():
         if ignored := [name for group in groups for name in changed_settings(group)]:
-            report(Note(f"Ignored, because they are for EC2: {', '.join(ignored)}"))
+            report(Note(f"Ignored, because they are for {whose}: {', '.join(ignored)}"))
     provider = choose_provider(settings, report, interrupt, began)
     with problems.noted():
         gpus = settings.benchmark.num_gpus or 1  # If the type is wrong, so that the other checks can still run.
@@ -113,6 +113,7 @@ def make_plan(settings: Settings, report: Listener, interrupt: Interrupt) -> Pla
         with problems.noted():
             workload = WORKLOADS[settings.job.workload](run, settings.benchmark, gpus)
             provider.slots = workload.slots
+            uploads += map(parse_upload, workload.uploads)
         offer = provider.plan()
     problems.raise_all()
     plan = Plan(settings, provider, workload, uploads, offer, began)
@@ -127,6 +128,13 @@ def recorded_workload(result: Result) -> Workload:
     if result.workload not in WORKLOADS:
         raise SettingsError(f"Job {result.job} ran the workload {result.workload}, which needs a newer launcher.")
     return WORKLOADS[result.workload](settings.run, settings.benchmark, settings.benchmark.num_gpus or 0)
+
+
+def _foreign_groups(settings: Settings) -> dict[str, list[Any]]:
+    """By the provider that they are for."""
+    name = settings.run.provider
+    ec2 = [] if name == "ec2" else [settings.ec2, settings.limits, *[settings.access] * (name == "local")]
+    return {"EC2": ec2, "--provider=hosts": [] if name == "hosts" else [settings.hosts]}
 
 
 def _nominal_slots(run: RunSettings) -> list[Slot]:

@@ -56,6 +56,12 @@ class Result:
     """What they cost during `seconds`."""
     billing_nodes: int | None = None
     """How many of the run's nodes still cost money when the launch ended."""
+    downloads: list[str] = field(default_factory=list)
+    """The files and folders that were brought home."""
+    pending_downloads: list[str] = field(default_factory=list)
+    """What is still to be brought home, as paths on the nodes."""
+    output: str | None = None
+    """This job's place under the `output` setting."""
 
     def to_dict(self) -> dict[str, Any]:
         """The document that `--json` prints."""

@@ -33,10 +33,10 @@ class RunSettings:
     """The run"""
 
     run: str = setting("default", "name of the cluster; the same name reuses its nodes", common=True, pattern=RUN_NAME)
-    provider: Literal["ec2", "local"] = setting("ec2", "where the nodes come from", common=True)
+    provider: Literal["ec2", "local", "hosts"] = setting("ec2", "where the nodes come from", common=True)
     num_workers: int = setting(1, "number of workers", common=True, ge=1, le=MAX_NODES)
     num_ps: int | None = setting(
-        None, "number of parameter servers; 1 unless the mode has none", common=True, ge=0, le=MAX_NODES
+        None, "number of parameter servers; 1 unless the workload or mode has none", common=True, ge=0, le=MAX_NODES
     )
     colocate_ps: bool = setting(False, "run the parameter servers on the workers' nodes, in turn")
     owner: str = setting("", "whose run it is; your user name unless given", max_length=128)
@@ -66,6 +66,15 @@ class Ec2Settings:
     disk_gb: int | None = setting(None, "size of a new node's root disk; the image's unless given", ge=1, le=65536)
     instance_profile: str | None = setting(None, "name or ARN of an IAM instance profile for the nodes")
     tags: Pairs = setting((), "KEY=VALUE, more tags for new nodes and their disks; repeatable")
+
+
+@dataclass(frozen=True)
+class HostsSettings:
+    """Your own machines"""
+
+    hosts: tuple[str, ...] = setting(
+        (), "[USER@]HOST[:PORT] or ssh_config aliases, parted by commas, or a file of them; repeatable"
+    )
 
 
 @dataclass(frozen=True)
@@ -135,7 +144,9 @@ VariableUpdate = Literal[
 class BenchmarkSettings:
     """The benchmark"""
 
-    model: str | None = setting(None, "resnet50 on GPUs, a small one on CPUs, unless given", common=True)
+    model: str | None = setting(
+        None, "a name, or FILE.py:FUNCTION; resnet50 on GPUs, a small one on CPUs, unless given", common=True
+    )
     batch_size: int | None = setting(None, "images per device; 64 on GPUs, 32 on CPUs", common=True, ge=1)
     num_batches: int | None = setting(None, "timed steps; 1000 on GPUs, 50 on CPUs", common=True, ge=1)
     num_warmup_batches: int = setting(10, "steps before the timed ones", ge=0)
@@ -144,7 +155,7 @@ class BenchmarkSettings:
     variable_update: VariableUpdate | None = setting(
         None, "how gradients are shared; distributed_replicated in a cluster"
     )
-    precision: Literal["fp32", "fp16"] = setting("fp32", "precision of the computation")
+    precision: Literal["fp32", "fp16", "bf16"] = setting("fp32", "precision of the computation")
     xla: bool = setting(False, "compile with XLA")
     forward_only: bool = setting(False, "measure inference, not training")
     optimizer: Literal["sgd", "momentum", "rmsprop", "adam"] = setting("sgd", "the optimizer")
@@ -159,6 +170,7 @@ class BenchmarkSettings:
 class Settings:
     run: RunSettings
     ec2: Ec2Settings
+    hosts: HostsSettings
     limits: LimitSettings
     access: AccessSettings
     job: JobSettings
@@ -197,8 +209,21 @@ DECLARATIONS = {
 }
 
 
-LOCATING = ("run", "provider", "region", "profile", "owner", *(each.name for each in fields(AccessSettings)), "quiet")
+LOCATING = (
+    "run",
+    "provider",
+    "region",
+    "profile",
+    "owner",
+    "hosts",
+    *(each.name for each in fields(AccessSettings)),
+    "quiet",
+)
 """The settings that lead to the nodes of an existing run."""
+
+
+def names_a_file(model: str) -> bool:
+    return ":" in model or model.endswith(".py")
 
 
 def changed_settings(group: Any) -> Iterator[str]:

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 from launcher.errors import SettingsError
 from launcher.settings import sources
 from launcher.settings.file import from_file
-from launcher.settings.groups import DECLARATIONS, LOCATING, Settings
+from launcher.settings.groups import DECLARATIONS, LOCATING, Settings, names_a_file
 from launcher.settings.sources import Given
 
 
@@ -41,7 +41,7 @@ def _merge(keywords: Mapping[str, Any]) -> dict[str, Given]:
         sources.from_environment(),
         sources.from_keywords(keywords),
     ):
-        given.update(_with_workload_args(layer))
+        given.update(_with_implied_workload(_with_workload_args(layer)))
     return given
 
 
@@ -60,6 +60,13 @@ def _with_workload_args(layer: dict[str, Given]) -> dict[str, Given]:
     words = _validate({"workload_args": layer["workload_args"]})["workload_args"]
     lifted, rest = sources.from_workload_args(words)
     return {**layer, **lifted, "workload_args": Given(rest, "")}
+
+
+def _with_implied_workload(layer: dict[str, Given]) -> dict[str, Given]:
+    """In the layer that implies it, so that it beats a workload from a weaker one."""
+    if "model" in layer and names_a_file(str(layer["model"].value)):
+        return {"workload": Given("cnn", ""), **layer}
+    return layer
 
 
 def _validate(given: Mapping[str, Given]) -> dict[str, Any]:
@@ -98,6 +105,8 @@ def _validator(name: str) -> Any:
 
 def _derived_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
     defaults: dict[str, Any] = {"owner": _user_name()}
+    if values.get("provider", "hosts" if values.get("hosts") else None) == "hosts":
+        defaults.update(provider="hosts", ssh_user="", ssh_port=0)  # Left to the host's entry and to ssh_config.
     if values.get("provider") == "local":
         defaults["device"] = "cpu"
         if "benchmarks_dir" not in values:

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 from launcher.core import Failure, Slot, Task
 
 Tone = Literal["noise", "normal", "error"]
+CHECKPOINTS = "checkpoints"
 
 
 class Mending(NamedTuple):
@@ -40,6 +41,21 @@ class NodeFacts:
     """Where the preparation's files are."""
     python: str
     versions: Mapping[str, str]
+    staged_data: str | None = None
+    """The folder with this node's share of a `data_dir` in S3."""
+    has_output: bool = False
+    """Whether what the first task leaves in `checkpoints` goes to the user's `output`."""
+
+    @property
+    def checkpoints(self) -> str:
+        """A folder that lasts through the job's attempts."""
+        return f"{self.folder}/{CHECKPOINTS}"
+
+    def expand(self, path: str) -> str:
+        return self.home + path[1:] if path.startswith("~/") else path
+
+    def data_folder(self, data_dir: str | None) -> str | None:
+        return self.staged_data or (data_dir and self.expand(data_dir))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +67,16 @@ class Seat:
     port: int
 
 
+class Step(NamedTuple):
+    """One report of a rate. What a workload does not print is NaN."""
+
+    step: int
+    images_per_sec: float
+    uncertainty: float
+    jitter: float
+    loss: float
+
+
 class LogReader(Protocol):
     """Reads one task's output line by line, in bounded memory."""
 
@@ -58,6 +84,8 @@ class LogReader(Protocol):
     """Whether start-up is over. Until then `start_timeout` applies, afterwards `stall_timeout`."""
     progress: int
     """Grows with each line that shows the work advancing."""
+    last_step: Step | None
+    """A new object for each line that reports one."""
 
     @property
     def last_lines(self) -> tuple[str, ...]: ...
@@ -95,6 +123,10 @@ class Workload(Protocol):
     @property
     def slots(self) -> Sequence[Slot]:
         """The first slot's task is the one whose output is shown."""
+
+    @property
+    def uploads(self) -> Sequence[str]:
+        """Files of this computer that it needs on the nodes, as LOCAL:REMOTE."""
 
     def preparation(self) -> Preparation: ...
 

@@ -80,6 +80,10 @@ class Benchmark(ABC):
         return {**asdict(filled), **cluster, "variable_update": self.mode, "workload_args": list(filled.workload_args)}
 
     @property
+    def uploads(self) -> Sequence[str]:
+        return ()
+
+    @property
     def summary(self) -> str:
         mode = self.mode if self.synchronous else f"asynchronous {self.mode}"
         devices = plural(self.devices, "GPU" if self.on_gpu else "CPU device")

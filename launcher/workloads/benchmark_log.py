@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from launcher.core import Failure
-from launcher.workloads.base import Tone
+from launcher.workloads.base import Step, Tone
 
 NUMBER = r"(-?(?:\d+\.?\d*|nan|inf))"
 STEP = re.compile(rf"(?<![\d.])(\d+)\s+images/sec: {NUMBER} \+/- {NUMBER} \(jitter = {NUMBER}\)\s+{NUMBER}")
@@ -120,14 +120,6 @@ SIGNS = [
 ]
 PATTERNS = [re.compile(sign.pattern) for sign in SIGNS]
 ANY_SIGN = re.compile("|".join(sign.pattern for sign in SIGNS))
-
-
-class Step(NamedTuple):
-    step: int
-    images_per_sec: float
-    uncertainty: float
-    jitter: float
-    loss: float
 
 
 class BenchmarkLog:

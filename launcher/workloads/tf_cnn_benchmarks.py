@@ -4,6 +4,8 @@ import posixpath
 from functools import lru_cache
 from typing import Any
 
+from launcher.errors import SettingsError
+from launcher.settings.groups import BenchmarkSettings, RunSettings, names_a_file
 from launcher.workloads.base import Mending, NodeFacts, Preparation
 from launcher.workloads.benchmark import Benchmark
 
@@ -16,6 +18,14 @@ class TfCnnBenchmarks(Benchmark):
     name = "tf_cnn_benchmarks"
     small_model = "lenet"
 
+    def __init__(self, run: RunSettings, asked: BenchmarkSettings, gpus: int) -> None:
+        super().__init__(run, asked, gpus)
+        refused = ["precision=bf16"] * (asked.precision == "bf16") + [f"model={self.model}"] * names_a_file(self.model)
+        if refused:
+            raise SettingsError(
+                f"tf_cnn_benchmarks does not support {', '.join(refused)}. The bundled benchmark does: --workload=cnn"
+            )
+
     def preparation(self) -> Preparation:
         advice = (
             "Point --benchmarks_dir at a checkout of tensorflow/benchmarks, push one with --upload, "
@@ -24,7 +34,7 @@ class TfCnnBenchmarks(Benchmark):
         return Preparation(mending=source_mending(self._folder, advice))
 
     def program(self, node: NodeFacts) -> list[str]:
-        return [posixpath.join(_on_node(self._folder, node), ENTRY_POINT)]
+        return [posixpath.join(node.expand(self._folder), ENTRY_POINT)]
 
     def own_flags(self, node: NodeFacts) -> dict[str, Any]:
         asked = self.asked
@@ -36,7 +46,7 @@ class TfCnnBenchmarks(Benchmark):
             "use_fp16": asked.precision == "fp16",
             "xla": asked.xla,
             "forward_only": asked.forward_only,
-            "data_dir": asked.data_dir and _on_node(asked.data_dir, node),
+            "data_dir": node.data_folder(asked.data_dir),
             "data_name": asked.data_name,
             "all_reduce_spec": not self.passed_flag("all_reduce_spec") and ALL_REDUCE_SPECS.get(self.mode),
         }
@@ -59,7 +69,3 @@ def source_mending(folder: str, if_missing: str) -> Mending:
 
     # Nodes from one image have the same sources, so each file is parsed once.
     return Mending(folder, ENTRY_POINT, if_missing, lru_cache(maxsize=None)(mend))
-
-
-def _on_node(path: str, node: NodeFacts) -> str:
-    return node.home + path[1:] if path.startswith("~/") else path
