@@ -1,1 +1,1 @@
-"""What goes into a node's boot. Imported as `launcher.bundled.ami`."""
+"""What goes into a node's image and its boot. Imported as `launcher.bundled.ami`."""

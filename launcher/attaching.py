@@ -122,7 +122,8 @@ class Attachment:
 
     def _give_up(self, *, has_nodes: bool) -> None:
         result = self._found_result
-        if result.tasks and (concluded := conclude(result, datetime.fromisoformat(str(result.started)))).images_per_sec:
+        concluded = conclude(result, datetime.fromisoformat(str(result.started))) if result.tasks else result
+        if concluded.status == "succeeded":
             self.record.write(concluded)
             return
         error: LauncherError = NodeLost(

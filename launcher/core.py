@@ -36,6 +36,8 @@ class Node:
     instance_profile: str | None = None
     job: str | None = None
     """The latest job that was given this node, where the provider keeps that."""
+    setup_for: str | None = None
+    """For a node that booted a bare image, the accelerator that it must be set up for."""
 
     @property
     def ended(self) -> bool:
@@ -64,7 +66,7 @@ class Traffic(NamedTuple):
     images: int
 
 
-TaskKind = Literal["main", "service"]
+TaskKind = Literal["main", "service", "aside"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +86,10 @@ class Slot:
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
-    """One process of a job. A `main` task must finish; a `service` must stay up until it is stopped."""
+    """One process of a job.
+
+    A `main` task must finish, a `service` must stay up until it is stopped, and an `aside` decides nothing.
+    """
 
     name: str
     node: str
@@ -113,6 +118,8 @@ FAILURE_KINDS = {
     "node_reclaimed": FailureKind(True, 3),
     "spot_interruption": FailureKind(True, 3),
     "node_error": FailureKind(False, 3),
+    "storage_error": FailureKind(False, 3),
+    "setup_failed": FailureKind(False, 1),
     "oom": FailureKind(False, 1),
     "py2_error": FailureKind(False, 1),
     "py3_error": FailureKind(False, 1),
@@ -144,6 +151,10 @@ class Failure:
 
     def __str__(self) -> str:
         return "\n".join([self.message, *(f"  | {line}" for line in self.lines)])
+
+
+def is_s3(path: str | None) -> bool:
+    return bool(path and path.lower().startswith("s3://"))
 
 
 def split_name(name: str) -> tuple[str, int]:

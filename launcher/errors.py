@@ -56,6 +56,12 @@ class TakenOver(RunBusy):
     """Another launcher supervises the job now, or has begun a later one."""
 
 
+class StorageError(CloudError):
+    """Data could not reach the nodes, or results could not leave them."""
+
+    kind = "storage_error"
+
+
 class NodeError(CloudError):
     """A node cannot be reached or did not do what it was told."""
 

@@ -3,6 +3,8 @@
 import os
 import signal
 import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from launcher.attaching import Attachment
@@ -13,9 +15,10 @@ from launcher.detaching import supervise
 from launcher.errors import INTERRUPTED_EXIT_CODE, command_hint
 from launcher.events import Alert, Listener
 from launcher.jobs.supervisor import Supervision
+from launcher.records.result import Result
 from launcher.reports.summaries import still_billing, summarise_result
 from launcher.settings.load import load_settings
-from launcher.waiting import Background, Interrupted
+from launcher.waiting import Background, Interrupt, Interrupted
 
 
 def launch(arguments: Arguments, console: Console) -> None:
@@ -31,14 +34,29 @@ def attach(arguments: Arguments, console: Console) -> None:
 
 
 def _see_through(supervision: Supervision, console: Console, report: Listener, on_interrupt: str) -> None:
+    try:
+        with interruptible(supervision.interrupt, lambda: supervision.result, console, report, on_interrupt):
+            Background(supervision.run, supervision.interrupt).wait()
+    finally:
+        result = supervision.result
+        console.last_word = still_billing(result)
+        console.result(result.to_dict(), summarise_result(result) if result.attempts else None)
+
+
+@contextmanager
+def interruptible(
+    interrupt: Interrupt, result: Callable[[], Result], console: Console, report: Listener, on_interrupt: str
+) -> Iterator[None]:
+    """The first signal sets `interrupt`. The second leaves at once, with the result so far."""
+
     def on_signal(*_: object) -> None:
-        if not supervision.interrupt.is_set():
-            supervision.interrupt.set()
+        if not interrupt.is_set():
+            interrupt.set()
             report(Alert(f"{on_interrupt} Ctrl-C again leaves at once."))
             return
         threading.Timer(2, os._exit, [INTERRUPTED_EXIT_CODE]).start()  # In case the terminal takes no output.
-        console.result(replace(supervision.result, status="interrupted").to_dict(), None)
-        hint = command_hint("terminate", f"--run={supervision.record.run}")
+        console.result(replace(result(), status="interrupted").to_dict(), None)
+        hint = command_hint("terminate", f"--run={result().run}")
         console.say(f"Left without cleaning up: tasks and nodes may still be running. To end them: {hint}")
         os._exit(INTERRUPTED_EXIT_CODE)
 
@@ -47,12 +65,9 @@ def _see_through(supervision: Supervision, console: Console, report: Listener, o
     # A closed terminal ends neither the job nor its supervision. A handler, unlike SIG_IGN, is not inherited.
     signal.signal(signal.SIGHUP, lambda *_: None)
     try:
-        Background(supervision.run, supervision.interrupt).wait()
+        yield
     except Interrupted:
         raise KeyboardInterrupt from None
     finally:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_DFL)
-        result = supervision.result
-        console.last_word = still_billing(result)
-        console.result(result.to_dict(), summarise_result(result) if result.attempts else None)

@@ -5,13 +5,15 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
-from launcher.core import Node, plural
+from launcher.core import Node, is_s3, plural
 from launcher.errors import NodeReclaimed, Problems
 from launcher.events import Alert, Phase
+from launcher.jobs.downloads import with_downloads
 from launcher.jobs.journal import advance, read_job
 from launcher.jobs.salvage import conclude, fetch_job, fetch_missing_logs, nodes_with_missing_output, open_shells
 from launcher.jobs.supervisor import Adoption
-from launcher.planning.plans import Plan, parse_upload, recorded_workload
+from launcher.planning.plans import Plan, recorded_workload
+from launcher.planning.transfers import HOME, Download, Transfers, parse_upload
 from launcher.providers.base import Offer, Provider
 from launcher.providers.choose import choose_provider
 from launcher.records.job_record import JobRecord
@@ -96,6 +98,7 @@ def fetch(record: JobRecord, published: Result, shells: Sequence[Shell]) -> Fetc
         in_parallel(JobFolder.stop, still_running)
         result, _ = fetch_job(record, result, shells)
     record.write(result)
+    record.write(result := with_downloads(record, result, shells))
     return Fetched(result, last_active, is_supervised, had_ended=bool(own))
 
 
@@ -113,17 +116,28 @@ def plan_adoption(
 ) -> tuple[Plan, Adoption]:
     """`locating` are this computer's settings for reaching the run."""
     result, own_copy = fetched.result, job.record.read_launch()
-    values = stored_values({**(own_copy or job.launch or {}), **result.settings}, f"job {result.job}")
+    launch = own_copy or job.launch or {}
+    values = stored_values({**launch, **result.settings, "workload": result.workload}, f"job {result.job}")
     settings = with_defaults({**values, **locating})
     uploads, missing = [], Problems()
     for text in settings.job.upload if own_copy else ():  # A node must not be able to ask for this computer's files.
         with missing.noted():
             uploads.append(parse_upload(text))
+    downloads = [Download(*text.partition(":")[::2]) for text in settings.job.download]
     why_no_retry = "Its launcher had given it up." if fetched.had_ended else job.why_stopped
-    if not (own_copy or job.launch):
+    if not launch:
         why_no_retry = "The release that launched it did not keep its settings."
-    elif len(uploads) < len(settings.job.upload):
-        why_no_retry, uploads = "Its uploads are not on this computer.", []
+    elif launch.get("env_names"):
+        why_no_retry = "The values that it was given with --env are not kept."
+    elif len(uploads) < len(settings.job.upload) or (
+        settings.job.resume and not (own_copy or is_s3(settings.job.resume))
+    ):
+        why_no_retry = "Its uploads are not on this computer."
+    if not own_copy:  # Nor to write to them.
+        downloads = [each._replace(local=None) for each in downloads]
+        output = settings.job.output if is_s3(settings.job.output) else None
+        settings = replace(settings, job=replace(settings.job, output=output))
+    transfers = Transfers(workdir=str(launch.get("workdir", HOME)), uploads=uploads, downloads=downloads)
 
     began = datetime.fromisoformat(str(result.started))
     provider = choose_provider(settings, found_by.report, found_by.interrupt, began)
@@ -134,8 +148,8 @@ def plan_adoption(
     mains = {slot.name for slot in workload.slots if slot.kind == "main"}
     is_over = len(present) < len(nodes) or all(task.log_complete for task in result.tasks if task.name in mains)
     ended = min(fetched.last_active, datetime.now(timezone.utc)) if is_over else None
-    plan = Plan(settings, provider, workload, uploads, Offer(reused=nodes), began)
-    return plan, Adoption(result, ended, why_no_retry)
+    plan = Plan(settings, provider, workload, transfers, Offer(reused=nodes), began)
+    return plan, Adoption(result, ended, launch or None, why_no_retry)
 
 
 def _wake(provider: Provider, nodes: Sequence[Node]) -> list[Node]:

@@ -1,20 +1,22 @@
 """One attempt: start the tasks in order, watch them, judge, and stop them all."""
 
+import math
 import shlex
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from launcher.core import Failure, Task
 from launcher.errors import JobCancelled, JobFailed, LauncherError, NodeError, TakenOver
 from launcher.events import Alert, Output, Phase
 from launcher.jobs.follower import Follower
-from launcher.planning.plans import Plan
+from launcher.planning.plans import Plan, task_environment
 from launcher.records.job_record import JobRecord
 from launcher.remote.job_folder import Environment
 from launcher.remote.lease import Lease
 from launcher.waiting import Interrupted, in_parallel
-from launcher.workloads.base import Rates, Tone
+from launcher.workloads.base import LogReader, Tone
 
 TICK_SECONDS = 0.05
 SETTLE_SECONDS = 1
@@ -22,12 +24,32 @@ SETTLE_SECONDS = 1
 MOST_TASKS_QUOTED = 16
 
 
+class Manner(NamedTuple):
+    """How tasks are started and judged: the workload's, or those that get the nodes ready."""
+
+    phase: str
+    reader: Callable[[str], LogReader]
+    environment: Environment
+    stall_timeout: float | None
+
+    @classmethod
+    def of_workload(cls, plan: Plan) -> "Manner":
+        return cls("Running", plan.workload.reader, task_environment(plan), plan.settings.job.stall_timeout)
+
+
 class Attempt:
     def __init__(
-        self, number: int, plan: Plan, tasks: Sequence[Task], leases: Mapping[str, Lease], record: JobRecord
+        self,
+        number: int,
+        plan: Plan,
+        manner: Manner,
+        tasks: Sequence[Task],
+        leases: Mapping[str, Lease],
+        record: JobRecord,
     ) -> None:
         self.number = number
-        self._plan = plan
+        self._manner = manner
+        self._start_timeout = plan.settings.job.start_timeout
         self._leases = leases
         self._report = plan.provider.report
         self._interrupt = plan.provider.interrupt
@@ -38,7 +60,7 @@ class Attempt:
                 number,
                 leases[task.node].folder,
                 record.log_path(number, task.name),
-                plan.workload.reader(task.name),
+                manner.reader(task.name),
                 self._display(task.name, in_full=task is tasks[0]),
             )
             for task in tasks
@@ -52,8 +74,8 @@ class Attempt:
 
     def run(
         self, enter: Sequence[str], on_spawned: Callable[[], None], lets_go: Callable[[BaseException], bool]
-    ) -> Rates:
-        """Raises JobFailed if the attempt fails. Its tasks are stopped and its logs fetched, unless it `lets_go`."""
+    ) -> dict[str, LogReader]:
+        """Returns the main tasks' readers, or raises. Unless it `lets_go`, it stops them and fetches all logs."""
         try:
             self._catch_up()  # No adopted task is judged before all that has happened is known.
             self._watch(enter, on_spawned)
@@ -69,13 +91,10 @@ class Attempt:
         finally:
             for follower in self.followers:
                 follower.abandon()
-        rates = self._plan.workload.rates({each.task.name: each.reader for each in self._mains})
-        if isinstance(rates, Failure):
-            raise JobFailed(rates)
-        return rates
+        return {each.task.name: each.reader for each in self._mains}
 
     def _watch(self, enter: Sequence[str], on_spawned: Callable[[], None]) -> None:
-        job = self._plan.settings.job
+        stall_timeout = self._manner.stall_timeout or math.inf
         began = progressed = time.monotonic()
         progress = 0
         while not all(each.succeeded for each in self._mains):
@@ -88,16 +107,20 @@ class Attempt:
             if all(each.spawned for each in self.followers):
                 on_spawned()
             started = all(each.reader.started or each.ended for each in self._mains)
-            since, limit = (progressed, job.stall_timeout) if started else (began, job.start_timeout)
+            since, limit = (progressed, stall_timeout) if started else (began, self._start_timeout)
             if overdue := time.monotonic() - since > limit:
                 # Silence counts only once it is certain that it is the tasks' and not the network's.
                 self._catch_up()
-            if (latest := sum(each.reader.progress + each.ended for each in self.followers)) != progress:
+            if (latest := sum(each.progress + each.ended for each in self.followers)) != progress:
                 progress, progressed = latest, time.monotonic()
             elif overdue:
                 raise JobFailed(self._failure() or self._explain_silence(limit))
             self._report(self._phase(started))
             self._interrupt.sleep(TICK_SECONDS)
+        # Nothing shows that a service without a port has come to run, so a very short job gives it a moment.
+        unseen = [each for each in self.followers if not each.task.port]
+        while time.monotonic() - began < SETTLE_SECONDS and not all(each.ended for each in unseen):
+            time.sleep(TICK_SECONDS)
 
     def _catch_up(self) -> None:
         spawned = [each for each in self.followers if each.spawned]
@@ -105,16 +128,14 @@ class Attempt:
 
     def _phase(self, started: bool) -> Phase:
         if started:
-            return Phase("Running")
+            return Phase(self._manner.phase)
         up = sum(each.reader.started if each.task.kind == "main" else each.ready for each in self.followers)
         return Phase("Starting tasks", up, len(self.followers))
 
     def _start_due_tasks(self, enter: Sequence[str]) -> None:
-        environment = Environment(self._plan.settings.job.python, self._plan.settings.job.activate)
-
         def start(follower: Follower) -> None:
             task, lease = follower.task, self._leases[follower.task.node]
-            script = environment.script(f"exec {shlex.join(task.argv)}", task.env)
+            script = self._manner.environment.script(f"exec {shlex.join(task.argv)}", task.env)
             lease.folder.start(lease.holder, self.number, task, script, enter)
             follower.begin(enter)
 
@@ -144,7 +165,8 @@ class Attempt:
     def _stop(self) -> list[LauncherError]:
         """Returns what went wrong on the way, so that no node's trouble keeps the others running."""
         self._stopping = True
-        self._report(Phase("Stopping tasks"))
+        if not all(each.ended for each in self.followers):
+            self._report(Phase("Stopping tasks"))
 
         def stop(lease: Lease) -> LauncherError | None:
             try:

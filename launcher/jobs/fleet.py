@@ -104,6 +104,9 @@ class Fleet:
 
         return in_parallel(work, items, impatient=self.provider.interrupt, progress=progress)
 
+    def running_shells(self) -> list[Shell]:
+        return [self._shell(node) for node in self.nodes if node.state == "running"]
+
     def close(self) -> None:
         in_parallel(Lease.release, list(self.leases.values()))
         for shell in list(self._shells.values()):

@@ -50,6 +50,10 @@ class Follower:
     def succeeded(self) -> bool:
         return self.ended and self.exit_code == 0 and self.task.kind == "main"
 
+    @property
+    def progress(self) -> int:
+        return self._offset if self.reader.progress is None else self.reader.progress
+
     def begin(self, enter: Sequence[str]) -> None:
         """Follow a task that has just been started."""
 

@@ -12,6 +12,7 @@ from launcher.errors import JobCancelled, JobFailed, LauncherError, NodeError
 from launcher.planning.plans import Plan
 from launcher.records.home import check_format
 from launcher.records.job_record import JobRecord
+from launcher.records.output import job_output
 from launcher.records.result import Result, parse_result
 from launcher.remote import files
 from launcher.remote.job_folder import JobFolder
@@ -20,14 +21,21 @@ from launcher.remote.shell import Shell
 from launcher.waiting import Interrupted
 from launcher.workloads.base import Rates
 
-OF_ONE_COMPUTER = ("region", "profile", "quiet", "detach")
+NOT_KEPT = ("region", "profile", "quiet", "detach", "env")
+"""Secrets, and what holds on one computer only."""
 NODE_FIELDS = ("name", "id", "type", "zone", "image", "public_address", "private_address")
 
 
 class Journal:
     """`ended` is when the work of an `adopted` job ended. The time that it then lay there is not the job's cost."""
 
-    def __init__(self, plan: Plan, adopted: Result | None = None, ended: datetime | None = None) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        adopted: Result | None = None,
+        ended: datetime | None = None,
+        launch: Mapping[str, Any] | None = None,
+    ) -> None:
         self._ended = ended
         self._opened = datetime.now(timezone.utc)
         self._nodes: Sequence[Node] | None = None
@@ -44,12 +52,10 @@ class Journal:
             gpus=plan.gpus,
             started=plan.began.isoformat(timespec="microseconds"),
         )
-        settings = plan.settings
-        values = {**asdict(settings.ec2), **asdict(settings.limits), **asdict(settings.job)}
-        self.launch = {name: value for name, value in values.items() if name not in OF_ONE_COMPUTER}
+        if plan.settings.job.output and not adopted:
+            self.result = replace(self.result, output=job_output(plan.settings.job.output, self.record))
+        self.launch = launch if adopted else _stored_settings(plan)
         """With the result's own settings, all that a later attempt needs. No secrets."""
-        if plan.uploads:
-            self.launch["upload"] = [f"{source}:{target}" for source, target in plan.uploads]
 
     def update(self, **changes: Any) -> None:
         self.result = replace(self.result, **changes)
@@ -85,6 +91,18 @@ class Journal:
         return metered(self.result, self._ended or datetime.now(timezone.utc), self._nodes)
 
 
+def _stored_settings(plan: Plan) -> dict[str, Any]:
+    settings, transfers = plan.settings, plan.transfers
+    groups = (settings.ec2, settings.image, settings.limits, settings.job)
+    return {
+        **{name: value for group in groups for name, value in asdict(group).items() if name not in NOT_KEPT},
+        "workdir": transfers.workdir,
+        "upload": [f"{source}:{target}" for source, target in transfers.uploads],
+        "download": [":".join(filter(None, each)) for each in transfers.downloads],
+        "env_names": [name for name, _ in settings.job.env],
+    }
+
+
 def read_job(shell: Shell, job: str = "") -> tuple[Result, Mapping[str, Any] | None] | None:
     """What was published of that job, or of the node's latest: its record with this computer's paths, and settings."""
     if not (text := JobFolder(shell, job).describe()):
@@ -107,7 +125,7 @@ def read_job(shell: Shell, job: str = "") -> tuple[Result, Mapping[str, Any] | N
     except (KeyError, TypeError, ValueError) as error:
         raise NodeError(f"The job's record on {shell.node.name} is damaged ({error}).") from error
     place: dict[str, Any] = {"run": record.run, "region": shell.node.region, "owner": shell.node.owner}
-    return replace(result, **place, tasks=tasks, billing_nodes=None), document.get("launch")
+    return replace(result, **place, tasks=tasks, billing_nodes=None, downloads=[]), document.get("launch")
 
 
 def advance(result: Result) -> tuple[str, int, bool]:

@@ -1,115 +1,161 @@
-"""Get each node ready for a job: uploads, the workload's files, the patch, and a look at its Python."""
+"""Get each node ready for a job: its image, uploads, setup, the patch, a look at its Python, and S3."""
 
-import json
+import posixpath
 import shlex
-import shutil
-import tarfile
 import tempfile
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
+from dataclasses import replace
 from importlib.resources import files as package_files
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
-from launcher.core import Failure, plural
-from launcher.errors import JobFailed, LauncherError, SettingsError
+from launcher.core import is_s3, plural
+from launcher.errors import LauncherError
 from launcher.events import Alert, Note
+from launcher.jobs.chores import Chore, run_chore
+from launcher.jobs.examine import examine_python
 from launcher.jobs.fleet import Fleet
-from launcher.jobs.mend import MendOutcome, mend_sources
-from launcher.planning.plans import Plan, Upload
+from launcher.jobs.mend import mend_sources
+from launcher.jobs.storage import Storage
+from launcher.jobs.uploads import Sender
+from launcher.planning.plans import Plan, task_environment
+from launcher.planning.transfers import HOME, Upload
+from launcher.records.job_record import JobRecord
 from launcher.remote import files
-from launcher.remote.job_folder import Environment
 from launcher.remote.lease import Lease
-from launcher.remote.shell import Completed, Shell
 from launcher.waiting import Interrupted, in_parallel
-from launcher.workloads.base import NodeFacts
+from launcher.workloads.base import CHECKPOINTS, Mending, NodeFacts
+
+Value = TypeVar("Value")
+PROGRAMS = ("probe.py", "run_command.sh", "s3.py")
+PHASE = "Preparing nodes"
 
 
-def prepare_nodes(plan: Plan, fleet: Fleet, leases: Sequence[Lease]) -> dict[str, NodeFacts]:
-    """The facts of each of these nodes, by id."""
-    preparation = plan.workload.preparation()
-    probe = package_files("launcher").joinpath("payload").joinpath("probe.py").read_bytes()
-    archive = files.archive_of({**preparation.files, "probe.py": probe})
-    # Nodes at one address share their files, so they take turns at changing them.
-    turns = {node.private_address: threading.Lock() for node in fleet.nodes}
-    outcomes: list[MendOutcome] = []
+class Preparer:
+    """`attempt` is the folder for the logs of its steps."""
 
-    def prepare(lease: Lease) -> NodeFacts:
-        shell = lease.folder.shell
-        with turns[shell.node.private_address]:
-            for send in senders:
-                send(shell)
-            if preparation.mending:
-                outcomes.append(mend_sources(shell, preparation.mending))
-        files.unpack(shell, lease.path, archive)
-        return _examine(plan, lease)
+    def __init__(self, plan: Plan, fleet: Fleet, record: JobRecord, attempt: int, leases: Sequence[Lease]) -> None:
+        self._plan = plan
+        self._fleet = fleet
+        self._record = record
+        self._attempt = attempt
+        self._leases = leases
+        self._report = plan.provider.report
+        self._environment = task_environment(plan)
+        self._storage = Storage(plan, record)
+        self._turns = {node.private_address: threading.Lock() for node in fleet.nodes}
 
-    with ExitStack() as scratch:
-        senders = [_sender(upload, scratch) for upload in plan.uploads]
+    def prepare(self) -> dict[str, NodeFacts]:
+        """The facts of each node, by id."""
+        preparation, leases = self._plan.workload.preparation(), self._leases
+        payload = package_files("launcher").joinpath("payload")
+        archive = files.archive_of({**preparation.files, **{name: (payload / name).read_bytes() for name in PROGRAMS}})
+        self._fleet.each(lambda lease: files.unpack(lease.folder.shell, lease.path, archive), leases)
+        self._set_up_image()
+        self._set_up(self._upload())
+        if preparation.mending:
+            self._mend(preparation.mending)
+        elif preparation.needs_python:
+            self._report(Note(f"{self._plan.workload.name} is already compatible: nothing to patch"))
         try:
-            facts = fleet.each(prepare, leases, "Preparing nodes")
+            facts = self._fleet.each(self._examine if preparation.needs_python else self._facts, leases, PHASE)
         except Exception:
             with suppress(LauncherError, Interrupted):  # A probe may hang; the first error is the one to tell.
                 in_parallel(lambda lease: lease.folder.stop(lease.holder), leases)
             raise
-    report = plan.provider.report
-    for outcome, count in Counter(outcomes).items():
-        text = f"{plan.workload.name} on {plural(count, 'node')}: {outcome}"
-        report(Alert(text) if outcome.skipped else Note(text))
-    if not outcomes:
-        report(Note(f"{plan.workload.name} is already compatible: nothing to patch"))
-    return {lease.folder.shell.node.id: found for lease, found in zip(leases, facts, strict=True)}
+        for name, phase, command in [
+            ("output", "Checking the output in S3", self._storage.check_command),
+            ("data", "Staging data from S3", self._storage.stage_command),
+        ]:
+            self._run(
+                Chore(
+                    name=name, phase=phase, command=command, environment=self._environment, failure_kind="storage_error"
+                )
+            )
+        return {lease.folder.shell.node.id: found for lease, found in zip(leases, facts, strict=True)}
 
+    def _run(self, chore: Chore) -> None:
+        run_chore(chore, self._plan, self._record, self._attempt, self._leases)
 
-def _sender(upload: Upload, scratch: ExitStack) -> Callable[[Shell], None]:
-    """Reads the source now, so that all nodes get the same."""
-    source, target = upload
-    copy = Path(scratch.enter_context(tempfile.TemporaryDirectory())) / (source.name or "root")
-    try:
-        if source.is_file():
-            shutil.copy(source, copy)
-            return lambda shell: files.put_local_file(shell, target, copy)
-        with tarfile.open(copy, "w") as archive:
-            # Not the folder itself, whose mode would replace the target's: sshd refuses an open home.
-            for child in source.iterdir():
-                archive.add(child, child.name)
-    except OSError as error:
-        raise SettingsError(f"Cannot upload {source}: {error}.") from error
-    return lambda shell: files.unpack(shell, target, lambda: copy.open("rb"))
+    def _in_turns(self, work: Callable[[Lease], Value], phase: str | None = None) -> list[Value]:
+        """Nodes at one address share their files, so they take turns at changing them."""
 
+        def in_turn(lease: Lease) -> Value:
+            with self._turns[lease.folder.shell.node.private_address]:
+                return work(lease)
 
-def _examine(plan: Plan, lease: Lease) -> NodeFacts:
-    node = lease.folder.shell.node
-    gpus = sum(slot.gpus for slot in plan.workload.slots if slot.node == node.name)
-    # The memo lies above the job folders, so that a node's GPUs are checked once and not for every job.
-    arguments = shlex.join([f"{lease.path}/probe.py", str(gpus), f"{lease.path}/../../gpus-seen"])
-    environment = Environment(plan.settings.job.python, plan.settings.job.activate)
-    script = environment.script(f'exec "$job_python" {arguments}', {})
-    try:
-        (done,) = in_parallel(lease.folder.run, [script], timeout=plan.settings.job.start_timeout)
-    except TimeoutError:
-        done = Completed(1, b"", f"It gave no answer within {plan.settings.job.start_timeout:g} s (--start_timeout).")
-    lines = tuple(line[:400] for line in done.stderr.splitlines() if line.strip())[-8:]
-    if done.exit_code:
-        message = (
-            f"The Python environment of {node.name} does not work. "
-            "Mend it, or choose another with --activate or --python."
+        return self._fleet.each(in_turn, self._leases, phase)
+
+    def _set_up_image(self) -> None:
+        chore = Chore(
+            name="image",
+            phase="Installing TensorFlow and the benchmark",
+            command=lambda lease: self._plan.provider.setup_script(lease.folder.shell.node),
+            environment=replace(self._environment, python="python3", activate=None, folder=HOME),
+            failure_kind="setup_failed",
+            advice="The same command again goes on from there.",
+            once_for="",
         )
-        raise JobFailed(Failure("fatal_environment_error", node.name, message, lines))
-    found: dict[str, Any] = json.loads(done.stdout.rpartition(b"launcher-probe ")[2].splitlines()[0])
-    if found["gpus"] < gpus:
-        message = (
-            f"TensorFlow sees {found['gpus']} of the {plural(gpus, 'GPU')} that {node.name} ({node.type}) should "
-            f"have, and would silently measure the CPU: {found['gpu_problem']}.\n"
-            f"Mend the environment of {found['python']}, or measure the CPU on purpose with --device=cpu."
+        self._run(chore)
+
+    def _upload(self) -> list[Sender]:
+        resume, first = self._plan.settings.job.resume, self._fleet.leases[self._plan.nodes[0]]
+        with tempfile.TemporaryDirectory() as scratch:
+            senders = [Sender(upload, Path(scratch)) for upload in self._plan.transfers.uploads]
+            for sender in senders:
+                self._in_turns(lambda lease: sender.send(lease.folder.shell), "Uploading")  # noqa: B023
+                ignored = f"; {sender.ignored} left out by .gitignore" if sender.ignored else ""
+                counts = f"{len(sender.sent)} of {plural(len(sender.checksums), 'file')}"
+                self._report(Note(f"{sender.source}: sent {counts}{ignored}"))
+            folder = f"{first.path}/{CHECKPOINTS}"
+            if resume and not is_s3(resume) and first in self._leases:
+                is_new = first.folder.shell.check("look for checkpoints", f"[ -d {shlex.quote(folder)} ] || echo new")
+                if is_new:
+                    Sender(Upload(Path(resume, CHECKPOINTS), folder), Path(scratch)).send(first.folder.shell)
+        return senders
+
+    def _set_up(self, senders: Sequence[Sender]) -> None:
+        script = "\n".join(self._plan.settings.job.setup)
+        # So that `pip install -r requirements.txt` runs again when that file changes.
+        named = [
+            checksum.sha256
+            for sender in senders
+            for name, checksum in sender.checksums.items()
+            if posixpath.basename(name) in script
+        ]
+        chore = Chore(
+            name="setup",
+            phase="Running the setup",
+            command=lambda _: script and f"set -e\n{script}",
+            environment=replace(self._environment, may_be_missing=True),
+            failure_kind="setup_failed",
+            advice="Mend --setup, and launch again.",
+            once_for=repr([self._environment.python, self._environment.activate, self._environment.folder, named]),
         )
-        raise JobFailed(Failure("fatal_environment_error", node.name, message, lines))
-    return NodeFacts(
-        address=str(node.private_address),
-        home=found["home"],
-        folder=lease.path,
-        python=found["python"],
-        versions=found["versions"],
-    )
+        self._run(chore)
+
+    def _mend(self, mending: Mending) -> None:
+        mending = mending._replace(folder=self._plan.transfers.from_home(mending.folder))
+        outcomes = self._in_turns(lambda lease: mend_sources(lease.folder.shell, mending))
+        for outcome, count in Counter(outcomes).items():
+            text = f"{self._plan.workload.name} on {plural(count, 'node')}: {outcome}"
+            self._report(Alert(text) if outcome.skipped else Note(text))
+
+    def _facts(self, lease: Lease) -> NodeFacts:
+        """All that is known without its Python."""
+        return NodeFacts(
+            address=str(lease.folder.shell.node.private_address),
+            home=lease.folder.shell.check("find the home", 'echo "$HOME"').decode().rstrip("\n"),
+            folder=lease.path,
+            python="python",
+            versions={},
+            staged_data=self._storage.staged_folder(lease),
+            has_output=bool(self._plan.settings.job.output),
+        )
+
+    def _examine(self, lease: Lease) -> NodeFacts:
+        found = examine_python(self._plan, lease)
+        return replace(self._facts(lease), python=found["python"], versions=found["versions"])

@@ -9,6 +9,7 @@ from itertools import product
 
 from launcher.core import Failure, Node
 from launcher.errors import CloudError, NodeLost, Problems, command_hint
+from launcher.jobs.downloads import with_downloads
 from launcher.jobs.journal import advance, metered, read_job, with_rates
 from launcher.planning.plans import recorded_workload
 from launcher.providers.base import Provider
@@ -20,6 +21,7 @@ from launcher.remote.shell import Shell, despite_drops
 from launcher.waiting import in_parallel, poll
 
 SUPERVISOR_EXIT_SECONDS = 20
+COPYING_SECONDS = 600
 
 
 @contextmanager
@@ -52,7 +54,9 @@ def cancel_run(run: str, shells: Sequence[Shell], requested: Set[str]) -> set[st
         jobs |= cancel_jobs(shells)
     records = [JobRecord.named(run, job) for job in jobs]
     # A supervisor on this computer notices, and finishes its record by itself.
-    poll(lambda: not any(record.is_supervised() for record in records), SUPERVISOR_EXIT_SECONDS, None, pause=0.2)
+    is_copying = any(each.pending_downloads or each.output for each in filter(None, map(JobRecord.read, records)))
+    patience = COPYING_SECONDS if is_copying else SUPERVISOR_EXIT_SECONDS
+    poll(lambda: not any(record.is_supervised() for record in records), patience, None, pause=0.2)
     with problems.noted():
         fetch_missing_logs(run, shells, cancelled=jobs)
     problems.raise_all()
@@ -77,6 +81,7 @@ def fetch_missing_logs(
                 if fetched.status == "running" and all(task.log_complete for task in fetched.tasks):
                     fetched = conclude(fetched, last_active, was_cancelled=record.job in cancelled)
                 record.write(fetched)
+                record.write(with_downloads(record, fetched, shells))
     problems.raise_all()
 
 
@@ -156,8 +161,8 @@ def conclude(result: Result, ended: datetime, *, was_cancelled: bool = False) ->
 
 
 def nodes_with_missing_output(result: Result) -> set[str]:
-    """The ids of the nodes that may hold output which the local logs lack."""
-    names = {task.node for task in result.tasks if not task.log_complete}
+    """The ids of the nodes that may hold output which this computer lacks."""
+    names = {task.node for task in result.tasks if not task.log_complete} | result.pending_downloads.keys()
     return {node["id"] for node in result.nodes if node["name"] in names}
 
 

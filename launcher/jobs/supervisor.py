@@ -2,24 +2,37 @@
 
 import shlex
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import tenacity
 
 from launcher.core import FAILURE_KINDS, Failure, Node, Task
-from launcher.errors import CloudError, JobCancelled, LauncherError, RunBusy, SpotInterruption, TakenOver
-from launcher.events import Alert, Note
-from launcher.jobs.attempt import Attempt
+from launcher.errors import (
+    CloudError,
+    JobCancelled,
+    JobFailed,
+    LauncherError,
+    NodeError,
+    Problems,
+    RunBusy,
+    SpotInterruption,
+    TakenOver,
+)
+from launcher.events import Alert, Note, Phase
+from launcher.jobs.attempt import Attempt, Manner
+from launcher.jobs.downloads import check_downloads, hand_over, wanted_downloads, with_downloads
 from launcher.jobs.fleet import Fleet
 from launcher.jobs.journal import Journal, recorded_error
-from launcher.jobs.prepare import prepare_nodes
+from launcher.jobs.prepare import Preparer
 from launcher.jobs.salvage import check_logs_are_home, fetch_logs
+from launcher.jobs.storage import Storage
 from launcher.planning.plans import Plan
 from launcher.records.job_record import JobRecord
+from launcher.records.output import deliver
 from launcher.records.result import Result, TaskResult
 from launcher.remote.job_folder import JobFolder
 from launcher.waiting import Interrupt, Interrupted, in_parallel
@@ -56,6 +69,7 @@ class Adoption(NamedTuple):
     result: Result
     ended: datetime | None
     """When its work ended, if it has."""
+    launch: Mapping[str, Any] | None
     why_no_retry: str | None
 
 
@@ -68,11 +82,12 @@ class Supervisor:
         self._plan = plan
         self._adoption = adoption
         self._fleet = Fleet(plan)
-        self._journal = Journal(plan, adoption.result, adoption.ended) if adoption else Journal(plan)
+        self._journal = Journal(plan, adoption.result, adoption.ended, adoption.launch) if adoption else Journal(plan)
         self._report = plan.provider.report
         self._cancelled = False
         self._attempt: Attempt | None = None
         self._facts: dict[str, NodeFacts] = {}
+        self._keeps_nodes = False
         self._lock = self.record.lock()
 
     @property
@@ -94,21 +109,27 @@ class Supervisor:
         with self._lock:
             with closing(self._fleet), self._minding_cancels():
                 error = self._run_to_conclusion()
-            is_ours = self.result.status != "running" and not isinstance(error, RunBusy)
-            down = self._plan.settings.job.down and self._fleet.was_up and is_ours
-            for step in [self._journal.update, *[self._down] * down, self._count_billing]:
-                try:
-                    step()
-                except LauncherError as later:
-                    # Nodes that were meant to end and did not matter more than why the job failed.
-                    if isinstance(error, LauncherError) and str(error) != str(later):
-                        self._report(Alert(str(error)))
-                    error = later
+                is_ours = self.result.status != "running" and not isinstance(error, RunBusy)
+                error = self._carry_out([self._journal.update, *[self._collect] * is_ours], error)
+            down = self._plan.settings.job.down and self._fleet.was_up and is_ours and not self._keeps_nodes
+            error = self._carry_out([*[self._down] * down, self._count_billing, *[self._deliver] * is_ours], error)
         if isinstance(error, LauncherError):
             error.result = self.result
         if error:
             raise error
         return self.result
+
+    def _carry_out(self, steps: Sequence[Callable[[], None]], error: Exception | None) -> Exception | None:
+        """All of them, whatever fails. Returns the error to raise."""
+        for step in steps:
+            try:
+                step()
+            except LauncherError as later:
+                # Nodes that were meant to end and did not matter more than why the job failed.
+                if isinstance(error, LauncherError) and str(error) != str(later):
+                    self._report(Alert(str(error)))
+                error = later
+        return error
 
     def _run_to_conclusion(self) -> Exception | None:
         if self.result.status != "running":  # Adopted for what is left to do.
@@ -134,7 +155,7 @@ class Supervisor:
         if self._adoption:
             self._fleet.adopt(self.record.job)
         else:
-            self.record.write_launch(self._journal.launch)
+            self.record.write_launch(self._journal.launch or {})
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(self._is_worth_retrying),
             wait=tenacity.wait_exponential(max=30),
@@ -147,7 +168,12 @@ class Supervisor:
     def _try(self, enter: Sequence[str]) -> Rates:
         try:
             self._attempt = self._adopt_attempt() if self._adoption and not self._attempt else self._next_attempt()
-            return self._attempt.run(enter, self.tasks_run.set, self._lets_go)
+            rates = self._plan.workload.rates(self._attempt.run(enter, self.tasks_run.set, self._lets_go))
+            if isinstance(rates, Failure):
+                raise JobFailed(rates)
+            if rates.warning:
+                self._report(Alert(rates.warning))
+            return rates
         except LauncherError as error:
             if isinstance(error, JobCancelled | RunBusy):
                 raise
@@ -162,7 +188,7 @@ class Supervisor:
 
     def _adopt_attempt(self) -> Attempt:
         tasks = [Task(name=slot.name, node=slot.node, argv=(), kind=slot.kind) for slot in self._plan.workload.slots]
-        attempt = Attempt(self.result.attempts, self._plan, tasks, self._fleet.leases, self.record)
+        attempt = self._attempt_of(self.result.attempts, tasks)
         attempt.adopt()
         self._list_logs(attempt)
         return attempt
@@ -175,17 +201,26 @@ class Supervisor:
             if self._attempt:  # A node that was restarted has the end of the last attempt's logs.
                 fleet.each(lambda lease: fetch_logs(self.record, lease.folder), list(fleet.leases.values()))
         if unprepared := [fleet.leases[node.name] for node in fleet.nodes if node.id not in self._facts]:
-            self._facts.update(prepare_nodes(plan, fleet, unprepared))
+            self._facts.update(Preparer(plan, fleet, self.record, len(self.result.retried) + 1, unprepared).prepare())
         facts = {node.name: self._facts[node.id] for node in fleet.nodes}
         ports = plan.provider.ports(len(slots))
         seats = [Seat(slot=slot, node=facts[slot.node], port=port) for slot, port in zip(slots, ports, strict=True)]
-        self._attempt = Attempt(self.result.attempts + 1, plan, plan.workload.tasks(seats), fleet.leases, self.record)
+        self._attempt = self._attempt_of(self.result.attempts + 1, plan.workload.tasks(seats))
         versions = dict(facts[slots[0].node].versions)
-        self._journal.update(attempts=self._attempt.number, tasks=self._task_results(over=False), versions=versions)
+        self._journal.update(
+            attempts=self._attempt.number,
+            tasks=self._task_results(over=False),
+            versions=versions,
+            pending_downloads=wanted_downloads(plan),
+        )
         # The nodes get the record too: the job is theirs, whatever becomes of this computer.
         fleet.each(self._journal.publish, list(fleet.leases.values()))
+        Storage(plan, self.record).start_couriers(self._attempt.number, list(fleet.leases.values()))
         self._list_logs(self._attempt)
         return self._attempt
+
+    def _attempt_of(self, number: int, tasks: Sequence[Task]) -> Attempt:
+        return Attempt(number, self._plan, Manner.of_workload(self._plan), tasks, self._fleet.leases, self.record)
 
     def _list_logs(self, attempt: Attempt) -> None:
         logs = [f"  tail -f {shlex.quote(str(each.path))}" for each in attempt.followers]
@@ -258,6 +293,31 @@ class Supervisor:
             yield
         finally:
             done.set()
+
+    def _collect(self) -> None:
+        """Get what the job made off its nodes. If that fails they stay, as they may hold the only copy."""
+        plan, problems = self._plan, Problems()
+        if not (self.result.tasks and (plan.transfers.downloads or self.result.output)):
+            return
+        self._report(Phase("Collecting the results"))
+        try:
+            shells = self._fleet.running_shells()
+            with problems.noted():
+                Storage(plan, self.record).flush(shells)
+            with problems.noted():
+                self._journal.result = with_downloads(self.record, self.result, shells)
+                self._journal.update(downloads=hand_over(plan, self.record, self.result))
+                check_downloads(plan, self.record, self.result)
+        except Interrupted:
+            problems.append(NodeError("The results were not all collected: a node is out of reach."))
+        self._keeps_nodes = bool(problems)
+        if problems and plan.settings.job.down:
+            self._report(Alert("The nodes are kept despite --down, because they may hold the only copy of a result."))
+        problems.raise_all()
+
+    def _deliver(self) -> None:
+        if output := self._plan.settings.job.output:
+            deliver(self.record, output, self._plan.settings.ec2.profile, self._report)
 
     def _down(self) -> None:
         check_logs_are_home(self._plan.provider)

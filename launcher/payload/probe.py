@@ -56,7 +56,6 @@ if wanted:
 
 facts = {
     "python": sys.executable,
-    "home": os.path.expanduser("~"),
     "versions": versions,
     "gpus": gpus,
     "gpu_problem": gpu_problem,

@@ -2,30 +2,34 @@
 
 import shlex
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from launcher.core import Node, Slot, plural, split_name
+from launcher.core import Node, Slot, is_s3, plural, split_name
 from launcher.errors import Problems, SettingsError
 from launcher.events import Listener, Note
+from launcher.planning import storage, transfers
+from launcher.planning.transfers import Transfers
 from launcher.providers.base import TASK_PORTS, NoSuchType, Offer, Provider, node_names
 from launcher.providers.choose import choose_provider
 from launcher.records.result import Result
-from launcher.settings.groups import MAX_NODES, RunSettings, Settings, changed_settings
+from launcher.remote.job_folder import Environment
+from launcher.settings.groups import MAX_NODES, ImageSettings, RunSettings, Settings, changed_settings
 from launcher.settings.load import stored_values, with_defaults
 from launcher.waiting import Interrupt
 from launcher.workloads.base import NodeFacts, Seat, Workload
 from launcher.workloads.cnn import Cnn
+from launcher.workloads.command import Command
 from launcher.workloads.tf_cnn_benchmarks import TfCnnBenchmarks
 
-WORKLOADS = {workload.name: workload for workload in (TfCnnBenchmarks, Cnn)}
-
-
-class Upload(NamedTuple):
-    source: Path
-    target: str
+WORKLOADS: dict[str, Callable[[Settings, int], Workload]] = {
+    TfCnnBenchmarks.name: lambda settings, gpus: TfCnnBenchmarks(settings.run, settings.benchmark, gpus),
+    Cnn.name: lambda settings, gpus: Cnn(settings.run, settings.benchmark, gpus),
+    Command.name: lambda settings, gpus: Command(settings.run, settings.command, settings.benchmark, gpus),
+}
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class Plan:
     settings: Settings = field(repr=False)
     provider: Provider = field(repr=False)
     workload: Workload = field(repr=False)
-    uploads: list[Upload] = field(repr=False)
+    transfers: Transfers = field(repr=False)
     offer: Offer = field(repr=False)
     began: datetime
 
@@ -74,7 +78,16 @@ class Plan:
 
         def seat(slot: Slot) -> Seat:
             python = self.settings.job.python or "<python>"
-            facts = NodeFacts(address=f"<{slot.node}>", home="<home>", folder="<job>", python=python, versions={})
+            facts = NodeFacts(
+                address=f"<{slot.node}>",
+                home="<home>",
+                folder="<job>",
+                python=python,
+                versions={},
+                has_output=bool(self.settings.job.output),
+            )
+            if is_s3(self.settings.benchmark.data_dir):
+                facts = replace(facts, staged_data="<data>")
             return Seat(slot=slot, node=facts, port=TASK_PORTS[self.workload.slots.index(slot)])
 
         return {
@@ -93,10 +106,10 @@ def make_plan(settings: Settings, report: Listener, interrupt: Interrupt) -> Pla
     run, began, problems = settings.run, datetime.now(timezone.utc), Problems()
     if (total := run.num_workers + (0 if run.colocate_ps else run.num_ps or 0)) > MAX_NODES:
         raise SettingsError(f"A run has at most {MAX_NODES} nodes, not {total}. Lower --num_workers or --num_ps.")
-    uploads = []
-    for text in settings.job.upload:
-        with problems.noted():
-            uploads.append(parse_upload(text))
+    settings = _with_local_files(settings, problems)
+    more_uploads: list[str] = []
+    with problems.noted():
+        _check_workload_choice(settings)
     if run.provider == "local":
         settings = _with_absolute_paths(settings)
     for whose, groups in _foreign_groups(settings).items():
@@ -111,15 +124,28 @@ def make_plan(settings: Settings, report: Listener, interrupt: Interrupt) -> Pla
             problems.append(error)
         provider.slots = _nominal_slots(run)
         with problems.noted():
-            workload = WORKLOADS[settings.job.workload](run, settings.benchmark, gpus)
+            workload = WORKLOADS[settings.job.workload](settings, gpus)
             provider.slots = workload.slots
-            uploads += map(parse_upload, workload.uploads)
+            more_uploads += workload.uploads
         offer = provider.plan()
+        storage.check_nodes_have_credentials(settings, offer)
+    moved = transfers.plan_transfers(run.run, settings.job, more_uploads, problems)
+    problems += storage.bucket_problems(settings, report)
     problems.raise_all()
-    plan = Plan(settings, provider, workload, uploads, offer, began)
+    plan = Plan(settings, provider, workload, moved, offer, began)
     for event in [Note(_describe_cluster(plan, gpus * run.num_workers)), *offer.remarks]:
         report(event)
     return plan
+
+
+def data_readers(plan: Plan) -> list[str]:
+    """The nodes among which a `data_dir` in S3 is shared out."""
+    return [name for name in plan.nodes if split_name(name)[0] == "worker"]
+
+
+def task_environment(plan: Plan) -> Environment:
+    job = plan.settings.job
+    return Environment(job.python, job.activate, plan.transfers.workdir, job.env)
 
 
 def recorded_workload(result: Result) -> Workload:
@@ -127,13 +153,15 @@ def recorded_workload(result: Result) -> Workload:
     settings = with_defaults(stored_values(result.settings, f"job {result.job}"))
     if result.workload not in WORKLOADS:
         raise SettingsError(f"Job {result.job} ran the workload {result.workload}, which needs a newer launcher.")
-    return WORKLOADS[result.workload](settings.run, settings.benchmark, settings.benchmark.num_gpus or 0)
+    return WORKLOADS[result.workload](settings, settings.benchmark.num_gpus or 0)
 
 
 def _foreign_groups(settings: Settings) -> dict[str, list[Any]]:
     """By the provider that they are for."""
     name = settings.run.provider
-    ec2 = [] if name == "ec2" else [settings.ec2, settings.limits, *[settings.access] * (name == "local")]
+    ec2 = (
+        [] if name == "ec2" else [settings.ec2, settings.image, settings.limits, *[settings.access] * (name == "local")]
+    )
     return {"EC2": ec2, "--provider=hosts": [] if name == "hosts" else [settings.hosts]}
 
 
@@ -150,14 +178,30 @@ def _describe_cluster(plan: Plan, gpus_present: int) -> str:
     return f"Run {plan.run} {plan.provider.where}: {nodes}, {plural(plan.gpus, 'GPU')}{unused}{reused}"
 
 
-def parse_upload(text: str) -> Upload:
-    source, _, target = text.rpartition(":")
-    if not (source and target):
-        raise SettingsError(f"upload={text} must have the form LOCAL:REMOTE, such as ./code:~/code.")
-    path = Path(source).expanduser().resolve()
-    if not (path.is_file() or path.is_dir()):
-        raise SettingsError(f"upload={text}: there is no file or folder {path}.")
-    return Upload(path, target)
+def _with_local_files(settings: Settings, problems: Problems) -> Settings:
+    """Scripts are read now and paths made absolute, so that the settings mean the same to whoever attaches."""
+    job, image = settings.job, settings.image
+    with problems.noted():
+        job = replace(job, setup=tuple(transfers.script_text("setup", each) for each in job.setup))
+    with problems.noted():
+        job = replace(job, output=transfers.local_output(job))
+    with problems.noted():
+        job = replace(job, resume=transfers.local_resume(job))
+    with problems.noted():
+        image = with_extra_script(image)
+    return replace(settings, job=job, image=image)
+
+
+def with_extra_script(image: ImageSettings) -> ImageSettings:
+    return replace(image, extra_script=image.extra_script and transfers.script_text("extra_script", image.extra_script))
+
+
+def _check_workload_choice(settings: Settings) -> None:
+    workload = settings.job.workload
+    if workload != Command.name and (unused := list(changed_settings(settings.command))):
+        raise SettingsError(f"The {workload} workload does not use {' or '.join(unused)}. That is for --command.")
+    if workload == TfCnnBenchmarks.name and settings.job.resume:
+        raise SettingsError("tf_cnn_benchmarks cannot resume. The cnn workload and commands can.")
 
 
 def _with_absolute_paths(settings: Settings) -> Settings:

@@ -95,6 +95,10 @@ class Provider(ABC):
     def set_limits(self, shells: Sequence[Shell]) -> None:  # noqa: B027
         """Tell nodes that can power themselves off when to do so."""
 
+    def setup_script(self, node: Node) -> str | None:
+        """The shell script that makes up for what this node's image lacks."""
+        return None
+
     @abstractmethod
     def nodes(self, *, run: str | None = None, key_name: str | None = None) -> list[Node]:
         """Every owner's nodes that have not ended. Given a key alone, also machines that we did not launch."""

@@ -58,8 +58,8 @@ class Result:
     """How many of the run's nodes still cost money when the launch ended."""
     downloads: list[str] = field(default_factory=list)
     """The files and folders that were brought home."""
-    pending_downloads: list[str] = field(default_factory=list)
-    """What is still to be brought home, as paths on the nodes."""
+    pending_downloads: dict[str, list[str]] = field(default_factory=dict)
+    """The paths that are still to be brought home, by node."""
     output: str | None = None
     """This job's place under the `output` setting."""
 

@@ -1,6 +1,10 @@
-# shellcheck shell=sh disable=SC1090,SC1091
+# shellcheck shell=sh disable=SC1090,SC1091,SC2154
 # Sourced before every task, because .bashrc returns early for commands that are not interactive.
-# Reads job_activate and job_python, either of which may be empty. Leaves the interpreter in job_python.
+# Environment in job_folder.py sets the job_ variables. This leaves the interpreter in job_python.
+
+# The shell has this script open, so secrets need not stay on the disk.
+case $job_has_secrets$0 in yes/*/attempt-*/command) rm -f "$0" ;; esac
+mkdir -p "$job_folder" && cd "$job_folder" || exit 1
 
 expand_home() {
   case $1 in
@@ -49,8 +53,10 @@ if [ -z "$job_activate" ]; then
   job_python=${job_python:-python3}
 elif ! activate_environment; then
   echo "Could not activate the environment: $job_activate" >&2
-  exit 127
+  [ -n "$job_may_be_missing" ] || exit 127
+  job_python=${job_python:-python3}
 elif [ -z "$job_python" ]; then
   job_python=$(command -v python || echo python3)
 fi
 job_python=$(expand_home "$job_python")
+export LAUNCHER_TASK_PYTHON="$job_python"

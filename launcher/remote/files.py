@@ -1,21 +1,31 @@
 """Move files to and from a node. A remote path is absolute, or starts at `~` or the node's home."""
 
 import io
+import os
+import re
 import shlex
+import shutil
 import stat
 import tarfile
-from collections.abc import Callable, Mapping
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
 from functools import cache
 from importlib.resources import files
 from pathlib import Path, PurePosixPath
 from typing import IO, NamedTuple
 
-from launcher.remote.shell import Shell
+from launcher.remote.shell import Shell, despite_drops
 
 
 class File(NamedTuple):
     content: bytes
     mode: int = 0o644
+
+
+class Checksum(NamedTuple):
+    sha256: str
+    is_executable: bool
 
 
 @cache
@@ -61,6 +71,59 @@ def get(shell: Shell, folder: str, pattern: str) -> dict[str, File]:
             for member in archive
             if (content := archive.extractfile(member))
         }
+
+
+def checksums(shell: Shell, folder: str, names: Iterable[str]) -> dict[str, Checksum]:
+    """Of those that are plain files. One whose name has a line break or a backslash is never listed."""
+    return _read_checksums(shell.check(f"look into {folder}", _command("sums", folder), _name_list(names)))
+
+
+def checksum(shell: Shell, path: str, name: str) -> Checksum | None:
+    """Of the file that `put_local_file` would replace with one of that name."""
+    return next(iter(_read_checksums(shell.check(f"look at {path}", _command("sums", path, name))).values()), None)
+
+
+def remove(shell: Shell, folder: str, names: Iterable[str]) -> None:
+    shell.check(f"remove files from {folder}", _command("remove", folder), _name_list(names))
+
+
+def fetch(shell: Shell, path: str, into: Path) -> None:
+    """Copy the file or folder into a local folder, following links. The last part of `path` may have wildcards."""
+
+    def receive(packed: IO[bytes]) -> None:
+        packed.truncate(packed.seek(0))
+        with closing(shell.stream(_command("fetch", path))) as stream:
+            for data in iter(stream.read, b""):
+                packed.write(data)
+            exit_code, stderr = stream.wait()
+        if exit_code:
+            raise shell.failed(f"read {path}", exit_code, stderr)
+
+    into.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=into) as packed:
+        despite_drops(lambda: receive(packed))
+        if not packed.tell():
+            return
+        packed.seek(0)
+        with tarfile.open(fileobj=packed) as archive:
+            for member in archive:
+                name = PurePosixPath(member.name)
+                # A node chooses these names, so it gets no links and no way out of the folder.
+                if not (name.is_absolute() or ".." in name.parts) and (content := archive.extractfile(member)):
+                    (into / name).parent.mkdir(parents=True, exist_ok=True)
+                    with (into / name).open("wb") as copy:
+                        shutil.copyfileobj(content, copy)
+                    (into / name).chmod(member.mode & 0o755 | 0o600)
+
+
+def _name_list(names: Iterable[str]) -> bytes:
+    return b"".join(b"./%s\0" % os.fsencode(name) for name in names)
+
+
+def _read_checksums(output: bytes) -> dict[str, Checksum]:
+    rows = re.findall(r"(?m)^(x|[0-9a-f]{64})  \./(.*)$", os.fsdecode(output))
+    executable = {name for mark, name in rows if mark == "x"}
+    return {name: Checksum(mark, name in executable) for mark, name in rows if mark != "x"}
 
 
 def _put(shell: Shell, path: str, source: bytes | Callable[[], IO[bytes]], mode: int, size: int, name: str) -> None:

@@ -8,6 +8,11 @@ case $2 in
   *) path=./$2 ;;
 esac
 
+scratch() {
+  list=$(mktemp)
+  trap 'rm -f "$list"' EXIT
+}
+
 case $verb in
   put) # MODE SIZE NAME: standard input becomes the file, whole or not at all. A folder receives it as NAME.
     case $path in */) mkdir -p "$path" ;; esac
@@ -24,6 +29,37 @@ case $verb in
   unpack) # Standard input is a tar archive.
     mkdir -p "$path"
     tar -xof - -C "$path"
+    ;;
+  sums) # [NAME]: checksums and executable bits, of the file that `put` would write or of those named in the input.
+    scratch
+    if [ $# -eq 2 ]; then
+      cat >"$list"
+    elif [ -d "$path" ]; then
+      printf './%s\0' "$3" >"$list"
+    else
+      printf './%s\0' "${path##*/}" >"$list"
+      path=${path%/*}/
+    fi
+    [ -s "$list" ] && cd "$path" 2>/dev/null || exit 0
+    if command -v sha256sum >/dev/null; then sum=sha256sum; else sum='shasum -a 256'; fi
+    # shellcheck disable=SC2016
+    xargs -0 sh -c 'find "$@" -prune -type f -exec $0 {} + -perm -u+x -exec printf "x  %s\n" {} +' "$sum" \
+      <"$list" 2>/dev/null || :
+    ;;
+  remove) # The files named in the input.
+    cd "$path"
+    xargs -0 rm -f
+    ;;
+  fetch) # A tar of the files in PATH, whose last part may have wildcards. Nothing if there are none.
+    scratch
+    [ -d "${path%/*}/" ] || exit 0
+    cd "${path%/*}/"
+    IFS=
+    # shellcheck disable=SC2086
+    if [ -e "./${path##*/}" ]; then set -- "./${path##*/}"; else set -- ./${path##*/}; fi
+    [ -e "$1" ] || exit 0
+    find -L "$@" -type f -print0 >"$list"
+    [ ! -s "$list" ] || COPYFILE_DISABLE=1 tar -chf - --null -T "$list"
     ;;
   pack) # PATTERN: a gzipped tar of the files with such a name; nothing if there is no such folder.
     [ -d "$path" ] || exit 0

@@ -5,7 +5,7 @@ import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from io import BytesIO
 from typing import NamedTuple
 
@@ -18,17 +18,28 @@ from launcher.waiting import in_parallel
 
 @dataclass(frozen=True)
 class Environment:
-    """How a node's Python is found; see environment.sh."""
+    """Where a node's tasks start, and how its Python is found; see environment.sh."""
 
     python: str | None
     activate: str | None
+    folder: str = "."
+    secrets: Sequence[tuple[str, str]] = field(default=(), repr=False)
+    may_be_missing: bool = False
+    """For a script that may be the one to make it."""
 
     def script(self, command: str, variables: Mapping[str, str]) -> str:
         """A script that runs `command`, which may use $job_python, in this environment."""
+        given = {
+            "python": self.python or "",
+            "activate": self.activate or "",
+            "folder": self.folder,
+            "may_be_missing": "yes" * self.may_be_missing,
+            "has_secrets": "yes" * bool(self.secrets),
+        }
         lines = [
-            f"job_python={shlex.quote(self.python or '')} job_activate={shlex.quote(self.activate or '')}",
+            *(f"job_{name}={shlex.quote(value)}" for name, value in given.items()),
             files.script("environment.sh"),
-            *(f"export {name}={shlex.quote(value)}" for name, value in variables.items()),
+            *(f"export {name}={shlex.quote(value)}" for name, value in [*self.secrets, *variables.items()]),
             command,
         ]
         return "\n".join(lines) + "\n"
@@ -51,6 +62,7 @@ class JobFolder:
     def __init__(self, shell: Shell, job: str) -> None:
         self.shell = shell
         self.job = job
+        self.path = f"{node_folder(shell.node)}/jobs/{job}"
         # Named by content, so that two releases of the launcher can share a node.
         digest = hashlib.sha256(files.script("job_folder.sh").encode()).hexdigest()[:8]
         self._control = f"{node_folder(shell.node)}/control-{digest}.sh"

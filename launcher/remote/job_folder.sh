@@ -288,7 +288,8 @@ case $verb in
   hold | start | keep | follow | rest | tasks | await_port | await_release | await_watcher) "$verb" "$@" ;;
   standing) standing "$1" ;;
   run) # As a child: over SSH, a command that a signal ends looks like a broken connection.
-    LAUNCHER_TASK_TOKEN=${root##*/}/$job/0/script "$(task_shell)" -c "$(cat)"
+    # shellcheck disable=SC2016
+    LAUNCHER_TASK_TOKEN=${root##*/}/$job/0/script "$(task_shell)" -c 'eval "$(cat)"'
     exit
     ;;
   stop) # [HOLDER]: one who has been superseded must not end what its successor watches.

@@ -11,24 +11,34 @@ from launcher.planning.plans import Plan
 from launcher.records.job_record import JobRecord
 from launcher.records.result import Result, RunStatus
 from launcher.reports.text import duration, printable, table
+from launcher.workloads.command import first_words
+
+MOST_DOWNLOADS_LISTED = 8
 
 
 def summarise_result(result: Result) -> str:
     settings = result.settings
     devices = plural(result.gpus, "GPU") if result.gpus else "CPU"
     cluster = f"{plural(settings['num_workers'], 'worker')} + {settings['num_ps']} ps on {result.provider}, {devices}"
-    rows = [
-        ["workload", f"{result.workload}, {settings['model']}, batch {settings['batch_size']} per device"],
-        ["cluster", cluster],
-    ]
+    if command := settings.get("command"):
+        what, rate = first_words(command), ["metric", "{:.10g}, worker/0's last match"]
+    else:
+        what = f"{settings['model']}, batch {settings['batch_size']} per device"
+        rate = ["images/sec", "{:.2f} for the whole cluster"]
+    rows = [["workload", f"{result.workload}, {what}"], ["cluster", cluster]]
     if result.images_per_sec is not None:
-        rows.append(["images/sec", f"{result.images_per_sec:.2f} for the whole cluster"])
+        rows.append([rate[0], rate[1].format(result.images_per_sec)])
     rows += [[f"  {task.name}", f"{task.images_per_sec:.1f}"] for task in result.tasks if task.images_per_sec]
     rows += [["attempts", str(result.attempts)], ["time", duration(result.seconds or 0)]]
     if result.cost and result.hourly_cost:
         rows.append(["cost", f"{dollars(result.cost)} for its instances, at {dollars(result.hourly_cost)} an hour"])
     if result.tasks:
         rows.append(["logs", str(Path(result.tasks[0].log).parents[2])])
+    rows += [["downloaded" * (not index), path] for index, path in enumerate(result.downloads[:MOST_DOWNLOADS_LISTED])]
+    if len(result.downloads) > MOST_DOWNLOADS_LISTED:
+        rows.append(["", f"... and {len(result.downloads) - MOST_DOWNLOADS_LISTED} more"])
+    if result.output:
+        rows.append(["output", result.output])
     return printable(f"Job {result.job} of run {result.run}: {result.status}\n{table(rows, '  ')}")
 
 
@@ -68,7 +78,7 @@ def summarise_run(status: RunStatus) -> str:
         if job.status == "running" and not status.supervised:
             state = f"its launcher has gone, so nothing here is fetching its logs or retrying it. To go on: {attach}"
         elif job.images_per_sec:
-            state += f", {job.images_per_sec:.2f} images/sec"
+            state += f", {job.images_per_sec:.2f} {'by its metric' if job.settings.get('metric') else 'images/sec'}"
         elif job.failure:
             state += f" ({job.failure.kind})"
         lines.append(f"  Job {job.job}: {state}")

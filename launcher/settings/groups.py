@@ -17,15 +17,17 @@ def setting(
     env: str | None = None,
     common: bool = False,
     flag: bool = True,
+    secret: bool = False,
     **limits: Any,
 ) -> Any:
     """Declare a setting.
 
-    `env` is a variable read besides LAUNCHER_<NAME>, `common` puts it first in --help, and `limits` are
-    pydantic's constraints. A default of None leaves the choice to the code that the help text describes.
+    `env` is a variable read besides LAUNCHER_<NAME>, `common` puts it first in --help, a `secret` is never shown
+    or stored, and `limits` are pydantic's constraints.
+    A default of None leaves the choice to the code that the help text describes.
     """
-    metadata = {"help": help, "env": env, "common": common, "flag": flag, "limits": limits}
-    return field(default=default, metadata=metadata)
+    metadata = {"help": help, "env": env, "common": common, "flag": flag, "secret": secret, "limits": limits}
+    return field(default=default, metadata=metadata, repr=not secret)
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,9 @@ class Ec2Settings:
 
     worker_type: str = setting("g4dn.xlarge", "instance type of the workers", common=True)
     ps_type: str = setting("c5.large", "instance type of the parameter servers")
-    ami: str | None = setting(None, "image to boot", env="AMI")
+    ami: str | None = setting(
+        None, "image to boot; the newest from `ami build`, else a base image that is set up, unless given", env="AMI"
+    )
     key_name: str | None = setting(None, "EC2 key pair; one is made unless given", env="KEY_NAME")
     security_group: str | None = setting(
         None, "name or id of a group that admits SSH; one is made unless given", env="SECURITY_GROUP"
@@ -66,6 +70,17 @@ class Ec2Settings:
     disk_gb: int | None = setting(None, "size of a new node's root disk; the image's unless given", ge=1, le=65536)
     instance_profile: str | None = setting(None, "name or ARN of an IAM instance profile for the nodes")
     tags: Pairs = setting((), "KEY=VALUE, more tags for new nodes and their disks; repeatable")
+
+
+@dataclass(frozen=True)
+class ImageSettings:
+    """The image, for `ami build` and for a launch without AMI"""
+
+    base_ami: str | None = setting(None, "Ubuntu image to start from; AWS's current one for the type unless given")
+    tensorflow_version: str | None = setting(None, "such as 2.19.1; the pinned one unless given")
+    benchmarks_repo: str | None = setting(None, "git URL of tensorflow/benchmarks or a fork; GitHub's unless given")
+    benchmarks_commit: str | None = setting(None, "commit, tag or branch of it; the pinned commit unless given")
+    extra_script: str | None = setting(None, "shell script, or a file with one, to run in the new Python environment")
 
 
 @dataclass(frozen=True)
@@ -95,7 +110,7 @@ class AccessSettings:
     ssh_key_path: str | None = setting(
         None, "private key file; the agent's or the launcher's own unless given", env="SSH_KEY_PATH"
     )
-    ssh_key_passphrase: str | None = setting(None, "passphrase of that file; never stored", flag=False)
+    ssh_key_passphrase: str | None = setting(None, "passphrase of that file; never stored", flag=False, secret=True)
     ssh_user: str = setting("ubuntu", "login name on the nodes")
     ssh_port: int = setting(22, "SSH port of the nodes", ge=1, le=65535)
     ssh_from: tuple[str, ...] = setting((), "address or CIDR range to admit SSH from; yours unless given; repeatable")
@@ -113,12 +128,19 @@ class AccessSettings:
 class JobSettings:
     """The job"""
 
-    workload: Literal["tf_cnn_benchmarks", "cnn"] = setting(
+    workload: Literal["tf_cnn_benchmarks", "cnn", "command"] = setting(
         "tf_cnn_benchmarks", "what to run; the local provider runs cnn unless benchmarks_dir is given"
     )
     down: bool = setting(False, "terminate the run after the job, pass or fail", common=True)
     detach: bool = setting(False, "return once the tasks run, and supervise them in the background")
-    upload: tuple[str, ...] = setting((), "LOCAL:REMOTE, a file or folder to push to every node; repeatable")
+    upload: tuple[str, ...] = setting((), "LOCAL[:REMOTE], a file or folder to push to every node; repeatable")
+    setup: tuple[str, ...] = setting((), "shell command, or a file with a script, to run once on each node; repeatable")
+    env: Pairs = setting(
+        (), "NAME=VALUE for the tasks, or NAME for its value here; never stored; repeatable", secret=True
+    )
+    download: tuple[str, ...] = setting((), "REMOTE[:LOCAL], a file or folder to fetch after the job; repeatable")
+    output: str | None = setting(None, "folder or s3://BUCKET/PREFIX that receives logs, result and checkpoints")
+    resume: str | None = setting(None, "an earlier job's place under `output`, whose checkpoints this job starts from")
     python: str | None = setting(None, "Python on the nodes; that of the environment found unless given")
     activate: str | None = setting(None, "conda environment, virtualenv or shell command that sets up a task")
     max_attempts: int = setting(3, "attempts before a job that could be retried fails", ge=1)
@@ -126,8 +148,20 @@ class JobSettings:
     start_timeout: float = setting(
         600, "seconds each for nodes to boot, for SSH to answer and for training to begin", gt=0
     )
-    stall_timeout: float = setting(600, "seconds without a training step that count as a stall", gt=0)
+    stall_timeout: float | None = setting(
+        600,
+        "seconds without a training step that count as a stall; for a command, without output and only if given",
+        gt=0,
+    )
     quiet: bool = setting(False, "show only warnings, errors and the result")
+
+
+@dataclass(frozen=True)
+class CommandSettings:
+    """Your own command"""
+
+    command: str | None = setting(None, "shell command to run on every node, in place of a benchmark", common=True)
+    metric: str | None = setting(None, "regular expression whose first group is the throughput in its output")
 
 
 VariableUpdate = Literal[
@@ -159,7 +193,9 @@ class BenchmarkSettings:
     xla: bool = setting(False, "compile with XLA")
     forward_only: bool = setting(False, "measure inference, not training")
     optimizer: Literal["sgd", "momentum", "rmsprop", "adam"] = setting("sgd", "the optimizer")
-    data_dir: str | None = setting(None, "training data on the nodes; synthetic data unless given")
+    data_dir: str | None = setting(
+        None, "training data on the nodes, or s3://BUCKET/PREFIX; synthetic data unless given"
+    )
     data_name: str | None = setting(None, "data set, such as imagenet or cifar10")
     distortions: bool = setting(False, "distort the images of data_dir")
     benchmarks_dir: str = setting("~/git0/benchmarks", "a tensorflow/benchmarks checkout on the nodes")
@@ -170,10 +206,12 @@ class BenchmarkSettings:
 class Settings:
     run: RunSettings
     ec2: Ec2Settings
+    image: ImageSettings
     hosts: HostsSettings
     limits: LimitSettings
     access: AccessSettings
     job: JobSettings
+    command: CommandSettings
     benchmark: BenchmarkSettings
 
 
@@ -220,6 +258,14 @@ LOCATING = (
     "quiet",
 )
 """The settings that lead to the nodes of an existing run."""
+
+
+BUILDING = (
+    *(each.name for group in (ImageSettings, AccessSettings, LimitSettings) for each in fields(group)),
+    *("worker_type", "region", "profile", "zone", "subnet", "key_name", "security_group", "wait_for_capacity"),
+    *("disk_gb", "instance_profile", "tags", "owner", "env", "device", "start_timeout", "quiet"),
+)
+"""The settings of `ami build`."""
 
 
 def names_a_file(model: str) -> bool:

@@ -3,7 +3,7 @@
 import getpass
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import fields
 from functools import cache
 from typing import Annotated, Any
@@ -22,7 +22,11 @@ def load_settings(keywords: Mapping[str, Any]) -> Settings:
 
 def locating_values(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """What a command about an existing run needs. A mistake in any other setting must not block a teardown."""
-    return _validate({name: given for name, given in _merge(keywords).items() if name in (*LOCATING, "key_name")})
+    return some_values(keywords, (*LOCATING, "key_name"))
+
+
+def some_values(keywords: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    return _validate({name: given for name, given in _merge(keywords).items() if name in names})
 
 
 def stored_values(values: Mapping[str, Any], origin: str) -> dict[str, Any]:
@@ -64,6 +68,8 @@ def _with_workload_args(layer: dict[str, Given]) -> dict[str, Given]:
 
 def _with_implied_workload(layer: dict[str, Given]) -> dict[str, Given]:
     """In the layer that implies it, so that it beats a workload from a weaker one."""
+    if "command" in layer:
+        return {"workload": Given("command", ""), **layer}
     if "model" in layer and names_a_file(str(layer["model"].value)):
         return {"workload": Given("cnn", ""), **layer}
     return layer
@@ -83,7 +89,8 @@ def _validate(given: Mapping[str, Given]) -> dict[str, Any]:
             reason = detail["msg"].replace("Input should", "it should")
             if detail["type"] == "string_pattern_mismatch":
                 reason = "use up to 64 letters, digits, '-', '_' and '.', starting with a letter or digit"
-            problems.append(f"{name} cannot be {value!r}{f' ({origin})' if origin else ''}: {reason}.")
+            shown = "that" if DECLARATIONS[name].field.metadata["secret"] else repr(value)
+            problems.append(f"{name} cannot be {shown}{f' ({origin})' if origin else ''}: {reason}.")
     if problems:
         raise SettingsError("\n".join(problems))
     return values
@@ -108,11 +115,14 @@ def _derived_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
     if values.get("provider", "hosts" if values.get("hosts") else None) == "hosts":
         defaults.update(provider="hosts", ssh_user="", ssh_port=0)  # Left to the host's entry and to ssh_config.
     if values.get("provider") == "local":
-        defaults["device"] = "cpu"
+        if values.get("workload") != "command":
+            defaults["device"] = "cpu"
         if "benchmarks_dir" not in values:
             defaults["workload"] = "cnn"
         if "activate" not in values:
             defaults["python"] = sys.executable
+    if values.get("workload") == "command":
+        defaults["stall_timeout"] = None
     return defaults
 
 

@@ -46,8 +46,24 @@ def as_list(name: str, value: Any) -> Any:
     if DECLARATIONS[name].field.type is not Pairs:
         return value
     if isinstance(value, Mapping):
-        return [(key, str(item)) for key, item in value.items()]
-    return [pair for item in value for pair in _as_pairs(name, item)] if isinstance(value, list | tuple) else value
+        value = [(key, str(item)) for key, item in value.items()]
+    if not isinstance(value, list | tuple):
+        return value
+    return (
+        list(map(_as_variable, value)) if name == "env" else [pair for each in value for pair in _as_pairs(name, each)]
+    )
+
+
+def _as_variable(item: Any) -> Any:
+    """No message quotes it: a mistyped one may be all secret."""
+    parts = item.split("=", 1) if isinstance(item, str) else item
+    if not (isinstance(parts, list | tuple) and parts and re.fullmatch(r"[A-Za-z_]\w*", str(parts[0]), re.ASCII)):
+        raise SettingsError("env takes NAME=VALUE or NAME, where NAME has letters, digits and '_'.")
+    if len(parts) > 1:
+        return parts
+    if parts[0] not in os.environ:
+        raise SettingsError("env has a NAME without a value that is not set here. Export it, or write NAME=VALUE.")
+    return parts[0], os.environ[parts[0]]
 
 
 def _as_pairs(name: str, item: Any) -> list[Any]:

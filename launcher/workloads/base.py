@@ -29,6 +29,8 @@ class Preparation:
     files: Mapping[str, bytes] = field(default_factory=dict)
     """Put into the job's folder."""
     mending: Mending | None = None
+    needs_python: bool = True
+    """Whether to check that Python runs, and that TensorFlow sees the GPUs."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,10 +84,12 @@ class LogReader(Protocol):
 
     started: bool
     """Whether start-up is over. Until then `start_timeout` applies, afterwards `stall_timeout`."""
-    progress: int
-    """Grows with each line that shows the work advancing."""
     last_step: Step | None
     """A new object for each line that reports one."""
+
+    @property
+    def progress(self) -> int | None:
+        """Grows with each line that shows the work advancing. None if any output does."""
 
     @property
     def last_lines(self) -> tuple[str, ...]: ...
@@ -98,15 +102,16 @@ class LogReader(Protocol):
     def check_finished(self) -> Failure | None:
         """What is wrong with the output of a main task that has exited with 0, judged by itself."""
 
-    def explain_exit(self, exit_code: int | None) -> Failure:
-        """Why the task ended when it should not have. None: it left no exit code."""
+    def explain_exit(self, exit_code: int | None) -> Failure | None:
+        """What is wrong with a service that has ended, or a main task that failed. It may have left no exit code."""
 
     def explain_silence(self, seconds: float) -> Failure: ...
 
 
 class Rates(NamedTuple):
-    cluster: float
+    cluster: float | None
     tasks: Mapping[str, float]
+    warning: str | None = None
 
 
 class Workload(Protocol):

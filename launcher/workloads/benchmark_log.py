@@ -171,7 +171,7 @@ class BenchmarkLog:
         killed = exit_code is None or exit_code in (128 + signal.SIGKILL, 128 + signal.SIGTERM)
         if explained := self._failure(only_certain=killed):
             return explained
-        return Failure("task_died", self.task, f"{self.task} {_describe_exit(exit_code)}.", self.last_lines)
+        return Failure("task_died", self.task, f"{self.task} {describe_exit(exit_code)}.", self.last_lines)
 
     def explain_silence(self, seconds: float) -> Failure:
         if self._awaited:
@@ -230,7 +230,7 @@ class BenchmarkLog:
         return None
 
 
-def _describe_exit(exit_code: int | None) -> str:
+def describe_exit(exit_code: int | None) -> str:
     if exit_code is None:
         return "vanished without an exit code: it was killed, or its node restarted"
     if exit_code == 128 + signal.SIGKILL:

@@ -42,7 +42,9 @@ def test_uploads(ec2, tmp_path):
         assert (home / "a $(dir) 'x'/deep/run.sh").stat().st_mode & 0o100
 
 
-@pytest.mark.parametrize(("upload", "message"), [("nothing:there", "no file or folder"), ("README.md", "LOCAL:REMOTE")])
+@pytest.mark.parametrize(
+    ("upload", "message"), [("nothing:there", "no file or folder"), ("README.md:", "LOCAL:REMOTE")]
+)
 def test_a_wrong_upload_costs_nothing(ec2, upload, message):
     with pytest.raises(launcher.SettingsError, match=message):
         launcher.launch(upload=upload)

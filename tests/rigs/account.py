@@ -15,8 +15,10 @@ from moto.core import DEFAULT_ACCOUNT_ID
 from moto.ec2.models import ec2_backends, elastic_network_interfaces, subnets
 from moto.ec2.models.instances import StateReason
 from moto.iam.models import iam_backends
+from moto.s3.models import s3_backends
 
 from tests.rigs.hosts import Host
+from tests.rigs.machine_images import MachineImages
 
 DEFAULTS = {
     "pending_seconds": 0.2,
@@ -25,6 +27,9 @@ DEFAULTS = {
     "boot": {},
     "runs_user_data": True,
     "console_key": True,
+    "image_seconds": 0.2,
+    "image_state": "available",
+    "denied_s3": [],
     "faults": [],
     "policy": True,
     "prices": {"g4dn.xlarge": "0.526", "c5.large": "0.085"},
@@ -49,6 +54,7 @@ class Account:
         self.answers = {}
         self.placement_groups = {}
         self.config = {}
+        self.images = MachineImages(folder)
         self._visible_from = {}
         self._settled = {}
         self._transitions = {}
@@ -84,6 +90,8 @@ class Account:
             for name in [each for each in backend.key_pairs if each.startswith("launcher-")]:
                 del backend.key_pairs[name]
         self.placement_groups.clear()
+        self.images.reset()
+        s3_backends[DEFAULT_ACCOUNT_ID]["aws"].reset()
         self.network.move_caller(1)
         self.config = {**DEFAULTS, "image": str(self.folder / "image")}
         self.forget_the_past()
@@ -132,7 +140,12 @@ class Account:
 
     def tags_of(self, resource):
         for backend in self.backends:
-            if backend.get_security_group_from_id(resource) or self._find(resource) in backend.all_instances():
+            is_image = resource in backend.amis or resource in backend.snapshots
+            if (
+                is_image
+                or backend.get_security_group_from_id(resource)
+                or self._find(resource) in backend.all_instances()
+            ):
                 return dict(backend.tags[resource])
         return self.placement_groups.get(resource)
 
@@ -144,6 +157,7 @@ class Account:
             if params.get("AssociatePublicIpAddress") == "true":
                 instance.nics[0].public_ip_auto_assign = True
             instance.lifecycle = params.get("InstanceMarketOptions.MarketType")
+            instance.has_role = any(key.startswith("IamInstanceProfile") for key in params)
             instance.boot_script = base64.b64decode(params.get("UserData", "")).decode()
 
     def is_new(self, resource):
@@ -154,6 +168,7 @@ class Account:
     def advance(self):
         """moto changes states at once. Put the time back in between, and make the hosts follow."""
         now = time.monotonic()
+        self.images.advance()
         for instance in self.instances:
             if (host := self.hosts.get(instance.id)) and host.has_shut_down():
                 state = {"stop": "stopped", "terminate": "terminated"}[instance.instance_initiated_shutdown_behavior]
@@ -193,7 +208,8 @@ class Account:
             private=instance.private_ip,
             public=instance.public_ip or self.network.new_address(public=True),
             public_key=pair.public_key if pair else "",
-            image=self.config["image"],
+            image=self.images.home(instance.image_id) or self.config["image"],
+            has_role=instance.has_role,
             ssh_sources=self._ssh_sources(instance),
             admits_peers=any(rule.source_group.get("GroupId") == group.id for group, rule in _rules(instance, 20000)),
             boot=self.config["boot"],

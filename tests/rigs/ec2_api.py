@@ -42,6 +42,8 @@ class Ec2Api:
                     response = Response(f"{self.account.network.caller}\n")
                 elif request.path.startswith("/rig/"):
                     response = Response(json.dumps(getattr(self.account, request.path[5:])(**request.json)))
+                elif "/s3/aws4_request" in request.headers.get("Authorization", ""):
+                    response = self._answer_s3(request)
                 elif target:
                     response = self._answer(request, {**json.loads(request.data), "Action": target.partition(".")[2]})
                 else:
@@ -58,6 +60,13 @@ class Ec2Api:
             time.sleep(0.05)
             with self.lock:
                 self.account.advance()
+
+    def _answer_s3(self, request):
+        """`denied_s3` lists callers' access keys, alone or followed by a space and a method."""
+        caller = request.headers["Authorization"].partition("=")[2].partition("/")[0]
+        if {caller, f"{caller} {request.method}"} & set(self.account.config["denied_s3"]):
+            return xml("Error", {"Code": "AccessDenied", "Message": "Access Denied"}, 403)
+        return Response.from_app(self._moto, request.environ, buffered=True)
 
     def _answer(self, request, params):
         caller, _, region, service = request.headers["Authorization"].partition("=")[2].split("/")[:4]

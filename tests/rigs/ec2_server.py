@@ -20,8 +20,9 @@ if __name__ == "__main__":
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     network = Network(own_namespaces=os.environ[MARK] == "namespaces")
     api = Ec2Api(Account(network, Path(sys.argv[1])))
-    server = make_server("127.0.0.1", 0, api, threaded=True)
-    for work in (server.serve_forever, api.keep_time):
+    server, for_nodes = (make_server(host, 0, api, threaded=True) for host in ("127.0.0.1", network.gateway))
+    network.aws_url = f"http://{network.gateway}:{for_nodes.port}"
+    for work in (server.serve_forever, for_nodes.serve_forever, api.keep_time):
         threading.Thread(target=work, daemon=True).start()
     print(
         json.dumps({"url": f"http://127.0.0.1:{server.port}", "user": network.user, "port": network.port}), flush=True

@@ -24,6 +24,7 @@ EOF
   mount --bind "$folder/home" /home/ubuntu
   for kept in "$@"; do mkdir -p "$kept" && mount --bind "/run/kept$kept" "$kept"; done
   mount --bind "$folder/passwd" /etc/passwd
+  for own in ssh machine-id; do [ ! -e "/etc/$own" ] || mount --bind "$folder/etc/$own" "/etc/$own"; done
   mount -t devpts -o newinstance,ptmxmode=666 devpts /dev/pts
   mount --bind /dev/pts/ptmx /dev/ptmx
 

@@ -49,6 +49,8 @@ class Network:
         self.own_namespaces = own_namespaces
         self.port = 22 if own_namespaces else 2222
         self.user = "ubuntu" if own_namespaces else pwd.getpwuid(os.getuid()).pw_name
+        self.gateway = "172.31.0.1" if own_namespaces else "127.0.0.1"
+        self.aws_url = None
         self._numbers = count(4)
         # On loopback, several rigs at once keep apart by process id.
         self._prefixes = ("172.31", "198.18") if own_namespaces else (f"127.{20 + os.getpid() % 200}",) * 2
@@ -80,7 +82,19 @@ class Host:
     """Its folder is its disk, which outlives a stop."""
 
     def __init__(
-        self, network, folder, *, private, public, public_key, image, ssh_sources, admits_peers, boot, user_data
+        self,
+        network,
+        folder,
+        *,
+        private,
+        public,
+        public_key,
+        image,
+        has_role,
+        ssh_sources,
+        admits_peers,
+        boot,
+        user_data,
     ):
         self.folder = folder
         self._network = network
@@ -91,11 +105,11 @@ class Host:
             self._make_disk(image, public_key)
         (folder / "shut_down").unlink(missing_ok=True)
         (folder / "user_data").write_text(user_data)
-        (folder / "sshd_config").write_text(self._sshd_config(private, public))
+        (folder / "sshd_config").write_text(self._sshd_config(private, public, has_role))
         # Python's folders stay in view, although they may lie in a home, in /tmp or behind a closed folder.
         keep = {Path(each).resolve() for each in (sys.prefix, sys.base_prefix)} - {Path("/usr"), Path("/usr/local")}
         closed = [each for path in keep for each in path.parents if not each.stat().st_mode & 0o001]
-        hide = {Path("/home"), Path("/tmp"), *closed}
+        hide = {Path("/home"), Path("/root"), Path("/tmp"), *closed}
         variables = {
             "PATH": f"{os.defpath}:/usr/sbin:/sbin",
             "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", ""),
@@ -191,6 +205,15 @@ class Host:
         shutil.copytree(image, home, symlinks=True)
         (self.folder / "host_key.pub").write_bytes(write_key(self.folder / "host_key"))
         (self.folder / "key_pair.pub").write_text(f"{public_key}\n")
+        # What cloud-init leaves on a disk, and an image must not keep. This sshd reads none of it.
+        identity = {"home/.ssh/authorized_keys": public_key, "etc/ssh/ssh_host_key": "key", "etc/machine-id": "id"}
+        # No real sudo or cloud-init is ever reached. This sudo gives no rights, and on a shared machine does nothing.
+        programs = {"sudo": 'shift; exec "$@"' if self._network.own_namespaces else ":", "cloud-init": ":"}
+        for name, text in {**identity, **{f"bin/{name}": f"#!/bin/sh\n{programs[name]}" for name in programs}}.items():
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            with (self.folder / name).open("a") as file:
+                print(text, file=file)
+            (self.folder / name).chmod(0o755)
         if self._network.own_namespaces:
             users = [
                 line
@@ -202,13 +225,16 @@ class Host:
                 "sshd:*:54322:54322::/run/sshd:/bin/false",
             ]
             (self.folder / "passwd").write_text("\n".join(users) + "\n")
-            for path in [home, *home.rglob("*")]:
+            for path in [home, *home.rglob("*"), *(self.folder / "etc").rglob("*")]:
                 os.lchown(path, UBUNTU_UID, UBUNTU_UID)
 
-    def _sshd_config(self, private, public):
+    def _sshd_config(self, private, public, has_role):
         own = self._network.own_namespaces
         folder = "/run/host" if own else self.folder
-        env = f'"PATH={Path(sys.executable).parent}:{os.defpath}" NO_GCE_CHECK=true AWS_EC2_METADATA_DISABLED=true'
+        env = f'"PATH={folder}/bin:{Path(sys.executable).parent}:{os.defpath}" NO_GCE_CHECK=true'
+        env += f" AWS_EC2_METADATA_DISABLED=true AWS_ENDPOINT_URL={self._network.aws_url}"
+        if has_role:  # In place of the metadata service.
+            env += " AWS_ACCESS_KEY_ID=node AWS_SECRET_ACCESS_KEY=testing"
         if libraries := os.environ.get("LD_LIBRARY_PATH"):  # Some builds of Python need it.
             env += f' "LD_LIBRARY_PATH={libraries}"'
         lines = [

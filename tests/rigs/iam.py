@@ -12,6 +12,7 @@ CREATES = {
     "CreateSecurityGroup": ["security-group"],
     "CreatePlacementGroup": ["placement-group"],
     "ImportKeyPair": ["key-pair"],
+    "CreateImage": ["image", "snapshot"],
 }
 USES = {
     "RunInstances": ["image", "key-pair", "network-interface", "security-group", "subnet"],
@@ -32,14 +33,17 @@ def _needs(service, params, tags_of):
     """Each is an action, a resource and the keys for conditions."""
     operation = params["Action"]
     action = f"{service}:{operation}"
-    if operation not in CREATES:
-        targets = [*listed(params, "(InstanceId|ResourceId)"), *map(params.get, ("InstanceId", "GroupId", "GroupName"))]
+    if operation == "GetParameter":
+        yield action, f"arn:aws:ssm:region::parameter{params['Name']}", {}
+        return
+    if operation not in CREATES or operation == "CreateImage":
+        named = ("InstanceId", "GroupId", "GroupName", "ImageId", "SnapshotId")
+        targets = [*listed(params, "(InstanceId|ResourceId)"), *map(params.get, named)]
         for target in list(filter(None, targets)) or [None]:
             tags = tags_of(target) if target else {}
             if tags is not None:
                 yield action, "*", {f"aws:ResourceTag/{key}": value for key, value in tags.items()}
-        return
-    for kind in CREATES[operation]:
+    for kind in CREATES.get(operation, []):
         tags = request_tags(params).get(kind, {})
         yield action, _arn(kind), {f"aws:RequestTag/{key}": value for key, value in tags.items()}
         if tags:

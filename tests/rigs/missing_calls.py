@@ -13,6 +13,16 @@ def GetProducts(account, backend, params):
     return {"PriceList": [json.dumps({"terms": terms})] if price else []}
 
 
+def GetParameter(account, backend, params):
+    if not (value := account.images.parameters(backend).get(params["Name"])):
+        raise Refusal("ParameterNotFound")
+    return {"Parameter": {"Value": value}}
+
+
+def CreateImage(account, backend, params):
+    return {"imageId": account.images.create(backend, params, request_tags(params), account.config)}
+
+
 def GetServiceQuota(account, backend, params):
     return {"Quota": {"Value": account.config["quotas"].get(params["QuotaCode"], 100_000.0)}}
 

@@ -73,9 +73,9 @@ class SimulatedEc2:
         self._server.communicate()
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def connect(self, region):
+    def connect(self, region, service="ec2"):
         keys = {"aws_access_key_id": RIG_ACCESS_KEY, "aws_secret_access_key": "testing"}
-        return boto3.client("ec2", region_name=region, endpoint_url=self.url, **keys)
+        return boto3.client(service, region_name=region, endpoint_url=self.url, **keys)
 
     def make_image(self, architecture="x86_64", region="us-east-1"):
         image = self.connect(region).register_image(Name="simulated")["ImageId"]

@@ -45,6 +45,10 @@ def DeleteSecurityGroup(account, backend, params):
             raise Refusal("DependencyViolation")
 
 
+def DescribeImages(account, backend, params):
+    account.images.parameters(backend)
+
+
 def StartInstances(account, backend, params):
     states = {backend.get_instance(each).state for each in listed(params, "InstanceId")}
     if not states <= {"stopped", "pending", "running"}:

@@ -34,7 +34,7 @@ def report_ceiling(catalog: Catalog, ps_type: str, slots: Sequence[Slot], report
         report(Note(text))
         return traffic.images / step_seconds(current)
     better = None
-    for name in FASTER_TYPES["arm64" if "arm64" in current.architectures else "x86_64"]:
+    for name in FASTER_TYPES[current.architecture]:
         found = catalog.find(name)
         if found and (found.baseline_gbit or 0) > current.baseline_gbit:
             better = found

@@ -1,13 +1,13 @@
 """What new instances will be like, and the requests that start them."""
 
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
 from launcher.core import split_name
-from launcher.providers.ec2 import groups, instances
+from launcher.providers.ec2 import groups, images, instances
 from launcher.providers.ec2.catalog import type_name
 from launcher.providers.ec2.prices import Prices
 from launcher.providers.ec2.roster import Roster
@@ -23,6 +23,8 @@ class Blueprint:
     sites: Sequence[Site]
     """In the order to try them."""
     image: dict[str, Any]
+    setup_for: Mapping[str, str]
+    """If the image is a bare one, the accelerator of each instance type."""
     key_name: str | None
     """None if a key pair is to be made."""
     user_groups: Sequence[str]
@@ -78,6 +80,8 @@ class Blueprint:
             instances.FIRST_RANK: str(first_rank),
             **more_tags,
         }
+        if self.setup_for:
+            tags[instances.SETUP] = self.setup_for[instance_type]
         if price := self.prices.get((instance_type, site.zone)):
             tags[instances.HOURLY_COST] = f"{price:.6f}"
         return {
@@ -112,6 +116,8 @@ class Blueprint:
         sizes = {each["DeviceName"]: each["Ebs"]["VolumeSize"] for each in disks}
         if self.settings.disk_gb:
             sizes[self.image["RootDeviceName"]] = self.settings.disk_gb
+        elif self.setup_for and self.image["RootDeviceName"] in sizes:
+            sizes[self.image["RootDeviceName"]] += images.SETUP_GB
         return [
             {"DeviceName": name, "Ebs": {"DeleteOnTermination": True, "VolumeSize": size}}
             for name, size in sizes.items()

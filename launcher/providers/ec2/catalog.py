@@ -28,6 +28,12 @@ class InstanceType(NamedTuple):
     """What the first network card sustains once its burst allowance is spent."""
     can_cluster: bool
     can_spot: bool
+    accelerator: str
+    """cpu, or the maker of its GPUs."""
+
+    @property
+    def architecture(self) -> str:
+        return "arm64" if "arm64" in self.architectures else "x86_64"
 
 
 def type_name(settings: Ec2Settings, node_name: str) -> str:
@@ -59,11 +65,7 @@ class Catalog:
             advice = f"The p2 and p3 types are retired. Use {SUCCESSORS.get(name, 'g4dn, g5 or g6')}."
         raise NoSuchType(f"{self._aws.region} has no instance type {name}. {advice}")
 
-    def image(self, ami: str | None) -> dict[str, Any]:
-        if not ami:
-            raise SettingsError(
-                "A launch on EC2 needs an image: set AMI or --ami, or run on this computer with --provider=local."
-            )
+    def image(self, ami: str) -> dict[str, Any]:
         found = self._aws.listing("ec2:DescribeImages", "Images", ignoring=["InvalidAMIID"], ImageIds=[ami])
         if not found:
             raise SettingsError(
@@ -76,12 +78,14 @@ class Catalog:
 
 def _as_type(described: dict[str, Any]) -> InstanceType:
     cards = described.get("NetworkInfo", {}).get("NetworkCards") or [{}]
+    gpus = described.get("GpuInfo", {}).get("Gpus", [])
     return InstanceType(
         name=described["InstanceType"],
-        gpus=sum(gpu["Count"] for gpu in described.get("GpuInfo", {}).get("Gpus", [])),
+        gpus=sum(gpu["Count"] for gpu in gpus),
         vcpus=described["VCpuInfo"]["DefaultVCpus"],
         architectures=described["ProcessorInfo"]["SupportedArchitectures"],
         baseline_gbit=cards[0].get("BaselineBandwidthInGbps"),
         can_cluster="cluster" in described.get("PlacementGroupInfo", {}).get("SupportedStrategies", ["cluster"]),
         can_spot="spot" in described.get("SupportedUsageClasses", ["spot"]),
+        accelerator=gpus[0].get("Manufacturer", "NVIDIA").lower() if gpus else "cpu",
     )

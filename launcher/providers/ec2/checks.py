@@ -9,7 +9,7 @@ from typing import Any
 from launcher.core import dollars, plural
 from launcher.errors import CloudError, LauncherError, Problems, SettingsError
 from launcher.events import Listener
-from launcher.providers.ec2 import firewall, groups, key_pairs, quotas, site
+from launcher.providers.ec2 import firewall, groups, images, key_pairs, quotas, site
 from launcher.providers.ec2.api import Aws, optional
 from launcher.providers.ec2.blueprint import Blueprint
 from launcher.providers.ec2.catalog import Catalog, InstanceType, type_name
@@ -45,6 +45,7 @@ class Checks:
         self._identity: Identity | None = None
         self._types: list[InstanceType] = []
         self._image: dict[str, Any] = {}
+        self._is_bare = False
         self._reservation: Reservation | None = None
         self._sites: list[Site] = []
         self._user_groups: list[str] = []
@@ -62,6 +63,7 @@ class Checks:
             roster=self._roster,
             sites=self._sites,
             image=self._image,
+            setup_for={each.name: each.accelerator for each in self._types if self._is_bare},
             key_name=self._key_name,
             user_groups=self._user_groups,
             ssh_sources=self._sources,
@@ -110,9 +112,15 @@ class Checks:
             self._identity = key_pairs.identity_to_import(self._reach.access)
 
     def _find_image(self) -> None:
-        if self._new:
-            model = self._roster.model
-            self._image = self._catalog.image(self._settings.ami or (model.image if model else None))
+        if not self._new:
+            return
+        model = self._roster.model
+        ami, self._is_bare = (model.image, bool(model.setup_for)) if model else (self._settings.ami, False)
+        if not ami:
+            kind = self._catalog.require(self._settings.worker_type)
+            built = images.newest_built(self._aws, kind, self._all.image)
+            ami, self._is_bare = built.id if built else images.base_image(self._aws, kind, self._all.image), not built
+        self._image = self._catalog.image(ami)
 
     def _find_types(self) -> None:
         for name in dict.fromkeys(self._new):

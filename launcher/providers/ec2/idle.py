@@ -4,12 +4,12 @@ import math
 import shlex
 from collections.abc import Sequence
 from datetime import datetime, timezone
-from importlib.resources import files
 from typing import NamedTuple
 
 from launcher.core import plural
 from launcher.errors import command_hint
 from launcher.events import Alert, Listener
+from launcher.providers.ec2.recipe import bundled_script
 from launcher.remote.job_folder import node_folder
 from launcher.remote.shell import Shell
 from launcher.settings.groups import LimitSettings
@@ -37,15 +37,15 @@ class Limits(NamedTuple):
 
 
 def user_data(limits: Limits, login: str) -> str:
-    variables = {"switch": _script("idle_switch.sh"), "login": login, **limits._asdict()}
+    variables = {"switch": bundled_script("idle_switch.sh"), "login": login, **limits._asdict()}
     assignments = (f"{name}={shlex.quote(str(value))}" for name, value in variables.items())
-    return "\n".join(["#cloud-boothook", "#!/bin/sh", *assignments, _script("arm_idle_switch.sh")])
+    return "\n".join(["#cloud-boothook", "#!/bin/sh", *assignments, bundled_script("arm_idle_switch.sh")])
 
 
 def rewrite_limits(shells: Sequence[Shell], limits: Limits, report: Listener, interrupt: Interrupt) -> None:
     def is_armed(shell: Shell) -> bool:
         command = shlex.join(
-            ["sh", "-c", _script("set_limits.sh"), "limits", node_folder(shell.node), *map(str, limits)]
+            ["sh", "-c", bundled_script("set_limits.sh"), "limits", node_folder(shell.node), *map(str, limits)]
         )
         return shell.check("set the idle limits", command).strip() == b"armed"
 
@@ -59,7 +59,3 @@ def rewrite_limits(shells: Sequence[Shell], limits: Limits, report: Listener, in
             f"{command_hint('terminate', f'--run={unarmed[0].run}')}"
         )
         report(Alert(text))
-
-
-def _script(name: str) -> str:
-    return files("launcher.bundled.ami").joinpath(name).read_text()

@@ -15,6 +15,7 @@ FORMAT, RUN, OWNER, ROLE, FIRST_RANK, LAUNCH, KEY_NAME, JOB, HOURLY_COST = (
     f"launcher:{name}"
     for name in ("format", "run", "owner", "role", "first_rank", "launch", "key_name", "job", "hourly_cost")
 )
+SETUP = "launcher:setup"
 MOST_FILTER_VALUES = 200
 STILL_LISTED = timedelta(minutes=30)
 
@@ -102,6 +103,7 @@ def as_node(instance: Mapping[str, Any], region: str) -> Node:
         placement_group=instance.get("Placement", {}).get("GroupName") or None,
         instance_profile=instance.get("IamInstanceProfile", {}).get("Arn"),
         job=tags.get(JOB),
+        setup_for=tags.get(SETUP),
     )
 
 

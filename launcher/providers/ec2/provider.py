@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from launcher.core import Leftover, Node, dollars, plural
-from launcher.errors import CloudError, NodeLost, Problems
+from launcher.errors import CloudError, NodeLost, Problems, command_hint
 from launcher.events import Alert, Event, Listener, Note
 from launcher.providers.base import Offer, Provider, node_names
-from launcher.providers.ec2 import bandwidth, claim, ending, groups, idle, instances
+from launcher.providers.ec2 import bandwidth, claim, ending, groups, idle, instances, recipe
 from launcher.providers.ec2.api import Aws, optional
 from launcher.providers.ec2.blueprint import Blueprint
 from launcher.providers.ec2.capacity import Acquisition
@@ -130,6 +130,9 @@ class Ec2Provider(Provider):
     def set_limits(self, shells: Sequence[Shell]) -> None:
         idle.rewrite_limits(shells, self._limits, self.report, self.interrupt)
 
+    def setup_script(self, node: Node) -> str | None:
+        return node.setup_for and recipe.setup_script(self._settings.image, node.setup_for)
+
     def nodes(self, *, run: str | None = None, key_name: str | None = None) -> list[Node]:
         filters = [exactly("instance-state-name", "pending", "running", "stopping", "stopped")]
         if run:
@@ -188,6 +191,18 @@ class Ec2Provider(Provider):
             yield Note(f"The run's instances cost {dollars(cost)} an hour {market}.")
         if spare := [node for node in roster.spare if node.bills]:
             yield Alert(f"Not used by this job, and still billing: {plural(len(spare), 'more node')} of the run.")
+        if blueprint.setup_for:
+            yield Alert(
+                f"Each new node boots the bare image {blueprint.image['ImageId']} and then installs TensorFlow.\n"
+                f"An image makes this faster: {command_hint('ami', 'build', f'--worker_type={settings.worker_type}')}"
+            )
+        elif roster.missing and not (settings.ami or roster.model):
+            yield Note(
+                f"Using {blueprint.image['ImageId']}, the newest image from `ami build` for {settings.worker_type}."
+            )
+        is_ready_made = settings.ami or (roster.model and not roster.model.setup_for)
+        if is_ready_made and (unused := list(changed_settings(self._settings.image))):
+            yield Alert(f"Ignored, because the nodes' image is given: {', '.join(unused)}")
         yield Note(self._limits.describe(spot=settings.spot))
         if settings.spot:
             yield Alert("A spot node can end at any time, and output that has not been fetched dies with it.")

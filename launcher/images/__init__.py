@@ -1,0 +1,1 @@
+"""Builds of the image that nodes boot."""

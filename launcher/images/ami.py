@@ -1,0 +1,126 @@
+"""`ami build`: a command job that runs the setup script on one node, of which EC2 then makes an image."""
+
+import re
+import secrets
+import shlex
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from launcher.core import Node
+from launcher.errors import CloudError, LauncherError, SettingsError, command_hint
+from launcher.events import Alert, Listener, Note, Phase
+from launcher.jobs.ending import end_run
+from launcher.jobs.supervisor import Supervisor
+from launcher.planning.plans import Plan, make_plan, with_extra_script
+from launcher.providers.ec2 import images, instances, recipe
+from launcher.providers.ec2.api import Aws
+from launcher.providers.ec2.catalog import Catalog
+from launcher.providers.ec2.images import Image
+from launcher.settings.groups import BUILDING, CommandSettings, ImageSettings, Settings
+from launcher.settings.load import some_values, with_defaults
+from launcher.waiting import Interrupt, Interrupted
+
+
+def account(keywords: Mapping[str, Any]) -> Aws:
+    return Aws.connect(with_defaults(some_values(keywords, ("region", "profile"))).ec2)
+
+
+def find_built(aws: Aws, ids: list[str]) -> list[Image]:
+    built = {image.id: image for image in images.built_images(aws)}
+    if unknown := [each for each in ids if each not in built]:
+        raise SettingsError(
+            f"The launcher has built no image {', '.join(unknown)} in {aws.region}, and deletes no others.\n"
+            f"To list them: {command_hint('ami', 'list')}"
+        )
+    return [built[each] for each in dict.fromkeys(ids)]
+
+
+class Build:
+    """Creating one changes nothing."""
+
+    def __init__(self, keywords: Mapping[str, Any], report: Listener) -> None:
+        self.interrupt = Interrupt()
+        self.run = f"ami-build-{secrets.token_hex(3)}"
+        self._report = report
+        job = {"run": self.run, "workload": "command", "max_attempts": 1}
+        settings = with_defaults({**some_values(keywords, BUILDING), **job})
+        self._settings = replace(settings, image=with_extra_script(settings.image))
+        self._steady = Aws.connect(settings.ec2)
+        self._aws = replace(self._steady, interrupt=self.interrupt)
+
+    def carry_out(self) -> Image:
+        catalog, options = Catalog(self._aws), self._settings.image
+        kind = catalog.require(self._settings.ec2.worker_type)
+        base = Image.of(catalog.image(images.base_image(self._aws, kind, options)))
+        digest = recipe.digest(options, kind.accelerator)
+        name = f"launcher-{kind.accelerator}-{digest}-{base.id}"
+        for earlier in images.built_images(self._aws):
+            if earlier.name == name and earlier.state in ("available", "pending"):
+                self._report(Note(f"The recipe has not changed since {earlier.id} was built."))
+                return self._finished(name)
+            if earlier.name == name:
+                images.delete(self._aws, earlier)
+        script = recipe.setup_script(
+            options, kind.accelerator, check_device=self._settings.benchmark.device or ("gpu" if kind.gpus else "cpu")
+        )
+        plan = make_plan(self._builder_settings(base, script), self._report, self.interrupt)
+        pinned = re.findall(r"(?m)^tensorflow==(\S+)", recipe.bundled_script("constraints.txt"))
+        tags = {
+            **dict(self._settings.ec2.tags),
+            "Name": name,
+            instances.FORMAT: "1",
+            instances.OWNER: self._settings.run.owner,
+            images.RECIPE: digest,
+            images.BASE: base.id,
+            images.ACCELERATOR: kind.accelerator,
+            images.TENSORFLOW: options.tensorflow_version or pinned[0],
+        }
+        return self._build(plan, name, tags)
+
+    def _builder_settings(self, base: Image, script: str) -> Settings:
+        settings = self._settings
+        ec2 = replace(settings.ec2, ami=base.id, disk_gb=settings.ec2.disk_gb or base.size_gb + images.SETUP_GB)
+        job = replace(settings.job, python="python3")
+        return replace(settings, ec2=ec2, job=job, image=ImageSettings(), command=CommandSettings(script))
+
+    def _build(self, plan: Plan, name: str, tags: Mapping[str, str]) -> Image:
+        supervisor = Supervisor(plan)
+        try:
+            supervisor.run()
+            (builder,) = supervisor.created()
+            self._seal(plan, builder)
+            self.interrupt.check()
+            images.create(self._aws, builder.id, name, tags)
+            try:
+                return self._finished(name)
+            except Interrupted:
+                self._discard(name)
+                raise
+        except LauncherError as error:
+            if error.result and error.result.tasks:
+                self._report(Alert(f"The setup's log: {error.result.tasks[0].log}"))
+            raise
+        finally:
+            if end_run(plan.provider, supervisor.created()):
+                self._report(Note("Terminated the builder."))
+
+    def _seal(self, plan: Plan, builder: Node) -> None:
+        self._report(Phase("Removing the builder's keys and identity"))
+        with closing(plan.provider.shell(builder)) as shell:
+            shell.check("remove the keys", shlex.join(["sh", "-c", recipe.bundled_script("seal.sh")]))
+
+    def _finished(self, name: str) -> Image:
+        self._report(Phase("Waiting for EC2 to make the image"))
+        image = images.await_named(self._aws, name)
+        if image.state != "available":
+            self._discard(name)
+            raise CloudError(f"EC2 did not finish the image {image.id}: it is {image.state}. Build it again.")
+        return image
+
+    def _discard(self, name: str) -> None:
+        try:
+            images.delete(self._steady, images.await_named(self._steady, name, ready=False))
+        except CloudError as error:
+            self._report(Alert(f"An unfinished image may be left. {error}\nTo look: {command_hint('ami', 'list')}"))

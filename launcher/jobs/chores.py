@@ -1,0 +1,64 @@
+"""Shell commands that get nodes ready. They run as tasks, so they outlive connections and their logs come home."""
+
+import hashlib
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+
+from launcher.core import Task
+from launcher.events import Note
+from launcher.jobs.attempt import Attempt, Manner
+from launcher.jobs.storage import chore_name
+from launcher.planning.plans import Plan
+from launcher.records.job_record import JobRecord
+from launcher.remote.job_folder import Environment
+from launcher.remote.lease import Lease
+from launcher.waiting import in_parallel
+from launcher.workloads.command import shell_argv
+from launcher.workloads.command_log import ChoreLog
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chore:
+    name: str
+    phase: str
+    command: Callable[[Lease], str | None]
+    """None for a node that needs nothing."""
+    environment: Environment
+    failure_kind: str
+    advice: str = ""
+    once_for: str | None = None
+    """If given, a node skips a command that has succeeded there together with this text."""
+
+
+def run_chore(chore: Chore, plan: Plan, record: JobRecord, attempt: int, leases: Sequence[Lease]) -> None:
+    def due_task(lease: Lease) -> Task | None:
+        shell = lease.folder.shell
+        if not (command := chore.command(lease)):
+            return None
+        argv = shell_argv(command, lease.path, str(shell.node.private_address))
+        if chore.once_for is not None:
+            digest = hashlib.sha256(repr([command, chore.once_for]).encode()).hexdigest()[:16]
+            mark = f"{lease.path}/../../{chore.name}-{digest}"
+            if shell.check("look for an earlier setup", f"[ ! -f {shlex.quote(mark)} ] || echo done"):
+                return None
+            argv = ("sh", "-c", '"$@" && : >"$0"', mark, *argv)
+        return Task(name=chore_name(chore.name, shell.node.name), node=shell.node.name, argv=argv, kind="main")
+
+    by_node = {lease.folder.shell.node.name: lease for lease in leases}
+    by_machine: dict[str | None, list[Task]] = {}
+    for task in filter(None, in_parallel(due_task, leases, impatient=plan.provider.interrupt)):
+        by_machine.setdefault(by_node[task.node].folder.shell.node.private_address, []).append(task)
+
+    def reader(task: str) -> ChoreLog:
+        return ChoreLog(task, chore.failure_kind, f"{chore.advice} Its log: {record.log_path(attempt, task)}".strip())
+
+    if by_machine:
+        plan.provider.report(Note(f"Logs of the next step: {record.folder}/attempt-{attempt}/{chore.name}_*"))
+    # Nodes on one machine take turns, as they may install into the same place.
+    for wave in zip_longest(*by_machine.values()):
+        tasks = list(filter(None, wave))
+        manner = Manner(chore.phase, reader, chore.environment, stall_timeout=None)
+        own = {task.node: by_node[task.node] for task in tasks}
+        Attempt(attempt, plan, manner, tasks, own, record).run((), lambda: None, lambda _: False)

@@ -1,0 +1,232 @@
+"""A node's own traffic with S3. Runs on any Python 3 that has boto3.
+
+s3.py stage URL FOLDER INDEX COUNT    copy this worker's share of the data
+s3.py restore FOLDER OWN EARLIER     fill an empty folder from the job's own URL, else an earlier job's
+s3.py push JOB_FOLDER URL FIRST       send the logs and, if FIRST is yes, the checkpoints and the record
+s3.py carry JOB_FOLDER URL FIRST      push again and again, until the node's tasks have ended
+"""
+
+import json
+import os
+import re
+import shutil
+import signal
+import sys
+import threading
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any, Dict, Iterator, List, NamedTuple, Tuple
+
+try:
+    import boto3
+    from boto3.exceptions import Boto3Error
+    from botocore.config import Config
+    from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
+except ImportError:
+    sys.exit(f"{sys.executable} has no boto3, which a node needs for S3. Add --setup='python -m pip install boto3'.")
+
+THREADS = 16
+PUSH_SECONDS = 2
+SETTLE_SECONDS = 1
+"""A checkpoint that is younger may be half written."""
+SPARE_BYTES = 2**29
+SHARE_MARK = ".launcher-share"
+IMAGE = re.compile(r"\.(jpe?g|png|bmp|gif|webp)$", re.IGNORECASE)
+SHARD = re.compile(r"\d+-of-\d+|\.tfrecords?\b|\d\.tar$")
+TROUBLE = (BotoCoreError, Boto3Error, ClientError, OSError)
+
+client = boto3.client("s3", config=Config(max_pool_connections=THREADS * 4, retries={"mode": "standard"}))
+
+
+class Object(NamedTuple):
+    name: str
+    """Below the URL."""
+    key: str
+    size: int
+    etag: str
+
+
+def split_url(url: str) -> Tuple[str, str]:
+    bucket, _, prefix = url[len("s3://") :].rstrip("/").partition("/")
+    return bucket, prefix and prefix + "/"
+
+
+def list_objects(url: str) -> Iterator[Object]:
+    bucket, prefix = split_url(url)
+    for page in client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix):
+        for each in page.get("Contents", []):
+            parts = [part for part in each["Key"][len(prefix) :].split("/") if part not in ("", ".")]
+            if parts and ".." not in parts and not each["Key"].endswith("/"):
+                yield Object("/".join(parts), each["Key"], each["Size"], each["ETag"])
+
+
+def share_of(objects: List[Object], index: int, count: int) -> List[Object]:
+    """Images and shards are dealt out in turn. All else goes to everyone, and so does a set that is too small."""
+    sets: Dict[str, List[Object]] = defaultdict(list)
+    for each in objects:
+        if IMAGE.search(each.name):
+            sets["images"].append(each)
+        elif SHARD.search(each.name):
+            sets[re.sub(r"\d+", "", each.name)].append(each)
+    # A small validation set must not make every worker fetch all the training data.
+    if max(map(len, sets.values()), default=0) < count:
+        return objects
+    dealt = [members for members in sets.values() if len(members) >= count]
+    others = {each for members in dealt for number, each in enumerate(members) if number % count != index}
+    return [each for each in objects if each not in others]
+
+
+def stage(url: str, place: str, index: str, count: str) -> None:
+    folder, memo = Path(place), Path(place + ".json")
+    objects = list(list_objects(url))
+    if not objects:
+        sys.exit(f"There is nothing under {url}.")
+    share = share_of(objects, int(index), int(count))
+    known = json.loads(memo.read_text())["etags"] if memo.exists() else {}
+    current = {each.name: each.etag for each in share if known.get(each.name) == each.etag and _has(folder, each)}
+    for path in list(folder.rglob("*"))[::-1]:
+        if path.is_dir() and not any(path.iterdir()):
+            path.rmdir()
+        elif not path.is_dir() and str(path.relative_to(folder)) not in current:
+            path.unlink()
+    # Every class folder exists on every worker, so that all number the classes alike.
+    for parent in {(folder / each.name).parent for each in objects}:
+        parent.mkdir(parents=True, exist_ok=True)
+    print(f"This worker's share of {url}: {len(share)} of {len(objects)} files, {len(current)} of them here already")
+    download(url, [each for each in share if each.name not in current], folder)
+    memo.write_text(json.dumps({"format": 1, "etags": {each.name: each.etag for each in share}}))
+    if len(share) < len(objects):
+        (folder / SHARE_MARK).touch()
+
+
+def _has(folder: Path, wanted: Object) -> bool:
+    path = folder / wanted.name
+    return path.is_file() and path.stat().st_size == wanted.size
+
+
+def download(url: str, objects: List[Object], folder: Path) -> None:
+    total, free = sum(each.size for each in objects), shutil.disk_usage(str(folder)).free
+    if total and total + SPARE_BYTES > free:
+        sys.exit(
+            f"This node needs {(total + SPARE_BYTES) / 1e9:.1f} GB for {url}, and has {free / 1e9:.1f} GB free. "
+            "Launch new nodes with a larger --disk_gb, or more workers to share the data."
+        )
+    bucket, remaining, lock = split_url(url)[0], iter(objects), threading.Lock()
+    done, failed = [0], threading.Event()
+
+    def count(size: int) -> None:
+        with lock:
+            done[0] += size
+
+    def work() -> None:
+        for each in remaining:
+            if failed.is_set():
+                return
+            try:
+                (folder / each.name).parent.mkdir(parents=True, exist_ok=True)
+                client.download_file(bucket, each.key, str(folder / each.name), Callback=count)
+            except TROUBLE as error:
+                failed.set()
+                sys.exit(explain(f"read s3://{bucket}/{each.key}", error))
+
+    with ThreadPoolExecutor(THREADS) as pool:
+        workers = [pool.submit(work) for _ in range(THREADS)]
+        while wait(workers, timeout=5).not_done:
+            print(f"{done[0] / 1e6:,.1f} of {total / 1e6:,.1f} MB")
+    for worker in workers:
+        worker.result()
+    print(f"Copied {len(objects)} files, {total / 1e6:,.1f} MB")
+
+
+def restore(place: str, own: str, earlier: str) -> None:
+    folder, draft = Path(place), Path(place + ".draft")
+    if folder.is_dir() and any(folder.iterdir()):
+        return
+    for url in filter(None, [own, earlier]):
+        objects = list(list_objects(url))
+        if objects:
+            print(f"Restoring {url}")
+            draft.mkdir(exist_ok=True)
+            download(url, objects, draft)
+            draft.replace(folder)
+            return
+    if earlier:
+        sys.exit(f"There is nothing under {earlier}. --resume takes OUTPUT/RUN/JOB.")
+
+
+def push(place: str, url: str, first: str, settle_seconds: float = 0) -> None:
+    """Sends what has changed since the last time."""
+    folder, (bucket, prefix) = Path(place), split_url(url)
+    memo = folder / "pushed.json"
+    pushed = json.loads(memo.read_text()) if memo.exists() else {}
+    files = {f"{log.parent.relative_to(folder)}.log": log for log in folder.glob("attempt-*/*/*/log")}
+    for path in sorted(folder.glob("checkpoints/**/*")) if first == "yes" else ():
+        if path.is_file():
+            files[str(path.relative_to(folder))] = path
+    if first == "yes":
+        files["result.json"] = folder / "job.json"
+    for name, path in files.items():
+        try:
+            source = path.open("rb")  # One version of it, even if it is replaced meanwhile.
+        except FileNotFoundError:
+            continue
+        with source:
+            details = os.fstat(source.fileno())
+            version = [details.st_size, details.st_mtime_ns]
+            is_young = name.startswith("checkpoints/") and 0 <= time.time() - details.st_mtime < settle_seconds
+            if pushed.get(name) == version or is_young:
+                continue
+            if name == "result.json":
+                record = {key: value for key, value in json.load(source).items() if key != "launch"}
+                client.put_object(Bucket=bucket, Key=prefix + name, Body=json.dumps(record, indent=2).encode())
+            else:
+                client.upload_fileobj(source, bucket, prefix + name)
+        pushed[name] = version
+        draft = folder / f".pushed.{os.getpid()}"
+        draft.write_text(json.dumps(pushed))
+        draft.replace(memo)
+
+
+def carry(place: str, url: str, first: str) -> None:
+    stopped = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: stopped.set())
+    attempt = Path(place, os.environ["LAUNCHER_TASK_TOKEN"].split("/")[2])
+    complaint = None
+    while True:
+        tasks = [mark.parent for kind in ("main", "service") for mark in attempt.glob(f"*/*/{kind}")]
+        own = [task for task in tasks if "_" not in task.parent.name]  # The others got the node ready.
+        is_last = stopped.is_set() or bool(own and all((task / "exit").exists() for task in own))
+        began = time.monotonic()
+        try:
+            push(place, url, first, 0 if is_last else SETTLE_SECONDS)
+            if is_last:
+                return
+        except TROUBLE as error:
+            if str(error) != complaint:
+                print(explain(f"write to {url}", error))
+            complaint = str(error)
+            if stopped.is_set():
+                return
+        # S3 cannot append, so a growing log is sent whole. This keeps that to a fifth of the time.
+        stopped.wait(max(PUSH_SECONDS, 4 * (time.monotonic() - began)))
+
+
+def explain(doing: str, error: Any) -> str:
+    advice = ""
+    if isinstance(error, NoCredentialsError):
+        advice = " On EC2, launch with --instance_profile. Elsewhere, give the node AWS credentials."
+    elif re.search(r"AccessDenied|Forbidden", str(error)):
+        advice = " Let the node's role (--instance_profile) list the bucket, and get and put these objects."
+    return f"Could not {doing}: {error}.{advice}"
+
+
+if __name__ == "__main__":
+    verb, arguments = sys.argv[1], sys.argv[2:]
+    verbs: Dict[str, Any] = {"stage": stage, "restore": restore, "push": push, "carry": carry}
+    try:
+        verbs[verb](*arguments)
+    except TROUBLE as error:
+        where = next(each for each in arguments if each.lower().startswith("s3://"))
+        sys.exit(explain(f"{'write to' if verb == 'push' else 'read'} {where}", error))

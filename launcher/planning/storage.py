@@ -1,0 +1,42 @@
+"""What can be checked about S3 before a node bills. The nodes check their own access."""
+
+from launcher.core import is_s3
+from launcher.errors import LauncherError, SettingsError
+from launcher.events import Listener, Note
+from launcher.providers.base import Offer
+from launcher.records.output import S3Refusal, s3_client, split_url
+from launcher.settings.groups import Settings
+
+WRONG_NAME = ("NoSuchBucket", "InvalidBucketName", "ParamValidationError")
+
+
+def urls_of(settings: Settings) -> dict[str, str]:
+    given = {"data_dir": settings.benchmark.data_dir, "output": settings.job.output, "resume": settings.job.resume}
+    return {name: url for name, url in given.items() if url and is_s3(url)}
+
+
+def check_nodes_have_credentials(settings: Settings, offer: Offer) -> None:
+    has_profile = settings.ec2.instance_profile or any(node.instance_profile for node in [*offer.reused, *offer.spare])
+    has_keys = any(name.startswith("AWS_") for name, _ in settings.job.env)
+    if settings.run.provider == "ec2" and (urls := urls_of(settings)) and not (has_profile or has_keys):
+        raise SettingsError(
+            f"The nodes need access to {' and '.join(urls.values())}, and your credentials are never copied to them.\n"
+            "Give --instance_profile, with a role that may use the bucket."
+        )
+
+
+def bucket_problems(settings: Settings, report: Listener) -> list[LauncherError]:
+    problems: list[LauncherError] = []
+    for name, url in urls_of(settings).items():
+        bucket, prefix = split_url(f"{url.rstrip('/')}/checkpoints" if name == "resume" else url)
+        try:
+            with s3_client(settings.ec2.profile) as client:
+                is_empty = not client.list_objects_v2(Bucket=bucket, Prefix=prefix, MaxKeys=1).get("Contents")
+            if is_empty and name != "output":
+                problems.append(SettingsError(f"{name}={url}: there is nothing under s3://{bucket}/{prefix}."))
+        except S3Refusal as error:
+            if error.code in WRONG_NAME:
+                problems.append(SettingsError(f"{name}={url}: there is no bucket {bucket!r}."))
+            else:
+                report(Note(f"{url} is left for the nodes to check. From this computer: {error}."))
+    return problems

@@ -1,0 +1,153 @@
+"""The images that `ami build` makes, and those that it starts from. Their tags are a stored format."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from launcher.errors import CloudError, Problems, SettingsError
+from launcher.providers.ec2 import instances, recipe
+from launcher.providers.ec2.api import CONSISTENCY_SECONDS, Aws
+from launcher.providers.ec2.catalog import InstanceType
+from launcher.providers.ec2.instances import exactly, tags_of
+from launcher.settings.groups import ImageSettings, changed_settings
+from launcher.waiting import poll
+
+RECIPE, BASE, ACCELERATOR, TENSORFLOW = (f"launcher:{name}" for name in ("recipe", "base", "accelerator", "tensorflow"))
+CANONICAL = "099720109477"
+SETUP_GB = 20
+"""Room for the environment, on top of a base image's own disk."""
+CREATION_SECONDS = 3 * 3600
+
+
+@dataclass(frozen=True)
+class Image:
+    id: str
+    name: str
+    state: str
+    created: str
+    architecture: str
+    accelerator: str | None
+    tensorflow: str | None
+    owner: str | None
+    base: str | None
+    recipe: str | None
+    snapshots: tuple[str, ...]
+    size_gb: int
+
+    @classmethod
+    def of(cls, described: Mapping[str, Any]) -> "Image":
+        tags = tags_of(described)
+        disks = [each["Ebs"] for each in described.get("BlockDeviceMappings", []) if "Ebs" in each]
+        return cls(
+            id=described["ImageId"],
+            name=described.get("Name", ""),
+            state=described["State"],
+            created=described.get("CreationDate", ""),
+            architecture=described.get("Architecture", ""),
+            accelerator=tags.get(ACCELERATOR),
+            tensorflow=tags.get(TENSORFLOW),
+            owner=tags.get(instances.OWNER),
+            base=tags.get(BASE),
+            recipe=tags.get(RECIPE),
+            snapshots=tuple(each["SnapshotId"] for each in disks if each.get("SnapshotId")),
+            size_gb=sum(each.get("VolumeSize", 0) for each in disks),
+        )
+
+
+def built_images(aws: Aws) -> list[Image]:
+    """The account's own, newest first. Anyone can publish an image with our tags."""
+    found = aws.listing("ec2:DescribeImages", "Images", Owners=["self"], Filters=[exactly("tag-key", RECIPE)])
+    return sorted(map(Image.of, found), key=lambda image: (image.created, image.id), reverse=True)
+
+
+def newest_built(aws: Aws, kind: InstanceType, settings: ImageSettings) -> Image | None:
+    """If any of the image's settings is given, only one that was built with them."""
+    wanted = recipe.digest(settings, kind.accelerator) if any(changed_settings(settings)) else None
+    for image in built_images(aws):
+        fits = (image.state, image.architecture, image.accelerator) == (
+            "available",
+            kind.architecture,
+            kind.accelerator,
+        )
+        if fits and wanted in (None, image.recipe) and settings.base_ami in (None, image.base):
+            return image
+    return None
+
+
+def base_image(aws: Aws, kind: InstanceType, settings: ImageSettings) -> str:
+    if kind.accelerator not in ("cpu", "nvidia"):
+        raise SettingsError(f"The setup script has no TensorFlow for the GPUs of {kind.name}. Give your own AMI.")
+    if settings.base_ami:
+        return settings.base_ami
+    is_arm = kind.architecture == "arm64"
+    if kind.accelerator == "nvidia":
+        parameter = f"deeplearning/ami/{kind.architecture}/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest"
+        owner, name = "amazon", f"Deep Learning {'ARM64 ' * is_arm}Base OSS Nvidia Driver GPU AMI (Ubuntu 24.04)*"
+    else:
+        cpu = "arm64" if is_arm else "amd64"
+        parameter = f"canonical/ubuntu/server/24.04/stable/current/{cpu}/hvm/ebs-gp3"
+        owner, name = CANONICAL, f"ubuntu/images/hvm-ssd-gp3/ubuntu-noble-24.04-{cpu}-server-*"
+    with suppress(CloudError, KeyError):  # It needs a permission of its own, and the name leads there too.
+        return str(aws.brief.call("ssm:GetParameter", Name=f"/aws/service/{parameter}/ami-id")["Parameter"]["Value"])
+    filters = [{"Name": "name", "Values": [name]}, exactly("state", "available")]
+    if found := aws.listing("ec2:DescribeImages", "Images", Owners=[owner], Filters=filters):
+        return str(max(found, key=lambda each: each["CreationDate"])["ImageId"])
+    raise SettingsError(
+        f"{aws.region} has no image named {name}.\n"
+        "Name an Ubuntu image with --base_ami or a ready one with AMI, or run on this computer with --provider=local."
+    )
+
+
+def create(aws: Aws, instance: str, name: str, tags: Mapping[str, str]) -> None:
+    """It restarts the instance, so that its disk is whole. If the name is taken, so is the work."""
+    replace(aws, interrupt=None).call(
+        "ec2:CreateImage",
+        ignoring=["InvalidAMIName.Duplicate"],
+        InstanceId=instance,
+        Name=name,
+        Description="Made by launcher ami build",
+        TagSpecifications=instances.tag_specifications(tags, "image", "snapshot"),
+    )
+
+
+def await_named(aws: Aws, name: str, *, ready: bool = True) -> Image:
+    """The image once it is listed and, with `ready`, no longer pending."""
+    found: list[Image] = []
+
+    def is_listed() -> bool:
+        found[:] = [image for image in built_images(aws) if image.name == name]
+        return bool(found)
+
+    if not poll(is_listed, CONSISTENCY_SECONDS, aws.interrupt, pause=3):
+        raise CloudError(f"EC2 does not list the image {name}. Look for it under that name in {aws.region}.")
+    if ready:
+        poll(lambda: not is_listed() or found[0].state != "pending", CREATION_SECONDS, aws.interrupt, pause=10)
+    if not found:
+        raise CloudError(f"The image {name} was deleted while it was being made.")
+    return found[0]
+
+
+def delete(aws: Aws, image: Image) -> None:
+    """Deregistering alone would leave its snapshots billing."""
+    gone = ["InvalidAMIID.NotFound", "InvalidAMIID.Unavailable"]
+    aws.call("ec2:DeregisterImage", doing=f"delete {image.id}", ignoring=gone, ImageId=image.id)
+    # A pending image does not name its snapshots yet, but they have its tags.
+    filters = [exactly("tag:Name", image.name), exactly("tag-key", RECIPE)]
+    tagged = []
+    problems = Problems()
+    with problems.noted():
+        tagged = aws.listing("ec2:DescribeSnapshots", "Snapshots", OwnerIds=["self"], Filters=filters)
+    for snapshot in dict.fromkeys([*image.snapshots, *(each["SnapshotId"] for each in tagged)]):
+        try:
+            aws.call(
+                "ec2:DeleteSnapshot",
+                doing=f"delete the snapshot {snapshot}",
+                passing=["InvalidSnapshot.InUse"],
+                ignoring=["InvalidSnapshot.NotFound"],
+                SnapshotId=snapshot,
+            )
+        except CloudError as error:
+            remedy = f"aws ec2 delete-snapshot --region={aws.region} --snapshot-id={snapshot}"
+            problems.append(CloudError(f"{error}\nIt still bills. To delete it: {remedy}"))
+    problems.raise_all()

@@ -1,0 +1,27 @@
+"""What goes into an image: ami/setup.sh with its options."""
+
+import hashlib
+import shlex
+from dataclasses import asdict
+from importlib.resources import files
+
+from launcher.settings.groups import ImageSettings
+
+
+def bundled_script(name: str) -> str:
+    return files("launcher.bundled.ami").joinpath(name).read_text()
+
+
+def setup_script(settings: ImageSettings, accelerator: str, *, check_device: str = "cpu") -> str:
+    """Needs no other file."""
+    options = {**asdict(settings), "accelerator": accelerator, "check_device": check_device}
+    options["constraints"] = bundled_script("constraints.txt").strip()
+    assignments = (
+        f"{name.upper()}={shlex.quote(value or '')}" for name, value in options.items() if name != "base_ami"
+    )
+    return "\n".join(["# ami/setup.sh", *assignments, bundled_script("setup.sh")])
+
+
+def digest(settings: ImageSettings, accelerator: str) -> str:
+    """Of all but the base image."""
+    return hashlib.sha256(setup_script(settings, accelerator).encode()).hexdigest()[:16]

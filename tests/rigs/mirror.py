@@ -1,0 +1,59 @@
+"""What a bare simulated image has in place of the internet: a git repository for GitHub, and wheels for PyPI.
+
+The wheels hold no code. They lead to the packages of the Python that runs the rig, so TensorFlow is real.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sysconfig
+import zipfile
+from pathlib import Path
+
+REPOSITORY = Path(__file__).parents[2]
+SETUP = (REPOSITORY / "ami/setup.sh").read_text()
+URL, COMMIT = (re.search(rf"BENCHMARKS_{name}:=(.*)}}", SETUP)[1] for name in ("REPO", "COMMIT"))
+PINS = dict(re.findall(r"(?m)^(\S+)==(\S+)", (REPOSITORY / "ami/constraints.txt").read_text()))
+OLDER_TENSORFLOW = "2.19.1"
+
+
+def make_bare_home(home):
+    wheels, repository = home / "mirror/wheels", home / "mirror/benchmarks"
+    wheels.mkdir(parents=True)
+    for version in (PINS["tensorflow"], OLDER_TENSORFLOW):
+        for name in ("tensorflow", "tensorflow_cpu"):
+            _write_wheel(wheels, name, version, {"rig.pth": sysconfig.get_path("purelib")})
+    for name, version in [*((each, PINS[each]) for each in ("tf-keras", "boto3", "pillow")), ("tf-keras", "2.19.0")]:
+        _write_wheel(wheels, name.replace("-", "_"), version, {})
+    (home / ".config/pip").mkdir(parents=True)
+    (home / ".config/pip/pip.conf").write_text("[global]\nno-index = true\nfind-links = ~/mirror/wheels\n")
+    # Relative to the checkout, because a node's home differs with the isolation.
+    (home / ".gitconfig").write_text(f'[url "../../mirror/benchmarks"]\ninsteadOf = {URL}\n')
+    if upstream := os.environ.get("TF_BENCHMARKS_DIR"):
+        _git(home, "clone", "--bare", "--no-local", Path(upstream).expanduser(), repository)
+        return
+    program = repository / "scripts/tf_cnn_benchmarks/tf_cnn_benchmarks.py"
+    program.parent.mkdir(parents=True)
+    shutil.copy(REPOSITORY / "tests/rigs/stand_in_benchmark.py", program)
+    # No commit can be given the pinned one's id, so a branch has it for a name.
+    for words in (["init", "-b", "master"], ["add", "."], ["commit", "-m", "Stand in"], ["branch", COMMIT]):
+        _git(repository, *words)
+
+
+def _git(folder, *words):
+    identity = ["-c", "user.name=rig", "-c", "user.email=rig@example.invalid"]
+    environment = {**os.environ, "GIT_CONFIG_GLOBAL": os.devnull}
+    subprocess.run(["git", *identity, *words], cwd=folder, env=environment, check=True, capture_output=True)
+
+
+def _write_wheel(folder, name, version, contents):
+    info = f"{name}-{version}.dist-info"
+    metadata = {
+        "METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\nProvides-Extra: and-cuda\n",
+        "WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        "RECORD": "",
+    }
+    with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+        for path, text in {**contents, **{f"{info}/{key}": value for key, value in metadata.items()}}.items():
+            wheel.writestr(path, text)

@@ -1,0 +1,155 @@
+"""Any command: what it is told, how it is judged, and real programs of TensorFlow and PyTorch."""
+
+import importlib.util
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+import launcher
+from launcher.settings.groups import BenchmarkSettings, CommandSettings, RunSettings
+from launcher.workloads.command import Command
+from tests.helpers import REPOSITORY, cli, job_processes
+
+EXAMPLES = REPOSITORY / "docs/examples"
+
+
+@pytest.fixture(autouse=True)
+def on_this_computer(request, monkeypatch):
+    if "ec2" not in request.fixturenames:
+        monkeypatch.setenv("LAUNCHER_PROVIDER", "local")
+
+
+def logs(result):
+    return {task.name: Path(task.log).read_text() for task in result.tasks}
+
+
+def test_every_node_learns_the_cluster_and_its_place(ec2):
+    result = launcher.launch(
+        command="python -c 'import os, json; print(json.dumps(dict(os.environ)))'", num_workers=2, num_ps=1
+    )
+    seen = {name: json.loads(text) for name, text in logs(result).items()}
+    addresses = {node["name"]: node["private_address"] for node in result.nodes}
+    assert (result.workload, result.status, result.images_per_sec) == ("command", "succeeded", None)
+    assert seen.keys() == addresses.keys() == {"worker/0", "worker/1", "ps/0"}
+    for name, env in seen.items():
+        role, index = name.split("/")
+        config = json.loads(env["TF_CONFIG"])
+        assert config["task"] == {"type": role, "index": int(index)}
+        assert config["cluster"] == json.loads(seen["worker/0"]["TF_CONFIG"])["cluster"]
+        assert config["cluster"][role][int(index)].startswith(f"{addresses[name]}:")
+        assert (env["LAUNCHER_ROLE"], env["LAUNCHER_INDEX"], env["NNODES"]) == (role, index, "2")
+        assert (env["MASTER_ADDR"], env["MASTER_PORT"]) == (addresses["worker/0"], seen["worker/0"]["PET_MASTER_PORT"])
+        assert env.get("NODE_RANK") == env.get("RANK") == (index if role == "worker" else None)
+
+
+def test_a_command_has_no_ps_and_needs_no_python():
+    done = cli("--command=echo rate 1,234.5; echo rate 99.25", "--metric=rate (\\S+)", "--python=python9")
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"1 worker \+ 0 ps on local.*metric +99.25,", done.stdout, re.DOTALL)
+
+
+def test_the_jobs_rate_is_worker_0s_last_match():
+    result = launcher.launch(command='echo "1 it/s"; echo "${RANK}50 it/s"', metric=r"(\d+) it/s", num_workers=2)
+    assert (result.images_per_sec, [task.images_per_sec for task in result.tasks]) == (50, [50, 150])
+
+
+@pytest.mark.parametrize(
+    ("metric", "lines", "rate"),
+    [
+        (r"(\S+) it/s", ["3 it/s\r4 it/s\r5.5 it/s", "done"], 5.5),
+        (r"rate: \S+", ["\x1b[1mrate: \x1b[32m1,234.5\x1b[0m"], 1234.5),
+        (r"rate=(\S+)", ["rate=2.5e3, loss=1"], 2500),
+        (r"a=(\d+)|b=(\d+)", ["a=1 b=2"], 2),
+        (r"rate=(\S+)", ["rate=12,5"], None),
+        (r"rate=(\S+)", ["rate=7", "rate=nan"], None),
+        (r"rate=(\S+)", ["rate=0"], None),
+        (r"rate=(\S+)", ["rate=-3"], None),
+        (r"step \d+: \d+", ["step 3: 400"], None),
+        (r"rate=(\S+)", ["nothing"], None),
+    ],
+)
+def test_a_metric_is_a_rate_or_unknown_with_a_warning(metric, lines, rate):
+    workload = Command(RunSettings(), CommandSettings("true", metric), BenchmarkSettings(), 0)
+    reader = workload.reader("worker/0")
+    for line in lines:
+        reader.feed(line)
+    rates = workload.rates({"worker/0": reader})
+    assert (rates.cluster, bool(rates.warning)) == (rate, rate is None)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"command": "true", "metric": "("}, "not a regular expression"),
+        ({"command": "true", "batch_size": 4, "workload_args": "--x"}, "not given batch_size, what follows --"),
+        ({"command": "true", "workload": "cnn"}, "cnn workload does not use command"),
+        ({"metric": "x"}, "does not use metric"),
+        ({"workload": "command"}, "needs --command"),
+        ({"command": "true", "num_gpus": 99}, "not 99"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(settings, message):
+    with pytest.raises(launcher.SettingsError, match=message):
+        launcher.plan(**settings)
+
+
+@pytest.mark.parametrize(
+    ("command", "kind", "attempts"),
+    [
+        ("no-such-program", "fatal_environment_error", 1),
+        ("python -c 'import no_such_module'", "fatal_environment_error", 1),
+        ("echo 'torch.OutOfMemoryError: CUDA out of memory'; exit 1", "oom", 1),
+        ("exit 7", "task_died", 2),
+    ],
+)
+def test_only_what_may_pass_is_retried(command, kind, attempts):
+    with pytest.raises(launcher.JobFailed) as raised:
+        launcher.launch(command=command, max_attempts=2)
+    assert (raised.value.result.failure.kind, raised.value.result.attempts) == (kind, attempts)
+
+
+def test_a_failed_worker_restarts_all_and_the_ps_is_stopped():
+    command = """case $LAUNCHER_ROLE$LAUNCHER_INDEX in
+      ps0) sleep 600;;
+      worker1) echo 'UnavailableError, but it goes on'; [ -e once ] || { touch once; exit 1; };;
+    esac"""
+    result = launcher.launch(command=command, num_workers=2, num_ps=1)
+    assert (result.attempts, [each.task for each in result.retried]) == (2, ["worker/1"])
+    assert not job_processes(result.job)
+
+
+def test_silence_is_a_stall_only_if_asked_for():
+    assert launcher.plan(command="true").settings.job.stall_timeout is None
+    assert launcher.launch(command="sleep 2", start_timeout=0.5).attempts == 1
+    bar = r"for n in $(seq 40); do printf '\r%s' $n; sleep 0.1; done"
+    assert launcher.launch(command=bar, stall_timeout=2.5).attempts == 1
+    with pytest.raises(launcher.JobFailed, match="No task printed anything for 1 s"):
+        launcher.launch(command="sleep 600", stall_timeout=1, max_attempts=1)
+
+
+@pytest.mark.slow
+def test_a_tensorflow_script_trains_from_tf_config(ec2):
+    script = EXAMPLES / "train_tensorflow.py"
+    result = launcher.launch(num_workers=2, upload=script, command=f"python {script.name}", metric=r"(\S+) samples/sec")
+    assert_learned_together(result)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("program", ["python", "torchrun"])
+def test_pytorch_trains_on_two_nodes(ec2, program):
+    if not importlib.util.find_spec("torch"):
+        pytest.skip("needs PyTorch, which `scripts/test --all` installs")
+    script = EXAMPLES / "train_pytorch.py"
+    result = launcher.launch(
+        num_workers=2, upload=script, command=f"{program} {script.name}", metric=r"(\S+) samples/sec"
+    )
+    assert_learned_together(result)
+
+
+def assert_learned_together(result):
+    """Each worker sees the data for one of the two weights, so only shared gradients can teach it both."""
+    assert (result.attempts, result.images_per_sec > 0) == (1, True)
+    for text in logs(result).values():
+        assert json.loads(re.search(r"weights (.*)", text)[1]) == pytest.approx([1, 2], abs=0.01)
