@@ -25,7 +25,8 @@ class Command:
     def __init__(self, run: RunSettings, asked: CommandSettings, benchmark: BenchmarkSettings, gpus: int) -> None:
         if not (asked.command and asked.command.strip()):
             raise SettingsError("The command workload needs --command.")
-        if refused := [name for name in changed_settings(benchmark) if name not in BENCHMARK_SETTINGS_USED]:
+        harmless = (*BENCHMARK_SETTINGS_USED, "benchmarks_dir")
+        if refused := [name for name in changed_settings(benchmark) if name not in harmless]:
             names = ", ".join(refused).replace("workload_args", "what follows --")
             raise SettingsError(f"A command is not given {names}. Put its own flags into --command.")
         self._gpus = 0 if benchmark.device == "cpu" else benchmark.num_gpus or max(gpus, benchmark.device == "gpu")
