@@ -1,11 +1,7 @@
 """Put a training benchmark on a cluster with one command. Only the names in `__all__` are public."""
 
-from launcher.cluster import Cluster, Job, attach, launch, plan
-from launcher.errors import CloudError, JobFailed, LauncherError, RunBusy, SettingsError
-from launcher.planning.plans import Plan
-from launcher.records.result import Result
-from launcher.runs import status
-from launcher.teardown import terminate
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 __all__ = [
     "CloudError",
@@ -23,3 +19,30 @@ __all__ = [
     "status",
     "terminate",
 ]
+
+if TYPE_CHECKING:
+    from launcher.cluster import Cluster, Job, attach, launch, plan
+    from launcher.errors import CloudError, JobFailed, LauncherError, RunBusy, SettingsError
+    from launcher.planning.plans import Plan
+    from launcher.records.result import Result
+    from launcher.runs import status
+    from launcher.teardown import terminate
+else:
+    # The same names, each loaded at its first use, so that `import launcher` stays quick however the package grows.
+    _HOMES = {
+        "cluster": ("Cluster", "Job", "attach", "launch", "plan"),
+        "errors": ("CloudError", "JobFailed", "LauncherError", "RunBusy", "SettingsError"),
+        "planning.plans": ("Plan",),
+        "records.result": ("Result",),
+        "runs": ("status",),
+        "teardown": ("terminate",),
+    }
+
+    def __getattr__(name: str) -> object:
+        for module, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f"launcher.{module}"), name)
+        raise AttributeError(f"module 'launcher' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
+from dataclasses import asdict
 from typing import Any
 
 from launcher.attaching import Attachment
 from launcher.core import Node, plural
 from launcher.detaching import supervise
 from launcher.errors import CloudError, JobCancelled, LauncherError, SettingsError, command_hint
-from launcher.events import Alert, Note
+from launcher.events import Alert, Note, Phase
 from launcher.executing import CommandOutput, run_everywhere
 from launcher.jobs.ending import end_nodes, end_run
 from launcher.jobs.fleet import Fleet
@@ -23,17 +24,23 @@ from launcher.records.logs import read_log
 from launcher.records.result import Result
 from launcher.reports.progress import Progress
 from launcher.reports.summaries import still_billing
+from launcher.reports.tables import cluster_tables, result_tables
 from launcher.settings.load import load_settings, locating_values
 from launcher.waiting import Background, Interrupt, Interrupted, poll
 
 IDENTIFYING = ("run", "owner", "provider", "region", "profile")
+DISPLAYED = (*IDENTIFYING, "config", "num_workers", "num_ps", "worker_type", "ps_type", "spot")
+"""Any other keyword may hold a secret, even a misspelt one."""
 
 
 class Job:
     """A job under way, from `Cluster.start` or `attach`. Python waits for it before exiting, unless it is detached."""
 
-    def __init__(self, supervision: Supervision) -> None:
+    def __init__(self, supervision: Supervision, progress: Progress) -> None:
         self._supervision = supervision
+        self._progress = progress
+        self._known = supervision.result
+        progress.stay_in_this_cell()
         self._work = Background(self._run, supervision.interrupt)
 
     @property
@@ -62,6 +69,20 @@ class Job:
             self._work.wait()
         return self._await_record() if self._supervision.result.status == "running" else self._supervision.result
 
+    def __repr__(self) -> str:
+        result = self._latest()
+        return f"<Job {result.job} of run {result.run}: {result.status}>"
+
+    def _repr_html_(self) -> str:
+        return result_tables(self._latest())
+
+    def _latest(self) -> Result:
+        """What this computer knows now. Of a detached job, only the record on disk knows the end."""
+        with suppress(LauncherError):
+            result = self._supervision.result
+            self._known = (result.status == "running" and self._supervision.record.read()) or result
+        return self._known
+
     def _await_record(self) -> Result:
         record = self._supervision.record
         poll(lambda: not record.is_supervised(), math.inf, None, pause=0.2)
@@ -78,8 +99,11 @@ class Job:
             error.result = self._supervision.result
             raise error from None
         finally:
-            if billing := still_billing(self._supervision.result):
-                Progress()(Alert(billing))
+            result = self._supervision.result
+            why = f". {result.failure.message}" if result.failure else ""
+            self._progress(Phase(f"Job {result.job}: {result.status}{why}"))
+            if billing := still_billing(result):
+                self._progress(Alert(billing))
 
 
 class Cluster:
@@ -131,6 +155,18 @@ class Cluster:
     def __exit__(self, *exception: object) -> None:
         self._end(whole_run=False)
 
+    def __repr__(self) -> str:
+        return f"Cluster({', '.join(f'{name}={value!r}' for name, value in self._displayed().items())})"
+
+    def _repr_html_(self) -> str:
+        results = [job._latest() for job in self._jobs]
+        seen = [asdict(node) for fleet in self._fleets for node in fleet.nodes]
+        seen += [node for result in results for node in result.nodes]
+        return cluster_tables(self._displayed(), list({node["name"]: node for node in seen}.values()), results)
+
+    def _displayed(self) -> dict[str, object]:
+        return {name: self._settings[name] for name in DISPLAYED if name in self._settings}
+
     def _end(self, *, whole_run: bool) -> list[Node]:
         for job in self._jobs:
             job.cancel()
@@ -168,9 +204,11 @@ def plan(**settings: Any) -> Plan:
 def attach(run: str, **settings: Any) -> Job:
     """The run's latest job, from any computer. It is supervised from here if its launcher has gone."""
     keywords = {**settings, "run": run}
-    return Job(Attachment(run, keywords, Progress(quiet=locating_values(keywords).get("quiet", False))))
+    progress = Progress(quiet=locating_values(keywords).get("quiet", False))
+    return Job(Attachment(run, keywords, progress), progress)
 
 
 def _start(keywords: Mapping[str, Any]) -> Job:
     settings = load_settings(keywords)
-    return Job(supervise(settings, Progress(quiet=settings.job.quiet)))
+    progress = Progress(quiet=settings.job.quiet)
+    return Job(supervise(settings, progress), progress)

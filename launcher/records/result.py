@@ -2,10 +2,13 @@
 
 import json
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from launcher.core import Failure, Node
 from launcher.records.home import FORMAT
+
+if TYPE_CHECKING:
+    import pandas
 
 Status = Literal["running", "succeeded", "failed", "cancelled", "interrupted"]
 
@@ -67,6 +70,22 @@ class Result:
         """The document that `--json` prints."""
         document: dict[str, Any] = json.loads(json.dumps(asdict(self)))
         return document
+
+    def steps(self) -> "pandas.DataFrame":
+        """A row for each step line in the logs, of every task and attempt. Needs pandas."""
+        from launcher.reports.steps import steps_frame
+
+        return steps_frame(self)
+
+    def __repr__(self) -> str:
+        rate = "" if self.images_per_sec is None else f", {self.images_per_sec:.2f} images/sec"
+        why = f" ({self.failure.kind})" if self.failure else ""
+        return f"<Result of job {self.job} of run {self.run}: {self.status}{why}{rate}>"
+
+    def _repr_html_(self) -> str:
+        from launcher.reports.tables import result_tables
+
+        return result_tables(self)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""Events on standard error: a live status line on a terminal, plain lines anywhere else."""
+"""Events as they happen: a live status line on a terminal, one output in Jupyter, plain lines anywhere else."""
 
 import sys
 import threading
@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from launcher.events import Alert, Event, Note, Output, Phase
+from launcher.reports.notebook import CellOutput, jupyter_shell
 from launcher.reports.text import printable
 
 COUNT_SECONDS = 10
@@ -23,6 +24,7 @@ class Progress:
     def __init__(self, *, quiet: bool = False, live: bool = False) -> None:
         self._quiet = quiet
         self._screen = _Screen(live=live and not quiet)
+        self._cell = CellOutput(shell) if (shell := jupyter_shell()) else None
         self._lock = threading.Lock()
         self._waiting: deque[Event | None] = deque()
         self._idle = threading.Event()
@@ -41,6 +43,9 @@ class Progress:
                 return
             if isinstance(event, Phase):
                 self._phase = event
+            if self._cell:
+                self._cell.show(event)
+                return
             if isinstance(event, Output) and len(self._waiting) >= MOST_WAITING_LINES:
                 self._skipped += 1
                 return
@@ -48,6 +53,11 @@ class Progress:
         # Usually this keeps the event in order with what its sender prints next.
         if not (isinstance(event, Output) or self._stuck):
             self._stuck = not self._idle.wait(PATIENCE_SECONDS)
+
+    def stay_in_this_cell(self) -> None:
+        """For work that may have nothing to report until a later cell of the notebook runs."""
+        if self._cell:
+            self._cell.open()
 
     def flush(self) -> None:
         """Show all that is waiting, and take the status line away until the next phase."""
