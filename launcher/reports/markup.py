@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from launcher.reports.text import printable
 
 TEXT = "text-align:left;white-space:pre-wrap;overflow-wrap:anywhere"
-ALERT = "border-left:4px solid #e69500;background:rgba(230,149,0,0.15);padding:4px 8px"
-LOG = "font-family:monospace;font-size:90%;background:rgba(128,128,128,0.12);padding:4px 8px"
+BOX = "font-family:monospace;font-size:90%;padding:4px 8px"
+ALERT = f"{BOX};background:rgba(230,149,0,0.15);border-left:4px solid #e69500"
+LOG = f"{BOX};background:rgba(128,128,128,0.12)"
 BOLD = "font-weight:bold"
-SCROLLING = "max-height:20em;overflow:auto"
 
 
 def page(*parts: str) -> str:
@@ -39,7 +39,7 @@ def _table(rows: Sequence[str], header: str = "") -> str:
     head = f"<thead><tr>{header}</tr></thead>" if header else ""
     body = "".join(f"<tr>{row}</tr>" for row in rows)
     table = f'<table style="margin:4px 0;table-layout:auto">{head}<tbody>{body}</tbody></table>'
-    return f'<div style="{SCROLLING}">{table}</div>'
+    return f'<div style="max-height:30em;overflow:auto">{table}</div>'
 
 
 def _element(tag: str, value: object, style: str = "") -> str:

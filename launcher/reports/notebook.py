@@ -71,7 +71,7 @@ class CellOutput:
 
     def _draw(self, *, update: bool) -> None:
         parts = [
-            ("\n".join(self._notes), markup.SCROLLING),
+            ("\n".join(self._notes), ""),
             (self._phase, markup.BOLD),
             ("\n".join(self._lines), markup.LOG),
             *((alert, markup.ALERT) for alert in self._alerts),

@@ -34,7 +34,7 @@ def result_tables(result: Result) -> str:
         markup.paragraph(str(result.failure or ""), markup.ALERT),
         markup.facts(facts),
         markup.grid(["task", "node", "exit code", "its own images/sec"], tasks),
-        markup.paragraph(still_billing(result) if result.billing_nodes else None, markup.ALERT),
+        markup.paragraph(f"When the job ended:\n{still_billing(result)}" if result.billing_nodes else "", markup.ALERT),
     )
 
 
