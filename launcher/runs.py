@@ -9,11 +9,11 @@ from launcher.core import Node, hourly_cost, split_name
 from launcher.errors import CloudError, LauncherError, Problems, SettingsError, command_hint
 from launcher.events import Alert, Listener
 from launcher.jobs.salvage import cancel_run, fetch_missing_logs, nodes_with_missing_output, open_shells, request_cancel
-from launcher.providers.base import NotSetUp, Provider
+from launcher.providers.base import UNREACHABLE, NotSetUp, Provider
 from launcher.providers.choose import choose_provider
 from launcher.records.job_record import JobRecord
 from launcher.records.logs import find_task, read_log
-from launcher.records.places import IDENTITY, saved_places
+from launcher.records.places import saved_places
 from launcher.records.result import RunStatus
 from launcher.reports.progress import Progress
 from launcher.settings.load import locating_values, stored_values, with_defaults
@@ -72,6 +72,8 @@ def survey(
     """
     values = {**({} if interrupt else {"start_timeout": REACH_SECONDS}), **locating_values(keywords)}
     explicit = {name: values[name] for name, value in keywords.items() if value is not None and name in values}
+    if explicit.get("hosts"):
+        explicit.setdefault("provider", "hosts")
     places = [
         place
         for place in saved_places(run)
@@ -86,16 +88,14 @@ def survey(
     def consider(settings: dict[str, Any], *, is_guess: bool = False) -> None:
         provider = choose_provider(with_defaults(settings), report, interrupt or Interrupt())
         try:
-            if not (key_name and provider.name == "local"):
-                candidates.setdefault(
-                    tuple(provider.place().get(name) for name in IDENTITY), Place(provider, settings, [])
-                )
+            if provider.name == "ec2" or not key_name:
+                candidates.setdefault(provider.scope(), Place(provider, settings, []))
         except LauncherError as error:
             # Someone who works only locally need not have an account, but a run that is unknown here may be there.
             if (
                 isinstance(error, NotSetUp)
                 and is_guess
-                and not ("provider" in values or (run and not _ran_locally(run)))
+                and not ("provider" in values or (run and not _ran_outside_ec2(run)))
             ):
                 report(Alert(f"EC2 was not searched. {str(error).splitlines()[0]}"))
             else:
@@ -113,7 +113,7 @@ def survey(
         saved = stored_values(place, "where the run was launched")
         consider({**values, **saved, **explicit}, is_guess=not place and not all_regions)
     if all_regions:
-        accounts = {each.values.get("profile"): each for each in candidates.values() if each.provider.name != "local"}
+        accounts = {each.values.get("profile"): each for each in candidates.values() if each.provider.name == "ec2"}
         for account in accounts.values():
             with result.problems.noted():
                 for region in account.provider.regions():
@@ -163,6 +163,9 @@ def cancel(run: str, keywords: Mapping[str, Any], report: Listener) -> set[str]:
         has_begun = any(result.tasks for record, result in JobRecord.history(run) if record.job in requested)
         with open_shells(place.provider, place.own_nodes if has_begun or not requested else []) as shells:
             jobs |= cancel_run(run, shells, requested)
+        if missed := ", ".join(node.name for node in place.own_nodes if node.state == UNREACHABLE):
+            again = command_hint("cancel", run)
+            found.problems.append(CloudError(f"Tasks may still run on {missed}, out of reach. Repeat later: {again}"))
     found.raise_errors()
     if not (jobs or any(place.own_nodes for place in found.places)):
         raise SettingsError(f"You have no run {run} {found.where}. To list the runs: {command_hint('status')}")
@@ -213,8 +216,8 @@ def _run_status(nodes: list[Node]) -> RunStatus:
     )
 
 
-def _ran_locally(run: str) -> bool:
-    return any(result.provider == "local" for _, result in JobRecord.history(run))
+def _ran_outside_ec2(run: str) -> bool:
+    return any(result.provider != "ec2" for _, result in JobRecord.history(run))
 
 
 def _run_of(node: Node) -> tuple[str, ...]:

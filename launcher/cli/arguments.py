@@ -37,6 +37,7 @@ COMMANDS = {
         "print a log of a run's latest job", LOCATING, {"follow": "go on until the job ends"}, takes_run=True
     ),
     "cancel": Command("end a run's job and keep its nodes", LOCATING, takes_run=True),
+    "ssh": Command("open a shell on a node, or run a command on one or all", LOCATING, takes_run=True),
     "terminate": Command(
         "end the nodes of a run, of a key pair, or of both at once",
         (*LOCATING, "key_name"),
@@ -48,6 +49,10 @@ COMMANDS = {
         takes_run=True,
     ),
     "patch": Command("mend a tensorflow/benchmarks checkout in place"),
+}
+USAGES = {
+    "launch": "launcher [COMMAND] [SETTINGS] [-- BENCHMARK FLAGS]",
+    "ssh": "launcher ssh RUN [NODE] [SETTINGS] [-- COMMAND]",
 }
 BOOLEANS = [name for name, declaration in DECLARATIONS.items() if declaration.field.type is bool]
 SWITCHES = {
@@ -89,9 +94,13 @@ def parse(argv: Sequence[str]) -> Arguments:
             f"There is no command {name}.{did_you_mean(name, COMMANDS)} Commands: {', '.join(COMMANDS)}."
         )
     parser = _build_parser(name)
-    options, unknown = parser.parse_known_args(list(_normalised(words)))
+    options, unknown = parser.parse_known_intermixed_args(list(_normalised(words)))
     if unknown:
         parser.error(_explain_unknown(unknown, name))
+    if name == "ssh":
+        options.words, workload_args = workload_args, None
+        if options.node is None and "/" in (options.named_run or ""):  # The run is named by a setting.
+            options.named_run, options.node = None, options.named_run
     if workload_args is not None and not COMMANDS[name].describes_a_launch:
         parser.error(f"{name} takes nothing after --")
     settings = {key: value for key, value in vars(options).items() if key in DECLARATIONS or key == "config"}
@@ -119,8 +128,8 @@ def _normalised(words: list[str]) -> Iterator[str]:
 
 def _explain_unknown(words: list[str], name: str) -> str:
     flag = next((word.partition("=")[0] for word in words if word.startswith("-")), None)
-    if flag is None:
-        return f"unexpected argument {words[0]}"
+    if flag is None or (name == "ssh" and not flag.startswith("--")):
+        return f"unexpected argument {words[0]}{'. A command goes after --' * (name == 'ssh')}"
     command = COMMANDS[name]
     known = [*_with_flags(command.settings), *command.switches, *SWITCHES, "config"]
     hint = did_you_mean(flag.lstrip("-"), known, "--")
@@ -139,7 +148,7 @@ def _build_parser(name: str) -> _Parser:
     others = "\n".join(f"  {each:<11}{COMMANDS[each].purpose}" for each in COMMANDS)
     parser = _Parser(
         prog=f"launcher {name}",
-        usage="launcher [COMMAND] [SETTINGS] [-- BENCHMARK FLAGS]" if launching else None,
+        usage=USAGES.get(name),
         description=f"Commands (launch unless given):\n{others}" if launching else command.purpose,
         epilog="A setting is also the variable LAUNCHER_<NAME> and a key of the --config file." if launching else None,
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -149,6 +158,9 @@ def _build_parser(name: str) -> _Parser:
     parser.set_defaults(help_hint=command_hint(*[name] * (not launching), "--help"))
     if command.takes_run:
         parser.add_argument("named_run", nargs="?", metavar="RUN", help="the same as --run")
+    if name == "ssh":
+        purpose = "such as ps/0; unless given, worker/0 for a shell and all for a command"
+        parser.add_argument("node", nargs="?", metavar="NODE", help=purpose)
     if name == "patch":
         parser.add_argument("folder", metavar="DIR", help="the checkout, or its scripts/tf_cnn_benchmarks")
     if name == "logs":

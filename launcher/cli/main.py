@@ -4,22 +4,24 @@ import atexit
 import gc
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from launcher.cli import commands
 from launcher.cli.arguments import Arguments, parse
 from launcher.cli.launching import attach, launch
 from launcher.cli.output import Console
+from launcher.cli.ssh import ssh
 from launcher.errors import INTERRUPTED_EXIT_CODE, LauncherError, PassphraseNeeded, command_hint
 from launcher.records.result import Result
 
-HANDLERS = {
+HANDLERS: dict[str, Callable[[Arguments, Console], int | None]] = {
     "launch": launch,
     "plan": commands.plan,
     "attach": attach,
     "status": commands.status,
     "logs": commands.logs,
     "cancel": commands.cancel,
+    "ssh": ssh,
     "terminate": commands.terminate,
     "patch": commands.patch,
 }
@@ -32,8 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     ours = words[: words.index("--")] if "--" in words else words
     console = Console(as_json="--json" in ours)
     try:
-        _dispatch(parse(words), console)
-        return 0
+        return _dispatch(parse(words), console) or 0
     except KeyboardInterrupt:
         console.result(Result(status="interrupted").to_dict(), None)
         console.say(f"Interrupted. To see what is running: {command_hint('status')}")
@@ -51,11 +52,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         console.close()
 
 
-def _dispatch(arguments: Arguments, console: Console) -> None:
+def _dispatch(arguments: Arguments, console: Console) -> int | None:
     try:
-        HANDLERS[arguments.command](arguments, console)
+        return HANDLERS[arguments.command](arguments, console)
     except PassphraseNeeded:  # It is raised before anything has changed.
         if not (passphrase := console.ask_secret("Passphrase of the SSH key: ")):
             raise
         arguments.settings["ssh_key_passphrase"] = passphrase
-        HANDLERS[arguments.command](arguments, console)
+        return HANDLERS[arguments.command](arguments, console)

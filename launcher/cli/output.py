@@ -48,6 +48,7 @@ class Console:
         return sys.stdin.readline().strip().lower() in ("y", "yes")
 
     def ask_secret(self, prompt: str) -> str | None:
+        self._flush_progress()
         with suppress(EOFError):
             return getpass.getpass(prompt) if _can_ask() else None
         return None

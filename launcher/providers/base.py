@@ -11,12 +11,15 @@ from typing import Any
 from launcher.core import Leftover, Node, Slot
 from launcher.errors import NodeLost, SettingsError, command_hint
 from launcher.events import Event, Listener
+from launcher.records.places import IDENTITY
 from launcher.remote.shell import Shell
 from launcher.settings.groups import RunSettings
 from launcher.waiting import Interrupt
 
 TASK_PORTS = range(20000, 32000)
 """Below the range that kernels use for outgoing connections."""
+UNREACHABLE = "unreachable"
+"""The state of a node whose provider cannot tell whether it runs."""
 
 
 class NotSetUp(SettingsError):
@@ -62,6 +65,11 @@ class Provider(ABC):
     @abstractmethod
     def place(self) -> dict[str, Any]:
         """The settings that lead a later command back here. No secrets."""
+
+    def scope(self) -> tuple[Any, ...]:
+        """Providers with equal scopes list the same nodes, so only one need be asked."""
+        place = self.place()
+        return tuple(place.get(name) for name in IDENTITY)
 
     def regions(self) -> list[str]:
         """Those that the account can use, if the provider has any."""

@@ -17,6 +17,11 @@ def choose_provider(
 
         return LocalProvider(settings.run, report, interrupt)
 
+    if settings.run.provider == "hosts":
+        from launcher.providers.hosts.provider import HostsProvider
+
+        return HostsProvider(settings, report, interrupt)
+
     from launcher.providers.ec2.provider import Ec2Provider
 
     return Ec2Provider(settings, report, interrupt, began or datetime.now(timezone.utc))

@@ -56,14 +56,14 @@ def make_own_key() -> None:
 
 
 def own_identity() -> Identity | None:
-    key = _load_private_key(own_key_path(), None) if own_key_path().exists() else None
+    key = load_private_key(own_key_path(), None) if own_key_path().exists() else None
     return Identity(f"the key {own_key_path()}", key, key.get_base64()) if key else None
 
 
 def find_identity(access: AccessSettings, key_name: str | None, public: str | None) -> Identity:
     """The key that opens nodes with the key pair `key_name`, whose public half is `public` if known."""
     path = access.ssh_key_path
-    key = _load_private_key(Path(path).expanduser(), access.ssh_key_passphrase) if path else None
+    key = load_private_key(Path(path).expanduser(), access.ssh_key_passphrase) if path else None
     if key and public not in (None, key.get_base64()):
         raise SettingsError(
             f"{path} is not the private key of the key pair {key_name}.\n"
@@ -73,7 +73,7 @@ def find_identity(access: AccessSettings, key_name: str | None, public: str | No
         return Identity(f"the key {path}", key, key.get_base64())
     if (own := own_identity()) and key_name and key_name == pair_name(str(own.public)):
         return own
-    if any(public in (None, offered) for offered in _agent_keys()):
+    if any(public in (None, offered) for offered in agent_keys()):
         return Identity("the SSH agent's key", None, public)
     if path:
         raise PassphraseNeeded(
@@ -90,7 +90,7 @@ def pair_name(public: str) -> str:
     return f"{PAIR_PREFIX}{hashlib.sha256(public.encode()).hexdigest()[:16]}"
 
 
-def _agent_keys() -> list[str]:
+def agent_keys() -> list[str]:
     try:
         with closing(paramiko.Agent()) as agent:
             return [key.get_base64() for key in agent.get_keys()]
@@ -98,7 +98,7 @@ def _agent_keys() -> list[str]:
         return []
 
 
-def _load_private_key(path: Path, passphrase: str | None) -> paramiko.PKey | None:
+def load_private_key(path: Path, passphrase: str | None) -> paramiko.PKey | None:
     """None if the key is encrypted and there is no passphrase. paramiko alone cannot read PKCS#8."""
     try:
         data = path.read_bytes().replace(b"\r\n", b"\n")

@@ -1,53 +1,65 @@
 """The way to a node's SSH port: a socket, or a channel through jump hosts."""
 
-import getpass
 import hashlib
 import ipaddress
+import logging
 import re
 import socket
 import threading
+import time
+from collections.abc import Mapping
 from contextlib import suppress
-from functools import cached_property
-from pathlib import Path
 from typing import Any
 
+import fabric
 import paramiko
 
-from launcher.errors import NodeError, SettingsError
-from launcher.remote import keys
+from launcher.errors import LauncherError
+from launcher.remote import keys, ssh_config
+from launcher.remote.keyring import Keyring
+from launcher.remote.ssh_config import Destination, Endpoint
+from launcher.remote.trust import KnownHosts, Pin, Trust
+from launcher.settings.groups import AccessSettings
 
 TRY_SECONDS = 10
+OWN_MACHINE_SECONDS = 5
+"""For a TCP connection. Commands wait this long for a machine of the user's that is switched off."""
 PING_SECONDS = 10
 DEAD_LINK_SECONDS = 30
 LINK_ERRORS = (OSError, EOFError, paramiko.SSHException)
-HOP = re.compile(r"(?:ssh://)?(?:(?P<user>.+)@)?(?P<host>\[[^]]+\]|[^:@\s]+)(?::(?P<port>\d{1,5}))?")
+Hops = tuple[Destination, ...]
 
 
 class Links:
-    """All nodes share one connection to a jump host, whose sshd would drop many at once."""
+    """All nodes share one connection to a jump host, whose sshd would drop many at once.
 
-    def __init__(self, jump_host: str | None) -> None:
-        self._jump_host = jump_host
+    On the way to the user's `own_machines`, ssh_config must be readable and known_hosts must have every jump host.
+    Other nodes can do without both.
+    """
+
+    def __init__(self, access: AccessSettings, *, own_machines: bool = False) -> None:
+        self.keyring = Keyring(access)
+        self._jump_host = access.jump_host
+        self._own_machines = own_machines
         self._lock = threading.Lock()
         self._users: set[object] = set()
-        self._clients: dict[tuple[str, ...], paramiko.SSHClient] = {}
+        self._clients: dict[Hops, paramiko.SSHClient] = {}
+        self._failures: dict[Hops, tuple[float, Exception]] = {}
 
-    def hops(self, address: str) -> tuple[str, ...]:
-        """The jump hosts on the way: `jump_host`, else the ProxyJump that ssh_config has for this address."""
-        jump = self._jump_host or self._configured(address).get("proxyjump") or "none"
-        return () if jump.lower() == "none" else tuple(hop.strip() for hop in jump.split(","))
+    def hops(self, host: str) -> Hops:
+        return ssh_config.find_hops(host, self._jump_host, lenient=not self._own_machines)
 
-    def open(self, address: str, port: int, identity: keys.Identity, user: object) -> Any:
-        """Something that paramiko takes for a socket. The jump hosts stay connected until every `user` has left."""
+    def open(self, hops: Hops, address: str, port: int, key: paramiko.PKey | None, user: object) -> Any:
+        """Something that paramiko takes for a socket. The jump hosts stay connected until every `user` has left.
+
+        They are offered `key` before the user's others.
+        """
         self._users.add(user)
-        with self._lock:
-            gateway = self._gateway(self.hops(address), identity)
-        return _open(gateway, address, port)
+        return self._open(self._shared_gateway(hops, key), address, port)
 
     def source_address(self, address: str, identity: keys.Identity | None) -> str:
         """Where a connection to a private address comes from, as that sees it. Raises one of LINK_ERRORS."""
-        with self._lock:
-            gateway = self._gateway(self.hops(address), identity)
+        gateway = self._shared_gateway(self.hops(address), identity.key if identity else None)
         if not gateway:
             with socket.socket(type=socket.SOCK_DGRAM) as probe:
                 probe.connect((address, 22))  # This only picks a route, and sends nothing.
@@ -63,76 +75,88 @@ class Links:
         for client in [] if self._users else reversed(list(self._clients.values())):
             close_quietly(client)
 
-    def _gateway(self, hops: tuple[str, ...], identity: keys.Identity | None) -> paramiko.SSHClient | None:
+    def _shared_gateway(self, hops: Hops, key: paramiko.PKey | None) -> paramiko.SSHClient | None:
+        if not hops:
+            return None
+        asked = time.monotonic()
+        with self._lock:
+            # One failed try answers for all who waited for it.
+            if hops in self._failures and self._failures[hops][0] > asked:
+                raise self._failures[hops][1]
+            try:
+                return self._gateway(hops, key)
+            except (*LINK_ERRORS, LauncherError) as error:
+                self._failures[hops] = (time.monotonic(), error)
+                raise
+
+    def _gateway(self, hops: Hops, key: paramiko.PKey | None) -> paramiko.SSHClient | None:
         if not hops:
             return None
         transport = self._clients[hops].get_transport() if hops in self._clients else None
         if not (transport and transport.is_active()):
-            self._clients[hops] = self._log_in(hops[-1], self._gateway(hops[:-1], identity), identity)
+            endpoint = ssh_config.resolve(hops[-1], hops[:-1], lenient=not self._own_machines)
+            self._clients[hops] = self._log_in(endpoint, self._gateway(hops[:-1], key), key)
         return self._clients[hops]
 
-    def _log_in(self, hop: str, through: paramiko.SSHClient | None, identity: keys.Identity | None) -> Any:
-        if not (parts := HOP.fullmatch(hop)):
-            raise SettingsError(f"The jump host {hop!r} must have the form [USER@]HOST[:PORT].")
-        configured = self._configured(parts["host"].strip("[]"))
-        host, given_port = configured["hostname"], parts["port"] or configured.get("port", "22")
-        if not (given_port.isdecimal() and (port := int(given_port)) < 65536):
-            raise SettingsError(f"The jump host {hop} cannot have the port {given_port}.")
-        user = parts["user"] or configured.get("user") or getpass.getuser()
-        key_files = (Path(each).expanduser() for each in configured.get("identityfile", []))
-        client: Any = paramiko.SSHClient()
-        with suppress(OSError, ValueError, paramiko.hostkeys.InvalidHostKey):
-            client.load_system_host_keys()  # The user's known_hosts, which is only read.
-        client.set_missing_host_key_policy(_PinOnFirstUse())
+    def _log_in(self, hop: Endpoint, through: paramiko.SSHClient | None, key: paramiko.PKey | None) -> Any:
+        whose = f"the jump host {hop.given}"
+        trust: Trust = KnownHosts(hop, whose)
+        if not (self._own_machines or trust.expected()):
+            trust = Pin(f"jump-{hashlib.sha256(hop.known_as.encode()).hexdigest()[:12]}", whose)
         try:
-            client.connect(
-                host,
-                port,
-                user,
-                pkey=identity and identity.key,
-                key_filename=[str(each) for each in key_files if each.is_file()],
-                sock=_open(through, host, port),
-                timeout=TRY_SECONDS,
-            )
-        except (*LINK_ERRORS, NodeError, UnicodeError) as error:
-            transport = client.get_transport()
-            answered = bool(transport and transport.initial_kex_done and transport.is_active())
-            close_quietly(client)
-            if isinstance(error, paramiko.BadHostKeyException):
-                raise NodeError(f"The host key of the jump host {hop} is not the one in your known_hosts.") from error
-            if isinstance(error, NodeError):
-                raise
-            if answered:
-                raise NodeError(
-                    f"The jump host {hop} rejects every key for the user {user}.\n"
-                    "Name the user as USER@HOST, and give its key as IdentityFile in ~/.ssh/config or with ssh-add."
-                ) from error
-            raise OSError(f"the jump host {hop} does not answer ({describe(error)})") from error
-        close_when_silent(client.get_transport())
-        return client
+            with self.keyring.login(hop, key) as credentials:
+                return log_in(self._open(through, hop.address, hop.port), hop.user, credentials, trust).client
+        except paramiko.AuthenticationException as error:
+            raise self.keyring.rejection(hop, f"The jump host {hop.given}") from error
+        except LINK_ERRORS as error:
+            raise OSError(f"{whose} does not answer ({describe(error)})") from error
 
-    def _configured(self, host: str) -> dict[str, Any]:
-        return self._ssh_config.lookup(host)
-
-    @cached_property
-    def _ssh_config(self) -> paramiko.SSHConfig:
-        # A file that paramiko cannot read must not keep anyone from nodes that need no jump host.
-        with suppress(OSError, ValueError, paramiko.SSHException):
-            text = (Path.home() / ".ssh/config").read_text()
-            return paramiko.SSHConfig.from_text(re.sub(r"[ \t]+#.*", "", text))  # It keeps comments after values.
-        return paramiko.SSHConfig()
+    def _open(self, gateway: paramiko.SSHClient | None, host: str, port: int) -> Any:
+        seconds = OWN_MACHINE_SECONDS if self._own_machines else TRY_SECONDS
+        if gateway and (transport := gateway.get_transport()):
+            return transport.open_channel("direct-tcpip", (host, port), ("127.0.0.1", 0), timeout=seconds)
+        if gateway:
+            raise EOFError("the connection to the jump host is closed")
+        try:
+            link = socket.create_connection((host, port), seconds)
+        except UnicodeError as error:
+            raise socket.gaierror(socket.EAI_NONAME, "that is no host name") from error
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return link
 
 
-class _PinOnFirstUse(paramiko.MissingHostKeyPolicy):
-    def missing_host_key(self, client: paramiko.SSHClient, hostname: str, key: paramiko.PKey) -> None:
-        name = f"jump-{hashlib.sha256(hostname.encode()).hexdigest()[:12]}"
-        if not (pinned := keys.pinned_host_key(name)):
-            keys.pin_host_key(name, key)
-        elif pinned != key:
-            raise NodeError(
-                f"The host key of the jump host {hostname} has changed, so another machine may be answering.\n"
-                f"If you changed it yourself, delete {keys.host_key_path(name)}."
-            )
+def log_in(link: Any, user: str, credentials: Mapping[str, Any], trust: Trust) -> fabric.Connection:
+    """Begin SSH on a link, which is closed if that fails."""
+
+    def make_transport(*arguments: Any, **options: Any) -> paramiko.Transport:
+        transport = paramiko.Transport(*arguments, **options)
+        known = {key.get_name() for key in trust.expected()}
+        security = transport.get_security_options()
+        security.key_types = sorted(
+            security.key_types, key=lambda name: re.sub("^rsa-.*", "ssh-rsa", name) not in known
+        )
+        return transport
+
+    # Without a handler, logging prints paramiko's traceback for every banner error of a booting machine.
+    logger = logging.getLogger("paramiko")
+    if not logger.handlers:
+        logger.addHandler(logging.NullHandler())
+    connection = fabric.Connection(
+        "link",
+        user=user,
+        config=fabric.Config(lazy=True),
+        connect_timeout=TRY_SECONDS,
+        connect_kwargs={**credentials, "sock": link, "transport_factory": make_transport},
+    )
+    connection.client.set_missing_host_key_policy(trust)  # fabric checks no host keys by itself.
+    try:
+        connection.open()
+        trust.logged_in(connection.transport.get_remote_server_key())
+    except BaseException:
+        close_quietly(connection.client, link)
+        raise
+    _close_when_silent(connection.transport)
+    return connection
 
 
 def close_quietly(*connections: Any) -> None:
@@ -142,7 +166,7 @@ def close_quietly(*connections: Any) -> None:
             connection.close()
 
 
-def close_when_silent(transport: Any) -> None:
+def _close_when_silent(transport: Any) -> None:
     """TCP notices a cut link late, and never one beyond a jump host. So the server is asked, and has to answer."""
 
     def ping() -> None:
@@ -160,13 +184,3 @@ def close_when_silent(transport: Any) -> None:
 
 def describe(error: BaseException | None) -> str:
     return str(getattr(error, "strerror", None) or error or "").rstrip(".") or type(error).__name__
-
-
-def _open(gateway: paramiko.SSHClient | None, host: str, port: int) -> Any:
-    if gateway and (transport := gateway.get_transport()):
-        return transport.open_channel("direct-tcpip", (host, port), ("127.0.0.1", 0), timeout=TRY_SECONDS)
-    if gateway:
-        raise EOFError("the connection to the jump host is closed")
-    link = socket.create_connection((host, port), TRY_SECONDS)
-    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return link

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from io import BytesIO
-from typing import IO, Protocol, TypeVar
+from typing import IO, NamedTuple, Protocol, TypeVar
 
 import tenacity
 
@@ -15,6 +15,7 @@ from launcher.waiting import retrying
 
 CHUNK = 256 * 1024
 Value = TypeVar("Value")
+Sink = Callable[[bytes], object]
 
 
 class ConnectionDropped(NodeError):
@@ -38,6 +39,17 @@ class Stream(Protocol):
         """Let go of the command, which sees the end of its input. May be called from any thread."""
 
 
+class Size(NamedTuple):
+    columns: int
+    lines: int
+
+
+class Terminal(Stream, Protocol):
+    """An interactive shell on a pty. Closing it hangs up."""
+
+    def resize(self, size: Size) -> None: ...
+
+
 @dataclass(frozen=True)
 class Completed:
     exit_code: int
@@ -56,7 +68,12 @@ class Shell(ABC):
         """Return once the node takes commands, or raise NodeError."""
 
     @abstractmethod
-    def stream(self, command: str) -> Stream: ...
+    def stream(self, command: str, errors: Sink | None = None) -> Stream:
+        """Given `errors`, standard error goes there as it comes, from another thread, and not to `wait`."""
+
+    @abstractmethod
+    def terminal(self, kind: str, size: Size) -> Terminal:
+        """The user's shell, on a terminal whose TERM is `kind`."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -98,7 +115,10 @@ class NoShell(Shell):
     def connect(self) -> None:
         raise self._why
 
-    def stream(self, command: str) -> Stream:
+    def stream(self, command: str, errors: Sink | None = None) -> Stream:
+        raise self._why
+
+    def terminal(self, kind: str, size: Size) -> Terminal:
         raise self._why
 
     def close(self) -> None:

@@ -1,30 +1,21 @@
 """A Shell over an SSH connection, which is opened again if it breaks."""
 
-import logging
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import fabric
 import paramiko
 import tenacity
 
 from launcher.core import Node
-from launcher.errors import NodeError
-from launcher.remote import keys
-from launcher.remote.links import (
-    DEAD_LINK_SECONDS,
-    LINK_ERRORS,
-    TRY_SECONDS,
-    Links,
-    close_quietly,
-    close_when_silent,
-    describe,
-)
-from launcher.remote.shell import CHUNK, ConnectionDropped, Shell, Stream
+from launcher.errors import LauncherError, NodeError
+from launcher.remote.links import DEAD_LINK_SECONDS, LINK_ERRORS, Hops, Links, close_quietly, log_in
+from launcher.remote.shell import CHUNK, ConnectionDropped, Shell, Sink, Size, Stream, Terminal
+from launcher.remote.trust import Trust
 from launcher.waiting import Interrupt, retrying
 
 REJECTED_KEY_SECONDS = 90
@@ -34,23 +25,30 @@ MOST_CHANNELS = 8
 OUTPUT_BEGINS = b"launcher-output-begins\n"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Login:
     address: str
     port: int
     user: str
-    identity: keys.Identity
+    credentials: Callable[[], AbstractContextManager[dict[str, Any]]]
+    """Gives the arguments for paramiko's `connect`."""
+    trust: Trust
     links: Links
+    hops: Hops
+    jump_key: paramiko.PKey | None = None
     timeout: float
 
 
 class Guide(Protocol):
-    """What the provider knows about reaching a node. Both methods raise if the node is gone."""
+    """What the provider knows about reaching a node. The first two methods raise if trying is of no use."""
 
     def before_connecting(self, node: Node, *, again: bool) -> None: ...
 
-    def after_failed_try(self, node: Node, seconds: float, error: str) -> bool:
+    def after_failed_try(self, node: Node, seconds: float, error: BaseException, *, again: bool) -> bool:
         """Whether this computer is online, so that the silence is the node's."""
+
+    def explain(self, node: Node, login: Login, error: BaseException) -> LauncherError:
+        """What to raise when the time is up."""
 
 
 @dataclass
@@ -74,26 +72,36 @@ class SshShell(Shell):
         self._has_connected = False
         self._rejected_since: float | None = None
         self._given_up: NodeError | None = None
-        # Without a handler, logging prints paramiko's traceback for every banner error of a booting machine.
-        logger = logging.getLogger("paramiko")
-        if not logger.handlers:
-            logger.addHandler(logging.NullHandler())
 
     def connect(self) -> None:
         with self._lock:
             self._connection()
 
-    def stream(self, command: str) -> Stream:
-        with self._lock:
-            connection = self._connection()
-            with _link(self.node):
-                channel = connection.opened.transport.open_session(timeout=DEAD_LINK_SECONDS * 2)
-            connection.channels.append(channel)
-        return _SshStream(channel, command, self.node)
+    def stream(self, command: str, errors: Sink | None = None) -> Stream:
+        channel = self._open_channel()
+        with _link(self.node):
+            # The marker parts our output from whatever the user's shell start-up files print.
+            channel.exec_command(f"echo {OUTPUT_BEGINS.decode().strip()}; {command}")
+        return _SshStream(channel, self.node, errors, has_marker=True)
+
+    def terminal(self, kind: str, size: Size) -> Terminal:
+        channel = self._open_channel()
+        with _link(self.node):
+            channel.get_pty(kind, *size)
+            channel.exec_command('exec "$SHELL" -l')
+        return _SshStream(channel, self.node, None, has_marker=False)
 
     def close(self) -> None:
         self._given_up = NodeError(f"The connection to {self.node.name} is closed.")
         self._hang_up()
+
+    def _open_channel(self) -> paramiko.Channel:
+        with self._lock:
+            connection = self._connection()
+            with _link(self.node):
+                channel: paramiko.Channel = connection.opened.transport.open_session(timeout=DEAD_LINK_SECONDS * 2)
+            connection.channels.append(channel)
+        return channel
 
     def _hang_up(self) -> None:
         close_quietly(*(each.opened.client for each in self._connections))
@@ -126,11 +134,12 @@ class SshShell(Shell):
 
         def after(state: tenacity.RetryCallState) -> None:
             nonlocal since
-            assert state.outcome
-            rejected = isinstance(state.outcome.exception(), paramiko.AuthenticationException)
+            error = state.outcome and state.outcome.exception()
+            assert error
+            rejected = isinstance(error, paramiko.AuthenticationException)
             self._rejected_since = (self._rejected_since or time.monotonic()) if rejected else None
-            cause = describe(state.outcome.exception())
-            online = self._guide.after_failed_try(self.node, state.seconds_since_start or 0, cause)
+            seconds = state.seconds_since_start or 0
+            online = self._guide.after_failed_try(self.node, seconds, error, again=self._has_connected)
             if self._has_connected and not online:  # The job goes on, however long this computer is cut off.
                 since = time.monotonic()
 
@@ -138,7 +147,7 @@ class SshShell(Shell):
         try:
             connection = retrying(0, self._interrupt, longest_pause=1, **rules)(self._try_to_connect)
         except LINK_ERRORS as error:
-            raise NodeError(self._explain(error)) from error
+            raise self._guide.explain(self.node, self._login, error) from error
         self._has_connected = True
         return connection
 
@@ -146,57 +155,9 @@ class SshShell(Shell):
         if self._given_up:
             raise self._given_up
         login = self._login
-        pinned = keys.pinned_host_key(self.node.id)
-        link = login.links.open(login.address, login.port, login.identity, self)
-        with login.identity.login() as credentials:
-            connection = fabric.Connection(
-                login.address,
-                user=login.user,
-                port=login.port,
-                config=fabric.Config(lazy=True),
-                connect_timeout=TRY_SECONDS,
-                connect_kwargs={**credentials, "sock": link},
-            )
-            if pinned:
-                # fabric checks no host keys by itself.
-                name = login.address if login.port == 22 else f"[{login.address}]:{login.port}"
-                connection.client.get_host_keys().add(name, pinned.get_name(), pinned)
-                connection.client.set_missing_host_key_policy(paramiko.RejectPolicy())
-            try:
-                connection.open()
-            except LINK_ERRORS as error:
-                close_quietly(connection.client, link)
-                if isinstance(error, paramiko.BadHostKeyException):
-                    raise NodeError(self._explain(error)) from error
-                raise
-        if not pinned:
-            # Only now: a booting machine may still replace the keys that came with its image.
-            keys.pin_host_key(self.node.id, connection.transport.get_remote_server_key())
-        close_when_silent(connection.transport)
-        return connection
-
-    def _explain(self, error: BaseException) -> str:
-        node, login = self.node, self._login
-        where = f"{node.name} ({node.id}, {login.address} port {login.port})"
-        if isinstance(error, paramiko.BadHostKeyException):
-            return (
-                f"The host key of {where} has changed from the one first seen, at a login or on its console. "
-                "Another machine may be answering.\n"
-                f"If you changed it yourself, delete {keys.host_key_path(node.id)}."
-            )
-        if self._rejected_since:
-            return (
-                f"{where} keeps rejecting {login.identity.description} for the user {login.user}.\n"
-                "Check --ssh_user (ubuntu on Ubuntu, ec2-user on Amazon Linux) and SSH_KEY_PATH. "
-                "An old image may have missed its key because it cannot use IMDSv2."
-            )
-        route = ""
-        if login.address == node.private_address and not login.links.hops(login.address):
-            route = " That is its private address, so this computer must be in its network, or use --jump_host."
-        return (
-            f"{where} did not answer SSH within {login.timeout:g} s: {describe(error)}.{route}\n"
-            "Check that the security group admits that port from this computer (--ssh_from), or raise --start_timeout."
-        )
+        link = login.links.open(login.hops, login.address, login.port, login.jump_key, self)
+        with login.credentials() as credentials:
+            return log_in(link, login.user, credentials, login.trust)
 
 
 def _dropped(node: Node) -> ConnectionDropped:
@@ -214,13 +175,11 @@ def _link(node: Node) -> Iterator[None]:
 class _SshStream:
     """A raw channel: fabric's `run` garbles multi-byte text and keeps all output in memory."""
 
-    def __init__(self, channel: paramiko.Channel, command: str, node: Node) -> None:
+    def __init__(self, channel: paramiko.Channel, node: Node, errors: Sink | None, *, has_marker: bool) -> None:
         self._channel = channel
         self._node = node
-        self._greeting: bytes | None = b""
-        with _link(self._node):
-            # The marker parts our output from whatever the user's shell start-up files print.
-            self._channel.exec_command(f"echo {OUTPUT_BEGINS.decode().strip()}; {command}")
+        self._errors = errors or self._keep_stderr
+        self._greeting = b"" if has_marker else None
         # Unread, standard error would fill the channel's window and stop the output too.
         self._stderr = b""
         self._stderr_reader = threading.Thread(target=self._read_stderr, daemon=True)
@@ -245,6 +204,10 @@ class _SshStream:
         with _link(self._node):
             self._channel.shutdown_write()
 
+    def resize(self, size: Size) -> None:
+        with suppress(*LINK_ERRORS):
+            self._channel.resize_pty(*size)
+
     def wait(self) -> tuple[int, str]:
         self._stderr_reader.join()
         return self._channel.recv_exit_status(), self._stderr.decode(errors="replace")
@@ -259,4 +222,7 @@ class _SshStream:
     def _read_stderr(self) -> None:
         with suppress(*LINK_ERRORS):
             while data := self._channel.recv_stderr(CHUNK):
-                self._stderr = (self._stderr + data)[-CHUNK:]
+                self._errors(data)
+
+    def _keep_stderr(self, data: bytes) -> None:
+        self._stderr = (self._stderr + data)[-CHUNK:]

@@ -6,14 +6,17 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
+import paramiko
+
 from launcher.core import Node
-from launcher.errors import CloudError
+from launcher.errors import CloudError, NodeError
 from launcher.events import Alert, Listener, Note, Phase
 from launcher.providers.ec2 import console, firewall, groups, instances, key_pairs
 from launcher.providers.ec2.api import OFFLINE, Aws, AwsError
 from launcher.remote import keys
 from launcher.remote.links import LINK_ERRORS, Links, describe
 from launcher.remote.ssh import Login, SshShell
+from launcher.remote.trust import Pin
 from launcher.settings.groups import AccessSettings
 from launcher.waiting import Interrupt, poll
 
@@ -36,7 +39,7 @@ class Reach:
         self._timeout = timeout
         self._report = report
         self._interrupt = interrupt
-        self._links = Links(access.jump_host)
+        self._links = Links(access)
         self._lock = threading.RLock()
         self._identities: dict[str | None, keys.Identity] = {}
         self._admitted: dict[tuple[str | None, str | None], float] = {}
@@ -64,8 +67,17 @@ class Reach:
             self._recent[node.id] = node
         access = self.access
         address = str(self._private_address(node) or node.public_address)
+        identity = self.identity(node.key_name)
         login = Login(
-            address, access.ssh_port, access.ssh_user, self.identity(node.key_name), self._links, self._timeout
+            address=address,
+            port=access.ssh_port,
+            user=access.ssh_user,
+            credentials=identity.login,
+            trust=Pin(node.id, _named(node, address, access.ssh_port)),
+            links=self._links,
+            hops=self._links.hops(address),
+            jump_key=identity.key,
+            timeout=self._timeout,
         )
         return SshShell(node, login, self._interrupt, self)
 
@@ -96,15 +108,32 @@ class Reach:
         if self.access.host_keys == "strict" and not keys.pinned_host_key(node.id):
             self._pin_from_console(node)
 
-    def after_failed_try(self, node: Node, seconds: float, error: str) -> bool:
+    def after_failed_try(self, node: Node, seconds: float, error: BaseException, *, again: bool) -> bool:
         self._check_alive(node)
         if seconds > SILENT_WAIT_SECONDS and self._online:
-            self._tell("silent", Note(f"Still trying SSH to {node.name}, for up to {self._timeout:g} s: {error}"))
+            note = Note(f"Still trying SSH to {node.name}, for up to {self._timeout:g} s: {describe(error)}")
+            self._tell("silent", note)
         elif seconds > SILENT_WAIT_SECONDS:
             self._tell("offline", Alert("This computer seems to be offline. A job goes on meanwhile; still trying."))
         if self._online:
             self._keep_admitted(node)
         return self._online
+
+    def explain(self, node: Node, login: Login, error: BaseException) -> NodeError:
+        where = _named(node, login.address, login.port)
+        if isinstance(error, paramiko.AuthenticationException):
+            return NodeError(
+                f"{where} keeps rejecting {self.identity(node.key_name).description} for the user {login.user}.\n"
+                "Check --ssh_user (ubuntu on Ubuntu, ec2-user on Amazon Linux) and SSH_KEY_PATH. "
+                "An old image may have missed its key because it cannot use IMDSv2."
+            )
+        route = ""
+        if login.address == node.private_address and not login.hops:
+            route = " That is its private address, so this computer must be in its network, or use --jump_host."
+        return NodeError(
+            f"{where} did not answer SSH within {login.timeout:g} s: {describe(error)}.{route}\n"
+            "Check that the security group admits that port from this computer (--ssh_from), or raise --start_timeout."
+        )
 
     def _private_address(self, node: Node) -> str | None:
         """If that is the one to connect to."""
@@ -161,3 +190,7 @@ class Reach:
         if topic not in self._told:
             self._told.add(topic)
             self._report(event)
+
+
+def _named(node: Node, address: str, port: int) -> str:
+    return f"{node.name} ({node.id}, {address} port {port})"

@@ -1,0 +1,127 @@
+"""`ssh`: this terminal joined to a shell on a node, or to a command on one or all."""
+
+import os
+import shlex
+import signal
+import sys
+import termios
+import threading
+import tty
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, suppress
+from dataclasses import asdict
+
+from launcher import executing
+from launcher.cli.arguments import Arguments
+from launcher.cli.commands import named_run, progress
+from launcher.cli.output import Console
+from launcher.errors import SettingsError, command_hint
+from launcher.records.logs import LineSplitter
+from launcher.remote.shell import CHUNK, Shell, Size
+from launcher.remote.user_command import UserCommand, feed
+from launcher.reports.text import printable
+from launcher.waiting import in_parallel
+
+STDIN, STDOUT, STDERR = range(3)
+_WRITING = threading.Lock()
+
+
+def ssh(arguments: Arguments, console: Console) -> int:
+    run, name, words = named_run(arguments), arguments.options.node, arguments.options.words
+    wanted = name if words else name or "worker/0"
+    provider, nodes = executing.find_nodes(run, wanted, arguments.settings, progress(arguments, console))
+    skipped = executing.not_running(nodes)
+    if skipped and not any(node.state == "running" for node in nodes):
+        raise skipped
+    if not words:
+        if console.as_json or not (os.isatty(STDIN) and os.isatty(STDOUT)):
+            why = "has no output for --json" if console.as_json else "needs a terminal"
+            raise SettingsError(f"A shell {why}. To run a command: {command_hint('ssh', run, '--', 'uptime')}")
+        with closing(provider.shell(nodes[0])) as shell:
+            return _interact(shell)
+
+    command = words[0] if len(words) == 1 else shlex.join(words)
+    if console.as_json:
+        stdin = _input() if name else ()
+        outputs = executing.run_on(provider, nodes, command, lambda each: executing.capture(each, stdin))
+        console.result([asdict(each) for each in outputs], None)
+        exit_codes = [each.exit_code for each in outputs]
+    else:
+        try:
+            exit_codes = executing.run_on(provider, nodes, command, _pass_through if name else _prefix_lines)
+        except BrokenPipeError:  # As in `launcher ssh RUN -- yes | head`.
+            return 128 + signal.SIGPIPE
+    if skipped:
+        raise skipped
+    return next(filter(None, exit_codes), 0)
+
+
+def _pass_through(command: UserCommand) -> int:
+    return command.run(_input(), lambda data: _write(STDOUT, data), lambda data: _write(STDERR, data))
+
+
+def _prefix_lines(command: UserCommand) -> int:
+    output, errors = (_Prefixer(command.shell.node.name, each) for each in (STDOUT, STDERR))
+    with closing(output), closing(errors):
+        return command.run((), output.write, errors.write)
+
+
+class _Prefixer:
+    def __init__(self, node: str, descriptor: int) -> None:
+        self._node = node
+        self._descriptor = descriptor
+        self._splitter = LineSplitter()
+
+    def write(self, data: bytes) -> None:
+        self._show(self._splitter.feed(data))
+
+    def close(self) -> None:
+        self._show(self._splitter.finish())
+
+    def _show(self, lines: list[str]) -> None:
+        text = "".join(f"{self._node} | {line}\n" for line in lines)
+        with _WRITING:
+            _write(self._descriptor, (printable(text) if os.isatty(self._descriptor) else text).encode())
+
+
+def _interact(shell: Shell) -> int:
+    def size() -> Size:
+        return Size(*os.get_terminal_size(STDOUT))
+
+    def show() -> int:
+        for data in iter(terminal.read, b""):
+            _write(STDOUT, data)
+        return terminal.wait()[0]
+
+    handlers = {
+        signal.SIGWINCH: lambda *_: threading.Thread(target=lambda: terminal.resize(size()), daemon=True).start(),
+        signal.SIGTERM: signal.default_int_handler,  # So that the terminal is restored.
+    }
+    with ExitStack() as stack:
+        terminal = stack.enter_context(closing(shell.terminal(os.environ.get("TERM") or "dumb", size())))
+        for number, handler in handlers.items():
+            stack.callback(signal.signal, number, signal.signal(number, handler))
+        stack.callback(termios.tcsetattr, STDIN, termios.TCSADRAIN, termios.tcgetattr(STDIN))
+        tty.setraw(STDIN, termios.TCSADRAIN)  # Keeps what was typed ahead.
+        threading.Thread(target=feed, args=[terminal, _input()], daemon=True).start()
+        # Off the main thread, which has to stay awake for signals.
+        return in_parallel(lambda _: show(), [terminal])[0]
+
+
+def _input() -> Iterator[bytes]:
+    """Not through sys.stdin, whose lock a waiting thread would hold when Python exits."""
+    with suppress(OSError):
+        while sys.stdin and (data := os.read(STDIN, CHUNK)):
+            yield data
+
+
+def _write(descriptor: int, data: bytes) -> None:
+    try:
+        while data:
+            data = data[os.write(descriptor, data) :]
+    except BrokenPipeError:
+        if descriptor == STDOUT:
+            raise
+    except OSError as error:
+        if descriptor == STDOUT:
+            raise SettingsError(f"Cannot write the command's output: {error.strerror}.") from error

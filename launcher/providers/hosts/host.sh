@@ -1,0 +1,56 @@
+# shellcheck shell=sh disable=SC2016
+# Questions to one of the user's machines, run as: sh -c "$(cat host.sh)" host VERB [ARGUMENT...]
+# Each line of an answer is a word and its value. Nothing is changed.
+PATH=$PATH:/usr/sbin:/sbin:/opt/rocm/bin:/usr/lib/wsl/lib
+export LC_ALL=C
+
+within() { # SECONDS COMMAND...
+  if command -v timeout >/dev/null; then timeout -k 1 "$@"; else shift && "$@"; fi
+}
+
+# FOLDER: the nodes in it. Machines may share a home, so each says who it is.
+nodes() {
+  echo "machine $(uname -n) $(cksum 2>/dev/null </etc/machine-id)"
+  for folder in "$1"/host-*; do
+    [ -f "$folder/node.json" ] || continue
+    job=$(cat "$folder/current" 2>/dev/null)
+    leased=$(find "$folder/lease" -mmin -1 2>/dev/null)
+    echo "node ${folder##*/} ${job:--} ${leased:+leased}- $(tr -d '\n' <"$folder/node.json")"
+  done
+}
+
+gpus() { # TOOL ARGUMENT...
+  command -v "$1" >/dev/null || return 0
+  # Through a file: a tool that a driver has wedged cannot be killed, and would hold a pipe open.
+  said=$(mktemp) || exit 1
+  within 20 "$@" >"$said" 2>&1 </dev/null
+  echo "$1-exit $?"
+  awk -v tool="$1" '{ print tool, $0 }' "$said"
+  rm -f "$said"
+}
+
+examine() {
+  echo "boot $(uname -n) $(cat /proc/sys/kernel/random/boot_id 2>/dev/null || sysctl -n kern.boottime)"
+  echo "home $HOME"
+  echo "server ${SSH_CONNECTION#* * }"
+  { ip -4 address show up || ifconfig || hostname -I | tr ' ' '\n' | sed 's/^/inet /'; } 2>/dev/null |
+    sed -n 's/^[[:space:]]*inet [a-z:]*\([0-9.]*\).*/address \1/p'
+  { ss -ltn || netstat -an; } 2>/dev/null | awk '/LISTEN/ { sub(/.*[.:]/, "", $4); print "port", $4 }'
+  gpus nvidia-smi --query-gpu=name --format=csv,noheader
+  gpus rocm-smi --showproductname --csv
+  gpus amd-smi static --asic
+}
+
+# PORT ADDRESS...: those that answer there. Nothing listens yet, so a refusal is an answer.
+reach() {
+  port=$1
+  shift
+  for address; do
+    if said=$(within 2 bash -c ': <"/dev/tcp/$0/$1"' "$address" "$port" 2>&1) || [ "${said#*refused}" != "$said" ]; then
+      echo "reached $address"
+    fi &
+  done
+  wait
+}
+
+"$@"

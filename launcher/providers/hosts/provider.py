@@ -1,0 +1,207 @@
+"""The Provider for machines that the user already has."""
+
+import json
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from launcher.core import Node
+from launcher.errors import CloudError, LauncherError, NodeError, NodeLost, PassphraseNeeded, Problems, command_hint
+from launcher.events import Alert, Listener, Phase
+from launcher.providers.base import UNREACHABLE, Offer, Provider
+from launcher.providers.hosts import registry
+from launcher.providers.hosts.checks import Checks, Seating
+from launcher.providers.hosts.host_list import as_setting, listed_hosts
+from launcher.providers.hosts.reach import Reach
+from launcher.providers.hosts.registry import Resident
+from launcher.providers.hosts.roll import CENSUS_SECONDS, call_roll
+from launcher.records.places import forget_place, saved_places
+from launcher.remote.job_folder import JobFolder, cancel_jobs
+from launcher.remote.shell import NoShell, Shell
+from launcher.remote.ssh_config import Destination
+from launcher.settings.groups import Settings
+from launcher.waiting import Interrupt, in_parallel
+
+MOST_HOSTS_NAMED = 4
+RELEASE_SECONDS = 60
+
+
+class HostsProvider(Provider):
+    name = "hosts"
+
+    def __init__(self, settings: Settings, report: Listener, interrupt: Interrupt) -> None:
+        super().__init__(settings.run, report, interrupt)
+        self._settings = settings
+        self._reach = Reach(settings.access, settings.job.start_timeout, report)
+        self._residents: dict[str, Resident] = {}
+        self._seating: Seating | None = None
+        self._created: list[Node] = []
+        self._has_listed = False
+        self._told: set[Destination] = set()
+
+    @property
+    def where(self) -> str:
+        if not self._listed:
+            return "on your own machines, of which --hosts names none"
+        more = len(self._listed) - MOST_HOSTS_NAMED
+        return f"on {', '.join(map(str, self._listed[:MOST_HOSTS_NAMED]))}{f' and {more} more' * (more > 0)}"
+
+    def place(self) -> dict[str, Any]:
+        access = self._settings.access
+        return {
+            "provider": self.name,
+            "owner": self.run.owner,
+            "hosts": [as_setting(host) for host in self._searched(self.run.run)],
+            "jump_host": access.jump_host,
+            "ssh_key_path": access.ssh_key_path and str(Path(access.ssh_key_path).expanduser().absolute()),
+        }
+
+    def scope(self) -> tuple[Any, ...]:
+        access = self._settings.access
+        return (*super().scope(), *self._listed, access.jump_host, access.ssh_key_path)
+
+    def gpus_per_worker(self) -> int:
+        return self._checks.gpus_per_worker()
+
+    def plan(self) -> Offer:
+        self._seating = self._checks.seat(self.slots)
+        self._residents.update(self._checks.roll.residents)
+        self._residents.update((each.node.id, each) for each in self._seating.wanted)
+        return self._seating.offer
+
+    def acquire(self, job: str | None, kept: Sequence[Node]) -> list[Node]:
+        for loss in self.losses(kept).values() if kept else ():
+            raise loss
+        if not self._seating:
+            self.plan()
+        assert self._seating
+        wanted, reused = self._seating.wanted, self._seating.offer.reused
+        self._created = []
+
+        def register(host: Destination, shell: Shell) -> None:
+            for each in (each for each in wanted if each.host == host):
+                registry.register(shell, each)
+                if each.node not in (*reused, *kept):
+                    self._created.append(each.node)
+
+        _, errors = self._reach.visit((each.host for each in wanted), register, CENSUS_SECONDS)
+        Problems(errors.values()).raise_all()
+        return [each.node for each in wanted]
+
+    def created(self) -> list[Node]:
+        return self._created
+
+    def wake(self, nodes: Sequence[Node]) -> list[Node]:
+        """A job must not be taken over with a part out of sight, because that part would count as lost."""
+        run = self.run.run
+        way_out = f"If it is gone for good, this stops the rest and fetches its logs: {command_hint('cancel', run)}"
+        if names := ", ".join(node.name for node in nodes if node.state == UNREACHABLE):
+            raise NodeError(f"Out of reach: {names}. The job is left as it is; try again later.\n{way_out}")
+        for node in nodes[:1]:
+            with closing(self.shell(node)) as shell, suppress(ValueError, KeyError, TypeError):
+                job = json.loads(JobFolder(shell, "").describe())
+                for each in job["nodes"] if job["status"] == "running" else ():
+                    if each["id"] not in self._residents:
+                        raise NodeError(
+                            f"The job's {each['name']}, at {each['public_address']}, was not found {self.where}. "
+                            f"The job is left as it is; name all its machines with --hosts.\n{way_out}"
+                        )
+        for node in nodes:
+            registry.remember(self._residents[node.id])
+        return list(nodes)
+
+    def nodes(self, *, run: str | None = None, key_name: str | None = None) -> list[Node]:
+        """A host that cannot be asked is warned of, and its nodes are listed from memory."""
+        roll = call_roll(self._reach, [] if key_name else self._searched(run))
+        self._residents.update(roll.residents)
+        nodes = [each.node for each in roll.residents.values() if run in (None, each.node.run)]
+        if run and not self._has_listed:
+            for error in roll.errors.values():
+                if isinstance(error, PassphraseNeeded):
+                    raise error
+            if not (nodes or any(place["provider"] == self.name for place in saved_places(run))):
+                Problems(roll.errors.values()).raise_all()  # "No such run" would be a guess.
+        self._has_listed = True
+        for message in dict.fromkeys(str(error) for host, error in roll.errors.items() if host not in self._told):
+            self.report(Alert(message))
+        self._told.update(roll.errors)
+        return nodes
+
+    def release(self, nodes: Sequence[Node]) -> None:
+        """Stop our processes and remove our folders. A node out of reach is forgotten, or its run could never end."""
+        hosts = {node.id: host for node in nodes if (host := self._host_of(node))}
+        nodes = [node for node in nodes if node.id in hosts]
+        _, errors = self._reach.visit(hosts.values(), lambda _, shell: shell.connect(), CENSUS_SECONDS)
+        problems = Problems()
+
+        def clear(shell: Shell) -> None:
+            with problems.noted():
+                cancel_jobs([shell])
+                registry.remove(shell)
+                registry.forget(shell.node)
+
+        with ExitStack() as stack:
+            shells = [
+                stack.enter_context(closing(self._reach.shell(node, hosts[node.id], Interrupt())))
+                for node in nodes
+                if hosts[node.id] not in errors
+            ]
+            try:
+                with suppress(LauncherError):  # Together first, so that no supervisor retries. `clear` tells of errors.
+                    in_parallel(cancel_jobs, [shells], timeout=RELEASE_SECONDS)
+                in_parallel(clear, shells, timeout=RELEASE_SECONDS)
+            except TimeoutError:
+                problems.append(NodeError(f"A host stopped answering. {self.how_to_end(nodes)}"))
+        self._created = [node for node in self._created if node.id not in hosts]
+        if stranded := [node for node in nodes if hosts[node.id] in errors]:
+            problems.append(self._abandon(stranded))
+        problems.raise_all(CloudError)
+
+    def shell(self, node: Node) -> Shell:
+        if not (host := self._host_of(node)):
+            return NoShell(node, NodeLost(f"{node.name} is gone."))
+        return self._reach.shell(node, host, self.interrupt)
+
+    def port_is_free(self, port: int) -> bool:
+        """As it was at the start of the launch."""
+        return not (self._seating and any(port in each.taken_ports for each in self._checks.machines.values()))
+
+    @cached_property
+    def _listed(self) -> list[Destination]:
+        return listed_hosts(self._settings)
+
+    @cached_property
+    def _checks(self) -> Checks:
+        self.report(Phase("Looking at the hosts"))
+        self._has_listed = True
+        checks = Checks(self._settings, self._reach, self._listed, self._searched(self.run.run))
+        self._told.update(checks.roll.errors)
+        return checks
+
+    def _host_of(self, node: Node) -> Destination | None:
+        """Also of a node that another provider object found. None if it has been released since."""
+        if node.id not in self._residents:
+            self._residents = {**{each.node.id: each for each in registry.remembered()}, **self._residents}
+        return self._residents[node.id].host if node.id in self._residents else None
+
+    def _searched(self, run: str | None) -> list[Destination]:
+        """Also where an earlier launch put the run, so that a new list hides no node."""
+        earlier = (each.host for each in registry.remembered() if each.node.run == run)
+        return list(dict.fromkeys([*self._listed, *earlier]))
+
+    def _abandon(self, nodes: Sequence[Node]) -> NodeError:
+        run, place = str(nodes[0].run), self.place()
+        for node in nodes:
+            registry.forget(node)
+        if not any(each.node.run == run for each in registry.remembered()):
+            forget_place(run, place)
+        hosts = ",".join(dict.fromkeys(str(self._residents[node.id].host) for node in nodes))
+        flags = [f"--{name}={place[name]}" for name in ("jump_host", "ssh_key_path") if place[name]]
+        flags.append(f"--owner={nodes[0].owner}")
+        return NodeError(
+            f"{hosts} could not be reached, so the folders and any tasks of {', '.join(node.name for node in nodes)} "
+            "are still there. This computer has now forgotten them.\n"
+            f"To clear them later: {command_hint('terminate', f'--run={run}', f'--hosts={hosts}', *flags)}"
+        )

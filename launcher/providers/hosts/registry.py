@@ -1,0 +1,113 @@
+"""Which nodes exist. Each is a folder on its host; this computer keeps a copy for when the host does not answer."""
+
+import hashlib
+import json
+import re
+import shlex
+from contextlib import suppress
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+from launcher.core import Node
+from launcher.errors import SettingsError
+from launcher.providers.hosts.reach import ask
+from launcher.records.home import (
+    FORMAT,
+    check_format,
+    explained_file_errors,
+    launcher_home,
+    read_document,
+    write_document,
+)
+from launcher.remote import files
+from launcher.remote.job_folder import node_folder
+from launcher.remote.shell import Shell
+from launcher.remote.ssh_config import Destination
+from launcher.settings.groups import RUN_NAME
+
+STORED = ("id", "run", "owner", "name", "type", "public_address", "private_address")
+PATTERNS = {"id": r"host-[0-9a-f]{12}", "run": RUN_NAME, "name": r"\w+/\d+"}
+"""These become paths."""
+
+
+class Resident(NamedTuple):
+    node: Node
+    host: Destination
+    machine: str
+    """Tells its host from others that share the home folder."""
+    is_leased: bool = False
+
+
+class Census(NamedTuple):
+    """What one host says."""
+
+    machine: str
+    residents: list[Resident]
+
+
+def new_id(run: str, owner: str, name: str, machine: str) -> str:
+    """Derived, not random, so that two launches at once make the same node and then meet at its lease."""
+    return f"host-{hashlib.sha256(repr([run, owner, name, machine]).encode()).hexdigest()[:12]}"
+
+
+def take_census(shell: Shell, known_here: set[str]) -> Census:
+    """`known_here` are the ids of nodes that count even if the machine has got a new name."""
+    answer = ask(shell, "nodes", str(PurePosixPath(node_folder(shell.node)).parent))
+    machine, residents = "".join(answer["machine"]), []
+    for line in answer["node"]:
+        with suppress(KeyError, TypeError, ValueError):  # Then it is nothing that the launcher wrote.
+            folder, job, leased, text = line.split(" ", 3)
+            check_format(document := json.loads(text), f"A node on {shell.node.name}")
+            found = _parse(document)
+            if found.node.id == folder and (found.machine == machine or folder in known_here):
+                node = replace(found.node, job=job if re.fullmatch(r"\w[\w-]*", job) else None)
+                residents.append(found._replace(node=node, is_leased=leased != "-"))
+    return Census(machine, residents)
+
+
+def register(shell: Shell, resident: Resident) -> None:
+    content = json.dumps({"format": FORMAT, **_document(resident)}).encode()
+    files.put(shell, f"{node_folder(resident.node)}/node.json", files.File(content))
+    remember(resident)
+
+
+def remove(shell: Shell) -> None:
+    shell.check("remove the node's folder", shlex.join(["rm", "-rf", node_folder(shell.node)]))
+
+
+def remember(resident: Resident) -> None:
+    write_document(_path(resident.node), _document(resident))
+
+
+def forget(node: Node) -> None:
+    with explained_file_errors():
+        _path(node).unlink(missing_ok=True)
+
+
+def remembered() -> list[Resident]:
+    residents = []
+    for path in sorted(launcher_home().glob("hosts/host-*.json")):
+        with suppress(SettingsError, KeyError, TypeError, ValueError):  # Its host has the original.
+            residents.append(_parse(read_document(path) or {}))
+    return residents
+
+
+def _path(node: Node) -> Path:
+    return launcher_home() / "hosts" / f"{node.id}.json"
+
+
+def _document(resident: Resident) -> dict[str, Any]:
+    node = resident.node
+    details = {"launched": node.launched.isoformat(), "host": str(resident.host), "machine": resident.machine}
+    return {**{name: getattr(node, name) for name in STORED}, **details}
+
+
+def _parse(document: dict[str, Any]) -> Resident:
+    host = Destination.parse(document["host"])
+    if not (host and all(re.fullmatch(pattern, document[name]) for name, pattern in PATTERNS.items())):
+        raise ValueError("a name is not valid")
+    launched = datetime.fromisoformat(document["launched"])
+    node = Node(**{name: document[name] for name in STORED}, provider="hosts", state="running", launched=launched)
+    return Resident(node, host, document["machine"])
