@@ -294,6 +294,14 @@ def test_a_cluster_grows_over_its_hosts_and_leaves_nothing(machines, capsys):
     assert not any(each.node_folders() for each in (a, b, c))
 
 
+@pytest.mark.slow
+@pytest.mark.namespaces
+def test_a_firewall_between_the_hosts_is_warned_of(machines, capsys):
+    a, b = machines(2, "ssh-only")
+    launcher.plan(hosts=names(a, b))
+    assert f"{b} gets no answer from {a} at {a.address} or {a.private_address}" in capsys.readouterr().err
+
+
 @pytest.mark.namespaces
 def test_one_machine_under_two_names_is_refused(machines):
     (a,) = machines(1)

@@ -55,7 +55,7 @@ class Workstation:
         return is_up and (self.folder / "authorized_keys").read_text().strip()
 
 
-def start_workstations(ec2, monkeypatch, count):
+def start_workstations(ec2, monkeypatch, count, group_name=GROUP):
     """The user has logged in to each before, with the key ~/.ssh/id_ed25519."""
     port = int(ec2.environment.get("LAUNCHER_SSH_PORT", 22))
     user = ec2.environment.get("LAUNCHER_SSH_USER", "ubuntu")
@@ -68,7 +68,7 @@ def start_workstations(ec2, monkeypatch, count):
         ImageId=ec2.environment["AMI"],
         InstanceType="c5.large",
         KeyName="simulated",
-        SecurityGroups=[GROUP],
+        SecurityGroups=[group_name],
         MinCount=count,
         MaxCount=count,
     )
