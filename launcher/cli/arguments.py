@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple, NoReturn
 
 from launcher.errors import SettingsError, command_hint
-from launcher.settings.groups import DECLARATIONS, LOCATING, Declaration
+from launcher.settings.groups import BUILDING, DECLARATIONS, LOCATING, Declaration
 from launcher.settings.sources import did_you_mean
 
 
@@ -37,6 +37,7 @@ COMMANDS = {
         "print a log of a run's latest job", LOCATING, {"follow": "go on until the job ends"}, takes_run=True
     ),
     "cancel": Command("end a run's job and keep its nodes", LOCATING, takes_run=True),
+    "ssh": Command("open a shell on a node, or run a command on one or all", LOCATING, takes_run=True),
     "terminate": Command(
         "end the nodes of a run, of a key pair, or of both at once",
         (*LOCATING, "key_name"),
@@ -47,12 +48,19 @@ COMMANDS = {
         },
         takes_run=True,
     ),
+    "ami build": Command("build an image with TensorFlow and the benchmark, for nodes like --worker_type", BUILDING),
+    "ami list": Command("list the images that were built", ("region", "profile")),
+    "ami delete": Command("delete built images, and their snapshots", ("region", "profile")),
     "patch": Command("mend a tensorflow/benchmarks checkout in place"),
+}
+USAGES = {
+    "launch": "launcher [COMMAND] [SETTINGS] [-- BENCHMARK FLAGS]",
+    "ssh": "launcher ssh RUN [NODE] [SETTINGS] [-- COMMAND]",
 }
 BOOLEANS = [name for name, declaration in DECLARATIONS.items() if declaration.field.type is bool]
 SWITCHES = {
     "json": "print one JSON document, also on failure",
-    "yes": "do not ask before terminating",
+    "yes": "do not ask before terminating or deleting",
     "debug": "show tracebacks",
 }
 OTHER_HELP = {
@@ -81,17 +89,21 @@ def parse(argv: Sequence[str]) -> Arguments:
     if "--" in words:
         split = words.index("--")
         words, workload_args = words[:split], words[split + 1 :]
-    # Switches such as --debug may stand before the command.
-    first = next((word for word in words if word.removeprefix("--") not in (*SWITCHES, "quiet")), "-")
-    name = "launch" if first.startswith("-") else words.pop(words.index(first))
+    name = _take_command(words) or "launch"
+    if name == "ami":
+        name = _take_ami_command(words)
     if name not in COMMANDS:
         raise SettingsError(
             f"There is no command {name}.{did_you_mean(name, COMMANDS)} Commands: {', '.join(COMMANDS)}."
         )
     parser = _build_parser(name)
-    options, unknown = parser.parse_known_args(list(_normalised(words)))
+    options, unknown = parser.parse_known_intermixed_args(list(_normalised(words)))
     if unknown:
         parser.error(_explain_unknown(unknown, name))
+    if name == "ssh":
+        options.words, workload_args = workload_args, None
+        if options.node is None and "/" in (options.named_run or ""):  # The run is named by a setting.
+            options.named_run, options.node = None, options.named_run
     if workload_args is not None and not COMMANDS[name].describes_a_launch:
         parser.error(f"{name} takes nothing after --")
     settings = {key: value for key, value in vars(options).items() if key in DECLARATIONS or key == "config"}
@@ -102,6 +114,30 @@ def parse(argv: Sequence[str]) -> Arguments:
     if workload_args:
         settings["workload_args"] = workload_args
     return Arguments(name, settings, options)
+
+
+def _take_command(words: list[str]) -> str | None:
+    """Switches such as --debug may stand before it."""
+    first = next((word for word in words if word.removeprefix("--") not in (*SWITCHES, "quiet")), "-")
+    return None if first.startswith("-") else words.pop(words.index(first))
+
+
+def _take_ami_command(words: list[str]) -> str:
+    if verb := _take_command(words):
+        return f"ami {verb}"
+    parser = _Parser(
+        prog="launcher ami",
+        usage="launcher ami build|list|delete [SETTINGS]",
+        description=_list_commands("ami "),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.set_defaults(help_hint=command_hint("ami", "--help"))
+    parser.parse_known_args(words)
+    parser.error("ami must be followed by build, list or delete")
+
+
+def _list_commands(prefix: str = "") -> str:
+    return "\n".join(f"  {name:<12}{each.purpose}" for name, each in COMMANDS.items() if name.startswith(prefix))
 
 
 def _normalised(words: list[str]) -> Iterator[str]:
@@ -119,8 +155,8 @@ def _normalised(words: list[str]) -> Iterator[str]:
 
 def _explain_unknown(words: list[str], name: str) -> str:
     flag = next((word.partition("=")[0] for word in words if word.startswith("-")), None)
-    if flag is None:
-        return f"unexpected argument {words[0]}"
+    if flag is None or (name == "ssh" and not flag.startswith("--")):
+        return f"unexpected argument {words[0]}{'. A command goes after --' * (name == 'ssh')}"
     command = COMMANDS[name]
     known = [*_with_flags(command.settings), *command.switches, *SWITCHES, "config"]
     hint = did_you_mean(flag.lstrip("-"), known, "--")
@@ -136,19 +172,23 @@ def _with_flags(names: Iterable[str]) -> list[str]:
 def _build_parser(name: str) -> _Parser:
     command = COMMANDS[name]
     launching = name == "launch"
-    others = "\n".join(f"  {each:<11}{COMMANDS[each].purpose}" for each in COMMANDS)
     parser = _Parser(
         prog=f"launcher {name}",
-        usage="launcher [COMMAND] [SETTINGS] [-- BENCHMARK FLAGS]" if launching else None,
-        description=f"Commands (launch unless given):\n{others}" if launching else command.purpose,
+        usage=USAGES.get(name),
+        description=f"Commands (launch unless given):\n{_list_commands()}" if launching else command.purpose,
         epilog="A setting is also the variable LAUNCHER_<NAME> and a key of the --config file." if launching else None,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
         add_help=False,
     )
-    parser.set_defaults(help_hint=command_hint(*[name] * (not launching), "--help"))
+    parser.set_defaults(help_hint=command_hint(*name.split() * (not launching), "--help"))
     if command.takes_run:
         parser.add_argument("named_run", nargs="?", metavar="RUN", help="the same as --run")
+    if name == "ssh":
+        purpose = "such as ps/0; unless given, worker/0 for a shell and all for a command"
+        parser.add_argument("node", nargs="?", metavar="NODE", help=purpose)
+    if name == "ami delete":
+        parser.add_argument("images", nargs="+", metavar="AMI", help="an id from `ami list`")
     if name == "patch":
         parser.add_argument("folder", metavar="DIR", help="the checkout, or its scripts/tf_cnn_benchmarks")
     if name == "logs":
@@ -163,7 +203,7 @@ def _build_parser(name: str) -> _Parser:
         title = title if command.describes_a_launch else "Settings"
         if title not in sections:
             sections[title] = parser.add_argument_group(title)
-        _add_setting(sections[title], declaration, None if command.describes_a_launch else OTHER_HELP.get(setting))
+        _add_setting(sections[title], declaration, OTHER_HELP.get(setting) if command.takes_run else None)
     general = parser.add_argument_group("General")
     if command.settings:
         general.add_argument("--config", metavar="FILE", help="a YAML file of settings")

@@ -43,11 +43,12 @@ class Console:
 
     def confirm(self, question: str) -> bool:
         if not _can_ask():
-            raise SettingsError("Nothing was terminated: there is no terminal to ask on. Add --yes.")
+            raise SettingsError("Nothing was changed: there is no terminal to ask on. Add --yes.")
         print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
         return sys.stdin.readline().strip().lower() in ("y", "yes")
 
     def ask_secret(self, prompt: str) -> str | None:
+        self._flush_progress()
         with suppress(EOFError):
             return getpass.getpass(prompt) if _can_ask() else None
         return None

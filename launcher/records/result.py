@@ -104,6 +104,11 @@ class RunStatus:
     """What is left of a run that has no nodes."""
 
 
+def rate_name(result: Result) -> str:
+    """A command's throughput is in a unit of its own."""
+    return "throughput" if result.settings.get("command") else "images/sec"
+
+
 def parse_result(document: dict[str, Any]) -> Result:
     def known(shape: type, values: dict[str, Any]) -> dict[str, Any]:
         # Later releases may add fields within a format.

@@ -9,36 +9,48 @@ from launcher.core import Node, dollars, plural
 from launcher.errors import command_hint
 from launcher.planning.plans import Plan
 from launcher.records.job_record import JobRecord
-from launcher.records.result import Result, RunStatus
+from launcher.records.result import Result, RunStatus, rate_name
 from launcher.reports.text import duration, printable, table
 from launcher.workloads.command import first_words
 
 MOST_DOWNLOADS_LISTED = 8
 
 
-def summarise_result(result: Result) -> str:
-    settings = result.settings
+def result_facts(result: Result) -> dict[str, str]:
+    """Those that are known, by label. The terminal and notebooks show the same."""
+    settings, rate, is_over = result.settings, result.images_per_sec, result.status != "running"
     devices = plural(result.gpus, "GPU") if result.gpus else "CPU"
-    cluster = f"{plural(settings['num_workers'], 'worker')} + {settings['num_ps']} ps on {result.provider}, {devices}"
-    if command := settings.get("command"):
-        what, rate = first_words(command), ["metric", "{:.10g}, worker/0's last match"]
-    else:
-        what = f"{settings['model']}, batch {settings['batch_size']} per device"
-        rate = ["images/sec", "{:.2f} for the whole cluster"]
-    rows = [["workload", f"{result.workload}, {what}"], ["cluster", cluster]]
-    if result.images_per_sec is not None:
-        rows.append([rate[0], rate[1].format(result.images_per_sec)])
-    rows += [[f"  {task.name}", f"{task.images_per_sec:.1f}"] for task in result.tasks if task.images_per_sec]
-    rows += [["attempts", str(result.attempts)], ["time", duration(result.seconds or 0)]]
-    if result.cost and result.hourly_cost:
-        rows.append(["cost", f"{dollars(result.cost)} for its instances, at {dollars(result.hourly_cost)} an hour"])
-    if result.tasks:
-        rows.append(["logs", str(Path(result.tasks[0].log).parents[2])])
-    rows += [["downloaded" * (not index), path] for index, path in enumerate(result.downloads[:MOST_DOWNLOADS_LISTED])]
-    if len(result.downloads) > MOST_DOWNLOADS_LISTED:
-        rows.append(["", f"... and {len(result.downloads) - MOST_DOWNLOADS_LISTED} more"])
-    if result.output:
-        rows.append(["output", result.output])
+    what = [result.workload, settings.get("model"), settings.get("command") and first_words(settings["command"])]
+    downloads = result.downloads[:MOST_DOWNLOADS_LISTED]
+    if more := len(result.downloads) - len(downloads):
+        downloads.append(f"... and {more} more")
+    facts = {
+        "workload": ", ".join(
+            filter(None, [*what, "batch_size" in settings and f"batch {settings['batch_size']} per device"])
+        ),
+        "cluster": "num_ps" in settings
+        and f"{plural(settings['num_workers'], 'worker')} + {settings['num_ps']} ps on {result.provider}, {devices}",
+        rate_name(result): rate
+        and (f"{rate:.10g}, worker/0's last match" if settings.get("metric") else f"{rate:.2f} for the whole cluster"),
+        "attempts": result.attempts,
+        "time": is_over and result.seconds and duration(result.seconds),
+        "cost": is_over
+        and result.cost
+        and result.hourly_cost
+        and f"{dollars(result.cost)} for its instances, at {dollars(result.hourly_cost)} an hour",
+        "logs": result.tasks and Path(result.tasks[0].log).parent.parent.parent,
+        "downloaded": "\n".join(downloads),
+        "output": result.output,
+    }
+    return {label: str(fact) for label, fact in facts.items() if fact}
+
+
+def summarise_result(result: Result) -> str:
+    rows = []
+    for label, fact in result_facts(result).items():
+        rows += [[label * (not number), line] for number, line in enumerate(fact.splitlines())]
+        if label == rate_name(result):
+            rows += [[f"  {task.name}", f"{task.images_per_sec}"] for task in result.tasks if task.images_per_sec]
     return printable(f"Job {result.job} of run {result.run}: {result.status}\n{table(rows, '  ')}")
 
 
@@ -78,7 +90,7 @@ def summarise_run(status: RunStatus) -> str:
         if job.status == "running" and not status.supervised:
             state = f"its launcher has gone, so nothing here is fetching its logs or retrying it. To go on: {attach}"
         elif job.images_per_sec:
-            state += f", {job.images_per_sec:.2f} {'by its metric' if job.settings.get('metric') else 'images/sec'}"
+            state += f", {job.images_per_sec:.2f} {rate_name(job)}"
         elif job.failure:
             state += f" ({job.failure.kind})"
         lines.append(f"  Job {job.job}: {state}")

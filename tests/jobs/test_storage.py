@@ -59,7 +59,10 @@ def test_each_worker_gets_its_share_once(bucket, capsys):
 def test_every_worker_has_every_class_folder(bucket):
     bucket.put(["cat/1.JPG", "cat/2.png", "dog/1.jpeg", "../escape.jpg"])
     first, second = lines(launcher.launch(command=LIST, data_dir="s3://bucket", num_workers=2))
-    assert (first & second, first ^ second) == ({"cat", "dog", ".launcher-share"}, {"cat/1.JPG", "cat/2.png", "dog/1.jpeg"})
+    assert (first & second, first ^ second) == (
+        {"cat", "dog", ".launcher-share"},
+        {"cat/1.JPG", "cat/2.png", "dog/1.jpeg"},
+    )
 
 
 @pytest.mark.parametrize(
@@ -128,12 +131,14 @@ def test_nodes_that_cannot_send_their_checkpoint_are_kept(ec2, bucket, home):
 
 
 def test_a_spot_job_loses_nothing_while_the_laptop_is_closed(ec2, bucket, home):
-    command = f'if [ $RANK = 0 ]; then {COUNT}; fi'
+    command = f"if [ $RANK = 0 ]; then {COUNT}; fi"
     process = start_cli(f"--command={command}", "--num_workers=2", "--spot", "--output=s3://bucket", "--down")
     job = job_of(log_containing(home, "worker/0", "saved"))
     process.send_signal(signal.SIGKILL)
     finish(process)
-    eventually(lambda: bucket.read(f"default/{job}/checkpoints/state") and bucket.read(f"default/{job}/attempt-1/worker/0.log"))
+    eventually(
+        lambda: bucket.read(f"default/{job}/checkpoints/state") and bucket.read(f"default/{job}/attempt-1/worker/0.log")
+    )
     first = next(each for each in ec2.instances() if each["AmiLaunchIndex"] == 0)
     ec2.control("end", instance=first["InstanceId"], reason="Server.SpotInstanceTermination")
     eventually(lambda: len(ec2.instances()) == 1)

@@ -32,8 +32,12 @@ def test_an_upload_leaves_out_what_git_ignores(local, tmp_path):
     rules = {".gitignore": "*.log\r\n!keep.log\nbuild/\n/top\n# a.py\n", "src/.gitignore": "*.tmp\n!d.log\n"}
     code = write(tmp_path / "code", {**dict.fromkeys(names, ""), **rules})
     subprocess.run(["git", "init", "-q", code], check=True)
-    tracked = subprocess.check_output(["git", "ls-files", "--others", "--exclude-standard"], cwd=code, text=True).split()
-    assert sorted(output(launcher.launch(command=LIST, upload=code)).split()) == [f"./{each}" for each in sorted(tracked)]
+    tracked = subprocess.check_output(
+        ["git", "ls-files", "--others", "--exclude-standard"], cwd=code, text=True
+    ).split()
+    assert sorted(output(launcher.launch(command=LIST, upload=code)).split()) == [
+        f"./{each}" for each in sorted(tracked)
+    ]
     for folder, expected in {"src": ["./.gitignore", "./d.log", "./top"], "build": ["./x"]}.items():
         assert sorted(output(launcher.launch(run=folder, command=LIST, upload=code / folder)).split()) == expected
 
@@ -95,7 +99,11 @@ def test_a_failed_setup_stops_the_job_and_is_tried_again(local):
 def test_env_reaches_tasks_and_nothing_else(ec2, home, monkeypatch, tmp_path):
     monkeypatch.setenv("TOKEN", SECRET)
     command = 'printf %s "$TOKEN$SAME" | cksum; echo waiting; until [ -e go ]; do sleep 0.1; done'
-    settings = {"env": ["TOKEN", f"SAME={SECRET}"], "setup": '[ "$TOKEN" = "$SAME" ] && [ "$SAME" ]', "command": command}
+    settings = {
+        "env": ["TOKEN", f"SAME={SECRET}"],
+        "setup": '[ "$TOKEN" = "$SAME" ] && [ "$SAME" ]',
+        "command": command,
+    }
     job = launcher.Cluster(**settings).start()
     log = log_containing(home, "worker/0", "waiting")
     assert not [each for each in psutil.process_iter(["cmdline"]) if "s3cr3t" in str(each.info["cmdline"])]
@@ -173,7 +181,9 @@ def test_wrong_input_costs_nothing(local, settings, message):
 @pytest.mark.parametrize("who", ["attach", "terminate", "another computer"])
 def test_downloads_outlive_the_launcher(ec2, home, tmp_path, who):
     command = "echo waiting; until [ -e go ]; do sleep 0.1; done; echo made >model"
-    process = start_cli(f"--command={command}", f"--download=model:{tmp_path}/model", f"--output={tmp_path}/out", "--down")
+    process = start_cli(
+        f"--command={command}", f"--download=model:{tmp_path}/model", f"--output={tmp_path}/out", "--down"
+    )
     job = job_of(log_containing(home, "worker/0", "waiting"))
     process.send_signal(signal.SIGKILL)
     finish(process)

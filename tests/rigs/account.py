@@ -157,7 +157,7 @@ class Account:
             if params.get("AssociatePublicIpAddress") == "true":
                 instance.nics[0].public_ip_auto_assign = True
             instance.lifecycle = params.get("InstanceMarketOptions.MarketType")
-            instance.has_role = any(key.startswith("IamInstanceProfile") for key in params)
+            instance.iam_instance_profile = reservation.instances[0].iam_instance_profile
             instance.boot_script = base64.b64decode(params.get("UserData", "")).decode()
 
     def is_new(self, resource):
@@ -209,7 +209,7 @@ class Account:
             public=instance.public_ip or self.network.new_address(public=True),
             public_key=pair.public_key if pair else "",
             image=self.images.home(instance.image_id) or self.config["image"],
-            has_role=instance.has_role,
+            has_role=bool(instance.iam_instance_profile),
             ssh_sources=self._ssh_sources(instance),
             admits_peers=any(rule.source_group.get("GroupId") == group.id for group, rule in _rules(instance, 20000)),
             boot=self.config["boot"],

@@ -47,7 +47,7 @@ def test_every_node_learns_the_cluster_and_its_place(ec2):
 def test_a_command_has_no_ps_and_needs_no_python():
     done = cli("--command=echo rate 1,234.5; echo rate 99.25", "--metric=rate (\\S+)", "--python=python9")
     assert done.returncode == 0, done.stderr
-    assert re.search(r"1 worker \+ 0 ps on local.*metric +99.25,", done.stdout, re.DOTALL)
+    assert re.search(r"1 worker \+ 0 ps on local.*throughput +99.25,", done.stdout, re.DOTALL)
 
 
 def test_the_jobs_rate_is_worker_0s_last_match():
