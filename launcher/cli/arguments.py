@@ -125,15 +125,14 @@ def _take_command(words: list[str]) -> str | None:
 def _take_ami_command(words: list[str]) -> str:
     if verb := _take_command(words):
         return f"ami {verb}"
-    parser = _Parser(
+    parser = argparse.ArgumentParser(
         prog="launcher ami",
         usage="launcher ami build|list|delete [SETTINGS]",
         description=_list_commands("ami "),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.set_defaults(help_hint=command_hint("ami", "--help"))
     parser.parse_known_args(words)
-    parser.error("ami must be followed by build, list or delete")
+    raise SettingsError(f"ami must be followed by build, list or delete.\nFor help: {command_hint('ami', '--help')}")
 
 
 def _list_commands(prefix: str = "") -> str:

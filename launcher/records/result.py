@@ -78,7 +78,7 @@ class Result:
         return steps_frame(self)
 
     def __repr__(self) -> str:
-        rate = "" if self.images_per_sec is None else f", {self.images_per_sec:.2f} images/sec"
+        rate = "" if self.images_per_sec is None else f", {self.images_per_sec:.2f} {rate_name(self)}"
         why = f" ({self.failure.kind})" if self.failure else ""
         return f"<Result of job {self.job} of run {self.run}: {self.status}{why}{rate}>"
 

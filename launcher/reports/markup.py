@@ -1,7 +1,7 @@
 """HTML that is safe to show in a notebook. It sets no colour of text, so that it suits light and dark themes."""
 
 import html
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from launcher.reports.text import printable
 
@@ -21,7 +21,7 @@ def paragraph(text: str | None, style: str = "") -> str:
     return _element("div", text, f"margin:4px 0;{style}") if text else ""
 
 
-def facts(values: dict[str, object]) -> str:
+def facts(values: Mapping[str, object]) -> str:
     """A row for each value that is known."""
     known = {name: value for name, value in values.items() if value not in (None, "")}
     return _table([_element("th", name) + _element("td", value) for name, value in known.items()])

@@ -18,31 +18,29 @@ MOST_DOWNLOADS_LISTED = 8
 
 def result_facts(result: Result) -> dict[str, str]:
     """Those that are known, by label. The terminal and notebooks show the same."""
-    settings, rate, is_over = result.settings, result.images_per_sec, result.status != "running"
-    devices = plural(result.gpus, "GPU") if result.gpus else "CPU"
-    what = [result.workload, settings.get("model"), settings.get("command") and first_words(settings["command"])]
-    downloads = result.downloads[:MOST_DOWNLOADS_LISTED]
-    if more := len(result.downloads) - len(downloads):
-        downloads.append(f"... and {more} more")
-    facts = {
-        "workload": ", ".join(
-            filter(None, [*what, "batch_size" in settings and f"batch {settings['batch_size']} per device"])
-        ),
-        "cluster": "num_ps" in settings
-        and f"{plural(settings['num_workers'], 'worker')} + {settings['num_ps']} ps on {result.provider}, {devices}",
-        rate_name(result): rate
-        and (f"{rate:.10g}, worker/0's last match" if settings.get("metric") else f"{rate:.2f} for the whole cluster"),
-        "attempts": result.attempts,
-        "time": is_over and result.seconds and duration(result.seconds),
-        "cost": is_over
-        and result.cost
-        and result.hourly_cost
-        and f"{dollars(result.cost)} for its instances, at {dollars(result.hourly_cost)} an hour",
-        "logs": result.tasks and Path(result.tasks[0].log).parent.parent.parent,
-        "downloaded": "\n".join(downloads),
-        "output": result.output,
-    }
-    return {label: str(fact) for label, fact in facts.items() if fact}
+    settings, rate, facts = result.settings, result.images_per_sec, {}
+    if command := settings.get("command"):
+        facts["workload"] = f"command, {first_words(command)}"
+    elif "batch_size" in settings:
+        facts["workload"] = f"{result.workload}, {settings['model']}, batch {settings['batch_size']} per device"
+    if "num_ps" in settings:
+        nodes = f"{plural(settings['num_workers'], 'worker')} + {settings['num_ps']} ps"
+        facts["cluster"] = f"{nodes} on {result.provider}, {plural(result.gpus, 'GPU') if result.gpus else 'CPU'}"
+    if rate:
+        facts[rate_name(result)] = f"{rate}, worker/0's last match" if command else f"{rate:.2f} for the whole cluster"
+    facts["attempts"] = str(result.attempts)
+    if result.status != "running":
+        facts["time"] = duration(result.seconds or 0)
+        if result.cost and result.hourly_cost:
+            facts["cost"] = f"{dollars(result.cost)} for its instances, at {dollars(result.hourly_cost)} an hour"
+    if result.tasks:
+        facts["logs"] = str(Path(result.tasks[0].log).parent.parent.parent)
+    if downloads := result.downloads[:MOST_DOWNLOADS_LISTED]:
+        more = len(result.downloads) - len(downloads)
+        facts["downloaded"] = "\n".join([*downloads, *[f"... and {more} more"] * bool(more)])
+    if result.output:
+        facts["output"] = result.output
+    return facts
 
 
 def summarise_result(result: Result) -> str:

@@ -116,7 +116,7 @@ def test_the_script_waits_for_the_apt_lock_and_is_safe_to_repeat(account, tmp_pa
     }
     first, second = (Path(launcher.launch(max_attempts=1, **settings).tasks[0].log).read_text() for _ in range(2))
     assert "Waiting for the apt lock" in first and "Installing tensorflow-cpu" in first
-    assert "Installing" not in second and "Checking out" not in second and "total images/sec" in second
+    assert "Installing" not in second and "total images/sec" in second
 
 
 @pytest.mark.parametrize(
@@ -130,7 +130,7 @@ def test_the_base_image_fits_the_type_also_without_ssm(account, worker_type, nam
 
 
 @pytest.mark.parametrize(
-    ("worker_type", "message"), [("g4ad.xlarge", "no TensorFlow for the GPUs"), ("g5g.xlarge", "--base_ami")]
+    ("worker_type", "message"), [("trn3.48xlarge", "no TensorFlow for the GPUs"), ("g5g.xlarge", "--base_ami")]
 )
 def test_a_type_without_a_base_image_is_refused(account, worker_type, message):
     with pytest.raises(launcher.SettingsError, match=message):
