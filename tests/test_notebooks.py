@@ -161,8 +161,9 @@ def test_the_quickstart_trains_and_leaves_nothing_running(home, tmp_path):
     assert (len(jobs), any(map(job_processes, jobs)), launcher.status(provider="local")) == (1, False, [])
 
 
-def test_the_64_gpu_example_plans_without_a_warning(bare_ec2, monkeypatch, capsys):
+def test_the_examples_plan_without_a_warning(bare_ec2, monkeypatch, capsys):
     monkeypatch.delenv("LAUNCHER_DEVICE")
+    assert launcher.plan(config=EXAMPLES / "timm.yaml", quiet=True).gpus == 8
     plan = launcher.plan(config=EXAMPLES / "imagenet-64gpu.yaml", quiet=True)
     assert (plan.gpus, [request["MaxCount"] for request in plan.requests]) == (64, [8, 4])
     assert plan.ps_ceiling > 30000

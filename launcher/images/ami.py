@@ -8,8 +8,8 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from launcher.core import Node
-from launcher.errors import CloudError, LauncherError, SettingsError, command_hint
+from launcher.core import Failure, Node
+from launcher.errors import CloudError, JobCancelled, JobFailed, SettingsError, command_hint
 from launcher.events import Alert, Listener, Note, Phase
 from launcher.jobs.ending import end_run
 from launcher.jobs.supervisor import Supervisor
@@ -88,7 +88,7 @@ class Build:
     def _build(self, plan: Plan, name: str, tags: Mapping[str, str]) -> Image:
         supervisor = Supervisor(plan)
         try:
-            supervisor.run()
+            self._set_up(supervisor)
             (builder,) = supervisor.created()
             self._seal(plan, builder)
             self.interrupt.check()
@@ -98,13 +98,19 @@ class Build:
             except Interrupted:
                 self._discard(name)
                 raise
-        except LauncherError as error:
-            if error.result and error.result.tasks:
-                self._report(Alert(f"The setup's log: {error.result.tasks[0].log}"))
-            raise
         finally:
             if end_run(plan.provider, supervisor.created()):
                 self._report(Note("Terminated the builder."))
+            supervisor.record.write(replace(supervisor.result, billing_nodes=0))
+
+    def _set_up(self, supervisor: Supervisor) -> None:
+        try:
+            supervisor.run()
+        except JobFailed as error:
+            if isinstance(error, JobCancelled) or not supervisor.result.tasks:
+                raise
+            message = f"The setup failed, so no image was made. Its log: {supervisor.result.tasks[0].log}"
+            raise JobFailed(Failure("setup_failed", None, message, error.failure.lines)) from error
 
     def _seal(self, plan: Plan, builder: Node) -> None:
         self._report(Phase("Removing the builder's keys and identity"))

@@ -30,6 +30,8 @@ class Chore:
     advice: str = ""
     once_for: str | None = None
     """If given, a node skips a command that has succeeded there together with this text."""
+    undoes: Sequence[str] = ()
+    """The chores that a node must do again after this one."""
 
 
 def run_chore(chore: Chore, plan: Plan, record: JobRecord, attempt: int, leases: Sequence[Lease]) -> None:
@@ -43,7 +45,8 @@ def run_chore(chore: Chore, plan: Plan, record: JobRecord, attempt: int, leases:
             mark = f"{lease.path}/../../{chore.name}-{digest}"
             if shell.check("look for an earlier setup", f"[ ! -f {shlex.quote(mark)} ] || echo done"):
                 return None
-            argv = ("sh", "-c", '"$@" && : >"$0"', mark, *argv)
+            undone = " ".join(f'"${{0%/*}}"/{name}-*' for name in chore.undoes)
+            argv = ("sh", "-c", f'rm -f {undone}; "$@" && : >"$0"', mark, *argv)
         return Task(name=chore_name(chore.name, shell.node.name), node=shell.node.name, argv=argv, kind="main")
 
     by_node = {lease.folder.shell.node.name: lease for lease in leases}

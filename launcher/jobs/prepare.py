@@ -98,6 +98,7 @@ class Preparer:
             failure_kind="setup_failed",
             advice="The same command again goes on from there.",
             once_for="",
+            undoes=("image", "setup"),
         )
         self._run(chore)
 

@@ -65,7 +65,8 @@ class Storage:
 
     def flush(self, shells: Sequence[Shell]) -> None:
         def push(shell: Shell) -> None:
-            done = JobFolder(shell, self._record.job).run(self._script("push", shell))
+            # Under a name of its own, or a `cancel` that is still stopping the job would end it too.
+            done = JobFolder(shell, f"{self._record.job}-flush").run(self._script("push", shell))
             if done.exit_code:
                 raise StorageError(str(shell.failed("send its last output to S3", done.exit_code, done.stderr)))
 

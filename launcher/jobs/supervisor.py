@@ -16,15 +16,14 @@ from launcher.errors import (
     JobCancelled,
     JobFailed,
     LauncherError,
-    NodeError,
-    Problems,
     RunBusy,
     SpotInterruption,
     TakenOver,
 )
-from launcher.events import Alert, Note, Phase
+from launcher.events import Alert, Note
 from launcher.jobs.attempt import Attempt, Manner
-from launcher.jobs.downloads import check_downloads, hand_over, wanted_downloads, with_downloads
+from launcher.jobs.collecting import Collector
+from launcher.jobs.downloads import wanted_downloads
 from launcher.jobs.fleet import Fleet
 from launcher.jobs.journal import Journal, recorded_error
 from launcher.jobs.prepare import Preparer
@@ -32,7 +31,6 @@ from launcher.jobs.salvage import check_logs_are_home, fetch_logs
 from launcher.jobs.storage import Storage
 from launcher.planning.plans import Plan
 from launcher.records.job_record import JobRecord
-from launcher.records.output import deliver
 from launcher.records.result import Result, TaskResult
 from launcher.remote.job_folder import JobFolder
 from launcher.waiting import Interrupt, Interrupted, in_parallel
@@ -87,7 +85,6 @@ class Supervisor:
         self._cancelled = False
         self._attempt: Attempt | None = None
         self._facts: dict[str, NodeFacts] = {}
-        self._keeps_nodes = False
         self._lock = self.record.lock()
 
     @property
@@ -106,13 +103,14 @@ class Supervisor:
         self.interrupt.set()
 
     def run(self) -> Result:
+        collector = Collector(self._plan, self._fleet, self._journal)
         with self._lock:
             with closing(self._fleet), self._minding_cancels():
                 error = self._run_to_conclusion()
                 is_ours = self.result.status != "running" and not isinstance(error, RunBusy)
-                error = self._carry_out([self._journal.update, *[self._collect] * is_ours], error)
-            down = self._plan.settings.job.down and self._fleet.was_up and is_ours and not self._keeps_nodes
-            error = self._carry_out([*[self._down] * down, self._count_billing, *[self._deliver] * is_ours], error)
+                error = self._carry_out([self._journal.update, *[collector.collect] * is_ours], error)
+            down = self._plan.settings.job.down and self._fleet.was_up and is_ours and not collector.needs_nodes
+            error = self._carry_out([*[self._down] * down, self._count_billing, *[collector.deliver] * is_ours], error)
         if isinstance(error, LauncherError):
             error.result = self.result
         if error:
@@ -293,31 +291,6 @@ class Supervisor:
             yield
         finally:
             done.set()
-
-    def _collect(self) -> None:
-        """Get what the job made off its nodes. If that fails they stay, as they may hold the only copy."""
-        plan, problems = self._plan, Problems()
-        if not (self.result.tasks and (plan.transfers.downloads or self.result.output)):
-            return
-        self._report(Phase("Collecting the results"))
-        try:
-            shells = self._fleet.running_shells()
-            with problems.noted():
-                Storage(plan, self.record).flush(shells)
-            with problems.noted():
-                self._journal.result = with_downloads(self.record, self.result, shells)
-                self._journal.update(downloads=hand_over(plan, self.record, self.result))
-                check_downloads(plan, self.record, self.result)
-        except Interrupted:
-            problems.append(NodeError("The results were not all collected: a node is out of reach."))
-        self._keeps_nodes = bool(problems)
-        if problems and plan.settings.job.down:
-            self._report(Alert("The nodes are kept despite --down, because they may hold the only copy of a result."))
-        problems.raise_all()
-
-    def _deliver(self) -> None:
-        if output := self._plan.settings.job.output:
-            deliver(self.record, output, self._plan.settings.ec2.profile, self._report)
 
     def _down(self) -> None:
         check_logs_are_home(self._plan.provider)

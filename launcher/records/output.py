@@ -8,7 +8,6 @@ from typing import Any
 
 from launcher.core import is_s3
 from launcher.errors import StorageError
-from launcher.events import Alert, Listener
 from launcher.records.job_record import JobRecord
 
 DELIVERED = ("attempt-*/**/*", "downloads/**/*", "checkpoints/**/*", "result.json")
@@ -47,7 +46,7 @@ def s3_client(profile: str | None) -> Iterator[Any]:
         raise refusal from error
 
 
-def deliver(record: JobRecord, output: str, profile: str | None, report: Listener) -> None:
+def deliver(record: JobRecord, output: str, profile: str | None) -> None:
     """The result goes last, so that whoever sees it finds the rest."""
     place = job_output(output, record)
     names = [
@@ -64,8 +63,6 @@ def deliver(record: JobRecord, output: str, profile: str | None, report: Listene
             for name in names:
                 (place / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(record.folder / name, place / name)
-    except S3Refusal as error:  # Only the nodes need access, and they have sent what they had.
-        report(Alert(f"This computer could not add its files to {place}: {error}.\nThey are in {record.folder}."))
     except OSError as error:
         raise StorageError(f"Could not write to {place}: {error}.\nThe job's files are in {record.folder}.") from error
 

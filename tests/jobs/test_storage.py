@@ -119,15 +119,19 @@ def test_only_the_nodes_need_access(ec2, bucket):
     assert (stored["status"], "launch" in stored) == ("succeeded", False)
 
 
-def test_nodes_that_cannot_send_their_checkpoint_are_kept(ec2, bucket, home):
-    command = 'echo waiting; until [ -e go ]; do sleep 0.1; done; mkdir "$LAUNCHER_CHECKPOINT_DIR" && touch "$_/a"'
+@pytest.mark.parametrize("denied", [["node"], ["node", "testing"]])
+def test_a_checkpoint_that_a_node_cannot_send_comes_by_way_of_this_computer(ec2, bucket, home, denied):
+    command = 'echo waiting; until [ -e go ]; do sleep 0.1; done; mkdir "$LAUNCHER_CHECKPOINT_DIR" && echo 7 >"$_/a"'
     job = launcher.Cluster().start(command=command, output="s3://bucket", down=True)
-    log_containing(home, "worker/0", "waiting")
-    ec2.configure(denied_s3=["node"])
+    log = log_containing(home, "worker/0", "waiting")
+    ec2.configure(denied_s3=denied)
     (ec2.home(ec2.ids("worker")[0]) / "go").touch()
-    with pytest.raises(launcher.CloudError, match="send its last output to S3") as raised:
-        job.wait()
-    assert (raised.value.result.status, len(ec2.instances())) == ("succeeded", 1)
+    if "testing" in denied:
+        with pytest.raises(launcher.CloudError, match="could not add its files"):
+            job.wait()
+    else:
+        assert (job.wait().status, bucket.read(f"default/{job.id}/checkpoints/a")) == ("succeeded", b"7\n")
+    assert ((log.parents[2] / "checkpoints/a").read_text(), ec2.instances()) == ("7\n", [])
 
 
 def test_a_spot_job_loses_nothing_while_the_laptop_is_closed(ec2, bucket, home):
