@@ -5,6 +5,8 @@ import json
 import pytest
 
 import launcher
+from launcher.planning.plans import recorded_workload
+from launcher.providers.ec2.images import Image
 from launcher.providers.ec2.instances import as_node
 from launcher.records.home import computer_id
 from launcher.records.job_record import JobRecord
@@ -106,3 +108,22 @@ def test_instance_tags_give_run_owner_and_rank():
     instance["Tags"] += [{"Key": "launcher:job", "Value": "j"}, {"Key": "launcher:hourly_cost", "Value": "0.526000"}]
     node = as_node(instance, "us-east-1")
     assert (node.job, node.hourly_cost) == ("j", 0.526)
+    instance["Tags"] += [{"Key": "launcher:setup", "Value": "nvidia"}]
+    assert (node.setup_for, as_node(instance, "us-east-1").setup_for) == (None, "nvidia")
+
+
+def test_a_commands_result_opens_whole(home):
+    added = {"downloads": ["/a"], "pending_downloads": {"worker/0": ["launcher-work/r/./out"]}, "output": "s3://b/r/j"}
+    settings = {"command": "true", "metric": "(1)", "num_workers": 2, "num_ps": 0, "num_gpus": None}
+    stored = {**RESULT, **added, "workload": "command", "settings": settings}
+    store(home / "runs/cnn8/20261225-101500-ab12/result.json", stored)
+    result = JobRecord.history("cnn8")[0][1]
+    assert stored.items() <= result.to_dict().items()
+    assert [slot.name for slot in recorded_workload(result).slots] == ["worker/0", "worker/1"]
+
+
+def test_image_tags_say_what_it_is_for():
+    tags = {"format": "1", "owner": "me", "recipe": "ab", "base": "ami-1", "accelerator": "cpu", "tensorflow": "2.22.0"}
+    listed = [{"Key": f"launcher:{key}", "Value": value} for key, value in tags.items()]
+    image = Image.of({"ImageId": "ami-2", "State": "available", "Tags": listed})
+    assert all(getattr(image, key) == value for key, value in tags.items() if key != "format")
