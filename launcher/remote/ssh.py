@@ -13,7 +13,7 @@ import tenacity
 
 from launcher.core import Node
 from launcher.errors import LauncherError, NodeError
-from launcher.remote.links import DEAD_LINK_SECONDS, LINK_ERRORS, Hops, Links, close_quietly, log_in
+from launcher.remote.links import DEAD_LINK_SECONDS, LINK_ERRORS, Hops, Links, close_quietly, describe, log_in
 from launcher.remote.shell import CHUNK, ConnectionDropped, Shell, Sink, Size, Stream, Terminal
 from launcher.remote.trust import Trust
 from launcher.waiting import Interrupt, retrying
@@ -86,9 +86,14 @@ class SshShell(Shell):
 
     def terminal(self, kind: str, size: Size) -> Terminal:
         channel = self._open_channel()
-        with _link(self.node):
+        try:
             channel.get_pty(kind, *size)
             channel.exec_command('exec "$SHELL" -l')
+        except LINK_ERRORS as error:
+            raise NodeError(
+                f"{self.node.name} gave no terminal: {describe(error)}.\n"
+                "Its sshd may forbid them (PermitTTY, or `restrict` in authorized_keys). A command needs none."
+            ) from error
         return _SshStream(channel, self.node, None, has_marker=False)
 
     def close(self) -> None:

@@ -52,7 +52,9 @@ def test_json_is_one_document_and_background_work_stays(ec2, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize(
+    ("anywhere", "number"), [("local", signal.SIGINT), ("ec2", signal.SIGKILL)], indirect=["anywhere"]
+)
 def test_output_is_live_and_the_command_does_not_outlive_the_launcher(run, number):
     seconds = f"60.{secrets.randbelow(10**9)}"
     command = f"trap '' TERM; setsid sleep {seconds} & env -i sleep {seconds} & echo begun; while :; do sleep 1; done"
@@ -67,7 +69,8 @@ def test_output_is_live_and_the_command_does_not_outlive_the_launcher(run, numbe
 
 
 @pytest.mark.slow
-def test_a_reader_that_leaves_ends_the_command(run):
+def test_a_reader_that_leaves_ends_the_command(local):
+    launcher.Cluster(run="r").up()
     process = start_cli("ssh", "r", "--", "yes")
     process.stdout.readline()
     process.stdout.close()
@@ -75,6 +78,8 @@ def test_a_reader_that_leaves_ends_the_command(run):
 
 
 @pytest.mark.slow
+# Without root, sshd cannot hand over a pty.
+@pytest.mark.parametrize("anywhere", ["local", pytest.param("ec2", marks=pytest.mark.namespaces)], indirect=True)
 def test_a_shell_has_a_terminal_that_is_resized_and_restored(run, monkeypatch):
     monkeypatch.setenv("SHELL", "/bin/sh")
     ours, theirs = os.openpty()

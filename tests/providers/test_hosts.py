@@ -324,7 +324,7 @@ def test_two_runs_share_machines_and_each_ends_alone(machines, home):
     (a,) = machines(1)
     first = launcher.Cluster(run="first", hosts=str(a)).start(workload_args=WAITS)
     log = log_containing(home, "worker/0", "waiting for a signal")
-    second = start_cli("--run=second", f"--hosts={a}", "--", *script({"worker/0": [["escape"], *ENDLESS]}))
+    second = start_cli("--run=second", f"--hosts={a}", "--", *script({"worker/0": ENDLESS}))
     doomed = job_of(log_containing(home, "worker/0", "images/sec"))
     with pytest.raises(launcher.CloudError, match="is busy"):
         launcher.launch(run="first", hosts=str(a))
@@ -364,7 +364,7 @@ def test_a_link_that_drops_during_a_job_is_waited_for(machines, ec2, home, quick
     log = log_containing(home, "worker/0", "waiting for a signal")
     ec2.control("set_link", instance=a.id, up=False)
     wake_worker(log)
-    time.sleep(5)
+    time.sleep(4)
     ec2.control("set_link", instance=a.id, up=True)
     assert (job.wait().images_per_sec, job.wait().attempts) == (100.5, 1)
 

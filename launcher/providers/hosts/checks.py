@@ -112,7 +112,7 @@ class Checks:
     def _resident(self, name: str, host: Destination, address: str) -> Resident:
         run, machine = self._settings.run, self.roll.censuses[host].machine
         node = Node(
-            id=registry.new_id(run.run, run.owner, name, machine),
+            id=registry.new_id(run.run, run.owner, name, self.machines[host].login),
             provider="hosts",
             run=run.run,
             owner=run.owner,

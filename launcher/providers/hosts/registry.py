@@ -47,9 +47,9 @@ class Census(NamedTuple):
     residents: list[Resident]
 
 
-def new_id(run: str, owner: str, name: str, machine: str) -> str:
+def new_id(run: str, owner: str, name: str, login: tuple[str, ...]) -> str:
     """Derived, not random, so that two launches at once make the same node and then meet at its lease."""
-    return f"host-{hashlib.sha256(repr([run, owner, name, machine]).encode()).hexdigest()[:12]}"
+    return f"host-{hashlib.sha256(repr([run, owner, name, *login]).encode()).hexdigest()[:12]}"
 
 
 def take_census(shell: Shell, known_here: set[str]) -> Census:
