@@ -102,7 +102,7 @@ class Attachment:
         elif nodes:
             end = command_hint("terminate", f"--run={self._run}")
             raise SettingsError(
-                f"No job has begun on the nodes of run {self._run}. They are billing. To end them: {end}"
+                f"No job has begun on the nodes of run {self._run}. To end them, and any billing: {end}"
             )
         else:
             raise SettingsError(

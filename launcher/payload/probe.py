@@ -45,6 +45,8 @@ if wanted:
         if gpus >= wanted:
             with open(memo, "w") as target:
                 json.dump(state, target)
+        elif getattr(tensorflow.test, "is_built_with_rocm", bool)():
+            gpu_problem = "its ROCm libraries are missing, or do not fit the driver or the GPUs"
         elif not tensorflow.test.is_built_with_cuda():
             gpu_problem = "this TensorFlow is a build for CPUs only"
         elif variables[0] is not None:

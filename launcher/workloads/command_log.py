@@ -11,7 +11,7 @@ from launcher.workloads.benchmark_log import ERROR, LONGEST_EVIDENCE, describe_e
 NUMBER = re.compile(r"(?<![\w.])[-+]?(?:\d[\d,]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
 THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 COLOUR = re.compile(r"\x1b\[[\d;]*m")
-RECENT_LINES = 60
+RECENT_LINES = 100
 """An exit is explained by this many lines, so not by an error that the program survived long ago."""
 CAUSES = {
     "oom": (r"ResourceExhaustedError|OutOfMemoryError|CUDA out of memory|^MemoryError", "ran out of memory."),
@@ -30,6 +30,7 @@ CAUSES = {
         "refused its flags.",
     ),
 }
+EXCEPTION = re.compile(r"(\[rank\d+\]: )?(?![\w.]*ChildFailedError)[\w.]*(Error|Exception): ")
 CANNOT_RUN = {126: "cannot be executed", 127: "was not found"}
 
 
@@ -77,7 +78,9 @@ class CommandLog:
     def explain_exit(self, exit_code: int | None) -> Failure | None:
         if exit_code == 0:  # A ps may know when its job is done.
             return None
-        lines = self.last_lines
+        # torchrun follows its child's exception with a page of its own.
+        raised = [line for line in self._recent if EXCEPTION.match(line)][-1:]
+        lines = self.last_lines if set(raised) <= set(self.last_lines) else (*raised, "...", *self.last_lines[-2:])
         for kind, (pattern, message) in CAUSES.items() if exit_code and exit_code <= 128 else ():
             if evidence := [line for line in self._recent if re.search(pattern, line)]:
                 return Failure(kind, self.task, f"{self.task} {message}", (evidence[-1],))

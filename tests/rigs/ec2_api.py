@@ -97,6 +97,8 @@ class Ec2Api:
             return Response(json.dumps(content)) if "X-Amz-Target" in request.headers else xml("Response", content)
         getattr(strictness, action, lambda *_: None)(account, backend, params)
         known = set(backend.reservations)
+        if action == "DescribeInstances" and params.get("NextToken"):
+            view = self._earlier_pages_hidden(backend, params.pop("NextToken"), view)
         body = urlencode(params).encode()
         with view:
             environ = {**request.environ, "wsgi.input": io.BytesIO(body), "CONTENT_LENGTH": str(len(body))}
@@ -128,6 +130,16 @@ class Ec2Api:
             if fault.get("hang_up"):
                 request.environ["werkzeug.socket"].shutdown(socket.SHUT_RDWR)
             raise Refusal(fault.get("code", ""), status=fault.get("status", 400))
+
+    @contextmanager
+    def _earlier_pages_hidden(self, backend, token, view):
+        """moto looks for the token among the instances that still match, and crashes if its own no longer does."""
+        everything, names = backend.reservations, list(backend.reservations)
+        later = names[names.index(token) + 1 :] if token in names else names
+        backend.reservations = {name: everything[name] for name in later}
+        with view:
+            yield
+        backend.reservations = everything
 
     @contextmanager
     def _new_instances_hidden(self, backend):

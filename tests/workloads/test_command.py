@@ -10,6 +10,7 @@ import pytest
 import launcher
 from launcher.settings.groups import BenchmarkSettings, CommandSettings, RunSettings
 from launcher.workloads.command import Command
+from launcher.workloads.command_log import CommandLog
 from tests.helpers import REPOSITORY, cli, job_processes
 
 EXAMPLES = REPOSITORY / "docs/examples"
@@ -108,6 +109,13 @@ def test_only_what_may_pass_is_retried(command, kind, attempts):
     with pytest.raises(launcher.JobFailed) as raised:
         launcher.launch(command=command, max_attempts=2)
     assert (raised.value.result.failure.kind, raised.value.result.attempts) == (kind, attempts)
+
+
+def test_the_cause_is_shown_although_torchrun_buries_it():
+    reader = CommandLog("worker/0")
+    for line in ["[rank0]: ValueError: the cause", "torch.errors.ChildFailedError: train.py", *["details"] * 50]:
+        reader.feed(line)
+    assert reader.explain_exit(1).lines[0] == "[rank0]: ValueError: the cause"
 
 
 def test_a_failed_worker_restarts_all_and_the_ps_is_stopped():
