@@ -66,10 +66,10 @@ make_environment() {
   pip_install "$tensorflow==$TENSORFLOW_VERSION" boto3 pillow
   # tf_cnn_benchmarks needs Keras 2, whose declared dependency would install a second TensorFlow.
   pip_install --no-deps "tf-keras==$(cut -d. -f1,2 <<<"$TENSORFLOW_VERSION").*"
-  # The CUDA libraries that TensorFlow came with go before those of the system, which may be of another version.
-  for folder in "$environment"/lib/python*/site-packages/nvidia/*/lib; do
-    [ ! -d "$folder" ] || echo "export LD_LIBRARY_PATH=\"$folder\${LD_LIBRARY_PATH:+:\$LD_LIBRARY_PATH}\""
-  done >>"$environment/bin/activate"
+  # TensorFlow does not always find the CUDA libraries that it came with. LD_LIBRARY_PATH would mislead other programs.
+  for library in "$environment"/lib/python*/site-packages/nvidia/*/lib/*.so*; do
+    [ ! -f "$library" ] || ln -sf "$library" "${library%/nvidia/*}/tensorflow/"
+  done
   printf %s "$wanted" >"$environment/made-from"
 }
 
@@ -88,6 +88,9 @@ check_out() (
   commit=$(git rev-parse -q --verify "origin/$BENCHMARKS_COMMIT^{commit}" ||
     git rev-parse -q --verify "$BENCHMARKS_COMMIT^{commit}") ||
     fail "the repository has no commit, tag or branch $BENCHMARKS_COMMIT. Check --benchmarks_commit."
+  if head=$(git rev-parse -q --verify HEAD) && [ "$head" != "$commit" ]; then
+    git -c user.name=setup.sh -c user.email=setup.sh stash -q # The launcher's patch, or someone's work.
+  fi
   git checkout -q --detach "$commit"
 )
 

@@ -9,9 +9,10 @@ from typing import Any
 
 from launcher import runs
 from launcher.core import Node
-from launcher.errors import CloudError, LauncherError, NodeError, NodeLost, SettingsError, command_hint
+from launcher.errors import CloudError, LauncherError, NodeError, NodeLost, Problems, SettingsError, command_hint
 from launcher.events import Alert, Listener, Note, Output, Phase
 from launcher.jobs import adoption
+from launcher.jobs.downloads import fetch_downloads
 from launcher.jobs.journal import read_job, recorded_error
 from launcher.jobs.salvage import conclude, nodes_with_missing_output, open_shells
 from launcher.jobs.supervisor import Supervisor
@@ -131,7 +132,10 @@ class Attachment:
             f"What was fetched of its logs is in {self.record.folder}."
         )
         if not result.tasks:
-            error = CloudError(f"The launcher of job {result.job} left before any task began. Launch it again.")
+            error = CloudError(
+                f"The launcher of job {result.job} left before any task began. Launch it again.\n"
+                f"If its setup still keeps the run busy, wait for that or end it: {command_hint('cancel', self._run)}"
+            )
         elif has_nodes:
             error = CloudError(f"A later job has taken the nodes of job {result.job}.")
         self.record.write(replace(result, status="failed", failure=error.failure))
@@ -155,6 +159,7 @@ class Attachment:
                 self._report(Phase(f"Watching job {self.record.job}"))
                 with suppress(NodeError):  # The other may be replacing the node, or carrying out `down`.
                     poll(lambda: self._show_remote(shells), math.inf, self.interrupt, pause=WATCH_SECONDS)
+                    self._fetch_results(shells)
                     JobFolder(shells[0], self.record.job).unwatch()
                 return self.result.status == "running"
             if any(adoption.is_outdated(job.result, shell) for shell in shells[:1]):
@@ -162,6 +167,13 @@ class Attachment:
         locating = {name: value for name, value in place.values.items() if name in LOCATING}
         self._supervisor = Supervisor(*adoption.plan_adoption(job, fetched, place.provider, locating))
         return False
+
+    def _fetch_results(self, shells: list[Shell]) -> None:
+        """Its supervisor fetches them too, so they are not lost if this fails."""
+        problems = Problems()
+        self.record.write(fetch_downloads(self.record, self.result, shells, problems))
+        for problem in problems:
+            self._report(Alert(str(problem)))
 
     def _show_local(self) -> bool:
         """Whether its supervisor has gone."""

@@ -12,7 +12,7 @@ from launcher.jobs.salvage import cancel_run, fetch_missing_logs, nodes_with_mis
 from launcher.providers.base import UNREACHABLE, NotSetUp, Provider
 from launcher.providers.choose import choose_provider
 from launcher.records.job_record import JobRecord
-from launcher.records.logs import find_task, read_log
+from launcher.records.logs import chore_logs, find_task, read_attempt, read_log
 from launcher.records.places import saved_places
 from launcher.records.result import RunStatus
 from launcher.reports.progress import Progress
@@ -177,12 +177,19 @@ def logs(run: str, task: str | None, keywords: Mapping[str, Any], report: Listen
     provider = keywords.get("provider")
     jobs = (job for job in JobRecord.history(run, strict=True) if provider in (None, job[1].provider))
     # A job that was refused has no logs, but one that is starting will have.
-    record, result = next((job for job in jobs if job[1].tasks or (follow and job[0].is_supervised())), (None, None))
+    record, result = next(
+        (job for job in jobs if job[1].tasks or chore_logs(job[0]) or (follow and job[0].is_supervised())), (None, None)
+    )
     if not (record and result):
         raise SettingsError(
             f"This computer has no logs of a run {run}. To list the runs: {command_hint('status')}\n"
             f"To fetch those of a job that another computer launched: {command_hint('attach', run)}"
         )
+    chores = chore_logs(record)
+    if task in chores or (chores and not (task or result.tasks or (follow and record.is_supervised()))):
+        name = task or list(chores)[-1]
+        yield from read_attempt(record, chores[name], name)
+        return
     if nodes_with_missing_output(result) and not record.is_supervised():
         try:
             found = survey({**keywords, "provider": result.provider}, report, run=run)

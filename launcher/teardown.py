@@ -76,7 +76,7 @@ class Teardown:
         for run in filter(None, {None if key_name else wanted, *(node.run for node in nodes)}):
             try:
                 self._cancel_job(run, [node for node in nodes if node.run == run], provider)
-            except LauncherError as error:
+            except Exception as error:  # Not even a bug in that may keep nodes billing.
                 self._report(Alert(f"The last output of run {run} could not be fetched. {error}"))
 
         def late_nodes() -> list[Node]:

@@ -3,6 +3,7 @@
 run: timm
 num_workers: 2
 worker_type: g6.12xlarge
+share_data: false # timm divides the data itself.
 setup:
   - python -m venv timm-env
   - timm-env/bin/pip install torch torchvision pyyaml huggingface_hub safetensors

@@ -47,6 +47,9 @@ def delete(arguments: Arguments, console: Console) -> None:
     found = find_built(aws, arguments.options.images)
     what = f"{plural(len(found), 'image')} with {plural(sum(len(each.snapshots) for each in found), 'snapshot')}"
     console.say(f"To delete, in {aws.region}:\n{_table(found)}")
+    for image in found:
+        if runs := images.runs_using(aws, image):
+            console.say(f"Run {', '.join(runs)} has nodes of {image.id}, and could then neither add nor replace any.")
     if not (arguments.options.yes or console.confirm(f"Delete {what}?")):
         console.result([], "Nothing was deleted.")
         sys.exit(INTERRUPTED_EXIT_CODE)

@@ -55,17 +55,20 @@ class Build:
         kind = catalog.require(self._settings.ec2.worker_type)
         base = Image.of(catalog.image(images.base_image(self._aws, kind, options)))
         digest = recipe.digest(options, kind.accelerator)
-        name = f"launcher-{kind.accelerator}-{digest}-{base.id}"
+        disk_gb = self._settings.ec2.disk_gb or base.size_gb + images.SETUP_GB
+        name = f"launcher-{kind.accelerator}-{digest}-{base.id}-{disk_gb}gb"
         for earlier in images.built_images(self._aws):
             if earlier.name == name and earlier.state in ("available", "pending"):
                 self._report(Note(f"The recipe has not changed since {earlier.id} was built."))
+                if self._settings.job.env:
+                    self._report(Alert("--env is no part of a recipe. To build with other values, delete that image."))
                 return self._finished(name)
             if earlier.name == name:
                 images.delete(self._aws, earlier)
         script = recipe.setup_script(
             options, kind.accelerator, check_device=self._settings.benchmark.device or ("gpu" if kind.gpus else "cpu")
         )
-        plan = make_plan(self._builder_settings(base, script), self._report, self.interrupt)
+        plan = make_plan(self._builder_settings(base, disk_gb, script), self._report, self.interrupt)
         pinned = re.findall(r"(?m)^tensorflow==(\S+)", recipe.bundled_script("constraints.txt"))
         tags = {
             **dict(self._settings.ec2.tags),
@@ -79,9 +82,9 @@ class Build:
         }
         return self._build(plan, name, tags)
 
-    def _builder_settings(self, base: Image, script: str) -> Settings:
+    def _builder_settings(self, base: Image, disk_gb: int, script: str) -> Settings:
         settings = self._settings
-        ec2 = replace(settings.ec2, ami=base.id, disk_gb=settings.ec2.disk_gb or base.size_gb + images.SETUP_GB)
+        ec2 = replace(settings.ec2, ami=base.id, disk_gb=disk_gb)
         job = replace(settings.job, python="python3")
         return replace(settings, ec2=ec2, job=job, image=ImageSettings(), command=CommandSettings(script))
 

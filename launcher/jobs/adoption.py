@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from launcher.core import Node, is_s3, plural
 from launcher.errors import NodeReclaimed, Problems
 from launcher.events import Alert, Phase
-from launcher.jobs.downloads import with_downloads
 from launcher.jobs.journal import advance, read_job
 from launcher.jobs.salvage import conclude, fetch_job, fetch_missing_logs, nodes_with_missing_output, open_shells
 from launcher.jobs.supervisor import Adoption
@@ -98,7 +97,6 @@ def fetch(record: JobRecord, published: Result, shells: Sequence[Shell]) -> Fetc
         in_parallel(JobFolder.stop, still_running)
         result, _ = fetch_job(record, result, shells)
     record.write(result)
-    record.write(result := with_downloads(record, result, shells))
     return Fetched(result, last_active, is_supervised, had_ended=bool(own))
 
 
@@ -123,7 +121,7 @@ def plan_adoption(
     for text in settings.job.upload if own_copy else ():  # A node must not be able to ask for this computer's files.
         with missing.noted():
             uploads.append(parse_upload(text))
-    downloads = [Download(*text.partition(":")[::2]) for text in settings.job.download]
+    downloads = [Download(text.partition(":")[0], None) for text in settings.job.download]
     why_no_retry = "Its launcher had given it up." if fetched.had_ended else job.why_stopped
     if not launch:
         why_no_retry = "The release that launched it did not keep its settings."
@@ -133,10 +131,6 @@ def plan_adoption(
         settings.job.resume and not (own_copy or is_s3(settings.job.resume))
     ):
         why_no_retry = "Its uploads are not on this computer."
-    if not own_copy:  # Nor to write to them.
-        downloads = [each._replace(local=None) for each in downloads]
-        output = settings.job.output if is_s3(settings.job.output) else None
-        settings = replace(settings, job=replace(settings.job, output=output))
     transfers = Transfers(workdir=str(launch.get("workdir", HOME)), uploads=uploads, downloads=downloads)
 
     began = datetime.fromisoformat(str(result.started))

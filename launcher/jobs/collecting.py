@@ -1,66 +1,72 @@
-"""After a job: get what it made off the nodes, and later to the user's `output`."""
+"""A supervisor's last work on the nodes: get what the job made off them, and see that it is what was asked for."""
 
-from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
 
-from launcher.errors import LauncherError, NodeError, StorageError
+from launcher.errors import LauncherError, NodeError, Problems, StorageError, command_hint
 from launcher.events import Alert, Phase
-from launcher.jobs.downloads import OWN_CHECKPOINTS, check_downloads, hand_over, with_downloads
+from launcher.jobs.downloads import copies, fetch_downloads
 from launcher.jobs.fleet import Fleet
 from launcher.jobs.journal import Journal
 from launcher.jobs.storage import Storage
 from launcher.planning.plans import Plan
-from launcher.records.output import S3Refusal, deliver
 from launcher.waiting import Interrupted
+
+CLOCK_SLACK_SECONDS = 2
 
 
 class Collector:
     def __init__(self, plan: Plan, fleet: Fleet, journal: Journal) -> None:
         self.needs_nodes = False
-        """Whether they may hold the only copy of something."""
+        """Whether a download may lie on them under another name."""
         self._plan = plan
         self._fleet = fleet
         self._journal = journal
         self._report = plan.provider.report
-        self._nodes_sent_all = True
 
     def collect(self) -> None:
-        plan, journal = self._plan, self._journal
-        if not (journal.result.tasks and (plan.transfers.downloads or journal.result.output)):
+        journal, problems = self._journal, Problems()
+        if not (journal.result.tasks and (self._plan.transfers.downloads or journal.result.output)):
             return
         self._report(Phase("Collecting the results"))
         try:
-            self._flush()
-            journal.result = with_downloads(journal.record, journal.result, self._fleet.running_shells())
-            journal.update(downloads=hand_over(plan, journal.record, journal.result))
-            check_downloads(plan, journal.record, journal.result)
-        except (LauncherError, Interrupted) as error:
-            self.needs_nodes = True
-            if plan.settings.job.down:
-                self._report(Alert("The nodes are kept despite --down: they may hold the only copy of a result."))
-            if isinstance(error, Interrupted):
-                raise NodeError("The results were not all collected: a node is out of reach.") from error
-            raise
-
-    def deliver(self) -> None:
-        output, record = self._plan.settings.job.output, self._journal.record
-        try:
-            if output:
-                deliver(record, output, self._plan.settings.ec2.profile)
-        except S3Refusal as error:
-            text = f"This computer could not add its files to {output}: {error}.\nThey are in {record.folder}."
-            if not self._nodes_sent_all:
-                raise StorageError(text) from error
-            self._report(Alert(text))  # Only the nodes need access.
-
-    def _flush(self) -> None:
-        """What the nodes cannot send to S3 goes by way of this computer, which has their logs already."""
-        journal, first = self._journal, self._plan.nodes[0]
-        try:
             Storage(self._plan, journal.record).flush(self._fleet.running_shells())
         except (LauncherError, Interrupted) as error:
-            self._report(Alert(f"{error}\nFetching the checkpoints to this computer instead.".lstrip()))
-            self._nodes_sent_all = False
-            pending = journal.result.pending_downloads
-            journal.result = replace(
-                journal.result, pending_downloads={**pending, first: [*pending.get(first, []), OWN_CHECKPOINTS]}
+            self._report(Alert(f"{error}\nWhat is not in S3 goes there by way of this computer.".lstrip()))
+        try:
+            journal.result = fetch_downloads(journal.record, journal.result, self._fleet.running_shells(), problems)
+        except Interrupted as error:
+            raise NodeError("The results were not all collected: a node is out of reach.") from error
+        journal.update()
+        problems.raise_all(StorageError)
+        self._check()
+
+    def _check(self) -> None:
+        record, result = self._journal.record, self._journal.result
+        if result.pending_downloads and result.status == "succeeded":
+            raise StorageError(f"{', '.join(result.pending_downloads)} was lost before its results could be fetched.")
+        began = datetime.fromisoformat(str(result.started)).timestamp() - CLOCK_SLACK_SECONDS
+        missing = []
+        for remote, _ in self._plan.transfers.downloads:
+            shown, found = (
+                remote.replace("/./", "/"),
+                [path for paths in copies(record, result, remote) for path in paths],
             )
+            if not found:
+                missing.append(shown)
+            elif all(_last_changed(path) < began for path in found):
+                self._report(Alert(f"The download {shown} is older than this job, which did not write it."))
+        text = f"No node has a file to download at {', '.join(missing)}."
+        if missing and result.status == "succeeded":
+            self.needs_nodes = True
+            kept = " The nodes are kept despite --down, in case it is elsewhere." * self._plan.settings.job.down
+            raise StorageError(
+                f"{text}{kept}\nLook for it with {command_hint('ssh', record.run)}, and fetch it with another job: "
+                "--command=true --download=PATH, where PATH starts in the node's home."
+            )
+        if missing:
+            self._report(Alert(text))
+
+
+def _last_changed(path: Path) -> float:
+    return max((each.stat().st_mtime for each in (path, *path.rglob("*")) if each.is_file()), default=0)

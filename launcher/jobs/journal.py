@@ -99,6 +99,7 @@ def _stored_settings(plan: Plan) -> dict[str, Any]:
         "workdir": transfers.workdir,
         "upload": [f"{source}:{target}" for source, target in transfers.uploads],
         "download": [":".join(filter(None, each)) for each in transfers.downloads],
+        "s3_profile": settings.ec2.profile,
         "env_names": [name for name, _ in settings.job.env],
     }
 

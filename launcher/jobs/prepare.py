@@ -37,12 +37,12 @@ PHASE = "Preparing nodes"
 class Preparer:
     """`attempt` is the folder for the logs of its steps."""
 
-    def __init__(self, plan: Plan, fleet: Fleet, record: JobRecord, attempt: int, leases: Sequence[Lease]) -> None:
+    def __init__(self, plan: Plan, fleet: Fleet, record: JobRecord, attempt: int) -> None:
         self._plan = plan
         self._fleet = fleet
         self._record = record
         self._attempt = attempt
-        self._leases = leases
+        self._leases = [fleet.leases[node.name] for node in fleet.nodes]
         self._report = plan.provider.report
         self._environment = task_environment(plan)
         self._storage = Storage(plan, record)
@@ -112,14 +112,17 @@ class Preparer:
                 counts = f"{len(sender.sent)} of {plural(len(sender.checksums), 'file')}"
                 self._report(Note(f"{sender.source}: sent {counts}{ignored}"))
             folder = f"{first.path}/{CHECKPOINTS}"
-            if resume and not is_s3(resume) and first in self._leases:
+            if resume and not is_s3(resume):
                 is_new = first.folder.shell.check("look for checkpoints", f"[ -d {shlex.quote(folder)} ] || echo new")
                 if is_new:
-                    Sender(Upload(Path(resume, CHECKPOINTS), folder), Path(scratch)).send(first.folder.shell)
+                    Sender(Upload(Path(resume, CHECKPOINTS), folder), Path(scratch), minds_git=False).send(
+                        first.folder.shell
+                    )
         return senders
 
     def _set_up(self, senders: Sequence[Sender]) -> None:
-        script = "\n".join(self._plan.settings.job.setup)
+        # Each in a shell of its own, so that none can hide its failure or end the others.
+        script = " && ".join(f'"$0" -ec {shlex.quote(each)}' for each in self._plan.settings.job.setup)
         # So that `pip install -r requirements.txt` runs again when that file changes.
         named = [
             checksum.sha256
@@ -130,11 +133,12 @@ class Preparer:
         chore = Chore(
             name="setup",
             phase="Running the setup",
-            command=lambda _: script and f"set -e\n{script}",
+            command=lambda _: script,
             environment=replace(self._environment, may_be_missing=True),
             failure_kind="setup_failed",
             advice="Mend --setup, and launch again.",
             once_for=repr([self._environment.python, self._environment.activate, self._environment.folder, named]),
+            undoes=("setup",),
         )
         self._run(chore)
 

@@ -9,12 +9,13 @@ from itertools import product
 
 from launcher.core import Failure, Node
 from launcher.errors import CloudError, NodeLost, Problems, command_hint
-from launcher.jobs.downloads import with_downloads
+from launcher.jobs.downloads import fetch_downloads
 from launcher.jobs.journal import advance, metered, read_job, with_rates
 from launcher.planning.plans import recorded_workload
 from launcher.providers.base import Provider
 from launcher.records.job_record import JobRecord
 from launcher.records.logs import read_attempt, start_log, write_log
+from launcher.records.output import deliver
 from launcher.records.result import Result, TaskResult
 from launcher.remote.job_folder import JobFolder, TaskState, cancel_jobs
 from launcher.remote.shell import Shell, despite_drops
@@ -81,7 +82,16 @@ def fetch_missing_logs(
                 if fetched.status == "running" and all(task.log_complete for task in fetched.tasks):
                     fetched = conclude(fetched, last_active, was_cancelled=record.job in cancelled)
                 record.write(fetched)
-                record.write(with_downloads(record, fetched, shells))
+                bring_results_home(record, fetched, shells)
+    problems.raise_all()
+
+
+def bring_results_home(record: JobRecord, result: Result, shells: Sequence[Shell]) -> None:
+    """The downloads and the output of a job that has ended without a supervisor here."""
+    problems = Problems()
+    record.write(result := fetch_downloads(record, result, shells, problems))
+    with problems.noted():
+        deliver(record, result)
     problems.raise_all()
 
 

@@ -31,6 +31,7 @@ from launcher.jobs.salvage import check_logs_are_home, fetch_logs
 from launcher.jobs.storage import Storage
 from launcher.planning.plans import Plan
 from launcher.records.job_record import JobRecord
+from launcher.records.output import deliver
 from launcher.records.result import Result, TaskResult
 from launcher.remote.job_folder import JobFolder
 from launcher.waiting import Interrupt, Interrupted, in_parallel
@@ -110,7 +111,7 @@ class Supervisor:
                 is_ours = self.result.status != "running" and not isinstance(error, RunBusy)
                 error = self._carry_out([self._journal.update, *[collector.collect] * is_ours], error)
             down = self._plan.settings.job.down and self._fleet.was_up and is_ours and not collector.needs_nodes
-            error = self._carry_out([*[self._down] * down, self._count_billing, *[collector.deliver] * is_ours], error)
+            error = self._carry_out([*[self._down] * down, self._count_billing, *[self._deliver] * is_ours], error)
         if isinstance(error, LauncherError):
             error.result = self.result
         if error:
@@ -198,8 +199,9 @@ class Supervisor:
             self._journal.note_nodes(fleet.nodes)
             if self._attempt:  # A node that was restarted has the end of the last attempt's logs.
                 fleet.each(lambda lease: fetch_logs(self.record, lease.folder), list(fleet.leases.values()))
-        if unprepared := [fleet.leases[node.name] for node in fleet.nodes if node.id not in self._facts]:
-            self._facts.update(Preparer(plan, fleet, self.record, len(self.result.retried) + 1, unprepared).prepare())
+        if any(node.id not in self._facts for node in fleet.nodes):
+            # All of them, so that a new node never has newer uploads than the others.
+            self._facts = Preparer(plan, fleet, self.record, len(self.result.retried) + 1).prepare()
         facts = {node.name: self._facts[node.id] for node in fleet.nodes}
         ports = plan.provider.ports(len(slots))
         seats = [Seat(slot=slot, node=facts[slot.node], port=port) for slot, port in zip(slots, ports, strict=True)]
@@ -291,6 +293,9 @@ class Supervisor:
             yield
         finally:
             done.set()
+
+    def _deliver(self) -> None:
+        deliver(self.record, self.result)
 
     def _down(self) -> None:
         check_logs_are_home(self._plan.provider)

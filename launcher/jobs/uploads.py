@@ -3,10 +3,11 @@
 import hashlib
 import json
 import os
+import re
 import tarfile
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from launcher.records.home import FORMAT, launcher_home
 from launcher.remote import files
 from launcher.remote.job_folder import node_folder
 from launcher.remote.shell import CHUNK, Shell
+
+LINK = "link"
 
 
 class Rules(NamedTuple):
@@ -28,18 +31,21 @@ class Rules(NamedTuple):
 class Sender:
     """Lists and reads the source once. `scratch` is a folder for archives, which nodes that lack the same share."""
 
-    def __init__(self, upload: Upload, scratch: Path) -> None:
+    def __init__(self, upload: Upload, scratch: Path, *, minds_git: bool = True) -> None:
         self.source, self._target = upload
         self.ignored = 0
         self.sent: set[str] = set()
         self._scratch = scratch
+        self._minds_git = minds_git
         self._lock = threading.Lock()
         self._is_folder = self.source.is_dir()
         with self._explained():
             paths = list(self._walk(self.source, _rules_above(self.source))) if self._is_folder else [self.source]
             self._paths = {str(path.relative_to(self.source) if self._is_folder else path.name): path for path in paths}
             self.checksums = {
-                name: _checksum(path) for name, path in self._paths.items() if path.is_file() and not path.is_symlink()
+                name: _checksum(path)
+                for name, path in self._paths.items()
+                if path.is_file() and not (self._is_folder and path.is_symlink())
             }
 
     def send(self, shell: Shell) -> None:
@@ -54,6 +60,10 @@ class Sender:
         memos, memo = f"{node_folder(shell.node)}/uploads", f"{_digest([str(self.source), self._target])}.json"
         stored = files.get(shell, memos, memo).get(memo)
         earlier = json.loads(stored.content)["files"] if stored else {}
+        links = {name: LINK for name, path in self._paths.items() if path.is_symlink()}
+        # First, or what has taken a link's place would be compared and written through it.
+        if unlinked := [name for name, kind in earlier.items() if kind == LINK and name not in links]:
+            files.remove(shell, self._target, unlinked)
         present = files.checksums(shell, self._target, {*self.checksums, *earlier})
         # Only what an earlier upload put there, and nobody has changed since, goes when it has gone here.
         gone = [
@@ -65,7 +75,10 @@ class Sender:
         archive = self._archive(lacking)
         files.unpack(shell, self._target, lambda: archive.open("rb"))
         self.sent.update(self.checksums.keys() & lacking)
-        document = {"format": FORMAT, "files": {name: each.sha256 for name, each in self.checksums.items()}}
+        document = {
+            "format": FORMAT,
+            "files": {**{name: each.sha256 for name, each in self.checksums.items()}, **links},
+        }
         if document["files"] != earlier:
             files.put(shell, f"{memos}/{memo}", files.File(json.dumps(document).encode()))
 
@@ -87,7 +100,7 @@ class Sender:
             is_folder = path.is_dir() and not path.is_symlink()
             if path.name == ".git" or path == launcher_home().resolve():  # That has the SSH key.
                 continue
-            if _is_ignored(path, rules):
+            if self._minds_git and _is_ignored(path, rules):
                 self.ignored += 1
             elif is_folder and any(path.iterdir()):
                 yield from self._walk(path, rules)
@@ -107,7 +120,11 @@ def _rules_in(folder: Path) -> list[Rules]:
 
     path = folder / ".gitignore"
     lines = path.read_text("utf-8-sig", "surrogateescape").splitlines() if path.is_file() else []
-    return [Rules(folder, pathspec.GitIgnoreSpec.from_lines(lines))] if lines else []
+    valid: list[Any] = []
+    for line in lines:
+        with suppress(ValueError, re.error):  # As for git, a pattern that makes no sense matches nothing.
+            valid += pathspec.GitIgnoreSpec.from_lines([line]).patterns
+    return [Rules(folder, pathspec.GitIgnoreSpec(valid))] if valid else []
 
 
 def _rules_above(source: Path) -> list[Rules]:

@@ -18,5 +18,10 @@ fi
 interface=$(PATH=$PATH:/usr/sbin:/sbin ip -o -4 address show to "$1" 2>/dev/null | awk '{ print $2; exit }')
 [ -z "$interface" ] || export GLOO_SOCKET_IFNAME="${GLOO_SOCKET_IFNAME:-$interface}"
 
+if [ -n "${LAUNCHER_GPU_LIMIT:-}" ]; then
+  CUDA_VISIBLE_DEVICES=$(echo "${CUDA_VISIBLE_DEVICES-$(seq -s, 0 "$LAUNCHER_GPU_LIMIT")}" | cut -d, -f "1-$LAUNCHER_GPU_LIMIT")
+  export CUDA_VISIBLE_DEVICES
+fi
+
 export PYTHONUNBUFFERED="${PYTHONUNBUFFERED-1}"
 exec "$(command -v bash || echo sh)" -c "$2"

@@ -1,9 +1,10 @@
 """A node's own traffic with S3. Runs on any Python 3 that has boto3.
 
-s3.py stage URL FOLDER INDEX COUNT    copy this worker's share of the data
-s3.py restore FOLDER OWN EARLIER     fill an empty folder from the job's own URL, else an earlier job's
-s3.py push JOB_FOLDER URL FIRST       send the logs and, if FIRST is yes, the checkpoints and the record
-s3.py carry JOB_FOLDER URL FIRST      push again and again, until the node's tasks have ended
+s3.py stage URL FOLDER INDEX COUNT          copy this worker's share of the data
+s3.py restore FOLDER OWN EARLIER            fill an empty folder from the job's own URL, else an earlier job's
+s3.py push JOB_FOLDER URL FIRST             send the logs and, if FIRST is yes, the checkpoints and the record
+s3.py finish JOB_FOLDER URL FIRST           push, and leave a mark that all has been sent
+s3.py carry JOB_FOLDER URL FIRST TASK...    push again and again, and finish once these tasks have ended
 """
 
 import json
@@ -16,12 +17,14 @@ import threading
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Dict, Iterator, List, NamedTuple, Tuple
 
 try:
     import boto3
     from boto3.exceptions import Boto3Error
+    from boto3.s3.transfer import TransferConfig
     from botocore.config import Config
     from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 except ImportError:
@@ -34,8 +37,10 @@ SETTLE_SECONDS = 1
 SPARE_BYTES = 2**29
 SHARE_MARK = ".launcher-share"
 IMAGE = re.compile(r"\.(jpe?g|png|bmp|gif|webp)$", re.IGNORECASE)
-SHARD = re.compile(r"\d+-of-\d+|\.tfrecords?\b|\d\.tar$")
+SHARD = re.compile(r"(?<!\.data)-\d+-of-\d+(\.(gz|parquet|arrow|jsonl?))?$|\.tfrecords?\b|\d\.tar$")
 TROUBLE = (BotoCoreError, Boto3Error, ClientError, OSError)
+IN_ONE_PIECE = TransferConfig(multipart_threshold=2**32)
+"""The parts of an upload that is cut short would stay in the bucket, unlisted and billing."""
 
 client = boto3.client("s3", config=Config(max_pool_connections=THREADS * 4, retries={"mode": "standard"}))
 
@@ -64,17 +69,14 @@ def list_objects(url: str) -> Iterator[Object]:
 
 def share_of(objects: List[Object], index: int, count: int) -> List[Object]:
     """Images and shards are dealt out in turn. All else goes to everyone, and so does a set that is too small."""
-    sets: Dict[str, List[Object]] = defaultdict(list)
+    sets: Dict[str, Dict[str, List[Object]]] = defaultdict(lambda: defaultdict(list))
     for each in objects:
-        if IMAGE.search(each.name):
-            sets["images"].append(each)
+        if IMAGE.search(each.name):  # An image and its mask, in another folder, stay together.
+            sets["images"][Path(each.name).stem].append(each)
         elif SHARD.search(each.name):
-            sets[re.sub(r"\d+", "", each.name)].append(each)
-    # A small validation set must not make every worker fetch all the training data.
-    if max(map(len, sets.values()), default=0) < count:
-        return objects
-    dealt = [members for members in sets.values() if len(members) >= count]
-    others = {each for members in dealt for number, each in enumerate(members) if number % count != index}
+            sets[re.sub(r"\d+", "", each.name)][each.name].append(each)
+    dealt = [list(members.values()) for members in sets.values() if len(members) >= count]
+    others = {each for hands in dealt for number, hand in enumerate(hands) if number % count != index for each in hand}
     return [each for each in objects if each not in others]
 
 
@@ -95,10 +97,17 @@ def stage(url: str, place: str, index: str, count: str) -> None:
     for parent in {(folder / each.name).parent for each in objects}:
         parent.mkdir(parents=True, exist_ok=True)
     print(f"This worker's share of {url}: {len(share)} of {len(objects)} files, {len(current)} of them here already")
+    # Before the copy, so that one that is cut short can go on: a file gets its name only once it is whole.
+    write_json(memo, {"format": 1, "etags": {each.name: each.etag for each in share}})
     download(url, [each for each in share if each.name not in current], folder)
-    memo.write_text(json.dumps({"format": 1, "etags": {each.name: each.etag for each in share}}))
     if len(share) < len(objects):
         (folder / SHARE_MARK).touch()
+
+
+def write_json(path: Path, document: Any) -> None:
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft.write_text(json.dumps(document))
+    draft.replace(path)
 
 
 def _has(folder: Path, wanted: Object) -> bool:
@@ -140,12 +149,23 @@ def download(url: str, objects: List[Object], folder: Path) -> None:
     print(f"Copied {len(objects)} files, {total / 1e6:,.1f} MB")
 
 
+def current_checkpoints(url: str) -> List[Object]:
+    """Without those that the task had deleted again."""
+    bucket, prefix = split_url(url)
+    objects = list(list_objects(url))
+    try:
+        current = set(json.load(client.get_object(Bucket=bucket, Key=prefix.rstrip("/") + ".json")["Body"])["files"])
+    except client.exceptions.NoSuchKey:
+        return objects
+    return [each for each in objects if each.name in current]
+
+
 def restore(place: str, own: str, earlier: str) -> None:
     folder, draft = Path(place), Path(place + ".draft")
     if folder.is_dir() and any(folder.iterdir()):
         return
     for url in filter(None, [own, earlier]):
-        objects = list(list_objects(url))
+        objects = current_checkpoints(url)
         if objects:
             print(f"Restoring {url}")
             draft.mkdir(exist_ok=True)
@@ -160,55 +180,75 @@ def push(place: str, url: str, first: str, settle_seconds: float = 0) -> None:
     """Sends what has changed since the last time."""
     folder, (bucket, prefix) = Path(place), split_url(url)
     memo = folder / "pushed.json"
-    pushed = json.loads(memo.read_text()) if memo.exists() else {}
-    files = {f"{log.parent.relative_to(folder)}.log": log for log in folder.glob("attempt-*/*/*/log")}
-    for path in sorted(folder.glob("checkpoints/**/*")) if first == "yes" else ():
-        if path.is_file():
-            files[str(path.relative_to(folder))] = path
-    if first == "yes":
-        files["result.json"] = folder / "job.json"
-    for name, path in files.items():
-        try:
-            source = path.open("rb")  # One version of it, even if it is replaced meanwhile.
-        except FileNotFoundError:
-            continue
-        with source:
+    pushed: Any = json.loads(memo.read_text()) if memo.exists() else {"format": 1, "versions": {}, "checkpoints": []}
+
+    def send(name: str, path: Path) -> None:
+        # From an open file, which stays one version even if it is replaced meanwhile.
+        with suppress(FileNotFoundError), path.open("rb") as source:
             details = os.fstat(source.fileno())
             version = [details.st_size, details.st_mtime_ns]
-            is_young = name.startswith("checkpoints/") and 0 <= time.time() - details.st_mtime < settle_seconds
-            if pushed.get(name) == version or is_young:
-                continue
+            if pushed["versions"].get(name) == version:
+                return
             if name == "result.json":
-                record = {key: value for key, value in json.load(source).items() if key != "launch"}
-                client.put_object(Bucket=bucket, Key=prefix + name, Body=json.dumps(record, indent=2).encode())
+                put_json(name, {key: value for key, value in json.load(source).items() if key != "launch"})
             else:
-                client.upload_fileobj(source, bucket, prefix + name)
-        pushed[name] = version
-        draft = folder / f".pushed.{os.getpid()}"
-        draft.write_text(json.dumps(pushed))
-        draft.replace(memo)
+                client.upload_fileobj(source, bucket, prefix + name, Config=IN_ONE_PIECE)
+            pushed["versions"][name] = version
+            write_json(memo, pushed)
+
+    def put_json(name: str, document: Any) -> None:
+        client.put_object(Bucket=bucket, Key=prefix + name, Body=json.dumps(document, indent=2).encode())
+
+    for log in folder.glob("attempt-*/*/*/log"):
+        send(f"{log.parent.relative_to(folder)}.log", log)
+    if first != "yes":
+        return
+    ages = checkpoint_ages(folder / "checkpoints")
+    settled = [name for name, age in ages.items() if not 0 <= age < settle_seconds]
+    for name in settled:
+        send(f"checkpoints/{name}", folder / "checkpoints" / name)
+    # The earlier ones count until those that replace them are all there.
+    current = sorted(settled if len(settled) == len(ages) else {*settled, *pushed["checkpoints"]})
+    if current and current != pushed["checkpoints"]:
+        put_json("checkpoints.json", {"format": 1, "files": current})
+        pushed["checkpoints"] = current
+        write_json(memo, pushed)
+    send("result.json", folder / "job.json")
 
 
-def carry(place: str, url: str, first: str) -> None:
+def checkpoint_ages(folder: Path) -> Dict[str, float]:
+    """The oldest first, so that a file which points to others follows them."""
+    changed = {}
+    for parent, _, names in os.walk(str(folder)):
+        for path in (Path(parent, name) for name in names):
+            with suppress(FileNotFoundError):
+                changed[str(path.relative_to(folder))] = path.stat().st_mtime
+    return {name: time.time() - changed[name] for name in sorted(changed, key=changed.__getitem__)}
+
+
+def finish(place: str, url: str, first: str) -> None:
+    push(place, url, first)
+    Path(place, "pushed-all").touch()
+
+
+def carry(place: str, url: str, first: str, *tasks: str) -> None:
     stopped = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stopped.set())
-    attempt = Path(place, os.environ["LAUNCHER_TASK_TOKEN"].split("/")[2])
+    with suppress(FileNotFoundError):
+        Path(place, "pushed-all").unlink()
     complaint = None
     while True:
-        tasks = [mark.parent for kind in ("main", "service") for mark in attempt.glob(f"*/*/{kind}")]
-        own = [task for task in tasks if "_" not in task.parent.name]  # The others got the node ready.
-        is_last = stopped.is_set() or bool(own and all((task / "exit").exists() for task in own))
-        began = time.monotonic()
+        is_last, began = stopped.is_set(), time.monotonic()
         try:
-            push(place, url, first, 0 if is_last else SETTLE_SECONDS)
-            if is_last:
-                return
+            if all(Path(place, task, "exit").exists() for task in tasks):
+                return finish(place, url, first)
+            push(place, url, first, SETTLE_SECONDS)
         except TROUBLE as error:
             if str(error) != complaint:
                 print(explain(f"write to {url}", error))
             complaint = str(error)
-            if stopped.is_set():
-                return
+        if is_last:
+            return None
         # S3 cannot append, so a growing log is sent whole. This keeps that to a fifth of the time.
         stopped.wait(max(PUSH_SECONDS, 4 * (time.monotonic() - began)))
 
@@ -224,9 +264,9 @@ def explain(doing: str, error: Any) -> str:
 
 if __name__ == "__main__":
     verb, arguments = sys.argv[1], sys.argv[2:]
-    verbs: Dict[str, Any] = {"stage": stage, "restore": restore, "push": push, "carry": carry}
+    verbs: Dict[str, Any] = {"stage": stage, "restore": restore, "push": push, "finish": finish, "carry": carry}
     try:
         verbs[verb](*arguments)
     except TROUBLE as error:
         where = next(each for each in arguments if each.lower().startswith("s3://"))
-        sys.exit(explain(f"{'write to' if verb == 'push' else 'read'} {where}", error))
+        sys.exit(explain(f"{'write to' if verb in ('push', 'finish') else 'read'} {where}", error))

@@ -30,7 +30,7 @@ def bucket_problems(settings: Settings, report: Listener) -> list[LauncherError]
     for name, url in urls_of(settings).items():
         bucket, prefix = split_url(f"{url.rstrip('/')}/checkpoints" if name == "resume" else url)
         try:
-            with s3_client(settings.ec2.profile) as client:
+            with s3_client(settings.ec2.profile, settings.ec2.region) as client:
                 is_empty = not client.list_objects_v2(Bucket=bucket, Prefix=prefix, MaxKeys=1).get("Contents")
             if is_empty and name != "output":
                 problems.append(SettingsError(f"{name}={url}: there is nothing under s3://{bucket}/{prefix}."))

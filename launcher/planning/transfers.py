@@ -55,7 +55,8 @@ def parse_upload(text: str, workdir: str = HOME) -> Upload:
     source, target = text.rsplit(":", 1) if ":" in text else (text, "./")
     if not (source and target):
         raise SettingsError(f"upload={text} must have the form LOCAL or LOCAL:REMOTE, such as ./code:~/code.")
-    path = Path(source).expanduser().resolve()
+    path = Path(source).expanduser()
+    path = path.parent.resolve() / path.name if path.is_file() else path.resolve()  # A link keeps its own name.
     if not (path.is_file() or path.is_dir()):
         raise SettingsError(f"upload={text}: there is no file or folder {path}.")
     return Upload(path, _from_home(workdir, target))

@@ -73,6 +73,12 @@ def read_log(
             return
 
 
+def chore_logs(record: JobRecord) -> dict[str, int]:
+    """The latest attempt of each task that got a node ready, such as setup_worker/0. The last to write comes last."""
+    paths = sorted(record.folder.glob("attempt-*/*_*/*.log"), key=lambda path: path.stat().st_mtime)
+    return {f"{path.parent.name}/{path.stem}": int(path.parents[1].name.removeprefix("attempt-")) for path in paths}
+
+
 def find_task(result: Result, name: str | None) -> TaskResult | None:
     """None while the job has no tasks yet."""
     if not result.tasks:

@@ -1,5 +1,6 @@
 """The user's `output`: a copy of each job's folder, in a folder or in S3."""
 
+import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +9,9 @@ from typing import Any
 
 from launcher.core import is_s3
 from launcher.errors import StorageError
+from launcher.records.home import FORMAT
 from launcher.records.job_record import JobRecord
+from launcher.records.result import Result
 
 DELIVERED = ("attempt-*/**/*", "downloads/**/*", "checkpoints/**/*", "result.json")
 
@@ -28,7 +31,7 @@ def split_url(url: str) -> tuple[str, str]:
 
 
 @contextmanager
-def s3_client(profile: str | None) -> Iterator[Any]:
+def s3_client(profile: str | None, region: str | None) -> Iterator[Any]:
     """With this computer's credentials."""
     import boto3
     from boto3.exceptions import Boto3Error
@@ -37,7 +40,7 @@ def s3_client(profile: str | None) -> Iterator[Any]:
 
     try:
         config = Config(connect_timeout=5, retries={"mode": "standard", "total_max_attempts": 3})
-        yield boto3.Session(profile_name=profile).client("s3", config=config)
+        yield boto3.Session(profile_name=profile, region_name=region).client("s3", config=config)
     except (Boto3Error, BotoCoreError, ClientError) as error:
         refusal = S3Refusal(str(error).splitlines()[0].rstrip("."))
         refusal.code = (
@@ -46,25 +49,42 @@ def s3_client(profile: str | None) -> Iterator[Any]:
         raise refusal from error
 
 
-def deliver(record: JobRecord, output: str, profile: str | None) -> None:
-    """The result goes last, so that whoever sees it finds the rest."""
-    place = job_output(output, record)
-    names = [
-        path.relative_to(record.folder) for each in DELIVERED for path in record.folder.glob(each) if path.is_file()
-    ]
+def deliver(record: JobRecord, result: Result) -> None:
+    """Copy the folder of a job that has ended. The result goes last, so that whoever sees it finds the rest."""
+    # A record that came from a node must not be able to choose a folder here.
+    place = result.output if is_s3(result.output) else _own_place(record)
+    if not place or result.status == "running":
+        return
+    paths = (path for pattern in DELIVERED for path in record.folder.glob(pattern))
+    names = [str(path.relative_to(record.folder)) for path in paths if path.is_file()]
     try:
         if is_s3(place):
-            bucket, prefix = split_url(place)
-            with s3_client(profile) as client:
-                for name in names:
-                    if not _has_more(client, bucket, f"{prefix}{name}", record.folder / name):
-                        client.upload_file(str(record.folder / name), bucket, f"{prefix}{name}")
+            _upload(record, names, place, result.region)
         elif Path(place).resolve() != record.folder.resolve():
             for name in names:
-                (place / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(record.folder / name, place / name)
-    except OSError as error:
-        raise StorageError(f"Could not write to {place}: {error}.\nThe job's files are in {record.folder}.") from error
+                Path(place, name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(record.folder / name, Path(place, name))
+    except (OSError, S3Refusal) as error:
+        # Only the nodes need access to S3, unless something is here that they have not sent.
+        if not is_s3(place) or any(name.startswith(("downloads/", "checkpoints/")) for name in names):
+            raise StorageError(f"Could not write to {place}: {error}.\nThe files are in {record.folder}.") from error
+
+
+def _own_place(record: JobRecord) -> str | None:
+    output = (record.read_launch() or {}).get("output")
+    return job_output(output, record) if output else None
+
+
+def _upload(record: JobRecord, names: list[str], place: str, region: str | None) -> None:
+    bucket, prefix = split_url(place)
+    profile = (record.read_launch() or {}).get("s3_profile")
+    with s3_client(profile, region) as client:
+        for name in names:
+            if not _has_more(client, bucket, f"{prefix}{name}", record.folder / name):
+                client.upload_file(str(record.folder / name), bucket, f"{prefix}{name}")
+        if current := [name.removeprefix("checkpoints/") for name in names if name.startswith("checkpoints/")]:
+            index = json.dumps({"format": FORMAT, "files": current})
+            client.put_object(Bucket=bucket, Key=f"{prefix}checkpoints.json", Body=index.encode())
 
 
 def _has_more(client: Any, bucket: str, key: str, path: Path) -> bool:

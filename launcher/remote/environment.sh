@@ -44,7 +44,8 @@ activate_environment() {
   fi
 }
 
-if [ -d /usr/local/cuda/lib64 ]; then
+# The environment of ami/setup.sh brings CUDA libraries of its own, which the system's must not hide.
+if [ -d /usr/local/cuda/lib64 ] && [ ! -f "$(expand_home "$job_activate")/made-from" ]; then
   export PATH="$PATH:/usr/local/cuda/bin"
   export LD_LIBRARY_PATH="${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/cuda/lib64:/usr/local/cuda/extras/CUPTI/lib64"
 fi

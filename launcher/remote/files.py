@@ -88,32 +88,42 @@ def remove(shell: Shell, folder: str, names: Iterable[str]) -> None:
 
 
 def fetch(shell: Shell, path: str, into: Path) -> None:
-    """Copy the file or folder into a local folder, following links. The last part of `path` may have wildcards."""
+    """Copy the file or folder into a local folder, following links. The last part of `path` may have wildcards.
 
-    def receive(packed: IO[bytes]) -> None:
+    If some of it cannot be read, the rest is copied before that is raised.
+    """
+
+    def receive() -> tuple[int, str]:
         packed.truncate(packed.seek(0))
         with closing(shell.stream(_command("fetch", path))) as stream:
             for data in iter(stream.read, b""):
                 packed.write(data)
-            exit_code, stderr = stream.wait()
-        if exit_code:
-            raise shell.failed(f"read {path}", exit_code, stderr)
+            return stream.wait()
 
     into.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=into) as packed:
-        despite_drops(lambda: receive(packed))
-        if not packed.tell():
-            return
-        packed.seek(0)
-        with tarfile.open(fileobj=packed) as archive:
-            for member in archive:
-                name = PurePosixPath(member.name)
-                # A node chooses these names, so it gets no links and no way out of the folder.
-                if not (name.is_absolute() or ".." in name.parts) and (content := archive.extractfile(member)):
-                    (into / name).parent.mkdir(parents=True, exist_ok=True)
-                    with (into / name).open("wb") as copy:
-                        shutil.copyfileobj(content, copy)
-                    (into / name).chmod(member.mode & 0o755 | 0o600)
+        exit_code, stderr = despite_drops(receive)
+        try:
+            if packed.tell():
+                _extract(packed, into)
+        except tarfile.TarError as error:
+            exit_code, stderr = exit_code or 1, stderr or str(error)
+    if exit_code:
+        raise shell.failed(f"read {path}", exit_code, stderr)
+
+
+def _extract(packed: IO[bytes], into: Path) -> None:
+    """A node chooses these names, so it gets no links and no way out of the folder."""
+    packed.seek(0)
+    with tarfile.open(fileobj=packed) as archive:
+        for member in archive:
+            name = PurePosixPath(member.name)
+            if not (name.is_absolute() or ".." in name.parts) and (content := archive.extractfile(member)):
+                (into / name).parent.mkdir(parents=True, exist_ok=True)
+                with (into / name).open("wb") as copy:
+                    shutil.copyfileobj(content, copy)
+                (into / name).chmod(member.mode & 0o755 | 0o600)
+                os.utime(into / name, (member.mtime, member.mtime))
 
 
 def _name_list(names: Iterable[str]) -> bytes:

@@ -46,9 +46,10 @@ case $verb in
     xargs -0 sh -c 'find "$@" -prune -type f -exec $0 {} + -perm -u+x -exec printf "x  %s\n" {} +' "$sum" \
       <"$list" 2>/dev/null || :
     ;;
-  remove) # The files named in the input.
+  remove) # The files named in the input, and the folders that this leaves empty.
     cd "$path"
-    xargs -0 rm -f
+    # shellcheck disable=SC2016
+    xargs -0 sh -c 'for name; do rm -f "$name" && rmdir -p "${name%/*}"; done; :' remove
     ;;
   fetch) # A tar of the files in PATH, whose last part may have wildcards. Nothing if there are none.
     scratch
@@ -58,8 +59,10 @@ case $verb in
     # shellcheck disable=SC2086
     if [ -e "./${path##*/}" ]; then set -- "./${path##*/}"; else set -- ./${path##*/}; fi
     [ -e "$1" ] || exit 0
-    find -L "$@" -type f -print0 >"$list"
+    # What can be read is sent before the rest is complained of. Links that lead in a circle hide nothing.
+    unread=$(LC_ALL=C find -L "$@" -type f -print0 2>&1 >"$list" | grep -vE 'loop|Too many levels') || :
     [ ! -s "$list" ] || COPYFILE_DISABLE=1 tar -chf - --null -T "$list"
+    [ -z "$unread" ] || { echo "$unread" >&2 && exit 1; }
     ;;
   pack) # PATTERN: a gzipped tar of the files with such a name; nothing if there is no such folder.
     [ -d "$path" ] || exit 0

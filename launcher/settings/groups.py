@@ -141,6 +141,7 @@ class JobSettings:
     download: tuple[str, ...] = setting((), "REMOTE[:LOCAL], a file or folder to fetch after the job; repeatable")
     output: str | None = setting(None, "folder or s3://BUCKET/PREFIX that receives logs, result and checkpoints")
     resume: str | None = setting(None, "an earlier job's place under `output`, whose checkpoints this job starts from")
+    share_data: bool = setting(True, "give each worker only its share of a data_dir in S3")
     python: str | None = setting(None, "Python on the nodes; that of the environment found unless given")
     activate: str | None = setting(None, "conda environment, virtualenv or shell command that sets up a task")
     max_attempts: int = setting(3, "attempts before a job that could be retried fails", ge=1)

@@ -80,7 +80,7 @@ def _validate(given: Mapping[str, Given]) -> dict[str, Any]:
 
     values, problems = {}, []
     for name, (value, origin) in given.items():
-        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        value = sources.as_text(value)
         try:
             raw = sources.as_list(name, value) if DECLARATIONS[name].is_list else value
             values[name] = _validator(name).validate_python(raw)

@@ -36,6 +36,11 @@ def from_environment() -> dict[str, Given]:
     }
 
 
+def as_text(value: Any) -> Any:
+    """If it is a path."""
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 def as_list(name: str, value: Any) -> Any:
     """A list setting's items. One string is a command line for `workload_args`, else a single item."""
     if isinstance(value, str):
@@ -44,7 +49,7 @@ def as_list(name: str, value: Any) -> Any:
         except ValueError as error:
             raise SettingsError(f"{name}: {error}.") from error
     if DECLARATIONS[name].field.type is not Pairs:
-        return value
+        return list(map(as_text, value)) if isinstance(value, list | tuple) else value
     if isinstance(value, Mapping):
         value = [(key, str(item)) for key, item in value.items()]
     if not isinstance(value, list | tuple):

@@ -104,6 +104,8 @@ class Command:
             variables.update(RANK=index, WORLD_SIZE=self._run.num_workers, LOCAL_RANK=0)
         if role != "worker" or self._benchmark.device == "cpu":
             variables["CUDA_VISIBLE_DEVICES"] = ""
+        elif self._benchmark.num_gpus:
+            variables["LAUNCHER_GPU_LIMIT"] = self._gpus
         if data := seat.node.data_folder(self._benchmark.data_dir):
             variables["LAUNCHER_DATA_DIR"] = data
         # torchrun takes each of its options from a variable with this prefix.

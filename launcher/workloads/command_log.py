@@ -8,7 +8,8 @@ from launcher.core import Failure
 from launcher.workloads.base import Step, Tone
 from launcher.workloads.benchmark_log import ERROR, LONGEST_EVIDENCE, describe_exit
 
-NUMBER = re.compile(r"(?<![\w.])[-+]?(?:\d[\d,]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
+NUMBER = re.compile(r"(?<![\w.])([-+]?(?:\d[\d,]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)(_|\.\d| ?[kKMG]\b)?")
+"""The second group is a sign that the first is not the whole number."""
 THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 COLOUR = re.compile(r"\x1b\[[\d;]*m")
 RECENT_LINES = 100
@@ -21,8 +22,7 @@ CAUSES = {
         "lost its connection to another task.",
     ),
     "fatal_environment_error": (
-        r"^(\[rank\d+\]: )?(ImportError|ModuleNotFoundError|SyntaxError|IndentationError)|can't open file"
-        r"|Could not activate the environment",
+        r"^(ImportError|ModuleNotFoundError|SyntaxError|IndentationError)|can't open file|Could not activate the env",
         "cannot run. Send its files with --upload, install what it needs with --setup, or choose another --python.",
     ),
     "fatal_flag_error": (
@@ -30,7 +30,8 @@ CAUSES = {
         "refused its flags.",
     ),
 }
-EXCEPTION = re.compile(r"(\[rank\d+\]: )?(?![\w.]*ChildFailedError)[\w.]*(Error|Exception): ")
+RANK = re.compile(r"^\[rank\d+\]: ")
+EXCEPTION = re.compile(r"(?![\w.]*ChildFailedError)[\w.]*(Error|Exception): ")
 CANNOT_RUN = {126: "cannot be executed", 127: "was not found"}
 
 
@@ -48,6 +49,8 @@ class CommandLog:
         self._matches = 0
         self._recent: deque[str] = deque(maxlen=RECENT_LINES)
         self._in_traceback = False
+        self._raised = ""
+        self._lines_since = 0
 
     @property
     def rate(self) -> float | None:
@@ -65,8 +68,12 @@ class CommandLog:
             self._read_metric(part)
         if last := line.rpartition("\r")[2][:LONGEST_EVIDENCE].rstrip():
             self._recent.append(last)
-        is_error = self._in_traceback or bool(ERROR.match(last))
-        self._in_traceback = last.startswith("Traceback") or (self._in_traceback and last.startswith(" "))
+        text = RANK.sub("", last)
+        if self._in_traceback and EXCEPTION.match(text):
+            self._raised, self._lines_since = text, 0
+        self._lines_since += 1
+        is_error = self._in_traceback or bool(ERROR.match(text))
+        self._in_traceback = text.startswith(("Traceback", '  File "')) or (self._in_traceback and text.startswith(" "))
         return "error" if is_error else "normal"
 
     def alarm(self) -> None:
@@ -78,11 +85,15 @@ class CommandLog:
     def explain_exit(self, exit_code: int | None) -> Failure | None:
         if exit_code == 0:  # A ps may know when its job is done.
             return None
+        raised = [self._raised] if self._raised and self._lines_since <= RECENT_LINES else []
+        last = self.last_lines
         # torchrun follows its child's exception with a page of its own.
-        raised = [line for line in self._recent if EXCEPTION.match(line)][-1:]
-        lines = self.last_lines if set(raised) <= set(self.last_lines) else (*raised, "...", *self.last_lines[-2:])
+        lines = last if self._lines_since <= len(last) or not raised else (*raised, "...", *last[-2:])
+        # An error that was only logged, and not raised, may have been survived.
+        causes = [*(line for line in self._recent if not EXCEPTION.match(line)), *raised]
         for kind, (pattern, message) in CAUSES.items() if exit_code and exit_code <= 128 else ():
-            if evidence := [line for line in self._recent if re.search(pattern, line)]:
+            searched = causes if kind.startswith("fatal") else self._recent
+            if evidence := [line for line in searched if re.search(pattern, line)]:
                 return Failure(kind, self.task, f"{self.task} {message}", (evidence[-1],))
         if exit_code and exit_code in CANNOT_RUN:
             message = f"A program of {self.task} {CANNOT_RUN[exit_code]}. Check --command, --upload and --setup."
@@ -114,7 +125,8 @@ class ChoreLog(CommandLog):
 
 def _as_number(text: str) -> float:
     """NaN unless the text has exactly one number, whose commas can only part thousands."""
-    numbers = [each.rstrip(",") for each in NUMBER.findall(text)]
-    if len(numbers) != 1 or ("," in numbers[0] and not THOUSANDS.fullmatch(numbers[0])):
+    found = NUMBER.findall(text)
+    if len(found) != 1 or found[0][1]:
         return math.nan
-    return float(numbers[0].replace(",", ""))
+    number = found[0][0].rstrip(",")
+    return float(number.replace(",", "")) if "," not in number or THOUSANDS.fullmatch(number) else math.nan

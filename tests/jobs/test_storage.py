@@ -57,12 +57,21 @@ def test_each_worker_gets_its_share_once(bucket, capsys):
 
 
 def test_every_worker_has_every_class_folder(bucket):
-    bucket.put(["cat/1.JPG", "cat/2.png", "dog/1.jpeg", "../escape.jpg"])
-    first, second = lines(launcher.launch(command=LIST, data_dir="s3://bucket", num_workers=2))
-    assert (first & second, first ^ second) == (
-        {"cat", "dog", ".launcher-share"},
-        {"cat/1.JPG", "cat/2.png", "dog/1.jpeg"},
+    bucket.put(
+        [
+            "cat/1.JPG",
+            "cat/2.png",
+            "dog/1.jpeg",
+            "../escape.jpg",
+            "model-00001-of-00002.bin",
+            "model-00002-of-00002.bin",
+        ]
     )
+    first, second = lines(launcher.launch(command=LIST, data_dir="s3://bucket", num_workers=2))
+    assert (first - second, second - first) == ({"cat/1.JPG", "dog/1.jpeg"}, {"cat/2.png"})
+    assert {"cat", "dog", ".launcher-share"} < first & second
+    whole = lines(launcher.launch(command=LIST, data_dir="s3://bucket", num_workers=2, share_data=False))
+    assert whole == [(first | second) - {".launcher-share"}] * 2
 
 
 @pytest.mark.parametrize(
@@ -127,11 +136,30 @@ def test_a_checkpoint_that_a_node_cannot_send_comes_by_way_of_this_computer(ec2,
     ec2.configure(denied_s3=denied)
     (ec2.home(ec2.ids("worker")[0]) / "go").touch()
     if "testing" in denied:
-        with pytest.raises(launcher.CloudError, match="could not add its files"):
+        with pytest.raises(launcher.CloudError, match="Could not write to s3://bucket"):
             job.wait()
     else:
         assert (job.wait().status, bucket.read(f"default/{job.id}/checkpoints/a")) == ("succeeded", b"7\n")
     assert ((log.parents[2] / "checkpoints/a").read_text(), ec2.instances()) == ("7\n", [])
+
+
+def test_a_replacement_gets_the_current_checkpoints_and_terminate_loses_none(ec2, bucket, home):
+    command = """mkdir "$LAUNCHER_CHECKPOINT_DIR"; cd "$_"; echo 1 >first; echo waiting
+      until [ -e ~/go ]; do sleep 0.1; done; echo 2 >second; rm first; echo rotated; sleep 600"""
+    process = start_cli(f"--command={command}", "--output=s3://bucket")
+    job = job_of(log_containing(home, "worker/0", "waiting"))
+    eventually(lambda: bucket.read(f"default/{job}/checkpoints.json"))
+    ec2.configure(denied_s3=["node"])
+    (ec2.home(ec2.ids("worker")[0]) / "go").touch()
+    log_containing(home, "worker/0", "rotated")
+    process.send_signal(signal.SIGKILL)
+    finish(process)
+    launcher.terminate(run="default")
+    assert json.loads(bucket.read(f"default/{job}/result.json"))["status"] == "cancelled"
+    resumed = launcher.launch(
+        provider="local", command='ls "$LAUNCHER_CHECKPOINT_DIR"', resume=f"s3://bucket/default/{job}"
+    )
+    assert lines(resumed) == [{"second"}]
 
 
 def test_a_spot_job_loses_nothing_while_the_laptop_is_closed(ec2, bucket, home):

@@ -29,7 +29,7 @@ def output(result, task=0):
 
 def test_an_upload_leaves_out_what_git_ignores(local, tmp_path):
     names = ["a.py", "a.log", "keep.log", "build/x", "src/build/y", "src/top", "top", "src/b.tmp", "c.tmp", "src/d.log"]
-    rules = {".gitignore": "*.log\r\n!keep.log\nbuild/\n/top\n# a.py\n", "src/.gitignore": "*.tmp\n!d.log\n"}
+    rules = {".gitignore": "*.log\r\n!keep.log\nbuild/\n/top\n# a.py\nodd\\\n", "src/.gitignore": "*.tmp\n!d.log\n"}
     code = write(tmp_path / "code", {**dict.fromkeys(names, ""), **rules})
     subprocess.run(["git", "init", "-q", code], check=True)
     tracked = subprocess.check_output(
@@ -64,6 +64,19 @@ def test_only_what_changed_is_sent_again(ec2, tmp_path, capsys):
     assert "sent 5 of 6 files" in capsys.readouterr().err
 
 
+def test_links_and_folders_may_change_places(local, tmp_path):
+    code = write(tmp_path / "code", {"a/b/file": "old"})
+    outside = write(tmp_path / "outside", {"file": "outside", "v2.py": "second"})
+    (code / "data").symlink_to(outside)
+    (tmp_path / "train.py").symlink_to(outside / "v2.py")
+    settings = {"upload": [code, tmp_path / "train.py"], "command": "cat data/file train.py; cat a/b || :"}
+    assert output(launcher.launch(**settings)).startswith("outsidesecond")
+    (code / "data").unlink()
+    shutil.rmtree(code / "a")
+    write(code, {"data/file": "inside", "a/b": "file"})
+    assert (output(launcher.launch(**settings)), (outside / "file").read_text()) == ("insidesecondfile", "outside")
+
+
 def test_the_launchers_own_folder_is_never_uploaded(local, home, tmp_path):
     write(home, {"keys/id_ed25519": "private"})
     assert "id_ed25519" not in output(launcher.launch(command=LIST, upload=tmp_path))
@@ -85,14 +98,18 @@ def test_setup_runs_once_for_each_node_and_content(ec2, tmp_path):
     assert counts() == [["a", "b"]]
     script.write_text("echo c >>count")
     assert counts() == [["a", "b", "c"]]
+    script.write_text("#!/bin/bash\ncat needs.txt >>count\n")  # What came in between may have undone it.
+    assert counts() == [["a", "b", "c", "b"]]
 
 
 def test_a_failed_setup_stops_the_job_and_is_tried_again(local):
-    setup = ["echo trying; [ -e ready ] || { touch ready; exit 5; }", "echo 'export MADE=yes' >environment"]
+    setup = ["exit 0", "echo trying; test -e ready && true", "echo 'export MADE=yes' >environment"]
     settings = {"command": "echo $MADE", "setup": setup, "activate": "./environment"}
-    with pytest.raises(launcher.JobFailed, match=r"(?s)setup_worker/0 exited with code 5.*0\.log.*trying") as raised:
+    with pytest.raises(launcher.JobFailed, match=r"(?s)setup_worker/0 exited with code 1.*0\.log.*trying") as raised:
         launcher.launch(**settings)
     assert (raised.value.result.failure.kind, raised.value.result.attempts) == ("setup_failed", 0)
+    assert "trying" in cli("logs", "default").stdout
+    launcher.Cluster().exec("touch ready")
     assert output(launcher.launch(**settings)) == "yes\n"
 
 
@@ -126,8 +143,9 @@ def test_a_wrong_env_is_refused_without_showing_it(env):
 
 def test_downloads_and_output_come_home_before_down(ec2, tmp_path):
     command = """mkdir -p out/deep "$LAUNCHER_CHECKPOINT_DIR"; echo $RANK >'out/deep/a b'; ln -s deep/a\\ b out/link
-      ln -s nowhere out/broken; echo $RANK >"$LAUNCHER_CHECKPOINT_DIR/state"; [ $RANK = 0 ] || touch ~/1.pt ~/2.pt"""
-    downloads = [f"out:{tmp_path}/mine", f"~/*.pt:{tmp_path}/models", f"out/link:{tmp_path}/into/"]
+      ln -s nowhere out/broken; ln -s . out/circle
+      echo $RANK >"$LAUNCHER_CHECKPOINT_DIR/state"; [ $RANK = 0 ] || touch ~/1.pt ~/2.pt"""
+    downloads = [f"out:{tmp_path}/mine", f"~/**.pt:{tmp_path}/models", f"out/link:{tmp_path}/into/"]
     code = write(tmp_path / "code", {"a": ""})
     result = launcher.launch(
         command=command, num_workers=2, upload=code, download=downloads, output=tmp_path / "output", down=True
@@ -141,16 +159,29 @@ def test_downloads_and_output_come_home_before_down(ec2, tmp_path):
     assert (place / "checkpoints/state").read_text() == "0\n"
     assert (place / "attempt-1/worker/1.log").is_file()
     assert json.loads((place / "result.json").read_text()) == result.to_dict()
+    write(tmp_path, {".gitignore": "state", ".git/HEAD": ""})
     resumed = launcher.launch(provider="local", command='cat "$LAUNCHER_CHECKPOINT_DIR/state"', resume=place)
     assert output(resumed) == "0\n"
 
 
-def test_a_download_that_is_not_there_keeps_the_nodes(local):
-    done = cli("--command=touch model", "--download=modle", "--down")
+@pytest.mark.namespaces
+def test_what_cannot_be_read_costs_nothing_else_and_keeps_the_nodes(ec2, home):
+    command = "mkdir out; touch out/fine out/closed other; chmod 0 out/closed"
+    with pytest.raises(launcher.CloudError):
+        launcher.launch(command=command, download=["out", "other"], down=True)
+    assert sorted(path.name for path in home.glob("runs/*/*/downloads/**/*") if path.is_file()) == ["fine", "other"]
+    launcher.Cluster().exec("chmod 644 out/closed")
+    launcher.attach("default").wait()
+    assert (len(list(home.glob("runs/*/*/downloads/worker/0/out/*"))), ec2.instances()) == (2, [])
+
+
+def test_a_download_that_is_not_there_keeps_the_nodes(local, capsys):
+    done = cli("--command=touch -t 202001010000 model", "--download=modle", "--down")
     assert (done.returncode, "succeeded" in done.stdout) == (3, True)
     assert "kept despite --down" in done.stderr and "download at modle" in done.stderr
     (path,) = launcher.launch(command="true", download="model", down=True).downloads
     assert Path(path).is_file() and not launcher.status(provider="local")
+    assert "older than this job" in capsys.readouterr().err
 
 
 def test_a_failed_job_gives_what_it_has(local):
@@ -195,7 +226,7 @@ def test_downloads_outlive_the_launcher(ec2, home, tmp_path, who):
     assert (home / "runs/default" / job / "downloads/worker/0/model").read_text() == "made\n"
     assert not ec2.instances()
     # A node's record must not be able to choose where another computer writes.
-    assert (tmp_path / "model").exists() == (tmp_path / "out").exists() == (who == "attach")
+    assert (tmp_path / "model").exists() == (tmp_path / "out").exists() == (who != "another computer")
 
 
 def test_a_job_with_secrets_is_watched_but_not_retried(local, home, capsys):

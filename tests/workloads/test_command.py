@@ -66,6 +66,7 @@ def test_the_jobs_rate_is_worker_0s_last_match():
         (r"rate=(\S+)", ["rate=12,5"], None),
         (r"rate=(\S+)", ["rate=7", "rate=nan"], None),
         (r"rate=(\S+)", ["rate=0"], None),
+        *((r"(.*) it/s", [f"{text} it/s"], None) for text in ("12.5k", "3.4 M", "12_345", "1.234.567")),
         (r"rate=(\S+)", ["rate=-3"], None),
         (r"step \d+: \d+", ["step 3: 400"], None),
         (r"rate=(\S+)", ["nothing"], None),
@@ -102,7 +103,7 @@ def test_what_cannot_be_honoured_is_refused(settings, message):
         ("no-such-program", "fatal_environment_error", 1),
         ("python -c 'import no_such_module'", "fatal_environment_error", 1),
         ("echo 'torch.OutOfMemoryError: CUDA out of memory'; exit 1", "oom", 1),
-        ("exit 7", "task_died", 2),
+        ("echo 'ImportError: no apex, going on'; exit 7", "task_died", 2),
     ],
 )
 def test_only_what_may_pass_is_retried(command, kind, attempts):
@@ -113,9 +114,10 @@ def test_only_what_may_pass_is_retried(command, kind, attempts):
 
 def test_the_cause_is_shown_although_torchrun_buries_it():
     reader = CommandLog("worker/0")
-    for line in ["[rank0]: ValueError: the cause", "torch.errors.ChildFailedError: train.py", *["details"] * 50]:
+    child = ["[rank0]: Traceback (most recent call last):", "[rank0]: ValueError: the cause"]
+    for line in [*child, "Traceback (most recent call last):", "torch.ChildFailedError: train.py", *["details"] * 50]:
         reader.feed(line)
-    assert reader.explain_exit(1).lines[0] == "[rank0]: ValueError: the cause"
+    assert reader.explain_exit(1).lines[0] == "ValueError: the cause"
 
 
 def test_a_failed_worker_restarts_all_and_the_ps_is_stopped():
@@ -126,6 +128,14 @@ def test_a_failed_worker_restarts_all_and_the_ps_is_stopped():
     result = launcher.launch(command=command, num_workers=2, num_ps=1)
     assert (result.attempts, [each.task for each in result.retried]) == (2, ["worker/1"])
     assert not job_processes(result.job)
+
+
+def test_a_command_sees_only_the_gpus_that_the_record_counts(ec2, monkeypatch):
+    monkeypatch.delenv("LAUNCHER_DEVICE")
+    result = launcher.launch(
+        command="echo $CUDA_VISIBLE_DEVICES $NPROC_PER_NODE", worker_type="g4dn.12xlarge", num_gpus=2
+    )
+    assert (logs(result), result.gpus) == ({"worker/0": "0,1 2\n"}, 2)
 
 
 def test_silence_is_a_stall_only_if_asked_for():

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from launcher.errors import CloudError, Problems, SettingsError
+from launcher.errors import CloudError, Problems, SettingsError, command_hint
 from launcher.providers.ec2 import instances, recipe
 from launcher.providers.ec2.api import CONSISTENCY_SECONDS, Aws
 from launcher.providers.ec2.catalog import InstanceType
@@ -119,13 +119,25 @@ def await_named(aws: Aws, name: str, *, ready: bool = True) -> Image:
         found[:] = [image for image in built_images(aws) if image.name == name]
         return bool(found)
 
-    if not poll(is_listed, CONSISTENCY_SECONDS, aws.interrupt, pause=3):
-        raise CloudError(f"EC2 does not list the image {name}. Look for it under that name in {aws.region}.")
-    if ready:
-        poll(lambda: not is_listed() or found[0].state != "pending", CREATION_SECONDS, aws.interrupt, pause=10)
-    if not found:
-        raise CloudError(f"The image {name} was deleted while it was being made.")
+    def is_done() -> bool:
+        # A new image may also drop out of a listing again.
+        if not poll(is_listed, CONSISTENCY_SECONDS, aws.interrupt, pause=3):
+            raise CloudError("EC2 does not list it.")
+        return not ready or found[0].state != "pending"
+
+    try:
+        poll(is_done, CREATION_SECONDS, aws.interrupt, pause=10)
+    except CloudError as error:
+        raise CloudError(
+            f"Lost sight of the image {name}. {error}\n"
+            f"EC2 may still finish it, and its snapshot then bills. To look: {command_hint('ami', 'list')}"
+        ) from error
     return found[0]
+
+
+def runs_using(aws: Aws, image: Image) -> list[str]:
+    nodes = instances.describe(aws, exactly("image-id", image.id))
+    return sorted({node.run for node in nodes if node.run and not node.ended})
 
 
 def delete(aws: Aws, image: Image) -> None:
