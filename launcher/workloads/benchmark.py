@@ -133,10 +133,14 @@ class Benchmark(ABC):
                 value = text if has_value else str(flag == name)
         return value
 
+    def exchanged_bytes(self) -> float | None:
+        """What a worker sends in each step, if that is known."""
+        return model_bytes(self.model)
+
     def _ps_slot(self, index: int) -> Slot:
         name = f"ps/{index}"
         # In every step each worker sends this ps its share of the gradients, and gets as many weights back.
-        size, images = model_bytes(self.model), self.num_workers * self.devices * self.batch_size
+        size, images = self.exchanged_bytes(), self.num_workers * self.devices * self.batch_size
         return Slot(
             name=name,
             node=f"worker/{index % self.num_workers}" if self.colocate_ps else name,

@@ -45,6 +45,11 @@ class Sign(NamedTuple):
 
 # When a log shows several, the earliest here is the cause.
 SIGNS = [
+    # The bundled benchmark's own verdicts. The quoted line names the file and what is wrong with it.
+    Sign("fatal_flag_error", r"FATAL Bad data: ", "cannot use the data in --data_dir.", certain=True),
+    Sign("fatal_flag_error", r"FATAL Bad model: ", "cannot use its --model.", certain=True),
+    Sign("fatal_flag_error", r"FATAL Bad checkpoint: ", "cannot resume from its checkpoint.", certain=True),
+    Sign("fatal_environment_error", r"FATAL Cannot save: ", "could not save the trained weights.", certain=True),
     Sign(
         "oom",
         r"ResourceExhaustedError|OOM when allocating tensor",

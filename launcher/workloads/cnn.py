@@ -1,24 +1,40 @@
 """The bundled benchmark in payload/cnn, which is pushed to the nodes."""
 
+import argparse
+import symtable
+from collections.abc import Sequence
 from importlib.resources import files
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
 
 from launcher.core import Failure
 from launcher.errors import JobFailed, SettingsError
-from launcher.settings.groups import BenchmarkSettings, RunSettings, changed_settings
+from launcher.settings.groups import BenchmarkSettings, RunSettings, changed_settings, names_a_file
 from launcher.workloads.base import NodeFacts, Preparation
 from launcher.workloads.benchmark import MODES_WITH_PS, Benchmark
 
-SUPPORTED = (
-    "model",
-    "batch_size",
-    "num_batches",
-    "num_warmup_batches",
-    "device",
-    "num_gpus",
-    "variable_update",
-    "workload_args",
-)
+MODES = (*MODES_WITH_PS, "replicated", "collective_all_reduce")
+PACKAGE = "launcher_cnn"
+"""Its name on the nodes, which must leave `cnn` free for a module of the user's."""
+SETTINGS_AS_FLAGS = ("precision", "xla", "forward_only", "optimizer", "data_dir", "distortions")
+FLAGS: dict[str, Any] = {
+    "cross_replica_sync": Annotated[str, Field(pattern="(?i)^(true|t|1|false|f|0)$")],
+    "all_reduce_spec": Literal["collective", "nccl"],
+    "display_every": PositiveInt,
+    "init_learning_rate": NonNegativeFloat,
+    "momentum": NonNegativeFloat,
+    "init_loss_scale": Annotated[float, Field(ge=1)],
+    "tf_random_seed": NonNegativeInt,
+    "first_label": Literal["0", "1"],
+    "train_dir": str,
+    "save_model_secs": NonNegativeFloat,
+    "save_model_steps": PositiveInt,
+    "weights_file": str,
+    "keras_weights_file": Annotated[str, Field(pattern=r"\.weights\.h5$")],
+}
+"""What may follow `--` besides settings, so that a slip shows before any node is paid for. The program checks how they combine."""
 
 
 class Cnn(Benchmark):
@@ -27,21 +43,33 @@ class Cnn(Benchmark):
 
     def __init__(self, run: RunSettings, asked: BenchmarkSettings, gpus: int) -> None:
         super().__init__(run, asked, gpus)
-        refused = [f"{name}={getattr(asked, name)}" for name in changed_settings(asked) if name not in SUPPORTED]
-        if self.mode not in MODES_WITH_PS:
-            refused.append(f"variable_update={self.mode}")
-        if self.passed_flag("cross_replica_sync") is not None:
-            refused.append("cross_replica_sync")
-        if refused:
-            raise SettingsError(
-                f"The cnn workload does not support {', '.join(refused)}. "
-                "tf_cnn_benchmarks does: use --workload=tf_cnn_benchmarks with a checkout at --benchmarks_dir."
-            )
+        self._model_file, _, self._function = self.model.rpartition(":")
+        self._file_on_node = f".launcher-model/{run.run}/{Path(self._model_file).name.replace(':', '_')}"
+        if names_a_file(self.model) and not (self._model_file.endswith(".py") and self._function.isidentifier()):
+            raise SettingsError(f"model={self.model} must have the form FILE.py:FUNCTION, such as net.py:build.")
+        self._check_settings()
+        _check_flags(asked.workload_args)
+
+    @property
+    def uploads(self) -> Sequence[str]:
+        if not self._model_file:
+            return ()
+        path = Path(self._model_file).expanduser().absolute()
+        try:
+            source = path.read_bytes().decode("utf-8-sig", "replace")
+            names = symtable.symtable(source, str(path), "exec").get_identifiers()
+        except OSError as error:
+            raise SettingsError(f"model={self.model}: cannot read {path}: {error.strerror}.") from error
+        except (SyntaxError, ValueError) as error:
+            raise SettingsError(f"model={self.model}: {path} is not valid Python: {error}.") from error
+        if self._function not in names and "import *" not in source:
+            raise SettingsError(f"model={self.model}: {path} has no function {self._function}.")
+        return [f"{path}:{self._file_on_node}"]
 
     def preparation(self) -> Preparation:
         sources = files("launcher").joinpath("payload").joinpath("cnn").iterdir()
-        package = {f"cnn/{each.name}": each.read_bytes() for each in sources if each.name.endswith(".py")}
-        return Preparation(files={**package, "run_cnn.py": b"from cnn.__main__ import main\n\nmain()\n"})
+        package = {f"{PACKAGE}/{each.name}": each.read_bytes() for each in sources if each.name.endswith(".py")}
+        return Preparation(files={**package, "run_cnn.py": f"from {PACKAGE}.__main__ import main\n\nmain()\n".encode()})
 
     def program(self, node: NodeFacts) -> list[str]:
         python, keras = node.versions.get("python", "3.10"), node.versions.get("keras", "3")
@@ -54,7 +82,59 @@ class Cnn(Benchmark):
         return [f"{node.folder}/run_cnn.py"]
 
     def own_flags(self, node: NodeFacts) -> dict[str, Any]:
-        return {}
+        asked = self.asked
+        flags = {name: getattr(asked, name) for name in changed_settings(asked) if name in SETTINGS_AS_FLAGS}
+        flags["data_dir"] = node.data_folder(asked.data_dir)
+        if self._model_file:
+            flags["model"] = f"{self._file_on_node}:{self._function}"
+        if not asked.forward_only:
+            flags["train_dir"] = node.checkpoints
+            if node.has_output:
+                flags["keras_weights_file"] = f"{node.checkpoints}/model.weights.h5"
+        return flags
 
     def environment(self, node: NodeFacts) -> dict[str, str]:
         return {"KERAS_BACKEND": "tensorflow", "TF_USE_LEGACY_KERAS": "0"}
+
+    def exchanged_bytes(self) -> float | None:
+        return None if self.asked.forward_only else super().exchanged_bytes()
+
+    def _check_settings(self) -> None:
+        asked = self.asked
+        unsupported = {
+            f"variable_update={self.mode}": self.mode not in MODES,
+            "optimizer=rmsprop": asked.optimizer == "rmsprop",
+            f"data_name={asked.data_name}": asked.data_name and not (asked.data_name == "imagenet" and asked.data_dir),
+            f"benchmarks_dir={asked.benchmarks_dir}": "benchmarks_dir" in changed_settings(asked),
+        }
+        if refused := [name for name, applies in unsupported.items() if applies]:
+            raise SettingsError(
+                f"The cnn workload does not support {', '.join(refused)}. "
+                "tf_cnn_benchmarks does: use --workload=tf_cnn_benchmarks with a checkout at --benchmarks_dir."
+            )
+        if asked.distortions and not asked.data_dir:
+            raise SettingsError("distortions needs --data_dir: synthetic data is not distorted.")
+        if asked.forward_only and asked.optimizer != "sgd":
+            raise SettingsError(f"forward_only does not train. Leave out --optimizer={asked.optimizer}.")
+        if not self.synchronous and (asked.forward_only or not self.num_ps):
+            raise SettingsError("--cross_replica_sync=false needs a parameter server, and no --forward_only.")
+
+
+def _check_flags(words: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    for name in FLAGS:
+        parser.add_argument(f"--{name}")
+    switches = ("--cross_replica_sync", "--nocross_replica_sync")
+    try:
+        given, unknown = parser.parse_known_args([word for word in words if word not in switches])
+    except argparse.ArgumentError as error:
+        raise SettingsError(f"After --: {error}.") from error
+    if unknown:
+        raise SettingsError(
+            f"The cnn workload does not support {' '.join(unknown)}. After -- it takes: {', '.join(sorted(FLAGS))}."
+        )
+    for name, value in vars(given).items():
+        try:
+            TypeAdapter(FLAGS[name] | None).validate_python(value)
+        except ValidationError as error:
+            raise SettingsError(f"--{name}={value}: {error.errors()[0]['msg']}.") from error

@@ -1,9 +1,13 @@
 import pytest
 
 from launcher import JobFailed, SettingsError
+from launcher.payload.cnn.flags import build_parser, parse_flags
 from launcher.planning.plans import WORKLOADS
+from launcher.settings.groups import DECLARATIONS
 from launcher.settings.load import load_settings
 from launcher.workloads.base import NodeFacts, Seat
+from launcher.workloads.benchmark import CLUSTER_FLAGS
+from launcher.workloads.cnn import FLAGS
 
 
 def workload(gpus=0, **keywords):
@@ -11,7 +15,7 @@ def workload(gpus=0, **keywords):
     return WORKLOADS[settings.job.workload](settings.run, settings.benchmark, gpus)
 
 
-def tasks(versions=None, **keywords):
+def tasks(versions=None, facts=None, **keywords):
     chosen = workload(**keywords)
     seats = [
         Seat(
@@ -23,6 +27,7 @@ def tasks(versions=None, **keywords):
                 folder="/job",
                 python="/bin/py",
                 versions={"python": "3.11.2", **(versions or {})},
+                **(facts or {}),
             ),
         )
         for number, slot in enumerate(chosen.slots)
@@ -136,8 +141,6 @@ def test_the_keras_variable_is_set_only_where_it_helps(versions, expected):
         ({"gpus": 1, "num_gpus": 8}, "needs 8 GPUs for each worker, but there are 1"),
         ({"device": "gpu"}, "--device=cpu"),
         ({"workload_args": "--ps_hosts=a:1"}, "sets --ps_hosts itself"),
-        ({"workload": "cnn", "xla": True, "optimizer": "adam"}, "does not support xla=True, optimizer=adam"),
-        ({"workload": "cnn", "variable_update": "replicated"}, "does not support variable_update=replicated"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(keywords, message):
@@ -148,3 +151,66 @@ def test_what_cannot_be_honoured_is_refused_by_name(keywords, message):
 def test_cnn_names_an_environment_that_is_too_old():
     with pytest.raises(JobFailed, match=r"is Python 2\.7\.14"):
         tasks({"python": "2.7.14"}, workload="cnn")
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"optimizer": "rmsprop", "data_name": "coco"}, "does not support optimizer=rmsprop, data_name=coco"),
+        ({"variable_update": "independent"}, "does not support variable_update=independent"),
+        ({"variable_update": "distributed_all_reduce"}, "does not support variable_update=distributed_all_reduce"),
+        ({"benchmarks_dir": "/x"}, "does not support benchmarks_dir=/x"),
+        ({"distortions": True}, "distortions needs --data_dir"),
+        ({"forward_only": True, "optimizer": "adam"}, "Leave out --optimizer=adam"),
+        ({"num_ps": 0, "workload_args": "--nocross_replica_sync"}, "needs a parameter server"),
+        ({"model": "net.py"}, "model=net.py must have the form FILE.py:FUNCTION"),
+        ({"model": "net.py:"}, "must have the form"),
+        ({"model": "net:build"}, "must have the form"),
+        ({"workload_args": "--weight_decay=0.1 --num_epochs 2"}, "does not support --weight_decay=0.1 --num_epochs 2"),
+        ({"workload_args": "--display=1"}, "does not support --display=1"),
+        ({"workload_args": "--cross_replica_sync false"}, "does not support false"),
+        ({"workload_args": "--cross_replica_sync=yes"}, "--cross_replica_sync=yes"),
+        ({"workload_args": "--display_every 0"}, "--display_every=0: .* greater than 0"),
+        ({"workload_args": "--train_dir"}, "--train_dir: expected one argument"),
+    ],
+)
+def test_cnn_refuses_before_any_node_is_started(keywords, message):
+    with pytest.raises(SettingsError, match=message):
+        workload(workload="cnn", **keywords)
+
+
+def test_the_launcher_knows_exactly_the_flags_of_the_cnn_program():
+    assert vars(build_parser().parse_args([])).keys() - {*DECLARATIONS, *CLUSTER_FLAGS} == FLAGS.keys()
+
+
+def test_cnn_settings_reach_the_program():
+    settings = {"precision": "bf16", "xla": True, "optimizer": "adam", "distortions": True}
+    facts = {"staged_data": "/share", "has_output": True}
+    task = tasks(facts=facts, model="../a/net.py:build", run="r", data_dir="s3://b/data", **settings)["worker/0"]
+    expected = {
+        "model": ".launcher-model/r/net.py:build",
+        "data_dir": "/share",
+        "train_dir": "/job/checkpoints",
+        "keras_weights_file": "/job/checkpoints/model.weights.h5",
+        "save_model_secs": 60,
+    }
+    assert {**settings, **expected}.items() <= vars(parse_flags(task.argv[3:])).items()
+
+
+def test_cnn_without_training_has_no_checkpoints_and_no_ps_traffic():
+    assert parse_flags(tasks(workload="cnn", forward_only=True)["worker/0"].argv[3:]).train_dir is None
+    assert [bool(workload(workload="cnn", forward_only=each).slots[-1].traffic) for each in (False, True)] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [(None, "cannot read"), ("def build(:", "is not valid Python"), ("def make(): build = 1", "no function build")],
+)
+def test_a_model_file_is_read_only_for_the_upload(tmp_path, source, message):
+    if source:
+        (tmp_path / "net.py").write_text(source)
+    chosen = workload(model=f"{tmp_path}/net.py:build", run="r")
+    with pytest.raises(SettingsError, match=f"^model={tmp_path}/net.py:build: .*{message}"):
+        list(chosen.uploads)
+    (tmp_path / "net.py").write_text("from elsewhere import build")
+    assert chosen.uploads == [f"{tmp_path}/net.py:.launcher-model/r/net.py"]

@@ -1,1 +1,1 @@
-"""The bundled benchmark: synchronous parameter-server training on TensorFlow and Keras 3."""
+"""The bundled benchmark: data-parallel training of Keras 3 classifiers in a TensorFlow graph."""

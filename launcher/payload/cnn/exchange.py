@@ -1,96 +1,112 @@
-"""Both ends of the traffic between workers and parameter servers.
+"""How the devices' gradients become new weights, where there is no parameter server."""
 
-All weights form one vector, cut into an even shard for each ps. A ps has an inbox and an outbox for each
-worker. It waits for a gradient in every inbox, applies their mean and puts the new weights in every outbox.
-That is the barrier which keeps steps synchronous, and a ps needs to know nothing about the model.
-"""
-
+from abc import ABC, abstractmethod
 from argparse import Namespace
-from typing import Any, NoReturn
+from itertools import count
+from typing import Any
 
 import tensorflow as tf
 
-v1 = tf.compat.v1
+from .cluster import devices_of, host_of
+from .optimizer import Optimizer
+
+DEVICE_GROUP, HOST_GROUP = 1, 2
 
 
-def session_config(flags: Namespace) -> Any:
-    config = v1.ConfigProto(allow_soft_placement=True)
-    if flags.device == "cpu":
-        config.device_count.update({"CPU": flags.num_gpus, "GPU": 0})
-    if flags.ps_hosts:
-        # Workers never talk to each other, so one that has finished is not missed.
-        peers = ["/job:ps"] if flags.job_name == "worker" else []
-        config.device_filters.extend([*peers, f"/job:{flags.job_name}/task:{flags.task_index}"])
-    return config
+class Exchange(ABC):
+    """Each method adds operations to the graph. All workers must add and run them in the same order."""
+
+    shards: list[Optimizer]
+    """Together they hold the whole training state, where worker 0 can load and save it."""
+
+    @abstractmethod
+    def weights(self) -> list[Any]:
+        """For each device."""
+
+    @abstractmethod
+    def update(self, gradients: list[Any]) -> Any:
+        """Takes a gradient from each device, and finishes when this worker has the new weights."""
+
+    def refresh(self) -> Any:
+        """Brings this worker what worker 0 has loaded into the shards."""
+        return tf.no_op()
+
+    def broadcast(self, vector: Any) -> Any:
+        """Worker 0's float64 vector, once every worker has come."""
+        return tf.identity(vector)
 
 
-def start_server(flags: Namespace) -> Any:
-    cluster = {"ps": flags.ps_hosts, "worker": flags.worker_hosts}
-    return tf.distribute.Server(cluster, flags.job_name, flags.task_index, config=session_config(flags))
+class OneCopy(Exchange):
+    """A lone worker, with the weights on its first device."""
+
+    def __init__(self, flags: Namespace) -> None:
+        self._devices = devices_of(flags)
+        self.shards = [Optimizer(flags, self._devices[0], "copy")]
+
+    def weights(self) -> list[Any]:
+        return [self.shards[0].weights.read_value()] * len(self._devices)
+
+    def update(self, gradients: list[Any]) -> Any:
+        return self.shards[0].apply(mean(gradients))
 
 
-def _box(name: str, ps: int, worker: int) -> Any:
-    with tf.device(f"/job:ps/task:{ps}/cpu:0"):
-        return tf.queue.FIFOQueue(1, [tf.float32], shared_name=f"{name}-{worker}")
+class AllReduce(Exchange):
+    """Every device has the weights, and applies the same mean gradient to them."""
+
+    def __init__(self, flags: Namespace) -> None:
+        self._flags = flags
+        self._devices = devices_of(flags)
+        self._copies = [Optimizer(flags, device, f"copy{rank}") for rank, device in self._devices.items()]
+        self._instance_keys = count(1)
+        self.shards = self._copies[:1]
+
+    def weights(self) -> list[Any]:
+        return [copy.weights.read_value() for copy in self._copies]
+
+    def update(self, gradients: list[Any]) -> Any:
+        means = self._reduce_devices(gradients, "Div")
+        return tf.group([copy.apply(each) for copy, each in zip(self._copies, means, strict=True)])
+
+    def refresh(self) -> Any:
+        done = tf.no_op()
+        # A sum to which all but the first device bring zeros. One at a time, because NCCL needs one order.
+        for variables in zip(*(copy.variables for copy in self._copies), strict=True):
+            with tf.control_dependencies([done]):
+                own = variables[0].read_value()
+                sums = self._reduce_devices([tf.zeros_like(own) if rank else own for rank in self._devices], "Id")
+                done = tf.group([each.assign(total).op for each, total in zip(variables, sums, strict=True)])
+        return done
+
+    def broadcast(self, vector: Any) -> Any:
+        with tf.device(host_of(self._flags)):
+            part = tf.zeros_like(vector) if self._flags.task_index else vector
+            return _reduce(part, HOST_GROUP, self._flags.num_workers, next(self._instance_keys), "Id", "ring")
+
+    def _reduce_devices(self, tensors: list[Any], final_op: str) -> list[Any]:
+        size, key = self._flags.num_workers * len(self._devices), next(self._instance_keys)
+        method = "nccl" if self._flags.all_reduce_spec == "nccl" else "ring"
+        results = []
+        for device, tensor in zip(self._devices.values(), tensors, strict=True):
+            with tf.device(device):
+                results.append(_reduce(tensor, DEVICE_GROUP, size, key, final_op, method))
+        return results
 
 
-def serve(flags: Namespace) -> NoReturn:
-    """Be a parameter server until stopped."""
-    server = start_server(flags)
-    workers = range(len(flags.worker_hosts))
-    with tf.Graph().as_default():
-        inboxes = [_box("inbox", flags.task_index, worker) for worker in workers]
-        outboxes = [_box("outbox", flags.task_index, worker) for worker in workers]
-
-        def publish(shard: Any) -> Any:
-            return tf.group([outbox.enqueue([shard]) for outbox in outboxes])
-
-        # Every worker reports in, worker 0 with the first weights. An empty answer tells all to begin.
-        greetings = [inbox.dequeue() for inbox in inboxes]
-        weights = v1.Variable(greetings[0], validate_shape=False, use_resource=True)
-        with (
-            tf.control_dependencies([*greetings, weights.initializer]),
-            tf.control_dependencies([publish(tf.zeros([0]))]),
-        ):
-            begin = publish(weights.read_value())
-        mean_gradient = tf.add_n([inbox.dequeue() for inbox in inboxes]) / len(inboxes)
-        step = publish(weights.assign_sub(flags.init_learning_rate * mean_gradient))
-        with v1.Session(server.target, config=session_config(flags)) as session:
-            print(f"Running parameter server {flags.task_index}")
-            session.run(begin)
-            while True:
-                session.run(step)
+def mean(tensors: list[Any]) -> Any:
+    return tf.add_n(tensors) / len(tensors) if len(tensors) > 1 else tensors[0]
 
 
-class ParameterServers:
-    """A worker's end. Each method adds operations to the graph."""
-
-    def __init__(self, flags: Namespace, size: int) -> None:
-        servers = range(len(flags.ps_hosts))
-        self._is_chief = flags.task_index == 0
-        self._size = size
-        self._shard_sizes = [(size + ps) // len(servers) for ps in servers]
-        self._inboxes = [_box("inbox", ps, flags.task_index) for ps in servers]
-        self._outboxes = [_box("outbox", ps, flags.task_index) for ps in servers]
-
-    def greet(self, weights: Any) -> Any:
-        """Finishes once every worker has come, so that nobody times the wait for the others."""
-        greeting = [self.push(weights)] if self._is_chief else [each.enqueue([tf.zeros([0])]) for each in self._inboxes]
-        return tf.group(greeting, self._receive())
-
-    def push(self, vector: Any) -> Any:
-        operations = []
-        for inbox, shard in zip(self._inboxes, tf.split(vector, self._shard_sizes), strict=True):
-            with tf.device(inbox.queue_ref.device):
-                operations.append(inbox.enqueue([shard]))
-        return tf.group(operations)
-
-    def pull(self) -> Any:
-        return tf.reshape(tf.concat(self._receive(), 0), [self._size])
-
-    def _receive(self) -> list[Any]:
-        shards = []
-        for outbox in self._outboxes:
-            with tf.device(outbox.queue_ref.device):
-                shards.append(outbox.dequeue())
-        return shards
+def _reduce(tensor: Any, group: int, size: int, key: int, final_op: str, method: str) -> Any:
+    if size == 1:
+        return tf.identity(tensor)
+    # Not the V2 operation: sessions agree on a step's id only for this one.
+    return tf.raw_ops.CollectiveReduce(
+        input=tensor,
+        group_size=size,
+        group_key=group,
+        instance_key=key,
+        merge_op="Add",
+        final_op=final_op,
+        subdiv_offsets=[0],
+        communication_hint=method,
+    )

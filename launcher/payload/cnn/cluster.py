@@ -1,0 +1,57 @@
+"""A task's place in the cluster: its server, session and devices."""
+
+from argparse import Namespace
+from typing import Any
+
+import tensorflow as tf
+
+v1 = tf.compat.v1
+
+
+def start_server(flags: Namespace) -> Any:
+    """None for a task that is alone."""
+    cluster = {job: hosts for job, hosts in {"ps": flags.ps_hosts, "worker": flags.worker_hosts}.items() if hosts}
+    return tf.distribute.Server(cluster, flags.job_name, flags.task_index, config=_config(flags)) if cluster else None
+
+
+def open_session(flags: Namespace, server: Any, graph: Any) -> Any:
+    return v1.Session(server.target if server else "", graph, _config(flags))
+
+
+def host_of(flags: Namespace) -> str:
+    """This worker's CPU."""
+    return f"{_task(flags)}/device:CPU:0"
+
+
+def devices_of(flags: Namespace) -> dict[int, str]:
+    """This worker's devices, by their rank among those of all workers."""
+    first = flags.task_index * flags.num_gpus
+    return {first + index: f"{_task(flags)}/device:{flags.device.upper()}:{index}" for index in range(flags.num_gpus)}
+
+
+def unset_variable(name: str, dtype: Any, shape: Any = None) -> Any:
+    """Assign to it before use. Tasks that give the same name on the same device share it."""
+    return v1.Variable(v1.placeholder(dtype, shape), name=name, validate_shape=shape is not None, use_resource=True)
+
+
+def load(session: Any, values: list[tuple[Any, Any]]) -> None:
+    """Sets each unset_variable to its array."""
+    feeds = {variable.initializer.inputs[1]: value for variable, value in values}
+    session.run([variable.initializer for variable, _ in values], feeds)
+
+
+def _task(flags: Namespace) -> str:
+    return f"/job:{flags.job_name if flags.worker_hosts else 'localhost'}/replica:0/task:{flags.task_index}"
+
+
+def _config(flags: Namespace) -> Any:
+    config = v1.ConfigProto(allow_soft_placement=True)
+    if flags.device == "cpu":
+        config.device_count.update({"CPU": flags.num_gpus, "GPU": 0})
+    if flags.worker_hosts:
+        # No session holds another worker's devices, so one that has finished is not missed.
+        peers = ["/job:ps"] if flags.ps_hosts and flags.job_name == "worker" else []
+        config.device_filters.extend([*peers, _task(flags)])
+        if not flags.ps_hosts:
+            config.experimental.collective_group_leader = "/job:worker/replica:0/task:0"
+    return config

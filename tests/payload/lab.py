@@ -1,0 +1,74 @@
+"""Two TensorFlow processes that serve many tests, because starting one costs more than most tests do."""
+
+import importlib
+import multiprocessing
+import re
+import socket
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+NETS = Path(__file__).with_name("nets.py")
+PATIENCE = 120
+
+
+class Trained(NamedTuple):
+    weights: np.ndarray
+    outputs: list[str]
+
+
+class Lab:
+    def __init__(self, folder):
+        self._weights_file = folder / "weights.npy"
+        self._processes = {}
+
+    def call(self, function, *arguments, **keywords):
+        """A function of inside.py."""
+        return self._finish([self._begin(0, function, *arguments, **keywords)])[0]
+
+    def train(self, *words, net="plain", workers=1, ps=0, steps=6, batch=8, rate=0.05, only_chief=()):
+        """`batch` is for each device."""
+        self._weights_file.unlink(missing_ok=True)
+        common = [f"--model={NETS}:{net}", f"--num_batches={steps}", f"--batch_size={batch}", "--num_warmup_batches=0"]
+        common += [*[f"--init_learning_rate={rate}"] * bool(rate), *cluster_flags(workers, ps), *words]
+        for index in range(ps):
+            self.call("serve", [*common, "--job_name=ps", f"--task_index={index}"])
+        chief = [*common, f"--weights_file={self._weights_file}", *only_chief]
+        tasks = [chief, *([*common, f"--task_index={index}"] for index in range(1, workers))]
+        outputs = self._finish([self._begin(index, "work", task) for index, task in enumerate(tasks)])
+        return Trained(np.load(self._weights_file), outputs)
+
+    def close(self):
+        while self._processes:
+            self._processes.popitem()[1].terminate()
+
+    def _begin(self, index, function, *arguments, **keywords):
+        if index not in self._processes:
+            self._processes[index] = multiprocessing.get_context("spawn").Pool(1)
+        return self._processes[index].apply_async(_call, (function, arguments, keywords))
+
+    def _finish(self, calls):
+        try:
+            return [each.get(PATIENCE) for each in calls]
+        finally:
+            if not all(each.ready() for each in calls):  # A stuck process must not fail the next test too.
+                self.close()
+
+
+def cluster_flags(workers, ps=0):
+    with ExitStack() as stack:
+        ports = [stack.enter_context(socket.create_server(("", 0))).getsockname()[1] for _ in range(workers + ps)]
+    hosts = [f"127.0.0.1:{port}" for port in ports]
+    flags = [f"--worker_hosts={','.join(hosts[:workers])}"] * (len(hosts) > 1)
+    return flags + [f"--ps_hosts={','.join(hosts[workers:])}"] * bool(ps)
+
+
+def step_lines(output):
+    """Each line's loss, by its step."""
+    return {int(step): float(loss) for step, loss in re.findall(r"(?m)^(\d+)\timages/sec: .*\t(\S+)$", output)}
+
+
+def _call(function, arguments, keywords):
+    return getattr(importlib.import_module("tests.payload.inside"), function)(*arguments, **keywords)
