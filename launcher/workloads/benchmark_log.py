@@ -41,15 +41,16 @@ class Sign(NamedTuple):
     certain: bool = False
     """Proves a failure by itself. The others only explain an exit: healthy imports print tracebacks too."""
     only_at_start: bool = False
+    says_why: bool = False
+    """The rest of the line is written for the user, and names the file at fault."""
 
 
 # When a log shows several, the earliest here is the cause.
 SIGNS = [
-    # The bundled benchmark's own verdicts. The quoted line names the file and what is wrong with it.
-    Sign("fatal_flag_error", r"FATAL Bad data: ", "cannot use the data in --data_dir.", certain=True),
-    Sign("fatal_flag_error", r"FATAL Bad model: ", "cannot use its --model.", certain=True),
-    Sign("fatal_flag_error", r"FATAL Bad checkpoint: ", "cannot resume from its checkpoint.", certain=True),
-    Sign("fatal_environment_error", r"FATAL Cannot save: ", "could not save the trained weights.", certain=True),
+    Sign("fatal_flag_error", r"FATAL Bad data: ", "cannot use its data.", certain=True, says_why=True),
+    Sign("fatal_flag_error", r"FATAL Bad model: ", "cannot use its model.", certain=True, says_why=True),
+    Sign("fatal_flag_error", r"FATAL Bad checkpoint: ", "cannot resume.", certain=True, says_why=True),
+    Sign("fatal_environment_error", r"FATAL Cannot save: ", "cannot save its weights.", certain=True, says_why=True),
     Sign(
         "oom",
         r"ResourceExhaustedError|OOM when allocating tensor",
@@ -210,7 +211,7 @@ class BenchmarkLog:
         if ANY_SIGN.search(line):
             for index, pattern in enumerate(PATTERNS):
                 if pattern.search(line) and not (self.started and SIGNS[index].only_at_start):
-                    self._evidence.setdefault(index, line[:LONGEST_EVIDENCE])
+                    self._evidence.setdefault(index, line)
                     is_error = is_error or SIGNS[index].certain
         is_noise = self._noise_continues or NOISE.match(line) or NOISE_WITH_A_SECOND_LINE.match(line)
         self._noise_continues = bool(NOISE_WITH_A_SECOND_LINE.match(line))
@@ -230,8 +231,10 @@ class BenchmarkLog:
     def _failure(self, *, only_certain: bool) -> Failure | None:
         for index, line in sorted(dict(self._evidence).items()):
             sign = SIGNS[index]
+            if sign.says_why:
+                return Failure(sign.kind, self.task, f"{self.task} {sign.message} {PATTERNS[index].split(line)[-1]}")
             if sign.certain or not only_certain:
-                return Failure(sign.kind, self.task, f"{self.task} {sign.message}", (line,))
+                return Failure(sign.kind, self.task, f"{self.task} {sign.message}", (line[:LONGEST_EVIDENCE],))
         return None
 
 

@@ -34,7 +34,7 @@ FLAGS: dict[str, Any] = {
     "weights_file": str,
     "keras_weights_file": Annotated[str, Field(pattern=r"\.weights\.h5$")],
 }
-"""What may follow `--` besides settings, so that a slip shows before any node is paid for. The program checks how they combine."""
+"""What may follow `--` besides settings, so that a slip costs no node. The program checks how they combine."""
 
 
 class Cnn(Benchmark):

@@ -6,9 +6,9 @@ from keras import layers
 
 
 def _net(*middle, shape=(6, 4, 3), end=(), classes=5, **last):
+    head = [layers.GlobalAveragePooling2D(), layers.Dense(classes, **last), *end]
     model = keras.Sequential(
-        [keras.Input(shape), layers.Conv2D(4, 3, activation="tanh", use_bias=False), *middle]
-        + [layers.GlobalAveragePooling2D(), layers.Dense(classes, **last), *end]
+        [keras.Input(shape), layers.Conv2D(4, 3, activation="tanh", use_bias=False), *middle, *head]
     )
     random = np.random.default_rng(0)
     for variable in model.trainable_variables:  # As load_weights would.
@@ -52,6 +52,11 @@ def frozen_with_constants():
 
 def stateful():
     return _net(layers.BatchNormalization(momentum=0.5), layers.Dropout(0.3, seed=7))
+
+
+def noise_alone():
+    """It sees nothing of the images, so devices with the same labels differ only by their dropout."""
+    return _net(layers.Rescaling(0.0, 3.0), layers.Dropout(0.5, seed=7))
 
 
 def two_classes():

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import launcher
+from tests.payload.lab import NETS, step_lines
 
 
 def train(tmp_path, steps=30, **settings):
@@ -48,10 +49,71 @@ def test_a_keras_application_trains_through_a_ps(tmp_path):
     assert losses(result)[-1] < losses(result)[0]
 
 
-@pytest.mark.parametrize(("flags", "evidence"), [("--model=resnet5", "resnet50"), ("--momentum=1", "--momentum=1")])
+@pytest.mark.parametrize(
+    ("flags", "evidence"),
+    [pytest.param("--model=resnet5", "resnet50", marks=pytest.mark.slow), ("--momentum=1", "--momentum=1")],
+)
 def test_what_it_does_not_know_is_refused(flags, evidence):
     with pytest.raises(launcher.JobFailed) as raised:
         launcher.launch(provider="local", num_ps=0, workload_args=flags)
     result = raised.value.result
     assert (result.failure.kind, result.attempts) == ("fatal_flag_error", 1)
     assert evidence in Path(result.tasks[0].log).read_text()
+
+
+MODEL_THAT_DIES_ONCE = """
+import builtins, os, sys
+from sent_along import plain
+
+def print_or_die(*words, show=print, **options):
+    show(*words, **options)
+    if "--task_index=1" in sys.argv and words[0].startswith("10\\t") and not os.path.exists("died"):
+        open("died", "w").close()
+        os.kill(os.getpid(), 9)
+
+def build():
+    builtins.print = print_or_die
+    return plain()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["distributed_replicated", "collective_all_reduce"])
+def test_an_own_model_resumes_after_a_worker_is_killed(lab, tmp_path, mode):
+    (tmp_path / "my net.py").write_text(MODEL_THAT_DIES_ONCE)
+    result = launcher.launch(
+        provider="local",
+        num_workers=2,
+        model=f"{tmp_path}/my net.py:build",
+        upload=[f"{NETS}:sent_along.py"],
+        variable_update=mode,
+        optimizer="momentum",
+        batch_size=4,
+        num_batches=30,
+        num_warmup_batches=2,
+        workload_args=["--save_model_steps=4", f"--weights_file={tmp_path}/weights.npy"],
+    )
+    assert (result.status, result.attempts) == ("succeeded", 2)
+    for task in result.tasks[:2]:
+        log = Path(task.log).read_text()
+        assert int(re.search(r"Resuming from step (\d+)", log)[1]) + max(step_lines(log)) == 30
+    expected = lab.call("reference", optimizer="momentum", steps=32, rate=0.01)
+    np.testing.assert_allclose(np.load(tmp_path / "weights.npy"), expected["last"], atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_corrupt_record_in_the_middle_of_training_fails_once_and_names_its_file(lab, tmp_path):
+    image = lab.call("jpeg", np.zeros((8, 8, 3), "uint8"))
+    lab.call("write_records", tmp_path / "data", [image] * 3999 + [image[:200]], [1] * 4000)
+    with pytest.raises(launcher.JobFailed) as raised:
+        launcher.launch(
+            provider="local",
+            num_workers=2,
+            variable_update="collective_all_reduce",
+            data_dir=tmp_path / "data",
+            num_batches=1000,
+        )
+    result = raised.value.result
+    assert (result.failure.kind, result.failure.task, result.attempts) == ("fatal_flag_error", "worker/1", 1)
+    assert f"{tmp_path}/data/train-00001-of-00002" in result.failure.message
+    assert step_lines(Path(result.tasks[1].log).read_text())

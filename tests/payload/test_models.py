@@ -40,6 +40,12 @@ def test_what_cannot_be_trained_rightly_is_refused(lab, net, why):
         lab.train(net=net)
 
 
+@pytest.mark.slow
+def test_each_device_drops_other_units(lab):
+    _, outputs = lab.train(net="noise_alone", workers=2, ps=1, batch=5)
+    assert step_lines(outputs[0]) != step_lines(outputs[1])
+
+
 def test_weights_that_cannot_be_saved_name_the_file(lab, tmp_path):
     with pytest.raises(CannotSave, match=r"nowhere/w\.npy"):
         lab.train(only_chief=[f"--weights_file={tmp_path}/nowhere/w.npy"])

@@ -3,7 +3,8 @@ import math
 
 import pytest
 
-from launcher.core import Failure
+from launcher.core import FAILURE_KINDS, Failure
+from launcher.payload.cnn.errors import Refusal
 from launcher.records.logs import LONGEST_LINE, LineSplitter
 from launcher.workloads.benchmark_log import BenchmarkLog
 from launcher.workloads.totals import check_total, cluster_rates
@@ -134,3 +135,13 @@ def test_a_line_without_end_is_cut():
     lines = [line for _ in range(100) for line in splitter.feed(b"x" * 10_000)] + splitter.finish()
     assert sum(map(len, lines)) == 1_000_000
     assert max(map(len, lines)) <= LONGEST_LINE + 10_000
+
+
+@pytest.mark.parametrize("refusal", Refusal.__subclasses__())
+def test_each_refusal_of_the_bundled_benchmark_is_final_and_shows_its_reason(refusal):
+    log = BenchmarkLog("worker/0")
+    for line in ["Running warm up", "ModuleNotFoundError: x", f"FATAL {refusal.label}: /data/a.png is bad."]:
+        log.feed(line)
+    failure = log.explain_exit(1)
+    assert not FAILURE_KINDS[failure.kind].retry
+    assert "/data/a.png is bad." in str(failure)

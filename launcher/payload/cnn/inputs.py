@@ -138,10 +138,8 @@ class FileInputs(Inputs):
         )
         with tf.control_dependencies([fits]):
             image = tf.io.decode_image(encoded, channels=3, expand_animations=False)
-        if self._flags.distortions:
-            image = _distort(image, [height, width])
-        else:
-            image = tf.image.resize(image, [height, width])
+        fit = _distort if self._flags.distortions else tf.image.resize
+        image = fit(image, [height, width])
         if channels == 1:
             image = tf.image.rgb_to_grayscale(image)
         return image if self._classifier.scales_pixels else image / 127.5 - 1, label - first

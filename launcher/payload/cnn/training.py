@@ -24,6 +24,7 @@ class Training:
     def __init__(self, flags: Namespace, server: Any, classifier: Classifier, files: DataFiles | None) -> None:
         self._flags = flags
         self._classifier = classifier
+        self._has_stepped = False
         self.tower = Tower(classifier, flags)
         with tf.Graph().as_default() as graph, tf.device(next(iter(devices_of(flags).values()))):
             graph.seed = flags.tf_random_seed + flags.task_index
@@ -83,10 +84,11 @@ class Training:
         try:
             loss, count = self._session.run([self._loss, self._step])
         except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError, tf.errors.NotFoundError) as error:
-            if "DNN" in error.message:  # The GPU's libraries are at fault.
+            if self._has_stepped or "DNN" in error.message:  # A peer or the GPU's libraries, not the model.
                 raise
             with self._classifier.blamed():
                 raise
+        self._has_stepped = True
         self._steps += self._flags.num_workers
         return float(loss), int(count or self._steps)
 
