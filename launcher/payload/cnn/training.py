@@ -27,7 +27,6 @@ class Training:
         self._has_stepped = False
         self.tower = Tower(classifier, flags)
         with tf.Graph().as_default() as graph, tf.device(next(iter(devices_of(flags).values()))):
-            graph.seed = flags.tf_random_seed + flags.task_index
             self._inputs = FileInputs(flags, classifier, files) if files else Inputs(flags, classifier)
             self._exchange = _choose_exchange(flags, self.tower.initial_weights.size)
             with tf.device(host_of(flags)):
