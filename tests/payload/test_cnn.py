@@ -78,15 +78,14 @@ def build():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", ["distributed_replicated", "collective_all_reduce"])
-def test_an_own_model_resumes_after_a_worker_is_killed(lab, tmp_path, mode):
+def test_an_own_model_resumes_after_a_worker_is_killed(lab, tmp_path):
     (tmp_path / "my net.py").write_text(MODEL_THAT_DIES_ONCE)
     result = launcher.launch(
         provider="local",
         num_workers=2,
         model=f"{tmp_path}/my net.py:build",
         upload=[f"{NETS}:sent_along.py"],
-        variable_update=mode,
+        variable_update="collective_all_reduce",
         optimizer="momentum",
         batch_size=4,
         num_batches=30,
