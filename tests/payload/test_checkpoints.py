@@ -38,6 +38,7 @@ def test_resuming_changes_nothing(lab, tmp_path, words, cluster):
     assert [each.name for each in folder.iterdir()] == ["checkpoint.npz"]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_does_not_fit_is_named(lab, tmp_path):
     folder = f"--train_dir={tmp_path}"
     lab.train(folder, "--save_model_steps=5")

@@ -61,6 +61,7 @@ def test_a_staged_share_is_split_among_this_workers_devices_alone(lab, request, 
     assert epochs[0] != epochs[1]
 
 
+@pytest.mark.slow
 def test_pixels_fit_the_model(lab, folder):
     (((raw, _),),) = read(lab, folder, net="rescaling")
     np.testing.assert_array_equal(raw[np.argsort(raw[:, 0, 0, 0])], IMAGES)
@@ -69,6 +70,7 @@ def test_pixels_fit_the_model(lab, folder):
     np.testing.assert_allclose(np.sort(grey.ravel()), np.sort(expected.ravel()), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_distortions_change_the_images_but_not_their_labels(lab, tmp_path):
     ramp = np.broadcast_to(np.linspace(0, 20, 30)[None, :, None], (40, 30, 3))
     images = [lab.call("jpeg", (ramp + level).astype("uint8")) for level in (40, 200)]
@@ -81,6 +83,7 @@ def test_distortions_change_the_images_but_not_their_labels(lab, tmp_path):
 
 
 @pytest.mark.parametrize(("kind", "classes"), [("folder", 3), ("records", 1001)])
+@pytest.mark.slow
 def test_a_named_model_gets_the_classes_of_the_data(lab, request, kind, classes):
     (output,) = lab.train("--model=tiny", f"--data_dir={request.getfixturevalue(kind)}").outputs
     assert f"{classes} classes out" in output
@@ -108,12 +111,14 @@ def test_a_spoilt_file_is_named(lab, request, kind, name, spoil, why):
 @pytest.mark.parametrize(
     ("image", "label", "why"), [(b"junk", 1, "format"), (IMAGES[0], 6, r"1 to 5.*6"), (IMAGES[0], 0, "--first_label")]
 )
+@pytest.mark.slow
 def test_a_bad_record_in_a_sound_file_names_the_file(lab, tmp_path, image, label, why):
     lab.call("write_records", tmp_path, [*IMAGES[:5], image], [1] * 5 + [label])
     with pytest.raises(BadData, match=f"^{tmp_path / RECORDS}: .{{0,150}}{why}"):
         read(lab, tmp_path, "--num_gpus=2")
 
 
+@pytest.mark.slow
 def test_missing_or_unfit_data_is_named(lab, folder, tmp_path):
     (tmp_path / "empty").mkdir()
     lab.call("write_records", tmp_path / "few", IMAGES[:1], [1], files=1)
