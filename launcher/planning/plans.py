@@ -126,6 +126,7 @@ def make_plan(settings: Settings, report: Listener, interrupt: Interrupt) -> Pla
         with problems.noted():
             workload = WORKLOADS[settings.job.workload](settings, gpus)
             provider.slots = workload.slots
+            workload.check()
             more_uploads += workload.uploads
         offer = provider.plan()
         storage.check_nodes_have_credentials(settings, offer)

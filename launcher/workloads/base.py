@@ -133,6 +133,9 @@ class Workload(Protocol):
     def uploads(self) -> Sequence[str]:
         """Files of this computer that it needs on the nodes, as LOCAL:REMOTE."""
 
+    def check(self) -> None:
+        """Refuses what a new job could not run. A job on record is read without it."""
+
     def preparation(self) -> Preparation: ...
 
     def tasks(self, seats: Sequence[Seat]) -> list[Task]:

@@ -54,6 +54,9 @@ class Benchmark(ABC):
             self.num_batches = 1000 if self.on_gpu else 50
 
     @abstractmethod
+    def check(self) -> None: ...
+
+    @abstractmethod
     def preparation(self) -> Preparation: ...
 
     @abstractmethod

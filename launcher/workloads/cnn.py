@@ -1,13 +1,10 @@
 """The bundled benchmark in payload/cnn, which is pushed to the nodes."""
 
-import argparse
 import symtable
 from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
-from typing import Annotated, Any, Literal
-
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
+from typing import Any
 
 from launcher.core import Failure
 from launcher.errors import JobFailed, SettingsError
@@ -19,22 +16,6 @@ MODES = (*MODES_WITH_PS, "replicated", "collective_all_reduce")
 PACKAGE = "launcher_cnn"
 """Its name on the nodes, which must leave `cnn` free for a module of the user's."""
 SETTINGS_AS_FLAGS = ("precision", "xla", "forward_only", "optimizer", "data_dir", "distortions")
-FLAGS: dict[str, Any] = {
-    "cross_replica_sync": Annotated[str, Field(pattern="(?i)^(true|t|1|false|f|0)$")],
-    "all_reduce_spec": Literal["collective", "nccl"],
-    "display_every": PositiveInt,
-    "init_learning_rate": NonNegativeFloat,
-    "momentum": NonNegativeFloat,
-    "init_loss_scale": Annotated[float, Field(ge=1)],
-    "tf_random_seed": NonNegativeInt,
-    "first_label": Literal["0", "1"],
-    "train_dir": str,
-    "save_model_secs": NonNegativeFloat,
-    "save_model_steps": PositiveInt,
-    "weights_file": str,
-    "keras_weights_file": Annotated[str, Field(pattern=r"\.weights\.h5$")],
-}
-"""What may follow `--` besides settings, so that a slip costs no node. The program checks how they combine."""
 
 
 class Cnn(Benchmark):
@@ -45,26 +26,18 @@ class Cnn(Benchmark):
         super().__init__(run, asked, gpus)
         self._model_file, _, self._function = self.model.rpartition(":")
         self._file_on_node = f".launcher-model/{run.run}/{Path(self._model_file).name.replace(':', '_')}"
-        if names_a_file(self.model) and not (self._model_file.endswith(".py") and self._function.isidentifier()):
-            raise SettingsError(f"model={self.model} must have the form FILE.py:FUNCTION, such as net.py:build.")
+
+    def check(self) -> None:
+        from launcher.workloads.cnn_flags import check_flags  # pydantic is slow to import.
+
+        if names_a_file(self.model):
+            self._check_model_file()
         self._check_settings()
-        _check_flags(asked.workload_args)
+        check_flags(self.asked.workload_args)
 
     @property
     def uploads(self) -> Sequence[str]:
-        if not self._model_file:
-            return ()
-        path = Path(self._model_file).expanduser().absolute()
-        try:
-            source = path.read_bytes().decode("utf-8-sig", "replace")
-            names = symtable.symtable(source, str(path), "exec").get_identifiers()
-        except OSError as error:
-            raise SettingsError(f"model={self.model}: cannot read {path}: {error.strerror}.") from error
-        except (SyntaxError, ValueError) as error:
-            raise SettingsError(f"model={self.model}: {path} is not valid Python: {error}.") from error
-        if self._function not in names and "import *" not in source:
-            raise SettingsError(f"model={self.model}: {path} has no function {self._function}.")
-        return [f"{path}:{self._file_on_node}"]
+        return [f"{self._model_path}:{self._file_on_node}"] if self._model_file else []
 
     def preparation(self) -> Preparation:
         sources = files("launcher").joinpath("payload").joinpath("cnn").iterdir()
@@ -99,6 +72,24 @@ class Cnn(Benchmark):
     def exchanged_bytes(self) -> float | None:
         return None if self.asked.forward_only else super().exchanged_bytes()
 
+    @property
+    def _model_path(self) -> Path:
+        return Path(self._model_file).expanduser().absolute()
+
+    def _check_model_file(self) -> None:
+        if not (self._model_file.endswith(".py") and self._function.isidentifier()):
+            raise SettingsError(f"model={self.model} must have the form FILE.py:FUNCTION, such as net.py:build.")
+        path = self._model_path
+        try:
+            source = path.read_bytes().decode("utf-8-sig", "replace")
+            names = symtable.symtable(source, str(path), "exec").get_identifiers()
+        except OSError as error:
+            raise SettingsError(f"model={self.model}: cannot read {path}: {error.strerror}.") from error
+        except (SyntaxError, ValueError) as error:
+            raise SettingsError(f"model={self.model}: {path} is not valid Python: {error}.") from error
+        if self._function not in names and "import *" not in source:
+            raise SettingsError(f"model={self.model}: {path} has no function {self._function}.")
+
     def _check_settings(self) -> None:
         asked = self.asked
         unsupported = {
@@ -118,23 +109,3 @@ class Cnn(Benchmark):
             raise SettingsError(f"forward_only does not train. Leave out --optimizer={asked.optimizer}.")
         if not self.synchronous and (asked.forward_only or not self.num_ps):
             raise SettingsError("--cross_replica_sync=false needs a parameter server, and no --forward_only.")
-
-
-def _check_flags(words: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    for name in FLAGS:
-        parser.add_argument(f"--{name}")
-    switches = ("--cross_replica_sync", "--nocross_replica_sync")
-    try:
-        given, unknown = parser.parse_known_args([word for word in words if word not in switches])
-    except argparse.ArgumentError as error:
-        raise SettingsError(f"After --: {error}.") from error
-    if unknown:
-        raise SettingsError(
-            f"The cnn workload does not support {' '.join(unknown)}. After -- it takes: {', '.join(sorted(FLAGS))}."
-        )
-    for name, value in vars(given).items():
-        try:
-            TypeAdapter(FLAGS[name] | None).validate_python(value)
-        except ValidationError as error:
-            raise SettingsError(f"--{name}={value}: {error.errors()[0]['msg']}.") from error

@@ -25,10 +25,6 @@ class Command:
     def __init__(self, run: RunSettings, asked: CommandSettings, benchmark: BenchmarkSettings, gpus: int) -> None:
         if not (asked.command and asked.command.strip()):
             raise SettingsError("The command workload needs --command.")
-        harmless = (*BENCHMARK_SETTINGS_USED, "benchmarks_dir")
-        if refused := [name for name in changed_settings(benchmark) if name not in harmless]:
-            names = ", ".join(refused).replace("workload_args", "what follows --")
-            raise SettingsError(f"A command is not given {names}. Put its own flags into --command.")
         self._gpus = 0 if benchmark.device == "cpu" else benchmark.num_gpus or max(gpus, benchmark.device == "gpu")
         if self._gpus > gpus:
             raise SettingsError(
@@ -59,6 +55,12 @@ class Command:
             node = f"worker/{index % run.num_workers}" if run.colocate_ps else f"ps/{index}"
             slots.append(Slot(name=f"ps/{index}", node=node, kind="service"))
         return slots
+
+    def check(self) -> None:
+        harmless = (*BENCHMARK_SETTINGS_USED, "benchmarks_dir")
+        if refused := [name for name in changed_settings(self._benchmark) if name not in harmless]:
+            names = ", ".join(refused).replace("workload_args", "what follows --")
+            raise SettingsError(f"A command is not given {names}. Put its own flags into --command.")
 
     def preparation(self) -> Preparation:
         return Preparation(needs_python=False)

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from launcher.errors import SettingsError
-from launcher.settings.groups import BenchmarkSettings, RunSettings, names_a_file
+from launcher.settings.groups import names_a_file
 from launcher.workloads.base import Mending, NodeFacts, Preparation
 from launcher.workloads.benchmark import Benchmark
 
@@ -18,9 +18,9 @@ class TfCnnBenchmarks(Benchmark):
     name = "tf_cnn_benchmarks"
     small_model = "lenet"
 
-    def __init__(self, run: RunSettings, asked: BenchmarkSettings, gpus: int) -> None:
-        super().__init__(run, asked, gpus)
-        refused = ["precision=bf16"] * (asked.precision == "bf16") + [f"model={self.model}"] * names_a_file(self.model)
+    def check(self) -> None:
+        refused = ["precision=bf16"] * (self.asked.precision == "bf16")
+        refused += [f"model={self.model}"] * names_a_file(self.model)
         if refused:
             raise SettingsError(
                 f"tf_cnn_benchmarks does not support {', '.join(refused)}. The bundled benchmark does: --workload=cnn"

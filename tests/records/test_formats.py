@@ -55,6 +55,14 @@ def test_a_result_opens_whole(home):
     assert RESULT.items() <= JobRecord.history("cnn8")[0][1].to_dict().items()
 
 
+def test_the_logs_of_a_job_open_though_its_flags_would_now_be_refused(home):
+    settings = {"model": "tiny", "workload_args": ["--no_such_flag=1"]}
+    store(home / "runs/cnn8/20261225-101500-ab12/result.json", {**RESULT, "settings": settings})
+    reader = recorded_workload(JobRecord.history("cnn8")[0][1]).reader("worker/0")
+    reader.feed("10\timages/sec: 52.2 +/- 0.1 (jitter = 0.3)\t7.9")
+    assert reader.last_step.images_per_sec == 52.2
+
+
 @pytest.mark.parametrize(
     ("text", "message"), [(json.dumps({**RESULT, "format": 99}), "newer launcher"), ("{", "delete it")]
 )

@@ -7,12 +7,14 @@ from launcher.settings.groups import DECLARATIONS
 from launcher.settings.load import load_settings
 from launcher.workloads.base import NodeFacts, Seat
 from launcher.workloads.benchmark import CLUSTER_FLAGS
-from launcher.workloads.cnn import FLAGS
+from launcher.workloads.cnn_flags import FLAGS
 
 
 def workload(gpus=0, **keywords):
     settings = load_settings(keywords)
-    return WORKLOADS[settings.job.workload](settings.run, settings.benchmark, gpus)
+    chosen = WORKLOADS[settings.job.workload](settings, gpus)
+    chosen.check()
+    return chosen
 
 
 def tasks(versions=None, facts=None, **keywords):
@@ -183,10 +185,11 @@ def test_the_launcher_knows_exactly_the_flags_of_the_cnn_program():
     assert vars(build_parser().parse_args([])).keys() - {*DECLARATIONS, *CLUSTER_FLAGS} == FLAGS.keys()
 
 
-def test_cnn_settings_reach_the_program():
+def test_cnn_settings_reach_the_program(tmp_path):
+    (tmp_path / "net.py").write_text("def build(): ...")
     settings = {"precision": "bf16", "xla": True, "optimizer": "adam", "distortions": True}
     facts = {"staged_data": "/share", "has_output": True}
-    task = tasks(facts=facts, model="../a/net.py:build", run="r", data_dir="s3://b/data", **settings)["worker/0"]
+    task = tasks(facts=facts, model=f"{tmp_path}/net.py:build", run="r", data_dir="s3://b/data", **settings)["worker/0"]
     expected = {
         "model": ".launcher-model/r/net.py:build",
         "data_dir": "/share",
@@ -206,11 +209,11 @@ def test_cnn_without_training_has_no_checkpoints_and_no_ps_traffic():
     ("source", "message"),
     [(None, "cannot read"), ("def build(:", "is not valid Python"), ("def make(): build = 1", "no function build")],
 )
-def test_a_model_file_is_read_only_for_the_upload(tmp_path, source, message):
+def test_a_model_file_is_checked_and_uploaded(tmp_path, source, message):
     if source:
         (tmp_path / "net.py").write_text(source)
-    chosen = workload(model=f"{tmp_path}/net.py:build", run="r")
     with pytest.raises(SettingsError, match=f"^model={tmp_path}/net.py:build: .*{message}"):
-        list(chosen.uploads)
+        workload(model=f"{tmp_path}/net.py:build")
     (tmp_path / "net.py").write_text("from elsewhere import build")
+    chosen = workload(model=f"{tmp_path}/net.py:build", run="r")
     assert chosen.uploads == [f"{tmp_path}/net.py:.launcher-model/r/net.py"]
