@@ -3,6 +3,9 @@
 import json
 import re
 import signal
+import struct
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,6 +16,12 @@ from tests.helpers import eventually, finish, job_of, log_containing, start_cli
 LIST = 'cd "$LAUNCHER_DATA_DIR" && find . -mindepth 1 | cut -c3-'
 COUNT = """state=$LAUNCHER_CHECKPOINT_DIR/state; mkdir -p "${state%/*}"
 if [ -e "$state" ]; then echo "resumed from $(cat "$state")"; else echo 7 >"$state"; echo saved; sleep 600; fi"""
+
+NET = """import keras
+def build():
+    untrained = keras.layers.Dense(2, kernel_initializer="zeros")
+    return keras.Sequential([keras.Input((8, 8, 3)), keras.layers.Flatten(), untrained])
+"""
 
 
 class Bucket:
@@ -39,6 +48,11 @@ def bucket(ec2, monkeypatch):
 
 def lines(result):
     return [set(Path(task.log).read_text().splitlines()) for task in result.tasks]
+
+
+def plain_bitmap(shade):
+    pixels = bytes([shade]) * 12 * 12 * 3
+    return struct.pack("<2sI4xIIiiHH24x", b"BM", 54 + len(pixels), 54, 40, 12, 12, 1, 24) + pixels
 
 
 def test_each_worker_gets_its_share_once(bucket, capsys):
@@ -197,3 +211,24 @@ def test_training_goes_on_from_its_checkpoint_when_worker_0_is_lost(ec2, bucket,
     log = Path(result.tasks[0].log).read_text()
     resumed, last = int(re.search(r"Resuming from step (\d+)", log)[1]), int(re.findall(r"(\d+)\timages/sec", log)[-1])
     assert (result.attempts, resumed > 0, resumed + last) == (2, True, steps)
+
+
+@pytest.mark.slow
+def test_an_own_model_learns_images_from_s3_and_its_weights_come_back(bucket, tmp_path):
+    (tmp_path / "net.py").write_text(NET)
+    for label, shade in [("dark", 20), ("light", 235)]:
+        bucket.put([f"set/{label}/{index}.bmp" for index in range(5)], plain_bitmap(shade))
+    result = launcher.launch(
+        model=f"{tmp_path}/net.py:build",
+        data_dir="s3://bucket/set",
+        output=str(tmp_path / "out"),
+        num_workers=2,
+        batch_size=4,
+        down=True,
+    )
+    program = (
+        "import net, numpy, sys; model = net.build(); model.load_weights(sys.argv[1]); "
+        "print(model(numpy.stack([-numpy.ones((8, 8, 3)), numpy.ones((8, 8, 3))])).numpy().argmax(1))"
+    )
+    weights = f"{result.output}/checkpoints/model.weights.h5"
+    assert subprocess.check_output([sys.executable, "-c", program, weights], cwd=tmp_path, text=True) == "[0 1]\n"
