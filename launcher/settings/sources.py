@@ -62,13 +62,14 @@ def as_list(name: str, value: Any) -> Any:
 def _as_variable(item: Any) -> Any:
     """No message quotes it: a mistyped one may be all secret."""
     parts = item.split("=", 1) if isinstance(item, str) else item
-    if not (isinstance(parts, list | tuple) and parts and re.fullmatch(r"[A-Za-z_]\w*", str(parts[0]), re.ASCII)):
+    name = parts[0] if isinstance(parts, list | tuple) and parts else None
+    if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)):
         raise SettingsError("env takes NAME=VALUE or NAME, where NAME has letters, digits and '_'.")
     if len(parts) > 1:
         return parts
-    if parts[0] not in os.environ:
+    if name not in os.environ:
         raise SettingsError("env has a NAME without a value that is not set here. Export it, or write NAME=VALUE.")
-    return parts[0], os.environ[parts[0]]
+    return name, os.environ[name]
 
 
 def _as_pairs(name: str, item: Any) -> list[Any]:

@@ -182,7 +182,7 @@ def test_strict_host_keys_come_from_the_console(ec2, tmp_path, capsys):
 def test_the_policy_has_every_action_of_the_code_and_no_other():
     """That its conditions fit too is checked in each test that uses the simulated EC2."""
     source = "".join(path.read_text() for path in (REPOSITORY / "launcher").rglob("*.py"))
-    called = set(re.findall(r'"((?:ec2|pricing|servicequotas|iam):[A-Z]\w+)"', source))
+    called = set(re.findall(r'"((?:ec2|pricing|servicequotas|ssm|iam):[A-Z]\w+)"', source))
     allowed = {action for statement in iam.STATEMENTS for action in iam.as_list(statement["Action"])}
     assert allowed == called | {"iam:CreateServiceLinkedRole"}
     assert len(json.dumps(iam.STATEMENTS, separators=",:")) < 6000  # IAM takes 6144 characters.

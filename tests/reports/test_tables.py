@@ -87,7 +87,9 @@ def test_a_result_shows_what_it_has_as_text():
     task = TaskResult(name=MARKUP, exit_code=0, images_per_sec=None, log="log")
     failure = Failure("task_died", None, f"It died. {MARKUP}", (f"\x1b[31m{MARKUP}",))
     settings = {"model": MARKUP, "batch_size": 1, "env": {"TOKEN": "hunter2"}}
-    page = replace(bare, tasks=[task], failure=failure, settings=settings, billing_nodes=2)._repr_html_()
+    page = replace(
+        bare, workload="cnn", tasks=[task], failure=failure, settings=settings, billing_nodes=2
+    )._repr_html_()
     assert page.count("&lt;img") == 4
     assert not any(words in page for words in ("<img", "\x1b", "hunter2", "None"))
     assert "billing: 2 nodes" in page

@@ -119,7 +119,7 @@ def test_totals_are_never_added():
 
 def test_asynchronous_workers_may_differ():
     rates = cluster_rates([finished(300, 401), finished(100, 399, "worker/1")], synchronous=False)
-    assert rates == (401, {"worker/0": 300, "worker/1": 100})
+    assert rates == (401, {"worker/0": 300, "worker/1": 100}, None)
 
 
 @pytest.mark.parametrize("total", [-5, 0, math.nan, math.inf, 100, 400])
