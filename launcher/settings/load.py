@@ -45,7 +45,7 @@ def _merge(keywords: Mapping[str, Any]) -> dict[str, Given]:
         sources.from_environment(),
         sources.from_keywords(keywords),
     ):
-        given.update(_with_implied_workload(_with_workload_args(layer)))
+        given.update(_with_implied(_with_workload_args(layer)))
     return given
 
 
@@ -66,13 +66,14 @@ def _with_workload_args(layer: dict[str, Given]) -> dict[str, Given]:
     return {**layer, **lifted, "workload_args": Given(rest, "")}
 
 
-def _with_implied_workload(layer: dict[str, Given]) -> dict[str, Given]:
-    """In the layer that implies it, so that it beats a workload from a weaker one."""
+def _with_implied(layer: dict[str, Given]) -> dict[str, Given]:
+    """In the layer that implies them, so that they beat a provider or workload from a weaker one."""
+    implied = {"provider": "hosts"} if "hosts" in layer else {}
     if "command" in layer:
-        return {"workload": Given("command", ""), **layer}
-    if "model" in layer and names_a_file(str(layer["model"].value)):
-        return {"workload": Given("cnn", ""), **layer}
-    return layer
+        implied["workload"] = "command"
+    elif "model" in layer and names_a_file(str(layer["model"].value)):
+        implied["workload"] = "cnn"
+    return {**{name: Given(value, "") for name, value in implied.items()}, **layer}
 
 
 def _validate(given: Mapping[str, Given]) -> dict[str, Any]:
@@ -112,8 +113,8 @@ def _validator(name: str) -> Any:
 
 def _derived_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
     defaults: dict[str, Any] = {"owner": _user_name()}
-    if values.get("provider", "hosts" if values.get("hosts") else None) == "hosts":
-        defaults.update(provider="hosts", ssh_user="", ssh_port=0)  # Left to the host's entry and to ssh_config.
+    if values.get("provider") == "hosts":
+        defaults.update(ssh_user="", ssh_port=0)  # Left to the host's entry and to ssh_config.
     if values.get("provider") == "local":
         if values.get("workload") != "command":
             defaults["device"] = "cpu"

@@ -91,6 +91,13 @@ def test_the_local_provider_runs_cnn_unless_given_a_checkout():
     assert load_settings({}).job.workload == "tf_cnn_benchmarks"
 
 
+@pytest.mark.parametrize("hosts", ["a,b", []])
+def test_naming_hosts_beats_a_weaker_provider(monkeypatch, hosts):
+    monkeypatch.setenv("LAUNCHER_PROVIDER", "ec2")
+    assert load_settings({"hosts": hosts}).run.provider == "hosts"
+    assert load_settings({"hosts": hosts, "provider": "local"}).run.provider == "local"
+
+
 def test_the_reference_page_matches_the_declarations():
     page = (REPOSITORY / "docs/settings.md").read_text()
     expected = [f"| `{name}` | {declaration.help} |" for name, declaration in DECLARATIONS.items()]
