@@ -16,9 +16,16 @@ from launcher.workloads.command import first_words
 MOST_DOWNLOADS_LISTED = 8
 
 
+def shown_rate(result: Result, rate: float | None) -> str | None:
+    """A command's is not rounded: in its unit, all of it may lie beyond two decimals."""
+    if rate is None:
+        return None
+    return str(rate) if result.settings.get("command") else f"{rate:.2f}"
+
+
 def result_facts(result: Result) -> dict[str, str]:
     """Those that are known, by label. The terminal and notebooks show the same."""
-    settings, rate, facts = result.settings, result.images_per_sec, {}
+    settings, rate, facts = result.settings, shown_rate(result, result.images_per_sec), {}
     if command := settings.get("command"):
         facts["workload"] = f"command, {first_words(command)}"
     elif "batch_size" in settings:
@@ -27,7 +34,7 @@ def result_facts(result: Result) -> dict[str, str]:
         nodes = f"{plural(settings['num_workers'], 'worker')} + {settings['num_ps']} ps"
         facts["cluster"] = f"{nodes} on {result.provider}, {plural(result.gpus, 'GPU') if result.gpus else 'CPU'}"
     if rate:
-        facts[rate_name(result)] = f"{rate}, worker/0's last match" if command else f"{rate:.2f} for the whole cluster"
+        facts[rate_name(result)] = f"{rate}, worker/0's last match" if command else f"{rate} for the whole cluster"
     facts["attempts"] = str(result.attempts)
     if result.status != "running":
         facts["time"] = duration(result.seconds or 0)
@@ -88,7 +95,7 @@ def summarise_run(status: RunStatus) -> str:
         if job.status == "running" and not status.supervised:
             state = f"its launcher has gone, so nothing here is fetching its logs or retrying it. To go on: {attach}"
         elif job.images_per_sec:
-            state += f", {job.images_per_sec:.2f} {rate_name(job)}"
+            state += f", {shown_rate(job, job.images_per_sec)} {rate_name(job)}"
         elif job.failure:
             state += f" ({job.failure.kind})"
         lines.append(f"  Job {job.job}: {state}")

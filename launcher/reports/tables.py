@@ -6,13 +6,13 @@ from typing import Any
 from launcher.core import plural
 from launcher.records.result import Result, rate_name
 from launcher.reports import markup
-from launcher.reports.summaries import result_facts, still_billing
+from launcher.reports.summaries import result_facts, shown_rate, still_billing
 
 NODE_COLUMNS = ("name", "id", "type", "zone", "public_address", "private_address")
 
 
 def result_tables(result: Result) -> str:
-    tasks = [(task.name, task.node, task.exit_code, _rate(task.images_per_sec)) for task in result.tasks]
+    tasks = [(task.name, task.node, task.exit_code, shown_rate(result, task.images_per_sec)) for task in result.tasks]
     return markup.page(
         markup.paragraph(f"Job {result.job} of run {result.run}: {result.status}", markup.BOLD),
         markup.paragraph(str(result.failure or ""), markup.ALERT),
@@ -24,16 +24,13 @@ def result_tables(result: Result) -> str:
 
 def cluster_tables(settings: dict[str, object], nodes: Sequence[Mapping[str, Any]], jobs: Sequence[Result]) -> str:
     seen = f"{plural(len(nodes), 'node')} when last seen" if nodes else "no nodes known here"
+    rows = [
+        (job.job, job.workload, job.settings.get("model"), job.status, shown_rate(job, job.images_per_sec))
+        for job in jobs
+    ]
     return markup.page(
         markup.paragraph(f"Cluster: {seen}", markup.BOLD),
         markup.facts(settings),
         markup.grid(NODE_COLUMNS, ([node.get(column) for column in NODE_COLUMNS] for node in nodes)),
-        markup.grid(
-            ["job", "workload", "model", "status", "images/sec"],
-            ((job.job, job.workload, job.settings.get("model"), job.status, _rate(job.images_per_sec)) for job in jobs),
-        ),
+        markup.grid(["job", "workload", "model", "status", "images/sec"], rows),
     )
-
-
-def _rate(images_per_sec: float | None) -> str | None:
-    return None if images_per_sec is None else f"{images_per_sec:.2f}"

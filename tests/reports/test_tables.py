@@ -10,7 +10,7 @@ import pytest
 import launcher
 from launcher.core import Failure
 from launcher.records.result import TaskResult
-from tests.helpers import eventually, script
+from tests.helpers import cli, eventually, script
 
 MARKUP = "<img src=x onerror=alert(1)>"
 
@@ -114,3 +114,10 @@ def test_steps_say_what_is_missing(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pandas", None)
     with pytest.raises(launcher.LauncherError, match=r"needs pandas.*pip install pandas"):
         result.steps()
+
+
+def test_a_commands_small_rate_is_shown_whole_and_has_steps():
+    result = launcher.launch(provider="local", command="echo 0.002 it/s; echo 0.004 it/s", metric=r"(\S+) it/s")
+    assert ">0.004</td>" in shown(result)
+    assert "succeeded, 0.004 throughput" in cli("status", "default").stdout
+    assert result.steps().images_per_sec.tolist() == [0.002, 0.004]
