@@ -15,7 +15,7 @@ from typing import IO
 
 from launcher.core import Node
 from launcher.errors import NodeLost
-from launcher.remote.shell import CHUNK, Shell, Sink, Size, Stream, Terminal
+from launcher.remote.shell import CHUNK, Shell, Sink, Size, Stream, Terminal, shell_exit_code
 
 
 class ProcessShell(Shell):
@@ -139,8 +139,7 @@ class _ProcessTerminal:
         """A terminal's input ends only when it hangs up."""
 
     def wait(self) -> tuple[int, str]:
-        exit_code = self._process.wait()
-        return exit_code if exit_code >= 0 else 128 - exit_code, ""
+        return shell_exit_code(self._process.wait()), ""
 
     def close(self) -> None:
         self._pty.close()

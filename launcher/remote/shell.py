@@ -125,6 +125,11 @@ class NoShell(Shell):
         """There is no connection to close."""
 
 
+def shell_exit_code(exit_code: int) -> int:
+    """Python gives death by a signal as its negative number, and a shell as 128 more than that number."""
+    return exit_code if exit_code >= 0 else 128 - exit_code
+
+
 def despite_drops(work: Callable[[], Value], *, tries: int | None = 4) -> Value:
     """Repeat `work` when the link breaks. Connecting again has its own deadline."""
     repeat = retrying(

@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 
 from launcher.errors import NodeError
 from launcher.remote import files
-from launcher.remote.shell import Shell, Sink, Stream
+from launcher.remote.shell import Shell, Sink, Stream, shell_exit_code
 from launcher.waiting import Interrupt
 
 
@@ -46,7 +46,7 @@ class UserCommand:
             with suppress(NodeError):
                 guard.read()
             self._guard = None
-        return exit_code if exit_code >= 0 else 128 - exit_code
+        return shell_exit_code(exit_code)
 
     def stop(self) -> None:
         """End it with all that it has started, and wait for that. For another thread than that of `run`."""

@@ -46,7 +46,6 @@ class CommandLog:
         self.last_step: Step | None = None
         self.last_match: str | None = None
         self._metric = metric
-        self._matches = 0
         self._recent: deque[str] = deque(maxlen=RECENT_LINES)
         self._in_traceback = False
         self._raised = ""
@@ -63,9 +62,8 @@ class CommandLog:
         return tuple(self._recent)[-8:]
 
     def feed(self, line: str) -> Tone:
-        # A progress bar redraws its line after a carriage return.
-        for part in COLOUR.sub("", line).split("\r") if self._metric else ():
-            self._read_metric(part)
+        if self._metric:
+            self._read_metric(self._metric, line)
         if last := line.rpartition("\r")[2][:LONGEST_EVIDENCE].rstrip():
             self._recent.append(last)
         text = RANK.sub("", last)
@@ -104,11 +102,13 @@ class CommandLog:
         message = f"No task printed anything for {seconds:g} s. If they are just quiet, leave out --stall_timeout."
         return Failure("hang_silent", self.task, message, self.last_lines)
 
-    def _read_metric(self, text: str) -> None:
-        for match in self._metric.finditer(text) if self._metric else ():
-            self.last_match = next(filter(None, match.groups()), match[0])
-            self._matches += 1
-            self.last_step = Step(self._matches, _as_number(self.last_match), math.nan, math.nan, math.nan)
+    def _read_metric(self, metric: re.Pattern[str], line: str) -> None:
+        # A progress bar redraws its line after a carriage return.
+        for part in COLOUR.sub("", line).split("\r"):
+            for match in metric.finditer(part):
+                self.last_match = next(filter(None, match.groups()), match[0])
+                number = self.last_step.step + 1 if self.last_step else 1
+                self.last_step = Step(number, _as_number(self.last_match), math.nan, math.nan, math.nan)
 
 
 class ChoreLog(CommandLog):
