@@ -1,9 +1,11 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -64,6 +66,14 @@ def job_processes(job):
         if f"/{job}/" in token:
             found.setdefault(token.split("/", 3)[3], []).append(process)
     return found
+
+
+def kill_at_once(processes):
+    """All are frozen first, so that none sees another end: a task's keeper would record an exit code."""
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for process in processes:
+            with suppress(psutil.Error):
+                process.send_signal(number)
 
 
 def job_of(log):

@@ -9,7 +9,7 @@ import pytest
 
 import launcher
 from launcher.core import FAILURE_KINDS
-from tests.helpers import ENDLESS, REPOSITORY, eventually, job_processes, log_containing, script, started
+from tests.helpers import ENDLESS, REPOSITORY, eventually, job_processes, kill_at_once, log_containing, script, started
 
 ENDPOINT = "tensorflow.python.framework.errors_impl.UnavailableError: Endpoint read failed"
 
@@ -151,8 +151,7 @@ def test_logs_arrive_live_and_byte_for_byte(anywhere, home):
 def test_a_task_whose_keeper_is_killed_too_is_noticed(anywhere, home):
     job = launcher.Cluster().start(workload_args=script({"worker/0@1": ENDLESS}))
     log_containing(home, "worker/0", "images/sec")
-    for process in job_processes(job.id)["ps/0"]:
-        process.kill()
+    kill_at_once(job_processes(job.id)["ps/0"])
     result = job.wait()
     assert (result.attempts, result.retried[0].task) == (2, "ps/0")
     assert "vanished" in result.retried[0].message

@@ -19,6 +19,8 @@ import psutil
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from tests.helpers import kill_at_once
+
 UBUNTU_UID = 54321
 SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin:/sbin:{sys.prefix}/openssh/usr/sbin")
 
@@ -36,12 +38,6 @@ def write_key(path):
 def ip(*commands, inside=None):
     enter = ["nsenter", f"--net=/proc/{inside}/ns/net"] if inside else []
     subprocess.run([*enter, "ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
-
-
-def _kill(processes):
-    for process in processes:
-        with suppress(psutil.Error):
-            process.kill()
 
 
 class Network:
@@ -187,12 +183,12 @@ class Host:
                     parents[process] = process.ppid()
         # All are chosen before any is killed, because that gives its children another parent.
         servers = {process.pid for process in parents}
-        _kill(process for process, parent in parents.items() if parent in servers)
+        kill_at_once([process for process, parent in parents.items() if parent in servers])
 
     def power_off(self):
         # Sessions first: once the machine's network has gone, their peers would hear nothing.
         self.drop_connections()
-        _kill(self.processes())
+        kill_at_once(self.processes())
         os.killpg(self._process.pid, signal.SIGKILL)
         for line in self._process.communicate()[0].decode().splitlines():
             if not line.startswith("unshare:"):  # It complains when its child is killed.
