@@ -37,6 +37,13 @@ def test_the_whole_cluster_moves_on_from_a_full_zone(ec2):
     assert (placement_groups(ec2), ec2.own_groups()) == ([], [])
 
 
+def test_what_an_unanswered_request_made_does_not_stay_in_a_full_zone(ec2):
+    unanswered = {"action": "RunInstances", "hang_up": True, "after": True, "times": 1}
+    ec2.configure(faults=[unanswered, {**FULL, "skip": 1, "times": 1}], stale_seconds=1)
+    launcher.Cluster(num_workers=2).up()
+    assert (zones(ec2.instances()), zones(ec2.instances("terminated", "shutting-down"))) == (list("bbb"), list("aa"))
+
+
 def test_an_instance_that_dies_for_lack_of_capacity_moves_the_cluster_too(ec2):
     ec2.configure(pending_seconds=600)
     job = launcher.Cluster().start()

@@ -44,10 +44,9 @@ class Starter:
             self._unanswered = True
             raise
         except AwsError as error:
-            # A repeated request would have been answered with the first one's instances, not with a full zone.
+            self._unanswered = error.unclear
             if error.code in TRY_ELSEWHERE:
                 raise NoCapacity(f"{count} x {instance_type}: {error.reason}") from error
-            self._unanswered = error.unclear
             raise self._with_quota(
                 error, instance_type, spot="SpotOptions" in request.get("InstanceMarketOptions", {})
             ) from error
