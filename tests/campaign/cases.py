@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from itertools import product
 from typing import NamedTuple
 
 LAUNCH = ["--num_workers=2"]
@@ -58,12 +59,18 @@ class Case(NamedTuple):
 
 def all_cases(rehearsals, seed):
     """Shuffled. `rehearsals` has the calls and phases of each scenario without a fault."""
-    chance, cases = random.Random(seed), []
+
+    def chance(*about):
+        # Each case draws for itself, so that one more poll in a rehearsal changes no other case.
+        return random.Random(repr((seed, *about)))
+
+    cases = []
     for scenario, rehearsal in rehearsals.items():
-        for action, count in sorted(Counter(rehearsal["calls"]).items()):
-            for skip in range(count):
-                cases += [Case(scenario, fault, chance.choice(AT_CALLS[fault]), action, skip) for fault in AT_CALLS]
+        for action, count in Counter(rehearsal["calls"]).items():
+            for skip, fault in product(range(count), AT_CALLS):
+                variant = chance(scenario, fault, action, skip).choice(AT_CALLS[fault])
+                cases.append(Case(scenario, fault, variant, action, skip))
         for phase in rehearsal["phases"]:
             cases += [Case(scenario, fault, variant, phase) for fault in AT_PHASES for variant in AT_PHASES[fault]]
-    chance.shuffle(cases)
-    return [case._replace(seed=chance.randrange(10**6)) for case in cases]
+    seeded = [case._replace(seed=chance(*case).randrange(10**6)) for case in cases]
+    return sorted(seeded, key=lambda case: case.seed)

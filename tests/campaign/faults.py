@@ -2,11 +2,8 @@
 
 import signal
 import time
-from contextlib import suppress
 
-import psutil
-
-from tests.helpers import job_processes
+from tests.helpers import job_processes, kill_at_once
 
 SIGNALS = {"ctrl_c": signal.SIGINT, "kill_9": signal.SIGKILL}
 ERRORS = {
@@ -41,9 +38,7 @@ def strike(trial, process):
         return True
     if case.fault == "kill_task":
         tasks = [found for job in trial.jobs() for name, found in job_processes(job).items() if name != "script"]
-        for each in trial.chance.choice(tasks) if tasks else []:
-            with suppress(psutil.Error):
-                each.kill()
+        kill_at_once(trial.chance.choice(tasks) if tasks else [])
         return bool(tasks)
     if not (running := trial.instances("running")):
         return False
