@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import signal
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -52,6 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         console.say(f"Error: {error}")
         return error.exit_code
     finally:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # Nothing is left to clean up, so no traceback from here on.
         console.close()
 
 

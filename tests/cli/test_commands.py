@@ -107,6 +107,12 @@ def test_ctrl_c_stops_the_tasks_and_says_what_still_runs(ec2, home, number):
     assert len(ec2.instances()) == 2
 
 
+def test_ctrl_c_as_a_command_ends_prints_no_traceback():
+    program = "import os, signal; from launcher.cli.main import main; main(); os.kill(os.getpid(), signal.SIGINT)"
+    done = subprocess.run([sys.executable, "-c", program, "plan", "--provider=local"], capture_output=True, text=True)
+    assert (done.returncode, "Traceback" in done.stderr) == (-signal.SIGINT, False)
+
+
 def test_a_closed_terminal_leaks_nothing(ec2, home):
     slow = {"worker/0": [["steps", 20, 0.1], ["total"]]}
     process = start_cli("--down", "--", *script(slow), stderr=subprocess.STDOUT)
