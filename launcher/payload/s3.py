@@ -17,9 +17,9 @@ import threading
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, Dict, Iterator, List, NamedTuple, Tuple
+from typing import Any, BinaryIO, Dict, Iterator, List, NamedTuple, Tuple
 
 try:
     import boto3
@@ -34,6 +34,7 @@ THREADS = 16
 PUSH_SECONDS = 2
 SETTLE_SECONDS = 1
 """A checkpoint that is younger may be half written."""
+MOST_HELD_OPEN = 256
 SPARE_BYTES = 2**29
 SHARE_MARK = ".launcher-share"
 IMAGE = re.compile(r"\.(jpe?g|png|bmp|gif|webp)$", re.IGNORECASE)
@@ -182,38 +183,62 @@ def push(place: str, url: str, first: str, settle_seconds: float = 0) -> None:
     memo = folder / "pushed.json"
     pushed: Any = json.loads(memo.read_text()) if memo.exists() else {"format": 1, "versions": {}, "checkpoints": []}
 
-    def send(name: str, path: Path) -> None:
+    def send(name: str, source: BinaryIO) -> None:
+        version = version_of(source)
+        if pushed["versions"].get(name) == version:
+            return
+        if name == "result.json":
+            put_json(name, {key: value for key, value in json.load(source).items() if key != "launch"})
+        else:
+            client.upload_fileobj(source, bucket, prefix + name, Config=IN_ONE_PIECE)
+        pushed["versions"][name] = version
+        write_json(memo, pushed)
+
+    def send_path(name: str, path: Path) -> None:
         # From an open file, which stays one version even if it is replaced meanwhile.
         with suppress(FileNotFoundError), path.open("rb") as source:
-            details = os.fstat(source.fileno())
-            version = [details.st_size, details.st_mtime_ns]
-            if pushed["versions"].get(name) == version:
-                return
-            if name == "result.json":
-                put_json(name, {key: value for key, value in json.load(source).items() if key != "launch"})
-            else:
-                client.upload_fileobj(source, bucket, prefix + name, Config=IN_ONE_PIECE)
-            pushed["versions"][name] = version
-            write_json(memo, pushed)
+            send(name, source)
 
     def put_json(name: str, document: Any) -> None:
         client.put_object(Bucket=bucket, Key=prefix + name, Body=json.dumps(document, indent=2).encode())
 
     for log in folder.glob("attempt-*/*/*/log"):
-        send(f"{log.parent.relative_to(folder)}.log", log)
+        send_path(f"{log.parent.relative_to(folder)}.log", log)
     if first != "yes":
         return
     ages = checkpoint_ages(folder / "checkpoints")
-    settled = [name for name, age in ages.items() if not 0 <= age < settle_seconds]
-    for name in settled:
-        send(f"checkpoints/{name}", folder / "checkpoints" / name)
+    settled = []
+    for name, source in settled_files(folder / "checkpoints", ages, settle_seconds):
+        send(f"checkpoints/{name}", source)
+        settled.append(name)
     # The earlier ones count until those that replace them are all there.
     current = sorted(settled if len(settled) == len(ages) else {*settled, *pushed["checkpoints"]})
     if current and current != pushed["checkpoints"]:
         put_json("checkpoints.json", {"format": 1, "files": current})
         pushed["checkpoints"] = current
         write_json(memo, pushed)
-    send("result.json", folder / "job.json")
+    send_path("result.json", folder / "job.json")
+
+
+def version_of(source: BinaryIO) -> List[int]:
+    details = os.fstat(source.fileno())
+    return [details.st_size, details.st_mtime_ns]
+
+
+def settled_files(folder: Path, ages: Dict[str, float], seconds: float) -> Iterator[Tuple[str, BinaryIO]]:
+    """A young file settles while held open, or one that is replaced more often than that would never be sent."""
+    young = [name for name, age in ages.items() if 0 <= age < seconds]
+    with ExitStack() as stack:
+        held = []
+        for name in young[:MOST_HELD_OPEN]:
+            with suppress(FileNotFoundError):
+                source = stack.enter_context((folder / name).open("rb"))
+                held.append((name, source, version_of(source)))
+        for name in (name for name, age in ages.items() if not 0 <= age < seconds):
+            with suppress(FileNotFoundError), (folder / name).open("rb") as source:
+                yield name, source
+        time.sleep(seconds if held else 0)
+        yield from ((name, source) for name, source, version in held if version_of(source) == version)
 
 
 def checkpoint_ages(folder: Path) -> Dict[str, float]:

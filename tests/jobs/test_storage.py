@@ -176,6 +176,17 @@ def test_a_replacement_gets_the_current_checkpoints_and_terminate_loses_none(ec2
     assert lines(resumed) == [{"second"}]
 
 
+def test_a_checkpoint_that_is_replaced_all_the_time_is_sent_and_a_half_written_one_is_not(bucket):
+    command = """mkdir "$LAUNCHER_CHECKPOINT_DIR"; cd "$_"
+      while sleep 0.05; do echo part; done >growing &
+      while sleep 0.1; do echo whole >~/draft; mv ~/draft state; done"""
+    job = launcher.Cluster().start(command=command, output="s3://bucket")
+    place = f"default/{job.id}/checkpoints"
+    eventually(lambda: bucket.read(f"{place}.json"))
+    assert (json.loads(bucket.read(f"{place}.json"))["files"], bucket.read(f"{place}/state")) == (["state"], b"whole\n")
+    job.cancel()
+
+
 def test_a_spot_job_loses_nothing_while_the_laptop_is_closed(ec2, bucket, home):
     command = f"if [ $RANK = 0 ]; then {COUNT}; fi"
     process = start_cli(f"--command={command}", "--num_workers=2", "--spot", "--output=s3://bucket", "--down")
