@@ -32,6 +32,7 @@ HANDLERS: dict[str, Callable[[Arguments, Console], int | None]] = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    gc.set_threshold(50_000)  # Loading boto3 makes many objects and no garbage.
     atexit.register(gc.freeze)  # Or Python's last collection walks through all of boto3, for a quarter of a second.
     words = list(sys.argv[1:] if argv is None else argv)
     # Read ahead of the parser, so that they also apply to its errors.

@@ -33,10 +33,11 @@ unlock() { rmdir "$root/lock" 2>/dev/null || :; }
 
 identity() {
   if [ -r /proc/self/stat ]; then
-    stat=$(cat "/proc/$1/stat" 2>/dev/null) || return 0
+    { read -r stat <"/proc/$1/stat"; } 2>/dev/null || return 0
+    read -r boot </proc/sys/kernel/random/boot_id
     # shellcheck disable=SC2086
     set -- ${stat##*) }
-    [ "$1" = Z ] || echo "$(cat /proc/sys/kernel/random/boot_id) ${20}"
+    [ "$1" = Z ] || echo "$boot ${20}"
   else
     TZ=UTC LC_ALL=C ps -o lstart= -p "$1" | awk '{ $1 = $1; print }'
   fi

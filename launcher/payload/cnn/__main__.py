@@ -1,6 +1,8 @@
 """One task of the benchmark."""
 
+import gc
 import sys
+from importlib import import_module
 
 from .errors import Refusal
 from .flags import parse_flags
@@ -9,7 +11,7 @@ from .flags import parse_flags
 def main() -> None:
     try:
         flags = parse_flags(sys.argv[1:])
-        # TensorFlow is imported only now, so that a wrong flag is reported at once.
+        _import_tensorflow()  # Only now, so that a wrong flag is reported at once.
         if flags.job_name == "ps":
             from .parameter_servers import serve
 
@@ -20,6 +22,14 @@ def main() -> None:
             work(flags)
     except Refusal as error:
         sys.exit(f"FATAL {error.label}: {' '.join(str(error).split())}")  # The launcher quotes one line.
+
+
+def _import_tensorflow() -> None:
+    """The garbage collector would walk through its objects again and again: as they load, in timed steps, at exit."""
+    gc.disable()
+    import_module("tensorflow")
+    gc.freeze()
+    gc.enable()
 
 
 if __name__ == "__main__":
