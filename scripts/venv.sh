@@ -32,7 +32,9 @@ use_venv() {
   fi
   if ! cmp -s "$root/setup.cfg" "$venv/installed-$1" && ! cmp -s "$root/setup.cfg" "$venv/installed-dev"; then
     echo "Installing into $venv. The first time, TensorFlow makes this take a few minutes." >&2
-    pip_install --editable "${root}[$1]"
+    pip_install --no-compile --editable "${root}[$1]"
+    # On all cores, which pip does not do. Some packages hold files that are not meant to compile.
+    "$venv/bin/python" -m compileall -qq -j 0 "$venv/lib" >/dev/null 2>&1 || :
     cp "$root/setup.cfg" "$venv/installed-$1"
   fi
   export PATH=$venv/bin:$PATH

@@ -1,7 +1,10 @@
+import gc
+
 import pytest
 
 from tests.rigs.isolation import isolate, refuse_other_connections
 
+gc.set_threshold(50_000)
 ISOLATION = isolate()
 refuse_other_connections()
 

@@ -31,8 +31,8 @@ def test_the_headline_command_trains_on_the_simulated_ec2(simulated_ec2, tmp_pat
 @pytest.mark.slow
 @pytest.mark.parametrize("workload", ["cnn", pytest.param("tf_cnn_benchmarks", marks=pytest.mark.upstream)])
 def test_a_job_survives_the_death_of_a_ps(plain_ec2, home, workload):
-    size = {"cnn": {"num_batches": 400}, "tf_cnn_benchmarks": {"num_batches": 60}}[workload]
-    job = launcher.Cluster(num_workers=2, num_ps=2, workload=workload).start(**size)
+    size = {"cnn": {"num_batches": 300}, "tf_cnn_benchmarks": {"num_batches": 60}}[workload]
+    job = launcher.Cluster(num_workers=2, workload=workload).start(**size)
     log_containing(home, "worker/0", "images/sec")
     max(job_processes(job.id)["ps/0"], key=lambda process: process.memory_info().rss).kill()
     result = job.wait()

@@ -148,7 +148,7 @@ def test_a_type_without_a_base_image_is_refused(account, worker_type, message):
     ],
 )
 def test_a_failed_build_leaves_nothing(account, flags, configuration, exit_code, message):
-    account.configure(**configuration)
+    account.configure(has_environment=True, **configuration)
     done = cli("ami", "build", *flags)
     assert (done.returncode, message in done.stderr, done.stdout) == (exit_code, True, ""), done.stderr
     assert (built(), own_snapshots(account)) == ({}, [])
@@ -158,7 +158,7 @@ def test_a_failed_build_leaves_nothing(account, flags, configuration, exit_code,
 @pytest.mark.slow
 @pytest.mark.parametrize("action", ["RunInstances", "CreateImage"])
 def test_a_builder_shows_in_status_and_goes_with_ctrl_c(account, action):
-    account.configure(image_seconds=600)
+    account.configure(has_environment=True, image_seconds=600)
     process = start_cli("ami", "build")
     eventually(lambda: account.calls(action), 200)
     (run,) = eventually(lambda: [each for each in launcher.status() if each.nodes])

@@ -208,10 +208,24 @@ def test_a_spot_job_loses_nothing_while_the_laptop_is_closed(ec2, bucket, home):
     assert lines(launcher.launch(command=command, resume=result.output)) == [{"resumed from 7"}]
 
 
+WAITS_IN_FIRST_ATTEMPT = """
+import builtins, os, time
+
+def print_or_wait(*words, show=print, **options):
+    show(*words, **options)
+    if words[0].startswith("30\\t") and "/attempt-1/" in os.environ["LAUNCHER_TASK_TOKEN"]:
+        time.sleep(600)
+
+builtins.print = print_or_wait
+"""
+
+
 @pytest.mark.slow
-def test_training_goes_on_from_its_checkpoint_when_worker_0_is_lost(ec2, bucket, home):
-    steps = 1500
-    settings = {"workload": "cnn", "num_workers": 2, "num_batches": steps, "workload_args": "--save_model_steps=20"}
+def test_training_goes_on_from_its_checkpoint_when_worker_0_is_lost(ec2, bucket, home, tmp_path):
+    steps = 60
+    (tmp_path / "net.py").write_text(NET + WAITS_IN_FIRST_ATTEMPT)
+    settings = {"model": f"{tmp_path}/net.py:build", "num_workers": 2, "num_batches": steps}
+    settings["workload_args"] = "--save_model_steps=20"
     job = launcher.Cluster(spot=True, output="s3://bucket").start(**settings)
     log_containing(home, "worker/0", "images/sec")
     listing = {"Bucket": "bucket", "Prefix": f"default/{job.id}/checkpoints/"}

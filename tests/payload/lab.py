@@ -1,5 +1,6 @@
 """Two TensorFlow processes that serve many tests, because starting one costs more than most tests do."""
 
+import gc
 import importlib
 import multiprocessing
 import re
@@ -46,7 +47,7 @@ class Lab:
 
     def _begin(self, index, function, *arguments, **keywords):
         if index not in self._processes:
-            self._processes[index] = multiprocessing.get_context("spawn").Pool(1)
+            self._processes[index] = multiprocessing.get_context("spawn").Pool(1, gc.set_threshold, [200_000])
         return self._processes[index].apply_async(_call, (function, arguments, keywords))
 
     def _finish(self, calls):

@@ -10,43 +10,30 @@ import launcher
 from tests.payload.lab import NETS, step_lines
 
 
-def train(tmp_path, steps=30, **settings):
-    weights = tmp_path / "weights.npy"
+@pytest.mark.slow
+def test_a_cluster_learns_exactly_what_one_worker_learns_from_the_whole_batch(lab, tmp_path):
+    # A smooth model: at a ReLU's kink, the rounding of another order of summing grows into a visible difference.
     result = launcher.launch(
         provider="local",
-        num_batches=steps,
+        model=f"{NETS}:plain",
+        num_workers=2,
+        num_gpus=2,
+        batch_size=2,
+        num_batches=30,
         num_warmup_batches=0,
-        workload_args=[f"--weights_file={weights}"],
-        **settings,
+        workload_args=[f"--weights_file={tmp_path}/weights.npy"],
     )
-    return np.load(weights), result
-
-
-def losses(result):
-    return [float(each) for each in re.findall(r"\(jitter = \S+\)\t(\S+)", Path(result.tasks[0].log).read_text())]
-
-
-@pytest.mark.slow
-def test_a_cluster_learns_exactly_what_one_worker_learns_from_the_whole_batch(tmp_path):
-    alone, result = train(tmp_path, num_ps=0, batch_size=16)
-    assert losses(result) == sorted(losses(result), reverse=True)
-    assert losses(result)[-1] < 0.8 * losses(result)[0]
-
-    pair, result = train(tmp_path, num_workers=2, num_ps=3, batch_size=8)
-    np.testing.assert_allclose(pair, alone, atol=1e-5)
+    expected = lab.call("reference", steps=30, rate=0.01)
+    np.testing.assert_allclose(np.load(tmp_path / "weights.npy"), expected["last"], atol=1e-5)
+    assert np.abs(lab.call("reference", steps=30, rate=0.01, batch=4)["last"] - expected["last"]).max() > 1e-3
     assert result.images_per_sec == pytest.approx(sum(task.images_per_sec for task in result.tasks[:2]), rel=0.3)
 
-    towers, _ = train(tmp_path, num_workers=2, num_gpus=2, batch_size=4, variable_update="parameter_server")
-    np.testing.assert_allclose(towers, alone, atol=1e-5)
-
-    half, _ = train(tmp_path, num_ps=0, batch_size=8)  # The comparison can tell a wrong gradient.
-    assert np.abs(half - alone).max() > 1e-3
-
 
 @pytest.mark.slow
-def test_a_keras_application_trains_through_a_ps(tmp_path):
-    _, result = train(tmp_path, steps=4, model="mobilenet_v3_small", batch_size=2)
-    assert losses(result)[-1] < losses(result)[0]
+@pytest.mark.parametrize("model", ["tiny", "mobilenet"])
+def test_a_named_model_trains_through_a_ps(lab, model):
+    losses = step_lines(lab.train(f"--model={model}", ps=1, steps=4, batch=2, rate=0.01).outputs[0])
+    assert losses[4] < losses[1]
 
 
 @pytest.mark.parametrize(

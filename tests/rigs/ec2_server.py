@@ -1,10 +1,12 @@
 """The simulated EC2's process: `python -m tests.rigs.ec2_server FOLDER`. It lives until its input closes."""
 
+import gc
 import json
 import logging
 import os
 import sys
 import threading
+from functools import cache
 from pathlib import Path
 
 from werkzeug.serving import make_server
@@ -14,8 +16,12 @@ from tests.rigs.ec2_api import Ec2Api
 from tests.rigs.hosts import Network
 from tests.rigs.isolation import MARK, refuse_other_connections
 
+from moto.core import responses  # isort: skip
+
 if __name__ == "__main__":
     refuse_other_connections()
+    gc.set_threshold(50_000)
+    responses.method_names_from_class = cache(responses.method_names_from_class)  # A fifth of each call's time.
     os.umask(0o022)
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     network = Network(own_namespaces=os.environ[MARK] == "namespaces")

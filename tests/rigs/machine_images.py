@@ -6,7 +6,7 @@ import time
 from moto.ec2.models.amis import Ami
 from moto.ec2.utils import random_ami_id
 
-from tests.rigs.mirror import make_bare_home
+from tests.rigs.mirror import add_environment, make_bare_home
 from tests.rigs.wire import Refusal
 
 BARE = {
@@ -52,12 +52,15 @@ class MachineImages:
         self._made[image.id] = (image, time.monotonic() + config["image_seconds"], config["image_state"])
         return image.id
 
-    def home(self, image):
+    def home(self, image, has_environment):
         """What an instance of it starts with. None for an image that a test has registered."""
         if image in self._bare.values():
-            if not (self._folder / "bare").exists():
-                make_bare_home(self._folder / "bare")
-            return self._folder / "bare"
+            home = self._folder / f"bare-{has_environment}"
+            if not home.exists():
+                make_bare_home(home)
+                if has_environment:
+                    add_environment(home)
+            return home
         return self._folder / image / "home" if image in self._made else None
 
     def advance(self):

@@ -14,7 +14,8 @@ from pathlib import Path
 REPOSITORY = Path(__file__).parents[2]
 SETUP = (REPOSITORY / "ami/setup.sh").read_text()
 URL, COMMIT = (re.search(rf"BENCHMARKS_{name}:=(.*)}}", SETUP)[1] for name in ("REPO", "COMMIT"))
-PINS = dict(re.findall(r"(?m)^(\S+)==(\S+)", (REPOSITORY / "ami/constraints.txt").read_text()))
+CONSTRAINTS = (REPOSITORY / "ami/constraints.txt").read_text().strip()
+PINS = dict(re.findall(r"(?m)^(\S+)==(\S+)", CONSTRAINTS))
 OLDER_TENSORFLOW = "2.19.1"
 
 
@@ -39,6 +40,13 @@ def make_bare_home(home):
     # No commit can be given the pinned one's id, so a branch has it for a name.
     for words in (["init", "-b", "master"], ["add", "."], ["commit", "-m", "Stand in"], ["branch", COMMIT]):
         _git(repository, *words)
+
+
+def add_environment(home):
+    """The setup script takes it for its own and skips pip, which costs more than all else in a build."""
+    (home / "launcher-env/bin").mkdir(parents=True)
+    (home / "launcher-env/bin/activate").touch()
+    (home / "launcher-env/made-from").write_text(f"tensorflow[and-cuda]=={PINS['tensorflow']}\n{CONSTRAINTS}")
 
 
 def _git(folder, *words):
