@@ -10,31 +10,38 @@ __all__ = [
     "JobFailed",
     "LauncherError",
     "Plan",
+    "Report",
     "Result",
     "RunBusy",
     "SettingsError",
     "attach",
     "launch",
     "plan",
+    "report",
     "status",
+    "sweep",
     "terminate",
 ]
 
 if TYPE_CHECKING:
     from launcher.cluster import Cluster, Job, attach, launch, plan
+    from launcher.comparisons.reporting import Report, report
     from launcher.errors import CloudError, JobFailed, LauncherError, RunBusy, SettingsError
     from launcher.planning.plans import Plan
     from launcher.records.result import Result
     from launcher.runs import status
+    from launcher.sweeps.running import sweep
     from launcher.teardown import terminate
 else:
     # The same names, each loaded at its first use, so that `import launcher` stays quick however the package grows.
     _HOMES = {
         "cluster": ("Cluster", "Job", "attach", "launch", "plan"),
+        "comparisons.reporting": ("Report", "report"),
         "errors": ("CloudError", "JobFailed", "LauncherError", "RunBusy", "SettingsError"),
         "planning.plans": ("Plan",),
         "records.result": ("Result",),
         "runs": ("status",),
+        "sweeps.running": ("sweep",),
         "teardown": ("terminate",),
     }
 

@@ -36,8 +36,10 @@ class Attachment:
 
     record: JobRecord
 
-    def __init__(self, run: str, keywords: Mapping[str, Any], report: Listener) -> None:
-        self.interrupt = Interrupt()
+    def __init__(
+        self, run: str, keywords: Mapping[str, Any], report: Listener, interrupt: Interrupt | None = None
+    ) -> None:
+        self.interrupt = interrupt or Interrupt()
         self._run = run
         self._keywords = keywords
         self._report = report

@@ -153,6 +153,15 @@ class Failure:
         return "\n".join([self.message, *(f"  | {line}" for line in self.lines)])
 
 
+@dataclass(frozen=True)
+class Finding:
+    """A reason why a job was slow, or why its rate may mislead. `subject` is a task or a node."""
+
+    kind: str
+    subject: str
+    message: str
+
+
 def is_s3(path: str | None) -> bool:
     return bool(path and path.lower().startswith("s3://"))
 

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Sourced by the other scripts. `use_venv EXTRA` makes .venv, installs the project there and puts it on PATH.
+# Sourced by the other scripts. `use_venv EXTRAS` makes .venv, installs the project there and puts it on PATH.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv

@@ -35,6 +35,7 @@ def pytest_runtest_setup(item):
 def home(tmp_path, monkeypatch):
     """An empty LAUNCHER_HOME and HOME, and none of the developer's settings."""
     forget_settings(monkeypatch.delenv)
+    monkeypatch.setenv("LAUNCHER_TELEMETRY", "false")  # It is much of a small job's cost. See the next fixture.
     (tmp_path / "user").mkdir()
     monkeypatch.setenv("HOME", str(tmp_path / "user"))
     monkeypatch.setenv("PYTHONPATH", str(REPOSITORY))
@@ -42,6 +43,12 @@ def home(tmp_path, monkeypatch):
     yield tmp_path / "launcher home"
     for run in launcher.status(provider="local"):
         launcher.terminate(run=run.run, provider="local", all_owners=True, quiet=True)
+
+
+@pytest.fixture
+def telemetry(home, monkeypatch):
+    """On, as it is for users."""
+    monkeypatch.delenv("LAUNCHER_TELEMETRY")
 
 
 @pytest.fixture

@@ -12,6 +12,17 @@ import psutil
 
 REPOSITORY = Path(__file__).parents[1]
 ENDLESS = [["steps", 100000, 0.05]]
+WAITS_IN_FIRST_ATTEMPT = """
+import builtins, os, time
+
+def print_or_wait(*words, show=print, **options):
+    show(*words, **options)
+    if words[0].startswith("30\\t") and "/attempt-1/" in os.environ["LAUNCHER_TASK_TOKEN"]:
+        time.sleep(600)
+
+builtins.print = print_or_wait
+"""
+"""For the end of a model's file: its workers stop at step 30."""
 
 
 def forget_settings(delete):
@@ -34,6 +45,13 @@ def make_checkout(root):
 def script(tasks):
     """The flags that make the stand-in's tasks do something else."""
     return [f"--script={json.dumps(tasks)}"]
+
+
+def install_program(folder, name, text):
+    """A shell script, for a folder that the test puts on PATH."""
+    folder.mkdir(exist_ok=True)
+    (folder / name).write_text(f"#!/bin/sh\n{text}\n")
+    (folder / name).chmod(0o755)
 
 
 def started(log):

@@ -58,6 +58,7 @@ def test_a_detached_launch_reports_what_fails_before_the_tasks_run(ec2):
     assert (finish(process).returncode, ec2.instances()) == (130, [])
 
 
+@pytest.mark.slow
 def test_python_can_detach_attach_and_cancel(local, home):
     result = launcher.launch(detach=True, workload_args=script(HELD))
     job = launcher.attach("default")
@@ -73,6 +74,7 @@ def test_python_can_detach_attach_and_cancel(local, home):
         assert not job_processes(job.id)
 
 
+@pytest.mark.slow
 def test_attach_takes_over_retries_and_carries_out_down(anywhere, home):
     job = abandon(home, "--down")
     process = start_cli("attach", "default", "--json")
@@ -83,20 +85,23 @@ def test_attach_takes_over_retries_and_carries_out_down(anywhere, home):
     assert launcher.status(provider=anywhere) == []
 
 
-def test_another_computer_gets_the_logs_and_result_of_a_job_that_finished_alone(ec2, home):
+@pytest.mark.slow
+def test_another_computer_gets_the_logs_and_result_of_a_job_that_finished_alone(ec2, telemetry, home):
     job = abandon(home, "--num_workers=2")
     let_go(job)
-    eventually(lambda: list(job_processes(job)) == ["ps/0"])
+    eventually(lambda: sorted(job_processes(job)) == ["ps/0", "telemetry_ps/0"])
     assert "launched from another computer" in cli("status", **elsewhere(home)).stdout
     for computer in (elsewhere(home), {}):
         result = json.loads(cli("attach", "default", "--json", **computer).stdout)
         assert (result["status"], result["images_per_sec"], job_processes(job)) == ("succeeded", 201, {})
+        assert "worker/1" in result["telemetry"]
         for task, node in zip(result["tasks"], result["nodes"], strict=True):
             on_node = ec2.job_folder(node["id"], job) / "attempt-1" / task["name"] / "log"
             assert Path(task["log"]).read_bytes() == on_node.read_bytes()
             assert ("another computer" in task["log"]) == bool(computer)
 
 
+@pytest.mark.slow
 def test_without_the_uploads_it_watches_but_does_not_retry(ec2, home, tmp_path):
     (tmp_path / "code.py").touch()
     job = abandon(home, f"--upload={tmp_path / 'code.py'}:code.py")
@@ -127,6 +132,7 @@ def test_a_job_that_another_computer_supervises_is_only_watched(ec2, home):
     assert (done.returncode, "100.50 for the whole cluster" in done.stdout) == (0, True)
 
 
+@pytest.mark.slow
 def test_a_laptop_that_wakes_up_leaves_the_job_to_its_successor(ec2, home):
     sleeper = start_cli("--num_ps=0", "--down", "--", *script(HELD))
     job = job_of(log_containing(home, "worker/0", "waiting for a signal"))
@@ -159,6 +165,7 @@ def test_a_spot_node_that_was_lost_meanwhile_is_replaced(ec2, home):
     assert (result.attempts, result.retried[0].kind, len(ec2.instances())) == (2, "spot_interruption", 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGUSR1, "succeeded"), (signal.SIGKILL, "cancelled")])
 def test_a_late_cancel_keeps_a_result_and_forbids_a_retry(ec2, home, number, status):
     job = abandon(home, "--num_ps=0")
@@ -169,6 +176,7 @@ def test_a_late_cancel_keeps_a_result_and_forbids_a_retry(ec2, home, number, sta
     assert (result["status"], result["attempts"]) == (status, 1)
 
 
+@pytest.mark.slow
 def test_a_job_that_was_interrupted_is_not_revived_from_another_computer(ec2, home):
     process = start_cli("--spot", "--wait_for_capacity=10", "--", *script(HELD))
     log_containing(home, "worker/0", "waiting for a signal")
@@ -181,6 +189,7 @@ def test_a_job_that_was_interrupted_is_not_revived_from_another_computer(ec2, ho
     assert (cli("attach", "default", **elsewhere(home)).returncode, ec2.ids("worker")) == (130, [])
 
 
+@pytest.mark.slow
 def test_down_on_another_computer_saves_a_job_that_finished_alone(ec2, home):
     job = abandon(home, "--num_ps=0")
     let_go(job)
@@ -191,6 +200,7 @@ def test_down_on_another_computer_saves_a_job_that_finished_alone(ec2, home):
     )
 
 
+@pytest.mark.slow
 def test_it_fetches_what_an_earlier_job_left_on_a_stopped_node(ec2, home):
     job = abandon(home)
     (ps,) = ec2.ids("ps")
@@ -206,7 +216,8 @@ def test_it_fetches_what_an_earlier_job_left_on_a_stopped_node(ec2, home):
     assert "billing" not in cli("attach", "default").stderr
 
 
-def test_the_time_that_a_wrecked_job_lay_there_is_not_its_cost(ec2, home):
+@pytest.mark.slow
+def test_the_time_that_a_wrecked_job_lay_there_is_not_its_cost(ec2, telemetry, home):
     ec2.configure(prices={"g4dn.xlarge": "3000", "c5.large": "600"})  # A dollar a second.
     began = time.monotonic()
     abandon(home)
@@ -216,6 +227,7 @@ def test_the_time_that_a_wrecked_job_lay_there_is_not_its_cost(ec2, home):
     assert 0 < json.loads(cli("attach", "default", "--json").stdout)["cost"] < worked
 
 
+@pytest.mark.slow
 def test_it_finishes_a_down_that_a_node_out_of_reach_held_up(ec2, home):
     job = launcher.Cluster(down=True).up().start(start_timeout=8, workload_args=script(HELD))
     log_containing(home, "worker/0", "waiting for a signal")

@@ -10,6 +10,7 @@ import launcher
 from tests.helpers import ENDLESS, finish, job_of, job_processes, log_containing, script
 
 
+@pytest.mark.slow
 def test_the_example_of_the_manual(anywhere):
     with launcher.Cluster(run="study", num_workers=2) as cluster:
         job = cluster.start(model="vgg16", batch_size=32)

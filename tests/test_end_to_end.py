@@ -10,12 +10,13 @@ import sysconfig
 import pytest
 
 import launcher
-from tests.helpers import REPOSITORY, cli, job_processes, log_containing
+from tests.helpers import REPOSITORY, WAITS_IN_FIRST_ATTEMPT, cli, job_processes, log_containing
+from tests.payload.lab import NETS
 from tests.rigs.isolation import ForbiddenConnection, check_destination
 from tests.rigs.simulated_ec2 import upstream_program
 
 
-def test_the_headline_command_trains_on_the_simulated_ec2(simulated_ec2, tmp_path):
+def test_the_headline_command_trains_on_the_simulated_ec2(simulated_ec2, telemetry, tmp_path):
     environment = {name: value for name, value in os.environ.items() if name != "TF_BENCHMARKS_DIR"}
     door = [sys.executable, "-c", "from tests.rigs.command import main; main()"]
     command = [*door, sys.executable, "-m", "launcher", "--num_workers=8", "--num_ps=4", "--json"]
@@ -26,13 +27,15 @@ def test_the_headline_command_trains_on_the_simulated_ec2(simulated_ec2, tmp_pat
     rates = [task["images_per_sec"] for task in result["tasks"] if task["name"].startswith("worker/")]
     assert (result["attempts"], len(rates), len({node["id"] for node in result["nodes"]})) == (1, 8, 12)
     assert result["images_per_sec"] == pytest.approx(sum(rates), rel=0.3)
+    assert len(result["telemetry"]) == len(result["hardware"]) == 12
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("workload", ["cnn", pytest.param("tf_cnn_benchmarks", marks=pytest.mark.upstream)])
-def test_a_job_survives_the_death_of_a_ps(plain_ec2, home, workload):
-    size = {"cnn": {"num_batches": 300}, "tf_cnn_benchmarks": {"num_batches": 60}}[workload]
-    job = launcher.Cluster(num_workers=2, workload=workload).start(**size)
+def test_a_job_survives_the_death_of_a_ps(plain_ec2, home, tmp_path, workload):
+    (tmp_path / "net.py").write_text(NETS.read_text() + WAITS_IN_FIRST_ATTEMPT)
+    size = {"cnn": {"model": f"{tmp_path}/net.py:plain"}, "tf_cnn_benchmarks": {"num_workers": 2}}[workload]
+    job = launcher.Cluster(workload=workload, num_batches=60, **size).start()
     log_containing(home, "worker/0", "images/sec")
     max(job_processes(job.id)["ps/0"], key=lambda process: process.memory_info().rss).kill()
     result = job.wait()

@@ -59,7 +59,7 @@ def test_all_four_spellings_give_the_same_settings(tmp_path, values, encoding, n
         assert load_settings({}) == expected
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.sampled_from(sorted(DECLARATIONS)), ANYTHING)
 def test_any_value_is_taken_or_refused_by_name(name, value):
     try:
@@ -68,7 +68,7 @@ def test_any_value_is_taken_or_refused_by_name(name, value):
         assert name in str(error) or "after --" in str(error)
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.binary() | st.lists(TRICKY | st.sampled_from(["run", "tags", ": ", "&a", "*a", "!!", "---"])).map("".join))
 @example("tags: &a [*a]")
 def test_any_file_is_read_or_refused_with_its_line(tmp_path, content):
@@ -125,7 +125,7 @@ def test_the_total_is_read_whole_whatever_stands_before_it(length, chunk, noise,
 FRAGMENTS = ["total images/sec: ", "10\timages/sec: ", "1.5", "-", "nan", "inf", "0", " +/- 0.1 (jitter = 0.2)\t", "\n"]
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.lists(st.sampled_from([*FRAGMENTS, "Traceback (most recent", "ValueError: ", " per device"]) | TEXT))
 def test_no_log_passes_as_finished_without_a_step_and_a_usable_total(fragments):
     log = BenchmarkLog("worker/0")

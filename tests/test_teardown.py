@@ -73,6 +73,7 @@ def test_a_run_is_matched_exactly_and_stopped_nodes_go_too(ec2):
     assert launcher.terminate(run="cnn") == []
 
 
+@pytest.mark.slow
 def test_strangers_are_listed_and_spared_unless_included(ec2):
     ec2.configure(policy=False)  # It lets the launcher end only what the launcher started.
     up(run="mine")
@@ -138,6 +139,7 @@ def test_a_vanished_instance_shields_no_other(ec2, monkeypatch):
     assert (len(teardown.carry_out()), running(ec2), ec2.own_groups()) == (3, [], [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [["terminate", "default", "--yes"], ["--down"]])
 def test_when_credentials_expire_the_ids_and_a_command_that_works_are_printed(ec2, command):
     up(num_ps=1)
@@ -186,6 +188,7 @@ def test_a_run_is_found_wherever_it_was_launched(ec2, local, monkeypatch):
     assert not running(ec2)
 
 
+@pytest.mark.slow
 def test_trouble_in_one_place_hides_no_other(ec2, local):
     up(provider="ec2")
     up()
@@ -196,6 +199,7 @@ def test_trouble_in_one_place_hides_no_other(ec2, local):
     assert launcher.status(provider="local") == []
 
 
+@pytest.mark.slow
 def test_the_2017_script_names_work_from_any_folder(ec2, tmp_path, monkeypatch):
 
     monkeypatch.delenv("PYTHONPATH")

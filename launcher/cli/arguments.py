@@ -2,11 +2,12 @@
 
 import argparse
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import Field, fields
 from itertools import pairwise
 from typing import Any, NamedTuple, NoReturn
 
 from launcher.errors import SettingsError, command_hint
-from launcher.settings.groups import BUILDING, DECLARATIONS, LOCATING, Declaration
+from launcher.settings.groups import BUILDING, DECLARATIONS, FIELDS, LOCATING, SweepSettings
 from launcher.settings.sources import did_you_mean
 
 
@@ -48,6 +49,11 @@ COMMANDS = {
         },
         takes_run=True,
     ),
+    "sweep": Command("run a matrix of jobs on reused nodes, or what is missing of it", tuple(DECLARATIONS)),
+    "report": Command(
+        "compare jobs, sweeps and logs in tables, CSV and charts",
+        switches={"k80": "draw TensorFlow's published K80 figures of 2017 for reference"},
+    ),
     "ami build": Command("build an image with TensorFlow and the benchmark, for nodes like --worker_type", BUILDING),
     "ami list": Command("list the images that were built", ("region", "profile")),
     "ami delete": Command("delete built images, and their snapshots", ("region", "profile")),
@@ -55,13 +61,24 @@ COMMANDS = {
 }
 USAGES = {
     "launch": "launcher [COMMAND] [SETTINGS] [-- BENCHMARK FLAGS]",
+    "sweep": "launcher sweep FILE [SETTINGS] [-- BENCHMARK FLAGS]",
     "ssh": "launcher ssh RUN [NODE] [SETTINGS] [-- COMMAND]",
 }
-BOOLEANS = [name for name, declaration in DECLARATIONS.items() if declaration.field.type is bool]
+BOOLEANS = [name for name, declared in FIELDS.items() if declared.type is bool]
 SWITCHES = {
     "json": "print one JSON document, also on failure",
     "yes": "do not ask before terminating or deleting",
     "debug": "show tracebacks",
+}
+SWEEPING = [each.name for each in fields(SweepSettings)]
+REPORTING: dict[str, dict[str, Any]] = {
+    "csv": {"nargs": "?", "const": "-", "metavar": "FILE", "help": "write a row for each run; alone, print that"},
+    "lambda_csv": {"metavar": "DIR", "help": "write Lambda's wide tables of throughput and batch size"},
+    "html": {"metavar": "FILE", "help": "write one page with the table, findings and charts"},
+    "png": {"metavar": "DIR", "help": "write the charts"},
+    "baseline": {"metavar": "PATH", "action": "append", "help": "exit with 1 if a result is worse than it is there"},
+    "tolerance": {"metavar": "PERCENT", "type": float, "help": "the least drop that counts; 2 with repeats, else 5"},
+    "thermal_threshold": {"metavar": "CELSIUS", "type": float, "help": "from which a GPU is reported as hot"},
 }
 OTHER_HELP = {
     "run": "name of the run",
@@ -97,7 +114,8 @@ def parse(argv: Sequence[str]) -> Arguments:
             f"There is no command {name}.{did_you_mean(name, COMMANDS)} Commands: {', '.join(COMMANDS)}."
         )
     parser = _build_parser(name)
-    options, unknown = parser.parse_known_intermixed_args(list(_normalised(words)))
+    booleans = [each for each in BOOLEANS if each not in COMMANDS[name].switches]
+    options, unknown = parser.parse_known_intermixed_args(list(_normalised(words, booleans)))
     if unknown:
         parser.error(_explain_unknown(unknown, name))
     if name == "ssh":
@@ -106,7 +124,8 @@ def parse(argv: Sequence[str]) -> Arguments:
             options.named_run, options.node = None, options.named_run
     if workload_args is not None and not COMMANDS[name].describes_a_launch:
         parser.error(f"{name} takes nothing after --")
-    settings = {key: value for key, value in vars(options).items() if key in DECLARATIONS or key == "config"}
+    names = (*COMMANDS[name].settings, *SWEEPING * (name == "sweep"), "config")
+    settings = {key: value for key, value in vars(options).items() if key in names}
     if (named := getattr(options, "named_run", None)) is not None:
         if settings["run"] not in (None, named):
             parser.error(f"two runs are named: {named} and {settings['run']}")
@@ -139,14 +158,14 @@ def _list_commands(prefix: str = "") -> str:
     return "\n".join(f"  {name:<12}{each.purpose}" for name, each in COMMANDS.items() if name.startswith(prefix))
 
 
-def _normalised(words: list[str]) -> Iterator[str]:
+def _normalised(words: list[str], booleans: Sequence[str]) -> Iterator[str]:
     """Underscores for dashes, and a value for each bare switch so that it cannot swallow a run's name."""
     for word, following in pairwise([*words, ""]):
         flag, equals, value = word.partition("=")
         name = flag[2:].replace("-", "_")
         if not word.startswith("--"):
             yield word
-        elif name in BOOLEANS and not equals and following.lower() not in ("true", "false", "yes", "no", "1", "0"):
+        elif name in booleans and not equals and following.lower() not in ("true", "false", "yes", "no", "1", "0"):
             yield f"--{name}=true"
         else:
             yield f"--{name}{equals}{value}"
@@ -158,6 +177,7 @@ def _explain_unknown(words: list[str], name: str) -> str:
         return f"unexpected argument {words[0]}{'. A command goes after --' * (name == 'ssh')}"
     command = COMMANDS[name]
     known = [*_with_flags(command.settings), *command.switches, *SWITCHES, "config"]
+    known += {"sweep": SWEEPING, "report": list(REPORTING)}.get(name, [])
     hint = did_you_mean(flag.lstrip("-"), known, "--")
     if command.describes_a_launch and not hint:
         hint = " Flags for the benchmark go after --"
@@ -192,6 +212,16 @@ def _build_parser(name: str) -> _Parser:
         parser.add_argument("folder", metavar="DIR", help="the checkout, or its scripts/tf_cnn_benchmarks")
     if name == "logs":
         parser.add_argument("--task", help="such as ps/0; the task with the result unless given")
+    if name == "sweep":
+        parser.add_argument("file", metavar="FILE", help="a YAML matrix, or a config_*.sh of Lambda's scripts")
+        section = parser.add_argument_group(SweepSettings.__doc__)
+        for each in SWEEPING:
+            _add_setting(section, FIELDS[each], FIELDS[each].metadata["help"])
+    if name == "report":
+        purpose = "a job, sweep, log or folder of them, or the name of a sweep or run"
+        parser.add_argument("paths", nargs="+", metavar="PATH", help=purpose)
+        for flag, details in REPORTING.items():
+            parser.add_argument(f"--{flag}", **details)
     sections: dict[str, Any] = {}
     common_first = sorted(
         _with_flags(command.settings), key=lambda each: not DECLARATIONS[each].field.metadata["common"]
@@ -202,7 +232,8 @@ def _build_parser(name: str) -> _Parser:
         title = title if command.describes_a_launch else "Settings"
         if title not in sections:
             sections[title] = parser.add_argument_group(title)
-        _add_setting(sections[title], declaration, OTHER_HELP.get(setting) if command.takes_run else None)
+        other_help = OTHER_HELP.get(setting) if command.takes_run else None
+        _add_setting(sections[title], declaration.field, other_help or declaration.help)
     general = parser.add_argument_group("General")
     if command.settings:
         general.add_argument("--config", metavar="FILE", help="a YAML file of settings")
@@ -212,13 +243,12 @@ def _build_parser(name: str) -> _Parser:
     return parser
 
 
-def _add_setting(section: Any, declaration: Declaration, help: str | None) -> None:
-    declared = declaration.field
+def _add_setting(section: Any, declared: "Field[Any]", help: str) -> None:
     details: dict[str, Any] = {"metavar": declared.name.rpartition("_")[2].upper()}
     if declared.name in BOOLEANS:
         details = {"nargs": "?", "metavar": "BOOL"}
     elif declared.default is False:
         details = {"nargs": "?", "const": "true", "metavar": "NAME"}
-    elif declaration.is_list:
+    elif isinstance(declared.default, tuple):
         details["action"] = "append"
-    section.add_argument(f"--{declared.name}", help=help or declaration.help, **details)
+    section.add_argument(f"--{declared.name}", help=help, **details)

@@ -7,7 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 
-from launcher.cli import ami, commands
+from launcher.cli import ami, commands, studies
 from launcher.cli.arguments import Arguments, parse
 from launcher.cli.launching import attach, launch
 from launcher.cli.output import Console
@@ -24,6 +24,8 @@ HANDLERS: dict[str, Callable[[Arguments, Console], int | None]] = {
     "cancel": commands.cancel,
     "ssh": ssh,
     "terminate": commands.terminate,
+    "sweep": studies.sweep,
+    "report": studies.report,
     "ami build": ami.build,
     "ami list": ami.list_images,
     "ami delete": ami.delete,

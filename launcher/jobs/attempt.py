@@ -17,6 +17,7 @@ from launcher.remote.job_folder import Environment
 from launcher.remote.lease import Lease
 from launcher.waiting import Interrupted, in_parallel
 from launcher.workloads.base import LogReader, Tone
+from launcher.workloads.command_log import CommandLog
 
 TICK_SECONDS = 0.05
 SETTLE_SECONDS = 1
@@ -54,22 +55,24 @@ class Attempt:
         self._report = plan.provider.report
         self._interrupt = plan.provider.interrupt
         self._stopping = False
-        self.followers = [
+        self._everyone = [
             Follower(
                 task,
                 number,
                 leases[task.node].folder,
                 record.log_path(number, task.name),
-                manner.reader(task.name),
-                self._display(task.name, in_full=task is tasks[0]),
+                CommandLog(task.name) if task.kind == "aside" else manner.reader(task.name),
+                self._display(task, in_full=task is tasks[0]),
             )
             for task in tasks
         ]
+        self.followers = [each for each in self._everyone if each.task.kind != "aside"]
+        """Those that are judged. An aside is only started, followed and stopped."""
         self._mains = [each for each in self.followers if each.task.kind == "main"]
 
     def adopt(self) -> None:
         """Take up tasks that another launcher started."""
-        for follower in self.followers:
+        for follower in self._everyone:
             follower.adopt()
 
     def run(
@@ -89,7 +92,7 @@ class Attempt:
         else:
             self._report_troubles(self._stop())
         finally:
-            for follower in self.followers:
+            for follower in self._everyone:
                 follower.abandon()
         return {each.task.name: each.reader for each in self._mains}
 
@@ -140,7 +143,7 @@ class Attempt:
             follower.begin(enter)
 
         ready = {each.task.name for each in self.followers if each.ready}
-        in_parallel(start, [each for each in self.followers if not each.spawned and ready.issuperset(each.task.after)])
+        in_parallel(start, [each for each in self._everyone if not each.spawned and ready.issuperset(each.task.after)])
 
     def _failure(self) -> Failure | None:
         for lease in self._leases.values():
@@ -171,7 +174,7 @@ class Attempt:
         def stop(lease: Lease) -> LauncherError | None:
             try:
                 lease.folder.stop(lease.holder)
-                for follower in self.followers:
+                for follower in self._everyone:
                     if follower.folder is lease.folder:
                         follower.join()
                 lease.folder.confirm_lease(lease.holder)
@@ -187,10 +190,10 @@ class Attempt:
         for message in dict.fromkeys(str(error) for error in troubles if not isinstance(error, JobCancelled)):
             self._report(Alert(message))
 
-    def _display(self, task: str, *, in_full: bool) -> Callable[[str, Tone], None]:
+    def _display(self, task: Task, *, in_full: bool) -> Callable[[str, Tone], None]:
         def show(line: str, tone: Tone) -> None:
             # What a task says about being stopped is in its log, but is no news.
-            if not self._stopping and (tone == "error" or (tone == "normal" and in_full)):
-                self._report(Output(task, line))
+            if not (self._stopping or task.kind == "aside") and (tone == "error" or (tone == "normal" and in_full)):
+                self._report(Output(task.name, line))
 
         return show

@@ -1,5 +1,6 @@
 """A job's record as it changes: on this computer, and on the job's nodes for whoever attaches."""
 
+import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 
 from launcher.core import Failure, Node, hourly_cost
 from launcher.errors import JobCancelled, JobFailed, LauncherError, NodeError
+from launcher.jobs.assessment import assessed
 from launcher.planning.plans import Plan
 from launcher.records.home import check_format
 from launcher.records.job_record import JobRecord
@@ -23,6 +25,7 @@ from launcher.workloads.base import Rates
 
 NOT_KEPT = ("region", "profile", "quiet", "detach", "env")
 """Secrets, and what holds on one computer only."""
+TUNING = ("TF_", "XLA_", "CUDA_", "NCCL_", "OMP_", "KMP_", "MKL_", "ONEDNN_", "PYTORCH_", "TORCH_")
 NODE_FIELDS = ("name", "id", "type", "zone", "image", "public_address", "private_address")
 
 
@@ -39,6 +42,7 @@ class Journal:
         self._ended = ended
         self._opened = datetime.now(timezone.utc)
         self._nodes: Sequence[Node] | None = None
+        self._thermal_threshold = plan.settings.telemetry.thermal_threshold
         self.record = JobRecord.named(plan.run, str(adopted.job)) if adopted else JobRecord.new(plan.run)
         self.result = adopted or Result(
             run=self.record.run,
@@ -50,6 +54,8 @@ class Journal:
             workload=plan.workload.name,
             settings=dict(plan.workload.settings),
             gpus=plan.gpus,
+            tuning={name: _digest(value) for name, value in plan.settings.job.env if name.startswith(TUNING)},
+            cell=dict(plan.cell),
             started=plan.began.isoformat(timespec="microseconds"),
         )
         if plan.settings.job.output and not adopted:
@@ -86,14 +92,20 @@ class Journal:
         else:
             error = outcome if isinstance(outcome, LauncherError) else LauncherError(repr(outcome))
             self.result = replace(result, status="failed", failure=error.failure)
+        self.result = assessed(self.record, self.result, self._thermal_threshold)
 
     def _metered(self) -> Result:
         return metered(self.result, self._ended or datetime.now(timezone.utc), self._nodes)
 
 
+def _digest(value: str) -> str:
+    """Too short to confirm a guess at a secret."""
+    return f"#{hashlib.sha256(value.encode(errors='replace')).hexdigest()[:4]}"
+
+
 def _stored_settings(plan: Plan) -> dict[str, Any]:
     settings, transfers = plan.settings, plan.transfers
-    groups = (settings.ec2, settings.image, settings.limits, settings.job)
+    groups = (settings.ec2, settings.image, settings.limits, settings.job, settings.telemetry)
     return {
         **{name: value for group in groups for name, value in asdict(group).items() if name not in NOT_KEPT},
         "workdir": transfers.workdir,

@@ -16,7 +16,7 @@ from launcher.core import is_s3, plural
 from launcher.errors import LauncherError
 from launcher.events import Alert, Note
 from launcher.jobs.chores import Chore, run_chore
-from launcher.jobs.examine import examine_python
+from launcher.jobs.examine import examine
 from launcher.jobs.fleet import Fleet
 from launcher.jobs.mend import mend_sources
 from launcher.jobs.storage import Storage
@@ -27,10 +27,10 @@ from launcher.records.job_record import JobRecord
 from launcher.remote import files
 from launcher.remote.lease import Lease
 from launcher.waiting import Interrupted, in_parallel
-from launcher.workloads.base import CHECKPOINTS, Mending, NodeFacts
+from launcher.workloads.base import CHECKPOINTS, Mending, NodeFacts, Preparation
 
 Value = TypeVar("Value")
-PROGRAMS = ("probe.py", "run_command.sh", "s3.py")
+PROGRAMS = ("probe.py", "run_command.sh", "s3.py", "sampler.py")
 PHASE = "Preparing nodes"
 
 
@@ -61,7 +61,7 @@ class Preparer:
         elif preparation.needs_python:
             self._report(Note(f"{self._plan.workload.name} is already compatible: nothing to patch"))
         try:
-            facts = self._fleet.each(self._examine if preparation.needs_python else self._facts, leases, PHASE)
+            facts = self._fleet.each(lambda lease: self._facts(preparation, lease), leases, PHASE)
         except Exception:
             with suppress(LauncherError, Interrupted):  # A probe may hang; the first error is the one to tell.
                 in_parallel(lambda lease: lease.folder.stop(lease.holder), leases)
@@ -149,18 +149,6 @@ class Preparer:
             text = f"{self._plan.workload.name} on {plural(count, 'node')}: {outcome}"
             self._report(Alert(text) if outcome.skipped else Note(text))
 
-    def _facts(self, lease: Lease) -> NodeFacts:
-        """All that is known without its Python."""
-        return NodeFacts(
-            address=str(lease.folder.shell.node.private_address),
-            home=lease.folder.shell.check("find the home", 'echo "$HOME"').decode().rstrip("\n"),
-            folder=lease.path,
-            python="python",
-            versions={},
-            staged_data=self._storage.staged_folder(lease),
-            has_output=bool(self._plan.settings.job.output),
-        )
-
-    def _examine(self, lease: Lease) -> NodeFacts:
-        found = examine_python(self._plan, lease)
-        return replace(self._facts(lease), python=found["python"], versions=found["versions"])
+    def _facts(self, preparation: Preparation, lease: Lease) -> NodeFacts:
+        staged, has_output = self._storage.staged_folder(lease), bool(self._plan.settings.job.output)
+        return replace(examine(self._plan, preparation, lease), staged_data=staged, has_output=has_output)

@@ -9,6 +9,7 @@ from itertools import product
 
 from launcher.core import Failure, Node
 from launcher.errors import CloudError, NodeLost, Problems, command_hint
+from launcher.jobs.assessment import assessed
 from launcher.jobs.downloads import fetch_downloads
 from launcher.jobs.journal import advance, metered, read_job, with_rates
 from launcher.planning.plans import recorded_workload
@@ -19,6 +20,7 @@ from launcher.records.output import deliver
 from launcher.records.result import Result, TaskResult
 from launcher.remote.job_folder import JobFolder, TaskState, cancel_jobs
 from launcher.remote.shell import Shell, despite_drops
+from launcher.settings.groups import TelemetrySettings
 from launcher.waiting import in_parallel, poll
 
 SUPERVISOR_EXIT_SECONDS = 20
@@ -129,7 +131,9 @@ def fetch_job(record: JobRecord, result: Result, shells: Sequence[Shell]) -> tup
         return replace(task, log_complete=state != "running", exit_code=int(state) if state.isdecimal() else None)
 
     in_parallel(fetch, folders)
-    last_active = max((each.last_active for tasks in found.values() for each in tasks.values()), default=0)
+    own = {task.name for task in result.tasks}  # An aside goes on writing after the work has ended.
+    times = (each.last_active for tasks in found.values() for (_, name), each in tasks.items() if name in own)
+    last_active = max(times, default=0)
     return replace(result, tasks=list(map(updated, result.tasks))), datetime.fromtimestamp(last_active, timezone.utc)
 
 
@@ -167,7 +171,11 @@ def conclude(result: Result, ended: datetime, *, was_cancelled: bool = False) ->
         for line in read_attempt(record, result.attempts, name):
             reader.feed(line)
     rates = workload.rates(mains)
-    return replace(result, status="failed", failure=rates) if isinstance(rates, Failure) else with_rates(result, rates)
+    result = (
+        replace(result, status="failed", failure=rates) if isinstance(rates, Failure) else with_rates(result, rates)
+    )
+    threshold = (record.read_launch() or {}).get("thermal_threshold", TelemetrySettings.thermal_threshold)
+    return assessed(record, result, threshold)
 
 
 def nodes_with_missing_output(result: Result) -> set[str]:

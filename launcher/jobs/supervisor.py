@@ -21,6 +21,7 @@ from launcher.errors import (
     TakenOver,
 )
 from launcher.events import Alert, Note
+from launcher.jobs.assessment import sampler_tasks
 from launcher.jobs.attempt import Attempt, Manner
 from launcher.jobs.collecting import Collector
 from launcher.jobs.downloads import wanted_downloads
@@ -40,6 +41,8 @@ from launcher.workloads.base import NodeFacts, Rates, Seat
 MOST_LOGS_LISTED = 32
 PUBLISH_SECONDS = 5
 WATCHER_SECONDS = 20
+FREE_OF_CHARGE = (SpotInterruption.kind, "oom")
+"""Retries after these have limits of their own, and do not count toward `max_attempts`."""
 
 
 class Supervision(Protocol):
@@ -86,6 +89,8 @@ class Supervisor:
         self._cancelled = False
         self._attempt: Attempt | None = None
         self._facts: dict[str, NodeFacts] = {}
+        self._remedy: str | None = None
+        """What the workload has changed after the latest failure."""
         self._lock = self.record.lock()
 
     @property
@@ -155,9 +160,10 @@ class Supervisor:
             self._fleet.adopt(self.record.job)
         else:
             self.record.write_launch(self._journal.launch or {})
+        backing_off = tenacity.wait_exponential(max=30)
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(self._is_worth_retrying),
-            wait=tenacity.wait_exponential(max=30),
+            wait=lambda state: 0 if self._remedy else backing_off(state),
             sleep=self.interrupt.sleep,
             before_sleep=self._announce_retry,
         )
@@ -187,7 +193,7 @@ class Supervisor:
 
     def _adopt_attempt(self) -> Attempt:
         tasks = [Task(name=slot.name, node=slot.node, argv=(), kind=slot.kind) for slot in self._plan.workload.slots]
-        attempt = self._attempt_of(self.result.attempts, tasks)
+        attempt = self._attempt_of(self.result.attempts, tasks, None)
         attempt.adopt()
         self._list_logs(attempt)
         return attempt
@@ -203,14 +209,17 @@ class Supervisor:
             # All of them, so that a new node never has newer uploads than the others.
             self._facts = Preparer(plan, fleet, self.record, len(self.result.retried) + 1).prepare()
         facts = {node.name: self._facts[node.id] for node in fleet.nodes}
+        plan.workload.fit(list(facts.values()))
         ports = plan.provider.ports(len(slots))
         seats = [Seat(slot=slot, node=facts[slot.node], port=port) for slot, port in zip(slots, ports, strict=True)]
-        self._attempt = self._attempt_of(self.result.attempts + 1, plan.workload.tasks(seats))
+        self._attempt = self._attempt_of(self.result.attempts + 1, plan.workload.tasks(seats), facts)
         versions = dict(facts[slots[0].node].versions)
         self._journal.update(
             attempts=self._attempt.number,
             tasks=self._task_results(over=False),
+            settings=dict(plan.workload.settings),
             versions=versions,
+            hardware={name: dict(each.hardware) for name, each in facts.items()},
             pending_downloads=wanted_downloads(plan),
         )
         # The nodes get the record too: the job is theirs, whatever becomes of this computer.
@@ -219,25 +228,27 @@ class Supervisor:
         self._list_logs(self._attempt)
         return self._attempt
 
-    def _attempt_of(self, number: int, tasks: Sequence[Task]) -> Attempt:
+    def _attempt_of(self, number: int, tasks: Sequence[Task], facts: Mapping[str, NodeFacts] | None) -> Attempt:
+        tasks = [*tasks, *sampler_tasks(self._plan, number, facts)]
         return Attempt(number, self._plan, Manner.of_workload(self._plan), tasks, self._fleet.leases, self.record)
 
     def _list_logs(self, attempt: Attempt) -> None:
         logs = [f"  tail -f {shlex.quote(str(each.path))}" for each in attempt.followers]
         if len(logs) > MOST_LOGS_LISTED:
             logs[1:-1] = [f"  ... and {len(logs) - 2} more like these"]
-        last = self._plan.settings.job.max_attempts + _interruptions(self.result.retried)
+        last = self._plan.settings.job.max_attempts + _count(self.result.retried, *FREE_OF_CHARGE)
         self._report(Note("\n".join([f"Attempt {attempt.number} of {last}. Logs:", *logs])))
 
     def _is_worth_retrying(self, error: BaseException) -> bool:
         if not isinstance(error, LauncherError) or isinstance(error, JobCancelled):
             return False
         job, failures = self._plan.settings.job, [*self.result.retried, error.failure]
-        interruptions = _interruptions(failures)
-        if not FAILURE_KINDS[error.failure.kind].retry or len(failures) - interruptions >= job.max_attempts:
+        self._remedy = self._plan.workload.avoid(error.failure)
+        has_attempts = len(failures) - _count(failures, *FREE_OF_CHARGE) < job.max_attempts
+        if not (self._remedy or (FAILURE_KINDS[error.failure.kind].retry and has_attempts)):
             return False
         why_not = self._adoption and self._adoption.why_no_retry
-        if interruptions > job.max_interruptions:
+        if _count(failures, SpotInterruption.kind) > job.max_interruptions:
             why_not = f"That is more than --max_interruptions={job.max_interruptions}. Raise it, or leave out --spot."
         if why_not:
             self._report(Alert(f"The job is not retried. {why_not}"))
@@ -248,7 +259,7 @@ class Supervisor:
         assert isinstance(error, LauncherError)
         self._journal.update(retried=[*self.result.retried, error.failure])
         what = f"Attempt {len(self.result.retried)}"
-        self._report(Alert(f"{what} failed: {error}\nRetrying in {state.upcoming_sleep:g} s."))
+        self._report(Alert(f"{what} failed: {error}\n{self._remedy or f'Retrying in {state.upcoming_sleep:g} s.'}"))
 
     def _task_results(self, *, over: bool) -> list[TaskResult]:
         assert self._attempt
@@ -305,5 +316,5 @@ class Supervisor:
         self._journal.update(billing_nodes=self._fleet.count_billing())
 
 
-def _interruptions(failures: Sequence[Failure]) -> int:
-    return sum(failure.kind == SpotInterruption.kind for failure in failures)
+def _count(failures: Sequence[Failure], *kinds: str) -> int:
+    return sum(failure.kind in kinds for failure in failures)

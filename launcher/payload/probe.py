@@ -1,6 +1,6 @@
 """Prints one line of JSON about the Python that runs it. Runs under Python 2.7 too.
 
-Usage: probe.py GPUS_WANTED MEMO_FILE
+Usage: probe.py GPUS_WANTED MEMO_FILE [PROGRAM_FOLDER]
 Importing TensorFlow takes seconds, so that happens only when GPUs are wanted, and a good answer is
 remembered until the machine restarts or the installation or the CUDA variables change.
 """
@@ -9,6 +9,7 @@ import glob
 import json
 import os
 import re
+import subprocess
 import sys
 
 PACKAGE = re.compile(r"(tensorflow|tf_keras|keras|nvidia)(\w*)-(\d.*?)(-py.*)?\.\w+-info$", re.IGNORECASE)
@@ -56,7 +57,19 @@ if wanted:
         else:
             gpu_problem = "its CUDA libraries are missing, or do not fit the driver or the GPUs"
 
+commit = None
+try:
+    for folder in sys.argv[3:]:
+        # Only if the program is tracked: a mere copy may lie inside some other repository.
+        git = ["git", "-C", os.path.expanduser(folder)]
+        with open(os.devnull, "w") as nowhere:
+            if subprocess.check_output(git + ["ls-files", "."], stderr=nowhere):
+                commit = subprocess.check_output(git + ["rev-parse", "HEAD"], stderr=nowhere).decode().strip()
+except (OSError, subprocess.CalledProcessError):
+    pass
+
 facts = {
+    "commit": commit,
     "python": sys.executable,
     "versions": versions,
     "gpus": gpus,

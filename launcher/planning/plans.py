@@ -2,7 +2,7 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from pathlib import Path
@@ -42,6 +42,7 @@ class Plan:
     transfers: Transfers = field(repr=False)
     offer: Offer = field(repr=False)
     began: datetime
+    cell: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     @property
     def run(self) -> str:
@@ -201,6 +202,8 @@ def _check_workload_choice(settings: Settings) -> None:
     workload = settings.job.workload
     if workload != Command.name and (unused := list(changed_settings(settings.command))):
         raise SettingsError(f"The {workload} workload does not use {' or '.join(unused)}. That is for --command.")
+    if settings.benchmark.copies > 1 and settings.job.resume:
+        raise SettingsError("Copies keep no checkpoints, so they cannot resume.")
     if workload == TfCnnBenchmarks.name and settings.job.resume:
         raise SettingsError("tf_cnn_benchmarks cannot resume. The cnn workload and commands can.")
 

@@ -39,6 +39,8 @@ class Offer:
     """The run's other nodes."""
     hourly_cost: float | None = None
     ps_ceiling: float | None = None
+    baseline_gbit: dict[str, float] = field(default_factory=dict)
+    """By type of node, what its network sustains."""
     requests: list[dict[str, Any]] = field(default_factory=list)
     """What it would send to get the missing nodes."""
     remarks: list[Event] = field(default_factory=list)

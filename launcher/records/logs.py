@@ -75,7 +75,8 @@ def read_log(
 
 def chore_logs(record: JobRecord) -> dict[str, int]:
     """The latest attempt of each task that got a node ready, such as setup_worker/0. The last to write comes last."""
-    paths = sorted(record.folder.glob("attempt-*/*_*/*.log"), key=lambda path: path.stat().st_mtime)
+    logs = (path for path in record.folder.glob("attempt-*/*_*/*.log") if not path.match("telemetry_*/*"))
+    paths = sorted(logs, key=lambda path: path.stat().st_mtime)
     return {f"{path.parent.name}/{path.stem}": int(path.parents[1].name.removeprefix("attempt-")) for path in paths}
 
 

@@ -4,13 +4,14 @@ import json
 from dataclasses import asdict, dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Literal
 
-from launcher.core import Failure, Node
+from launcher.core import Failure, Finding, Node
 from launcher.records.home import FORMAT
 
 if TYPE_CHECKING:
     import pandas
 
-Status = Literal["running", "succeeded", "failed", "cancelled", "interrupted"]
+Status = Literal["running", "succeeded", "failed", "cancelled", "interrupted", "skipped", "planned"]
+"""The last two are for cells of a sweep that have no job."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +66,17 @@ class Result:
     """The paths that are still to be brought home, by node."""
     output: str | None = None
     """This job's place under the `output` setting."""
+    hardware: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By node."""
+    telemetry: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By node, summed up over the timed steps."""
+    findings: list[Finding] = field(default_factory=list)
+    copies: dict[str, Any] | None = None
+    """Their scores, and how long they ran together."""
+    tuning: dict[str, str] = field(default_factory=dict)
+    """A digest of each `env` variable that tunes TensorFlow or its libraries. It keeps unlike jobs apart."""
+    cell: dict[str, Any] = field(default_factory=dict)
+    """In a sweep, the settings that set this job apart."""
 
     def to_dict(self) -> dict[str, Any]:
         """The document that `--json` prints."""
@@ -120,6 +132,7 @@ def parse_result(document: dict[str, Any]) -> Result:
     nested = {
         "failure": document["failure"] and failure(document["failure"]),
         "retried": [failure(each) for each in document.get("retried", [])],
+        "findings": [Finding(**known(Finding, each)) for each in document.get("findings", [])],
         "tasks": [TaskResult(**known(TaskResult, task)) for task in document["tasks"]],
     }
     return Result(**{**known(Result, document), **nested})

@@ -1,5 +1,6 @@
 """HTML that is safe to show in a notebook. It sets no colour of text, so that it suits light and dark themes."""
 
+import base64
 import html
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -10,11 +11,37 @@ BOX = "font-family:monospace;font-size:90%;padding:4px 8px"
 ALERT = f"{BOX};background:rgba(230,149,0,0.15);border-left:4px solid #e69500"
 LOG = f"{BOX};background:rgba(128,128,128,0.12)"
 BOLD = "font-weight:bold"
+DOCUMENT = (
+    "body{font:15px/1.45 system-ui,sans-serif;max-width:1000px;margin:2em auto;padding:0 1em;color:#1a1a1a}"
+    "h2{margin:1.4em 0 .4em;font-size:1.2em}table{border-collapse:collapse;font-variant-numeric:tabular-nums}"
+    "th,td{padding:3px 14px 3px 0;border-bottom:1px solid #ddd;white-space:pre!important}"
+    "th{position:sticky;top:0;background:white}"
+)
 
 
 def page(*parts: str) -> str:
     # Without these classes, MathJax takes what stands between two prices for a formula.
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def document(title: str, body: str) -> str:
+    """A page of its own, which may load nothing."""
+    policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+    return (
+        f'<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
+        f'<meta name="viewport" content="width=device-width"><title>{html.escape(title)}</title>'
+        f"<style>{DOCUMENT}</style></head><body>{_element('h1', title)}{body}</body></html>\n"
+    )
+
+
+def heading(text: str) -> str:
+    return _element("h2", text)
+
+
+def picture(png: bytes, description: str) -> str:
+    source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
+    return f'<img alt="{html.escape(description)}" style="max-width:100%" src="{source}">'
 
 
 def paragraph(text: str | None, style: str = "") -> str:

@@ -1,9 +1,11 @@
 """A job's result, and lists of runs and nodes, as text."""
 
 import json
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
+from typing import Any
 
 from launcher.core import Node, dollars, plural
 from launcher.errors import command_hint
@@ -33,8 +35,15 @@ def result_facts(result: Result) -> dict[str, str]:
     if "num_ps" in settings:
         nodes = f"{plural(settings['num_workers'], 'worker')} + {settings['num_ps']} ps"
         facts["cluster"] = f"{nodes} on {result.provider}, {plural(result.gpus, 'GPU') if result.gpus else 'CPU'}"
+    if machine := result.tasks and result.hardware.get(result.tasks[0].node):
+        facts["hardware"] = describe_machine(machine)
     if rate:
-        facts[rate_name(result)] = f"{rate}, worker/0's last match" if command else f"{rate} for the whole cluster"
+        whose = f" for all {settings['copies']} copies together" if result.copies else " for the whole cluster"
+        facts[rate_name(result)] = f"{rate}, worker/0's last match" if command else f"{rate}{whose}"
+    if result.copies:
+        facts.update(_copies_facts(result.copies))
+    if result.findings:
+        facts["findings"] = "\n".join(each.message for each in result.findings)
     facts["attempts"] = str(result.attempts)
     if result.status != "running":
         facts["time"] = duration(result.seconds or 0)
@@ -50,6 +59,20 @@ def result_facts(result: Result) -> dict[str, str]:
     return facts
 
 
+def describe_machine(hardware: Mapping[str, Any]) -> str:
+    if gpus := Counter(gpu["name"] or "GPU" for gpu in hardware.get("gpus", [])):
+        return " + ".join(f"{count} x {name}" for name, count in gpus.items())
+    return f"{plural(hardware['cores'], 'core')} of {hardware['cpu']}" if "cpu" in hardware else "not known"
+
+
+def _copies_facts(copies: Mapping[str, Any]) -> dict[str, str]:
+    scores, overlap = copies["scores"], "not known without telemetry"
+    if copies["overlap_seconds"] is not None:
+        overlap = f"{copies['overlap_seconds']:.1f} s, of the {copies['longest_seconds']:.1f} s that the slowest took"
+    spread = f"{min(scores):.2f} to {max(scores):.2f}, standard deviation {copies['stdev']:.2f}"
+    return {"spread": spread, "overlap": overlap}
+
+
 def summarise_result(result: Result) -> str:
     rows = []
     for label, fact in result_facts(result).items():
@@ -57,6 +80,14 @@ def summarise_result(result: Result) -> str:
         if label == rate_name(result):
             rows += [[f"  {task.name}", f"{task.images_per_sec}"] for task in result.tasks if task.images_per_sec]
     return printable(f"Job {result.job} of run {result.run}: {result.status}\n{table(rows, '  ')}")
+
+
+def describe_outcome(result: Result) -> str:
+    if result.images_per_sec:
+        return f"{shown_rate(result, result.images_per_sec)} {rate_name(result)}"
+    if result.failure:
+        return f"skipped. {result.failure.message}" if result.status == "skipped" else f"failed ({result.failure.kind})"
+    return result.status
 
 
 def still_billing(result: Result) -> str | None:

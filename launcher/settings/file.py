@@ -1,6 +1,7 @@
 """The settings file: a YAML mapping, read so that every mistake can name its line."""
 
 import os
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,30 +9,39 @@ from launcher.errors import SettingsError
 from launcher.settings.groups import DECLARATIONS, Pairs
 from launcher.settings.sources import Given, did_you_mean
 
+Place = str | os.PathLike[str]
 MOST_KIB = 64
 DEEPEST_NESTING = 8
 
 
-def from_file(path: str | os.PathLike[str]) -> dict[str, Given]:
-    """Scalars stay text until their setting's type is known, so `run: 010` is "010"."""
-    root = _compose(path)
-    if root is None or root.tag.endswith(":null"):
-        return {}
-    if root.id != "mapping":
-        raise SettingsError(f"{_origin(path, root.start_mark)}: the file must hold lines such as `num_workers: 8`.")
-    given = {}
+def from_file(path: Place) -> dict[str, Given]:
+    values = {name: given(name, node, origin) for name, node, origin in entries(path, compose(path))}
+    return {name: each for name, each in values.items() if each.value is not None}
+
+
+def entries(path: Place, mapping: Any, more_keys: Collection[str] = ()) -> Iterator[tuple[str, Any, str]]:
+    """The name, node and origin of each setting in a YAML mapping."""
+    if mapping is None or mapping.tag.endswith(":null"):
+        return
+    if mapping.id != "mapping":
+        raise SettingsError(f"{origin_of(path, mapping.start_mark)}: this must hold lines such as `num_workers: 8`.")
     lines: dict[str, int] = {}
-    for key, node in root.value:
-        origin = _origin(path, key.start_mark)
+    for key, node in mapping.value:
+        origin = origin_of(path, key.start_mark)
         name = key.value.lstrip("-").replace("-", "_") if key.id == "scalar" else "like this"
-        if name not in DECLARATIONS:
-            raise SettingsError(f"{origin}: there is no setting {name}.{did_you_mean(name, DECLARATIONS)}")
+        if name not in DECLARATIONS and name not in more_keys:
+            raise SettingsError(
+                f"{origin}: there is no setting {name}.{did_you_mean(name, [*DECLARATIONS, *more_keys])}"
+            )
         if name in lines:
             raise SettingsError(f"{origin}: {name} is given twice, first in line {lines[name]}.")
         lines[name] = key.start_mark.line + 1
-        if not node.tag.endswith(":null"):
-            given[name] = Given(_value(name, node, origin), origin)
-    return given
+        yield name, node, origin
+
+
+def given(name: str, node: Any, origin: str) -> Given:
+    """Scalars stay text until their setting's type is known, so `run: 010` is "010"."""
+    return Given(None if node.tag.endswith(":null") else _value(name, node, origin), origin)
 
 
 def _value(name: str, node: Any, origin: str) -> Any:
@@ -48,12 +58,14 @@ def _value(name: str, node: Any, origin: str) -> Any:
     return [text(item) for item in node.value] if node.id == "sequence" else text(node)
 
 
-def _compose(path: str | os.PathLike[str]) -> Any:
+def compose(path: Place, content: bytes | None = None) -> Any:
+    """The root node of the file, or of the content that stands for it."""
     import yaml
 
     try:
-        with Path(path).expanduser().open("rb") as file:
-            content = file.read(MOST_KIB * 1024 + 1)
+        if content is None:
+            with Path(os.path.expanduser(path)).open("rb") as file:  # noqa: PTH111
+                content = file.read(MOST_KIB * 1024 + 1)
     except OSError as error:
         raise SettingsError(f"Cannot read the settings file {path}: {error.strerror}.") from error
     if len(content) > MOST_KIB * 1024:
@@ -63,15 +75,19 @@ def _compose(path: str | os.PathLike[str]) -> Any:
         for event in yaml.parse(content, yaml.SafeLoader):
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if depth > DEEPEST_NESTING:
-                raise SettingsError(f"{_origin(path, event.start_mark)}: nested deeper than {DEEPEST_NESTING} levels.")
+                raise SettingsError(
+                    f"{origin_of(path, event.start_mark)}: nested deeper than {DEEPEST_NESTING} levels."
+                )
         return yaml.compose(content, yaml.SafeLoader)
     except yaml.reader.ReaderError as error:
         line = content[: error.position].count(b"\n") + 1
         raise SettingsError(f"{path}, line {line}: {error.reason}. Save the file as UTF-8 text.") from error
     except yaml.MarkedYAMLError as error:
         began = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
-        raise SettingsError(f"{_origin(path, error.problem_mark)}: not valid YAML: {error.problem}{began}.") from error
+        raise SettingsError(
+            f"{origin_of(path, error.problem_mark)}: not valid YAML: {error.problem}{began}."
+        ) from error
 
 
-def _origin(path: str | os.PathLike[str], mark: Any) -> str:
+def origin_of(path: Place, mark: Any) -> str:
     return f"{path}, line {mark.line + 1}"

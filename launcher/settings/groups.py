@@ -165,6 +165,16 @@ class CommandSettings:
     metric: str | None = setting(None, "regular expression whose first group is the throughput in its output")
 
 
+@dataclass(frozen=True)
+class TelemetrySettings:
+    """Telemetry"""
+
+    telemetry: bool = setting(True, "sample every node's GPUs, CPU, memory and network")
+    sample_seconds: float = setting(1, "seconds between two samples", ge=0.1, le=3600)
+    thermal_threshold: float = setting(85, "degrees Celsius from which a GPU is reported as hot", gt=0)
+
+
+BatchSize = int | Literal["auto"] | None
 VariableUpdate = Literal[
     "parameter_server",
     "distributed_replicated",
@@ -182,7 +192,10 @@ class BenchmarkSettings:
     model: str | None = setting(
         None, "a name, or FILE.py:FUNCTION; resnet50 on GPUs, a small one on CPUs, unless given", common=True
     )
-    batch_size: int | None = setting(None, "images per device; 64 on GPUs, 32 on CPUs", common=True, ge=1)
+    batch_size: BatchSize = setting(
+        None, "images per device, or as many as its memory holds; 64 on GPUs, 32 on CPUs", common=True, ge=1
+    )
+    halve_on_oom: bool = setting(False, "try again with half the batch when memory runs out; auto does so")
     num_batches: int | None = setting(None, "timed steps; 1000 on GPUs, 50 on CPUs", common=True, ge=1)
     num_warmup_batches: int = setting(10, "steps before the timed ones", ge=0)
     device: Literal["gpu", "cpu"] | None = setting(None, "gpu if the instance type has one; cpu on the local provider")
@@ -199,8 +212,25 @@ class BenchmarkSettings:
     )
     data_name: str | None = setting(None, "data set, such as imagenet or cifar10")
     distortions: bool = setting(False, "distort the images of data_dir")
+    copies: int = setting(1, "independent copies of the benchmark, at once on one node's device", ge=1, le=64)
+    gpu_fraction: float | None = setting(
+        None, "share of the GPU's memory for each task; 0.8 in all for copies, unless given", gt=0, le=1
+    )
     benchmarks_dir: str = setting("~/git0/benchmarks", "a tensorflow/benchmarks checkout on the nodes")
     workload_args: tuple[str, ...] = setting((), "more flags for the benchmark: what follows --", flag=False)
+
+
+@dataclass(frozen=True)
+class SweepSettings:
+    """The sweep"""
+
+    runs: int = setting(1, "repeats of each cell; the file's `repeats`, or 3 for Lambda's files, unless given", ge=1)
+    min_gpus: int | None = setting(None, "run each cell with every number of GPUs from this one ...", ge=1, le=1024)
+    max_gpus: int | None = setting(None, "... to this one", ge=1, le=1024)
+    max_cost: float | None = setting(None, "US dollars in all at which the sweep ends", gt=0)
+    dry_run: bool = setting(False, "check and list the cells with their prices, and launch nothing")
+    retry_failed: bool = setting(False, "also run the cells that failed before")
+    fresh: bool = setting(False, "run every cell, whatever results there are")
 
 
 @dataclass(frozen=True)
@@ -212,6 +242,7 @@ class Settings:
     limits: LimitSettings
     access: AccessSettings
     job: JobSettings
+    telemetry: TelemetrySettings
     command: CommandSettings
     benchmark: BenchmarkSettings
 
@@ -246,6 +277,7 @@ DECLARATIONS = {
     for group in fields(Settings)
     for declared in fields(group.type)  # type: ignore[arg-type]
 }
+FIELDS = {each.name: each for each in (*(each.field for each in DECLARATIONS.values()), *fields(SweepSettings))}
 
 
 LOCATING = (

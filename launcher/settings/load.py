@@ -6,18 +6,34 @@ import sys
 from collections.abc import Collection, Mapping
 from dataclasses import fields
 from functools import cache
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, TypeVar
 
 from launcher.errors import SettingsError
 from launcher.settings import sources
 from launcher.settings.file import from_file
-from launcher.settings.groups import DECLARATIONS, LOCATING, Settings, names_a_file
+from launcher.settings.groups import DECLARATIONS, FIELDS, LOCATING, BatchSize, Settings, names_a_file
 from launcher.settings.sources import Given
 
+Group = TypeVar("Group")
+Layer = Mapping[str, Given]
 
-def load_settings(keywords: Mapping[str, Any]) -> Settings:
-    """`keywords` may name a YAML file under `config`. Every wrong value is reported at once."""
-    return with_defaults(_validate(_merge(keywords)))
+
+def load_settings(keywords: Mapping[str, Any], *, below: Layer | None = None, above: Layer | None = None) -> Settings:
+    """`keywords` may name a YAML file under `config`. Every wrong value is reported at once.
+
+    A sweep adds a layer just `below` the environment and one `above` it, where None takes a value away.
+    """
+    return with_defaults(_validate(_merge(keywords, below, above)))
+
+
+def load_group(group: type[Group], given: Layer) -> Group:
+    """One that is no part of a launch's settings."""
+    return group(**_validate(given))
+
+
+def comparable(name: str, given: Given) -> Any:
+    """The same for `2` and `"2"`."""
+    return None if given.value is None else _validate({name: given})[name]
 
 
 def locating_values(keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -36,16 +52,21 @@ def stored_values(values: Mapping[str, Any], origin: str) -> dict[str, Any]:
     )
 
 
-def _merge(keywords: Mapping[str, Any]) -> dict[str, Given]:
+def _merge(keywords: Mapping[str, Any], below: Layer | None = None, above: Layer | None = None) -> dict[str, Given]:
     keywords = dict(keywords)
     config = keywords.pop("config", None) or os.environ.get("LAUNCHER_CONFIG")
     given: dict[str, Given] = {}
     for layer in (
         from_file(config) if config else {},
+        below or {},
         sources.from_environment(),
+        above or {},
         sources.from_keywords(keywords),
     ):
-        given.update(_with_implied(_with_workload_args(layer)))
+        given = {name: each for name, each in given.items() if name not in layer}
+        given.update(
+            _with_implied(_with_workload_args({name: each for name, each in layer.items() if each.value is not None}))
+        )
     return given
 
 
@@ -83,14 +104,14 @@ def _validate(given: Mapping[str, Given]) -> dict[str, Any]:
     for name, (value, origin) in given.items():
         value = sources.as_text(value)
         try:
-            raw = sources.as_list(name, value) if DECLARATIONS[name].is_list else value
+            raw = sources.as_list(name, value) if isinstance(FIELDS[name].default, tuple) else value
             values[name] = _validator(name).validate_python(raw)
         except pydantic.ValidationError as error:
             detail = error.errors()[0]
             reason = detail["msg"].replace("Input should", "it should")
             if detail["type"] == "string_pattern_mismatch":
                 reason = "use up to 64 letters, digits, '-', '_' and '.', starting with a letter or digit"
-            shown = "that" if DECLARATIONS[name].field.metadata["secret"] else repr(value)
+            shown = "that" if FIELDS[name].metadata["secret"] else repr(value)
             problems.append(f"{name} cannot be {shown}{f' ({origin})' if origin else ''}: {reason}.")
     if problems:
         raise SettingsError("\n".join(problems))
@@ -101,13 +122,15 @@ def _validate(given: Mapping[str, Given]) -> dict[str, Any]:
 def _validator(name: str) -> Any:
     import pydantic
 
-    declared = DECLARATIONS[name].field
+    declared = FIELDS[name]
     limits = dict(declared.metadata["limits"])
     if declared.type in (float, float | None):
         limits["allow_inf_nan"] = False
     elif declared.type in (str, str | None):
         limits["min_length"] = 1
     annotation: Any = Annotated[declared.type, pydantic.Field(**limits)]
+    if declared.type is BatchSize:  # Its limits are for the number alone.
+        annotation = Annotated[int, pydantic.Field(**limits)] | Literal["auto"]
     return pydantic.TypeAdapter(annotation)
 
 

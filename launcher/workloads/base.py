@@ -31,6 +31,8 @@ class Preparation:
     mending: Mending | None = None
     needs_python: bool = True
     """Whether to check that Python runs, and that TensorFlow sees the GPUs."""
+    revision: str | None = None
+    """Of the program, unless that is a git checkout on the node."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +45,9 @@ class NodeFacts:
     """Where the preparation's files are."""
     python: str
     versions: Mapping[str, str]
+    plain_python: str | None = None
+    """A Python 3, if it has one."""
+    hardware: Mapping[str, Any] = field(default_factory=dict)
     staged_data: str | None = None
     """The folder with this node's share of a `data_dir` in S3."""
     has_output: bool = False
@@ -137,6 +142,12 @@ class Workload(Protocol):
         """Refuses what a new job could not run. A job on record is read without it."""
 
     def preparation(self) -> Preparation: ...
+
+    def fit(self, nodes: Sequence[NodeFacts]) -> None:
+        """Settle what depends on the machines, before the first attempt."""
+
+    def avoid(self, failure: Failure) -> str | None:
+        """Change its settings so that the next attempt may not fail in this way, and say how. None if it cannot."""
 
     def tasks(self, seats: Sequence[Seat]) -> list[Task]:
         """One task for each seat, in order."""

@@ -10,9 +10,10 @@ from launcher.core import Failure, Slot, Task, TaskKind, Traffic, plural, split_
 from launcher.errors import SettingsError
 from launcher.settings.groups import BenchmarkSettings, RunSettings
 from launcher.workloads.base import NodeFacts, Preparation, Rates, Seat
+from launcher.workloads.batch_sizes import batch_for_memory
 from launcher.workloads.benchmark_log import PROGRESS, BenchmarkLog
 from launcher.workloads.model_sizes import model_bytes
-from launcher.workloads.totals import cluster_rates
+from launcher.workloads.totals import cluster_rates, summed_rates
 
 CLUSTER_FLAGS = ("job_name", "task_index", "ps_hosts", "worker_hosts", "controller_host")
 MODES_WITH_PS = ("parameter_server", "distributed_replicated")
@@ -21,6 +22,8 @@ TENSORFLOW_MIB = 320
 """What one more TensorFlow process costs, libraries shared."""
 BIG_MODEL = re.compile(r"resnet_?(50|101|152)|vgg|inception|xception|convnext|nasnet", re.IGNORECASE)
 BIG_MODEL_MIB, BIG_MODEL_MIB_PER_IMAGE = 300, 50
+COPIES_SHARE = 0.8
+"""Of a GPU's memory. Each process needs some more, which TensorFlow does not count."""
 
 
 class Benchmark(ABC):
@@ -39,16 +42,32 @@ class Benchmark(ABC):
         if self.passed_flag("flagfile") is not None:
             raise SettingsError("--flagfile could change settings unseen. Give its flags after -- instead.")
         self.synchronous = (self.passed_flag("cross_replica_sync") or "true").lower() in ("true", "t", "1")
-        self.mode, self.num_ps = self._choose_mode(run.num_ps)
+        self.copies = asked.copies
+        if self.copies > 1 and (
+            run.num_workers > 1 or run.num_ps or asked.variable_update not in (None, *SINGLE_NODE_MODES)
+        ):
+            raise SettingsError(
+                "Copies are independent and share one node. Leave out the cluster's settings, or --copies."
+            )
+        self.mode, self.num_ps = self._choose_mode(0 if self.copies > 1 else run.num_ps)
         self.on_gpu = asked.device == "gpu" if asked.device else gpus > 0
-        self.devices = asked.num_gpus or (max(gpus, 1) if self.on_gpu else 1)
+        self.devices = asked.num_gpus or (max(gpus, 1) if self.on_gpu and self.copies == 1 else 1)
         if self.on_gpu and self.devices > gpus:
             raise SettingsError(
                 f"The job needs {plural(self.devices, 'GPU')} for each worker, but there are {gpus}. "
                 "Change --num_gpus or the workers' machines, or use --device=cpu."
             )
         self.model = asked.model or ("resnet50" if self.on_gpu else self.small_model)
-        self.batch_size = asked.batch_size or (64 if self.on_gpu else 32)
+        self.batch_size = asked.batch_size if isinstance(asked.batch_size, int) else 64 if self.on_gpu else 32
+        self._awaits_memory = asked.batch_size == "auto"
+        self.halves = asked.halve_on_oom or self._awaits_memory
+        self.gpu_fraction = asked.gpu_fraction or (round(COPIES_SHARE / self.copies, 4) if self.copies > 1 else None)
+        if self.copies * (self.gpu_fraction or 0) > 1.0001:
+            raise SettingsError(
+                f"{self.copies} copies cannot each have {self.gpu_fraction} of a GPU. Lower --gpu_fraction."
+            )
+        if not self.on_gpu:
+            self.gpu_fraction = None
         self.num_batches = asked.num_batches
         if not (self.num_batches or self.passed_flag("num_epochs")):
             self.num_batches = 1000 if self.on_gpu else 50
@@ -74,7 +93,9 @@ class Benchmark(ABC):
         filled = replace(
             self.asked,
             model=self.model,
-            batch_size=self.batch_size,
+            batch_size="auto" if self._awaits_memory else self.batch_size,
+            halve_on_oom=self.halves,
+            gpu_fraction=self.gpu_fraction,
             num_batches=self.num_batches,
             device="gpu" if self.on_gpu else "cpu",
             num_gpus=self.devices,
@@ -90,7 +111,8 @@ class Benchmark(ABC):
     def summary(self) -> str:
         mode = self.mode if self.synchronous else f"asynchronous {self.mode}"
         devices = plural(self.devices, "GPU" if self.on_gpu else "CPU device")
-        return f"{self.name}: {self.model}, batch {self.batch_size} x {devices} per worker, {mode}"
+        whose = f"for each of {self.copies} copies" if self.copies > 1 else f"per worker, {mode}"
+        return f"{self.name}: {self.model}, batch {self.settings['batch_size']} x {devices} {whose}"
 
     @property
     def slots(self) -> list[Slot]:
@@ -99,6 +121,12 @@ class Benchmark(ABC):
         if BIG_MODEL.search(self.model) and not (self.on_gpu or self.asked.forward_only):
             worker_mib += BIG_MODEL_MIB + BIG_MODEL_MIB_PER_IMAGE * self.batch_size * self.devices
         gpus = self.devices if self.on_gpu else 0
+        if self.copies > 1:  # The first asks for the GPUs that all share.
+            names = (f"copy/{index}" for index in range(self.copies))
+            return [
+                Slot(name=name, node="worker/0", gpus=gpus * (name == "copy/0"), memory_mib=worker_mib)
+                for name in names
+            ]
         # Under a controller the workers only serve, as a ps does otherwise.
         controlled = self.mode == "distributed_all_reduce"
         kind: TaskKind = "service" if controlled else "main"
@@ -109,6 +137,18 @@ class Benchmark(ABC):
         if controlled:
             slots.insert(0, Slot(name="controller/0", node="worker/0", memory_mib=TENSORFLOW_MIB))
         return [*slots, *map(self._ps_slot, range(self.num_ps))]
+
+    def fit(self, nodes: Sequence[NodeFacts]) -> None:
+        sizes = [gpu["memory_mib"] for node in nodes for gpu in node.hardware.get("gpus", [])]
+        if self._awaits_memory and sizes and all(sizes):
+            self.batch_size = batch_for_memory(self.model, min(sizes) * (self.gpu_fraction or 1), self.asked.precision)
+        self._awaits_memory = False
+
+    def avoid(self, failure: Failure) -> str | None:
+        if not (failure.kind == "oom" and self.halves and self.batch_size > 1):
+            return None
+        self.batch_size //= 2
+        return f"Trying batch size {self.batch_size}."
 
     def tasks(self, seats: Sequence[Seat]) -> list[Task]:
         hosts: dict[str, list[str]] = {}
@@ -125,6 +165,8 @@ class Benchmark(ABC):
         return BenchmarkLog(task)
 
     def rates(self, readers: Mapping[str, BenchmarkLog]) -> Rates | Failure:
+        if self.copies > 1:
+            return summed_rates(list(readers.values()))
         return cluster_rates(list(readers.values()), synchronous=self.synchronous)
 
     def passed_flag(self, name: str) -> str | None:
@@ -158,7 +200,7 @@ class Benchmark(ABC):
         role, index = split_name(slot.name)
         flags: dict[str, Any] = {
             "model": self.model,
-            "batch_size": self.batch_size,
+            "batch_size": "<auto>" if self._awaits_memory else self.batch_size,
             "num_batches": self.num_batches,
             "num_warmup_batches": self.asked.num_warmup_batches,
             "device": "gpu" if self.on_gpu else "cpu",
@@ -171,7 +213,9 @@ class Benchmark(ABC):
         if slot.listens or role == "controller":
             flags.update(job_name=role, task_index=index, **spec)
         env = self.environment(seat.node)
-        if not slot.gpus:
+        if self.on_gpu and role in ("worker", "copy"):
+            flags["gpu_memory_frac_for_testing"] = self.gpu_fraction
+        else:
             env["CUDA_VISIBLE_DEVICES"] = ""
         words = [f"--{name}={value}" for name, value in flags.items() if value is not None]
         # In a collective, the others call worker 0 as they start and report an endpoint failure if it is late.

@@ -1,5 +1,6 @@
 """The bundled benchmark in payload/cnn, which is pushed to the nodes."""
 
+import hashlib
 import symtable
 from collections.abc import Sequence
 from importlib.resources import files
@@ -42,7 +43,9 @@ class Cnn(Benchmark):
     def preparation(self) -> Preparation:
         sources = files("launcher").joinpath("payload").joinpath("cnn").iterdir()
         package = {f"{PACKAGE}/{each.name}": each.read_bytes() for each in sources if each.name.endswith(".py")}
-        return Preparation(files={**package, "run_cnn.py": f"from {PACKAGE}.__main__ import main\n\nmain()\n".encode()})
+        door = f"from {PACKAGE}.__main__ import main\n\nmain()\n".encode()
+        digest = hashlib.sha256(b"".join(package[name] for name in sorted(package))).hexdigest()
+        return Preparation(files={**package, "run_cnn.py": door}, revision=f"cnn-{digest[:12]}")
 
     def program(self, node: NodeFacts) -> list[str]:
         python, keras = node.versions.get("python", "3.10"), node.versions.get("keras", "3")
@@ -60,7 +63,9 @@ class Cnn(Benchmark):
         flags["data_dir"] = node.data_folder(asked.data_dir)
         if self._model_file:
             flags["model"] = f"{self._file_on_node}:{self._function}"
-        if not asked.forward_only:
+        if self.copies > 1:
+            flags.update(copies=self.copies, meeting_dir=f"{node.folder}/meeting")
+        elif not asked.forward_only:
             flags["train_dir"] = node.checkpoints
             if node.has_output:
                 flags["keras_weights_file"] = f"{node.checkpoints}/model.weights.h5"

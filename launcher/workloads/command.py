@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from launcher.core import Slot, Task, split_name
+from launcher.core import Failure, Slot, Task, split_name
 from launcher.errors import SettingsError
 from launcher.settings.groups import BenchmarkSettings, CommandSettings, RunSettings, changed_settings
-from launcher.workloads.base import Preparation, Rates, Seat
+from launcher.workloads.base import NodeFacts, Preparation, Rates, Seat
 from launcher.workloads.command_log import CommandLog
 
 BENCHMARK_SETTINGS_USED = ("device", "num_gpus", "data_dir")
@@ -64,6 +64,12 @@ class Command:
 
     def preparation(self) -> Preparation:
         return Preparation(needs_python=False)
+
+    def fit(self, nodes: Sequence[NodeFacts]) -> None:
+        pass
+
+    def avoid(self, failure: Failure) -> None:
+        return None
 
     def tasks(self, seats: Sequence[Seat]) -> list[Task]:
         cluster: dict[str, list[str]] = {}

@@ -1,7 +1,7 @@
 """From the workers' logs to one cluster figure that can be trusted.
 
 Each worker's step rate is its own, but its `total images/sec` is its estimate for the whole cluster.
-So totals are never added. They are checked against what the step rates imply.
+So the totals of a cluster are never added. They are checked against what the step rates imply.
 """
 
 from collections.abc import Sequence
@@ -27,6 +27,16 @@ def cluster_rates(logs: Sequence[BenchmarkLog], *, synchronous: bool) -> Rates |
             return failure
     assert logs[0].total
     return Rates(logs[0].total, {task: rate for task, rate in steps.items() if rate > 0})
+
+
+def summed_rates(logs: Sequence[BenchmarkLog]) -> Rates | Failure:
+    """For copies, which know nothing of each other."""
+    scores = {}
+    for log in logs:
+        if isinstance(alone := cluster_rates([log], synchronous=True), Failure):
+            return alone
+        scores[log.task] = alone.cluster or 0
+    return Rates(round(sum(scores.values()), 2), scores)
 
 
 def check_total(log: BenchmarkLog, step_rates: Sequence[float]) -> Failure | None:

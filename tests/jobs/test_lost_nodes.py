@@ -24,6 +24,7 @@ def end_during(ec2, home, attempt, role, **how):
     return victim
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("role", ["worker", "ps"])
 def test_a_node_that_aws_took_is_replaced(ec2, home, role):
     job = start(1, down=True)
@@ -76,6 +77,7 @@ def test_a_node_that_ec2_has_forgotten_is_not_waited_for(ec2, home, monkeypatch)
         job.wait()
 
 
+@pytest.mark.slow
 def test_leaving_a_cluster_ends_what_a_detached_job_replaced(ec2, home):
     with launcher.Cluster(spot=True) as cluster:
         job = cluster.start(detach=True, workload_args=script({"worker/0@1": ENDLESS}))
@@ -84,6 +86,7 @@ def test_leaving_a_cluster_ends_what_a_detached_job_replaced(ec2, home):
     assert not ec2.instances()
 
 
+@pytest.mark.slow
 def test_a_replacement_that_cannot_be_had_still_honours_down(ec2, home):
     job = start(1, spot=True, down=True)
     log_containing(home, "worker/0", "images/sec")

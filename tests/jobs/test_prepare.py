@@ -97,6 +97,7 @@ def test_environments_are_found_without_bashrc(ec2):
     assert activated() == "venv"
 
 
+@pytest.mark.slow
 def test_a_tensorflow_that_would_measure_the_cpu_is_refused(ec2, monkeypatch):
     monkeypatch.delenv("LAUNCHER_DEVICE")
     with pytest.raises(launcher.JobFailed, match=r"(?s)sees 0 of the 4 GPUs.*CPU.*--device=cpu") as raised:

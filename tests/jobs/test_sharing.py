@@ -41,6 +41,7 @@ def test_of_two_launches_on_the_same_nodes_one_wins(anywhere):
     assert winner.cancel().attempts == 1
 
 
+@pytest.mark.slow
 def test_a_job_outlives_its_launcher_until_it_is_cancelled(anywhere, home):
     log = abandoned_job(home, ENDLESS)
     fetched = log.stat().st_size
@@ -57,6 +58,7 @@ def test_a_job_outlives_its_launcher_until_it_is_cancelled(anywhere, home):
     assert "no job to cancel" in cli("cancel", "default").stdout
 
 
+@pytest.mark.slow
 def test_the_next_launch_clears_a_leftover_ps_and_logs_fetches_the_rest(anywhere, home):
     job = job_of(abandoned_job(home, [["steps"], ["sleep", 2], ["total"]]))
     eventually(lambda: list(job_processes(job)) == ["ps/0"])
@@ -89,6 +91,7 @@ def test_a_smaller_launch_clears_all_nodes_and_fetches_the_earlier_logs(anywhere
     assert json.loads((log.parents[2] / "result.json").read_text())["images_per_sec"] == 100.5
 
 
+@pytest.mark.slow
 def test_terminate_fetches_the_logs_of_the_job_on_those_nodes(ec2, local, home):
     log = abandoned_job(home, SOON_DONE, "--provider=ec2", "--benchmarks_dir=~/git0/benchmarks")
     eventually(lambda: "worker/0" not in job_processes(job_of(log)))

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import launcher
-from tests.helpers import eventually, finish, job_of, log_containing, start_cli
+from tests.helpers import WAITS_IN_FIRST_ATTEMPT, eventually, finish, job_of, log_containing, start_cli
 
 LIST = 'cd "$LAUNCHER_DATA_DIR" && find . -mindepth 1 | cut -c3-'
 COUNT = """state=$LAUNCHER_CHECKPOINT_DIR/state; mkdir -p "${state%/*}"
@@ -55,6 +55,7 @@ def plain_bitmap(shade):
     return struct.pack("<2sI4xIIiiHH24x", b"BM", 54 + len(pixels), 54, 40, 12, 12, 1, 24) + pixels
 
 
+@pytest.mark.slow
 def test_each_worker_gets_its_share_once(bucket, capsys):
     shards = {f"train-0000{index}-of-00005" for index in range(5)}
     bucket.put([*(f"set/{name}" for name in [*shards, "labels.txt", "validation-00000-of-00001"]), "set2/other"])
@@ -70,6 +71,7 @@ def test_each_worker_gets_its_share_once(bucket, capsys):
     assert "Copied 3 files" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_every_worker_has_every_class_folder(bucket):
     bucket.put(
         [
@@ -187,6 +189,7 @@ def test_a_checkpoint_that_is_replaced_all_the_time_is_sent_and_a_half_written_o
     job.cancel()
 
 
+@pytest.mark.slow
 def test_a_spot_job_loses_nothing_while_the_laptop_is_closed(ec2, bucket, home):
     command = f"if [ $RANK = 0 ]; then {COUNT}; fi"
     process = start_cli(f"--command={command}", "--num_workers=2", "--spot", "--output=s3://bucket", "--down")
@@ -206,18 +209,6 @@ def test_a_spot_job_loses_nothing_while_the_laptop_is_closed(ec2, bucket, home):
     assert json.loads(bucket.read(f"default/{job}/result.json")) == result.to_dict()
     assert not ec2.instances()
     assert lines(launcher.launch(command=command, resume=result.output)) == [{"resumed from 7"}]
-
-
-WAITS_IN_FIRST_ATTEMPT = """
-import builtins, os, time
-
-def print_or_wait(*words, show=print, **options):
-    show(*words, **options)
-    if words[0].startswith("30\\t") and "/attempt-1/" in os.environ["LAUNCHER_TASK_TOKEN"]:
-        time.sleep(600)
-
-builtins.print = print_or_wait
-"""
 
 
 @pytest.mark.slow

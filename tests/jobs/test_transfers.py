@@ -82,6 +82,7 @@ def test_the_launchers_own_folder_is_never_uploaded(local, home, tmp_path):
     assert "id_ed25519" not in output(launcher.launch(command=LIST, upload=tmp_path))
 
 
+@pytest.mark.slow
 def test_setup_runs_once_for_each_node_and_content(ec2, tmp_path):
     code = write(tmp_path / "code", {"needs.txt": "a\n", "other": ""})
     script = tmp_path / "setup.sh"

@@ -1,5 +1,6 @@
 """What the tests run inside their TensorFlow processes: the program, and plain eager Keras to compare it with."""
 
+import inspect
 import io
 import threading
 from contextlib import closing, redirect_stdout
@@ -81,6 +82,10 @@ def write_records(folder, images, labels, files=2):
                 example.features.feature["image/encoded"].bytes_list.value.append(encoded)
                 example.features.feature["image/class/label"].int64_list.value.append(label)
                 writer.write(example.SerializeToString())
+
+
+def applications():
+    return {name.lower() for name, value in vars(keras.applications).items() if inspect.isfunction(value)}
 
 
 def jpeg(image):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from launcher.payload.cnn.errors import BadModel, CannotSave
+from launcher.workloads.model_names import MODELS
 from tests.payload.lab import step_lines
 
 SOUND = ["softmax", "hidden_softmax", "grey", "any_size", "regularised", "frozen_with_constants", "stateful", "flat"]
@@ -44,6 +45,10 @@ def test_what_cannot_be_trained_rightly_is_refused(lab, net, why):
 def test_each_device_drops_other_units(lab):
     _, outputs = lab.train(net="noise_alone", workers=2, ps=1, batch=5)
     assert step_lines(outputs[0]) != step_lines(outputs[1])
+
+
+def test_a_sweep_knows_the_models_of_keras(lab):
+    assert MODELS["cnn"] - lab.call("applications") == {"tiny", "alexnet", "resnet20", "inception3"}
 
 
 def test_weights_that_cannot_be_saved_name_the_file(lab, tmp_path):

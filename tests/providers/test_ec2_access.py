@@ -140,6 +140,7 @@ def test_private_addresses_are_used_from_inside(bare_ec2):
     assert cli("cancel", "default").returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.namespaces
 @pytest.mark.parametrize("by", ["flag", "ssh_config"])
 def test_a_jump_host_reaches_a_private_subnet_over_one_connection(ec2, monkeypatch, by):

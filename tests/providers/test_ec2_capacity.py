@@ -90,6 +90,7 @@ def test_quota_and_permission_errors_stop_at_once(ec2, code, words):
     assert (len(ec2.calls("RunInstances")), ec2.own_groups()) == (1, [])
 
 
+@pytest.mark.slow
 def test_throttling_and_lost_answers_are_survived_at_every_kind_of_call(bare_ec2):
     launcher.launch(run="rehearsal", down=True, placement_group=True)
     actions = {call["Action"] for call in bare_ec2.control("history")["calls"]}
@@ -100,6 +101,7 @@ def test_throttling_and_lost_answers_are_survived_at_every_kind_of_call(bare_ec2
     assert (len(bare_ec2.instances("terminated")), bare_ec2.instances(), bare_ec2.own_groups()) == (2, [], [])
 
 
+@pytest.mark.slow
 def test_two_computers_that_launch_one_run_at_once_do_not_double_it(ec2, home):
     ec2.configure(stale_seconds=3)
     flags = ["--num_workers=2", "--", *script({"worker/0": ENDLESS})]
@@ -123,6 +125,7 @@ def test_the_claim_of_a_killed_launch_expires_and_its_nodes_are_reused(ec2, monk
     assert (len(ec2.instances()), len(ec2.own_groups())) == (2, 1)
 
 
+@pytest.mark.slow
 def test_the_options_reach_the_instances_and_those_added_later(ec2):
     ec2.client.create_placement_group(GroupName="mine", Strategy="cluster")
     options = ["--disk_gb=99", "--instance_profile=launcher-data", "--placement_group=mine"]

@@ -35,6 +35,7 @@ def test_the_rig_parts_nodes_whose_groups_do_not_admit_each_other(ec2):
         launcher.launch(max_attempts=1)
 
 
+@pytest.mark.slow
 def test_reuse_keeps_ranks_and_fills_gaps(ec2, tmp_path, monkeypatch):
     first = ranks(launcher.launch(num_workers=3))
     monkeypatch.setenv("LAUNCHER_HOME", str(tmp_path / "another computer"))
@@ -57,6 +58,7 @@ def test_pending_nodes_of_a_killed_launch_are_reused(ec2):
     assert set(ranks(launcher.launch()).values()) == {each["InstanceId"] for each in pending}
 
 
+@pytest.mark.slow
 def test_runs_and_owners_live_side_by_side(ec2):
     results = [launcher.launch(num_ps=0, **who) for who in ({"run": "cnn"}, {"run": "cnn8"}, {"run": "CNN"})]
     results.append(launcher.launch(num_ps=0, run="cnn", owner="other"))

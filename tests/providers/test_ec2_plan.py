@@ -13,6 +13,7 @@ G_QUOTA = "L-DB2E81BA"
 GPUS = {"device": "gpu", "model": "resnet50", "num_workers": 8, "num_ps": 4}
 
 
+@pytest.mark.slow
 def test_a_plan_changes_nothing_and_shows_the_real_requests(bare_ec2, home):
     flags = ["--num_workers=2", "--disk_gb=40", "--tags=team=vision"]
     plan = json.loads(cli("plan", *flags, "--json").stdout)
@@ -74,6 +75,7 @@ def test_a_price_or_quota_that_is_not_known_blocks_nothing(ec2, capsys, trouble)
     assert ("--max_hourly_cost is not enforced" in warnings, "quota was not checked" in warnings) == (True, True)
 
 
+@pytest.mark.slow
 def test_the_price_is_shown_before_and_the_cost_after(ec2):
     ec2.configure(prices={"g4dn.xlarge": "3000", "c5.large": "600"})  # A dollar a second.
     began = time.monotonic()

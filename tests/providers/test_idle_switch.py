@@ -49,6 +49,7 @@ def test_it_holds_when_the_launcher_dies_as_the_instance_is_made(ec2, flags, sta
     eventually(lambda: states(ec2) == [state])
 
 
+@pytest.mark.slow
 def test_idle_nodes_stop_with_their_logs_and_the_same_command_starts_them(ec2):
     with launcher.Cluster() as notebook:
         first = notebook.start(idle_minutes=0.05).wait()
@@ -78,6 +79,7 @@ def test_a_job_without_a_launcher_counts_only_while_it_works(ec2, home):
     assert (done.returncode, "--idle_minutes" in done.stderr, "Attempt 2" in done.stderr) == (1, True, False)
 
 
+@pytest.mark.slow
 def test_a_launcher_counts_only_while_its_lease_is_fresh(ec2, home):
     process = start_cli("--num_ps=0", "--", *script({"worker/0": [["steps"], ["hang"]]}))
     log = log_containing(home, "worker/0", "images/sec")
@@ -153,12 +155,14 @@ def test_a_rewritten_deadline_survives_a_reboot(ec2):
     assert time.monotonic() - began > 0.005 * 3600
 
 
+@pytest.mark.slow
 def test_an_image_that_does_not_arm_it_gets_a_loud_warning(ec2):
     assert "NOT ARMED" not in cli("--run=good", "--num_ps=0").stderr
     ec2.configure(runs_user_data=False)
     assert "THE IDLE SWITCH IS NOT ARMED on 2 nodes" in cli("--quiet").stderr
 
 
+@pytest.mark.slow
 def test_it_is_never_installed_on_this_computer(local, home):
     done = cli("--max_hours=1")
     assert "Ignored, because they are for EC2" in done.stderr

@@ -11,6 +11,7 @@ from launcher.providers.ec2.instances import as_node
 from launcher.records.home import computer_id
 from launcher.records.job_record import JobRecord
 from launcher.records.places import saved_places
+from launcher.records.sweep_record import SweepRecord
 from launcher.remote.keys import pair_name
 from launcher.settings.load import stored_values
 
@@ -135,3 +136,25 @@ def test_image_tags_say_what_it_is_for():
     listed = [{"Key": f"launcher:{key}", "Value": value} for key, value in tags.items()]
     image = Image.of({"ImageId": "ami-2", "State": "available", "Tags": listed})
     assert all(getattr(image, key) == value for key, value in tags.items() if key != "format")
+
+
+def test_a_sweep_opens_and_knows_its_cells_by_the_same_keys(home):
+    key, folder = "7ff9edfac7a5a415-1", home / "sweeps/sweep"
+    billing = {"i-0123": {"run": "sweep", "price": 0.526, "counted": 1798273752.6}}
+    runs = {"sweep": {"place": {"provider": "ec2", "region": "us-east-1", "owner": "me"}, "before": ["i-9"]}}
+    state = {"cells": {key: {}}, "is_finished": False, "cost": 1.5, "billing": billing, "runs": runs}
+    added = {"findings": [{"kind": "nan_loss", "subject": "worker/0", "message": "nan"}], "copies": None, "cell": {}}
+    store(folder / "sweep.json", {"format": 1, **state})
+    store(folder / f"cells/{key}.json", {**RESULT, **added})
+    assert state.items() <= vars(SweepRecord.named("sweep")).items()
+    (result,) = launcher.sweep({"provider": "local", "model": "tiny", "python": "python3"}, dry_run=True)
+    assert {**RESULT, **added}.items() <= result.to_dict().items()
+
+
+def test_a_saved_report_opens_as_a_baseline(tmp_path):
+    row = {"format": 1, "path": "a", "source": "log", "status": "succeeded", "images_per_sec": 9.5, "failure": None}
+    row.update(model="vgg16", batch_size=8, options={"xla": True}, devices=2, findings=[], mean=9.5)
+    store(tmp_path / "before.json", [row])
+    store(tmp_path / "now.json", [{**row, "images_per_sec": 5}])
+    assert row.items() <= launcher.report(tmp_path / "before.json").rows[0].items()
+    assert len(launcher.report(tmp_path / "now.json", baseline=tmp_path / "before.json").regressions) == 1

@@ -67,6 +67,7 @@ def test_the_wrong_key_is_caught_before_launch(ec2, make_key):
     assert not ec2.calls("RunInstances")
 
 
+@pytest.mark.slow
 def test_a_booting_machine_is_waited_for_quietly(ec2):
     ec2.configure(boot={"refuse": 1.5, "banner": 2, "reject": 2})
     done = cli()

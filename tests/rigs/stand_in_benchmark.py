@@ -59,6 +59,17 @@ def total(value=None):
     print(f"total images/sec: {(100 if controlled else 100.5 * len(workers)) if value is None else value:.2f}")
 
 
+def fit(largest):
+    if int(flags["batch_size"]) > largest:
+        sys.exit("ResourceExhaustedError: OOM when allocating tensor")
+
+
+def only(name, value, *action):
+    """Does the action if the flag has that value."""
+    if flags.get(name) == value:
+        actions[action[0]](*action[1:])
+
+
 def escape():
     """Leave a child behind that has its own session and ignores SIGTERM."""
     subprocess.Popen(["sh", "-c", "trap '' TERM; exec sleep 600"], start_new_session=True)
@@ -75,6 +86,8 @@ actions = {
     "serve": serve,
     "steps": steps,
     "total": total,
+    "fit": fit,
+    "only": only,
     "escape": escape,
     "say": print,
     "bytes": lambda text, times=1: sys.stdout.buffer.write(text.encode("latin1") * times),
@@ -91,7 +104,7 @@ print(
         {"flags": flags, "env": {name: os.environ[name] for name in SHOWN if name in os.environ}, "pid": os.getpid()}
     ),
 )
-attempt = re.search(r"attempt-(\d+)", os.environ["LAUNCHER_TASK_TOKEN"])[1]
+attempt, task = re.search(r"attempt-(\d+)/(.*)", os.environ["LAUNCHER_TASK_TOKEN"]).groups()
 usual = [["serve"]] if role == "ps" or (controlled and role == "worker") else [["steps"], ["total"]]
-for action, *arguments in script.get(f"{role}/{index}@{attempt}", script.get(f"{role}/{index}", usual)):
+for action, *arguments in script.get(f"{task}@{attempt}", script.get(task, usual)):
     actions[action](*arguments)

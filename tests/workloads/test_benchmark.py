@@ -182,7 +182,8 @@ def test_cnn_refuses_before_any_node_is_started(keywords, message):
 
 
 def test_the_launcher_knows_exactly_the_flags_of_the_cnn_program():
-    assert vars(build_parser().parse_args([])).keys() - {*DECLARATIONS, *CLUSTER_FLAGS} == FLAGS.keys()
+    set_for_it = {*DECLARATIONS, *CLUSTER_FLAGS, "meeting_dir", "gpu_memory_frac_for_testing"}
+    assert vars(build_parser().parse_args([])).keys() - set_for_it == FLAGS.keys()
 
 
 def test_cnn_settings_reach_the_program(tmp_path):

@@ -46,6 +46,7 @@ def _task(flags: Namespace) -> str:
 
 def _config(flags: Namespace) -> Any:
     config = v1.ConfigProto(allow_soft_placement=True)
+    config.gpu_options.per_process_gpu_memory_fraction = flags.gpu_memory_frac_for_testing
     if flags.device == "cpu":
         config.device_count.update({"CPU": flags.num_gpus, "GPU": 0})
     if flags.worker_hosts:

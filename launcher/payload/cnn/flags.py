@@ -75,6 +75,9 @@ def build_parser() -> FlagParser:
     add("--save_model_steps", type=_number(int, 1))
     add("--weights_file", help="where worker 0 saves the trained weights, as one .npy vector")
     add("--keras_weights_file", help="where worker 0 saves them for Model.load_weights, as .weights.h5")
+    add("--gpu_memory_frac_for_testing", type=_number(float, 0), default=0)
+    add("--copies", type=_number(int, 1), default=1)
+    add("--meeting_dir", help="where that many copies wait for each other before their timed steps")
     for name, default in SWITCHES.items():
         add(f"--{name}", type=boolean, default=default)
     return parser

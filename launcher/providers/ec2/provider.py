@@ -18,7 +18,7 @@ from launcher.providers.ec2 import bandwidth, claim, ending, groups, idle, insta
 from launcher.providers.ec2.api import Aws, optional
 from launcher.providers.ec2.blueprint import Blueprint
 from launcher.providers.ec2.capacity import Acquisition
-from launcher.providers.ec2.catalog import Catalog
+from launcher.providers.ec2.catalog import Catalog, type_name
 from launcher.providers.ec2.checks import Checks
 from launcher.providers.ec2.instances import exactly
 from launcher.providers.ec2.reach import Reach
@@ -76,12 +76,14 @@ class Ec2Provider(Provider):
         remarks, ceiling = list(self._remarks(blueprint)), None
         with optional(self.report, "The ceiling that the ps put on images/sec is not known."):
             ceiling = bandwidth.report_ceiling(self._catalog, settings.ps_type, self.slots, remarks.append)
+        types = map(self._catalog.require, {type_name(settings, name) for name in node_names(self.slots)})
         key_name, own_group = blueprint.key_name or "<a key pair to be made>", f"<{groups.group_name(self.run)}>"
         return Offer(
             reused=roster.reused,
             spare=roster.spare,
             hourly_cost=blueprint.hourly_cost(site),
             ps_ceiling=ceiling,
+            baseline_gbit={each.name: each.baseline_gbit for each in types if each.baseline_gbit},
             requests=blueprint.requests(site, key_name=key_name, own_group=own_group, tags={})
             if roster.missing
             else [],

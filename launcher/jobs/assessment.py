@@ -1,0 +1,138 @@
+"""Start each node's sampler, and make of its samples and the job's steps what they say about the job."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
+from statistics import stdev
+from typing import Any
+
+from launcher.core import Finding, Task, split_name
+from launcher.findings import rules
+from launcher.findings.usage import summarise
+from launcher.jobs.storage import NEVER, chore_name
+from launcher.planning.plans import Plan, recorded_workload
+from launcher.records.job_record import JobRecord
+from launcher.records.logs import LONGEST_LINE
+from launcher.records.result import Result
+from launcher.records.telemetry import Sample, read_samples
+from launcher.workloads.base import NodeFacts, Step
+
+LARGEST_LOG = 32 * 2**20
+"""A larger one is not read a second time for its steps."""
+CLOCK_SLACK_SECONDS = 10
+ENOUGH_OVERLAP = 0.8
+
+
+def sampler_tasks(plan: Plan, attempt: int, facts: Mapping[str, NodeFacts] | None) -> list[Task]:
+    """Without the nodes' facts they can only be followed. A node without Python 3 has none."""
+    tasks, telemetry = [], plan.settings.telemetry
+    for node in plan.nodes if telemetry.telemetry else ():
+        task = Task(name=chore_name("telemetry", node), node=node, argv=(), kind="aside", progress=NEVER)
+        if not facts:
+            tasks.append(task)
+        elif python := facts[node].plain_python:
+            folder, names = facts[node].folder, [slot.name for slot in plan.workload.slots if slot.node == node]
+            arguments = (f"{folder}/attempt-{attempt}", str(telemetry.sample_seconds), *names)
+            tasks.append(replace(task, argv=(python, "-I", "-S", f"{folder}/sampler.py", *arguments)))
+    return tasks
+
+
+class Recording:
+    """The last attempt of a job, from the files in its record's folder. What is missing there is left out."""
+
+    def __init__(self, record: JobRecord, result: Result) -> None:
+        self._record = record
+        self._result = result
+        self._first_samples = list(self._read(result.tasks[0].node))
+
+    def samples(self, node: str) -> list[Sample]:
+        """By the first node's clock, if this node's is far from that."""
+        if node == self._result.tasks[0].node:
+            return self._first_samples
+        samples = list(self._read(node))
+        ahead = samples[0]["time"] - self._first_samples[0]["time"] if samples and self._first_samples else 0
+        is_off = abs(ahead) > CLOCK_SLACK_SECONDS
+        return [{**each, "time": each["time"] - ahead} for each in samples] if is_off else samples
+
+    def gpus(self, node: str) -> list[int]:
+        """The numbers of those that the job used."""
+        return [gpu["number"] for gpu in self._result.hardware.get(node, {}).get("gpus", [])]
+
+    def steps(self, task: str) -> Iterator[tuple[float | None, Step]]:
+        """Of a task on the first node, each with its time."""
+        marks = [mark for sample in self._first_samples for mark in sample.get("logs", {}).get(task, [])]
+        reader, path = recorded_workload(self._result).reader(task), self._record.log_path(self._result.attempts, task)
+        with suppress(OSError), path.open("rb") as log:
+            is_readable = path.stat().st_size <= LARGEST_LOG
+            while is_readable and (line := log.readline(LONGEST_LINE)):
+                before = reader.last_step
+                reader.feed(line.decode(errors="replace").rstrip("\r\n"))
+                if reader.last_step and reader.last_step is not before:
+                    place = bisect_left(marks, log.tell(), key=lambda mark: mark[1])
+                    yield marks[place][0] if place < len(marks) else None, reader.last_step
+
+    def _read(self, node: str) -> Iterator[Sample]:
+        return read_samples(self._record.log_path(self._result.attempts, chore_name("telemetry", node)))
+
+
+def assessed(record: JobRecord, result: Result, thermal_threshold: float) -> Result:
+    """With its telemetry summed up and its findings. Samples that make no sense must not cost a job its result."""
+    with suppress(LookupError, TypeError, ValueError, AttributeError):
+        return _assessed(record, result, thermal_threshold) if result.tasks else result
+    return result
+
+
+def _assessed(record: JobRecord, result: Result, thermal_threshold: float) -> Result:
+    recording, is_command = Recording(record, result), bool(result.settings.get("command"))
+    copies = [task.name for task in result.tasks if split_name(task.name)[0] == "copy"]
+    has_steps = not is_command or result.settings.get("metric")
+    steps = {name: list(recording.steps(name)) for name in copies or [result.tasks[0].name] if has_steps}
+    spans = [(times[0], times[-1]) for each in steps.values() if (times := [time for time, _ in each if time])]
+    findings: list[Finding] = []
+    nodes = []
+    for node in result.nodes:
+        name, samples = node["name"], recording.samples(node["name"])[1:]
+        timed = _between(samples, min(spans)[0], max(end for _, end in spans)) if spans else []
+        usage = summarise(timed or samples, recording.gpus(name))
+        if not usage.gpus:  # A costly tool may not have been asked during a short job's steps.
+            readings = [each for each in samples if each["gpus"]][-1:]
+            usage = replace(usage, gpus=summarise(readings, recording.gpus(name)).gpus)
+        findings += rules.gpu_trouble(name, usage.gpus, thermal_threshold)
+        if samples:
+            result = replace(result, telemetry={**result.telemetry, name: {**asdict(usage), "is_timed": bool(timed)}})
+        if timed:
+            address, hardware = node.get("private_address"), result.hardware.get(name, {})
+            nodes.append(rules.Watched(name=name, usage=usage, address=address, hardware=hardware))
+    rates = {task.name: task.images_per_sec for task in result.tasks if task.images_per_sec}
+    findings += rules.bottlenecks(nodes, {} if copies or is_command else rates)
+    for name, each in {} if is_command else steps.items():
+        findings += rules.nan_loss(name, ((step.step, step.loss) for _, step in each))
+    if copies and result.images_per_sec:
+        result = replace(result, copies=_copies(list(rates.values()), spans))
+        findings += _little_overlap(result.copies or {})
+    return replace(result, findings=findings)
+
+
+def _between(samples: Sequence[Sample], start: float, end: float) -> list[Sample]:
+    """A sample covers the time since the one before, so the first is left out."""
+    return [each for each in samples if start <= each["time"] <= end][1:]
+
+
+def _copies(scores: Sequence[float], spans: Sequence[tuple[float, float]]) -> dict[str, Any]:
+    overlap = longest = None
+    if len(spans) == len(scores):
+        overlap = round(max(min(end for _, end in spans) - max(spans)[0], 0), 2)
+        longest = round(max(end - start for start, end in spans), 2)
+    figures = {"scores": list(scores), "sum": round(sum(scores), 2), "stdev": round(stdev(scores), 2)}
+    return {**figures, "overlap_seconds": overlap, "longest_seconds": longest}
+
+
+def _little_overlap(copies: Mapping[str, Any]) -> Iterator[Finding]:
+    overlap, longest = copies["overlap_seconds"], copies["longest_seconds"]
+    if overlap is not None and overlap < ENOUGH_OVERLAP * longest - 0.2:  # Each time is good to a tenth of a second.
+        message = (
+            f"All copies ran together for only {overlap:.1f} s of the {longest:.1f} s that the slowest took, so their "
+            "sum overstates what the machine can do at once. Raise --num_batches."
+        )
+        yield Finding("little_overlap", "copy/0", message)

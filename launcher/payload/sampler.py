@@ -1,0 +1,315 @@
+"""A node's telemetry, as lines of JSON; docs/formats.md describes them. Needs only Python 3.6.
+
+sampler.py                          describe the hardware
+sampler.py FOLDER SECONDS TASK...   sample until these tasks of the attempt in FOLDER have ended
+
+What a system does not offer is left out. The GPU tools' words are passed on as they are.
+"""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence, Tuple
+
+NVIDIA_FIELDS = (
+    "index,uuid,name,driver_version,temperature.gpu,utilization.gpu,memory.used,memory.total,power.draw,"
+    "clocks.sm,clocks.max.sm"
+)
+# One field that a driver does not know fails the whole query.
+NVIDIA_EXTRAS = (
+    ",clocks_event_reasons.active,mig.mode.current",
+    ",clocks_throttle_reasons.active,mig.mode.current",
+    ",clocks_throttle_reasons.active",
+    "",
+)
+GPU_QUERIES = [
+    *(f"nvidia-smi --query-gpu={NVIDIA_FIELDS}{extra} --format=csv" for extra in NVIDIA_EXTRAS),
+    "rocm-smi --showproductname --showdriverversion --showtemp --showuse --showmeminfo vram --showpower --showclocks "
+    "--json",
+    "amd-smi metric --usage --power --clock --temperature --mem-usage --json",
+]
+TOOL_SECONDS = 15
+SHARE_OF_A_CORE = 0.0025
+"""For each of the three readings whose cost grows with the machine. They are taken less often to keep to it."""
+LOOKS_AT_LOGS = 10
+"""For each sample."""
+TASK_PORTS = range(20000, 32000)
+Sample = Dict[str, Any]
+
+
+def read(path: str) -> str:
+    """Empty if it is not there. Without `open`, which would double the cost."""
+    chunks = []
+    with suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            while True:
+                chunks.append(os.read(descriptor, 65536))
+                if not chunks[-1]:
+                    break
+        finally:
+            os.close(descriptor)
+    return b"".join(chunks).decode(errors="replace")
+
+
+def listing(folder: str) -> List[str]:
+    with suppress(OSError):
+        return os.listdir(folder)
+    return []
+
+
+def table(path: str) -> Dict[str, str]:
+    return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in read(path).splitlines())}
+
+
+def ask(query: str) -> Optional[str]:
+    """None if the tool fails. Through a file: a tool that a driver has wedged cannot be killed, and holds a pipe."""
+    if not shutil.which(query.split()[0]):
+        return None
+    with suppress(OSError), tempfile.TemporaryFile() as output:
+        process = subprocess.Popen(query.split(), stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.DEVNULL)
+        try:
+            if process.wait(TOOL_SECONDS):
+                return None
+        except subprocess.TimeoutExpired:
+            process.kill()
+            raise
+        output.seek(0)
+        return output.read().decode(errors="replace").strip() or None
+    return None
+
+
+def find_gpus() -> Tuple[Optional[str], Optional[str]]:
+    """The query that works here, and its answer."""
+    with suppress(subprocess.TimeoutExpired):
+        for query in GPU_QUERIES:
+            answer = ask(query)
+            if answer and ("," in answer or "{" in answer):
+                return query, answer
+    return None, None
+
+
+def describe() -> Sample:
+    query, gpus = find_gpus()
+    names = None
+    with suppress(subprocess.TimeoutExpired):
+        names = ask("amd-smi static --asic --driver --json") if query == GPU_QUERIES[-1] else None
+    visible = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+    return {
+        "python": sys.executable,
+        "machine": read("/proc/sys/kernel/random/boot_id").strip() or os.uname().nodename,
+        "kernel": f"{os.uname().sysname} {os.uname().release}",
+        "cpu": table("/proc/cpuinfo").get("model name") or os.uname().machine,
+        "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
+        "memory_mib": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20,
+        "visible_gpus": next((os.environ[name] for name in visible if name in os.environ), None),
+        "gpus": gpus,
+        "gpu_names": names,
+    }
+
+
+class Gpus(threading.Thread):
+    """Apart from the other readings, which a slow tool must not hold up."""
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__(daemon=True)
+        self.process: Optional[subprocess.Popen[bytes]] = None
+        self._seconds = seconds
+        self._latest: Optional[str] = None
+
+    def take(self) -> Sample:
+        latest, self._latest = self._latest, None
+        return {"gpus": latest} if latest else {}
+
+    def run(self) -> None:
+        query, self._latest = find_gpus()
+        with suppress(OSError):
+            if query and query.startswith("nvidia-smi"):
+                self._follow(query)
+        with suppress(subprocess.TimeoutExpired):
+            while query:
+                spent = sum(os.times()[2:4])
+                self._latest = ask(query)
+                time.sleep(max(self._seconds, (sum(os.times()[2:4]) - spent) / SHARE_OF_A_CORE))
+
+    def _follow(self, query: str) -> None:
+        """Starting nvidia-smi costs far more than a reading does. On a terminal, it holds no line back."""
+        ours, theirs = os.openpty()
+        words = [*query.split(), f"--loop-ms={int(self._seconds * 1000)}"]
+        self.process = subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=theirs, stderr=subprocess.DEVNULL)
+        os.close(theirs)
+        rows = {}
+        with open(ours, errors="replace") as lines:
+            for line in lines:
+                rows[line.partition(",")[0]] = line.strip()
+                self._latest = "\n".join(rows.values())
+
+
+class Machine:
+    def __init__(self) -> None:
+        self._before = self._counters()
+
+    def take(self) -> Sample:
+        before, now = self._before, self._counters()
+        self._before = now
+        grown = {name: now[name] - before[name] for name in now if name in before}
+        sample = {}
+        if grown.get("ticks"):
+            sample["cpu_percent"] = round(100 - 100 * grown["idle"] / grown["ticks"], 1)
+        memory = {name: int(value.split()[0]) for name, value in table("/proc/meminfo").items()}
+        if "MemAvailable" in memory:
+            sample["memory_used_mib"] = (memory["MemTotal"] - memory["MemAvailable"]) >> 10
+        for way in ("received", "sent"):
+            # The busiest interface, since bonds and bridges count the same bytes again.
+            counts = [count for name, count in grown.items() if name.startswith(way)]
+            if counts:
+                sample[f"{way}_mbit"] = round(max(counts) * 8e-6 / grown["time"], 3)
+        return sample
+
+    def _counters(self) -> Dict[str, float]:
+        counters = {"time": time.monotonic()}
+        ticks = [int(each) for each in read("/proc/stat").partition("\n")[0].split()[1:9]]
+        if ticks:
+            counters.update(ticks=sum(ticks), idle=ticks[3] + ticks[4])
+        for name, row in table("/proc/net/dev").items():
+            if row and name != "lo":
+                counters[f"received {name}"], counters[f"sent {name}"] = int(row.split()[0]), int(row.split()[8])
+        return counters
+
+
+class Thrifty:
+    """Leaves out readings, to keep to its share of a core."""
+
+    def __init__(self, reading: Callable[[], Sample]) -> None:
+        self._reading = reading
+        self._due = 0.0
+
+    def take(self) -> Sample:
+        now, spent = time.monotonic(), time.process_time()
+        if now < self._due:
+            return {}
+        sample = self._reading()
+        self._due = now + (time.process_time() - spent) / SHARE_OF_A_CORE
+        return sample
+
+
+class Tasks:
+    """How long their threads ran, and how long they waited for a core."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        attempt = os.environ.get("LAUNCHER_TASK_TOKEN", "").rsplit("/", 2)[0]
+        self._tokens = {f"LAUNCHER_TASK_TOKEN={attempt}/{name}": name for name in names}
+        self._owners: Dict[str, Optional[str]] = {}
+        self._threads: Dict[str, List[int]] = {}
+        self._taken = time.monotonic() - 1
+        self.take()  # The first look at every process is the costly one.
+
+    def take(self) -> Sample:
+        seconds, self._taken = time.monotonic() - self._taken, time.monotonic()
+        known, before, self._threads = self._owners, self._threads, {}
+        pids = filter(str.isdecimal, listing("/proc"))
+        self._owners = {pid: known[pid] if pid in known else self._owner(pid) for pid in pids}
+        tasks: Sample = {}
+        for pid, name in self._owners.items():
+            if not name:
+                continue
+            task = tasks.setdefault(name, {"running": 0, "waiting": 0, "stopped": False})
+            task["stopped"] |= read(f"/proc/{pid}/stat").rpartition(") ")[2].startswith("T")
+            for thread in listing(f"/proc/{pid}/task"):
+                times = [int(each) for each in read(f"/proc/{pid}/task/{thread}/schedstat").split()[:2]]
+                self._threads[thread] = times
+                for key, now, earlier in zip(("running", "waiting"), times, before.get(thread) or (0, 0)):
+                    task[key] = round(task[key] + (now - earlier) / 1e9 / seconds, 4)
+        return {"tasks": tasks}
+
+    def _owner(self, pid: str) -> Optional[str]:
+        return next(filter(None, map(self._tokens.get, read(f"/proc/{pid}/environ").split("\0"))), None)
+
+
+def queues() -> Sample:
+    """Bytes between tasks that the network has yet to deliver, by peer, and those that nobody here has read."""
+    unsent: Dict[str, int] = {}
+    unread = 0
+    for peer, sending, receiving in connections():
+        unsent[peer] = unsent.get(peer, 0) + sending
+        unread += receiving
+    return {"unsent": {peer: count for peer, count in unsent.items() if count}, "unread": unread}
+
+
+def connections() -> Iterator[Tuple[str, int, int]]:
+    for line in (read("/proc/net/tcp") + read("/proc/net/tcp6")).splitlines():
+        _, local, remote, state, queued = line.split(None, 5)[:5]
+        is_between_nodes = state == "01" and remote[:-5] != local[:-5]
+        if is_between_nodes and (int(local[-4:], 16) in TASK_PORTS or int(remote[-4:], 16) in TASK_PORTS):
+            peer = ".".join(map(str, int(remote[-13:-5], 16).to_bytes(4, sys.byteorder)))
+            yield peer, int(queued[:8], 16), int(queued[9:], 16)
+
+
+class Logs:
+    """When each log reached which size. That gives its lines their time, by the samples' clock."""
+
+    def __init__(self, folder: str, names: Sequence[str]) -> None:
+        self._folder = folder
+        self._sizes = dict.fromkeys(names, 0)
+        self._marks: Sample = {}
+
+    def look(self) -> None:
+        for name, size in self._sizes.items():
+            with suppress(OSError):
+                details = os.stat(f"{self._folder}/{name}/log")
+                if details.st_size > size:
+                    self._sizes[name] = details.st_size
+                    self._marks.setdefault(name, []).append([round(details.st_mtime, 3), details.st_size])
+
+    def take(self) -> Sample:
+        marks, self._marks = self._marks, {}
+        return {"logs": marks} if marks else {}
+
+
+def sample(folder: str, seconds: float, names: Sequence[str]) -> None:
+    def is_over() -> bool:
+        states = [listing(f"{folder}/{name}") for name in names]
+        is_led = os.path.exists(f"{folder}/../../../lease")  # Or no task that is missing will ever start.
+        return bool(stopped) or all("exit" in state or not (state or is_led) for state in states)
+
+    stopped = []
+    signal.signal(signal.SIGTERM, lambda *_: stopped.append(True))
+    gpus, logs, began = Gpus(seconds), Logs(folder, names), time.monotonic()
+    sources: List[Any] = [Machine(), Thrifty(Tasks(names).take), gpus, logs, Thrifty(queues)]
+    print(json.dumps({"format": 1, "time": round(time.time(), 3)}), flush=True)
+    gpus.start()
+    is_last = False
+    while not is_last:
+        # Ever less often in a long job, so that a day takes some 5,000 samples.
+        pause = max(seconds, (time.monotonic() - began) / 1000) / LOOKS_AT_LOGS
+        for _ in range(LOOKS_AT_LOGS):
+            due = time.monotonic() + pause
+            while not stopped and time.monotonic() < due:
+                time.sleep(min(pause, 0.2))
+            logs.look()
+        is_last = is_over()
+        logs.look()
+        line = {"time": round(time.time(), 3)}
+        for source in sources:
+            if source is sources[-1] and line.get("sent_mbit", 0) + line.get("received_mbit", 0) < 0.1:
+                continue  # Listing the sockets takes milliseconds, however few there are.
+            with suppress(ValueError, IndexError, ZeroDivisionError):  # A /proc that is laid out otherwise.
+                line.update(source.take())
+        print(json.dumps(line, separators=(",", ":")), flush=True)
+    if gpus.process:
+        gpus.process.kill()
+
+
+if __name__ == "__main__":
+    os.environ["PATH"] = f"{os.environ.get('PATH', os.defpath)}:/opt/rocm/bin:/usr/lib/wsl/lib"
+    if len(sys.argv) > 1:
+        sample(sys.argv[1], float(sys.argv[2]), sys.argv[3:])
+    else:
+        print("launcher-hardware", json.dumps(describe()))

@@ -1,0 +1,1 @@
+"""A matrix of jobs on one cluster for each type of machine."""

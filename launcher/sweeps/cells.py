@@ -1,0 +1,174 @@
+"""From a sweep's file and flags to its cells, each with all its settings."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from launcher.errors import Problems, SettingsError
+from launcher.records.result import Result
+from launcher.settings.groups import DECLARATIONS, Settings, SweepSettings, changed_settings, names_a_file
+from launcher.settings.load import comparable, load_group, load_settings, some_values
+from launcher.settings.sources import Given
+from launcher.sweeps.lambda_config import read_lambda_config
+from launcher.sweeps.matrix import MOST_CELLS, Layer, Matrix, read_matrix
+
+SweepSource = str | os.PathLike[str] | Mapping[str, Any]
+SAME_FOR_ALL = ("run", "owner", "down", "quiet")
+SIZES = ("num_workers", "num_ps", "num_gpus", "repeat")
+CLUSTER_GROUPS = ("ec2", "image", "hosts", "access")
+"""Cells that differ in these, or in the provider, cannot share nodes."""
+NO_PART_OF_A_RESULT = (
+    *(name for name, each in DECLARATIONS.items() if each.group.name in ("limits", "access", "telemetry")),
+    *(*SAME_FOR_ALL, "key_name", "security_group", "tags", "wait_for_capacity", "output", "profile"),
+    *("max_attempts", "max_interruptions", "start_timeout", "stall_timeout"),
+)
+"""A sweep can go on with other values of these."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cell:
+    key: str
+    """A digest of all that decides its result."""
+    values: dict[str, Any]
+    """What sets it apart."""
+    settings: Settings
+    nodes: list[str] = field(default_factory=list)
+    unrun: Result = field(default_factory=lambda: Result(status="planned"))
+
+    @property
+    def run(self) -> str:
+        return self.settings.run.run
+
+    @cached_property
+    def kind(self) -> str:
+        """The same for its repeats, and for its like on a cluster of another size."""
+        return describe_values({name: value for name, value in self.values.items() if name not in SIZES})
+
+    def __str__(self) -> str:
+        return describe_values(self.values) or "the only cell"
+
+
+class Expansion(NamedTuple):
+    name: str
+    options: SweepSettings
+    cells: list[Cell]
+    """Without repeats."""
+    is_lambdas: bool
+
+
+def describe_values(values: Mapping[str, Any]) -> str:
+    return " ".join(f"{name}={'none' if value is None else value}" for name, value in values.items())
+
+
+def expand(source: SweepSource, keywords: Mapping[str, Any]) -> Expansion:
+    """Flags beat a cell's own values, which beat the environment, which beats the rest of the file."""
+    keywords = {name: value for name, value in keywords.items() if value is not None}
+    own = {each.name: Given(keywords.pop(each.name), "") for each in fields(SweepSettings) if each.name in keywords}
+    matrix, stem = _read(source, keywords)
+    in_file = {{"repeats": "runs"}.get(name, name): given for name, given in matrix.options.items()}
+    options = load_group(SweepSettings, {**in_file, **own})
+    if matrix.is_lambdas or options.min_gpus or options.max_gpus:
+        _add_gpu_counts(matrix, options)
+    default_name = _run_name(stem if stem.startswith("sweep") else f"sweep-{stem}", [])
+    common = {
+        "run": Given(default_name, ""),
+        **{name: each for name, each in matrix.common.items() if each.value is not None},
+    }
+    layers = list(matrix.cells({name: Given(value, "") for name, value in keywords.items()}))
+    if not layers:
+        raise SettingsError("The exclusions leave no cell.")
+    if len(layers) * options.runs > MOST_CELLS:
+        raise SettingsError(
+            f"The sweep has {len(layers) * options.runs:,} runs, and at most {MOST_CELLS:,} are allowed."
+        )
+    problems, loaded = Problems(), []
+    for layer in layers:
+        with problems.noted():
+            loaded.append(load_settings(keywords, below=common, above=layer))
+    problems.raise_all()
+    if any(each.job.detach for each in loaded):
+        raise SettingsError("A sweep cannot detach. Run it under tmux or nohup; the same command takes it up again.")
+    cells = {cell.key: cell for cell in _cells(layers, loaded)}
+    return Expansion(loaded[0].run.run, options, list(cells.values()), matrix.is_lambdas)
+
+
+def _read(source: SweepSource, keywords: dict[str, Any]) -> tuple[Matrix, str]:
+    if isinstance(source, Mapping):
+        return read_matrix(source), "sweep"
+    path = Path(os.path.expanduser(source))  # noqa: PTH111  (pathlib raises for an unknown user)
+    if not path.is_file() and Path(f"{path}.sh").is_file():  # Lambda's scripts are given it without its ending.
+        path = Path(f"{path}.sh")
+    if path.suffix != ".sh":
+        return read_matrix(path), path.stem
+    data_dir = some_values(keywords, ["data_dir"]).get("data_dir")
+    keywords.pop("data_dir", None)  # It is for the real data alone.
+    return read_lambda_config(path, data_dir), path.stem
+
+
+def _add_gpu_counts(matrix: Matrix, options: SweepSettings) -> None:
+    fewest = options.min_gpus or 1
+    if fewest > (most := options.max_gpus or fewest):
+        raise SettingsError(f"min_gpus={fewest} is above max_gpus={most}.")
+    if any("num_gpus" in choice for axis in matrix.axes for choice in axis):
+        raise SettingsError("The file has num_gpus among its cells. Leave that out, or --min_gpus and --max_gpus.")
+    matrix.axes.insert(0, [{"num_gpus": Given(count, "")} for count in range(most, fewest - 1, -1)])
+
+
+def _cells(layers: list[Layer], loaded: list[Settings]) -> Iterator[Cell]:
+    names = dict.fromkeys(name for layer in layers for name in layer)
+    table = [{name: comparable(name, layer.get(name, Given(None, ""))) for name in names} for layer in layers]
+    distinct = {name: list(dict.fromkeys(row[name] for row in table)) for name in names}
+    for name in SAME_FOR_ALL:
+        if len(distinct.get(name, [])) > 1:
+            raise SettingsError(f"{name} must be the same for all cells.")
+
+    def shown(name: str, value: Any) -> Any:
+        if DECLARATIONS[name].field.metadata["secret"]:
+            return f"#{distinct[name].index(value) + 1}"
+        return (
+            " ".join(each if isinstance(each, str) else "=".join(each) for each in value)
+            if isinstance(value, tuple)
+            else value
+        )
+
+    for row, settings in zip(table, loaded, strict=True):
+        values = {name: shown(name, value) for name, value in row.items() if len(distinct[name]) > 1}
+        places = [
+            each
+            for name, each in values.items()
+            if name == "provider" or DECLARATIONS[name].group.name in CLUSTER_GROUPS
+        ]
+        run = replace(settings.run, run=_run_name(settings.run.run, places))
+        yield Cell(key=_key(settings, values), values=values, settings=replace(settings, run=run))
+
+
+def _run_name(name: str, places: list[Any]) -> str:
+    whole = "-".join(map(str, [name, *places]))
+    safe = re.sub(r"[^A-Za-z0-9._-]+", "-", whole)
+    return (
+        safe if safe == whole and len(safe) <= 64 else f"{safe[:57]}-{hashlib.sha256(whole.encode()).hexdigest()[:6]}"
+    )
+
+
+def _key(settings: Settings, values: Mapping[str, Any]) -> str:
+    """Of the settings that are not at their default, so that it stays the same when a release adds one."""
+    groups = (getattr(settings, each.name) for each in fields(settings))
+    changed = {name: asdict(group)[name] for group in groups for name in changed_settings(group)}
+    deciding = {name: value for name, value in changed.items() if name not in NO_PART_OF_A_RESULT or name in values}
+    if "env" in deciding:
+        deciding["env"] = _slow_digest(json.dumps(deciding["env"]))
+    if settings.job.upload or settings.job.setup or names_a_file(settings.benchmark.model or ""):
+        deciding["folder"] = str(Path.cwd())
+    return hashlib.sha256(json.dumps(deciding, sort_keys=True).encode()).hexdigest()[:16]
+
+
+@cache
+def _slow_digest(secret: str) -> str:
+    """A quick one would let whoever reads the key guess a password."""
+    return hashlib.pbkdf2_hmac("sha256", secret.encode(), b"launcher sweep", 600_000).hex()

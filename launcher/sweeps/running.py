@@ -1,0 +1,295 @@
+"""`sweep`: run the cells that have no result yet, one after another."""
+
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
+from statistics import median
+from typing import Any
+
+from launcher import runs
+from launcher.attaching import Attachment
+from launcher.core import FAILURE_KINDS, dollars, plural
+from launcher.errors import CloudError, JobCancelled, LauncherError, Problems, RunBusy, command_hint
+from launcher.events import Alert, Event, Listener, Note, Phase
+from launcher.jobs.supervisor import Supervisor
+from launcher.planning.plans import make_plan
+from launcher.records.job_record import JobRecord
+from launcher.records.result import Result
+from launcher.records.sweep_record import SweepRecord
+from launcher.reports.progress import Progress
+from launcher.reports.summaries import describe_outcome
+from launcher.reports.text import duration
+from launcher.settings.groups import LOCATING, Settings
+from launcher.settings.load import locating_values
+from launcher.sweeps.cells import Cell, SweepSource, expand
+from launcher.sweeps.checks import checked_cells, skipped
+from launcher.sweeps.estate import Estate
+from launcher.waiting import Background, Interrupt, Interrupted
+
+COUNT_SECONDS = 5
+
+
+class Sweep:
+    """Creating one checks every cell, and changes nothing."""
+
+    def __init__(self, source: SweepSource, keywords: Mapping[str, Any], report: Listener) -> None:
+        self.interrupt = Interrupt()
+        self.why_stopped: str | None = None
+        """The limit that ended it early."""
+        self._listener = report
+        self._alerts: set[str] = set()
+        self._heading = ""
+        self._busy_run: str | None = None
+        """Another job is using its nodes."""
+        self._began = time.monotonic()
+        expansion = expand(source, keywords)
+        self.name, self.options = expansion.name, expansion.options
+        self.cells = checked_cells(expansion, self._relay, self.interrupt)
+        self._runs = {cell.run: cell.settings for cell in self.cells}
+        self.current_run = self.cells[0].run
+        self._open_record()
+        if self.options.max_cost and any(cell.nodes and cell.unrun.hourly_cost is None for cell in self.cells):
+            report(Alert("Some cells have no price, and do not count toward --max_cost."))
+
+    @property
+    def results(self) -> list[Result]:
+        return list(self._results.values())
+
+    def is_missing(self, cell: Cell) -> bool:
+        result = self._results[cell.key]
+        return not is_settled(result) or (self.options.retry_failed and result.status == "failed")
+
+    def run(self) -> None:
+        """Whatever happens, it ends its nodes."""
+        with self.record.lock():
+            self._open_record()
+            self._begin()
+            self._waiting = [cell for cell in self.cells if self.is_missing(cell)]
+            try:
+                with self._minding_limits():
+                    self._take_up()
+                    while self._waiting:
+                        self._run_next()
+                self.record.is_finished = all(map(is_settled, self.results))
+            except Interrupted:
+                if not self.why_stopped:
+                    raise
+            finally:
+                self._end()
+
+    def _open_record(self) -> None:
+        self.record = SweepRecord.named(self.name)
+        self.record.cells = {cell.key: cell.values for cell in self.cells}
+        self._estate = Estate(self.record, self._runs, self._listener)
+        self._results = {}
+        for cell in self.cells:
+            stored = self.record.outcome(cell.key)[1]
+            is_kept = stored and stored.status != "planned" and not (self.options.fresh and stored.status != "running")
+            self._results[cell.key] = stored if stored and is_kept and cell.nodes else cell.unrun
+
+    def _begin(self) -> None:
+        record = self.record
+        if record.is_finished or self.options.fresh:
+            record.cost = 0
+        record.is_finished = False
+        self._estate.forget_other_runs()
+        for key, result in self._results.items():
+            if not result.job:
+                record.write_outcome(key, result)
+        record.write()
+        missing = sum(map(self.is_missing, self.cells))
+        again = " --fresh measures them again." * (not missing)
+        self._listener(Note(f"Sweep {self.name}: {plural(len(self.cells), 'cell')}, {missing} to run.{again}"))
+
+    def _take_up(self) -> None:
+        """After a launcher that was killed, a job may still run and nodes may still bill."""
+        for run in list(self.record.runs):
+            self.current_run = run
+            self._estate.count(run)
+            record = JobRecord.named(run, str(self.record.latest_job))
+            if (latest := record.read()) and latest.status == "running":
+                self._adopt(record, has_tasks=bool(latest.tasks))
+            self._release(run)
+        self._waiting.sort(key=lambda cell: cell.run not in self.record.runs)
+
+    def _adopt(self, record: JobRecord, *, has_tasks: bool) -> None:
+        """A job that no cell wants any more is cancelled."""
+        cells = (
+            [] if self.options.fresh else [each for each in self._waiting if self._results[each.key].job == record.job]
+        )
+        values = {name: value for group in asdict(self._runs[record.run]).values() for name, value in group.items()}
+        keywords = {name: values[name] for name in LOCATING if values[name]}
+        self._heading = f"Taking up job {record.job}"
+        try:
+            if cells and has_tasks:
+                with suppress(LauncherError):
+                    attachment = Attachment(record.run, keywords, self._relay, self.interrupt)
+                    if attachment.record.job == record.job:
+                        attachment.run()
+        finally:
+            if getattr(record.read(), "status", None) == "running":
+                with suppress(LauncherError):  # If its tasks live on, the next launch says so.
+                    runs.cancel(record.run, keywords, self._relay)
+        for cell in cells:
+            # Only a success counts: a failure may be the interruption's doing.
+            if self._reread(cell).status == "succeeded":
+                self._conclude(cell, self._results[cell.key])
+
+    def _reread(self, cell: Cell) -> Result:
+        self._results[cell.key] = self.record.outcome(cell.key)[1] or cell.unrun
+        return self._results[cell.key]
+
+    def _run_next(self) -> None:
+        cell = self._waiting[0]
+        self._check_limits((cell.unrun.hourly_cost or 0) * self._expected_seconds([cell]) / 3600)
+        self.interrupt.check()
+        self._heading, self.current_run = f"{self._count(1)} {cell}{self._outlook()}", cell.run
+        supervisor = None
+        try:
+            self._estate.enter(cell.run)
+            plan = make_plan(self._settings_for(cell), self._relay, self.interrupt)
+            supervisor = Supervisor(replace(plan, cell=cell.values))
+            self._store(cell, supervisor.result)
+            self.record.latest_job = supervisor.record.job
+            self._estate.save()
+            result = supervisor.run()
+        except (Interrupted, JobCancelled, RunBusy) as error:
+            self._store(cell, supervisor.result if supervisor and supervisor.result.attempts else cell.unrun)
+            if isinstance(error, RunBusy):
+                self._busy_run = cell.run
+                raise
+            raise Interrupted from error
+        except LauncherError as error:
+            result = supervisor.result if supervisor else replace(cell.unrun, status="failed", failure=error.failure)
+            if result.status == "succeeded":
+                self._listener(Alert(str(error)))
+        if result.failure and any("Invalid model name" in line for line in result.failure.lines):
+            result = skipped(result, f"The benchmark on the nodes lacks this model: {result.failure.lines[0]}")
+        self._conclude(cell, result)
+        self._release(cell.run)
+
+    def _settings_for(self, cell: Cell) -> Settings:
+        settings = cell.settings
+        benchmark, limits = settings.benchmark, settings.limits
+        # The first success decides, so that repeats and sizes can be compared.
+        alike = (each for each in self.cells if each.kind == cell.kind and each.settings.benchmark.batch_size == "auto")
+        found = (self._results[each.key] for each in alike)
+        if benchmark.batch_size == "auto" and (earlier := next((each for each in found if each.images_per_sec), None)):
+            benchmark = replace(benchmark, batch_size=earlier.settings["batch_size"], halve_on_oom=True)
+        if limits.max_hours:
+            limits = replace(limits, max_hours=max(limits.max_hours - self._hours, 1e-3))
+        return replace(settings, benchmark=benchmark, limits=limits, job=replace(settings.job, down=False))
+
+    def _store(self, cell: Cell, result: Result) -> None:
+        self._results[cell.key] = result
+        self.record.write_outcome(cell.key, result)
+
+    def _conclude(self, cell: Cell, result: Result) -> None:
+        self._store(cell, result)
+        self._waiting.remove(cell)
+        line = f"{self._count(0)} {cell}: {describe_outcome(result)}{self._outlook()}"
+        self._listener(Alert(f"{line}\n{result.failure}") if result.status == "failed" else Note(line))
+
+    def _release(self, run: str) -> None:
+        try:
+            self._estate.release(run, {name for cell in self._waiting if cell.run == run for name in cell.nodes})
+        except CloudError as error:  # It is tried again after the next cell, and at the end.
+            self._relay(Alert(str(error)))
+
+    def _end(self) -> None:
+        problems = Problems()
+        for run in [each for each in self.record.runs if each != self._busy_run]:
+            with problems.noted():
+                try:
+                    self._estate.release(run, ())
+                except LauncherError as error:
+                    hint = command_hint("terminate", f"--run={run}")
+                    raise CloudError(f"Nodes of run {run} may still bill. {error}\nTo end them: {hint}") from error
+        with problems.noted():
+            self._estate.save()
+        problems.raise_all()
+
+    @property
+    def _hours(self) -> float:
+        return (time.monotonic() - self._began) / 3600
+
+    def _check_limits(self, upcoming_cost: float = 0) -> None:
+        cap, hours = self.options.max_cost, self._runs[self.current_run].limits.max_hours
+        if cap and self._estate.spent + upcoming_cost >= cap:
+            self.why_stopped = f"--max_cost={cap:g}"
+        elif hours and self._hours >= hours and self._runs[self.current_run].run.provider == "ec2":
+            self.why_stopped = f"--max_hours={hours:g}"
+        if self.why_stopped:
+            self.interrupt.set()
+
+    @contextmanager
+    def _minding_limits(self) -> Iterator[None]:
+        def count() -> None:
+            while not done.wait(COUNT_SECONDS):
+                with suppress(LauncherError):
+                    if self.current_run in self.record.runs and self._runs[self.current_run].run.provider == "ec2":
+                        self._estate.count(self.current_run)
+
+        def check() -> None:
+            while not done.wait(0.2):
+                self._check_limits()
+
+        done = threading.Event()
+        for work in (count, check):  # Apart, so that a cloud that does not answer cannot hold the limit up.
+            threading.Thread(target=work, daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+
+    def _expected_seconds(self, cells: Sequence[Cell]) -> float:
+        """Each takes as long as the latest job of its kind did, or else as the median job."""
+        done = ((cell, self._results[cell.key]) for cell in self.cells)
+        times = [
+            (cell.kind, result.seconds) for cell, result in done if result.seconds and result.status == "succeeded"
+        ]
+        latest, usual = dict(times), median(seconds for _, seconds in times) if times else 0
+        return sum(latest.get(cell.kind, usual) for cell in cells)
+
+    def _count(self, under_way: int) -> str:
+        return f"[{len(self.cells) - len(self._waiting) + under_way}/{len(self.cells)}]"
+
+    def _outlook(self) -> str:
+        seconds, spent = self._expected_seconds(self._waiting), self._estate.spent
+        parts = [f"about {duration(seconds)} left"] * bool(seconds) + [f"{dollars(spent)} so far"] * bool(spent)
+        return f" ({', '.join(parts)})" if parts else ""
+
+    def _relay(self, event: Event) -> None:
+        """Of a job's events: its phase, and each warning once. Its logs have the rest."""
+        if isinstance(event, Phase):
+            self._listener(replace(event, title=f"{self._heading}: {event.title}") if self._heading else event)
+        elif isinstance(event, Alert) and (event.text not in self._alerts or event.text.startswith("Attempt")):
+            self._alerts.add(event.text)
+            self._listener(event)
+
+
+def is_settled(result: Result) -> bool:
+    """Trouble with the cloud or a node says nothing about the cell."""
+    if result.status == "failed" and result.failure and result.failure.kind in FAILURE_KINDS:
+        return FAILURE_KINDS[result.failure.kind].exit_code == 1
+    return result.status in ("succeeded", "skipped", "failed")
+
+
+def is_quiet(keywords: Mapping[str, Any]) -> bool:
+    return bool(locating_values({name: keywords.get(name) for name in ("quiet", "config")}).get("quiet"))
+
+
+def sweep(file: SweepSource, **settings: Any) -> list[Result]:
+    """Run what is missing of a sweep, and return a Result for each cell. `file` may also be its content, as a dict."""
+    work = Sweep(file, settings, progress := Progress(quiet=is_quiet(settings)))
+    if work.options.dry_run:
+        return work.results
+    try:
+        Background(work.run, work.interrupt).wait()
+    except Interrupted:  # Not by Ctrl-C, which is a KeyboardInterrupt here.
+        raise JobCancelled from None
+    if work.why_stopped:
+        progress(Alert(f"The sweep stopped at {work.why_stopped}."))
+    return work.results
