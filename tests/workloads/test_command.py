@@ -140,7 +140,7 @@ def test_a_command_sees_only_the_gpus_that_the_record_counts(ec2, monkeypatch):
 
 def test_silence_is_a_stall_only_if_asked_for():
     assert launcher.plan(command="true").settings.job.stall_timeout is None
-    assert launcher.launch(command="sleep 2", start_timeout=0.5).attempts == 1
+    assert launcher.launch(command="sleep 7", start_timeout=6).attempts == 1
     bar = r"for n in $(seq 40); do printf '\r%s' $n; sleep 0.1; done"
     assert launcher.launch(command=bar, stall_timeout=2.5).attempts == 1
     with pytest.raises(launcher.JobFailed, match="No task printed anything for 1 s"):
