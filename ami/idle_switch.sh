@@ -9,21 +9,37 @@ umask 022
 GRACE_SECONDS=600
 LEASE_SECONDS=45
 BUSY_TICKS_PER_SECOND=10
+NEWLINE='
+'
 
-uptime_seconds() { cut -d. -f1 /proc/uptime; }
+# What runs in every round starts few processes, to leave the node to its job.
+read_uptime() { IFS=. read -r uptime _ </proc/uptime; }
 
-node_folders() {
-  getent passwd | cut -d: -f6 | sort -u | while read -r home; do
-    [ ! -d "$home/.launcher-node/v1/$node" ] || echo "$home/.launcher-node/v1/$node"
-  done
+find_node_folders() {
+  folders='' users=$(getent passwd)
+  while IFS=: read -r _ _ _ _ _ home _; do
+    [ ! -d "$home/.launcher-node/v1/$node" ] || folders=$folders$home/.launcher-node/v1/$node$NEWLINE
+  done <<EOF
+$users
+EOF
 }
 
-read_limits() {
-  # Fields: the time of writing, the format, and the two limits.
-  # shellcheck disable=SC2046
-  set -- $(node_folders | while read -r folder; do cat "$folder/limits"; done | grep -E '^[0-9]+ 1( [0-9]+){2}$' |
-    sort -n | tail -n 1)
-  [ $# -lt 4 ] || idle_seconds=$3 deadline=$4
+are_numbers() { for each; do case $each in '' | *[!0-9]*) return 1 ;; esac; done; }
+
+# Takes the newest limits, and sets `is_led` if a launcher holds a lease.
+read_folders() {
+  newest=0 is_led=
+  while IFS= read -r folder; do
+    [ -n "$folder" ] || continue
+    if read -r written format idle end <"$folder/limits" && are_numbers "$written" "$idle" "$end" &&
+      [ "$format" = 1 ] && [ "$written" -ge "$newest" ]; then
+      newest=$written idle_seconds=$idle deadline=$end
+    fi
+    if read -r _ _ renewed <"$folder/lease" && are_numbers "$renewed" &&
+      [ "$renewed" -gt $((now - LEASE_SECONDS)) ]; then is_led=yes; fi
+  done <<EOF
+$folders
+EOF
 }
 
 is_alive() {
@@ -39,16 +55,14 @@ task_signs() {
     # A server says nothing, but it receives data while its job lives.
     ss -tin "sport = :$(cat "$1/port")" | grep -o 'bytes_received:[0-9]*' | sort
   else
-    uptime_seconds
+    echo "$uptime"
   fi
 }
 
 # Prints text that changes for as long as the node is in use.
 signs_of_use() {
-  node_folders | while read -r folder; do
+  printf %s "$folders" | while read -r folder; do
     cat "$folder/limits"
-    renewed=$(cut -d' ' -f3 "$folder/lease" | tr -cd 0-9)
-    if [ $(($(date +%s) - ${renewed:-0})) -lt "$LEASE_SECONDS" ]; then uptime_seconds; fi
     for task in "$folder/jobs/$(cat "$folder/current")"/attempt-*/*/*; do
       if is_alive "$task"; then task_signs "$task"; fi
     done
@@ -56,7 +70,7 @@ signs_of_use() {
   # A terminal's access time is that of its last keystroke.
   stat -c '%n %X' /dev/pts/[0-9]*
   # The brackets keep grep from finding itself.
-  if grep -qs 'launcher-user-comman[d]' /proc/[0-9]*/cmdline; then uptime_seconds; fi
+  if grep -qs 'launcher-user-comman[d]' /proc/[0-9]*/cmdline; then echo "$uptime"; fi
 }
 
 # The /proc folders of users' processes, of root's that began in a login, and of those in containers.
@@ -81,20 +95,29 @@ power_off() {
   sleep 60
 }
 
-armed=$(date +%s) last_use=$(uptime_seconds) signs='' ticks=0 pause=1
+read_uptime
+armed=$(date +%s) armed_uptime=$uptime last_use=$uptime signs='' ticks=0 pause=1
 while :; do
   echo $$ >"${0%/*}/pid"
-  read_limits 2>/dev/null
+  now=$(date +%s)
+  read_uptime
+  find_node_folders
+  read_folders 2>/dev/null
   earlier_signs=$signs earlier_ticks=$ticks
-  signs=$(signs_of_use 2>/dev/null) ticks=$(ticks_of_users 2>/dev/null)
+  # A node that has a launcher, or has only just booted for one, needs no closer look.
+  if [ -n "$is_led" ] || [ $((uptime - armed_uptime)) -lt $((idle_seconds / 30)) ]; then
+    last_use=$uptime
+  else
+    signs=$(signs_of_use 2>/dev/null) ticks=$(ticks_of_users 2>/dev/null)
+  fi
   if [ "$signs" != "$earlier_signs" ] || [ $((ticks - earlier_ticks)) -ge $((pause * BUSY_TICKS_PER_SECOND)) ]; then
-    last_use=$(uptime_seconds)
+    last_use=$uptime
   fi
   due=$deadline
   [ "$deadline" -gt "$armed" ] || due=$((armed + GRACE_SECONDS))
-  if [ "$deadline" -gt 0 ] && [ "$(date +%s)" -ge "$due" ]; then
+  if [ "$deadline" -gt 0 ] && [ "$now" -ge "$due" ]; then
     power_off "max_hours has passed"
-  elif [ "$idle_seconds" -gt 0 ] && [ $(($(uptime_seconds) - last_use)) -ge "$idle_seconds" ]; then
+  elif [ "$idle_seconds" -gt 0 ] && [ $((uptime - last_use)) -ge "$idle_seconds" ]; then
     power_off "idle for $idle_seconds s"
   fi
   pause=10

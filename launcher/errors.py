@@ -5,6 +5,8 @@ import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 from launcher.core import FAILURE_KINDS, Failure
@@ -127,6 +129,15 @@ class Problems(list[LauncherError]):
             raise error
         if parts:
             raise self[0]
+
+
+def import_extra(package: str, user: str) -> ModuleType:
+    """One that not every installation has. `user` is what needs it."""
+    try:
+        return import_module(package)
+    except ImportError as error:
+        install = shlex.join([sys.executable, "-m", "pip", "install", package])
+        raise SettingsError(f"{user} needs {package}, which cannot be imported ({error}). Run: {install}") from error
 
 
 def command_hint(*words: str) -> str:

@@ -8,7 +8,8 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
+from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
 import tenacity
@@ -93,6 +94,23 @@ def in_parallel(
     if errors:
         raise errors[0]
     return [values[index] for index in range(len(threads))]
+
+
+class Once:
+    """Does the work under each key once. Whoever asks meanwhile or later gets its value or its error."""
+
+    def __init__(self) -> None:
+        self._outcomes: dict[Hashable, Future[Any]] = {}
+
+    def __call__(self, key: Hashable, work: Callable[[], Value]) -> Value:
+        own: Future[Value] = Future()
+        outcome: Future[Value] = self._outcomes.setdefault(key, own)
+        if outcome is own:
+            try:
+                own.set_result(work())
+            except Exception as error:
+                own.set_exception(error)
+        return outcome.result()
 
 
 class Background(Generic[Value]):

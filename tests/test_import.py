@@ -42,6 +42,13 @@ def test_the_import_takes_under_300_ms_of_processor_time():
     assert float(run(program)) < 0.3
 
 
+def test_help_loads_no_library():
+    program = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); from launcher.cli.main import main"
+    loaded = run(f"{program}; main(['--help'])").splitlines()[-1].split()
+    assert "launcher.cli.arguments" in loaded
+    assert not {"boto3", "paramiko", "pydantic", "rich", "tenacity", "yaml"} & set(loaded)
+
+
 def test_the_public_names_load_nothing_of_notebooks_and_are_offered_for_completion():
     program = "from launcher import *; import sys; print({'IPython', 'pandas'} & set(sys.modules))"
     assert run(program) == "set()\n"

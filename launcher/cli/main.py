@@ -6,30 +6,29 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from pkgutil import resolve_name
 
-from launcher.cli import ami, commands, studies
 from launcher.cli.arguments import Arguments, parse
-from launcher.cli.launching import attach, launch
 from launcher.cli.output import Console
-from launcher.cli.ssh import ssh
 from launcher.errors import INTERRUPTED_EXIT_CODE, LauncherError, PassphraseNeeded, command_hint
 from launcher.records.result import Result
 
-HANDLERS: dict[str, Callable[[Arguments, Console], int | None]] = {
-    "launch": launch,
-    "plan": commands.plan,
-    "attach": attach,
-    "status": commands.status,
-    "logs": commands.logs,
-    "cancel": commands.cancel,
-    "ssh": ssh,
-    "terminate": commands.terminate,
-    "sweep": studies.sweep,
-    "report": studies.report,
-    "ami build": ami.build,
-    "ami list": ami.list_images,
-    "ami delete": ami.delete,
-    "patch": commands.patch,
+# By name, so that --help loads none of them. Each takes Arguments and a Console, and may return an exit code.
+HANDLERS = {
+    "launch": "launching:launch",
+    "plan": "commands:plan",
+    "attach": "launching:attach",
+    "status": "commands:status",
+    "logs": "commands:logs",
+    "cancel": "commands:cancel",
+    "ssh": "ssh:ssh",
+    "terminate": "commands:terminate",
+    "sweep": "studies:sweep",
+    "report": "studies:report",
+    "ami build": "ami:build",
+    "ami list": "ami:list_images",
+    "ami delete": "ami:delete",
+    "patch": "commands:patch",
 }
 
 
@@ -61,10 +60,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(arguments: Arguments, console: Console) -> int | None:
+    handle: Callable[[Arguments, Console], int | None] = resolve_name(f"launcher.cli.{HANDLERS[arguments.command]}")
     try:
-        return HANDLERS[arguments.command](arguments, console)
+        return handle(arguments, console)
     except PassphraseNeeded:  # It is raised before anything has changed.
         if not (passphrase := console.ask_secret("Passphrase of the SSH key: ")):
             raise
         arguments.settings["ssh_key_passphrase"] = passphrase
-        return HANDLERS[arguments.command](arguments, console)
+        return handle(arguments, console)

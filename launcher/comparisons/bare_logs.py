@@ -13,7 +13,7 @@ from launcher.comparisons.entries import Entry
 from launcher.core import Failure
 from launcher.findings.rules import nan_loss
 from launcher.reports.text import ESCAPE_SEQUENCE
-from launcher.workloads.base import Step
+from launcher.workloads.base import Step, step_in
 from launcher.workloads.benchmark_log import LONGEST_EVIDENCE, TOTAL, BenchmarkLog
 from launcher.workloads.totals import check_total
 
@@ -82,12 +82,10 @@ def _parse(path: str, text: str) -> BareLog:
     log, steps, totals = BenchmarkLog("The benchmark"), [], 0
     lines = text.split("\n")
     for line in (line for line in lines if "images/sec: " in line):
-        before = log.last_step
-        log.feed(line)
         totals += "total images/sec: " in line
-        if log.last_step and log.last_step is not before:
+        if step := step_in(line, log):
             stamp = UNIX_TIME.search(line)
-            steps.append((float(stamp[1]) if stamp else None, log.last_step))
+            steps.append((float(stamp[1]) if stamp else None, step))
     head = text.partition(BANNER)[2][:20_000].partition("==========")[0]
     banner = {label: value.strip() for label, value in BANNER_LINE.findall(BANNER + head)} if head else {}
     entry = _described(path, text, head, banner)

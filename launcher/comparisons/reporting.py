@@ -1,12 +1,9 @@
 """`report`: the Report, and the forms that it takes."""
 
 import os
-import shlex
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +15,7 @@ from launcher.comparisons.overview import overview
 from launcher.comparisons.sources import Reader
 from launcher.comparisons.spreadsheets import tidy_csv, wide_csvs
 from launcher.core import dollars, plural
-from launcher.errors import SettingsError
+from launcher.errors import SettingsError, import_extra
 from launcher.records.result import Result
 from launcher.reports import markup
 from launcher.reports.text import printable, table
@@ -128,13 +125,7 @@ class Report:
 
     @cached_property
     def _charts(self) -> list["Chart"]:
-        try:
-            import_module("matplotlib")
-        except ImportError as error:
-            install = shlex.join([sys.executable, "-m", "pip", "install", "matplotlib"])
-            raise SettingsError(
-                f"Charts need matplotlib, which cannot be imported ({error}). Run: {install}"
-            ) from error
+        import_extra("matplotlib", "A chart")
         from launcher.comparisons.charts import draw_charts
 
         return draw_charts(self._groups, k80=self._k80, thermal_threshold=self._threshold)

@@ -16,7 +16,7 @@ from launcher.records.job_record import JobRecord
 from launcher.records.logs import LONGEST_LINE
 from launcher.records.result import Result
 from launcher.records.telemetry import Sample, read_samples
-from launcher.workloads.base import NodeFacts, Step
+from launcher.workloads.base import NodeFacts, Step, step_in
 
 LARGEST_LOG = 32 * 2**20
 """A larger one is not read a second time for its steps."""
@@ -66,11 +66,9 @@ class Recording:
         with suppress(OSError), path.open("rb") as log:
             is_readable = path.stat().st_size <= LARGEST_LOG
             while is_readable and (line := log.readline(LONGEST_LINE)):
-                before = reader.last_step
-                reader.feed(line.decode(errors="replace").rstrip("\r\n"))
-                if reader.last_step and reader.last_step is not before:
+                if step := step_in(line.decode(errors="replace").rstrip("\r\n"), reader):
                     place = bisect_left(marks, log.tell(), key=lambda mark: mark[1])
-                    yield marks[place][0] if place < len(marks) else None, reader.last_step
+                    yield marks[place][0] if place < len(marks) else None, step
 
     def _read(self, node: str) -> Iterator[Sample]:
         return read_samples(self._record.log_path(self._result.attempts, chore_name("telemetry", node)))

@@ -20,6 +20,8 @@ from launcher.workloads.base import LogReader, Tone
 from launcher.workloads.command_log import CommandLog
 
 TICK_SECONDS = 0.05
+SECONDS_PER_TASK = 0.001
+"""A look at many tasks takes longer, so it is taken less often."""
 SETTLE_SECONDS = 1
 """One failure sets off others. This is the time for the first one's cause to arrive."""
 MOST_TASKS_QUOTED = 16
@@ -119,7 +121,7 @@ class Attempt:
             elif overdue:
                 raise JobFailed(self._failure() or self._explain_silence(limit))
             self._report(self._phase(started))
-            self._interrupt.sleep(TICK_SECONDS)
+            self._interrupt.sleep(max(TICK_SECONDS, len(self.followers) * SECONDS_PER_TASK))
         # Nothing shows that a service without a port has come to run, so a very short job gives it a moment.
         unseen = [each for each in self.followers if not each.task.port]
         while time.monotonic() - began < SETTLE_SECONDS and not all(each.ended for each in unseen):

@@ -36,9 +36,7 @@ class Chore:
 
 def run_chore(chore: Chore, plan: Plan, record: JobRecord, attempt: int, leases: Sequence[Lease]) -> None:
     def due_task(lease: Lease) -> Task | None:
-        shell = lease.folder.shell
-        if not (command := chore.command(lease)):
-            return None
+        shell, command = lease.folder.shell, commands[lease]
         argv = shell_argv(command, lease.path, str(shell.node.private_address))
         if chore.once_for is not None:
             digest = hashlib.sha256(repr([command, chore.once_for]).encode()).hexdigest()[:16]
@@ -49,9 +47,10 @@ def run_chore(chore: Chore, plan: Plan, record: JobRecord, attempt: int, leases:
             argv = ("sh", "-c", f'rm -f {undone}; "$@" && : >"$0"', mark, *argv)
         return Task(name=chore_name(chore.name, shell.node.name), node=shell.node.name, argv=argv, kind="main")
 
+    commands = {lease: command for lease in leases if (command := chore.command(lease))}
     by_node = {lease.folder.shell.node.name: lease for lease in leases}
     by_machine: dict[str | None, list[Task]] = {}
-    for task in filter(None, in_parallel(due_task, leases, impatient=plan.provider.interrupt)):
+    for task in filter(None, in_parallel(due_task, commands, impatient=plan.provider.interrupt)):
         by_machine.setdefault(by_node[task.node].folder.shell.node.private_address, []).append(task)
 
     def reader(task: str) -> ChoreLog:

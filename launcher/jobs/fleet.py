@@ -6,22 +6,26 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
+import tenacity
+
 from launcher.core import Node, plural
 from launcher.errors import CloudError, LauncherError, NodeLost, RunBusy, command_hint
 from launcher.events import Alert, Note, Phase
 from launcher.jobs.ending import end_nodes, end_run
+from launcher.jobs.head_start import HeadStart
 from launcher.jobs.salvage import fetch_missing_logs, open_shells
 from launcher.planning.plans import Plan
 from launcher.records.places import save_place
-from launcher.remote.job_folder import JobFolder, cancel_jobs
+from launcher.remote.job_folder import JobFolder, Spared, cancel_jobs
 from launcher.remote.lease import Lease
 from launcher.remote.shell import NoShell, Shell
-from launcher.waiting import in_parallel
+from launcher.waiting import in_parallel, retrying
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 
 SPARE_NODE_SECONDS = 20
+LOSER_SECONDS = 10
 
 
 class Fleet:
@@ -36,13 +40,15 @@ class Fleet:
         self._offer = plan.offer
         self._shells: dict[str, Shell] = {}
         self._holder = secrets.token_hex(8)
+        self._has_won = False
         self._known = {node.id: node for node in (*plan.offer.reused, *plan.offer.spare)}
         """The run's nodes as last seen, for when they cannot be listed."""
 
-    def bring_up(self, job: str | None) -> None:
+    def bring_up(self, job: str | None, on_early: Callable[[Lease], None] = lambda _: None) -> None:
         """Return once every node answers and, given a job, is leased for it and cleared of earlier ones.
 
         If the nodes never get ready, those that were created are terminated. A later call replaces lost nodes.
+        `on_early` may be called for a node of a new run while others still boot. It is not waited for.
         """
         provider = self.provider
         _raise_descriptor_limit()
@@ -51,10 +57,19 @@ class Fleet:
             provider.report(Phase("Checking that the run is free"))
             self._lease_all([lead], job)
         save_place(provider.run.run, provider.place())
+        head_start = None
         try:
             nodes = provider.acquire(job, self.nodes)
-            self.each(lambda shell: shell.connect(), [self._shell(node) for node in nodes], "Connecting")
+            shells = [self._shell(node) for node in nodes]
+            is_new = not (self.was_up or self._known) and len(provider.created()) == len(nodes)
+            if job and is_new and provider.boots:
+                leases = [Lease(JobFolder(shell, job), self._holder) for shell in shells]
+                head_start = HeadStart(leases, provider.set_limits, on_early)
+            self.each(lambda shell: shell.connect(), shells, "Connecting")
+            self.leases.update(head_start.taken(provider.interrupt) if head_start else {})
         except BaseException:
+            if head_start:
+                head_start.give_up()
             self._roll_back(job)
             raise
         self._known.update((node.id, node) for node in nodes)
@@ -67,7 +82,8 @@ class Fleet:
                 self.created = []  # The other launch is using them.
                 raise
             provider.assign(nodes, job)
-        provider.set_limits([self._shell(node) for node in nodes])
+        if not (head_start and head_start.has_set_limits):
+            provider.set_limits(shells)
         if is_first and (self._offer.reused or self._offer.spare):
             self._settle_earlier_jobs(job)
 
@@ -148,17 +164,21 @@ class Fleet:
         return self._shells[node.id]
 
     def _lease_all(self, nodes: Sequence[Node], job: str) -> None:
-        def lease(node: Node) -> None:
-            # Work that goes on at the first node is a job. Work that goes on only elsewhere is its wreck.
-            is_first = not self.leases
+        def lease(node: Node, spared: Spared) -> None:
             self.leases[node.name] = Lease(JobFolder(self._shell(node), job), self._holder)
-            self.leases[node.name].take(spare_work=is_first)
+            self.leases[node.name].take(spared)
 
-        nodes = [node for node in nodes if node.name not in self.leases]
+        due = [node for node in nodes if node.name not in self.leases]
         # The first node decides between two launches, so that they cannot each win some.
-        first = 0 if self.leases else 1
-        self.each(lease, nodes[:first])
-        self.each(lease, nodes[first:])
+        # Work that goes on there is a job. Work that goes on only elsewhere is its wreck.
+        if due[:1] == nodes[:1] and not (self._has_won and self.leases):
+            self.each(lambda node: lease(node, "work"), due[:1])
+            del due[:1]
+        self._has_won = True
+        # The loser may have a head start on the others, and is about to give that up.
+        is_busy = tenacity.retry_if_exception(lambda error: type(error) is RunBusy)
+        outwait = retrying(LOSER_SECONDS, self.provider.interrupt, longest_pause=1, retry=is_busy)
+        self.each(lambda node: outwait.copy()(lease, node, "nothing"), due)
 
     def _roll_back(self, job: str | None) -> None:
         provider = self.provider

@@ -14,6 +14,10 @@ from launcher.remote.shell import CHUNK, Stream, despite_drops
 from launcher.waiting import Interrupted
 from launcher.workloads.base import LogReader, Tone
 
+ASIDE_SECONDS = 30
+"""An aside's log is fetched this often and at the end, which costs far less than a stream from every node."""
+FLOOD_BYTES = 128 * 1024
+
 
 class Follower:
     def __init__(
@@ -43,6 +47,7 @@ class Follower:
         self._state = "running"
         self._stream: Stream | None = None
         self._abandoned = False
+        self._is_over = threading.Event()
         self._copier = threading.Thread(target=self._guard, args=[self._follow], daemon=True)
         start_log(path)
 
@@ -58,11 +63,12 @@ class Follower:
         """Follow a task that has just been started."""
 
         def await_port() -> None:
-            self.ready = self.task.port is None or self.folder.await_port(self._attempt, self.task, enter)
+            self.ready = self.folder.await_port(self._attempt, self.task, enter)
 
-        self.spawned = True
+        self.spawned, self.ready = True, self.task.port is None
         self._copier.start()
-        threading.Thread(target=self._guard, args=[await_port], daemon=True).start()
+        if not self.ready:
+            threading.Thread(target=self._guard, args=[await_port], daemon=True).start()
 
     def adopt(self) -> None:
         """Follow a task that another launcher was to start. What is here of its log is read first, and not shown."""
@@ -72,6 +78,7 @@ class Follower:
     def abandon(self) -> None:
         """Stop following, whatever the task does."""
         self._abandoned = True
+        self._is_over.set()
         if self._stream:
             self._stream.close()
 
@@ -99,6 +106,8 @@ class Follower:
                 pause(0.05)
 
     def join(self) -> None:
+        """For a task that has been stopped."""
+        self._is_over.set()
         if self.spawned:
             self._copier.join()
 
@@ -113,14 +122,19 @@ class Follower:
     def _follow(self) -> None:
         with explained_file_errors(), self.path.open("rb") as log:
             while data := log.read(CHUNK):
-                for line in self._splitter.feed(data):
+                for line in self._lines(data)[1]:
                     self.reader.feed(line)
                 self._offset += len(data)
         while self._state == "running":
-            self._state = despite_drops(self._copy, tries=None)
+            self._state = despite_drops(self._fetch if self.task.kind == "aside" else self._copy, tries=None)
         self._read(self._splitter.finish())
         self.exit_code = int(self._state) if self._state.isdecimal() else None
         self.ended = True
+
+    def _fetch(self) -> str:
+        self._is_over.wait(ASIDE_SECONDS)
+        self._check_wanted()
+        return self.folder.read_rest(self._attempt, self.task.name, self._offset, self._store)
 
     def _copy(self) -> str:
         self._check_wanted()
@@ -142,8 +156,17 @@ class Follower:
 
     def _store(self, data: bytes) -> None:
         write_log(self.path, self._offset, data)
-        self._read(self._splitter.feed(data))
+        skipped, lines = self._lines(data)
+        if skipped:
+            self._show(f"({skipped // 1024} KiB came too fast to show. The log has them.)", "normal")
+        self._read(lines)
         self._offset += len(data)
+
+    def _lines(self, data: bytes) -> tuple[int, list[str]]:
+        """Of a flood, only those that the reader needs. The number is of the bytes passed over."""
+        start = data.find(b"\n") + 1
+        end = self.reader.skippable(data, start) if start and len(data) >= FLOOD_BYTES else start
+        return end - start, self._splitter.feed(data[:start] + data[end:] if end > start else data)
 
     def _read(self, lines: list[str]) -> None:
         for line in lines:

@@ -1,5 +1,6 @@
 """A job's record as it changes: on this computer, and on the job's nodes for whoever attaches."""
 
+import gzip
 import hashlib
 import json
 import re
@@ -16,9 +17,7 @@ from launcher.records.home import check_format
 from launcher.records.job_record import JobRecord
 from launcher.records.output import job_output
 from launcher.records.result import Result, parse_result
-from launcher.remote import files
 from launcher.remote.job_folder import JobFolder
-from launcher.remote.lease import Lease
 from launcher.remote.shell import Shell
 from launcher.waiting import Interrupted
 from launcher.workloads.base import Rates
@@ -78,9 +77,9 @@ class Journal:
     def note_survivors(self, nodes: Sequence[Node]) -> None:
         self.result, self._nodes = self._metered(), nodes
 
-    def publish(self, lease: Lease) -> None:
-        document = json.dumps({**self.result.to_dict(), "launch": self.launch})
-        files.put(lease.folder.shell, f"{lease.path}/job.json", files.File(document.encode(), 0o600))
+    def published(self) -> bytes:
+        """For job.json. Compressed, because every node gets it and it grows with their number."""
+        return gzip.compress(json.dumps({**self.result.to_dict(), "launch": self.launch}).encode())
 
     def conclude(self, outcome: Rates | Exception) -> None:
         """Only in memory, so that a full disk keeps no node alive."""

@@ -5,12 +5,11 @@ import shlex
 import tempfile
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from importlib.resources import files as package_files
 from pathlib import Path
-from typing import TypeVar
 
 from launcher.core import is_s3, plural
 from launcher.errors import LauncherError
@@ -18,7 +17,7 @@ from launcher.events import Alert, Note
 from launcher.jobs.chores import Chore, run_chore
 from launcher.jobs.examine import examine
 from launcher.jobs.fleet import Fleet
-from launcher.jobs.mend import mend_sources
+from launcher.jobs.mend import MendOutcome, mend_sources
 from launcher.jobs.storage import Storage
 from launcher.jobs.uploads import Sender
 from launcher.planning.plans import Plan, task_environment
@@ -26,10 +25,9 @@ from launcher.planning.transfers import HOME, Upload
 from launcher.records.job_record import JobRecord
 from launcher.remote import files
 from launcher.remote.lease import Lease
-from launcher.waiting import Interrupted, in_parallel
-from launcher.workloads.base import CHECKPOINTS, Mending, NodeFacts, Preparation
+from launcher.waiting import Interrupted, Once, in_parallel
+from launcher.workloads.base import CHECKPOINTS, Mending, NodeFacts
 
-Value = TypeVar("Value")
 PROGRAMS = ("probe.py", "run_command.sh", "s3.py", "sampler.py")
 PHASE = "Preparing nodes"
 
@@ -42,26 +40,37 @@ class Preparer:
         self._fleet = fleet
         self._record = record
         self._attempt = attempt
-        self._leases = [fleet.leases[node.name] for node in fleet.nodes]
         self._report = plan.provider.report
         self._environment = task_environment(plan)
         self._storage = Storage(plan, record)
-        self._turns = {node.private_address: threading.Lock() for node in fleet.nodes}
+        self._preparation = plan.workload.preparation()
+        self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self._once = Once()
+        self._turns: dict[str | None, threading.Lock] = {}
+
+    def close(self) -> None:
+        self._scratch.cleanup()
+
+    def begin(self, lease: Lease) -> None:
+        """Do on one node what `prepare` will need, up to the first step that runs as a task on all."""
+        with suppress(Exception):  # `prepare` raises it.
+            self._unpack(lease)
+            if self._plan.provider.setup_script(lease.folder.shell.node):
+                return
+            self._send(lease)
+            if not self._plan.settings.job.setup:
+                self._mend(lease)
+                self._facts(lease)
 
     def prepare(self) -> dict[str, NodeFacts]:
         """The facts of each node, by id."""
-        preparation, leases = self._plan.workload.preparation(), self._leases
-        payload = package_files("launcher").joinpath("payload")
-        archive = files.archive_of({**preparation.files, **{name: (payload / name).read_bytes() for name in PROGRAMS}})
-        self._fleet.each(lambda lease: files.unpack(lease.folder.shell, lease.path, archive), leases)
+        leases = self._leases
+        self._fleet.each(self._unpack, leases)
         self._set_up_image()
         self._set_up(self._upload())
-        if preparation.mending:
-            self._mend(preparation.mending)
-        elif preparation.needs_python:
-            self._report(Note(f"{self._plan.workload.name} is already compatible: nothing to patch"))
+        self._mend_all()
         try:
-            facts = self._fleet.each(lambda lease: self._facts(preparation, lease), leases, PHASE)
+            facts = self._fleet.each(self._facts, leases, PHASE)
         except Exception:
             with suppress(LauncherError, Interrupted):  # A probe may hang; the first error is the one to tell.
                 in_parallel(lambda lease: lease.folder.stop(lease.holder), leases)
@@ -77,17 +86,24 @@ class Preparer:
             )
         return {lease.folder.shell.node.id: found for lease, found in zip(leases, facts, strict=True)}
 
+    @property
+    def _leases(self) -> list[Lease]:
+        return [self._fleet.leases[node.name] for node in self._fleet.nodes]
+
     def _run(self, chore: Chore) -> None:
         run_chore(chore, self._plan, self._record, self._attempt, self._leases)
 
-    def _in_turns(self, work: Callable[[Lease], Value], phase: str | None = None) -> list[Value]:
+    def _turn(self, lease: Lease) -> threading.Lock:
         """Nodes at one address share their files, so they take turns at changing them."""
+        return self._turns.setdefault(lease.folder.shell.node.private_address, threading.Lock())
 
-        def in_turn(lease: Lease) -> Value:
-            with self._turns[lease.folder.shell.node.private_address]:
-                return work(lease)
+    def _unpack(self, lease: Lease) -> None:
+        def pack() -> bytes:
+            payload = package_files("launcher").joinpath("payload")
+            programs = {name: (payload / name).read_bytes() for name in PROGRAMS}
+            return files.archive_of({**self._preparation.files, **programs})
 
-        return self._fleet.each(in_turn, self._leases, phase)
+        self._once(("unpack", lease), lambda: files.unpack(lease.folder.shell, lease.path, self._once("pack", pack)))
 
     def _set_up_image(self) -> None:
         chore = Chore(
@@ -102,22 +118,31 @@ class Preparer:
         )
         self._run(chore)
 
+    def _senders(self) -> list[Sender]:
+        uploads, scratch = self._plan.transfers.uploads, Path(self._scratch.name)
+        return self._once("senders", lambda: [Sender(upload, scratch) for upload in uploads])
+
+    def _send(self, lease: Lease) -> None:
+        def send() -> None:
+            with self._turn(lease):
+                for sender in self._senders():
+                    sender.send(lease.folder.shell)
+
+        self._once(("send", lease), send)
+
     def _upload(self) -> list[Sender]:
         resume, first = self._plan.settings.job.resume, self._fleet.leases[self._plan.nodes[0]]
-        with tempfile.TemporaryDirectory() as scratch:
-            senders = [Sender(upload, Path(scratch)) for upload in self._plan.transfers.uploads]
-            for sender in senders:
-                self._in_turns(lambda lease: sender.send(lease.folder.shell), "Uploading")  # noqa: B023
-                ignored = f"; {sender.ignored} left out by .gitignore" if sender.ignored else ""
-                counts = f"{len(sender.sent)} of {plural(len(sender.checksums), 'file')}"
-                self._report(Note(f"{sender.source}: sent {counts}{ignored}"))
-            folder = f"{first.path}/{CHECKPOINTS}"
-            if resume and not is_s3(resume):
-                is_new = first.folder.shell.check("look for checkpoints", f"[ -d {shlex.quote(folder)} ] || echo new")
-                if is_new:
-                    Sender(Upload(Path(resume, CHECKPOINTS), folder), Path(scratch), minds_git=False).send(
-                        first.folder.shell
-                    )
+        if senders := self._senders():
+            self._fleet.each(self._send, self._leases, "Uploading")
+        for sender in senders:
+            ignored = f"; {sender.ignored} left out by .gitignore" if sender.ignored else ""
+            counts = f"{len(sender.sent)} of {plural(len(sender.checksums), 'file')}"
+            self._report(Note(f"{sender.source}: sent {counts}{ignored}"))
+        shell, folder = first.folder.shell, f"{first.path}/{CHECKPOINTS}"
+        is_local = resume and not is_s3(resume)
+        if is_local and shell.check("look for checkpoints", f"[ -d {shlex.quote(folder)} ] || echo new"):
+            checkpoints = Upload(Path(str(resume), CHECKPOINTS), folder)
+            Sender(checkpoints, Path(self._scratch.name), minds_git=False).send(shell)
         return senders
 
     def _set_up(self, senders: Sequence[Sender]) -> None:
@@ -142,13 +167,25 @@ class Preparer:
         )
         self._run(chore)
 
-    def _mend(self, mending: Mending) -> None:
-        mending = mending._replace(folder=self._plan.transfers.from_home(mending.folder))
-        outcomes = self._in_turns(lambda lease: mend_sources(lease.folder.shell, mending))
-        for outcome, count in Counter(outcomes).items():
-            text = f"{self._plan.workload.name} on {plural(count, 'node')}: {outcome}"
-            self._report(Alert(text) if outcome.skipped else Note(text))
+    def _mend(self, lease: Lease) -> MendOutcome | None:
+        def mend(mending: Mending) -> MendOutcome:
+            folder = self._plan.transfers.from_home(mending.folder)
+            with self._turn(lease):
+                return mend_sources(lease.folder.shell, mending._replace(folder=folder))
 
-    def _facts(self, preparation: Preparation, lease: Lease) -> NodeFacts:
+        mending = self._preparation.mending
+        return self._once(("mend", lease), lambda: mend(mending)) if mending else None
+
+    def _mend_all(self) -> None:
+        name = self._plan.workload.name
+        if self._preparation.mending:
+            for outcome, count in Counter(filter(None, self._fleet.each(self._mend, self._leases))).items():
+                text = f"{name} on {plural(count, 'node')}: {outcome}"
+                self._report(Alert(text) if outcome.skipped else Note(text))
+        elif self._preparation.needs_python:
+            self._report(Note(f"{name} is already compatible: nothing to patch"))
+
+    def _facts(self, lease: Lease) -> NodeFacts:
+        facts = self._once(("examine", lease), lambda: examine(self._plan, self._preparation, lease))
         staged, has_output = self._storage.staged_folder(lease), bool(self._plan.settings.job.output)
-        return replace(examine(self._plan, preparation, lease), staged_data=staged, has_output=has_output)
+        return replace(facts, staged_data=staged, has_output=has_output)

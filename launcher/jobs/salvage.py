@@ -152,7 +152,6 @@ def fetch_logs(record: JobRecord, folder: JobFolder) -> dict[tuple[int, str], Ta
         if offset < size:
             folder.read_rest(attempt, task, offset, store)
 
-    folder.install()
     tasks = folder.tasks()
     for (attempt, task), known in tasks.items():
         despite_drops(partial(fetch, attempt, task, known.log_size))

@@ -200,14 +200,15 @@ class Supervisor:
 
     def _next_attempt(self) -> Attempt:
         plan, fleet, slots = self._plan, self._fleet, self._plan.workload.slots
-        if len(fleet.nodes) < len(plan.nodes):
-            fleet.bring_up(self.record.job)
-            self._journal.note_nodes(fleet.nodes)
-            if self._attempt:  # A node that was restarted has the end of the last attempt's logs.
-                fleet.each(lambda lease: fetch_logs(self.record, lease.folder), list(fleet.leases.values()))
-        if any(node.id not in self._facts for node in fleet.nodes):
-            # All of them, so that a new node never has newer uploads than the others.
-            self._facts = Preparer(plan, fleet, self.record, len(self.result.retried) + 1).prepare()
+        with closing(Preparer(plan, fleet, self.record, len(self.result.retried) + 1)) as preparer:
+            if len(fleet.nodes) < len(plan.nodes):
+                fleet.bring_up(self.record.job, preparer.begin)
+                self._journal.note_nodes(fleet.nodes)
+                if self._attempt:  # A node that was restarted has the end of the last attempt's logs.
+                    fleet.each(lambda lease: fetch_logs(self.record, lease.folder), list(fleet.leases.values()))
+            if any(node.id not in self._facts for node in fleet.nodes):
+                # All of them, so that a new node never has newer uploads than the others.
+                self._facts = preparer.prepare()
         facts = {node.name: self._facts[node.id] for node in fleet.nodes}
         plan.workload.fit(list(facts.values()))
         ports = plan.provider.ports(len(slots))
@@ -223,10 +224,14 @@ class Supervisor:
             pending_downloads=wanted_downloads(plan),
         )
         # The nodes get the record too: the job is theirs, whatever becomes of this computer.
-        fleet.each(self._journal.publish, list(fleet.leases.values()))
+        self._publish(impatient=self.interrupt)
         Storage(plan, self.record).start_couriers(self._attempt.number, list(fleet.leases.values()))
         self._list_logs(self._attempt)
         return self._attempt
+
+    def _publish(self, **patience: Any) -> None:
+        document = self._journal.published()
+        in_parallel(lambda lease: lease.folder.publish(document), list(self._fleet.leases.values()), **patience)
 
     def _attempt_of(self, number: int, tasks: Sequence[Task], facts: Mapping[str, NodeFacts] | None) -> Attempt:
         tasks = [*tasks, *sampler_tasks(self._plan, number, facts)]
@@ -284,7 +289,7 @@ class Supervisor:
         in_doubt = any(not task.log_complete and task.node in leases for task in self.result.tasks)
         if self.result.tasks and not (in_doubt and self.result.status == "failed"):
             with suppress(LauncherError, Interrupted, TimeoutError):
-                in_parallel(journal.publish, list(leases.values()), timeout=PUBLISH_SECONDS)
+                self._publish(timeout=PUBLISH_SECONDS + len(leases) / 10)
                 watchable = [lease.folder for lease in leases.values()] if self._plan.settings.job.down else []
                 in_parallel(JobFolder.await_watcher, watchable, timeout=WATCHER_SECONDS)
 

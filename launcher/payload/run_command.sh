@@ -15,8 +15,9 @@ if LAUNCHER_TASK_PYTHON=$(command -v "$LAUNCHER_TASK_PYTHON"); then
 fi
 
 # PyTorch's gloo goes by the host's name, which on many machines leads to loopback.
-interface=$(PATH=$PATH:/usr/sbin:/sbin ip -o -4 address show to "$1" 2>/dev/null | awk '{ print $2; exit }')
-[ -z "$interface" ] || export GLOO_SOCKET_IFNAME="${GLOO_SOCKET_IFNAME:-$interface}"
+interface=$(PATH=$PATH:/usr/sbin:/sbin exec ip -o -4 address show to "$1" 2>/dev/null)
+interface=${interface#* }
+[ -z "$interface" ] || export GLOO_SOCKET_IFNAME="${GLOO_SOCKET_IFNAME:-${interface%%[ @]*}}"
 
 if [ -n "${LAUNCHER_GPU_LIMIT:-}" ]; then
   CUDA_VISIBLE_DEVICES=$(echo "${CUDA_VISIBLE_DEVICES-$(seq -s, 0 "$LAUNCHER_GPU_LIMIT")}" | cut -d, -f "1-$LAUNCHER_GPU_LIMIT")

@@ -8,15 +8,20 @@ What a system does not offer is left out. The GPU tools' words are passed on as 
 
 import json
 import os
-import shutil
+import select
 import signal
-import subprocess
 import sys
-import tempfile
 import threading
 import time
 from contextlib import suppress
-from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence, Tuple
+
+# This starts twice for each job, and most of that time is imports. So those that can wait do.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from subprocess import Popen
+    from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence, Tuple
+
+    Sample = Dict[str, Any]
 
 NVIDIA_FIELDS = (
     "index,uuid,name,driver_version,temperature.gpu,utilization.gpu,memory.used,memory.total,power.draw,"
@@ -41,7 +46,10 @@ SHARE_OF_A_CORE = 0.0025
 LOOKS_AT_LOGS = 10
 """For each sample."""
 TASK_PORTS = range(20000, 32000)
-Sample = Dict[str, Any]
+
+
+class ToolHangs(Exception):
+    pass
 
 
 def read(path: str) -> str:
@@ -59,20 +67,23 @@ def read(path: str) -> str:
     return b"".join(chunks).decode(errors="replace")
 
 
-def listing(folder: str) -> List[str]:
+def listing(folder: str) -> "List[str]":
     with suppress(OSError):
         return os.listdir(folder)
     return []
 
 
-def table(path: str) -> Dict[str, str]:
+def table(path: str) -> "Dict[str, str]":
     return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in read(path).splitlines())}
 
 
-def ask(query: str) -> Optional[str]:
+def ask(query: str) -> "Optional[str]":
     """None if the tool fails. Through a file: a tool that a driver has wedged cannot be killed, and holds a pipe."""
-    if not shutil.which(query.split()[0]):
+    if not any(os.access(os.path.join(folder, query.split()[0]), os.X_OK) for folder in os.get_exec_path()):
         return None
+    import subprocess
+    import tempfile
+
     with suppress(OSError), tempfile.TemporaryFile() as output:
         process = subprocess.Popen(query.split(), stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.DEVNULL)
         try:
@@ -80,15 +91,15 @@ def ask(query: str) -> Optional[str]:
                 return None
         except subprocess.TimeoutExpired:
             process.kill()
-            raise
+            raise ToolHangs from None
         output.seek(0)
         return output.read().decode(errors="replace").strip() or None
     return None
 
 
-def find_gpus() -> Tuple[Optional[str], Optional[str]]:
+def find_gpus() -> "Tuple[Optional[str], Optional[str]]":
     """The query that works here, and its answer."""
-    with suppress(subprocess.TimeoutExpired):
+    with suppress(ToolHangs):
         for query in GPU_QUERIES:
             answer = ask(query)
             if answer and ("," in answer or "{" in answer):
@@ -96,10 +107,10 @@ def find_gpus() -> Tuple[Optional[str], Optional[str]]:
     return None, None
 
 
-def describe() -> Sample:
+def describe() -> "Sample":
     query, gpus = find_gpus()
     names = None
-    with suppress(subprocess.TimeoutExpired):
+    with suppress(ToolHangs):
         names = ask("amd-smi static --asic --driver --json") if query == GPU_QUERIES[-1] else None
     visible = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
     return {
@@ -120,11 +131,11 @@ class Gpus(threading.Thread):
 
     def __init__(self, seconds: float) -> None:
         super().__init__(daemon=True)
-        self.process: Optional[subprocess.Popen[bytes]] = None
+        self.process: "Optional[Popen[bytes]]" = None
         self._seconds = seconds
-        self._latest: Optional[str] = None
+        self._latest: "Optional[str]" = None
 
-    def take(self) -> Sample:
+    def take(self) -> "Sample":
         latest, self._latest = self._latest, None
         return {"gpus": latest} if latest else {}
 
@@ -133,7 +144,7 @@ class Gpus(threading.Thread):
         with suppress(OSError):
             if query and query.startswith("nvidia-smi"):
                 self._follow(query)
-        with suppress(subprocess.TimeoutExpired):
+        with suppress(ToolHangs):
             while query:
                 spent = sum(os.times()[2:4])
                 self._latest = ask(query)
@@ -141,6 +152,8 @@ class Gpus(threading.Thread):
 
     def _follow(self, query: str) -> None:
         """Starting nvidia-smi costs far more than a reading does. On a terminal, it holds no line back."""
+        import subprocess
+
         ours, theirs = os.openpty()
         words = [*query.split(), f"--loop-ms={int(self._seconds * 1000)}"]
         self.process = subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=theirs, stderr=subprocess.DEVNULL)
@@ -156,7 +169,7 @@ class Machine:
     def __init__(self) -> None:
         self._before = self._counters()
 
-    def take(self) -> Sample:
+    def take(self) -> "Sample":
         before, now = self._before, self._counters()
         self._before = now
         grown = {name: now[name] - before[name] for name in now if name in before}
@@ -173,7 +186,7 @@ class Machine:
                 sample[f"{way}_mbit"] = round(max(counts) * 8e-6 / grown["time"], 3)
         return sample
 
-    def _counters(self) -> Dict[str, float]:
+    def _counters(self) -> "Dict[str, float]":
         counters = {"time": time.monotonic()}
         ticks = [int(each) for each in read("/proc/stat").partition("\n")[0].split()[1:9]]
         if ticks:
@@ -187,11 +200,11 @@ class Machine:
 class Thrifty:
     """Leaves out readings, to keep to its share of a core."""
 
-    def __init__(self, reading: Callable[[], Sample]) -> None:
+    def __init__(self, reading: "Callable[[], Sample]") -> None:
         self._reading = reading
         self._due = 0.0
 
-    def take(self) -> Sample:
+    def take(self) -> "Sample":
         now, spent = time.monotonic(), time.process_time()
         if now < self._due:
             return {}
@@ -203,20 +216,20 @@ class Thrifty:
 class Tasks:
     """How long their threads ran, and how long they waited for a core."""
 
-    def __init__(self, names: Sequence[str]) -> None:
+    def __init__(self, names: "Sequence[str]") -> None:
         attempt = os.environ.get("LAUNCHER_TASK_TOKEN", "").rsplit("/", 2)[0]
         self._tokens = {f"LAUNCHER_TASK_TOKEN={attempt}/{name}": name for name in names}
-        self._owners: Dict[str, Optional[str]] = {}
-        self._threads: Dict[str, List[int]] = {}
+        self._owners: "Dict[str, Optional[str]]" = {}
+        self._threads: "Dict[str, List[int]]" = {}
         self._taken = time.monotonic() - 1
         self.take()  # The first look at every process is the costly one.
 
-    def take(self) -> Sample:
+    def take(self) -> "Sample":
         seconds, self._taken = time.monotonic() - self._taken, time.monotonic()
         known, before, self._threads = self._owners, self._threads, {}
         pids = filter(str.isdecimal, listing("/proc"))
         self._owners = {pid: known[pid] if pid in known else self._owner(pid) for pid in pids}
-        tasks: Sample = {}
+        tasks: "Sample" = {}
         for pid, name in self._owners.items():
             if not name:
                 continue
@@ -229,13 +242,13 @@ class Tasks:
                     task[key] = round(task[key] + (now - earlier) / 1e9 / seconds, 4)
         return {"tasks": tasks}
 
-    def _owner(self, pid: str) -> Optional[str]:
+    def _owner(self, pid: str) -> "Optional[str]":
         return next(filter(None, map(self._tokens.get, read(f"/proc/{pid}/environ").split("\0"))), None)
 
 
-def queues() -> Sample:
+def queues() -> "Sample":
     """Bytes between tasks that the network has yet to deliver, by peer, and those that nobody here has read."""
-    unsent: Dict[str, int] = {}
+    unsent: "Dict[str, int]" = {}
     unread = 0
     for peer, sending, receiving in connections():
         unsent[peer] = unsent.get(peer, 0) + sending
@@ -243,7 +256,7 @@ def queues() -> Sample:
     return {"unsent": {peer: count for peer, count in unsent.items() if count}, "unread": unread}
 
 
-def connections() -> Iterator[Tuple[str, int, int]]:
+def connections() -> "Iterator[Tuple[str, int, int]]":
     for line in (read("/proc/net/tcp") + read("/proc/net/tcp6")).splitlines():
         _, local, remote, state, queued = line.split(None, 5)[:5]
         is_between_nodes = state == "01" and remote[:-5] != local[:-5]
@@ -255,10 +268,10 @@ def connections() -> Iterator[Tuple[str, int, int]]:
 class Logs:
     """When each log reached which size. That gives its lines their time, by the samples' clock."""
 
-    def __init__(self, folder: str, names: Sequence[str]) -> None:
+    def __init__(self, folder: str, names: "Sequence[str]") -> None:
         self._folder = folder
         self._sizes = dict.fromkeys(names, 0)
-        self._marks: Sample = {}
+        self._marks: "Sample" = {}
 
     def look(self) -> None:
         for name, size in self._sizes.items():
@@ -268,21 +281,24 @@ class Logs:
                     self._sizes[name] = details.st_size
                     self._marks.setdefault(name, []).append([round(details.st_mtime, 3), details.st_size])
 
-    def take(self) -> Sample:
+    def take(self) -> "Sample":
         marks, self._marks = self._marks, {}
         return {"logs": marks} if marks else {}
 
 
-def sample(folder: str, seconds: float, names: Sequence[str]) -> None:
+def sample(folder: str, seconds: float, names: "Sequence[str]") -> None:
     def is_over() -> bool:
         states = [listing(f"{folder}/{name}") for name in names]
         is_led = os.path.exists(f"{folder}/../../../lease")  # Or no task that is missing will ever start.
         return bool(stopped) or all("exit" in state or not (state or is_led) for state in states)
 
     stopped = []
+    woken, waker = os.pipe()
+    os.set_blocking(waker, False)
+    signal.set_wakeup_fd(waker)
     signal.signal(signal.SIGTERM, lambda *_: stopped.append(True))
     gpus, logs, began = Gpus(seconds), Logs(folder, names), time.monotonic()
-    sources: List[Any] = [Machine(), Thrifty(Tasks(names).take), gpus, logs, Thrifty(queues)]
+    sources: "List[Any]" = [Machine(), Thrifty(Tasks(names).take), gpus, logs, Thrifty(queues)]
     print(json.dumps({"format": 1, "time": round(time.time(), 3)}), flush=True)
     gpus.start()
     is_last = False
@@ -290,9 +306,7 @@ def sample(folder: str, seconds: float, names: Sequence[str]) -> None:
         # Ever less often in a long job, so that a day takes some 5,000 samples.
         pause = max(seconds, (time.monotonic() - began) / 1000) / LOOKS_AT_LOGS
         for _ in range(LOOKS_AT_LOGS):
-            due = time.monotonic() + pause
-            while not stopped and time.monotonic() < due:
-                time.sleep(min(pause, 0.2))
+            select.select([woken], [], [], pause)
             logs.look()
         is_last = is_over()
         logs.look()

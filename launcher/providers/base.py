@@ -51,6 +51,8 @@ class Provider(ABC):
     """Serves one launch or one command. Which nodes exist is known from the provider alone."""
 
     name: str
+    boots = False
+    """Whether new nodes take their time to answer."""
 
     def __init__(self, run: RunSettings, report: Listener, interrupt: Interrupt) -> None:
         self.run = run

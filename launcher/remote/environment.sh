@@ -4,7 +4,7 @@
 
 # The shell has this script open, so secrets need not stay on the disk.
 case $job_has_secrets$0 in yes/*/attempt-*/command) rm -f "$0" ;; esac
-mkdir -p "$job_folder" && cd "$job_folder" || exit 1
+{ [ -d "$job_folder" ] || mkdir -p "$job_folder"; } && cd "$job_folder" || exit 1
 
 expand_home() {
   case $1 in
@@ -59,5 +59,5 @@ elif ! activate_environment; then
 elif [ -z "$job_python" ]; then
   job_python=$(command -v python || echo python3)
 fi
-job_python=$(expand_home "$job_python")
+case $job_python in \~*) job_python=$(expand_home "$job_python") ;; esac
 export LAUNCHER_TASK_PYTHON="$job_python"

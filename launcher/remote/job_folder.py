@@ -2,18 +2,20 @@
 
 import hashlib
 import re
+import secrets
 import shlex
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from io import BytesIO
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from launcher.core import Node, Task
 from launcher.errors import JobCancelled, TakenOver, command_hint
 from launcher.remote import files
-from launcher.remote.shell import Completed, Shell, Stream, despite_drops
+from launcher.remote.shell import Completed, Shell, Sink, Stream, despite_drops
 from launcher.waiting import in_parallel
+
+Spared = Literal["nothing", "work", "any"]
+"""What keeps a node from being leased, besides another lease: an earlier job's live main task, or any earlier job."""
 
 
 @dataclass(frozen=True)
@@ -67,11 +69,8 @@ class JobFolder:
         digest = hashlib.sha256(files.script("job_folder.sh").encode()).hexdigest()[:8]
         self._control = f"{node_folder(shell.node)}/control-{digest}.sh"
 
-    def install(self) -> None:
-        files.put(self.shell, self._control, files.File(files.script("job_folder.sh").encode()))
-
-    def open_lease(self, holder: str, *, spare_work: bool) -> Stream:
-        return self.shell.stream(self._command("hold", holder, "yes" if spare_work else "no"))
+    def open_lease(self, holder: str, spared: Spared) -> Stream:
+        return self.shell.stream(self._command("hold", holder, spared, first=True))
 
     def confirm_lease(self, holder: str) -> None:
         self.check_standing(self._check("check the lease", "standing", holder))
@@ -88,13 +87,16 @@ class JobFolder:
 
     def run(self, script: str) -> Completed:
         """Run a script to its end. It travels as input, never on a command line."""
-        return despite_drops(lambda: self.shell.run(self._command("run"), BytesIO(script.encode())))
+        return despite_drops(lambda: self.shell.run(self._command("run"), script.encode()))
 
     def start(self, holder: str, attempt: int, task: Task, script: str, enter: Sequence[str]) -> None:
         """Start a detached task. `enter` is a command prefix that leads into the tasks' network."""
-        details = (task.kind, str(len(script.encode())), str(task.port or ""), task.progress or "")
+        end = f"# {secrets.token_hex(8)}"
+        details = (task.kind, end, str(task.port or ""), task.progress or "")
         command = self._command("start", holder, _key(attempt, task.name), *details, enter=enter)
-        self.check_standing(self.shell.check(f"start {task.name}", command, script.encode()).decode().strip())
+        self.check_standing(
+            self.shell.check(f"start {task.name}", command, f"{script}\n{end}".encode()).decode().strip()
+        )
 
     def await_port(self, attempt: int, task: Task, enter: Sequence[str]) -> bool:
         """Whether the task's port answered before the task ended."""
@@ -106,27 +108,28 @@ class JobFolder:
         """The log from `offset` on, until about when the task ends. `read_rest` has the last bytes."""
         return self.shell.stream(self._command("follow", _key(attempt, task), str(offset)))
 
-    def read_rest(self, attempt: int, task: str, offset: int, sink: Callable[[bytes], object]) -> str:
+    def read_rest(self, attempt: int, task: str, offset: int, sink: Sink) -> str:
         """Pass on the log from `offset`, and return running, stopped, vanished, unstarted or the exit code."""
-        with closing(self.shell.stream(self._command("rest", _key(attempt, task), str(offset)))) as stream:
-            for data in iter(stream.read, b""):
-                sink(data)
-            exit_code, stderr = stream.wait()
-        if exit_code:
+        done = self.shell.run(self._command("rest", _key(attempt, task), str(offset)), sink=sink)
+        if done.exit_code:
             self.shell.connect()  # A node that is gone is the better explanation.
-            raise self.shell.failed(f"read the log of {task}", exit_code, stderr)
-        return stderr.split()[-1]
+            raise self.shell.failed(f"read the log of {task}", done.exit_code, done.stderr)
+        return done.stderr.split()[-1]
 
     def tasks(self) -> dict[tuple[int, str], TaskState]:
         """Those that were started here, by attempt and name."""
+        listing = self._check("list the tasks", "tasks", first=True)
         # Matched strictly, because these names become local paths.
-        rows = re.findall(r"(?m)^attempt-(\d+)/(\w+/\d+) (\w+) +(\d+) (\d+)$", self._check("list the tasks", "tasks"))
+        rows = re.findall(r"(?m)^attempt-(\d+)/(\w+/\d+) (\w+) +(\d+) (\d+)$", listing)
         return {(int(number), name): TaskState(state, int(size), int(at)) for number, name, state, size, at in rows}
 
     def describe(self) -> str:
         """The job's job.json or, for a job without a name, that of the node's latest. Empty if there is none."""
-        self.install()
-        return self._check("read the job's record", "describe")
+        return self._check("read the job's record", "describe", first=True)
+
+    def publish(self, compressed: bytes) -> None:
+        """Replace job.json."""
+        self.shell.check("write the job's record", self._command("publish"), compressed)
 
     def watch(self) -> bool:
         """Whether the job is supervised. If so, its supervisor's `await_watcher` waits a while for `unwatch`."""
@@ -147,15 +150,18 @@ class JobFolder:
 
     def cancel_current(self) -> "JobFolder | None":
         """Mark whichever job runs on the node, so that no supervisor starts it again; return its folder."""
-        self.install()
-        job = self._check("cancel the job", "cancel")
+        job = self._check("cancel the job", "cancel", first=True)
         return JobFolder(self.shell, job) if job else None
 
-    def _check(self, doing: str, verb: str, *arguments: str) -> str:
-        return self.shell.check(doing, self._command(verb, *arguments)).decode().strip()
+    def _check(self, doing: str, verb: str, *arguments: str, first: bool = False) -> str:
+        return self.shell.check(doing, self._command(verb, *arguments, first=first)).decode().strip()
 
-    def _command(self, verb: str, *arguments: str, enter: Sequence[str] = ()) -> str:
-        return shlex.join(["exec", *enter, "sh", self._control, verb, self.job, *arguments])
+    def _command(self, verb: str, *arguments: str, enter: Sequence[str] = (), first: bool = False) -> str:
+        """One that may be the `first` on its node brings the script along."""
+        words = [*enter, "sh", self._control, verb, self.job, *arguments]
+        if first:
+            words = ["sh", "-c", files.script("install.sh"), self._control, files.script("job_folder.sh"), *words]
+        return shlex.join(["exec", *words])
 
 
 def cancel_jobs(shells: Sequence[Shell]) -> set[str]:

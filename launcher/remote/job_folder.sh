@@ -2,9 +2,10 @@
 # Keeps jobs on a node, run as: sh FOLDER/THIS_FILE VERB JOB [ARGUMENT...]
 # FOLDER belongs to one node id; docs/formats.md describes it. TASK is attempt-N/ROLE/INDEX.
 # Every verb is safe to repeat, because a connection may break before the answer arrives.
+# Most of a verb's time goes into starting processes, so functions answer in variables and use built-ins.
 set -u
-root=$(cd "${0%/*}" && pwd) || exit 1
-self=$root/${0##*/}
+case $0 in /*) self=$0 ;; *) self=$PWD/$0 ;; esac
+root=${self%/*}
 verb=$1
 job=$2
 shift 2
@@ -12,7 +13,7 @@ shift 2
 LEASE_SECONDS=45
 GRACE_TENTHS=50
 
-current_job() { cat "$root/current" 2>/dev/null; }
+read_current() { { read -r current <"$root/current"; } 2>/dev/null || current=; }
 
 write() {
   printf '%s\n' "$2" >"$1.$$" && mv -f "$1.$$" "$1"
@@ -31,49 +32,54 @@ unlock() { rmdir "$root/lock" 2>/dev/null || :; }
 
 # --- Processes. Process ids are reused, so a process is known by its boot and start time too.
 
-identity() {
+# PID: sets `identity`, which is empty if there is no such process.
+identify() {
+  identity=
   if [ -r /proc/self/stat ]; then
     { read -r stat <"/proc/$1/stat"; } 2>/dev/null || return 0
     read -r boot </proc/sys/kernel/random/boot_id
     # shellcheck disable=SC2086
     set -- ${stat##*) }
-    [ "$1" = Z ] || echo "$boot ${20}"
+    [ "$1" = Z ] || identity="$boot ${20}"
   else
-    TZ=UTC LC_ALL=C ps -o lstart= -p "$1" | awk '{ $1 = $1; print }'
+    identity=$(TZ=UTC LC_ALL=C ps -o lstart= -p "$1" | awk '{ $1 = $1; print }')
   fi
 }
 
-# Prints the pid of the task in folder $1 if it still runs.
-live_pid() {
-  [ -f "$1/pid" ] && read -r pid known <"$1/pid" && [ "$(identity "$pid")" = "$known" ] && echo "$pid"
+# Whether the task in folder $1 still runs. Sets `pid`.
+is_alive() {
+  [ -f "$1/pid" ] && read -r pid known <"$1/pid" && identify "$pid" && [ "$identity" = "$known" ]
 }
 
-# JOB: all its processes, which are its tasks' process groups and whatever inherited the token.
-job_processes() {
+# Whether JOB has `processes`, which are its tasks' process groups and whatever inherited the token.
+has_processes() {
+  processes=
   for folder in "$root/jobs/$1"/attempt-*/*/*; do
-    if pid=$(live_pid "$folder"); then echo "-$pid"; fi
+    if is_alive "$folder"; then processes="$processes -$pid"; fi
   done
   token="LAUNCHER_TASK_TOKEN=${root##*/}/$1/"
   if [ -r /proc/self/environ ]; then
-    grep -lsF "$token" /proc/[0-9]*/environ | cut -d/ -f3
+    # shellcheck disable=SC2013
+    for path in $(cd /proc && exec grep -lsF "$token" [0-9]*/environ); do processes="$processes ${path%/*}"; done
   else
-    ps -Aww -E -o pid= -o command= | wanted=${token#*=} awk \
-      'index($0, "LAUNCHER_TASK_" "TOKEN=" ENVIRON["wanted"]) { print $1 }'
+    processes=$processes$(ps -Aww -E -o pid= -o command= | wanted=${token#*=} awk \
+      'index($0, "LAUNCHER_TASK_" "TOKEN=" ENVIRON["wanted"]) { printf " %s", $1 }')
   fi
+  [ -n "$processes" ]
 }
 
 stop_job() {
   [ -n "$1" ] || return 0
   for folder in "$root/jobs/$1"/attempt-*/*/*; do
-    if live_pid "$folder" >/dev/null; then : >"$folder/stopped"; fi
+    if is_alive "$folder"; then : >"$folder/stopped"; fi
   done
   waited=0
-  while processes=$(job_processes "$1") && [ -n "$processes" ]; do
+  while has_processes "$1"; do
     signal=
     [ "$waited" -eq 0 ] && signal=TERM
     [ "$waited" -ge "$GRACE_TENTHS" ] && signal=KILL
     if [ "$waited" -ge $((GRACE_TENTHS * 6)) ]; then
-      echo "these processes survive SIGKILL: $processes" >&2
+      echo "these processes survive SIGKILL:$processes" >&2
       return 1
     fi
     # shellcheck disable=SC2086
@@ -85,16 +91,17 @@ stop_job() {
 
 is_working() {
   for folder in "$root/jobs/$1"/attempt-*/*/*; do
-    if [ -f "$folder/main" ] && live_pid "$folder" >/dev/null; then return 0; fi
+    if [ -f "$folder/main" ] && is_alive "$folder"; then return 0; fi
   done
   return 1
 }
 
 # --- The lease: "HOLDER PID TIME", where PID is the `hold` that renews it.
 
-lease_holder() {
-  [ -f "$root/lease" ] && read -r holder _ renewed <"$root/lease" &&
-    [ $(($(date +%s) - renewed)) -lt "$LEASE_SECONDS" ] && echo "$holder"
+# Whether the lease has a `holder`, other than HOLDER if that is given.
+is_leased() {
+  [ -f "$root/lease" ] && read -r holder _ renewed <"$root/lease" && [ "$holder" != "${1:-}" ] &&
+    [ $(($(date +%s) - renewed)) -lt "$LEASE_SECONDS" ]
 }
 
 renews_lease() {
@@ -103,32 +110,39 @@ renews_lease() {
 
 # Whether HOLDER had the job before someone else took it. What it knows of the job is then out of date for good.
 is_superseded() {
-  [ -f "$root/jobs/$job/holders" ] && [ "$(tail -n 1 "$root/jobs/$job/holders")" != "$1" ] &&
-    grep -qxF "$1" "$root/jobs/$job/holders"
+  had='' last=''
+  [ -f "$root/jobs/$job/holders" ] && while read -r each; do
+    last=$each
+    [ "$each" != "$1" ] || had=yes
+  done <"$root/jobs/$job/holders"
+  [ -n "$had" ] && [ "$last" != "$1" ]
 }
 
-# Prints what HOLDER may do: held, cancelled or lost.
-standing() {
+# Sets `standing` to what HOLDER may do: held, cancelled or lost.
+judge() {
+  read_current
   if [ -f "$root/jobs/$job/cancel" ]; then
-    echo cancelled
-  elif [ "$(current_job)" = "$job" ] && [ "$(lease_holder || echo "$1")" = "$1" ] && ! is_superseded "$1"; then
-    echo held
+    standing=cancelled
+  elif [ "$current" = "$job" ] && ! is_leased "$1" && ! is_superseded "$1"; then
+    standing=held
   else
-    echo lost
+    standing=lost
   fi
 }
 
-# HOLDER SPARE_WORK: takes the lease and clears what an earlier job left, then renews the lease for each
+# HOLDER SPARED: takes the lease and clears what an earlier job left, then renews the lease for each
 # line of input. The end of the input shows that the holder is gone, and frees the lease at once.
 hold() {
   trap '' PIPE HUP
   lock
-  earlier=$(current_job)
-  if { [ -d "$root/jobs/$job" ] && [ "$earlier" != "$job" ]; } || is_superseded "$1"; then
+  read_current
+  earlier=$current
+  [ "$earlier" != "$job" ] || earlier=
+  if { [ -d "$root/jobs/$job" ] && [ "$current" != "$job" ]; } || is_superseded "$1"; then
     refusal=lost
-  elif [ "$(lease_holder || echo "$1")" != "$1" ]; then
-    refusal="supervised $earlier"
-  elif [ "$2" = yes ] && [ "$earlier" != "$job" ] && is_working "$earlier"; then
+  elif is_leased "$1"; then
+    refusal="supervised $current"
+  elif [ -n "$earlier" ] && { [ "$2" = any ] || { [ "$2" = work ] && is_working "$earlier"; }; }; then
     refusal="working $earlier"
   else
     refusal=
@@ -141,20 +155,22 @@ hold() {
     return
   fi
   trap 'if renews_lease; then rm -f "$root/lease"; fi' EXIT
-  [ "$earlier" = "$job" ] || stop_job "$earlier" || exit 1
-  echo "$(standing "$1") $root/jobs/$job"
+  stop_job "$earlier" || exit 1
+  judge "$1"
+  echo "$standing $root/jobs/$job"
   while read -r _; do
     lock
     if renews_lease; then write "$root/lease" "$1 $$ $(date +%s)"; fi
     unlock
-    standing "$1"
+    judge "$1"
+    echo "$standing"
   done
 }
 
 # --- Tasks
 
 # The shell for a task's command: activation scripts are written for bash.
-task_shell() { command -v bash || echo sh; }
+choose_shell() { if command -v bash >/dev/null; then task_shell=bash; else task_shell='sh'; fi; }
 
 # systemd may kill a login's processes when it ends. It spares those of a lingering user's own manager.
 can_outlive_login() {
@@ -163,18 +179,17 @@ can_outlive_login() {
   { lingers || { loginctl --no-ask-password enable-linger && lingers; }; } && systemd-run --user --scope --quiet true
 } </dev/null >/dev/null 2>&1
 
-# HOLDER TASK KIND SIZE PORT PROGRESS, with the command on standard input. The last two are for the idle switch.
+# HOLDER TASK KIND END PORT PROGRESS, with the command on standard input. The last two are for the idle switch.
 start() {
   folder=$root/jobs/$job/$2
-  mkdir -p "$folder" && (umask 077 && cat >"$folder/command.$$") || exit 1
-  # A broken connection looks like the end of the input.
-  [ "$(wc -c <"$folder/command.$$")" -eq "$4" ] || exit 1
+  # A broken connection looks like the end of the input, so a whole command ends with the line END.
+  script=$(cat) && [ "${script%"$4"}" != "$script" ] && mkdir -p "$folder" || exit 1
   scope=
   if can_outlive_login; then scope=yes; fi
   lock
-  answer=$(standing "$1")
-  if [ "$answer" = held ] && [ ! -f "$folder/pid" ]; then
-    mv -f "$folder/command.$$" "$folder/command"
+  judge "$1"
+  if [ "$standing" = held ] && [ ! -f "$folder/pid" ]; then
+    (umask 077 && printf '%s\n' "$script" >"$folder/command") || { unlock; exit 1; }
     : >"$folder/$3"
     [ -z "$5" ] || echo "$5" >"$folder/port"
     [ -z "$6" ] || printf '%s\n' "$6" >"$folder/progress"
@@ -188,36 +203,38 @@ start() {
       set -- perl -MPOSIX -e 'setsid; exec @ARGV' "$@"
     fi
     [ -z "$scope" ] || set -- systemd-run --user --scope --quiet "$@"
-    LAUNCHER_TASK_TOKEN=${root##*/}/$job/${folder#"$root/jobs/$job/"} \
-      "$@" </dev/null >>"$folder/log" 2>&1 9<>"$folder/alive" &
-    until [ -f "$folder/pid" ] || [ -z "$(identity $!)" ]; do sleep 0.01; done
+    # This waits for the keeper to close descriptor 7.
+    : "$(LAUNCHER_TASK_TOKEN=${root##*/}/$job/${folder#"$root/jobs/$job/"} \
+      "$@" 7>&1 </dev/null >>"$folder/log" 2>&1 9<>"$folder/alive" &)"
   fi
   unlock
-  rm -f "$folder/command.$$"
-  echo "$answer"
+  echo "$standing"
 }
 
 # TASK: the detached parent of a task, which records its exit code.
 keep() {
   folder=$root/jobs/$job/$1
-  write "$folder/pid" "$$ $(identity $$)"
+  identify $$
+  echo "$$ $identity" >"$folder/pid"
   # Outlive the task when the whole group is told to stop.
   trap : TERM
   # The shell's own "Killed" is not the task's output.
-  exec 8>&2 2>/dev/null
-  (exec "$(task_shell)" "$folder/command" 2>&8 8>&- 9>&-)
-  write "$folder/exit" $?
+  exec 8>&2 2>/dev/null 7>&-
+  choose_shell
+  (exec "$task_shell" "$folder/command" 2>&8 8>&- 9>&-)
+  echo $? >"$folder/exit"
 }
 
 # TASK OFFSET: prints the log as it grows, until the task ends or the input closes.
 follow() {
   folder=$root/jobs/$job/$1
+  [ ! -s "$folder/exit" ] || return 0
   # Opening for both directions first keeps the read-only open from blocking.
   exec 8<>"$folder/alive"
   exec 7<"$folder/alive" 8>&- 6<&0
   tail -c "+$(($2 + 1))" -f "$folder/log" &
   helpers=$!
-  cat <&7 >/dev/null &
+  read -r _ <&7 &
   task_end=$!
   { read -r _ <&6; kill "$task_end"; } >/dev/null 2>&1 &
   wait "$task_end" 2>/dev/null
@@ -225,23 +242,23 @@ follow() {
   wait 2>/dev/null
 }
 
-# Prints running, stopped, vanished, unstarted or the exit code of the task in folder $1.
-task_state() {
+# Sets `state` to running, stopped, vanished, unstarted or the exit code of the task in folder $1.
+read_state() {
   if [ -f "$1/stopped" ]; then
-    echo stopped
-  elif live_pid "$1" >/dev/null && [ ! -f "$1/exit" ]; then
-    echo running
+    state=stopped
+  elif is_alive "$1" && [ ! -s "$1/exit" ]; then
+    state=running
   elif [ -f "$1/log" ]; then
-    cat "$1/exit" 2>/dev/null || echo vanished
+    { read -r state <"$1/exit"; } 2>/dev/null || state=vanished
   else
-    echo unstarted
+    state=unstarted
   fi
 }
 
 # TASK OFFSET: prints the rest of the log, and the task's state on standard error.
 rest() {
   folder=$root/jobs/$job/$1
-  state=$(task_state "$folder")
+  read_state "$folder"
   [ -d "$root/jobs/$job" ] || exit 1
   [ ! -f "$folder/log" ] || tail -c "+$(($2 + 1))" "$folder/log" || exit 1
   echo "$state" >&2
@@ -251,7 +268,7 @@ rest() {
 tasks() {
   for folder in "$root/jobs/$job"/attempt-*/*/*; do
     [ -f "$folder/log" ] || continue
-    state=$(task_state "$folder")
+    read_state "$folder"
     last=$folder/exit
     [ -f "$last" ] || last=$folder/log
     echo "${folder#"$root/jobs/$job/"} $state $(wc -c <"$folder/log") $(date -r "$last" +%s)"
@@ -260,7 +277,7 @@ tasks() {
 
 # TASK HOST PORT: succeeds once the port answers, and fails if the task ends first.
 await_port() {
-  while live_pid "$root/jobs/$job/$1" >/dev/null; do
+  while is_alive "$root/jobs/$job/$1"; do
     if command -v bash >/dev/null; then
       bash -c ': <"/dev/tcp/$0/$1"' "$2" "$3" 2>/dev/null && return 0
     else
@@ -274,7 +291,7 @@ await_port() {
 # Gives a supervisor the time to notice a cancel and to fetch the last output.
 await_release() {
   tenths=0
-  while lease_holder >/dev/null && [ $((tenths += 1)) -lt 150 ]; do sleep 0.1; done
+  while is_leased && [ $((tenths += 1)) -lt 150 ]; do sleep 0.1; done
 }
 
 # Gives someone who watches from another computer the time to fetch the last output and the result.
@@ -287,27 +304,34 @@ await_watcher() {
 
 case $verb in
   hold | start | keep | follow | rest | tasks | await_port | await_release | await_watcher) "$verb" "$@" ;;
-  standing) standing "$1" ;;
+  standing) judge "$1" && echo "$standing" ;;
+  publish) # Standard input is the job's record, compressed, so that gzip notices if it was cut short.
+    umask 077
+    gzip -d >"$root/jobs/$job/job.json.$$" && exec mv -f "$root/jobs/$job/job.json.$$" "$root/jobs/$job/job.json"
+    ;;
   run) # As a child: over SSH, a command that a signal ends looks like a broken connection.
+    choose_shell
     # shellcheck disable=SC2016
-    LAUNCHER_TASK_TOKEN=${root##*/}/$job/0/script "$(task_shell)" -c 'eval "$(cat)"'
+    LAUNCHER_TASK_TOKEN=${root##*/}/$job/0/script $task_shell -c 'eval "$(cat)"'
     exit
     ;;
   stop) # [HOLDER]: one who has been superseded must not end what its successor watches.
     if [ $# -gt 0 ] && is_superseded "$1"; then echo lost; else stop_job "$job"; fi
     ;;
   describe) # Prints the record of JOB, or else of the current job, if it has begun an attempt.
-    record=$root/jobs/${job:-$(current_job)}/job.json
+    read_current
+    record=$root/jobs/${job:-$current}/job.json
     [ ! -f "$record" ] || cat "$record"
     ;;
   watch) # Prints the lease's holder, and asks it not to end the nodes before `unwatch`.
-    if lease_holder; then touch "$root/jobs/$job/watched"; fi
+    if is_leased; then echo "$holder" && touch "$root/jobs/$job/watched"; fi
     ;;
   unwatch) rm -f "$root/jobs/$job/watched" ;;
   cancel) # Marks the current job, whatever JOB is, and prints its name if anything is left of it.
     lock
-    if job=$(current_job) && touch "$root/jobs/$job/cancel" && [ -n "$(lease_holder)$(job_processes "$job")" ]; then
-      echo "$job"
+    read_current
+    if [ -n "$current" ] && touch "$root/jobs/$current/cancel" && { is_leased || has_processes "$current"; }; then
+      echo "$current"
     fi
     unlock
     ;;

@@ -4,7 +4,7 @@ import threading
 from contextlib import suppress
 
 from launcher.errors import LauncherError, NodeError, RunBusy, command_hint
-from launcher.remote.job_folder import JobFolder
+from launcher.remote.job_folder import JobFolder, Spared
 from launcher.remote.shell import Stream, despite_drops
 from launcher.waiting import Interrupted
 
@@ -23,14 +23,10 @@ class Lease:
         self._stream: Stream | None = None
         self._talking = threading.Lock()
 
-    def take(self, *, spare_work: bool) -> None:
-        """Take the lease, and end what an earlier job left.
-
-        With `spare_work`, an earlier job whose main task still runs makes the node busy.
-        """
-        self.folder.install()
+    def take(self, spared: Spared) -> None:
+        """Take the lease and end what an earlier job left, or raise RunBusy."""
         with self._talking:
-            self.path = despite_drops(lambda: self._open(spare_work))
+            self.path = despite_drops(lambda: self._open(spared))
         threading.Thread(target=self._keep_renewing, daemon=True).start()
 
     def release(self) -> None:
@@ -54,12 +50,12 @@ class Lease:
             finally:
                 stream.close()
 
-    def _open(self, spare_work: bool) -> str:
+    def _open(self, spared: Spared) -> str:
         if self._released.is_set():
             raise Interrupted
         if self._stream:
             self._stream.close()
-        self._stream = self.folder.open_lease(self.holder, spare_work=spare_work)
+        self._stream = self.folder.open_lease(self.holder, spared)
         answer, _, detail = self._read_answer(self._stream).partition(" ")
         if answer in ("supervised", "working"):
             run = str(self.folder.shell.node.run)
@@ -98,7 +94,7 @@ class Lease:
             answer = self._read_answer(self._stream)
         except NodeError:
             try:
-                despite_drops(lambda: self._open(spare_work=False), tries=None)
+                despite_drops(lambda: self._open("nothing"), tries=None)
             except RunBusy:
                 self.folder.check_standing("lost")
         else:

@@ -129,12 +129,13 @@ def log_in(link: Any, user: str, credentials: Mapping[str, Any], trust: Trust) -
     """Begin SSH on a link, which is closed if that fails."""
 
     def make_transport(*arguments: Any, **options: Any) -> paramiko.Transport:
-        transport = paramiko.Transport(*arguments, **options)
+        transport = _Transport(*arguments, **options)
         known = {key.get_name() for key in trust.expected()}
         security = transport.get_security_options()
         security.key_types = sorted(
             security.key_types, key=lambda name: re.sub("^rsa-.*", "ssh-rsa", name) not in known
         )
+        security.ciphers = sorted(security.ciphers, key=lambda name: "gcm" not in name)  # Twice as fast, for logs.
         return transport
 
     # Without a handler, logging prints paramiko's traceback for every banner error of a booting machine.
@@ -155,8 +156,17 @@ def log_in(link: Any, user: str, credentials: Mapping[str, Any], trust: Trust) -
     except BaseException:
         close_quietly(connection.client, link)
         raise
+    link.settimeout(PING_SECONDS)  # paramiko would look ten times a second whether it has been closed.
     _close_when_silent(connection.transport)
     return connection
+
+
+class _Transport(paramiko.Transport):
+    def close(self) -> None:
+        if isinstance(self.sock, socket.socket):
+            with suppress(OSError):  # This wakes the thread that reads, which keeps the socket open.
+                self.sock.shutdown(socket.SHUT_RDWR)
+        super().close()
 
 
 def close_quietly(*connections: Any) -> None:

@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import closing
-from dataclasses import dataclass
+from contextlib import closing, nullcontext
+from dataclasses import dataclass, replace
 from io import BytesIO
 from typing import IO, NamedTuple, Protocol, TypeVar
 
@@ -13,7 +13,7 @@ from launcher.core import Node
 from launcher.errors import NodeError
 from launcher.waiting import retrying
 
-CHUNK = 256 * 1024
+CHUNK = 1024 * 1024
 Value = TypeVar("Value")
 Sink = Callable[[bytes], object]
 
@@ -78,21 +78,27 @@ class Shell(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    def run(self, command: str, stdin: IO[bytes] | None = None) -> Completed:
-        """Run a command that reads all its input before it prints much."""
+    def run(self, command: str, stdin: bytes | IO[bytes] = b"", sink: Sink | None = None) -> Completed:
+        """Run a command that reads all its input before it prints much. Given a `sink`, its output goes there."""
+        output: list[bytes] = []
+        return replace(self._run(command, stdin, sink or output.append), stdout=b"".join(output))
+
+    def _run(self, command: str, stdin: bytes | IO[bytes], sink: Sink) -> Completed:
+        source = BytesIO(stdin) if isinstance(stdin, bytes) else stdin
         with closing(self.stream(command)) as stream:
-            while stdin and (data := stdin.read(CHUNK)):
+            while data := source.read(CHUNK):
                 stream.write(data)
             stream.close_input()
-            stdout = b"".join(iter(stream.read, b""))
+            for data in iter(stream.read, b""):
+                sink(data)
             exit_code, stderr = stream.wait()
-        return Completed(exit_code, stdout, stderr)
+        return Completed(exit_code, b"", stderr)
 
     def check(self, doing: str, command: str, stdin: bytes | Callable[[], IO[bytes]] = b"") -> bytes:
         """The output of a command that must succeed and that is safe to repeat if the link breaks."""
 
         def run() -> Completed:
-            with BytesIO(stdin) if isinstance(stdin, bytes) else stdin() as source:
+            with nullcontext(stdin) if isinstance(stdin, bytes) else stdin() as source:
                 return self.run(command, source)
 
         done = despite_drops(run)

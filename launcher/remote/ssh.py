@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import IO, Any, Protocol
 
 import fabric
 import paramiko
@@ -13,13 +13,16 @@ import tenacity
 
 from launcher.core import Node
 from launcher.errors import LauncherError, NodeError
+from launcher.remote import standby
 from launcher.remote.links import DEAD_LINK_SECONDS, LINK_ERRORS, Hops, Links, close_quietly, describe, log_in
-from launcher.remote.shell import CHUNK, ConnectionDropped, Shell, Sink, Size, Stream, Terminal
+from launcher.remote.shell import CHUNK, Completed, ConnectionDropped, Shell, Sink, Size, Terminal
 from launcher.remote.trust import Trust
 from launcher.waiting import Interrupt, retrying
 
 REJECTED_KEY_SECONDS = 90
 """A booting machine rejects keys for a while. After this long, the key or the user is wrong."""
+KNOCK_SECONDS = 0.25
+"""Between two tries at a booting machine. All nodes bill while the last one is waited for."""
 MOST_CHANNELS = 8
 """sshd allows ten on a connection, and frees them a little late."""
 OUTPUT_BEGINS = b"launcher-output-begins\n"
@@ -69,6 +72,7 @@ class SshShell(Shell):
         self._guide = guide
         self._lock = threading.Lock()
         self._connections: list[_Connection] = []
+        self._idle: list[_SshStream] = []
         self._has_connected = False
         self._rejected_since: float | None = None
         self._given_up: NodeError | None = None
@@ -77,7 +81,7 @@ class SshShell(Shell):
         with self._lock:
             self._connection()
 
-    def stream(self, command: str, errors: Sink | None = None) -> Stream:
+    def stream(self, command: str, errors: Sink | None = None) -> "_SshStream":
         channel = self._open_channel()
         with _link(self.node):
             # The marker parts our output from whatever the user's shell start-up files print.
@@ -99,6 +103,26 @@ class SshShell(Shell):
     def close(self) -> None:
         self._given_up = NodeError(f"The connection to {self.node.name} is closed.")
         self._hang_up()
+
+    def _run(self, command: str, stdin: bytes | IO[bytes], sink: Sink) -> Completed:
+        if not isinstance(stdin, bytes) or len(stdin) > standby.LARGEST_INPUT:
+            return super()._run(command, stdin, sink)
+        stream = self._take_idle() or self.stream(standby.COMMAND)
+        done = None
+        try:
+            done = standby.run(stream, command, stdin, sink)
+        finally:
+            if done and not self._idle:
+                self._idle.append(stream)
+            else:
+                stream.close()
+        return done
+
+    def _take_idle(self) -> "_SshStream | None":
+        with suppress(IndexError):
+            if (stream := self._idle.pop()).is_open:
+                return stream
+        return None
 
     def _open_channel(self) -> paramiko.Channel:
         with self._lock:
@@ -150,7 +174,7 @@ class SshShell(Shell):
 
         rules = {"retry": tenacity.retry_if_exception_type(LINK_ERRORS), "stop": is_hopeless, "after": after}
         try:
-            connection = retrying(0, self._interrupt, longest_pause=1, **rules)(self._try_to_connect)
+            connection = retrying(0, self._interrupt, longest_pause=KNOCK_SECONDS, **rules)(self._try_to_connect)
         except LINK_ERRORS as error:
             raise self._guide.explain(self.node, self._login, error) from error
         self._has_connected = True
@@ -189,6 +213,10 @@ class _SshStream:
         self._stderr = b""
         self._stderr_reader = threading.Thread(target=self._read_stderr, daemon=True)
         self._stderr_reader.start()
+
+    @property
+    def is_open(self) -> bool:
+        return not (self._channel.closed or self._channel.eof_received)
 
     def read(self) -> bytes:
         data = self._receive()

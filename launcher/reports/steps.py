@@ -1,29 +1,25 @@
 """The steps in a job's logs, as a DataFrame."""
 
-import shlex
-import sys
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, get_type_hints
 
-from launcher.errors import SettingsError
+from launcher.errors import import_extra
 from launcher.planning.plans import recorded_workload
 from launcher.records.job_record import JobRecord
 from launcher.records.logs import read_attempt
 from launcher.records.result import Result, TaskResult
-from launcher.workloads.base import LogReader, Step
+from launcher.workloads.base import Step, step_in
 
 if TYPE_CHECKING:
     import pandas
 
 
 def steps_frame(result: Result) -> "pandas.DataFrame":
-    try:
-        import pandas
-    except ImportError as error:
-        install = shlex.join([sys.executable, "-m", "pip", "install", "pandas"])
-        raise SettingsError(f"steps() needs pandas, which cannot be imported ({error}). Run: {install}") from error
+    import_extra("pandas", "steps()")
+    import pandas
+
     columns = {"task": str, "attempt": int, **get_type_hints(Step)}
     return pandas.DataFrame(_rows(result), columns=list(columns)).astype(columns)
 
@@ -34,7 +30,8 @@ def _rows(result: Result) -> Iterator[tuple[object, ...]]:
     workload = recorded_workload(result)
     for attempt in range(1, result.attempts + 1):
         for task in result.tasks:
-            for step in _steps(workload.reader(task.name), _lines(result, attempt, task)):
+            reader = workload.reader(task.name)
+            for step in filter(None, (step_in(line, reader) for line in _lines(result, attempt, task))):
                 yield task.name, attempt, *step
 
 
@@ -45,11 +42,3 @@ def _lines(result: Result, attempt: int, task: TaskResult) -> Iterator[str]:
     lines = read_attempt(record, attempt, task.name)
     # A log that is still being fetched may end in the middle of a number.
     return lines if task.log_complete else (line for line, _ in pairwise(lines))
-
-
-def _steps(reader: LogReader, lines: Iterator[str]) -> Iterator[Step]:
-    for line in lines:
-        before = reader.last_step
-        reader.feed(line)
-        if reader.last_step and reader.last_step is not before:
-            yield reader.last_step

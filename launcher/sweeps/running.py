@@ -1,9 +1,7 @@
 """`sweep`: run the cells that have no result yet, one after another."""
 
-import threading
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from statistics import median
 from typing import Any
@@ -26,9 +24,8 @@ from launcher.settings.load import locating_values
 from launcher.sweeps.cells import Cell, SweepSource, expand
 from launcher.sweeps.checks import checked_cells, skipped
 from launcher.sweeps.estate import Estate
+from launcher.sweeps.limits import Limits
 from launcher.waiting import Background, Interrupt, Interrupted
-
-COUNT_SECONDS = 5
 
 
 class Sweep:
@@ -36,26 +33,31 @@ class Sweep:
 
     def __init__(self, source: SweepSource, keywords: Mapping[str, Any], report: Listener) -> None:
         self.interrupt = Interrupt()
-        self.why_stopped: str | None = None
-        """The limit that ended it early."""
         self._listener = report
         self._alerts: set[str] = set()
         self._heading = ""
         self._busy_run: str | None = None
         """Another job is using its nodes."""
-        self._began = time.monotonic()
         expansion = expand(source, keywords)
         self.name, self.options = expansion.name, expansion.options
         self.cells = checked_cells(expansion, self._relay, self.interrupt)
         self._runs = {cell.run: cell.settings for cell in self.cells}
         self.current_run = self.cells[0].run
         self._open_record()
+        self._limits = Limits(
+            self.options.max_cost, lambda: self._estate.spent, lambda: self._runs[self.current_run], self.interrupt
+        )
         if self.options.max_cost and any(cell.nodes and cell.unrun.hourly_cost is None for cell in self.cells):
             report(Alert("Some cells have no price, and do not count toward --max_cost."))
 
     @property
     def results(self) -> list[Result]:
         return list(self._results.values())
+
+    @property
+    def why_stopped(self) -> str | None:
+        """The limit that ended it early."""
+        return self._limits.reached
 
     def is_missing(self, cell: Cell) -> bool:
         result = self._results[cell.key]
@@ -68,7 +70,7 @@ class Sweep:
             self._begin()
             self._waiting = [cell for cell in self.cells if self.is_missing(cell)]
             try:
-                with self._minding_limits():
+                with self._limits.minded(self._count_nodes):
                     self._take_up()
                     while self._waiting:
                         self._run_next()
@@ -143,7 +145,7 @@ class Sweep:
 
     def _run_next(self) -> None:
         cell = self._waiting[0]
-        self._check_limits((cell.unrun.hourly_cost or 0) * self._expected_seconds([cell]) / 3600)
+        self._limits.check((cell.unrun.hourly_cost or 0) * self._expected_seconds([cell]) / 3600)
         self.interrupt.check()
         self._heading, self.current_run = f"{self._count(1)} {cell}{self._outlook()}", cell.run
         supervisor = None
@@ -179,7 +181,7 @@ class Sweep:
         if benchmark.batch_size == "auto" and (earlier := next((each for each in found if each.images_per_sec), None)):
             benchmark = replace(benchmark, batch_size=earlier.settings["batch_size"], halve_on_oom=True)
         if limits.max_hours:
-            limits = replace(limits, max_hours=max(limits.max_hours - self._hours, 1e-3))
+            limits = replace(limits, max_hours=max(limits.max_hours - self._limits.hours, 1e-3))
         return replace(settings, benchmark=benchmark, limits=limits, job=replace(settings.job, down=False))
 
     def _store(self, cell: Cell, result: Result) -> None:
@@ -211,38 +213,9 @@ class Sweep:
             self._estate.save()
         problems.raise_all()
 
-    @property
-    def _hours(self) -> float:
-        return (time.monotonic() - self._began) / 3600
-
-    def _check_limits(self, upcoming_cost: float = 0) -> None:
-        cap, hours = self.options.max_cost, self._runs[self.current_run].limits.max_hours
-        if cap and self._estate.spent + upcoming_cost >= cap:
-            self.why_stopped = f"--max_cost={cap:g}"
-        elif hours and self._hours >= hours and self._runs[self.current_run].run.provider == "ec2":
-            self.why_stopped = f"--max_hours={hours:g}"
-        if self.why_stopped:
-            self.interrupt.set()
-
-    @contextmanager
-    def _minding_limits(self) -> Iterator[None]:
-        def count() -> None:
-            while not done.wait(COUNT_SECONDS):
-                with suppress(LauncherError):
-                    if self.current_run in self.record.runs and self._runs[self.current_run].run.provider == "ec2":
-                        self._estate.count(self.current_run)
-
-        def check() -> None:
-            while not done.wait(0.2):
-                self._check_limits()
-
-        done = threading.Event()
-        for work in (count, check):  # Apart, so that a cloud that does not answer cannot hold the limit up.
-            threading.Thread(target=work, daemon=True).start()
-        try:
-            yield
-        finally:
-            done.set()
+    def _count_nodes(self) -> None:
+        if (run := self.current_run) in self.record.runs and self._runs[run].run.provider == "ec2":
+            self._estate.count(run)
 
     def _expected_seconds(self, cells: Sequence[Cell]) -> float:
         """Each takes as long as the latest job of its kind did, or else as the median job."""

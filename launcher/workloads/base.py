@@ -101,6 +101,9 @@ class LogReader(Protocol):
 
     def feed(self, line: str) -> Tone: ...
 
+    def skippable(self, data: bytes, start: int) -> int:
+        """The end of the whole lines, from `start` on, that can tell it nothing once it has read those after them."""
+
     def alarm(self) -> Failure | None:
         """A failure that the output proves, even if the process lives on."""
 
@@ -111,6 +114,13 @@ class LogReader(Protocol):
         """What is wrong with a service that has ended, or a main task that failed. It may have left no exit code."""
 
     def explain_silence(self, seconds: float) -> Failure: ...
+
+
+def step_in(line: str, reader: LogReader) -> Step | None:
+    """Feeds the reader, and returns the step that this line reports."""
+    before = reader.last_step
+    reader.feed(line)
+    return None if reader.last_step is before else reader.last_step
 
 
 class Rates(NamedTuple):

@@ -31,6 +31,8 @@ class Benchmark(ABC):
 
     name: str
     small_model: str
+    awaits_services = False
+    """Whether the program waits for them by itself, so that all tasks can load TensorFlow at the same time."""
 
     def __init__(self, run: RunSettings, asked: BenchmarkSettings, gpus: int) -> None:
         self.num_workers = run.num_workers
@@ -227,7 +229,7 @@ class Benchmark(ABC):
             env=env,
             kind=slot.kind,
             port=seat.port if slot.name in first else None,
-            after=() if slot.name in first else first,
+            after=() if slot.name in first or (services and self.awaits_services) else first,
             progress=PROGRESS if slot.kind == "main" else None,
         )
 

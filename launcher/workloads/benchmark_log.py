@@ -157,6 +157,9 @@ class BenchmarkLog:
             self._tail.append(line[:LONGEST_EVIDENCE])
         return tone
 
+    def skippable(self, data: bytes, start: int) -> int:
+        return start
+
     def alarm(self) -> Failure | None:
         # After its total, a task may well notice that its peers have left.
         return self._failure(only_certain=True) if self.total is None else None

@@ -22,6 +22,7 @@ SETTINGS_AS_FLAGS = ("precision", "xla", "forward_only", "optimizer", "data_dir"
 class Cnn(Benchmark):
     name = "cnn"
     small_model = "tiny"
+    awaits_services = True
 
     def __init__(self, run: RunSettings, asked: BenchmarkSettings, gpus: int) -> None:
         super().__init__(run, asked, gpus)

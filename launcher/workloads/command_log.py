@@ -14,6 +14,8 @@ THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 COLOUR = re.compile(r"\x1b\[[\d;]*m")
 RECENT_LINES = 100
 """An exit is explained by this many lines, so not by an error that the program survived long ago."""
+KEPT_OF_A_FLOOD = 3 * RECENT_LINES
+"""Room for blank lines, and for the start of a traceback."""
 CAUSES = {
     "oom": (r"ResourceExhaustedError|OutOfMemoryError|CUDA out of memory|^MemoryError", "ran out of memory."),
     "port_in_use": (r"(?i)address already in use|Could not start gRPC server", "could not open its port."),
@@ -73,6 +75,17 @@ class CommandLog:
         is_error = self._in_traceback or bool(ERROR.match(text))
         self._in_traceback = text.startswith(("Traceback", '  File "')) or (self._in_traceback and text.startswith(" "))
         return "error" if is_error else "normal"
+
+    def skippable(self, data: bytes, start: int) -> int:
+        before, *kept = data.rsplit(b"\n", KEPT_OF_A_FLOOD)
+        end = max(len(before) + 1, start)
+        if sum(bool(line.strip()) for line in kept) <= RECENT_LINES:
+            return start
+        if self._metric:
+            text = COLOUR.sub("", data[start:end].decode(errors="replace"))
+            if any(map(self._metric.search, text.replace("\r", "\n").split("\n"))):
+                return start
+        return end
 
     def alarm(self) -> None:
         return None

@@ -54,6 +54,11 @@ def stateful():
     return _net(layers.BatchNormalization(momentum=0.5), layers.Dropout(0.3, seed=7))
 
 
+def odd_batch_norms():
+    norm = layers.BatchNormalization
+    return _net(norm(scale=False), norm(center=False, epsilon=1e-7), norm(trainable=False), norm(axis=1))
+
+
 def noise_alone():
     """It sees nothing of the images, so devices with the same labels differ only by their dropout."""
     return _net(layers.Rescaling(0.0, 3.0), layers.Dropout(0.5, seed=7))

@@ -8,6 +8,7 @@ from launcher.workloads.model_names import MODELS
 from tests.payload.lab import step_lines
 
 SOUND = ["softmax", "hidden_softmax", "grey", "any_size", "regularised", "frozen_with_constants", "stateful", "flat"]
+SOUND += ["odd_batch_norms"]
 
 
 @pytest.mark.parametrize("net", SOUND)

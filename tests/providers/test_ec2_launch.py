@@ -1,4 +1,5 @@
 import signal
+from collections import Counter
 
 import pytest
 
@@ -36,6 +37,18 @@ def test_the_rig_parts_nodes_whose_groups_do_not_admit_each_other(ec2):
 
 
 @pytest.mark.slow
+def test_more_nodes_take_no_more_calls(ec2):
+    ec2.configure(pending_seconds=0)
+    calls = []
+    for count in (1, 5):
+        ec2.control("forget_the_past")
+        launcher.launch(run=f"of-{count}", num_workers=count, command="true")
+        calls.append(Counter(call["Action"] for call in ec2.control("history")["calls"]))
+    # Listings repeat for as long as nodes boot.
+    assert [each.pop("DescribeInstances") < 15 for each in calls] == [True, True]
+    assert calls[0] == calls[1]
+
+
 def test_reuse_keeps_ranks_and_fills_gaps(ec2, tmp_path, monkeypatch):
     first = ranks(launcher.launch(num_workers=3))
     monkeypatch.setenv("LAUNCHER_HOME", str(tmp_path / "another computer"))

@@ -22,7 +22,7 @@ def take(tmp_path):
 
     def take(job, holder):
         leases.append(Lease(JobFolder(this_computer(tmp_path), job), holder))
-        leases[-1].take(spare_work=True)
+        leases[-1].take("work")
         return leases[-1]
 
     yield take

@@ -138,6 +138,16 @@ def test_a_command_sees_only_the_gpus_that_the_record_counts(ec2, monkeypatch):
     assert (logs(result), result.gpus) == ({"worker/0": "0,1 2\n"}, 2)
 
 
+def test_a_flood_hides_no_metric_no_cause_and_no_byte(ec2, capsys):
+    flood = "seq 1000000 1400000"
+    result = launcher.launch(command=f"({flood}; echo 12.5 it/s; {flood}) >all; cat all", metric=r"^(\S+) it/s$")
+    numbers = "".join(f"{number}\n" for number in range(1000000, 1400001))
+    assert (result.images_per_sec, logs(result) == {"worker/0": f"{numbers}12.5 it/s\n{numbers}"}) == (12.5, True)
+    assert "came too fast to show" in capsys.readouterr().err
+    with pytest.raises(launcher.JobFailed, match="ran out of memory"):
+        launcher.launch(command=f"({flood}; echo MemoryError; yes '' | head -n 1000) >all; cat all; exit 1")
+
+
 def test_silence_is_a_stall_only_if_asked_for():
     assert launcher.plan(command="true").settings.job.stall_timeout is None
     assert launcher.launch(command="sleep 7", start_timeout=6).attempts == 1

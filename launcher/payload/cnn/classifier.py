@@ -13,6 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from .batch_norm import fuse
 from .errors import BadModel, Refusal
 from .models import build_named_model
 
@@ -34,6 +35,8 @@ class Classifier:
             self.input_shape, self.classes = self._read_shapes()
             self._check_weights(flags)
             self._gives_probabilities = is_own and self._sums_to_one()
+        for layer in _layers_of(self.model):
+            fuse(layer)
         scalers = (keras.layers.Rescaling, keras.layers.Normalization)
         self.scales_pixels = any(isinstance(layer, scalers) for layer in _layers_of(self.model))
 

@@ -1,6 +1,9 @@
 """A task's place in the cluster: its server, session and devices."""
 
+import socket
+import time
 from argparse import Namespace
+from contextlib import suppress
 from typing import Any
 
 import tensorflow as tf
@@ -12,6 +15,15 @@ def start_server(flags: Namespace) -> Any:
     """None for a task that is alone."""
     cluster = {job: hosts for job, hosts in {"ps": flags.ps_hosts, "worker": flags.worker_hosts}.items() if hosts}
     return tf.distribute.Server(cluster, flags.job_name, flags.task_index, config=_config(flags)) if cluster else None
+
+
+def await_parameter_servers(flags: Namespace) -> None:
+    """gRPC would wait too, but with ever longer pauses. The launcher decides when it has been too long."""
+    for host, _, port in (each.rpartition(":") for each in flags.ps_hosts):
+        while True:
+            with suppress(OSError), socket.create_connection((host, int(port)), timeout=5):
+                break
+            time.sleep(0.05)
 
 
 def open_session(flags: Namespace, server: Any, graph: Any) -> Any:

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from .checkpoints import Snapshot
 from .classifier import Classifier
-from .cluster import devices_of, host_of, load, open_session, v1
+from .cluster import await_parameter_servers, devices_of, host_of, load, open_session, v1
 from .data_files import DataFiles
 from .exchange import AllReduce, Exchange, OneCopy, mean
 from .flags import ALL_REDUCE_MODES
@@ -38,6 +38,7 @@ class Training:
             self._refresh = self._exchange.refresh()
             self._add_step(states)
             self._add_snapshots(states[0])
+        await_parameter_servers(flags)
         self._session = open_session(flags, server, graph)
 
     def close(self) -> None:

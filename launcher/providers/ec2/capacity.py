@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -96,16 +96,18 @@ class Acquisition:
             if (placement := blueprint.placement_group(site)) == groups.placement_name(run, site.zone):
                 groups.ensure_placement_group(aws, placement, group["GroupId"], tags)
             more_tags = {instances.LAUNCH: self.starter.launch, **({instances.JOB: self.job} if self.job else {})}
-            created: list[Node] = []
+            created: dict[str, Node] = {}
             for request in blueprint.requests(site, key_name=key_name, own_group=group["GroupId"], tags=more_tags):
                 self._check_interrupt()
-                created += self.starter.create(request)
+                created.update((node.id, node) for node in self.starter.create(request))
             poll(lambda: self._are_listed(created), CONSISTENCY_SECONDS, aws.interrupt, pause=2)
-        return created
+        return list(created.values())
 
-    def _are_listed(self, nodes: Sequence[Node]) -> bool:
+    def _are_listed(self, nodes: dict[str, Node]) -> bool:
+        """Also brings them up to date."""
         listed = instances.describe(self.aws, instances.exactly(f"tag:{instances.LAUNCH}", self.starter.launch))
-        return {node.id for node in nodes} <= {node.id for node in listed}
+        nodes.update((node.id, node) for node in listed if node.id in nodes and node.state == "running")
+        return nodes.keys() <= {node.id for node in listed}
 
     def _check_interrupt(self) -> None:
         if self.aws.interrupt:

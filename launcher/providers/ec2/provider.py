@@ -32,6 +32,7 @@ from launcher.waiting import Interrupt
 
 class Ec2Provider(Provider):
     name = "ec2"
+    boots = True
 
     def __init__(self, settings: Settings, report: Listener, interrupt: Interrupt, began: datetime) -> None:
         super().__init__(settings.run, report, interrupt)

@@ -1,4 +1,4 @@
-"""Times `launcher report --json` on made-up logs of 20 KB. Usage: report_benchmark.py [COUNT...]"""
+"""Times `launcher report --json` on made-up logs of 20 KB. Usage: reports.py [COUNT...]"""
 
 import json
 import os

@@ -1,0 +1,42 @@
+"""An `sh` that stays open on a node, so that a command takes one round trip and no new SSH session."""
+
+import os
+import re
+import secrets
+import shlex
+from functools import lru_cache
+
+from launcher.remote.shell import CHUNK, Completed, Sink, Stream
+
+COMMAND = "exec sh 3>&1"
+LARGEST_INPUT = 128 * 1024
+"""Input travels as shell text, which a node reads slowly."""
+_PLAIN = set(range(32, 127)) - set(b"%\\'-") | {ord("\n")}
+_ESCAPES = [chr(byte) if byte in _PLAIN else f"\\{byte:03o}" for byte in range(256)]
+
+
+def run(sh: Stream, command: str, stdin: bytes, sink: Sink) -> Completed:
+    """`sh` runs COMMAND. A request that a broken link cuts short is a syntax error there, and does nothing."""
+    mark = secrets.token_hex(12)
+    # printf is built in, so the input stands on no command line.
+    source = f"printf '{_printf_format(stdin)}' |" if stdin else "</dev/null"
+    request = f"errors=$(exec 2>&1 >&3 3>&-; {source} eval {shlex.quote(command)})"
+    sh.write(os.fsencode(f'{request}; printf %s "{mark}$? ${{errors}}{mark}"\n'))
+    answer, end = b"", mark.encode()
+    while answer.count(end) < 2:
+        if not (data := sh.read()):
+            exit_code, stderr = sh.wait()
+            return Completed(exit_code or 1, b"", stderr)
+        answer += data
+        # What may be the start of the mark is held back.
+        if (size := answer.find(end) if end in answer else len(answer) - len(end)) > 0:
+            sink(answer[:size])
+            answer = answer[size:]
+    code, _, errors = answer.split(end)[1].partition(b" ")
+    return Completed(int(code), b"", errors[-CHUNK:].decode(errors="replace"))
+
+
+@lru_cache(4)  # Many nodes get the same.
+def _printf_format(data: bytes) -> str:
+    # A tar archive is full of NULs, which have a shorter form where no digit follows.
+    return re.sub(r"\\000(?!\d)", r"\\0", data.decode("latin-1").translate(_ESCAPES))

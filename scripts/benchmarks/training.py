@@ -1,0 +1,48 @@
+"""The bundled benchmark against tf_cnn_benchmarks, in turns, on this computer's CPU."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+
+from bench import LAUNCHER, show
+
+MODELS = {
+    "resnet20": ["--batch_size=32", "--num_warmup_batches=5", "--num_batches=30"],
+    "resnet50": ["--batch_size=4", "--num_warmup_batches=2", "--num_batches=10"],
+}
+LAYOUTS = {"alone": (0, 1), "1+1": (1, 1), "2+2": (2, 2)}
+UPSTREAM = "tf_cnn_benchmarks"
+
+
+def rate(model: str, layout: str, *flags: str) -> float:
+    ps, workers = LAYOUTS[layout]
+    cluster = ["--provider=local", f"--num_ps={ps}", f"--num_workers={workers}", "--variable_update=parameter_server"]
+    with tempfile.TemporaryDirectory() as home:
+        words = [*LAUNCHER, *cluster, f"--model={model}", *MODELS[model], "--down", "--json", *flags]
+        # cnn turns oneDNN on by itself, so upstream gets it too.
+        env = {"TF_ENABLE_ONEDNN_OPTS": "1", **os.environ, "LAUNCHER_HOME": home, "NO_GCE_CHECK": "true"}
+        done = subprocess.run(words, env=env, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return float(json.loads(done.stdout)["images_per_sec"])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkout", help="of tensorflow/benchmarks, which the launcher patches; it needs tf-keras")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS), help="ps + workers")
+    parser.add_argument("--repeats", type=int, default=3)
+    given = parser.parse_args()
+    for name in given.models:
+        upstream = [f"--benchmarks_dir={given.checkout}", *["--data_name=cifar10"] * (name == "resnet20")]
+        rates: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        for each in given.layouts * given.repeats:
+            rates[each][UPSTREAM].append(rate(name, each, *upstream))
+            rates[each]["cnn"].append(rate(name, each))
+        for each, samples in rates.items():
+            show(f"{name}, {each}, images/sec", samples, [UPSTREAM])
