@@ -104,6 +104,8 @@ class Attempt:
         progress = 0
         while not all(each.succeeded for each in self._mains):
             self._interrupt.check()
+            for follower in self._everyone:
+                follower.read_backlog()
             if self._failure():
                 self._interrupt.sleep(SETTLE_SECONDS)
                 if failure := self._failure():
@@ -138,14 +140,19 @@ class Attempt:
         return Phase("Starting tasks", up, len(self.followers))
 
     def _start_due_tasks(self, enter: Sequence[str]) -> None:
-        def start(follower: Follower) -> None:
-            task, lease = follower.task, self._leases[follower.task.node]
-            script = self._manner.environment.script(f"exec {shlex.join(task.argv)}", task.env)
-            lease.folder.start(lease.holder, self.number, task, script, enter)
-            follower.begin(enter)
+        def start(followers: list[Follower]) -> None:
+            for follower in followers:  # In turns, so that they share the node's open shell.
+                task, lease = follower.task, self._leases[follower.task.node]
+                script = self._manner.environment.script(f"exec {shlex.join(task.argv)}", task.env)
+                lease.folder.start(lease.holder, self.number, task, script, enter)
+                follower.begin(enter)
 
         ready = {each.task.name for each in self.followers if each.ready}
-        in_parallel(start, [each for each in self._everyone if not each.spawned and ready.issuperset(each.task.after)])
+        due: dict[str, list[Follower]] = {}
+        for each in self._everyone:
+            if not each.spawned and ready.issuperset(each.task.after):
+                due.setdefault(each.task.node, []).append(each)
+        in_parallel(start, due.values())
 
     def _failure(self) -> Failure | None:
         for lease in self._leases.values():

@@ -14,9 +14,12 @@ from launcher.remote.shell import CHUNK, Stream, despite_drops
 from launcher.waiting import Interrupted
 from launcher.workloads.base import LogReader, Tone
 
+LINES_SHOWN_OF_A_FLOOD = 10
 ASIDE_SECONDS = 30
 """An aside's log is fetched this often and at the end, which costs far less than a stream from every node."""
-FLOOD_BYTES = 128 * 1024
+FULL_PACKET = 8 * 1024
+"""More is likely to follow so large a piece."""
+FLOOD_BYTES, LARGEST_BACKLOG = 128 * 1024, 2 * 1024 * 1024
 
 
 class Follower:
@@ -44,6 +47,8 @@ class Follower:
         self._show = show
         self._offset = 0
         self._splitter = LineSplitter()
+        self._backlog = bytearray()
+        self._reading = threading.Lock()
         self._state = "running"
         self._stream: Stream | None = None
         self._abandoned = False
@@ -82,6 +87,17 @@ class Follower:
         if self._stream:
             self._stream.close()
 
+    def read_backlog(self) -> None:
+        """A flood is stored at once, and left to be read in large parts, most of which can be passed over."""
+        with self._reading:
+            if not self._backlog:
+                return
+            skipped, lines = self._lines(bytes(self._backlog))
+            self._backlog.clear()
+            if skipped:
+                self._show(f"({skipped // 1024} KiB came too fast to show. The log has them.)", "normal")
+            self._read(lines, shown=LINES_SHOWN_OF_A_FLOOD if skipped else len(lines))
+
     def failure(self) -> Failure | None:
         if isinstance(self.error, LauncherError):
             return self.error.failure
@@ -104,6 +120,7 @@ class Follower:
                 known and known.state == "running" and self._offset >= known.log_size
             ):
                 pause(0.05)
+            self.read_backlog()
 
     def join(self) -> None:
         """For a task that has been stopped."""
@@ -127,7 +144,8 @@ class Follower:
                 self._offset += len(data)
         while self._state == "running":
             self._state = despite_drops(self._fetch if self.task.kind == "aside" else self._copy, tries=None)
-        self._read(self._splitter.finish())
+        self.read_backlog()
+        self._read(last := self._splitter.finish(), shown=len(last))
         self.exit_code = int(self._state) if self._state.isdecimal() else None
         self.ended = True
 
@@ -156,10 +174,10 @@ class Follower:
 
     def _store(self, data: bytes) -> None:
         write_log(self.path, self._offset, data)
-        skipped, lines = self._lines(data)
-        if skipped:
-            self._show(f"({skipped // 1024} KiB came too fast to show. The log has them.)", "normal")
-        self._read(lines)
+        with self._reading:
+            self._backlog += data
+        if len(data) < FULL_PACKET or len(self._backlog) >= LARGEST_BACKLOG:
+            self.read_backlog()
         self._offset += len(data)
 
     def _lines(self, data: bytes) -> tuple[int, list[str]]:
@@ -168,6 +186,8 @@ class Follower:
         end = self.reader.skippable(data, start) if start and len(data) >= FLOOD_BYTES else start
         return end - start, self._splitter.feed(data[:start] + data[end:] if end > start else data)
 
-    def _read(self, lines: list[str]) -> None:
-        for line in lines:
-            self._show(line, self.reader.feed(line))
+    def _read(self, lines: list[str], *, shown: int) -> None:
+        """Errors are shown, and that many of the last lines."""
+        for index, line in enumerate(lines, -len(lines)):
+            if (tone := self.reader.feed(line)) == "error" or index >= -shown:
+                self._show(line, tone)

@@ -46,6 +46,10 @@ class Links:
         self._clients: dict[Hops, paramiko.SSHClient] = {}
         self._failures: dict[Hops, tuple[float, Exception]] = {}
 
+    @property
+    def user_count(self) -> int:
+        return len(self._users)
+
     def hops(self, host: str) -> Hops:
         return ssh_config.find_hops(host, self._jump_host, lenient=not self._own_machines)
 

@@ -21,8 +21,8 @@ from launcher.waiting import Interrupt, retrying
 
 REJECTED_KEY_SECONDS = 90
 """A booting machine rejects keys for a while. After this long, the key or the user is wrong."""
-KNOCK_SECONDS = 0.25
-"""Between two tries at a booting machine. All nodes bill while the last one is waited for."""
+KNOCK_SECONDS, MOST_KNOCKS_PER_SECOND = 0.1, 500
+"""How often a booting machine is tried, and all of them together. Every node bills while the last is waited for."""
 MOST_CHANNELS = 8
 """sshd allows ten on a connection, and frees them a little late."""
 OUTPUT_BEGINS = b"launcher-output-begins\n"
@@ -172,9 +172,14 @@ class SshShell(Shell):
             if self._has_connected and not online:  # The job goes on, however long this computer is cut off.
                 since = time.monotonic()
 
+        def pause(state: tenacity.RetryCallState) -> float:
+            if self._has_connected or self._rejected_since:  # sshd may punish haste after a rejected key.
+                return tenacity.wait_exponential(multiplier=0.1, max=1)(state)
+            return max(KNOCK_SECONDS, self._login.links.user_count / MOST_KNOCKS_PER_SECOND)
+
         rules = {"retry": tenacity.retry_if_exception_type(LINK_ERRORS), "stop": is_hopeless, "after": after}
         try:
-            connection = retrying(0, self._interrupt, longest_pause=KNOCK_SECONDS, **rules)(self._try_to_connect)
+            connection = retrying(0, self._interrupt, longest_pause=0, wait=pause, **rules)(self._try_to_connect)
         except LINK_ERRORS as error:
             raise self._guide.explain(self.node, self._login, error) from error
         self._has_connected = True

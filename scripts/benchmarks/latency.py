@@ -12,15 +12,18 @@ from relay import MARK
 NODES, REPEATS = 12, 3
 ROUND_TRIP_SECONDS, BOOT_SECONDS = 0.08, 20
 RULES = (f"priority 10 fwmark {MARK} table main", f"priority 11 ipproto tcp dport 22 table {MARK}")
+ROUTE = f"local default dev lo src 198.18.0.1 table {MARK}"
 SAY_TIME = "date +%s.%N"
 
 
 @contextmanager
 def ssh_through_relay() -> Iterator[subprocess.Popen[str]]:
     def ip(verb: str) -> None:
-        lines = [*(f"rule {verb} {rule}" for rule in RULES), f"route {verb} local default dev lo table {MARK}"]
+        lines = [*(f"rule {verb} {rule}" for rule in RULES), f"route {verb} {ROUTE}"]
         subprocess.run(["ip", "-batch", "-"], input="\n".join(lines), text=True, check=True)
 
+    # By these rules, a node's sshd seems to answer from an address of our own.
+    Path("/proc/sys/net/ipv4/conf/br0/accept_local").write_text("1")
     words = map(str, [sys.executable, Path(__file__).with_name("relay.py"), ROUND_TRIP_SECONDS, BOOT_SECONDS, NODES])
     with subprocess.Popen(list(words), stdout=subprocess.PIPE, text=True) as relay:
         assert relay.stdout and relay.stdout.readline()

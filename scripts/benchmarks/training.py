@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
+from pathlib import Path
 
 from bench import LAUNCHER, show
 
@@ -22,7 +23,7 @@ def rate(model: str, layout: str, *flags: str) -> float:
     ps, workers = LAYOUTS[layout]
     cluster = ["--provider=local", f"--num_ps={ps}", f"--num_workers={workers}", "--variable_update=parameter_server"]
     with tempfile.TemporaryDirectory() as home:
-        words = [*LAUNCHER, *cluster, f"--model={model}", *MODELS[model], "--down", "--json", *flags]
+        words = [*LAUNCHER, *cluster, *MODELS[model], "--down", "--json", *flags]
         # cnn turns oneDNN on by itself, so upstream gets it too.
         env = {"TF_ENABLE_ONEDNN_OPTS": "1", **os.environ, "LAUNCHER_HOME": home, "NO_GCE_CHECK": "true"}
         done = subprocess.run(words, env=env, capture_output=True, text=True)
@@ -39,10 +40,11 @@ if __name__ == "__main__":
     parser.add_argument("--repeats", type=int, default=3)
     given = parser.parse_args()
     for name in given.models:
-        upstream = [f"--benchmarks_dir={given.checkout}", *["--data_name=cifar10"] * (name == "resnet20")]
+        upstream = [f"--benchmarks_dir={given.checkout}", f"--model={name}"]
+        upstream += ["--data_name=cifar10"] * (name == "resnet20")
         rates: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
         for each in given.layouts * given.repeats:
             rates[each][UPSTREAM].append(rate(name, each, *upstream))
-            rates[each]["cnn"].append(rate(name, each))
+            rates[each]["cnn"].append(rate(name, each, f"--model={Path(__file__).with_name('twins.py')}:{name}"))
         for each, samples in rates.items():
             show(f"{name}, {each}, images/sec", samples, [UPSTREAM])
