@@ -24,7 +24,8 @@ from launcher.settings.groups import AccessSettings
 TRY_SECONDS = 10
 OWN_MACHINE_SECONDS = 5
 """For a TCP connection. Commands wait this long for a machine of the user's that is switched off."""
-PING_SECONDS = 10
+PING_SECONDS = 12
+"""Of silence. A node whose lease is being renewed is never silent for so long."""
 DEAD_LINK_SECONDS = 30
 LINK_ERRORS = (OSError, EOFError, paramiko.SSHException)
 Hops = tuple[Destination, ...]
@@ -133,7 +134,7 @@ def log_in(link: Any, user: str, credentials: Mapping[str, Any], trust: Trust) -
     """Begin SSH on a link, which is closed if that fails."""
 
     def make_transport(*arguments: Any, **options: Any) -> paramiko.Transport:
-        transport = _Transport(*arguments, **options)
+        transport = _Transport(*arguments, packetizer_class=_Packetizer, **options)
         known = {key.get_name() for key in trust.expected()}
         security = transport.get_security_options()
         security.key_types = sorted(
@@ -165,6 +166,15 @@ def log_in(link: Any, user: str, credentials: Mapping[str, Any], trust: Trust) -
     return connection
 
 
+class _Packetizer(paramiko.Packetizer):
+    last_heard = 0.0
+
+    def read_message(self) -> tuple[int, paramiko.Message]:
+        message = super().read_message()
+        self.last_heard = time.monotonic()
+        return message
+
+
 class _Transport(paramiko.Transport):
     def close(self) -> None:
         if isinstance(self.sock, socket.socket):
@@ -185,7 +195,9 @@ def _close_when_silent(transport: Any) -> None:
 
     def ping() -> None:
         while transport.is_active():
-            transport.join(PING_SECONDS)
+            if (wait := transport.packetizer.last_heard + PING_SECONDS - time.monotonic()) > 0:
+                transport.join(wait)
+                continue
             deadline = threading.Timer(DEAD_LINK_SECONDS, close_quietly, [transport])
             deadline.daemon = True
             deadline.start()
