@@ -6,7 +6,7 @@ import tempfile
 import threading
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from importlib.resources import files as package_files
 from pathlib import Path
@@ -44,12 +44,12 @@ class Preparer:
         self._environment = task_environment(plan)
         self._storage = Storage(plan, record)
         self._preparation = plan.workload.preparation()
-        self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self._cleanups = ExitStack()
         self._once = Once()
         self._turns: dict[str | None, threading.Lock] = {}
 
     def close(self) -> None:
-        self._scratch.cleanup()
+        self._cleanups.close()
 
     def begin(self, lease: Lease) -> None:
         """Do on one node what `prepare` will need, up to the first step that runs as a task on all."""
@@ -119,8 +119,10 @@ class Preparer:
         self._run(chore)
 
     def _senders(self) -> list[Sender]:
-        uploads, scratch = self._plan.transfers.uploads, Path(self._scratch.name)
-        return self._once("senders", lambda: [Sender(upload, scratch) for upload in uploads])
+        return self._once("senders", lambda: [Sender(each, self._scratch()) for each in self._plan.transfers.uploads])
+
+    def _scratch(self) -> Path:
+        return Path(self._cleanups.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
 
     def _send(self, lease: Lease) -> None:
         def send() -> None:
@@ -142,7 +144,7 @@ class Preparer:
         is_local = resume and not is_s3(resume)
         if is_local and shell.check("look for checkpoints", f"[ -d {shlex.quote(folder)} ] || echo new"):
             checkpoints = Upload(Path(str(resume), CHECKPOINTS), folder)
-            Sender(checkpoints, Path(self._scratch.name), minds_git=False).send(shell)
+            Sender(checkpoints, self._scratch(), minds_git=False).send(shell)
         return senders
 
     def _set_up(self, senders: Sequence[Sender]) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 
 import fabric
 import paramiko
+from paramiko.packet import Packetizer
 
 from launcher.errors import LauncherError
 from launcher.remote import keys, ssh_config
@@ -133,8 +134,8 @@ class Links:
 def log_in(link: Any, user: str, credentials: Mapping[str, Any], trust: Trust) -> fabric.Connection:
     """Begin SSH on a link, which is closed if that fails."""
 
-    def make_transport(*arguments: Any, **options: Any) -> paramiko.Transport:
-        transport = _Transport(*arguments, packetizer_class=_Packetizer, **options)
+    def make_transport(sock: Any, **options: Any) -> paramiko.Transport:
+        transport = _Transport(sock, packetizer_class=_Packetizer, **options)
         known = {key.get_name() for key in trust.expected()}
         security = transport.get_security_options()
         security.key_types = sorted(
@@ -166,7 +167,7 @@ def log_in(link: Any, user: str, credentials: Mapping[str, Any], trust: Trust) -
     return connection
 
 
-class _Packetizer(paramiko.Packetizer):
+class _Packetizer(Packetizer):
     last_heard = 0.0
 
     def read_message(self) -> tuple[int, paramiko.Message]:

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import quantiles
@@ -39,7 +39,7 @@ def peak_megabytes(process: psutil.Process) -> float:
     return int(Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
 
 
-def delay(nodes: int) -> None:
+def delay(nodes: int = 64) -> None:
     """Each task prints the time twice a second. The local files are looked at every 5 ms."""
     ticking = "exec 3<> <(:); while :; do echo $EPOCHREALTIME; read -t 0.5 -u 3; done"
     with running("delay", nodes, ticking), ExitStack() as stack:
@@ -94,7 +94,7 @@ def megabytes_per_second(path: Path) -> float:
     return GIGABYTE / 1e6 / (moments[1] - moments[0])
 
 
-def quiet(nodes: int) -> None:
+def quiet(nodes: int = 256) -> None:
     with running("quiet", nodes, "sleep 3600") as launcher:
         time.sleep(10)
         spent = sum(launcher.cpu_times()[:2])
@@ -104,7 +104,7 @@ def quiet(nodes: int) -> None:
 
 
 if __name__ == "__main__":
-    measures = {"delay": lambda: delay(64), "volume": volume, "quiet": lambda: quiet(256)}
+    measures: dict[str, Callable[[], None]] = {"delay": delay, "volume": volume, "quiet": quiet}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=measures)
     only = parser.parse_args().only

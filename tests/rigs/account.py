@@ -79,7 +79,7 @@ class Account:
     def reset(self):
         """Back to an account with no instances, and nothing that launches made."""
         for host in self.hosts.values():
-            host.power_off()
+            host.power_off(in_haste=len(self.hosts) > 12)
         self.hosts.clear()
         self._transitions.clear()
         for instance in self.instances:

@@ -185,10 +185,12 @@ class Host:
         servers = {process.pid for process in parents}
         kill_at_once([process for process, parent in parents.items() if parent in servers])
 
-    def power_off(self):
-        # Sessions first: once the machine's network has gone, their peers would hear nothing.
-        self.drop_connections()
-        kill_at_once(self.processes())
+    def power_off(self, *, in_haste=False):
+        """Haste leaves it to the namespaces to end the processes. Finding them takes long among hundreds of hosts."""
+        if not (in_haste and self._network.own_namespaces):
+            # Sessions first: once the machine's network has gone, their peers would hear nothing.
+            self.drop_connections()
+            kill_at_once(self.processes())
         os.killpg(self._process.pid, signal.SIGKILL)
         for line in self._process.communicate()[0].decode().splitlines():
             if not line.startswith("unshare:"):  # It complains when its child is killed.
@@ -240,7 +242,7 @@ class Host:
             *("PidFile none", "UsePAM no", "StrictModes no", "UseDNS no", "PermitUserRC no"),
             *("PasswordAuthentication no", "KbdInteractiveAuthentication no"),
             f"SetEnv {env}" if own else f'SetEnv {env} "HOME={folder}/home"',
-            "" if own else 'ForceCommand cd "$HOME" && eval "$SSH_ORIGINAL_COMMAND"',
+            "Subsystem sftp internal-sftp" if own else 'ForceCommand cd "$HOME" && eval "$SSH_ORIGINAL_COMMAND"',
         ]
         for helper in Path(sys.prefix).glob("openssh/usr/lib/openssh/sshd-*"):  # An unpacked OpenSSH 9.8 or newer.
             lines.append(f'Sshd{helper.name.removeprefix("sshd-").title()}Path "{helper}"')

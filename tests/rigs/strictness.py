@@ -18,6 +18,8 @@ def RunInstances(account, backend, params):
         raise Refusal("InvalidParameterCombination")
     params.update((key.removeprefix("NetworkInterface.1."), value) for key, value in interface.items())
     params["MinCount"] = params["MaxCount"]
+    for key in [key for key in params if key.endswith(".VirtualName")]:  # moto refuses instance-store disks.
+        del params[key], params[key.replace("VirtualName", "DeviceName")]
     if "SubnetId" not in params:
         params["SubnetId"] = next(iter(backend.get_default_subnets().values())).id
     subnet = backend.get_subnet(params["SubnetId"])
@@ -27,7 +29,7 @@ def RunInstances(account, backend, params):
             raise Refusal("InvalidGroup.NotFound")
         if group.vpc_id != subnet.vpc_id:
             raise Refusal("InvalidParameter", "The group and the subnet belong to different networks")
-    if "Placement.GroupName" in params and params["Placement.GroupName"] not in account.placement_groups:
+    if params.get("Placement.GroupName") and params["Placement.GroupName"] not in account.placement_groups:
         raise Refusal("InvalidPlacementGroup.Unknown")
     wanted = {"instance-type": [params["InstanceType"]], "location": [subnet.availability_zone]}
     if not backend.describe_instance_type_offerings("availability-zone", wanted):
