@@ -16,9 +16,11 @@ from tests.rigs.isolation import ForbiddenConnection, check_destination
 from tests.rigs.simulated_ec2 import upstream_program
 
 
+@pytest.mark.timeout(600)
 def test_the_headline_command_trains_on_the_simulated_ec2(simulated_ec2, telemetry, tmp_path):
     environment = {name: value for name, value in os.environ.items() if name != "TF_BENCHMARKS_DIR"}
-    door = [sys.executable, "-c", "from tests.rigs.command import main; main()"]
+    # Twelve TensorFlows at once would starve the tests that run beside this one.
+    door = ["nice", "-n5", sys.executable, "-c", "from tests.rigs.command import main; main()"]
     command = [*door, sys.executable, "-m", "launcher", "--num_workers=8", "--num_ps=4", "--json"]
     done = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -139,9 +139,9 @@ def test_a_command_sees_only_the_gpus_that_the_record_counts(ec2, monkeypatch):
 
 
 def test_a_flood_hides_no_metric_no_cause_and_no_byte(ec2, capsys):
-    flood = "seq 1000000 1400000"
+    flood = "seq -f %0100.0f 30000"
     result = launcher.launch(command=f"({flood}; echo 12.5 it/s; {flood}) >all; cat all", metric=r"^(\S+) it/s$")
-    numbers = "".join(f"{number}\n" for number in range(1000000, 1400001))
+    numbers = "".join(f"{number:0100}\n" for number in range(1, 30001))
     assert (result.images_per_sec, logs(result) == {"worker/0": f"{numbers}12.5 it/s\n{numbers}"}) == (12.5, True)
     assert "came too fast to show" in capsys.readouterr().err
     with pytest.raises(launcher.JobFailed, match="ran out of memory"):

@@ -1,5 +1,7 @@
 """A task's place in the cluster: its server, session and devices."""
 
+import math
+import os
 import socket
 import time
 from argparse import Namespace
@@ -56,11 +58,22 @@ def _task(flags: Namespace) -> str:
     return f"/job:{flags.job_name if flags.worker_hosts else 'localhost'}/replica:0/task:{flags.task_index}"
 
 
+def _share_of_cores(flags: Namespace) -> int:
+    """For one of several workers on a machine. 0 leaves it to TensorFlow, which would give each of them all."""
+    machines = [each.rpartition(":")[0] for each in flags.worker_hosts]
+    sharing = machines.count(machines[flags.task_index]) if machines and flags.job_name == "worker" else 1
+    if sharing == 1 or "TF_NUM_INTRAOP_THREADS" in os.environ:
+        return 0
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return math.ceil(cores / sharing)
+
+
 def _config(flags: Namespace) -> Any:
     config = v1.ConfigProto(allow_soft_placement=True)
     config.gpu_options.per_process_gpu_memory_fraction = flags.gpu_memory_frac_for_testing
     if flags.device == "cpu":
         config.device_count.update({"CPU": flags.num_gpus, "GPU": 0})
+        config.intra_op_parallelism_threads = _share_of_cores(flags)
     if flags.worker_hosts:
         # No session holds another worker's devices, so one that has finished is not missed.
         peers = ["/job:ps"] if flags.ps_hosts and flags.job_name == "worker" else []
