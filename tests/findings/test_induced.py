@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import launcher
+from launcher.jobs import follower
 from tests.helpers import eventually, job_processes, log_containing
 
 pytestmark = [
@@ -17,6 +18,12 @@ pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="needs /proc"),
 ]
 ENDLESS = {"num_batches": 10**6, "sample_seconds": 0.5, "workload_args": "--display_every=1"}
+
+
+@pytest.fixture(autouse=True)
+def fresh_samples(monkeypatch):
+    """Or those from before the fault would arrive after it, and be counted."""
+    monkeypatch.setattr(follower, "ASIDE_SECONDS", 0.3)
 
 
 def kinds(result):
