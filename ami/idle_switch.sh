@@ -51,9 +51,13 @@ task_signs() {
   if [ -f "$1/progress" ]; then
     # A hung benchmark may still print, and burn CPU.
     tail -c 1000000 "$1/log" | grep -aE -f "$1/progress" | tail -n 1 | cksum
-  elif [ -f "$1/port" ] && [ -f "$1/service" ] && command -v ss >/dev/null; then
+  elif [ -f "$1/port" ] && [ -f "$1/service" ]; then
     # A server says nothing, but it receives data while its job lives.
-    ss -tin "sport = :$(cat "$1/port")" | grep -o 'bytes_received:[0-9]*' | sort
+    if command -v ss >/dev/null; then
+      ss -tin "sport = :$(cat "$1/port")" | grep -o 'bytes_received:[0-9]*' | sort
+    else
+      grep ^Tcp: /proc/net/snmp
+    fi
   else
     echo "$uptime"
   fi

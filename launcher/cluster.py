@@ -28,7 +28,7 @@ from launcher.reports.tables import cluster_tables, result_tables
 from launcher.settings.load import load_settings, locating_values
 from launcher.waiting import Background, Interrupt, Interrupted, poll
 
-IDENTIFYING = ("run", "owner", "provider", "region", "profile")
+IDENTIFYING = ("run", "owner", "provider", "region", "profile", "kubeconfig", "context", "namespace")
 DISPLAYED = (*IDENTIFYING, "config", "num_workers", "num_ps", "worker_type", "ps_type", "spot")
 """Any other keyword may hold a secret, even a misspelt one."""
 

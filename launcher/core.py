@@ -1,6 +1,6 @@
 """The plain data that every layer shares."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Literal, NamedTuple
@@ -82,6 +82,9 @@ class Slot:
     listens: bool = False
     """Whether the task opens a port that takes orders from anyone."""
     traffic: Traffic | None = None
+    beside: str | None = None
+    """The slot, on another node, whose machine and GPUs this one shares."""
+    gpu_fraction: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,6 +156,12 @@ class Failure:
         return "\n".join([self.message, *(f"  | {line}" for line in self.lines)])
 
 
+class Rates(NamedTuple):
+    cluster: float | None
+    tasks: Mapping[str, float]
+    warning: str | None = None
+
+
 @dataclass(frozen=True)
 class Finding:
     """A reason why a job was slow, or why its rate may mislead. `subject` is a task or a node."""
@@ -172,6 +181,12 @@ def split_name(name: str) -> tuple[str, int]:
     return role, int(index or 0)
 
 
+def gpus_seen(slots: Sequence[Slot], node: str) -> int:
+    """By the tasks of that node."""
+    owners = {slot.beside or slot.name for slot in slots if slot.node == node}
+    return sum(slot.gpus for slot in slots if slot.name in owners)
+
+
 def hourly_cost(nodes: Iterable[Node]) -> float | None:
     """What those that bill cost together. None if a price is not known."""
     prices = [node.hourly_cost for node in nodes if node.bills]
@@ -183,4 +198,4 @@ def dollars(amount: float) -> str:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+    return f"{count} {noun}" if count == 1 else f"{count} {'copie' if noun == 'copy' else noun}s"

@@ -76,6 +76,14 @@ class NodeLost(NodeError):
     kind = "node_lost"
 
 
+class NodeUnfit(NodeLost):
+    """Nodes like this one cannot do the job, so a run that was made for it is ended."""
+
+
+class NodeTooSmall(NodeUnfit):
+    kind = "oom"
+
+
 class NodeReclaimed(NodeLost):
     """The provider took the node, so nobody meant the job to end."""
 

@@ -74,10 +74,12 @@ def survey(
     explicit = {name: values[name] for name, value in keywords.items() if value is not None and name in values}
     if explicit.get("hosts"):
         explicit.setdefault("provider", "hosts")
+    if explicit.keys() & {"kubeconfig", "context", "namespace"}:
+        explicit.setdefault("provider", "kubernetes")
     places = [
         place
         for place in saved_places(run)
-        if all(explicit.get(name) in (None, place.get(name)) for name in ("provider", "region"))
+        if all(explicit.get(name) in (None, place.get(name)) for name in ("provider", "region", "context", "namespace"))
     ]
     if not run:  # A saved owner is good for its own run alone.
         places = [{name: value for name, value in place.items() if name != "owner"} for place in places]
@@ -131,7 +133,7 @@ def run_statuses(found: Survey) -> list[RunStatus]:
     statuses = {key: _run_status(list(nodes)) for key, nodes in groupby(found.nodes, _run_of)}
 
     def add_leftovers(provider: Provider) -> None:
-        region = provider.place().get("region")
+        region = provider.region
         with found.problems.noted():
             for run, owner, description in provider.leftovers(found.run):
                 empty = RunStatus(

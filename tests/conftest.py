@@ -1,3 +1,4 @@
+import functools
 import gc
 
 import pytest
@@ -11,6 +12,7 @@ refuse_other_connections()
 import launcher  # noqa: E402
 from launcher.remote import links  # noqa: E402
 from tests.helpers import REPOSITORY, forget_settings, make_checkout  # noqa: E402
+from tests.rigs import kubernetes  # noqa: E402
 from tests.rigs.simulated_ec2 import SimulatedEc2, upstream_program, why_unavailable  # noqa: E402
 
 
@@ -94,6 +96,25 @@ def bare_ec2(ec2, monkeypatch):
     for name in ec2.environment.keys() - ec2.bare_environment.keys():
         monkeypatch.delenv(name)
     return ec2
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """Give a module that uses it an xdist_group, or each of pytest's workers starts one."""
+    if reason := kubernetes.why_unavailable():
+        pytest.skip(reason)
+    with kubernetes.Kubernetes() as started:
+        yield started
+
+
+@pytest.fixture
+def k8s(cluster, monkeypatch):
+    """Launches go to a new namespace, under the shipped Role. Returns a kubectl that is its administrator."""
+    name, variables = cluster.new_namespace()
+    for variable, value in {**variables, "LAUNCHER_IMAGE": kubernetes.BUSYBOX}.items():
+        monkeypatch.setenv(variable, value)
+    yield functools.partial(cluster.kubectl, f"--namespace={name}")
+    cluster.kubectl("delete", f"--namespace={name}", "jobs,pods", "--all", "--wait=false")
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from launcher.cli.commands import progress
 from launcher.cli.launching import interruptible
 from launcher.cli.output import Console
 from launcher.core import plural
-from launcher.errors import INTERRUPTED_EXIT_CODE, Problems, command_hint
+from launcher.errors import INTERRUPTED_EXIT_CODE, Problems, SettingsError, command_hint
 from launcher.records.result import Result
 from launcher.reports.text import printable, table
 from launcher.waiting import Background
@@ -19,9 +19,16 @@ if TYPE_CHECKING:
 
 
 def build(arguments: Arguments, console: Console) -> None:
+    from launcher.images import container
     from launcher.images.ami import Build
 
-    report = progress(arguments, console)
+    report, options = progress(arguments, console), arguments.options
+    if options.container:
+        pushed = container.build(arguments.settings, options.engine, report)
+        console.result({"image": pushed, "digest": pushed.partition("@")[2]}, f"export LAUNCHER_IMAGE={pushed}")
+        return
+    if options.engine or arguments.settings["image"]:
+        raise SettingsError("--image and --engine are for a container image. Add --container.")
     work = Build(arguments.settings, report)
     so_far = Result(run=work.run, status="running")
     with interruptible(work.interrupt, lambda: so_far, console, report, "Stopping and cleaning up."):

@@ -54,9 +54,15 @@ COMMANDS = {
         "compare jobs, sweeps and logs in tables, CSV and charts",
         switches={"k80": "draw TensorFlow's published K80 figures of 2017 for reference"},
     ),
-    "ami build": Command("build an image with TensorFlow and the benchmark, for nodes like --worker_type", BUILDING),
+    "ami build": Command(
+        "build an image with TensorFlow and the benchmark, for nodes like --worker_type or for pods",
+        BUILDING,
+        {"container": "build a container image here, and push it to --image or else to ECR"},
+    ),
     "ami list": Command("list the images that were built", ("region", "profile")),
     "ami delete": Command("delete built images, and their snapshots", ("region", "profile")),
+    "export kubernetes": Command("print manifests that run a job without the launcher", tuple(DECLARATIONS)),
+    "export tekton": Command("print a Tekton pipeline that runs a job or a sweep", tuple(DECLARATIONS)),
     "patch": Command("mend a tensorflow/benchmarks checkout in place"),
 }
 USAGES = {
@@ -70,7 +76,7 @@ SWITCHES = {
     "yes": "do not ask before terminating or deleting",
     "debug": "show tracebacks",
 }
-SWEEPING = [each.name for each in fields(SweepSettings)]
+SWEEPING = {"sweep": [each.name for each in fields(SweepSettings)], "export tekton": ["runs", "min_gpus", "max_gpus"]}
 REPORTING: dict[str, dict[str, Any]] = {
     "csv": {"nargs": "?", "const": "-", "metavar": "FILE", "help": "write a row for each run; alone, print that"},
     "lambda_csv": {"metavar": "DIR", "help": "write Lambda's wide tables of throughput and batch size"},
@@ -80,6 +86,16 @@ REPORTING: dict[str, dict[str, Any]] = {
     "tolerance": {"metavar": "PERCENT", "type": float, "help": "the least drop that counts; 2 with repeats, else 5"},
     "thermal_threshold": {"metavar": "CELSIUS", "type": float, "help": "from which a GPU is reported as hot"},
 }
+OPTIONS: dict[str, dict[str, dict[str, Any]]] = {
+    "report": REPORTING,
+    "logs": {"task": {"help": "such as ps/0; the task with the result unless given"}},
+    "ami build": {"engine": {"choices": ["docker", "podman"], "help": "for --container; the first found unless given"}},
+    "export tekton": {
+        "sweep": {"metavar": "FILE", "help": "a cell for each of this sweep's"},
+        "builder_image": {"metavar": "IMAGE", "help": "first build and push --image, with the buildah in this one"},
+    },
+}
+"""By command, its flags that are no settings."""
 OTHER_HELP = {
     "run": "name of the run",
     "provider": "look only there; wherever the run was launched unless given",
@@ -107,8 +123,8 @@ def parse(argv: Sequence[str]) -> Arguments:
         split = words.index("--")
         words, workload_args = words[:split], words[split + 1 :]
     name = _take_command(words) or "launch"
-    if name == "ami":
-        name = _take_ami_command(words)
+    if name in ("ami", "export"):
+        name = _take_verb(name, words)
     if name not in COMMANDS:
         raise SettingsError(
             f"There is no command {name}.{did_you_mean(name, COMMANDS)} Commands: {', '.join(COMMANDS)}."
@@ -124,7 +140,7 @@ def parse(argv: Sequence[str]) -> Arguments:
             options.named_run, options.node = None, options.named_run
     if workload_args is not None and not COMMANDS[name].describes_a_launch:
         parser.error(f"{name} takes nothing after --")
-    names = (*COMMANDS[name].settings, *SWEEPING * (name == "sweep"), "config")
+    names = (*COMMANDS[name].settings, *SWEEPING.get(name, []), "config")
     settings = {key: value for key, value in vars(options).items() if key in names}
     if (named := getattr(options, "named_run", None)) is not None:
         if settings["run"] not in (None, named):
@@ -141,21 +157,23 @@ def _take_command(words: list[str]) -> str | None:
     return None if first.startswith("-") else words.pop(words.index(first))
 
 
-def _take_ami_command(words: list[str]) -> str:
+def _take_verb(name: str, words: list[str]) -> str:
     if verb := _take_command(words):
-        return f"ami {verb}"
+        return f"{name} {verb}"
+    verbs = [each.removeprefix(f"{name} ") for each in COMMANDS if each.startswith(f"{name} ")]
     parser = argparse.ArgumentParser(
-        prog="launcher ami",
-        usage="launcher ami build|list|delete [SETTINGS]",
-        description=_list_commands("ami "),
+        prog=f"launcher {name}",
+        usage=f"launcher {name} {'|'.join(verbs)} [SETTINGS]",
+        description=_list_commands(f"{name} "),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.parse_known_args(words)
-    raise SettingsError(f"ami must be followed by build, list or delete.\nFor help: {command_hint('ami', '--help')}")
+    choices = f"{', '.join(verbs[:-1])} or {verbs[-1]}"
+    raise SettingsError(f"{name} must be followed by {choices}.\nFor help: {command_hint(name, '--help')}")
 
 
 def _list_commands(prefix: str = "") -> str:
-    return "\n".join(f"  {name:<12}{each.purpose}" for name, each in COMMANDS.items() if name.startswith(prefix))
+    return "\n".join(f"  {name:<19}{each.purpose}" for name, each in COMMANDS.items() if name.startswith(prefix))
 
 
 def _normalised(words: list[str], booleans: Sequence[str]) -> Iterator[str]:
@@ -177,7 +195,7 @@ def _explain_unknown(words: list[str], name: str) -> str:
         return f"unexpected argument {words[0]}{'. A command goes after --' * (name == 'ssh')}"
     command = COMMANDS[name]
     known = [*_with_flags(command.settings), *command.switches, *SWITCHES, "config"]
-    known += {"sweep": SWEEPING, "report": list(REPORTING)}.get(name, [])
+    known += [*SWEEPING.get(name, []), *OPTIONS.get(name, {})]
     hint = did_you_mean(flag.lstrip("-"), known, "--")
     if command.describes_a_launch and not hint:
         hint = " Flags for the benchmark go after --"
@@ -210,18 +228,17 @@ def _build_parser(name: str) -> _Parser:
         parser.add_argument("images", nargs="+", metavar="AMI", help="an id from `ami list`")
     if name == "patch":
         parser.add_argument("folder", metavar="DIR", help="the checkout, or its scripts/tf_cnn_benchmarks")
-    if name == "logs":
-        parser.add_argument("--task", help="such as ps/0; the task with the result unless given")
     if name == "sweep":
         parser.add_argument("file", metavar="FILE", help="a YAML matrix, or a config_*.sh of Lambda's scripts")
+    if name in SWEEPING:
         section = parser.add_argument_group(SweepSettings.__doc__)
-        for each in SWEEPING:
+        for each in SWEEPING[name]:
             _add_setting(section, FIELDS[each], FIELDS[each].metadata["help"])
     if name == "report":
         purpose = "a job, sweep, log or folder of them, or the name of a sweep or run"
         parser.add_argument("paths", nargs="+", metavar="PATH", help=purpose)
-        for flag, details in REPORTING.items():
-            parser.add_argument(f"--{flag}", **details)
+    for flag, details in OPTIONS.get(name, {}).items():
+        parser.add_argument(f"--{flag}", **details)
     sections: dict[str, Any] = {}
     common_first = sorted(
         _with_flags(command.settings), key=lambda each: not DECLARATIONS[each].field.metadata["common"]

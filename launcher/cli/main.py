@@ -28,6 +28,8 @@ HANDLERS = {
     "ami build": "ami:build",
     "ami list": "ami:list_images",
     "ami delete": "ami:delete",
+    "export kubernetes": "export:kubernetes",
+    "export tekton": "export:tekton",
     "patch": "commands:patch",
 }
 

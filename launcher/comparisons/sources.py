@@ -17,7 +17,7 @@ from launcher.findings.rules import gpu_trouble
 from launcher.findings.usage import GpuUsage, summarise
 from launcher.records.gpu_tools import parse_gpus
 from launcher.records.home import check_format, launcher_home
-from launcher.records.result import parse_result
+from launcher.records.result import parse_result, results_in_log
 from launcher.records.sweep_record import SWEEP_FILE, SweepRecord
 from launcher.settings.groups import RUN_NAME, TelemetrySettings
 
@@ -48,6 +48,7 @@ class Reader:
     def __init__(self, thermal_threshold: float | None) -> None:
         self._threshold = thermal_threshold
         self._seen: set[tuple[int, int]] = set()
+        self._exported: set[tuple[str | None, str | None]] = set()
 
     def read(self, name: str | os.PathLike[str]) -> list[Entry]:
         path, had = _locate(name), len(self._seen)
@@ -55,7 +56,7 @@ class Reader:
             entries = list(self._folder(path) if path.is_dir() else self._file(path, is_named=True))
         except OSError as error:
             raise SettingsError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
-        if not entries and (len(self._seen) > had or not had):
+        if not (entries or self._exported) and (len(self._seen) > had or not had):
             raise SettingsError(f"{path} holds no job, sweep or log of a benchmark.")
         return entries
 
@@ -88,6 +89,11 @@ class Reader:
         facts, is_log = lambda_files.folder_facts(path), is_named or path.suffix in (".log", ".out")
         if path.suffix == ".json" or re.match(r'\s*(\[\s*)?\{\s*"format"', text):
             yield from self._documents(path, text)
+        elif exported := {(each.run, each.job): each for each in results_in_log(text)}:
+            # Every pod of a job prints its result.
+            new = [result for key, result in exported.items() if key not in self._exported]
+            self._exported.update(exported)
+            yield from (job_entry(path, result, self._threshold) for result in new)
         elif facts or is_benchmark_log(text) or (is_log and (not text.strip() or SIGNS_OF_A_LOG.search(text))):
             for entry, steps in parse_logs(str(path), text):
                 if facts:

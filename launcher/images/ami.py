@@ -8,6 +8,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+from launcher.bundled import ami_file
 from launcher.core import Failure, Node
 from launcher.errors import CloudError, JobCancelled, JobFailed, SettingsError, command_hint
 from launcher.events import Alert, Listener, Note, Phase
@@ -45,7 +46,7 @@ class Build:
         self.run = f"ami-build-{secrets.token_hex(3)}"
         self._report = report
         job = {"run": self.run, "workload": "command", "max_attempts": 1}
-        settings = with_defaults({**some_values(keywords, BUILDING), **job})
+        settings = with_defaults({**some_values(keywords, BUILDING), **job, "image": None})
         self._settings = replace(settings, image=with_extra_script(settings.image))
         self._steady = Aws.connect(settings.ec2)
         self._aws = replace(self._steady, interrupt=self.interrupt)
@@ -69,7 +70,7 @@ class Build:
             options, kind.accelerator, check_device=self._settings.benchmark.device or ("gpu" if kind.gpus else "cpu")
         )
         plan = make_plan(self._builder_settings(base, disk_gb, script), self._report, self.interrupt)
-        pinned = re.findall(r"(?m)^tensorflow==(\S+)", recipe.bundled_script("constraints.txt"))
+        pinned = re.findall(r"(?m)^tensorflow==(\S+)", ami_file("constraints.txt"))
         tags = {
             **dict(self._settings.ec2.tags),
             "Name": name,
@@ -118,7 +119,7 @@ class Build:
     def _seal(self, plan: Plan, builder: Node) -> None:
         self._report(Phase("Removing the builder's keys and identity"))
         with closing(plan.provider.shell(builder)) as shell:
-            shell.check("remove the keys", shlex.join(["sh", "-c", recipe.bundled_script("seal.sh")]))
+            shell.check("remove the keys", shlex.join(["sh", "-c", ami_file("seal.sh")]))
 
     def _finished(self, name: str) -> Image:
         self._report(Phase("Waiting for EC2 to make the image"))

@@ -4,11 +4,10 @@ from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
-from statistics import stdev
-from typing import Any
 
 from launcher.core import Finding, Task, split_name
 from launcher.findings import rules
+from launcher.findings.copies import with_copies
 from launcher.findings.usage import summarise
 from launcher.jobs.storage import NEVER, chore_name
 from launcher.planning.plans import Plan, recorded_workload
@@ -21,7 +20,6 @@ from launcher.workloads.base import NodeFacts, Step, step_in
 LARGEST_LOG = 32 * 2**20
 """A larger one is not read a second time for its steps."""
 CLOCK_SLACK_SECONDS = 10
-ENOUGH_OVERLAP = 0.8
 
 
 def sampler_tasks(plan: Plan, attempt: int, facts: Mapping[str, NodeFacts] | None) -> list[Task]:
@@ -60,8 +58,9 @@ class Recording:
         return [gpu["number"] for gpu in self._result.hardware.get(node, {}).get("gpus", [])]
 
     def steps(self, task: str) -> Iterator[tuple[float | None, Step]]:
-        """Of a task on the first node, each with its time."""
-        marks = [mark for sample in self._first_samples for mark in sample.get("logs", {}).get(task, [])]
+        """Each with its time."""
+        node = next(each.node for each in self._result.tasks if each.name == task)
+        marks = [mark for sample in self.samples(node) for mark in sample.get("logs", {}).get(task, [])]
         reader, path = recorded_workload(self._result).reader(task), self._record.log_path(self._result.attempts, task)
         with suppress(OSError), path.open("rb") as log:
             is_readable = path.stat().st_size <= LARGEST_LOG
@@ -107,30 +106,11 @@ def _assessed(record: JobRecord, result: Result, thermal_threshold: float) -> Re
     for name, each in {} if is_command else steps.items():
         findings += rules.nan_loss(name, ((step.step, step.loss) for _, step in each))
     if copies and result.images_per_sec:
-        result = replace(result, copies=_copies(list(rates.values()), spans))
-        findings += _little_overlap(result.copies or {})
+        result = with_copies(result, spans)
+        findings += result.findings
     return replace(result, findings=findings)
 
 
 def _between(samples: Sequence[Sample], start: float, end: float) -> list[Sample]:
     """A sample covers the time since the one before, so the first is left out."""
     return [each for each in samples if start <= each["time"] <= end][1:]
-
-
-def _copies(scores: Sequence[float], spans: Sequence[tuple[float, float]]) -> dict[str, Any]:
-    overlap = longest = None
-    if len(spans) == len(scores):
-        overlap = round(max(min(end for _, end in spans) - max(spans)[0], 0), 2)
-        longest = round(max(end - start for start, end in spans), 2)
-    figures = {"scores": list(scores), "sum": round(sum(scores), 2), "stdev": round(stdev(scores), 2)}
-    return {**figures, "overlap_seconds": overlap, "longest_seconds": longest}
-
-
-def _little_overlap(copies: Mapping[str, Any]) -> Iterator[Finding]:
-    overlap, longest = copies["overlap_seconds"], copies["longest_seconds"]
-    if overlap is not None and overlap < ENOUGH_OVERLAP * longest - 0.2:  # Each time is good to a tenth of a second.
-        message = (
-            f"All copies ran together for only {overlap:.1f} s of the {longest:.1f} s that the slowest took, so their "
-            "sum overstates what the machine can do at once. Raise --num_batches."
-        )
-        yield Finding("little_overlap", "copy/0", message)

@@ -111,6 +111,9 @@ class Fleet:
             self._known.pop(node_id, None)
         return list(losses.values())
 
+    def diagnose(self) -> list[NodeLost]:
+        return list(filter(None, in_parallel(self.provider.diagnose, self.running_shells())))
+
     def each(self, work: Callable[[Item], Value], items: Sequence[Item], phase: str | None = None) -> list[Value]:
         """Do a step of the launch on all items at once, and give up on all if one fails."""
 

@@ -1,7 +1,6 @@
 """A job's record as it changes: on this computer, and on the job's nodes for whoever attaches."""
 
 import gzip
-import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -9,22 +8,20 @@ from dataclasses import asdict, replace
 from datetime import datetime, timedelta, timezone
 from typing import Any
 
-from launcher.core import Failure, Node, hourly_cost
+from launcher.core import Failure, Node, Rates, hourly_cost
 from launcher.errors import JobCancelled, JobFailed, LauncherError, NodeError
 from launcher.jobs.assessment import assessed
 from launcher.planning.plans import Plan
 from launcher.records.home import check_format
 from launcher.records.job_record import JobRecord
 from launcher.records.output import job_output
-from launcher.records.result import Result, parse_result
+from launcher.records.result import Result, parse_result, tuning_of, with_rates
 from launcher.remote.job_folder import JobFolder
 from launcher.remote.shell import Shell
 from launcher.waiting import Interrupted
-from launcher.workloads.base import Rates
 
-NOT_KEPT = ("region", "profile", "quiet", "detach", "env")
+NOT_KEPT = ("region", "profile", "kubeconfig", "context", "namespace", "quiet", "detach", "env")
 """Secrets, and what holds on one computer only."""
-TUNING = ("TF_", "XLA_", "CUDA_", "NCCL_", "OMP_", "KMP_", "MKL_", "ONEDNN_", "PYTORCH_", "TORCH_")
 NODE_FIELDS = ("name", "id", "type", "zone", "image", "public_address", "private_address")
 
 
@@ -48,12 +45,12 @@ class Journal:
             job=self.record.job,
             status="running",
             provider=plan.provider.name,
-            region=plan.provider.place().get("region"),
+            region=plan.provider.region,
             owner=plan.settings.run.owner,
             workload=plan.workload.name,
             settings=dict(plan.workload.settings),
             gpus=plan.gpus,
-            tuning={name: _digest(value) for name, value in plan.settings.job.env if name.startswith(TUNING)},
+            tuning=tuning_of(plan.settings.job.env),
             cell=dict(plan.cell),
             started=plan.began.isoformat(timespec="microseconds"),
         )
@@ -97,14 +94,9 @@ class Journal:
         return metered(self.result, self._ended or datetime.now(timezone.utc), self._nodes)
 
 
-def _digest(value: str) -> str:
-    """Too short to confirm a guess at a secret."""
-    return f"#{hashlib.sha256(value.encode(errors='replace')).hexdigest()[:4]}"
-
-
 def _stored_settings(plan: Plan) -> dict[str, Any]:
     settings, transfers = plan.settings, plan.transfers
-    groups = (settings.ec2, settings.image, settings.limits, settings.job, settings.telemetry)
+    groups = (settings.ec2, settings.image, settings.kubernetes, settings.limits, settings.job, settings.telemetry)
     return {
         **{name: value for group in groups for name, value in asdict(group).items() if name not in NOT_KEPT},
         "workdir": transfers.workdir,
@@ -143,11 +135,6 @@ def read_job(shell: Shell, job: str = "") -> tuple[Result, Mapping[str, Any] | N
 def advance(result: Result) -> tuple[str, int, bool]:
     """Puts records in order: by job, and within one job by how far it had come."""
     return result.started or "", result.attempts, result.status != "running"
-
-
-def with_rates(result: Result, rates: Rates) -> Result:
-    tasks = [replace(task, images_per_sec=rates.tasks.get(task.name)) for task in result.tasks]
-    return replace(result, status="succeeded", images_per_sec=rates.cluster, tasks=tasks)
 
 
 def metered(result: Result, until: datetime, nodes: Sequence[Node] | None = None) -> Result:

@@ -11,11 +11,11 @@ from dataclasses import replace
 from importlib.resources import files as package_files
 from pathlib import Path
 
-from launcher.core import is_s3, plural
+from launcher.core import gpus_seen, is_s3, plural
 from launcher.errors import LauncherError
 from launcher.events import Alert, Note
 from launcher.jobs.chores import Chore, run_chore
-from launcher.jobs.examine import examine
+from launcher.jobs.examination import PROGRAMS, Examination
 from launcher.jobs.fleet import Fleet
 from launcher.jobs.mend import MendOutcome, mend_sources
 from launcher.jobs.storage import Storage
@@ -25,10 +25,10 @@ from launcher.planning.transfers import HOME, Upload
 from launcher.records.job_record import JobRecord
 from launcher.remote import files
 from launcher.remote.lease import Lease
+from launcher.remote.shell import Completed
 from launcher.waiting import Interrupted, Once, in_parallel
 from launcher.workloads.base import CHECKPOINTS, Mending, NodeFacts
 
-PROGRAMS = ("probe.py", "run_command.sh", "s3.py", "sampler.py")
 PHASE = "Preparing nodes"
 
 
@@ -188,6 +188,25 @@ class Preparer:
             self._report(Note(f"{name} is already compatible: nothing to patch"))
 
     def _facts(self, lease: Lease) -> NodeFacts:
-        facts = self._once(("examine", lease), lambda: examine(self._plan, self._preparation, lease))
+        facts = self._once(("examine", lease), lambda: self._examine(lease))
         staged, has_output = self._storage.staged_folder(lease), bool(self._plan.settings.job.output)
         return replace(facts, staged_data=staged, has_output=has_output)
+
+    def _examine(self, lease: Lease) -> NodeFacts:
+        node, preparation, seconds = lease.folder.shell.node, self._preparation, self._plan.settings.job.start_timeout
+        look = Examination(
+            node=node.name,
+            kind=node.type,
+            address=str(node.private_address),
+            folder=lease.path,
+            gpus=gpus_seen(self._plan.workload.slots, node.name),
+            preparation=preparation,
+        )
+        script = replace(self._environment, may_be_missing=not preparation.needs_python).script(look.script, {})
+        try:
+            (done,) = in_parallel(lease.folder.run, [script], timeout=seconds)
+        except TimeoutError:
+            done = Completed(1, b"", f"It gave no answer within {seconds:g} s (--start_timeout).")
+        facts = look.facts(done.exit_code, done.stdout, done.stderr)
+        baseline = self._plan.offer.baseline_gbit.get(node.type)
+        return replace(facts, hardware={**facts.hardware, "baseline_gbit": baseline}) if baseline else facts

@@ -11,13 +11,13 @@ from launcher.core import Failure, Node
 from launcher.errors import CloudError, NodeLost, Problems, command_hint
 from launcher.jobs.assessment import assessed
 from launcher.jobs.downloads import fetch_downloads
-from launcher.jobs.journal import advance, metered, read_job, with_rates
+from launcher.jobs.journal import advance, metered, read_job
 from launcher.planning.plans import recorded_workload
 from launcher.providers.base import Provider
 from launcher.records.job_record import JobRecord
 from launcher.records.logs import read_attempt, start_log, write_log
 from launcher.records.output import deliver
-from launcher.records.result import Result, TaskResult
+from launcher.records.result import Result, TaskResult, with_rates
 from launcher.remote.job_folder import JobFolder, TaskState, cancel_jobs
 from launcher.remote.shell import Shell, despite_drops
 from launcher.settings.groups import TelemetrySettings
@@ -40,10 +40,9 @@ def open_shells(provider: Provider, nodes: Sequence[Node]) -> Iterator[list[Shel
 
 def request_cancel(provider: Provider, run: str) -> set[str]:
     """Tell the run's supervisors on this computer to end their jobs, which may have no nodes yet. Returns the jobs."""
-    place = provider.place()
-    jobs = set()
+    place, jobs = (provider.name, provider.region, provider.run.owner), set()
     for record, result in JobRecord.history(run):
-        is_there = all(getattr(result, name) == place.get(name) for name in ("provider", "region", "owner"))
+        is_there = (result.provider, result.region, result.owner) == place
         if is_there and result.status == "running" and record.is_supervised():
             record.request_cancel()
             jobs.add(record.job)

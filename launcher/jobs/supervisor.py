@@ -10,12 +10,13 @@ from typing import Any, NamedTuple, Protocol
 
 import tenacity
 
-from launcher.core import FAILURE_KINDS, Failure, Node, Task
+from launcher.core import FAILURE_KINDS, Failure, Node, Rates, Task
 from launcher.errors import (
     CloudError,
     JobCancelled,
     JobFailed,
     LauncherError,
+    NodeUnfit,
     RunBusy,
     SpotInterruption,
     TakenOver,
@@ -36,7 +37,7 @@ from launcher.records.output import deliver
 from launcher.records.result import Result, TaskResult
 from launcher.remote.job_folder import JobFolder
 from launcher.waiting import Interrupt, Interrupted, in_parallel
-from launcher.workloads.base import NodeFacts, Rates, Seat
+from launcher.workloads.base import NodeFacts, Seat
 
 MOST_LOGS_LISTED = 32
 PUBLISH_SECONDS = 5
@@ -115,7 +116,9 @@ class Supervisor:
                 error = self._run_to_conclusion()
                 is_ours = self.result.status != "running" and not isinstance(error, RunBusy)
                 error = self._carry_out([self._journal.update, *[collector.collect] * is_ours], error)
-            down = self._plan.settings.job.down and self._fleet.was_up and is_ours and not collector.needs_nodes
+            is_useless = isinstance(error, NodeUnfit) and not (self._plan.reused or self._plan.offer.spare)
+            down = self._plan.settings.job.down or is_useless
+            down = down and self._fleet.was_up and is_ours and not collector.needs_nodes
             error = self._carry_out([*[self._down] * down, self._count_billing, *[self._deliver] * is_ours], error)
         if isinstance(error, LauncherError):
             error.result = self.result
@@ -185,9 +188,10 @@ class Supervisor:
             # A node on its way down kills its tasks first, so only the provider can tell the two apart.
             losses = []
             with suppress(CloudError):
-                losses = self._fleet.drop_lost()
+                if losses := self._fleet.drop_lost():
+                    self._journal.note_survivors(self._fleet.nodes)
+                losses += self._fleet.diagnose() if isinstance(error, JobFailed) else []
             if losses:
-                self._journal.note_survivors(self._fleet.nodes)
                 raise min(losses, key=lambda loss: loss.failure.precedence) from error
             raise
 

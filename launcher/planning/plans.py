@@ -2,7 +2,7 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from pathlib import Path
@@ -21,15 +21,9 @@ from launcher.settings.groups import MAX_NODES, ImageSettings, RunSettings, Sett
 from launcher.settings.load import stored_values, with_defaults
 from launcher.waiting import Interrupt
 from launcher.workloads.base import NodeFacts, Seat, Workload
-from launcher.workloads.cnn import Cnn
+from launcher.workloads.choose import WORKLOADS
 from launcher.workloads.command import Command
 from launcher.workloads.tf_cnn_benchmarks import TfCnnBenchmarks
-
-WORKLOADS: dict[str, Callable[[Settings, int], Workload]] = {
-    TfCnnBenchmarks.name: lambda settings, gpus: TfCnnBenchmarks(settings.run, settings.benchmark, gpus),
-    Cnn.name: lambda settings, gpus: Cnn(settings.run, settings.benchmark, gpus),
-    Command.name: lambda settings, gpus: Command(settings.run, settings.command, settings.benchmark, gpus),
-}
 
 
 @dataclass(frozen=True)
@@ -102,8 +96,8 @@ class Plan:
         return {**{name: getattr(self, name) for name in names}, "reused": [node.id for node in self.reused]}
 
 
-def make_plan(settings: Settings, report: Listener, interrupt: Interrupt) -> Plan:
-    """Raises all problems at once."""
+def make_plan(settings: Settings, report: Listener, interrupt: Interrupt, *, offline: bool = False) -> Plan:
+    """Raises all problems at once. One that is made `offline` asks neither the provider nor S3."""
     run, began, problems = settings.run, datetime.now(timezone.utc), Problems()
     if (total := run.num_workers + (0 if run.colocate_ps else run.num_ps or 0)) > MAX_NODES:
         raise SettingsError(f"A run has at most {MAX_NODES} nodes, not {total}. Lower --num_workers or --num_ps.")
@@ -113,9 +107,8 @@ def make_plan(settings: Settings, report: Listener, interrupt: Interrupt) -> Pla
         _check_workload_choice(settings)
     if run.provider == "local":
         settings = _with_absolute_paths(settings)
-    for whose, groups in _foreign_groups(settings).items():
-        if ignored := [name for group in groups for name in changed_settings(group)]:
-            report(Note(f"Ignored, because they are for {whose}: {', '.join(ignored)}"))
+    for note in _foreign_settings(settings):
+        report(note)
     provider = choose_provider(settings, report, interrupt, began)
     with problems.noted():
         gpus = settings.benchmark.num_gpus or 1  # If the type is wrong, so that the other checks can still run.
@@ -129,20 +122,20 @@ def make_plan(settings: Settings, report: Listener, interrupt: Interrupt) -> Pla
             provider.slots = workload.slots
             workload.check()
             more_uploads += workload.uploads
-        offer = provider.plan()
+        offer = Offer(reused=[]) if offline else provider.plan()
         storage.check_nodes_have_credentials(settings, offer)
     moved = transfers.plan_transfers(run.run, settings.job, more_uploads, problems)
-    problems += storage.bucket_problems(settings, report)
+    problems += [] if offline else storage.bucket_problems(settings, report)
     problems.raise_all()
     plan = Plan(settings, provider, workload, moved, offer, began)
-    for event in [Note(_describe_cluster(plan, gpus * run.num_workers)), *offer.remarks]:
+    for event in [] if offline else [Note(_describe_cluster(plan, gpus * run.num_workers)), *offer.remarks]:
         report(event)
     return plan
 
 
 def data_readers(plan: Plan) -> list[str]:
     """The nodes among which a `data_dir` in S3 is shared out."""
-    return [name for name in plan.nodes if split_name(name)[0] == "worker"]
+    return [name for name in plan.nodes if split_name(name)[0] != "ps"]
 
 
 def task_environment(plan: Plan) -> Environment:
@@ -153,18 +146,26 @@ def task_environment(plan: Plan) -> Environment:
 def recorded_workload(result: Result) -> Workload:
     """That of a job which has run, to read its logs with."""
     settings = with_defaults(stored_values(result.settings, f"job {result.job}"))
+    if result.provider == "kubernetes":
+        settings = replace(settings, run=replace(settings.run, provider="kubernetes"))
     if result.workload not in WORKLOADS:
         raise SettingsError(f"Job {result.job} ran the workload {result.workload}, which needs a newer launcher.")
     return WORKLOADS[result.workload](settings, settings.benchmark.num_gpus or 0)
 
 
-def _foreign_groups(settings: Settings) -> dict[str, list[Any]]:
-    """By the provider that they are for."""
-    name = settings.run.provider
-    ec2 = (
-        [] if name == "ec2" else [settings.ec2, settings.image, settings.limits, *[settings.access] * (name == "local")]
-    )
-    return {"EC2": ec2, "--provider=hosts": [] if name == "hosts" else [settings.hosts]}
+def _foreign_settings(settings: Settings) -> Iterator[Note]:
+    ec2 = [*map(changed_settings, (settings.ec2, settings.image, settings.limits, settings.access))]
+    given = {
+        "ec2": [name for names in ec2 for name in names],
+        "hosts": list(changed_settings(settings.hosts)),
+        "kubernetes": list(changed_settings(settings.kubernetes)),
+    }
+    borrowed = {"hosts": vars(settings.access), "kubernetes": ("idle_minutes", "max_hours", "wait_for_capacity")}
+    for provider, names in given.items():
+        ignored = [name for name in names if name not in borrowed.get(settings.run.provider, ())]
+        if ignored and provider != settings.run.provider:
+            whose = "EC2" if provider == "ec2" else f"--provider={provider}"
+            yield Note(f"Ignored, because they are for {whose}: {', '.join(ignored)}")
 
 
 def _nominal_slots(run: RunSettings) -> list[Slot]:

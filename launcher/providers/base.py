@@ -70,6 +70,11 @@ class Provider(ABC):
     def place(self) -> dict[str, Any]:
         """The settings that lead a later command back here. No secrets."""
 
+    @property
+    def region(self) -> str | None:
+        """That of its nodes and of the results of their jobs."""
+        return self.place().get("region")
+
     def scope(self) -> tuple[Any, ...]:
         """Providers with equal scopes list the same nodes, so only one need be asked."""
         place = self.place()
@@ -119,6 +124,10 @@ class Provider(ABC):
         """Why each of these nodes that has stopped or ended did so, by id."""
         present = {node.id for node in self.nodes(run=self.run.run)}
         return {node.id: NodeLost(f"{node.name} is gone.") for node in nodes if node.id not in present}
+
+    def diagnose(self, shell: Shell) -> NodeLost | None:
+        """After a task has failed: whether this node, which still runs, is to blame."""
+        return None
 
     @abstractmethod
     def release(self, nodes: Sequence[Node]) -> None:

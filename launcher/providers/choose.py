@@ -22,6 +22,12 @@ def choose_provider(
 
         return HostsProvider(settings, report, interrupt)
 
+    began = began or datetime.now(timezone.utc)
+    if settings.run.provider == "kubernetes":
+        from launcher.providers.kubernetes.provider import KubernetesProvider
+
+        return KubernetesProvider(settings, report, interrupt, began)
+
     from launcher.providers.ec2.provider import Ec2Provider
 
-    return Ec2Provider(settings, report, interrupt, began or datetime.now(timezone.utc))
+    return Ec2Provider(settings, report, interrupt, began)

@@ -11,7 +11,9 @@ from typing import Any
 
 from launcher.records.home import launcher_home, read_document, write_document
 
-IDENTITY = ("provider", "region", "profile", "owner")
+IDENTITY = ("provider", "region", "profile", "owner", "context", "namespace")
+ALWAYS_HASHED = 4
+"""The later ones count only where they are set, so that the files of earlier releases keep their names."""
 
 
 def save_place(run: str, settings: Mapping[str, Any]) -> None:
@@ -29,5 +31,6 @@ def saved_places(run: str | None) -> list[dict[str, Any]]:
 
 
 def _path(run: str, settings: Mapping[str, Any]) -> Path:
-    digest = hashlib.sha256(repr([settings.get(name) for name in IDENTITY]).encode()).hexdigest()
+    values = [settings.get(name) for name in IDENTITY]
+    digest = hashlib.sha256(repr([*values[:ALWAYS_HASHED], *filter(None, values[ALWAYS_HASHED:])]).encode()).hexdigest()
     return launcher_home() / "runs" / run / f"place-{digest[:8]}.json"

@@ -1,17 +1,24 @@
 """The outcome of a job: one shape for Python, `--json` and `result.json`."""
 
+import hashlib
 import json
-from dataclasses import asdict, dataclass, field, fields
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from launcher.core import Failure, Finding, Node
-from launcher.records.home import FORMAT
+from launcher.core import Failure, Finding, Node, Rates
+from launcher.records.home import FORMAT, check_format
 
 if TYPE_CHECKING:
     import pandas
 
 Status = Literal["running", "succeeded", "failed", "cancelled", "interrupted", "skipped", "planned"]
 """The last two are for cells of a sweep that have no job."""
+RESULT_MARK = "launcher-result: "
+"""Stands before the record in the log of an exported pod."""
+TUNING = ("TF_", "XLA_", "CUDA_", "NCCL_", "OMP_", "KMP_", "MKL_", "ONEDNN_", "PYTORCH_", "TORCH_")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,3 +143,23 @@ def parse_result(document: dict[str, Any]) -> Result:
         "tasks": [TaskResult(**known(TaskResult, task)) for task in document["tasks"]],
     }
     return Result(**{**known(Result, document), **nested})
+
+
+def results_in_log(text: str) -> Iterator[Result]:
+    """A line that was cut off is left out."""
+    for found in re.finditer(f"{RESULT_MARK}(.*)", text):
+        with suppress(ValueError, KeyError, TypeError):
+            document, _ = json.JSONDecoder().raw_decode(found[1])
+            check_format(document, "A result in the log")
+            yield parse_result(document)
+
+
+def with_rates(result: Result, rates: Rates) -> Result:
+    tasks = [replace(task, images_per_sec=rates.tasks.get(task.name)) for task in result.tasks]
+    return replace(result, status="succeeded", images_per_sec=rates.cluster, tasks=tasks)
+
+
+def tuning_of(env: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """The digests are too short to confirm a guess at a secret."""
+    digests = ((name, hashlib.sha256(value.encode(errors="replace")).hexdigest()) for name, value in env)
+    return {name: f"#{digest[:4]}" for name, digest in digests if name.startswith(TUNING)}

@@ -34,6 +34,7 @@ def hardware(described: Mapping[str, Any], gpus_used: int) -> dict[str, Any]:
         "gpus": [
             {
                 "number": gpu.number,
+                "uuid": gpu.uuid,
                 "name": labels.get(gpu.number, gpu).name,
                 "memory_mib": None if gpu.is_split else gpu.memory_mib,
             }

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import IO, Any, Protocol
+from typing import Any, Protocol
 
 import fabric
 import paramiko
@@ -13,9 +13,9 @@ import tenacity
 
 from launcher.core import Node
 from launcher.errors import LauncherError, NodeError
-from launcher.remote import standby
 from launcher.remote.links import DEAD_LINK_SECONDS, LINK_ERRORS, Hops, Links, close_quietly, describe, log_in
-from launcher.remote.shell import CHUNK, Completed, ConnectionDropped, Shell, Sink, Size, Terminal
+from launcher.remote.shell import CHUNK, ConnectionDropped, Sink, Size, Terminal
+from launcher.remote.standby import StandbyShell
 from launcher.remote.trust import Trust
 from launcher.waiting import Interrupt, retrying
 
@@ -64,7 +64,7 @@ class _Connection:
         return len(self.channels) < MOST_CHANNELS
 
 
-class SshShell(Shell):
+class SshShell(StandbyShell):
     def __init__(self, node: Node, login: Login, interrupt: Interrupt, guide: Guide) -> None:
         super().__init__(node)
         self._login = login
@@ -72,7 +72,6 @@ class SshShell(Shell):
         self._guide = guide
         self._lock = threading.Lock()
         self._connections: list[_Connection] = []
-        self._idle: list[_SshStream] = []
         self._has_connected = False
         self._rejected_since: float | None = None
         self._given_up: NodeError | None = None
@@ -103,26 +102,6 @@ class SshShell(Shell):
     def close(self) -> None:
         self._given_up = NodeError(f"The connection to {self.node.name} is closed.")
         self._hang_up()
-
-    def _run(self, command: str, stdin: bytes | IO[bytes], sink: Sink) -> Completed:
-        if not isinstance(stdin, bytes) or len(stdin) > standby.LARGEST_INPUT:
-            return super()._run(command, stdin, sink)
-        stream = self._take_idle() or self.stream(standby.COMMAND)
-        done = None
-        try:
-            done = standby.run(stream, command, stdin, sink)
-        finally:
-            if done and not self._idle:
-                self._idle.append(stream)
-            else:
-                stream.close()
-        return done
-
-    def _take_idle(self) -> "_SshStream | None":
-        with suppress(IndexError):
-            if (stream := self._idle.pop()).is_open:
-                return stream
-        return None
 
     def _open_channel(self) -> paramiko.Channel:
         with self._lock:

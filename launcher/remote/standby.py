@@ -1,12 +1,16 @@
-"""An `sh` that stays open on a node, so that a command takes one round trip and no new SSH session."""
+"""An `sh` that stays open on a node, so that a command takes one round trip and no new session."""
 
 import os
 import re
 import secrets
 import shlex
+from abc import abstractmethod
+from contextlib import suppress
 from functools import lru_cache
+from typing import IO, Protocol
 
-from launcher.remote.shell import CHUNK, Completed, Sink, Stream
+from launcher.core import Node
+from launcher.remote.shell import CHUNK, Completed, Shell, Sink, Stream
 
 COMMAND = "exec sh 3>&1"
 LARGEST_INPUT = 128 * 1024
@@ -15,11 +19,45 @@ _PLAIN = set(range(32, 127)) - set(b"%\\'-") | {ord("\n")}
 _ESCAPES = [chr(byte) if byte in _PLAIN else f"\\{byte:03o}" for byte in range(256)]
 
 
+class Session(Stream, Protocol):
+    @property
+    def is_open(self) -> bool: ...
+
+
+class StandbyShell(Shell):
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self._idle: list[Session] = []
+
+    @abstractmethod
+    def stream(self, command: str, errors: Sink | None = None) -> Session: ...
+
+    def _run(self, command: str, stdin: bytes | IO[bytes], sink: Sink) -> Completed:
+        if not isinstance(stdin, bytes) or len(stdin) > LARGEST_INPUT:
+            return super()._run(command, stdin, sink)
+        stream = self._take_idle() or self.stream(COMMAND)
+        done = None
+        try:
+            done = run(stream, command, stdin, sink)
+        finally:
+            if done and not self._idle:
+                self._idle.append(stream)
+            else:
+                stream.close()
+        return done
+
+    def _take_idle(self) -> Session | None:
+        with suppress(IndexError):
+            if (stream := self._idle.pop()).is_open:
+                return stream
+        return None
+
+
 def run(sh: Stream, command: str, stdin: bytes, sink: Sink) -> Completed:
     """`sh` runs COMMAND. A request that a broken link cuts short is a syntax error there, and does nothing."""
     mark = secrets.token_hex(12)
     # printf is built in, so the input stands on no command line.
-    source = f"printf '{_printf_format(stdin)}' |" if stdin else "</dev/null"
+    source = f"printf '{printf_format(stdin)}' |" if stdin else "</dev/null"
     request = f"errors=$(exec 2>&1 >&3 3>&-; {source} eval {shlex.quote(command)})"
     sh.write(os.fsencode(f'{request}; printf %s "{mark}$? ${{errors}}{mark}"\n'))
     answer, end = b"", mark.encode()
@@ -37,6 +75,6 @@ def run(sh: Stream, command: str, stdin: bytes, sink: Sink) -> Completed:
 
 
 @lru_cache(4)  # Many nodes get the same.
-def _printf_format(data: bytes) -> str:
+def printf_format(data: bytes) -> str:
     # A tar archive is full of NULs, which have a shorter form where no digit follows.
     return re.sub(r"\\000(?!\d)", r"\\0", data.decode("latin-1").translate(_ESCAPES))

@@ -11,7 +11,7 @@ from launcher.core import Node, dollars, plural
 from launcher.errors import command_hint
 from launcher.planning.plans import Plan
 from launcher.records.job_record import JobRecord
-from launcher.records.result import Result, RunStatus, rate_name
+from launcher.records.result import Result, RunStatus, TaskResult, rate_name
 from launcher.reports.text import duration, printable, table
 from launcher.workloads.command import first_words
 
@@ -78,8 +78,17 @@ def summarise_result(result: Result) -> str:
     for label, fact in result_facts(result).items():
         rows += [[label * (not number), line] for number, line in enumerate(fact.splitlines())]
         if label == rate_name(result):
-            rows += [[f"  {task.name}", f"{task.images_per_sec}"] for task in result.tasks if task.images_per_sec]
+            rows += [[f"  {task.name}", _score(result, task)] for task in result.tasks if task.images_per_sec]
     return printable(f"Job {result.job} of run {result.run}: {result.status}\n{table(rows, '  ')}")
+
+
+def _score(result: Result, task: TaskResult) -> str:
+    gpus = result.hardware.get(task.node, {}).get("gpus", []) if result.copies else []
+    return " on ".join([str(task.images_per_sec), *filter(None, [", ".join(map(describe_gpu, gpus))])])
+
+
+def describe_gpu(gpu: Mapping[str, Any]) -> str:
+    return f"{gpu['name'] or 'GPU'} ({gpu.get('uuid') or gpu['number']})"
 
 
 def describe_outcome(result: Result) -> str:
@@ -107,10 +116,18 @@ def summarise_plan(plan: Plan) -> str:
     if plan.reused:
         lines += ["", "Would reuse:", list_nodes(plan.reused, with_run=False)]
     for request in plan.requests:
-        shown = {**request, "UserData": "<the idle switch; --json shows it>"}
+        shown = _without_scripts(request)
         lines += ["", "Would request:", *(f"  {key}: {json.dumps(value)}" for key, value in shown.items())]
     lines += ["", f"Would run {plan.workload.summary}", *(f"  {task}: {line}" for task, line in plan.commands.items())]
     return printable("\n".join(lines))
+
+
+def _without_scripts(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_scripts(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_scripts, value))
+    return "<the idle switch; --json shows it>" if isinstance(value, str) and "\n" in value else value
 
 
 def summarise_run(status: RunStatus) -> str:
@@ -132,7 +149,7 @@ def summarise_run(status: RunStatus) -> str:
         lines.append(f"  Job {job.job}: {state}")
     if status.nodes:
         lines.append(list_nodes(status.nodes, with_run=False))
-    end = command_hint("terminate", f"--run={status.run}", *([f"--region={status.region}"] if status.region else []))
+    end = command_hint("terminate", f"--run={status.run}", *[f"--region={status.region}"] * (status.provider == "ec2"))
     if stopped := sum(node.asleep for node in status.nodes):
         lines.append(f"  The disks of {plural(stopped, 'stopped node')} still bill. To end the run: {end}")
     if status.leftovers:

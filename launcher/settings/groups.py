@@ -35,13 +35,18 @@ class RunSettings:
     """The run"""
 
     run: str = setting("default", "name of the cluster; the same name reuses its nodes", common=True, pattern=RUN_NAME)
-    provider: Literal["ec2", "local", "hosts"] = setting("ec2", "where the nodes come from", common=True)
+    provider: Literal["ec2", "local", "hosts", "kubernetes"] = setting("ec2", "where the nodes come from", common=True)
     num_workers: int = setting(1, "number of workers", common=True, ge=1, le=MAX_NODES)
     num_ps: int | None = setting(
         None, "number of parameter servers; 1 unless the workload or mode has none", common=True, ge=0, le=MAX_NODES
     )
     colocate_ps: bool = setting(False, "run the parameter servers on the workers' nodes, in turn")
     owner: str = setting("", "whose run it is; your user name unless given", max_length=128)
+
+    @property
+    def copies_share_a_node(self) -> bool:
+        """Where a node is only a part of a machine, each copy gets its own."""
+        return self.provider != "kubernetes"
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,6 @@ class Ec2Settings:
     profile: str | None = setting(None, "AWS profile; boto3's unless given")
     zone: str | None = setting(None, "availability zone; the first with capacity for every type unless given")
     subnet: str | None = setting(None, "subnet id; the zone's default subnet unless given")
-    wait_for_capacity: float = setting(0, "minutes to keep trying while every zone is full", ge=0)
     spot: bool = setting(False, "use spot instances, and replace those that AWS takes back")
     placement_group: bool | str = setting(
         False, "put the nodes in a cluster placement group: a new one, or the one named", union_mode="left_to_right"
@@ -93,6 +97,29 @@ class HostsSettings:
 
 
 @dataclass(frozen=True)
+class KubernetesSettings:
+    """Kubernetes"""
+
+    image: str | None = setting(None, "container image of the pods")
+    kubeconfig: str | None = setting(None, "kubeconfig file; $KUBECONFIG, ~/.kube/config or this pod's unless given")
+    context: str | None = setting(None, "its context; the current one unless given")
+    namespace: str | None = setting(None, "namespace; the context's unless given")
+    cpu: str | None = setting(None, "cores that each pod requests, such as 4 or 500m")
+    memory: str | None = setting(None, "memory that each pod requests and may use, such as 16Gi")
+    ps_cpu: str | None = setting(None, "the same for a parameter server; `cpu` unless given")
+    ps_memory: str | None = setting(None, "the same for a parameter server; `memory` unless given")
+    gpu_resource: str | None = setting(None, "name of the GPUs' resource; nvidia.com/gpu unless given")
+    gpu_units: int | None = setting(
+        None, "how much of it a worker or copy requests; num_gpus, or for vgpu tenths of a GPU, unless given", ge=1
+    )
+    node_selector: Pairs = setting((), "KEY=VALUE, a label that the pods' machines must have; repeatable")
+    toleration: tuple[str, ...] = setting((), "KEY[=VALUE][:EFFECT], a taint that the pods tolerate; repeatable")
+    volume: tuple[str, ...] = setting((), "pvc|host|secret|configmap:SOURCE:PATH[:ro], to mount; repeatable")
+    pull_secret: tuple[str, ...] = setting((), "Secret with the login for the image's registry; repeatable")
+    service_account: str | None = setting(None, "service account of the pods, such as one that may use S3")
+
+
+@dataclass(frozen=True)
 class LimitSettings:
     """Limits on spending"""
 
@@ -101,6 +128,7 @@ class LimitSettings:
         None, "hours from the launch until the nodes power off, idle or not", gt=0, le=10**5
     )
     max_hourly_cost: float | None = setting(None, "refuse a run that costs more US dollars an hour", ge=0)
+    wait_for_capacity: float = setting(0, "minutes to keep trying while every zone, or the cluster, is full", ge=0)
 
 
 @dataclass(frozen=True)
@@ -239,6 +267,7 @@ class Settings:
     ec2: Ec2Settings
     image: ImageSettings
     hosts: HostsSettings
+    kubernetes: KubernetesSettings
     limits: LimitSettings
     access: AccessSettings
     job: JobSettings
@@ -287,6 +316,7 @@ LOCATING = (
     "profile",
     "owner",
     "hosts",
+    *("kubeconfig", "context", "namespace"),
     *(each.name for each in fields(AccessSettings)),
     "quiet",
 )
@@ -295,8 +325,8 @@ LOCATING = (
 
 BUILDING = (
     *(each.name for group in (ImageSettings, AccessSettings, LimitSettings) for each in fields(group)),
-    *("worker_type", "region", "profile", "zone", "subnet", "key_name", "security_group", "wait_for_capacity"),
-    *("disk_gb", "instance_profile", "tags", "owner", "env", "device", "start_timeout", "quiet"),
+    *("worker_type", "region", "profile", "zone", "subnet", "key_name", "security_group"),
+    *("disk_gb", "instance_profile", "tags", "owner", "env", "device", "start_timeout", "quiet", "image"),
 )
 """The settings of `ami build`."""
 

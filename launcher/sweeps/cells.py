@@ -21,8 +21,9 @@ from launcher.sweeps.matrix import MOST_CELLS, Layer, Matrix, read_matrix
 SweepSource = str | os.PathLike[str] | Mapping[str, Any]
 SAME_FOR_ALL = ("run", "owner", "down", "quiet")
 SIZES = ("num_workers", "num_ps", "num_gpus", "repeat")
-CLUSTER_GROUPS = ("ec2", "image", "hosts", "access")
+CLUSTER_GROUPS = ("ec2", "image", "hosts", "kubernetes", "access")
 """Cells that differ in these, or in the provider, cannot share nodes."""
+PART_OF_A_POD = ("device", "num_gpus", "gpu_fraction", "copies")
 NO_PART_OF_A_RESULT = (
     *(name for name, each in DECLARATIONS.items() if each.group.name in ("limits", "access", "telemetry")),
     *(*SAME_FOR_ALL, "key_name", "security_group", "tags", "wait_for_capacity", "output", "profile"),
@@ -142,7 +143,9 @@ def _cells(layers: list[Layer], loaded: list[Settings]) -> Iterator[Cell]:
         places = [
             each
             for name, each in values.items()
-            if name == "provider" or DECLARATIONS[name].group.name in CLUSTER_GROUPS
+            if name == "provider"
+            or DECLARATIONS[name].group.name in CLUSTER_GROUPS
+            or (name in PART_OF_A_POD and settings.run.provider == "kubernetes")
         ]
         run = replace(settings.run, run=_run_name(settings.run.run, places))
         yield Cell(key=_key(settings, values), values=values, settings=replace(settings, run=run))

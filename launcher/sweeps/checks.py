@@ -4,12 +4,13 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from launcher.core import Failure
 from launcher.errors import LauncherError, PassphraseNeeded, Problems, SettingsError
 from launcher.events import Alert, Event, Listener, Phase
-from launcher.planning.plans import WORKLOADS, make_plan
+from launcher.planning.plans import make_plan
 from launcher.providers.base import node_names
 from launcher.providers.choose import choose_provider
 from launcher.records.result import Result
@@ -17,12 +18,13 @@ from launcher.settings.groups import Settings, names_a_file
 from launcher.settings.sources import did_you_mean
 from launcher.sweeps.cells import Cell, Expansion
 from launcher.waiting import Interrupt
+from launcher.workloads.choose import WORKLOADS
 from launcher.workloads.model_names import MODELS, has_model
 
 
-def checked_cells(expansion: Expansion, report: Listener, interrupt: Interrupt) -> list[Cell]:
+def checked_cells(expansion: Expansion, report: Listener, interrupt: Interrupt, *, offline: bool = False) -> list[Cell]:
     """With their repeats, in the order in which they run: cluster by cluster, and in each the largest first."""
-    checker, cells, refused = _Checker(report, interrupt, expansion.is_lambdas), [], defaultdict(list)
+    checker, cells, refused = _Checker(report, interrupt, expansion.is_lambdas, offline), [], defaultdict(list)
     for done, cell in enumerate(expansion.cells):
         report(Phase("Checking the cells", done, len(expansion.cells)))
         try:
@@ -58,7 +60,8 @@ def skipped(unrun: Result, why: str) -> Result:
 class _Checker:
     """Asks the provider once for each shape of cluster, however many cells have it."""
 
-    def __init__(self, report: Listener, interrupt: Interrupt, is_lambdas: bool) -> None:
+    def __init__(self, report: Listener, interrupt: Interrupt, is_lambdas: bool, offline: bool) -> None:
+        self._offline = offline
         self._report = report
         self._interrupt = interrupt
         self._is_lambdas = is_lambdas
@@ -86,8 +89,17 @@ class _Checker:
             return replace(cell, unrun=skipped(unrun, _why_lacking(name, asked.model)))
         workload.check()
         needs = tuple((slot.node, slot.gpus, slot.memory_mib) for slot in workload.slots)
-        others = (settings.run, settings.job, settings.limits, settings.command, asked.data_dir, asked.copies)
-        plan = self._once((needs, *others, *workload.uploads), lambda: make_plan(settings, self._warn, self._interrupt))
+        others = (
+            settings.run,
+            settings.kubernetes,
+            settings.job,
+            settings.limits,
+            settings.command,
+            asked.data_dir,
+            asked.copies,
+        )
+        ask = partial(make_plan, settings, self._warn, self._interrupt, offline=self._offline)
+        plan = self._once((needs, *others, *workload.uploads), ask)
         unrun = replace(unrun, hourly_cost=plan.hourly_cost)
         return replace(cell, settings=settings, nodes=node_names(workload.slots), unrun=unrun)
 

@@ -31,9 +31,10 @@ class Limits:
 
     def check(self, upcoming_cost: float = 0) -> None:
         cap, settings = self._max_cost, self._current()
+        hours = settings.limits.max_hours if settings.run.provider in ("ec2", "kubernetes") else None
         if cap and self._spent() + upcoming_cost >= cap:
             self.reached = f"--max_cost={cap:g}"
-        elif (hours := settings.limits.max_hours) and self.hours >= hours and settings.run.provider == "ec2":
+        elif hours and self.hours >= hours:
             self.reached = f"--max_hours={hours:g}"
         if self.reached:
             self._interrupt.set()

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
-from launcher.core import Failure, Slot, Task
+from launcher.core import Failure, Rates, Slot, Task
 
 Tone = Literal["noise", "normal", "error"]
 CHECKPOINTS = "checkpoints"
@@ -121,12 +121,6 @@ def step_in(line: str, reader: LogReader) -> Step | None:
     before = reader.last_step
     reader.feed(line)
     return None if reader.last_step is before else reader.last_step
-
-
-class Rates(NamedTuple):
-    cluster: float | None
-    tasks: Mapping[str, float]
-    warning: str | None = None
 
 
 class Workload(Protocol):

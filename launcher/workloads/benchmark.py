@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from launcher.core import Failure, Slot, Task, TaskKind, Traffic, plural, split_name
+from launcher.core import Failure, Rates, Slot, Task, TaskKind, Traffic, plural, split_name
 from launcher.errors import SettingsError
 from launcher.settings.groups import BenchmarkSettings, RunSettings
-from launcher.workloads.base import NodeFacts, Preparation, Rates, Seat
+from launcher.workloads.base import NodeFacts, Preparation, Seat
 from launcher.workloads.batch_sizes import batch_for_memory
 from launcher.workloads.benchmark_log import PROGRESS, BenchmarkLog
 from launcher.workloads.model_sizes import model_bytes
@@ -37,6 +37,7 @@ class Benchmark(ABC):
     def __init__(self, run: RunSettings, asked: BenchmarkSettings, gpus: int) -> None:
         self.num_workers = run.num_workers
         self.colocate_ps = run.colocate_ps
+        self.copies_share_a_node = run.copies_share_a_node
         self.asked = asked
         for name in CLUSTER_FLAGS:
             if self.passed_flag(name) is not None:
@@ -87,6 +88,10 @@ class Benchmark(ABC):
     @abstractmethod
     def own_flags(self, node: NodeFacts) -> dict[str, Any]: ...
 
+    def meeting_flags(self, index: int, first_copy: str) -> dict[str, Any]:
+        """Those that make copies begin their timed steps together."""
+        return {}
+
     @abstractmethod
     def environment(self, node: NodeFacts) -> dict[str, str]: ...
 
@@ -123,17 +128,16 @@ class Benchmark(ABC):
         if BIG_MODEL.search(self.model) and not (self.on_gpu or self.asked.forward_only):
             worker_mib += BIG_MODEL_MIB + BIG_MODEL_MIB_PER_IMAGE * self.batch_size * self.devices
         gpus = self.devices if self.on_gpu else 0
+        first = Slot(name="copy/0", node="copy/0", gpus=gpus, memory_mib=worker_mib, gpu_fraction=self.gpu_fraction)
         if self.copies > 1:  # The first asks for the GPUs that all share.
-            names = (f"copy/{index}" for index in range(self.copies))
-            return [
-                Slot(name=name, node="worker/0", gpus=gpus * (name == "copy/0"), memory_mib=worker_mib)
-                for name in names
-            ]
+            names = (f"copy/{index}" for index in range(1, self.copies))
+            copies = [first, *(replace(first, name=name, node=name, gpus=0, beside=first.name) for name in names)]
+            return [replace(slot, node="worker/0") for slot in copies] if self.copies_share_a_node else copies
         # Under a controller the workers only serve, as a ps does otherwise.
         controlled = self.mode == "distributed_all_reduce"
         kind: TaskKind = "service" if controlled else "main"
         slots = [
-            Slot(name=name, node=name, kind=kind, gpus=gpus, memory_mib=worker_mib, listens=listens)
+            replace(first, name=name, node=name, kind=kind, listens=listens)
             for name in (f"worker/{index}" for index in range(self.num_workers))
         ]
         if controlled:
@@ -214,6 +218,8 @@ class Benchmark(ABC):
             flags["display_every"] = 1
         if slot.listens or role == "controller":
             flags.update(job_name=role, task_index=index, **spec)
+        if role == "copy":
+            flags.update(self.meeting_flags(index, spec["copy_hosts"].partition(",")[0]))
         env = self.environment(seat.node)
         if self.on_gpu and role in ("worker", "copy"):
             flags["gpu_memory_frac_for_testing"] = self.gpu_fraction

@@ -64,13 +64,15 @@ class Cnn(Benchmark):
         flags["data_dir"] = node.data_folder(asked.data_dir)
         if self._model_file:
             flags["model"] = f"{self._file_on_node}:{self._function}"
-        if self.copies > 1:
-            flags.update(copies=self.copies, meeting_dir=f"{node.folder}/meeting")
-        elif not asked.forward_only:
+        if self.copies == 1 and not asked.forward_only:
             flags["train_dir"] = node.checkpoints
             if node.has_output:
                 flags["keras_weights_file"] = f"{node.checkpoints}/model.weights.h5"
         return flags
+
+    def meeting_flags(self, index: int, first_copy: str) -> dict[str, Any]:
+        address = f"127.0.0.1:{first_copy.rpartition(':')[2]}" if self.copies_share_a_node else first_copy
+        return {"copies": self.copies, "copy_index": index, "meeting": address}
 
     def environment(self, node: NodeFacts) -> dict[str, str]:
         return {"KERAS_BACKEND": "tensorflow", "TF_USE_LEGACY_KERAS": "0"}

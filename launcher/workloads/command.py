@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from launcher.core import Failure, Slot, Task, split_name
+from launcher.core import Failure, Rates, Slot, Task, split_name
 from launcher.errors import SettingsError
 from launcher.settings.groups import BenchmarkSettings, CommandSettings, RunSettings, changed_settings
-from launcher.workloads.base import NodeFacts, Preparation, Rates, Seat
+from launcher.workloads.base import NodeFacts, Preparation, Seat
 from launcher.workloads.command_log import CommandLog
 
 BENCHMARK_SETTINGS_USED = ("device", "num_gpus", "data_dir")

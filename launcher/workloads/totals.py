@@ -6,8 +6,7 @@ So the totals of a cluster are never added. They are checked against what the st
 
 from collections.abc import Sequence
 
-from launcher.core import Failure
-from launcher.workloads.base import Rates
+from launcher.core import Failure, Rates
 from launcher.workloads.benchmark_log import BenchmarkLog
 
 ROUNDING = 0.05

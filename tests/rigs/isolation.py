@@ -34,6 +34,7 @@ def isolate():
         AWS_DEFAULT_REGION="us-east-1",
         AWS_ENDPOINT_URL="http://127.0.0.1:9",
         LAUNCHER_ADDRESS_SERVICE="http://127.0.0.1:9",
+        KUBECONFIG=os.devnull,
         AWS_CONFIG_FILE=os.devnull,
         AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     )

@@ -2,11 +2,11 @@ import pytest
 
 from launcher import JobFailed, SettingsError
 from launcher.payload.cnn.flags import build_parser, parse_flags
-from launcher.planning.plans import WORKLOADS
 from launcher.settings.groups import DECLARATIONS
 from launcher.settings.load import load_settings
 from launcher.workloads.base import NodeFacts, Seat
 from launcher.workloads.benchmark import CLUSTER_FLAGS
+from launcher.workloads.choose import WORKLOADS
 from launcher.workloads.cnn_flags import FLAGS
 
 
@@ -182,7 +182,7 @@ def test_cnn_refuses_before_any_node_is_started(keywords, message):
 
 
 def test_the_launcher_knows_exactly_the_flags_of_the_cnn_program():
-    set_for_it = {*DECLARATIONS, *CLUSTER_FLAGS, "meeting_dir", "gpu_memory_frac_for_testing"}
+    set_for_it = {*DECLARATIONS, *CLUSTER_FLAGS, "meeting", "copy_index", "gpu_memory_frac_for_testing"}
     assert vars(build_parser().parse_args([])).keys() - set_for_it == FLAGS.keys()
 
 

@@ -21,11 +21,21 @@ def start_server(flags: Namespace) -> Any:
 
 def await_parameter_servers(flags: Namespace) -> None:
     """gRPC would wait too, but with ever longer pauses. The launcher decides when it has been too long."""
-    for host, _, port in (each.rpartition(":") for each in flags.ps_hosts):
-        while True:
-            with suppress(OSError), socket.create_connection((host, int(port)), timeout=5):
-                break
-            time.sleep(0.05)
+    for address in flags.ps_hosts:
+        _call(address).close()
+
+
+def await_copies(flags: Namespace) -> None:
+    """They take different times to start, and their sum means something only if they are timed together."""
+    if flags.copy_index:
+        with _call(flags.meeting) as first:
+            first.settimeout(None)
+            first.recv(1)
+        return
+    host, _, port = flags.meeting.rpartition(":")
+    with socket.create_server((host, int(port))) as server:
+        for other in [server.accept()[0] for _ in range(flags.copies - 1)]:
+            other.close()
 
 
 def open_session(flags: Namespace, server: Any, graph: Any) -> Any:
@@ -52,6 +62,14 @@ def load(session: Any, values: list[tuple[Any, Any]]) -> None:
     """Sets each unset_variable to its array."""
     feeds = {variable.initializer.inputs[1]: value for variable, value in values}
     session.run([variable.initializer for variable, _ in values], feeds)
+
+
+def _call(address: str) -> socket.socket:
+    host, _, port = address.rpartition(":")
+    while True:
+        with suppress(OSError):
+            return socket.create_connection((host, int(port)), timeout=5)
+        time.sleep(0.05)
 
 
 def _task(flags: Namespace) -> str:

@@ -77,7 +77,8 @@ def build_parser() -> FlagParser:
     add("--keras_weights_file", help="where worker 0 saves them for Model.load_weights, as .weights.h5")
     add("--gpu_memory_frac_for_testing", type=_number(float, 0), default=0)
     add("--copies", type=_number(int, 1), default=1)
-    add("--meeting_dir", help="where that many copies wait for each other before their timed steps")
+    add("--copy_index", type=_number(int, 0), default=0)
+    add("--meeting", help="HOST:PORT of copy 0, where the copies wait for each other before their timed steps")
     for name, default in SWITCHES.items():
         add(f"--{name}", type=boolean, default=default)
     return parser

@@ -1,6 +1,5 @@
 """A worker from start to end. Its step and total lines are those of tf_cnn_benchmarks."""
 
-import os
 import sys
 import time
 from argparse import Namespace
@@ -13,7 +12,7 @@ import tensorflow as tf
 
 from .checkpoints import Checkpoints, replacing
 from .classifier import Classifier
-from .cluster import start_server
+from .cluster import await_copies, start_server
 from .data_files import DataFiles, find_data
 from .errors import CannotSave
 from .training import Training
@@ -68,8 +67,8 @@ def _time_steps(flags: Namespace, training: Training, checkpoints: Checkpoints |
     updates = training.updates()
     if checkpoints:
         checkpoints.start_clock(first_step)
-    if flags.meeting_dir:
-        _await_copies(Path(flags.meeting_dir), flags.copies)
+    if flags.meeting:
+        await_copies(flags)
     training.start_counting()
     began = time.perf_counter()
     step, is_last = 0, False
@@ -91,15 +90,6 @@ def _time_steps(flags: Namespace, training: Training, checkpoints: Checkpoints |
         steps = step if flags.cross_replica_sync else wanted
         print(f"Loss scaling skipped {steps - (training.updates() - updates)} of {steps} updates")
     print(f"{'-' * 64}\ntotal images/sec: {total:.2f}\n{'-' * 64}")
-
-
-def _await_copies(meetings: Path, copies: int) -> None:
-    """They take different times to start, and their sum means something only if they are timed together."""
-    attempt, _, name = os.environ["LAUNCHER_TASK_TOKEN"].split("/")[-3:]
-    (meetings / attempt).mkdir(parents=True, exist_ok=True)
-    (meetings / attempt / name).touch()
-    while len(list((meetings / attempt).iterdir())) < copies:
-        time.sleep(0.01)
 
 
 def _save_weights(flags: Namespace, training: Training) -> None:

@@ -24,6 +24,7 @@ from launcher.providers.ec2.instances import exactly
 from launcher.providers.ec2.reach import Reach
 from launcher.providers.ec2.roster import Roster
 from launcher.providers.ec2.starting import Starter
+from launcher.providers.idle import Limits
 from launcher.remote.keys import host_key_path
 from launcher.remote.shell import Shell
 from launcher.settings.groups import Settings, changed_settings
@@ -37,7 +38,7 @@ class Ec2Provider(Provider):
     def __init__(self, settings: Settings, report: Listener, interrupt: Interrupt, began: datetime) -> None:
         super().__init__(settings.run, report, interrupt)
         self._settings = settings
-        self._limits = idle.Limits.of(settings.limits, began)
+        self._limits = Limits.of(settings.limits, began)
         self._blueprint: Blueprint | None = None
         self._ended: set[str] = set()
         """Listings may show these as running for a while yet."""
@@ -103,7 +104,7 @@ class Ec2Provider(Provider):
             kept_ids = {node.id for node in kept}
             return Roster.of([*kept, *(node for node in listed.values() if node.id not in kept_ids)], names)
 
-        wait_seconds = self._settings.ec2.wait_for_capacity * 60
+        wait_seconds = self._settings.limits.wait_for_capacity * 60
         if self._limits.deadline:
             wait_seconds = min(wait_seconds, self._limits.deadline - time.time())
         acquisition = Acquisition(
@@ -206,7 +207,7 @@ class Ec2Provider(Provider):
         is_ready_made = settings.ami or (roster.model and not roster.model.setup_for)
         if is_ready_made and (unused := list(changed_settings(self._settings.image))):
             yield Alert(f"Ignored, because the nodes' image is given: {', '.join(unused)}")
-        yield Note(self._limits.describe(spot=settings.spot))
+        yield Note(self._limits.describe("terminate" if settings.spot else "stop"))
         if settings.spot:
             yield Alert("A spot node can end at any time, and output that has not been fetched dies with it.")
         unapplied = [name for name in changed_settings(settings) if name in ("disk_gb", "tags", "capacity_reservation")]

@@ -3,23 +3,19 @@
 import hashlib
 import shlex
 from dataclasses import asdict
-from importlib.resources import files
 
+from launcher.bundled import ami_file
 from launcher.settings.groups import ImageSettings
-
-
-def bundled_script(name: str) -> str:
-    return files("launcher.bundled.ami").joinpath(name).read_text()
 
 
 def setup_script(settings: ImageSettings, accelerator: str, *, check_device: str = "cpu") -> str:
     """Needs no other file."""
     options = {**asdict(settings), "accelerator": accelerator, "check_device": check_device}
-    options["constraints"] = bundled_script("constraints.txt").strip()
+    options["constraints"] = ami_file("constraints.txt").strip()
     assignments = (
         f"{name.upper()}={shlex.quote(value or '')}" for name, value in options.items() if name != "base_ami"
     )
-    return "\n".join(["# ami/setup.sh", *assignments, bundled_script("setup.sh")])
+    return "\n".join(["# ami/setup.sh", *assignments, ami_file("setup.sh")])
 
 
 def digest(settings: ImageSettings, accelerator: str) -> str:

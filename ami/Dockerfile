@@ -1,0 +1,25 @@
+# The AMI's environment as a container. The arguments are the options of setup.sh.
+FROM ubuntu:24.04
+
+RUN apt-get update \
+ && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends ca-certificates git iproute2 python3-venv \
+ && rm -rf /var/lib/apt/lists/* \
+ && git config --system safe.directory '*' \
+ && install -d -m 775 -o 1000 -g 0 /home/launcher
+COPY setup.sh constraints.txt /opt/launcher/
+
+# OpenShift chooses the user, and puts it in group 0. That group may write all that the setup makes.
+USER 1000:0
+WORKDIR /home/launcher
+ENV HOME=/home/launcher
+ARG ACCELERATOR=cpu
+ARG TENSORFLOW_VERSION
+ARG BENCHMARKS_REPO
+ARG BENCHMARKS_COMMIT
+ARG EXTRA_SCRIPT
+RUN umask 002 && bash /opt/launcher/setup.sh
+
+# CUDA came with TensorFlow. The driver comes from the machine, which some clusters mount at /usr/local/nvidia.
+ENV PATH=/home/launcher/launcher-env/bin:$PATH:/usr/local/nvidia/bin \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility

@@ -1,0 +1,95 @@
+"""The archive that exported pods run: the workloads with their checks, and the user's small files.
+
+Its modules need Python 3.10 and nothing else.
+"""
+
+import base64
+import hashlib
+import io
+import zipfile
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from launcher.errors import SettingsError
+from launcher.jobs.uploads import Sender
+from launcher.planning.transfers import Upload
+
+FOLDER = "/launcher-export"
+ARCHIVE = f"{FOLDER}/programs.zip"
+LARGEST_KIB = 170
+"""`kubectl apply` keeps a copy of the ConfigMap in an annotation, which holds 256 KiB."""
+MODULES = {
+    "launcher": ("core", "errors"),
+    "launcher.bundled": (),
+    "launcher.bundled.patches": None,
+    "launcher.exports": ("in_pod", "pipeline_steps", "referee"),
+    "launcher.findings": ("copies",),
+    "launcher.jobs": ("examination",),
+    "launcher.payload": ("probe", "run_command", "sampler"),
+    "launcher.payload.cnn": None,
+    "launcher.providers": (),
+    "launcher.providers.kubernetes": ("manifests", "troubles"),
+    "launcher.records": ("gpu_tools", "home", "result", "telemetry"),
+    "launcher.settings": None,
+    "launcher.workloads": None,
+}
+"""By package. None is all."""
+DOOR = "import importlib, sys\n\nimportlib.import_module(f'launcher.exports.{sys.argv.pop(1)}').main()\n"
+
+
+class Bundle:
+    def __init__(self) -> None:
+        self.scripts: dict[str, str] = {}
+        self._members = {"__main__.py": (DOOR.encode(), False)}
+        for package, wanted in MODULES.items():
+            folder = package.replace(".", "/")
+            self._members[f"{folder}/__init__.py"] = (b"", False)
+            for each in files(package).iterdir():
+                stem, _, ending = each.name.partition(".")
+                if ending in ("py", "sh") and (wanted is None or stem in wanted):
+                    self._members[f"{folder}/{each.name}"] = (each.read_bytes(), False)
+
+    def add_script(self, text: str) -> str:
+        """Returns its path in a pod."""
+        name = f"start-{_digest(text)}.sh"
+        self.scripts[name] = text
+        return f"{FOLDER}/{name}"
+
+    def add_upload(self, upload: Upload) -> dict[str, Any]:
+        """Returns what in_pod.py needs to put it in its place."""
+        source = upload.source
+        checksums = Sender(upload, Path()).checksums
+        paths = {name: source / name if source.is_dir() else source for name in checksums}
+        if sum(path.stat().st_size for path in paths.values()) > 10 * LARGEST_KIB * 1024:
+            raise _too_large()
+        prefix = f"uploads/{_digest(repr(checksums))}/"
+        for name, path in paths.items():
+            self._members[prefix + name] = (path.read_bytes(), checksums[name].is_executable)
+        return {"prefix": prefix, "target": upload.target + "/" * source.is_dir()}
+
+    def config_map(self, metadata: dict[str, Any]) -> dict[str, Any]:
+        packed = io.BytesIO()
+        with zipfile.ZipFile(packed, "w") as archive:
+            for name, (content, is_executable) in sorted(self._members.items()):
+                member = zipfile.ZipInfo(name)  # Without today's date, so that the output is the same each time.
+                member.external_attr = (0o755 if is_executable else 0o644) << 16
+                archive.writestr(member, content, zipfile.ZIP_DEFLATED, 9)
+        if packed.tell() > LARGEST_KIB * 1024:
+            raise _too_large()
+        binary = {Path(ARCHIVE).name: base64.b64encode(packed.getvalue()).decode()}
+        return {
+            "apiVersion": "v1",
+            "kind": "ConfigMap",
+            "metadata": metadata,
+            "data": self.scripts,
+            "binaryData": binary,
+        }
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:8]
+
+
+def _too_large() -> SettingsError:
+    return SettingsError("The uploads are too large for a manifest. Put them into --image, or on a --volume.")

@@ -1,0 +1,122 @@
+"""`ami build --container`: build ami/Dockerfile with docker or podman, and push it."""
+
+import base64
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from launcher.bundled import ami_file
+from launcher.errors import CloudError, SettingsError
+from launcher.events import Listener, Note, Output, Phase
+from launcher.planning.plans import with_extra_script
+from launcher.providers.ec2 import recipe
+from launcher.settings.groups import BUILDING, ImageSettings, Settings
+from launcher.settings.load import some_values, with_defaults
+
+ENGINES = ("docker", "podman")
+RECIPE = ("tensorflow_version", "benchmarks_repo", "benchmarks_commit", "extra_script")
+USED = (*RECIPE, "image", "device", "region", "profile", "quiet")
+REFERENCE = re.compile(r"([\w.-]+(?::\d+)?(?:/[a-z0-9][a-z0-9._-]*)+)(?::(\w[\w.-]{0,127}))?")
+ECR = re.compile(r"(\d{12})\.dkr\.ecr\.([a-z0-9-]+)\.amazonaws\.com(?:\.cn)?/(.+)")
+OWN_REPOSITORY = "launcher"
+
+
+def context_files() -> dict[str, str]:
+    return {name: ami_file(name) for name in ("Dockerfile", "setup.sh", "constraints.txt")}
+
+
+def build_options(settings: ImageSettings, accelerator: str) -> list[str]:
+    """Those that docker, podman and buildah share."""
+    values = {"accelerator": accelerator, **{name: getattr(settings, name) for name in RECIPE}}
+    arguments = [f"--build-arg={name.upper()}={value}" for name, value in values.items() if value]
+    return ["--platform=linux/amd64", *arguments]
+
+
+def destination(image: str, settings: ImageSettings, accelerator: str) -> tuple[str, str]:
+    """The repository and the tag, which names the recipe unless it is given."""
+    if not (found := REFERENCE.fullmatch(image)):
+        raise SettingsError(f"image={image} cannot be pushed to. It must have the form REGISTRY/NAME[:TAG].")
+    return found[1], found[2] or f"{accelerator}-{recipe.digest(settings, accelerator)}"
+
+
+def build(keywords: Mapping[str, Any], engine: str | None, report: Listener) -> str:
+    """Returns the image by its digest."""
+    values = some_values(keywords, BUILDING)
+    if ignored := [name for name in values if name not in USED]:
+        report(Note(f"Ignored, because they are for an AMI: {', '.join(ignored)}"))
+    settings = with_defaults(values)
+    options, accelerator = with_extra_script(settings.image), "cpu" if settings.benchmark.device == "cpu" else "nvidia"
+    if not (engine := next(filter(shutil.which, [engine] if engine else ENGINES), None)):
+        raise SettingsError(f"--container needs {' or '.join(ENGINES)} on PATH. Install one, or check --engine.")
+    repository, tag = destination(settings.kubernetes.image or _own_repository(settings), options, accelerator)
+    # Before the build, so that a refusal comes at once. A login lasts twelve hours.
+    if found := ECR.fullmatch(repository):
+        password = _prepare_ecr(settings, *found.groups(), report=report)
+        login = [engine, "login", "--username=AWS", "--password-stdin", repository.partition("/")[0]]
+        _run(login, "Logging in to ECR", report, password)
+    with tempfile.TemporaryDirectory() as folder:
+        for name, text in context_files().items():
+            Path(folder, name).write_text(text)
+        image, digest_file = f"{repository}:{tag}", Path(folder, "digest")
+        _run([engine, "build", f"--tag={image}", *build_options(options, accelerator), folder], "Building", report)
+        asking = [f"--digestfile={digest_file}"] * (engine == "podman")
+        said = _run([engine, "push", *asking, image], "Pushing", report)
+        said = digest_file.read_text() if digest_file.exists() else said
+    if not (digests := re.findall(r"(?:^|digest: )(sha256:[0-9a-f]{64})", said)):
+        raise CloudError(f"{engine} pushed {image}, but did not tell its digest. Look it up in the registry.")
+    report(Note(f"Pushed {image}."))
+    return f"{repository}@{digests[-1]}"
+
+
+def _own_repository(settings: Settings) -> str:
+    from launcher.providers.base import NotSetUp
+    from launcher.providers.ec2.api import Aws
+
+    try:
+        (access,) = Aws.connect(settings.ec2).call("ecr:GetAuthorizationToken")["authorizationData"]
+    except NotSetUp as error:
+        reason = str(error).splitlines()[0]
+        raise SettingsError(f"{reason}\nSet up AWS to push to ECR, or name another registry with --image.") from error
+    return f"{access['proxyEndpoint'].removeprefix('https://')}/{OWN_REPOSITORY}"
+
+
+def _prepare_ecr(settings: Settings, account: str, region: str, name: str, *, report: Listener) -> str:
+    """Creates the repository if it is missing, and returns the password."""
+    from launcher.providers.ec2.api import Aws, AwsError
+
+    aws = Aws.connect(replace(settings.ec2, region=region))
+    try:
+        aws.call("ecr:DescribeRepositories", registryId=account, repositoryNames=[name])
+    except AwsError as error:
+        if error.code != "RepositoryNotFoundException":
+            raise
+        aws.call("ecr:CreateRepository", registryId=account, repositoryName=name)
+        report(Note(f"Created the ECR repository {name} in {region}. What it stores bills until you delete it."))
+    token = aws.call("ecr:GetAuthorizationToken")["authorizationData"][0]["authorizationToken"]
+    return base64.b64decode(token).decode().partition(":")[2]
+
+
+def _run(words: Sequence[str], phase: str, report: Listener, stdin: str = "") -> str:
+    """Returns its last lines. Ctrl-C reaches it from the terminal."""
+    report(Phase(phase))
+    last: deque[str] = deque(maxlen=8)
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(words, text=True, errors="replace", **pipes) as process:
+        assert process.stdin and process.stdout
+        process.stdin.write(stdin)
+        process.stdin.close()
+        for line in process.stdout:
+            last.append(line.rstrip())
+            report(Output(words[0], last[-1]))
+    if process.returncode:
+        advice = f"\nIf the registry wants a login, run `{words[0]} login` first." * (words[1] == "push")
+        quoted = "".join(f"\n  | {line}" for line in last)
+        raise CloudError(f"`{shlex.join(words[:2])}` exited with code {process.returncode}.{quoted}{advice}")
+    return "\n".join(last)

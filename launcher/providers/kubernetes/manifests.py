@@ -1,0 +1,177 @@
+"""From settings and slots to Kubernetes objects, for the provider and for exports. Nothing here calls a cluster."""
+
+import hashlib
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from launcher.core import Slot, gpus_seen, split_name
+from launcher.errors import Problems, SettingsError
+from launcher.records.home import FORMAT
+from launcher.settings.groups import KubernetesSettings, RunSettings
+
+Object = dict[str, Any]
+GROUPS = {"jobs": "batch/v1", "pods": "v1", "services": "v1", "events": "v1"}
+RUN, OWNER, ROLE, NAME = (f"launcher/{each}" for each in ("run", "owner", "role", "name"))
+INDEX = "batch.kubernetes.io/job-completion-index"
+CONTAINER = "node"
+SCRATCH = "/launcher"
+ENTER_HOME = f'{{ [ -w "${{HOME:-/}}" ] || export HOME={SCRATCH}; }} && cd "$HOME"'
+"""A user that the cluster has chosen may have no home to write to."""
+NVIDIA = "nvidia.com/gpu"
+VGPUS_PER_GPU = 10
+MPS_FOLDER = "/tmp/nvidia-mps"
+QUANTITY = r"(\d+\.?\d*|\.\d+)(m|[kMGTPE]|[KMGTPE]i)?"
+LABEL = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
+VOLUMES = {
+    "pvc": ("persistentVolumeClaim", "claimName"),
+    "host": ("hostPath", "path"),
+    "secret": ("secret", "secretName"),
+    "configmap": ("configMap", "name"),
+}
+
+
+def object_name(run: str, *distinction: object) -> str:
+    """Short enough for a role and an index to follow in a DNS label."""
+    words = re.sub(r"[^a-z0-9]+", "-", run.lower())[:24].strip("-")
+    digest = hashlib.sha256(repr([run, *distinction]).encode()).hexdigest()[:6]
+    return f"{'run-' * words[0].isdigit()}{words}-{digest}"
+
+
+def role_sizes(slots: Sequence[Slot]) -> dict[str, int]:
+    """The first is the role of the first slot's node."""
+    roles = [split_name(node)[0] for node in dict.fromkeys(slot.node for slot in slots)]
+    return {role: roles.count(role) for role in roles}
+
+
+def literal(text: str) -> str:
+    """For a container's command or variables, in which Kubernetes expands $(NAME) and $$."""
+    return text.replace("$", "$$")
+
+
+def own_field(variable: str, path: str) -> Object:
+    return {"name": variable, "valueFrom": {"fieldRef": {"fieldPath": path}}}
+
+
+def check(settings: KubernetesSettings) -> None:
+    problems = Problems()
+    if not settings.image:
+        problems.append(SettingsError("Pods need --image. `launcher ami build --container` makes one."))
+    if settings.namespace and not re.fullmatch(LABEL, settings.namespace):
+        problems.append(SettingsError(f"namespace={settings.namespace}: use lower-case letters, digits and '-'."))
+    for name in ("cpu", "memory", "ps_cpu", "ps_memory"):
+        # A bare number of bytes, or `m` for thousandths of one, is never meant.
+        pattern, example = (QUANTITY, "4 or 500m") if "cpu" in name else (r"\d+\.?\d*[MGT]i?", "16Gi or 512Mi")
+        if (value := getattr(settings, name)) and not re.fullmatch(pattern, value):
+            problems.append(SettingsError(f"{name}={value} must have a form such as {example}."))
+    for parse, texts in [(_toleration, settings.toleration), (_volume, settings.volume)]:
+        for text in texts:
+            with problems.noted():
+                parse(text)
+    problems.raise_all()
+
+
+class Manifests:
+    """`name` is that of the Service, and starts those of the Jobs."""
+
+    def __init__(self, name: str, run: RunSettings, settings: KubernetesSettings, slots: Sequence[Slot]) -> None:
+        self.name = name
+        self._run, self._settings, self._slots = run, settings, slots
+
+    def metadata(self, name: str) -> Object:
+        annotations = {"launcher/format": str(FORMAT), RUN: self._run.run, OWNER: self._run.owner}
+        return {"name": name, "labels": {NAME: self.name}, "annotations": annotations}
+
+    def service(self) -> Object:
+        spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {NAME: self.name}}
+        return {"apiVersion": "v1", "kind": "Service", "metadata": self.metadata(self.name), "spec": spec}
+
+    def shape(self, role: str) -> dict[str, Any]:
+        """What the role's pods are like, by the name of the setting."""
+        settings = self._settings
+        shape = {**asdict(settings), "kubeconfig": None, "context": None, "namespace": None}
+        for name in ("cpu", "memory"):
+            own = shape.pop(f"ps_{name}")
+            shape[name] = (role == "ps" and own) or shape[name]
+        gpus = gpus_seen(self._slots, f"{role}/0")
+        resource = settings.gpu_resource or NVIDIA
+        if resource.endswith("/vgpu"):
+            share = next(slot.gpu_fraction for slot in self._slots if slot.node == f"{role}/0")
+            gpus = math.ceil(round(gpus * (share or 1) * VGPUS_PER_GPU, 6))
+        shape.update(gpu_resource=gpus and resource, gpu_units=gpus and (settings.gpu_units or gpus))
+        return {name: value for name, value in shape.items() if value}
+
+    def job(self, role: str, program: Mapping[str, Any], rules: Mapping[str, Any], *mounts: str) -> Object:
+        """`program` has the container's command and variables, and `rules` add to the Job's spec."""
+        metadata, size = self.metadata(f"{self.name}-{role}"), role_sizes(self._slots)[role]
+        metadata["labels"][ROLE] = role
+        template = {
+            "metadata": {"labels": dict(metadata["labels"]), "annotations": dict(metadata["annotations"])},
+            "spec": self._pod(role, program, mounts),
+        }
+        spec = {"completionMode": "Indexed", "completions": size, "parallelism": size, **rules, "template": template}
+        return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}
+
+    def _pod(self, role: str, program: Mapping[str, Any], more_mounts: Sequence[str]) -> Object:
+        settings, shape = self._settings, self.shape(role)
+        uses_mps = shape.get("gpu_resource", "").endswith("/vgpu")
+        volumes: list[tuple[Object, Object]] = [
+            ({"emptyDir": {}}, {"mountPath": SCRATCH}),
+            ({"emptyDir": {"medium": "Memory"}}, {"mountPath": "/dev/shm"}),  # NCCL and PyTorch outgrow 64 MB.
+            *map(_volume, [*settings.volume, *more_mounts, *[f"host:{MPS_FOLDER}:{MPS_FOLDER}"] * uses_mps]),
+        ]
+        limits = {"memory": shape["memory"]} if "memory" in shape else {}
+        env = list(program["env"])
+        if "gpu_resource" in shape:
+            limits[shape["gpu_resource"]] = shape["gpu_units"]
+        else:  # Or a CUDA image would be given all of the machine's GPUs.
+            env.append({"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"})
+        container = {
+            "name": CONTAINER,
+            "image": settings.image,
+            "command": list(map(literal, program["command"])),
+            "env": env,
+            "resources": {"requests": {"cpu": shape["cpu"]} if "cpu" in shape else {}, "limits": limits},
+            "volumeMounts": [{"name": f"volume-{number}", **mount} for number, (_, mount) in enumerate(volumes)],
+        }
+        fellows = {"labelSelector": {"matchLabels": {NAME: self.name}}, "topologyKey": "kubernetes.io/hostname"}
+        together = {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [fellows]}}
+        optional = {
+            "hostIPC": uses_mps,
+            "affinity": any(slot.beside for slot in self._slots) and together,
+            "nodeSelector": dict(settings.node_selector),
+            "tolerations": list(map(_toleration, settings.toleration)),
+            "imagePullSecrets": [{"name": name} for name in settings.pull_secret],
+            "serviceAccountName": settings.service_account,
+        }
+        return {
+            "restartPolicy": "Never",
+            "subdomain": self.name,
+            "terminationGracePeriodSeconds": 2,
+            "automountServiceAccountToken": False,
+            "enableServiceLinks": False,
+            **{key: value for key, value in optional.items() if value},
+            "containers": [container],
+            "volumes": [{"name": f"volume-{number}", **source} for number, (source, _) in enumerate(volumes)],
+        }
+
+
+def _toleration(text: str) -> Object:
+    if not (found := re.fullmatch(r"([^=:\s]+)(?:=([^:\s]*))?(?::(NoSchedule|PreferNoSchedule|NoExecute))?", text)):
+        raise SettingsError(f"toleration={text} must have the form KEY[=VALUE][:EFFECT], such as gpu=yes:NoSchedule.")
+    key, value, effect = found.groups()
+    parts = {"key": key, "operator": "Exists" if value is None else "Equal", "value": value, "effect": effect}
+    return {name: part for name, part in parts.items() if part}
+
+
+def _volume(text: str) -> tuple[Object, Object]:
+    """Its source and its mount."""
+    if not (found := re.fullmatch(rf"({'|'.join(VOLUMES)}):([^:]+):(/[^:]*)(:ro)?", text)):
+        raise SettingsError(
+            f"volume={text} must have the form KIND:SOURCE:PATH[:ro], such as pvc:imagenet:/data:ro. "
+            f"The kinds are {', '.join(VOLUMES)}."
+        )
+    kind, key = VOLUMES[found[1]]
+    return {kind: {key: found[2]}}, {"mountPath": found[3], **({"readOnly": True} if found[4] else {})}

@@ -1,0 +1,251 @@
+"""Each role is one Indexed Job, which grows and shrinks. Its pods only wait: the work comes through `exec`."""
+
+import json
+import shlex
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import datetime
+from functools import cached_property
+from http import HTTPStatus
+from importlib.resources import files
+from typing import Any
+
+from launcher.bundled import ami_file
+from launcher.core import Leftover, Node, split_name
+from launcher.errors import CloudError, NodeError, NodeLost, SettingsError, command_hint
+from launcher.events import Event, Listener, Note
+from launcher.providers.base import Offer, Provider, node_names
+from launcher.providers.idle import Limits
+from launcher.providers.kubernetes import manifests, sizing, troubles
+from launcher.providers.kubernetes.api import ROLE_ADVICE, Api, ApiError
+from launcher.providers.kubernetes.census import (
+    JOB,
+    OURS,
+    SHAPE,
+    Census,
+    is_finished,
+    note,
+    region_of,
+    selector,
+)
+from launcher.providers.kubernetes.manifests import OWNER, RUN, SCRATCH, Manifests, Object, object_name, role_sizes
+from launcher.providers.kubernetes.starting import Start
+from launcher.remote.shell import Shell
+from launcher.settings.groups import Settings
+from launcher.waiting import Interrupt, in_parallel
+
+PERMISSIONS = {
+    "jobs": ["create", "list", "patch", "delete"],
+    "services": ["create", "list", "delete"],
+    "pods": ["list", "patch"],
+    "pods/exec": ["get", "create"],
+    "events": ["list"],
+}
+JOB_RULES = {"backoffLimit": 1000, "ttlSecondsAfterFinished": 24 * 3600}
+"""A lost pod is replaced and takes no other with it. Pods that ended by themselves keep their output for a day."""
+
+
+class KubernetesProvider(Provider):
+    name = "kubernetes"
+
+    def __init__(self, settings: Settings, report: Listener, interrupt: Interrupt, began: datetime) -> None:
+        super().__init__(settings.run, report, interrupt)
+        self._settings = settings
+        self._limits = Limits.of(settings.limits, began)
+        self._name = object_name(self.run.run, self.run.owner)
+        self._added: set[str] = set()
+        self._losses: dict[str, NodeLost] = {}
+        """The first word on each, because the cause goes with the pod."""
+
+    @property
+    def where(self) -> str:
+        return f"in namespace {self._api.namespace} of {self._api.context}"
+
+    @property
+    def region(self) -> str:
+        return region_of(self._api)
+
+    def place(self) -> dict[str, Any]:
+        found = {name: getattr(self._api, name) for name in ("kubeconfig", "context", "namespace")}
+        return {"provider": self.name, "owner": self.run.owner, **found}
+
+    def gpus_per_worker(self) -> int:
+        """A pod has what it asks for."""
+        asked, pods = self._settings.benchmark, self._settings.kubernetes
+        wants_one = asked.device == "gpu" or asked.gpu_fraction or pods.gpu_resource or pods.gpu_units
+        return 0 if asked.device == "cpu" else asked.num_gpus or int(bool(wants_one))
+
+    def plan(self) -> Offer:
+        manifests.check(self._settings.kubernetes)
+        self._check_permissions()
+        census, sizes = Census(self._api, self._name), role_sizes(self.slots)
+        existing = {node.name: node for node in census.nodes()}
+        requests = []
+        for role, size in sizes.items():
+            if job := self._usable_job(census, role, size):
+                self._check_shape(role, job)
+            else:
+                requests.append(self._job(role))
+        for request in requests:
+            try:
+                self._create("jobs", request, dryRun="All")
+            except ApiError as error:
+                raise SettingsError(str(error)) if error.status == HTTPStatus.UNPROCESSABLE_ENTITY else error from None
+        remarks: list[Event] = [Note(self._limits.describe("end"))]
+        if not (self.gpus_per_worker() or self._settings.benchmark.device):
+            remarks.append(Note("The pods ask for no GPU. For GPUs, give --num_gpus."))
+        reused = [existing.pop(name) for name in node_names(self.slots) if name in existing]
+        requests += [self._manifests.service()] * bool(requests)
+        return Offer(reused=reused, spare=list(existing.values()), requests=requests, remarks=remarks)
+
+    def acquire(self, job: str | None, kept: Sequence[Node]) -> list[Node]:
+        self._added = set()
+        census = Census(self._api, self._name)
+        start = Start(self._api, self._name, census, self._settings, self.report)
+        jobs = [self._grow(census, role, size) for role, size in role_sizes(self.slots).items()]
+        service = self._manifests.service()
+        service["metadata"]["labels"].update(OURS)
+        service["metadata"]["ownerReferences"] = [  # So that it goes when they expire.
+            {"apiVersion": "batch/v1", "kind": "Job", "name": each["name"], "uid": each["uid"]}
+            for each in (job["metadata"] for job in jobs if job)
+        ]
+        self._create("services", service)
+        return start.finish(node_names(self.slots), kept, self.interrupt)
+
+    def created(self) -> list[Node]:
+        return [node for node in self.own_nodes() if node.name in self._added] if self._added else []
+
+    def assign(self, nodes: Sequence[Node], job: str) -> None:
+        def annotate(node: Node) -> None:
+            with suppress(ApiError):  # If the pod has gone, its shell says why.
+                self._api.call("PATCH", "pods", node.id, body={"metadata": {"annotations": {JOB: job}}})
+
+        in_parallel(annotate, nodes)
+
+    def set_limits(self, shells: Sequence[Shell]) -> None:
+        in_parallel(self._limits.write, shells, impatient=self.interrupt)
+
+    def nodes(self, *, run: str | None = None, key_name: str | None = None) -> list[Node]:
+        return [] if key_name else [node for node in Census(self._api).nodes() if run in (None, node.run)]
+
+    def losses(self, nodes: Sequence[Node]) -> dict[str, NodeLost]:
+        pods = {pod["metadata"]["name"]: pod for pod in self._api.find("pods", labelSelector=selector())}
+        for node in nodes:
+            if loss := troubles.loss(node.name, pods.get(node.id)):
+                self._losses.setdefault(node.id, loss)
+        return {node.id: self._losses[node.id] for node in nodes if node.id in self._losses}
+
+    def diagnose(self, shell: Shell) -> NodeLost | None:
+        command = shlex.join(["sh", "-c", _script("oom_kills.sh"), f"{SCRATCH}/oom-kills"])
+        with suppress(NodeError):
+            return troubles.out_of_memory(shell.node.name) if shell.check("look at the memory", command) else None
+        return None
+
+    def release(self, nodes: Sequence[Node]) -> None:
+        sizing.end(self._api, nodes)
+
+    def how_to_end(self, nodes: Sequence[Node]) -> str:
+        where = f"--context={self._api.context} --namespace={self._api.namespace}"
+        return f"To end them: kubectl {where} delete jobs --selector={selector(self._name)}"
+
+    def leftovers(self, run: str | None) -> list[Leftover]:
+        return [
+            Leftover(note(each, RUN), note(each, OWNER), f"{kind[:-1].capitalize()} {each['metadata']['name']}")
+            for kind, each in self._objects(run)
+        ]
+
+    def tidy(self, *, run: str | None, key_name: str | None, owner: str | None, spare_launches: bool) -> list[str]:
+        if key_name:
+            return []
+        objects = self._objects(run)  # First, so that a launch that begins meanwhile is seen to have nodes.
+        in_use = {(node.run, node.owner) for node in self.nodes(run=run)} if objects else set()
+        removed = []
+        for kind, each in objects:
+            if (note(each, RUN), note(each, OWNER)) not in in_use and owner in (None, note(each, OWNER)):
+                self._api.remove(kind, each["metadata"]["name"])
+                removed.append(f"{kind[:-1].capitalize()} {each['metadata']['name']}")
+        return removed
+
+    def shell(self, node: Node) -> Shell:
+        from launcher.providers.kubernetes.shell import PodShell  # It needs the extra.
+
+        timeout = self._settings.job.start_timeout
+        return PodShell(node, self._api, self.interrupt, timeout, lambda: self.losses([node]).get(node.id))
+
+    @cached_property
+    def _api(self) -> Api:
+        return Api(self._settings.kubernetes)
+
+    @property
+    def _manifests(self) -> Manifests:
+        return Manifests(self._name, self.run, self._settings.kubernetes, self.slots)
+
+    def _objects(self, run: str | None) -> list[tuple[str, Object]]:
+        found = {kind: self._api.find(kind, labelSelector=selector()) for kind in ("services", "jobs")}
+        return [(kind, each) for kind in found for each in found[kind] if run in (None, note(each, RUN))]
+
+    def _check_permissions(self) -> None:
+        needs = [(verb, resource) for resource, verbs in PERMISSIONS.items() for verb in verbs]
+        answers = in_parallel(lambda need: self._api.allows(*need), needs)
+        if denied := [" ".join(need) for need, allowed in zip(needs, answers, strict=True) if not allowed]:
+            raise CloudError(f"Permission denied {self.where}: you may not {', '.join(denied)}.\n{ROLE_ADVICE}")
+
+    def _check_shape(self, role: str, job: Object) -> None:
+        has, wanted = json.loads(note(job, SHAPE)), json.loads(json.dumps(self._manifests.shape(role)))
+        if changes := [name for name in {**has, **wanted} if has.get(name) != wanted.get(name)]:
+            differences = "; ".join(f"{name} is {has.get(name)}, not {wanted.get(name)}" for name in changes)
+            raise self._mismatch(f"has {role} pods whose {differences}")
+
+    def _mismatch(self, what: str) -> SettingsError:
+        end = command_hint("terminate", f"--run={self.run.run}")
+        return SettingsError(f"Run {self.run.run} {what}.\nPick another name with --run, or end it first: {end}")
+
+    def _usable_job(self, census: Census, role: str, size: int) -> Object | None:
+        """A Job never brings back a rank that has ended by itself, so it has to shrink below that one first."""
+        if not (job := census.job(role)) or is_finished(job):
+            return None
+        ranks = [rank for node in census.nodes() for each, rank in [split_name(node.name)] if each == role]
+        gap = min(set(range(len(ranks) + 1)) - set(ranks))
+        if gap < min(size, len(ranks)):
+            raise self._mismatch(f"cannot get {role}/{gap} back, which has ended by itself while higher ranks live")
+        return job if ranks else None
+
+    def _job(self, role: str) -> Object:
+        script = f"{manifests.ENTER_HOME} || exit\n{_script('pod.sh')}"
+        command = ["sh", "-c", script, f"{SCRATCH}/pod", ami_file("idle_switch.sh"), *map(str, self._limits)]
+        program = {"command": command, "env": [manifests.own_field("POD_NAME", "metadata.name")]}
+        job = self._manifests.job(role, program, JOB_RULES)
+        job["metadata"]["annotations"][SHAPE] = json.dumps(self._manifests.shape(role))
+        for metadata in (job["metadata"], job["spec"]["template"]["metadata"]):
+            metadata["labels"].update(OURS)
+        return job
+
+    def _create(self, kind: str, body: Object, **query: str) -> Object | None:
+        """None if it exists."""
+        try:
+            return self._api.call("POST", kind, body=body, query=query)
+        except ApiError as error:
+            if error.status != HTTPStatus.CONFLICT:
+                raise
+        return None
+
+    def _grow(self, census: Census, role: str, size: int) -> Object | None:
+        job = self._usable_job(census, role, size)
+        have = sum(split_name(node.name)[0] == role for node in census.nodes()) if job else 0
+        if have >= size:
+            return job
+        self.interrupt.check()
+        if (old := census.job(role)) and (not job or old["spec"]["completions"] > have):
+            sizing.resize(self._api, old, have)
+            sizing.await_shrinking(self._api, self._name, {role: have})
+        added = {f"{role}/{rank}" for rank in range(have, size)}
+        self._added |= added  # Before the call, whose answer may get lost.
+        if job:
+            sizing.resize(self._api, job, size)
+        elif not (job := self._create("jobs", self._job(role))):
+            self._added -= added  # They are another launch's.
+        return job
+
+
+def _script(name: str) -> str:
+    return files("launcher.providers.kubernetes").joinpath(name).read_text()

@@ -1,0 +1,174 @@
+"""A Shell over `exec`, with one WebSocket for each command."""
+
+import json
+import os
+import select
+import socket
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from http import HTTPStatus
+from typing import Any
+
+import tenacity
+import websocket
+
+from launcher.core import Node
+from launcher.errors import NodeError, NodeLost
+from launcher.providers.kubernetes.api import Api, ApiError
+from launcher.providers.kubernetes.manifests import CONTAINER, ENTER_HOME
+from launcher.remote.shell import CHUNK, ConnectionDropped, Sink, Size, Terminal
+from launcher.remote.standby import StandbyShell, printf_format
+from launcher.waiting import Interrupt, poll, retrying
+
+PROTOCOL = "v5.channel.k8s.io"
+"""The first that can close a command's input."""
+STDIN, STDOUT, STDERR, STATUS, RESIZE, CLOSE = (bytes([each]) for each in (0, 1, 2, 3, 4, 255))
+READS_COMMAND = f'IFS= read -r line && {ENTER_HOME} && eval "$(printf "$line")"'
+"""A command travels as the first line of input, since URLs are limited in length and stand in audit logs."""
+LINK_ERRORS = (OSError, ValueError, websocket.WebSocketException)
+PING_SECONDS, DEAD_LINK_SECONDS = 15, 45
+STATUS_LAG_SECONDS = 4
+"""How long the API server may still call a pod running whose container has died."""
+KILLED = 137
+
+
+class PodShell(StandbyShell):
+    """`find_loss` tells whether the pod has ended. A pod that cannot be entered is given up after `timeout` seconds."""
+
+    def __init__(
+        self, node: Node, api: Api, interrupt: Interrupt, timeout: float, find_loss: Callable[[], NodeLost | None]
+    ) -> None:
+        super().__init__(node)
+        self._api, self._interrupt, self._timeout, self._find_loss = api, interrupt, timeout, find_loss
+        self._streams: weakref.WeakSet[_ExecStream] = weakref.WeakSet()
+        self._given_up: NodeError | None = None
+
+    def connect(self) -> None:
+        self.check("run a command", ":")
+
+    def stream(self, command: str, errors: Sink | None = None) -> "_ExecStream":
+        stream = self._open(READS_COMMAND, errors, stderr="true")
+        stream.write(printf_format(os.fsencode(command)).replace("\n", r"\n").encode() + b"\n")
+        return stream
+
+    def terminal(self, kind: str, size: Size) -> Terminal:
+        stream = self._open(f'{ENTER_HOME} && TERM=$0 exec "$(command -v bash || echo sh)"', None, kind, tty="true")
+        stream.resize(size)
+        return stream
+
+    def close(self) -> None:
+        self._given_up = NodeError(f"The connection to {self.node.name} is closed.")
+        for stream in list(self._streams):
+            stream.close()
+
+    def _open(self, script: str, errors: Sink | None, *arguments: str, **options: str) -> "_ExecStream":
+        query = [("command", word) for word in ("sh", "-c", script, *arguments)]
+        query += {"container": CONTAINER, "stdin": "true", "stdout": "true", **options}.items()
+
+        def knock() -> Any:
+            if self._given_up:
+                raise self._given_up
+            try:
+                return self._api.open_exec(self.node.id, query, PROTOCOL)
+            except ApiError as error:
+                if error.status:
+                    self._raise_loss(0 if error.status == HTTPStatus.FORBIDDEN else STATUS_LAG_SECONDS)
+                raise
+
+        passes = tenacity.retry_if_exception(lambda error: isinstance(error, ApiError) and error.is_transient)
+        try:
+            link = retrying(self._timeout, self._interrupt, longest_pause=2, retry=passes)(knock)
+        except ApiError as error:
+            advice = "\nThe launcher needs Kubernetes 1.31 or newer." * ("protocol" in str(error))
+            self._given_up = NodeError(f"Cannot enter the pod of {self.node.name}. {error}{advice}")
+            raise self._given_up from error
+        self._streams.add(stream := _ExecStream(link, self.node, errors, self._raise_loss))
+        return stream
+
+    def _raise_loss(self, seconds: float) -> None:
+        def look() -> bool:
+            with suppress(ApiError):
+                self._given_up = self._given_up or self._find_loss()
+            return bool(self._given_up)
+
+        poll(look, seconds, None, pause=0.2)
+        if self._given_up:
+            raise self._given_up
+
+
+class _ExecStream:
+    def __init__(self, link: Any, node: Node, errors: Sink | None, raise_loss: Callable[[float], None]) -> None:
+        self._link, self._socket, self._node, self._raise_loss = link, link.sock, node, raise_loss
+        self._errors = errors or self._keep_stderr
+        self._stderr = b""
+        self._exit_code: int | None = None
+        self._is_closed = False
+        link.settimeout(None)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, DEAD_LINK_SECONDS * 1000)
+
+    @property
+    def is_open(self) -> bool:
+        return not self._is_closed and self._exit_code is None
+
+    def read(self) -> bytes:
+        while self._exit_code is None:
+            channel, data = self._receive()
+            if channel == STDOUT and data:
+                return data
+            if channel == STDERR and data:
+                self._errors(data)
+            elif channel == STATUS and data:
+                self._exit_code = self._read_status(json.loads(data))
+        return b""
+
+    def write(self, data: bytes) -> None:
+        self._send(STDIN + data)
+
+    def close_input(self) -> None:
+        self._send(CLOSE + STDIN)
+
+    def resize(self, size: Size) -> None:
+        self._send(RESIZE + json.dumps({"Width": size.columns, "Height": size.lines}).encode())
+
+    def wait(self) -> tuple[int, str]:
+        while self.read():
+            pass
+        return self._exit_code or 0, self._stderr.decode(errors="replace")
+
+    def close(self) -> None:
+        self._is_closed = True
+        with suppress(OSError):  # Below TLS, which another thread may be reading from. This wakes it.
+            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+
+    def __del__(self) -> None:
+        self._socket.close()
+
+    def _send(self, frame: bytes) -> None:
+        with suppress(*LINK_ERRORS):  # Reading will say whether the command or the link ended.
+            self._link.send_binary(frame)
+
+    def _receive(self) -> tuple[bytes, bytes]:
+        with suppress(*LINK_ERRORS):
+            waiter = select.poll()
+            waiter.register(self._socket, select.POLLIN)
+            while not (getattr(self._socket, "pending", int)() or waiter.poll(PING_SECONDS * 1000)):
+                self._link.ping()  # Load balancers close silent connections.
+            kind, frame = self._link.recv_data(control_frame=True)
+            if kind != websocket.ABNF.OPCODE_CLOSE:
+                return (frame[:1], frame[1:]) if kind == websocket.ABNF.OPCODE_BINARY else (b"", b"")
+        raise ConnectionDropped(f"The connection to {self._node.name} ({self._node.id}) broke.")
+
+    def _read_status(self, status: dict[str, Any]) -> int:
+        if status["status"] == "Success":
+            return 0
+        causes = {each.get("reason"): each.get("message") for each in status.get("details", {}).get("causes", [])}
+        if (exit_code := int(causes.get("ExitCode", KILLED))) == KILLED:
+            self._raise_loss(STATUS_LAG_SECONDS)
+        if "ExitCode" not in causes:
+            raise ConnectionDropped(f"A command in the pod of {self._node.name} failed: {status.get('message')}")
+        return exit_code
+
+    def _keep_stderr(self, data: bytes) -> None:
+        self._stderr = (self._stderr + data)[-CHUNK:]

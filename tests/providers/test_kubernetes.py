@@ -1,0 +1,217 @@
+"""On a real cluster, with no more permissions than docs/kubernetes-role.yaml gives."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+import launcher
+from tests.helpers import REPOSITORY, cli, eventually, finish, log_containing, make_checkout, start_cli
+from tests.rigs.kubernetes import HOSTED, HOSTED_VOLUMES
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("kubernetes")]
+WITH_PYTHON = {"image": HOSTED, "volume": HOSTED_VOLUMES}
+HOLDS_FIRST_ATTEMPT = 'echo began; case $LAUNCHER_TASK_TOKEN in */attempt-1/*) sleep 600;; esac; echo "rate 7"'
+
+
+def everything(k8s):
+    return k8s("get", "jobs,pods,services", "--output=name").split()
+
+
+def pods(k8s):
+    return json.loads(k8s("get", "pods", "--output=json"))["items"]
+
+
+def pod_of(name):
+    return next(node.id for node in launcher.status("default")[0].nodes if node.name == name)
+
+
+def test_tensorflow_trains_on_two_workers_and_a_ps(k8s, telemetry):
+    result = launcher.launch(workload="cnn", num_workers=2, num_batches=100, cpu="100m", **WITH_PYTHON)
+    rates = [task.images_per_sec for task in result.tasks[:2]]
+    assert result.images_per_sec == pytest.approx(sum(rates), rel=0.3)
+    assert result.attempts == 1 and result.telemetry.keys() == {"worker/0", "worker/1", "ps/0"}
+    for pod in pods(k8s):
+        assert pod["spec"]["containers"][0]["resources"] == {"requests": {"cpu": "100m"}}
+    assert k8s("get", "services", "--output=jsonpath={.items[*].spec.clusterIP}") == "None"
+    assert len(launcher.terminate(run="default")) == 3
+    assert not everything(k8s) and not launcher.status(provider="kubernetes")
+
+
+def test_four_copies_are_four_pods_timed_together(k8s, telemetry):
+    result = launcher.launch(workload="cnn", copies=4, num_batches=200, down=True, **WITH_PYTHON)
+    assert [task.node for task in result.tasks] == [f"copy/{index}" for index in range(4)]
+    assert len({node["private_address"] for node in result.nodes}) == 4
+    assert result.images_per_sec == pytest.approx(sum(result.copies["scores"]))
+    assert result.copies["overlap_seconds"] > 0
+    assert not everything(k8s)
+
+
+def test_copies_share_virtual_gpus_and_each_names_the_one_it_got(k8s, tmp_path):
+    make_checkout(tmp_path / "shared/benchmarks")
+    (tmp_path / "shared/tensorflow/python/client").mkdir(parents=True)
+    (tmp_path / "shared/tensorflow/__init__.py").touch()
+    (tmp_path / "shared/tensorflow/python/client/device_lib.py").write_text(
+        "import types\ndef list_local_devices(): return [types.SimpleNamespace(device_type='GPU')]"
+    )
+    (tmp_path / "shared/nvidia-smi").write_text(
+        "#!/bin/sh\necho index, uuid, name, memory.total\necho 0, GPU-$((JOB_COMPLETION_INDEX / 3)), Tesla T4, 15360"
+    )
+    (tmp_path / "shared/nvidia-smi").chmod(0o755)
+    done = cli(
+        *("--copies=4", "--gpu_fraction=0.2", "--gpu_resource=k8s.amazonaws.com/vgpu", f"--image={HOSTED}"),
+        *(f"--volume={each}" for each in [*HOSTED_VOLUMES, f"host:{tmp_path}/shared:/shared:ro"]),
+        *("--benchmarks_dir=/shared/benchmarks", "--env=PYTHONPATH=/shared", "--env=PATH=/shared:/usr/bin"),
+    )
+    assert done.returncode == 0, done.stderr
+    assert "402.00 for all 4 copies" in done.stdout and "did not all get the same GPU" in done.stdout
+    assert done.stdout.count("100.5 on Tesla T4 (GPU-0)") == 3 and "100.5 on Tesla T4 (GPU-1)" in done.stdout
+    for pod in pods(k8s):
+        assert pod["spec"]["hostIPC"] and pod["spec"]["affinity"]["podAffinity"]
+        assert pod["spec"]["containers"][0]["resources"]["limits"] == {"k8s.amazonaws.com/vgpu": "2"}
+
+
+def test_a_checkout_is_uploaded_and_patched_in_a_pod(k8s, tmp_path):
+    (make_checkout(tmp_path / "code") / "old.py").write_text("print(list(xrange(3)))\n")
+    upload = f"{tmp_path}/code:~/git0/benchmarks"
+    assert launcher.launch(upload=[upload], **WITH_PYTHON).images_per_sec == 100.5
+    (output,) = cli("ssh", "default", "worker/0", "--", "python git0/benchmarks/scripts/*/old.py").stdout.splitlines()
+    assert output == "[0, 1, 2]"
+
+
+def test_a_deleted_pod_is_replaced_and_the_next_attempt_succeeds(k8s, home):
+    job = launcher.Cluster(num_workers=2).start(command=HOLDS_FIRST_ATTEMPT, metric=r"rate (\d+)", down=True)
+    log = log_containing(home, "worker/1", "began")
+    k8s("delete", "pod", victim := pod_of("worker/1"), "--wait=false")
+    result = job.wait()
+    assert (result.attempts, result.images_per_sec) == (2, 7)
+    assert [str(each) for each in result.retried] == ["The pod of worker/1 was deleted."]
+    assert victim not in [node["id"] for node in result.nodes] and log.read_text() == "began\n"
+    assert not everything(k8s)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--num_gpus=3"], ["Unschedulable", "Insufficient nvidia.com/gpu", "--num_gpus"]),
+        (["--node_selector=disk=fast"], ["Unschedulable", "Change --node_selector"]),
+        (["--image=127.0.0.1:9/missing:1"], ["cannot pull its image 127.0.0.1:9/missing:1", "--pull_secret"]),
+        (["--volume=secret:missing:/keys"], ['secret "missing" not found', "Change --volume"]),
+        (["--service_account=missing"], ["FailedCreate", "Change --service_account"]),
+        ([f"--image={HOSTED}"], ["failed (StartError)", "has `sh`"]),
+        (["--namespace=default"], ["Permission denied", "create jobs", "kubernetes-role.yaml", "--namespace"]),
+    ],
+    ids=["gpus", "selector", "image", "volume", "account", "shell", "permission"],
+)
+def test_pods_that_cannot_start_end_the_launch_with_the_cause(k8s, flags, words):
+    began = time.monotonic()
+    done = cli("--command=true", *flags)
+    assert done.returncode == 3 and all(word in done.stderr for word in words), done.stderr
+    assert time.monotonic() - began < 120 and not everything(k8s)
+
+
+def test_a_task_that_is_oomkilled_names_the_setting(k8s):
+    with pytest.raises(launcher.CloudError, match=r"worker/0 was OOMKilled.*--memory") as raised:
+        launcher.launch(command="echo began; tail /dev/zero", memory="64Mi")
+    assert (raised.value.result.failure.kind, raised.value.result.attempts) == ("oom", 1)
+    assert not everything(k8s)
+
+
+def test_an_evicted_pod_ends_the_job(k8s, home):
+    process = start_cli("--num_workers=2", f"--command={HOLDS_FIRST_ATTEMPT}")
+    log_containing(home, "worker/1", "began")
+    namespace, name = pods(k8s)[0]["metadata"]["namespace"], pod_of("worker/1")
+    eviction = json.dumps({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}})
+    k8s("create", f"--raw=/api/v1/namespaces/{namespace}/pods/{name}/eviction", "--filename=-", stdin=eviction)
+    done = finish(process)
+    assert done.returncode == 3 and "worker/1 was evicted" in done.stderr and "--node_selector" in done.stderr
+    assert not everything(k8s)
+
+
+def test_another_computer_attaches_after_the_launcher_is_killed(k8s, home, tmp_path, monkeypatch):
+    process = start_cli("--command=echo began; until [ -f go ]; do sleep 0.2; done; echo rate 7", r"--metric=rate (\d)")
+    log_containing(home, "worker/0", "began")
+    process.send_signal(signal.SIGKILL)
+    finish(process)
+    monkeypatch.setenv("LAUNCHER_HOME", str(tmp_path / "elsewhere"))
+    assert "launched from another computer" in cli("status").stdout
+    job = launcher.attach("default")
+    assert cli("ssh", "default", "worker/0", "--", "cat >go; exit 5").returncode == 5
+    assert job.wait().images_per_sec == 7
+    assert list(job.logs()) == ["began", "rate 7"]
+
+
+def test_pods_end_when_idle_and_leave_their_output(k8s):
+    settings = {"command": "echo the only copy", "idle_minutes": 0.15}
+    launcher.launch(**settings)
+    eventually(lambda: pods(k8s)[0]["status"]["phase"] == "Succeeded")
+    assert "the only copy" in k8s("logs", pods(k8s)[0]["metadata"]["name"])
+    (status,) = launcher.status("default")
+    assert not status.nodes and len(status.leftovers) == 2
+    assert launcher.launch(command="true", down=True).status == "succeeded"
+    assert not everything(k8s)
+
+
+def test_a_run_grows_keeps_its_pods_and_refuses_another_shape(k8s):
+    first = launcher.launch(command="true", gpu_resource="amd.com/gpu", run="A_long.name-", owner="Zoë K")
+    with pytest.raises(launcher.SettingsError, match=r"gpu_resource is amd\.com/gpu, not None"):
+        launcher.launch(command="true", run="A_long.name-", owner="Zoë K")
+    with pytest.raises(launcher.CloudError, match=r"worker/1 is Unschedulable.*amd\.com/gpu"):
+        launcher.launch(command="true", gpu_resource="amd.com/gpu", run="A_long.name-", owner="Zoë K", num_workers=2)
+    assert [node.id for node in launcher.status("A_long.name-")[0].nodes] == [first.nodes[0]["id"]]
+    assert not launcher.terminate(run="A_long.name-", owner="someone else")
+    assert len(launcher.terminate(run="A_long.name-")) == 1
+
+
+def test_a_sweep_shrinks_its_pods_and_leaves_none(k8s):
+    command = "echo rate $WORLD_SIZE on $(hostname)"
+    results = launcher.sweep({"matrix": {"num_workers": [1, 3]}}, command=command, metric=r"rate (\d)")
+    assert [each.images_per_sec for each in results] == [3, 1]
+    assert results[0].nodes[0]["id"] == results[1].nodes[0]["id"]
+    assert not everything(k8s)
+
+
+def test_it_runs_inside_the_cluster(k8s):
+    volumes = [*HOSTED_VOLUMES, f"host:{REPOSITORY}:{REPOSITORY}:ro"]
+    paths = sorted({volume.split(":")[1] for volume in volumes})
+    container = {
+        "name": "launcher",
+        "image": HOSTED,
+        "command": [
+            sys.executable,
+            "-m",
+            "launcher",
+            "--provider=kubernetes",
+            "--command=echo inner $NNODES",
+            "--down",
+        ],
+        "env": [{"name": name, "value": os.environ[name]} for name in ("LAUNCHER_IMAGE", "PYTHONPATH")]
+        + [{"name": "HOME", "value": "/tmp"}],
+        "volumeMounts": [{"name": f"v{n}", "mountPath": path, "readOnly": True} for n, path in enumerate(paths)],
+    }
+    spec = {
+        "serviceAccountName": "launcher",
+        "restartPolicy": "Never",
+        "containers": [container],
+        "volumes": [{"name": f"v{n}", "hostPath": {"path": path}} for n, path in enumerate(paths)],
+    }
+    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "outer"}, "spec": spec}
+    k8s("create", "--filename=-", stdin=json.dumps(pod))
+    eventually(lambda: k8s("get", "pod/outer", "-o=jsonpath={.status.phase}") in ("Succeeded", "Failed"), 200)
+    assert "inner 1" in (log := k8s("logs", "outer")) and "succeeded" in log, log
+    assert everything(k8s) == ["pod/outer"]
+
+
+def test_a_shell_opens_on_a_terminal(k8s):
+    launcher.Cluster(command="true").up()
+    ours, theirs = os.openpty()
+    process = subprocess.Popen([sys.executable, "-m", "launcher", "ssh", "default"], stdin=theirs, stdout=theirs)
+    os.close(theirs)
+    os.read(ours, 1)
+    os.write(ours, b"[ -t 0 ] && exit 7\n")
+    assert process.wait(60) == 7
+    os.close(ours)
