@@ -1,6 +1,6 @@
 """What can be done for a job without being its supervisor: end it, and fetch the rest of its logs."""
 
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime, timezone
@@ -25,6 +25,7 @@ from launcher.waiting import in_parallel, poll
 
 SUPERVISOR_EXIT_SECONDS = 20
 COPYING_SECONDS = 600
+ASIDE_END_SECONDS = 5
 
 
 @contextmanager
@@ -121,6 +122,14 @@ def fetch_job(record: JobRecord, result: Result, shells: Sequence[Shell]) -> tup
     def fetch(name: str) -> None:
         with suppress(NodeLost):
             found[name] = fetch_logs(record, folders[name])
+            if only_asides_run(name, found[name]):  # They are about to write their last lines.
+                poll(lambda: not only_asides_run(name, folders[name].tasks()), ASIDE_END_SECONDS, None, pause=0.2)
+                found[name] = fetch_logs(record, folders[name])
+
+    def only_asides_run(node: str, states: Mapping[tuple[int, str], TaskState]) -> bool:
+        running = {key for key, each in states.items() if each.state == "running"}
+        own = {(result.attempts, task.name) for task in result.tasks if task.node == node}
+        return bool(running) and own <= states.keys() - running
 
     def updated(task: TaskResult) -> TaskResult:
         if task.node not in found:
