@@ -48,15 +48,15 @@ class Reader:
     def __init__(self, thermal_threshold: float | None) -> None:
         self._threshold = thermal_threshold
         self._seen: set[tuple[int, int]] = set()
-        self._exported: set[tuple[str | None, str | None]] = set()
+        self._exported: list[tuple[str | None, str | None]] = []
 
     def read(self, name: str | os.PathLike[str]) -> list[Entry]:
-        path, had = _locate(name), len(self._seen)
+        path, had, exports = _locate(name), len(self._seen), len(self._exported)
         try:
             entries = list(self._folder(path) if path.is_dir() else self._file(path, is_named=True))
         except OSError as error:
             raise SettingsError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
-        if not (entries or self._exported) and (len(self._seen) > had or not had):
+        if not entries and len(self._exported) == exports and (len(self._seen) > had or not had):
             raise SettingsError(f"{path} holds no job, sweep or log of a benchmark.")
         return entries
 
@@ -92,7 +92,7 @@ class Reader:
         elif exported := {(each.run, each.job): each for each in results_in_log(text)}:
             # Every pod of a job prints its result.
             new = [result for key, result in exported.items() if key not in self._exported]
-            self._exported.update(exported)
+            self._exported += exported
             yield from (job_entry(path, result, self._threshold) for result in new)
         elif facts or is_benchmark_log(text) or (is_log and (not text.strip() or SIGNS_OF_A_LOG.search(text))):
             for entry, steps in parse_logs(str(path), text):

@@ -29,7 +29,7 @@ MODULES = {
     "launcher.payload": ("probe", "run_command", "sampler"),
     "launcher.payload.cnn": None,
     "launcher.providers": (),
-    "launcher.providers.kubernetes": ("manifests", "troubles"),
+    "launcher.providers.kubernetes": ("manifests", "patience", "troubles"),
     "launcher.records": ("gpu_tools", "home", "result", "telemetry"),
     "launcher.settings": None,
     "launcher.workloads": None,
@@ -49,6 +49,10 @@ class Bundle:
                 stem, _, ending = each.name.partition(".")
                 if ending in ("py", "sh") and (wanted is None or stem in wanted):
                     self._members[f"{folder}/{each.name}"] = (each.read_bytes(), False)
+
+    @property
+    def digest(self) -> str:
+        return _digest(repr(sorted(self._members.items())))
 
     def add_script(self, text: str) -> str:
         """Returns its path in a pod."""

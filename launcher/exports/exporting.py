@@ -100,8 +100,11 @@ def _plan(settings: Settings, report: Listener) -> Plan:
 
 
 def _name(plans: Sequence[Plan], *more: object) -> str:
-    """Another for other settings, because a Job's pods cannot be changed."""
-    return object_name(plans[0].run, [plan.settings for plan in plans], *more)
+    """Another for other settings or files, or an earlier Job and its result would pass for this one's."""
+    bundle = Bundle()
+    for upload in dict.fromkeys(each for plan in plans for each in plan.transfers.uploads):
+        bundle.add_upload(upload)
+    return object_name(plans[0].run, [plan.settings for plan in plans], bundle.digest, *more)
 
 
 def _export(objects: list[Object], remarks: list[str], plans: Sequence[Plan], report: Listener) -> Export:

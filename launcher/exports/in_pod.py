@@ -87,9 +87,8 @@ class Pod:
         look = Examination(
             node=self._node, kind="pod", address=self._address, folder=str(FOLDER), gpus=gpus, preparation=preparation
         )
-        done = subprocess.run(
-            look.script, shell=True, env={**os.environ, "job_python": sys.executable}, capture_output=True
-        )
+        env, seconds = {**os.environ, "job_python": sys.executable}, self._settings.job.start_timeout
+        done = subprocess.run(["sh", "-c", look.script], env=env, capture_output=True, timeout=seconds)
         self._send(facts=asdict(look.facts(done.returncode, done.stdout, done.stderr.decode(errors="replace"))))
 
     def _start_tasks(self, facts: Mapping[str, NodeFacts]) -> None:

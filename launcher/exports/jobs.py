@@ -59,18 +59,19 @@ def objects(plan: Plan, name: str, bundle: Bundle, config_map: str, cell: Mappin
         {"name": each, "valueFrom": {"secretKeyRef": {"name": secret_name(settings), "key": each}}}
         for each, _ in settings.job.env
     ]
-    # With a plain backoffLimit, one failure would delete the other pods, and their logs with them.
-    rules = {"backoffLimitPerIndex": 0}
-    if hours := settings.limits.max_hours:
-        rules["activeDeadlineSeconds"] = math.ceil(hours * 3600)
     made = Manifests(name, settings.run, settings.kubernetes, plan.workload.slots)
 
-    def job(role: str) -> Object:
+    def job_of(role: str) -> Object:
         env = [
             {"name": "EXPORTED_JOB", "value": literal(json.dumps({**order, "role": role}))},
             manifests.own_field("POD_IP", "status.podIP"),
             *secrets,
         ]
-        return made.job(role, {"command": command, "env": env}, rules, f"configmap:{config_map}:{FOLDER}:ro")
+        # With a plain backoffLimit or a deadline of its own, a Job would delete its pods, and their logs with them.
+        rules = {"backoffLimitPerIndex": 0}
+        job = made.job(role, {"command": command, "env": env}, rules, f"configmap:{config_map}:{FOLDER}:ro")
+        if hours := settings.limits.max_hours:
+            job["spec"]["template"]["spec"]["activeDeadlineSeconds"] = math.ceil(hours * 3600)
+        return job
 
-    return [made.service(), *map(job, sizes)]
+    return [made.service(), *map(job_of, sizes)]

@@ -5,6 +5,7 @@ report SUMMARY...
 clean PIPELINE_RUN
 """
 
+import http.client
 import json
 import os
 import ssl
@@ -15,38 +16,58 @@ import urllib.request
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from launcher.errors import CloudError, LauncherError
 from launcher.providers.kubernetes import troubles
-from launcher.providers.kubernetes.manifests import GROUPS, NAME, Object, object_name
+from launcher.providers.kubernetes.manifests import CONTAINER, GROUPS, NAME, Object, object_name
+from launcher.providers.kubernetes.patience import Patience
 from launcher.records.result import RESULT_MARK, Result, parse_result, rate_name, results_in_log
 
 ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 PIPELINE_RUN = "launcher/pipeline-run"
-ROOM_SECONDS = 10
+PATIENCE_SECONDS, ANSWER_SECONDS = 120, 60
+LINK_ERRORS = (OSError, http.client.HTTPException)
 LONGEST_SUMMARY = 600
 """All results of a Task share 4,096 bytes."""
 
 
-def call(method: str, kind: str, rest: str = "", body: Object | None = None) -> Any:
+def request(method: str, kind: str, rest: str = "", body: Object | None = None) -> Any:
     """The open answer."""
     host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ["KUBERNETES_SERVICE_PORT"]
-    root = f"https://{host}:{port}/{'apis' if '/' in GROUPS[kind] else 'api'}/{GROUPS[kind]}"
-    url = f"{root}/namespaces/{(ACCOUNT / 'namespace').read_text()}/{kind}{rest}"
+    root = f"https://{f'[{host}]' if ':' in host else host}:{port}/{'apis' if '/' in GROUPS[kind] else 'api'}"
+    url = f"{root}/{GROUPS[kind]}/namespaces/{(ACCOUNT / 'namespace').read_text()}/{kind}{rest}"
     headers = {"Authorization": f"Bearer {(ACCOUNT / 'token').read_text()}", "Content-Type": "application/json"}
-    request = urllib.request.Request(url, json.dumps(body).encode() if body else None, headers, method=method)
-    trust = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=ACCOUNT / "ca.crt"))
-    try:
-        return urllib.request.build_opener(urllib.request.ProxyHandler({}), trust).open(request)
-    except urllib.error.HTTPError as error:
-        raise CloudError(f"{method} {kind}: {error.read().decode(errors='replace')}") from error
+    trust = ssl.create_default_context(cafile=ACCOUNT / "ca.crt")
+    trust.verify_flags &= ~ssl.VERIFY_X509_STRICT  # The authorities of older clusters lack a key identifier.
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=trust))
+    data = json.dumps(body).encode() if body else None
+    return opener.open(urllib.request.Request(url, data, headers, method=method), timeout=ANSWER_SECONDS)
+
+
+def call(method: str, kind: str, rest: str = "", body: Object | None = None) -> Object:
+    """Repeated while the trouble may pass. Empty if an earlier try has done the work."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while True:
+        try:
+            with request(method, kind, rest, body) as answer:
+                return dict(json.load(answer))
+        except urllib.error.HTTPError as error:
+            if (method, error.code) in [("POST", HTTPStatus.CONFLICT), ("DELETE", HTTPStatus.NOT_FOUND)]:
+                return {}
+            cause, passes = error.read().decode(errors="replace"), error.code >= HTTPStatus.TOO_MANY_REQUESTS
+        except LINK_ERRORS as error:
+            cause, passes = repr(error), True
+        if not passes or time.monotonic() > deadline:
+            raise CloudError(f"{method} {kind}: {cause}")
+        time.sleep(1)
 
 
 def find(kind: str, query: str) -> list[Object]:
-    with call("GET", kind, f"?{query}") as answer:
-        return list(json.load(answer)["items"] or [])
+    return list(call("GET", kind, f"?{query}")["items"] or [])
 
 
 def cell(manifests: str, image: str, pipeline_run: str, throughput_file: str, summary_file: str) -> None:
@@ -71,70 +92,61 @@ def cell(manifests: str, image: str, pipeline_run: str, throughput_file: str, su
 
 
 def _run(order: Object, image: str, pipeline_run: str) -> Result:
-    selector, made = f"labelSelector={NAME}={order['name']}", set()
+    selector = f"labelSelector={NAME}={order['name']}"
     jobs = [each for each in order["objects"] if each["kind"] == "Job"]
     for job in jobs:
         job["spec"]["template"]["spec"]["containers"][0]["image"] = image
         job["spec"]["template"]["metadata"]["labels"][PIPELINE_RUN] = object_name(pipeline_run)
     for each in order["objects"]:
         each["metadata"]["labels"][PIPELINE_RUN] = object_name(pipeline_run)
-        with call("POST", f"{each['kind'].lower()}s", body=each) as answer:
-            made.add(json.load(answer)["metadata"]["uid"])
-    pods = _await_start(selector, made, sum(job["spec"]["completions"] for job in jobs), order)
+        call("POST", f"{each['kind'].lower()}s", body=each)
+    pods = _await_start(selector, sum(job["spec"]["completions"] for job in jobs), order)
     first = next(pod for pod in pods if troubles.name_of(pod) == order["first"])
     results: list[Result] = []
     for pod in [first, *(each for each in pods if each is not first)]:
-        with suppress(CloudError):
-            for line in _log(pod):
-                results += results_in_log(line)
-                if RESULT_MARK not in line:
-                    print(f"[{troubles.name_of(pod)}] {line}", flush=True)
+        for line in _log(pod):
+            results += results_in_log(line)
+            if RESULT_MARK not in line:
+                print(f"[{troubles.name_of(pod)}] {line}", flush=True)
     if results and not (results[0].failure and results[0].failure.kind in ("node_lost", "task_died")):
         return results[0]
     time.sleep(2)  # For the status to tell how a pod has ended.
     now = {pod["metadata"]["uid"]: pod for pod in find("pods", selector)}
-    losses = filter(None, (troubles.loss(troubles.name_of(pod), now.get(pod["metadata"]["uid"])) for pod in pods))
-    if cause := next((loss for loss in losses if "(Error)" not in str(loss)), None):
-        raise cause
+    for pod in pods:
+        last = now.get(pod["metadata"]["uid"])
+        if not (last and troubles.own_exit_code(last) in (0, 1)) and (
+            loss := troubles.loss(troubles.name_of(pod), last)
+        ):
+            raise loss
     if not results:
         raise CloudError("The pods ended without a result. Their logs are above.")
     return results[0]
 
 
-def _await_start(selector: str, jobs: set[str], count: int, order: Object) -> list[Object]:
-    began, patience = time.monotonic(), max(order["wait_for_capacity"] * 60, ROOM_SECONDS)
-    while True:
-        pods, waited = find("pods", selector), time.monotonic() - began
-        if len(pods) == count and all(troubles.state_of(pod) != "pending" for pod in pods):
-            return pods
-        for pod in pods:
-            if error := troubles.cannot_start(pod) or (troubles.no_room(pod) if waited > patience else None):
-                raise error
-        ours = jobs | {pod["metadata"]["uid"] for pod in pods}
-        for event in find("events", "fieldSelector=type=Warning"):
-            if event["involvedObject"].get("uid") in ours and troubles.is_fatal(event):
-                raise CloudError(troubles.describe_event(event))
-        if waited > patience + order["start_timeout"]:
-            raise CloudError("The pods did not start. If their image is just slow to pull, raise --start_timeout.")
+def _await_start(selector: str, count: int, order: Object) -> list[Object]:
+    patience = Patience(order["wait_for_capacity"], order["start_timeout"], lambda text: print(text, flush=True))
+    while len(pods := find("pods", selector)) < count or "pending" in map(troubles.state_of, pods):
+        patience.judge(find("jobs", selector), pods, find("events", "fieldSelector=type=Warning"))
         time.sleep(0.5)
+    return pods
 
 
 def _log(pod: Object) -> Iterator[str]:
-    """To its end. A stream may stop sooner, when the log is rotated or the connection is cut."""
-    name, seen = pod["metadata"]["name"], ""
-    while True:
-        is_last = all(
-            troubles.state_of(each) != "running" for each in find("pods", f"fieldSelector=metadata.name={name}")
-        )
-        shown = seen
-        with suppress(OSError), call("GET", "pods", f"/{name}/log?follow=true&timestamps=true") as answer:
+    """To its end. A stream may stop sooner: when the log is silent or rotated, or the connection is cut."""
+    name, shown, tries_left = pod["metadata"]["name"], "", 5
+    while tries_left and (found := find("pods", f"fieldSelector=metadata.name={name}")):
+        has_ended, before = troubles.state_of(found[0]) != "running", shown
+        tries_left -= has_ended
+        query = f"container={CONTAINER}&follow=true&timestamps=true" + f"&sinceTime={quote(shown)}" * bool(shown)
+        with suppress(*LINK_ERRORS), request("GET", "pods", f"/{name}/log?{query}") as answer:
             for data in answer:
-                seen, _, line = data.decode(errors="replace").rstrip("\n").partition(" ")
-                if seen > shown:
-                    yield line
-        if is_last:
-            return
-        time.sleep(0.3)
+                stamp, _, line = data.decode(errors="replace").partition(" ")
+                if stamp[:4].isdecimal() and stamp > before and line.endswith("\n"):
+                    shown = stamp
+                    yield line[:-1]
+            if has_ended:
+                return
+        time.sleep(0.5)
 
 
 def report(*summaries: str) -> None:
@@ -148,10 +160,13 @@ def report(*summaries: str) -> None:
 
 def clean(pipeline_run: str) -> None:
     """Returns once the pods have gone, so that the next cell has their machines to itself."""
-    selector, deadline = f"labelSelector={PIPELINE_RUN}={object_name(pipeline_run)}", time.monotonic() + 120
+    selector, deadline = (
+        f"labelSelector={PIPELINE_RUN}={object_name(pipeline_run)}",
+        time.monotonic() + PATIENCE_SECONDS,
+    )
     for kind in ("jobs", "services"):
         for each in find(kind, selector):
-            call("DELETE", kind, f"/{each['metadata']['name']}", {"propagationPolicy": "Background"}).close()
+            call("DELETE", kind, f"/{each['metadata']['name']}", {"propagationPolicy": "Background"})
     while pods := find("pods", selector):
         if time.monotonic() > deadline:
             raise CloudError(f"The pod {pods[0]['metadata']['name']} does not end.")
@@ -162,5 +177,5 @@ def main() -> None:
     steps: dict[str, Any] = {"cell": cell, "report": report, "clean": clean}
     try:
         steps[sys.argv[1]](*sys.argv[2:])
-    except (LauncherError, OSError) as error:
+    except LauncherError as error:
         sys.exit(f"Error: {error}")

@@ -37,6 +37,8 @@ def send(link: socket.socket, **message: Any) -> None:
 
 def messages(link: socket.socket) -> Iterator[Message]:
     link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in [(socket.TCP_KEEPIDLE, 30), (socket.TCP_KEEPINTVL, 10)]:  # A dead machine says nothing.
+        link.setsockopt(socket.IPPROTO_TCP, option, value)
     with suppress(OSError, ValueError):
         yield from map(json.loads, link.makefile("rb"))
 

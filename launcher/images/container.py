@@ -40,8 +40,8 @@ def build_options(settings: ImageSettings, accelerator: str) -> list[str]:
 
 
 def destination(image: str, settings: ImageSettings, accelerator: str) -> tuple[str, str]:
-    """The repository and the tag, which names the recipe unless it is given."""
-    if not (found := REFERENCE.fullmatch(image)):
+    """The repository and the tag, which names the recipe unless it is given. A digest is that of an earlier build."""
+    if not (found := REFERENCE.fullmatch(image.partition("@sha256:")[0])):
         raise SettingsError(f"image={image} cannot be pushed to. It must have the form REGISTRY/NAME[:TAG].")
     return found[1], found[2] or f"{accelerator}-{recipe.digest(settings, accelerator)}"
 
@@ -64,6 +64,7 @@ def build(keywords: Mapping[str, Any], engine: str | None, report: Listener) -> 
     with tempfile.TemporaryDirectory() as folder:
         for name, text in context_files().items():
             Path(folder, name).write_text(text)
+            Path(folder, name).chmod(0o644)  # The image's user has to read them, whatever the umask.
         image, digest_file = f"{repository}:{tag}", Path(folder, "digest")
         _run([engine, "build", f"--tag={image}", *build_options(options, accelerator), folder], "Building", report)
         asking = [f"--digestfile={digest_file}"] * (engine == "podman")

@@ -46,6 +46,14 @@ def test_each_role_asks_for_what_it_uses():
         assert {"name": "volume-2", "mountPath": "/data", "readOnly": True} in pod["containers"][0]["volumeMounts"]
 
 
+def test_another_upload_gives_other_names(tmp_path):
+    names = []
+    for text in ("print(1)", "print(1)", "print(2)"):
+        (tmp_path / "train.py").write_text(text)
+        names.append(export("kubernetes", "--command=true", f"--upload={tmp_path}/train.py")[0]["metadata"]["name"])
+    assert names[0] == names[1] != names[2]
+
+
 def test_no_secret_is_printed():
     done = cli("export", "kubernetes", "--image=x", "--command=true", "--env=TOKEN=hunter2")
     assert "hunter2" not in done.stdout + done.stderr

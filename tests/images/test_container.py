@@ -71,6 +71,11 @@ def test_podman_pushes_to_any_registry(calls):
     assert re.findall(r"--build-arg=(\S+)", calls()[0]) == ["ACCELERATOR=cpu", "TENSORFLOW_VERSION=2.19.1"]
 
 
+def test_the_printed_variable_leads_the_next_build_to_the_same_repository(calls, monkeypatch):
+    monkeypatch.setenv("LAUNCHER_IMAGE", f"registry.example/bench@sha256:{'0' * 64}")
+    assert cli("ami", "build", "--container").stdout == f"export LAUNCHER_IMAGE=registry.example/bench@{DIGEST}\n"
+
+
 def test_a_refused_push_says_what_to_do(calls, monkeypatch):
     monkeypatch.setenv("DENIED", "yes")
     done = cli("ami", "build", "--container", "--image=registry.example/bench")

@@ -114,6 +114,16 @@ def test_pods_that_cannot_start_end_the_launch_with_the_cause(k8s, flags, words)
     assert time.monotonic() - began < 120 and not everything(k8s)
 
 
+def test_a_quota_is_named_or_waited_for(k8s):
+    k8s("create", "quota", "small", "--hard=pods=0")
+    with pytest.raises(launcher.CloudError, match=r"(?s)exceeded quota: small.*--wait_for_capacity"):
+        launcher.launch(command="true")
+    process = start_cli("--command=true", "--wait_for_capacity=3", "--down")
+    next(line for line in process.stderr if line.startswith("Waiting for room"))
+    k8s("delete", "quota", "small")
+    assert finish(process).returncode == 0
+
+
 def test_a_task_that_is_oomkilled_names_the_setting(k8s):
     with pytest.raises(launcher.CloudError, match=r"worker/0 was OOMKilled.*--memory") as raised:
         launcher.launch(command="echo began; tail /dev/zero", memory="64Mi")

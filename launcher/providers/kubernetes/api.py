@@ -8,6 +8,7 @@ import json
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -19,11 +20,11 @@ from launcher.errors import CloudError, SettingsError, import_extra
 from launcher.providers.base import NotSetUp
 from launcher.providers.kubernetes.manifests import GROUPS, Object
 from launcher.settings.groups import KubernetesSettings
-from launcher.waiting import retrying
+from launcher.waiting import in_parallel, retrying
 
 IN_CLUSTER = "in-cluster"
 OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
-OFFLINE_SECONDS = 10
+OFFLINE_SECONDS, ANSWER_SECONDS = 10, 30
 MOST_CONNECTIONS = 32
 VERBS = {"GET": "list", "POST": "create", "PATCH": "patch", "DELETE": "delete"}
 ROLE_ADVICE = "Ask for the Role in docs/kubernetes-role.yaml, or choose another --namespace or --context."
@@ -84,7 +85,10 @@ class Api:
 
         url = f"ws{self._configuration.host.removeprefix('http')}{self._path('pods', pod)}/exec?{urlencode(query)}"
         try:
-            return create_websocket(self._configuration, url, {**self._login(), "sec-websocket-protocol": protocol})
+            connect = partial(create_websocket, self._configuration, url)  # It has no time limit of its own.
+            return in_parallel(
+                connect, [{**self._login(), "sec-websocket-protocol": protocol}], timeout=ANSWER_SECONDS
+            )[0]
         except websocket.WebSocketBadStatusException as error:
             raise self._refusal("run commands in pods", error.status_code, error.resp_body or b"") from error
         except (OSError, websocket.WebSocketException) as error:
@@ -101,10 +105,12 @@ class Api:
             if not has_file:
                 config.load_incluster_config(client_configuration=self._configuration)
                 return IN_CLUSTER, OWN_NAMESPACE.read_text().strip()
-            loader = config.kube_config._get_kube_config_loader(filename=files, active_context=wanted)
+            if not (merged := config.kube_config.KubeConfigMerger(files).config):
+                raise ValueError("it is empty")
+            loader = config.kube_config.KubeConfigLoader(merged, wanted, config_base_path=None)
             loader.load_and_set(self._configuration)
             return loader.current_context["name"], loader.current_context["context"].get("namespace") or "default"
-        except Exception as error:  # It passes on whatever a parser or a credential plug-in raises.
+        except Exception as error:  # It passes on whatever a parser raises.
             raise SettingsError(f"Cannot use {files}: {error}\nCheck --kubeconfig and --context.") from error
 
     def _path(self, resource: str, name: str) -> str:
@@ -127,7 +133,7 @@ class Api:
                     self._configuration.host + path,
                     body=None if body is None else json.dumps(body).encode(),
                     headers={**self._login(), "Content-Type": f"application/{kind}"},
-                    timeout=urllib3.Timeout(connect=5, read=30),
+                    timeout=urllib3.Timeout(connect=5, read=ANSWER_SECONDS),
                     retries=False,
                 )
             except urllib3.exceptions.HTTPError as error:
@@ -142,15 +148,19 @@ class Api:
 
     def _silence(self, error: Exception) -> ApiError:
         cause = error.__cause__ or error
-        return ApiError(f"Cannot reach {self._configuration.host}: {cause}\nCheck the network and --context.")
+        return ApiError(
+            f"Cannot reach {self._configuration.host}: {str(cause) or 'no answer'}\nCheck the network and --context."
+        )
 
     def _refusal(self, doing: str, status: int, body: bytes) -> ApiError:
         reason = body.decode(errors="replace").strip()[:400]
         with suppress(ValueError, KeyError, TypeError):
             reason = json.loads(body)["message"]
+        # The client only logs that a credential plug-in has failed, and goes on without a login.
+        log_in = f"The context {self.context} gave no valid login. Renew it, or mend its credential plug-in."
         advice: dict[int, str] = {
-            HTTPStatus.UNAUTHORIZED: f"Renew the credentials of the context {self.context}.",
-            HTTPStatus.FORBIDDEN: ROLE_ADVICE if " cannot " in reason else "",
+            HTTPStatus.UNAUTHORIZED: log_in,
+            HTTPStatus.FORBIDDEN: log_in if "system:anonymous" in reason else ROLE_ADVICE * (" cannot " in reason),
             HTTPStatus.NOT_FOUND: "Check --namespace." if reason.startswith("namespaces") else "",
         }
         error = ApiError(f"Could not {doing} in {self.namespace}: {reason or status}\n{advice.get(status, '')}".strip())

@@ -57,7 +57,7 @@ class Census:
         ended = {
             (pod["metadata"]["labels"][NAME], troubles.name_of(pod))
             for pod in self.pods
-            if pod["status"].get("phase") == "Succeeded"
+            if troubles.own_exit_code(pod) == 0
         }
         for job in (each for each in self.jobs if not is_finished(each)):
             labels = job["metadata"]["labels"]
@@ -78,7 +78,7 @@ class Census:
             launched=datetime.fromisoformat(pod["metadata"]["creationTimestamp"].replace("Z", "+00:00")),
             region=self._region,
             zone=pod["spec"].get("nodeName"),
-            image=pod["spec"]["containers"][0]["image"],
+            image=troubles.image_of(pod),
             private_address=pod["status"].get("podIP"),
             bills=True,
             job=note(pod, JOB) or None,

@@ -25,6 +25,11 @@ VGPUS_PER_GPU = 10
 MPS_FOLDER = "/tmp/nvidia-mps"
 QUANTITY = r"(\d+\.?\d*|\.\d+)(m|[kMGTPE]|[KMGTPE]i)?"
 LABEL = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
+LEAVE_ALONE = {
+    "labels": {"sidecar.istio.io/inject": "false"},
+    "annotations": {"linkerd.io/inject": "disabled", "karpenter.sh/do-not-disrupt": "true"},
+}
+"""A sidecar would slow the tasks and outlive them, and an autoscaler would move a pod that looks small."""
 VOLUMES = {
     "pvc": ("persistentVolumeClaim", "claimName"),
     "host": ("hostPath", "path"),
@@ -108,7 +113,7 @@ class Manifests:
         metadata, size = self.metadata(f"{self.name}-{role}"), role_sizes(self._slots)[role]
         metadata["labels"][ROLE] = role
         template = {
-            "metadata": {"labels": dict(metadata["labels"]), "annotations": dict(metadata["annotations"])},
+            "metadata": {key: {**metadata[key], **more} for key, more in LEAVE_ALONE.items()},
             "spec": self._pod(role, program, mounts),
         }
         spec = {"completionMode": "Indexed", "completions": size, "parallelism": size, **rules, "template": template}

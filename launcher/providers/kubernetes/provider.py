@@ -123,7 +123,11 @@ class KubernetesProvider(Provider):
         in_parallel(annotate, nodes)
 
     def set_limits(self, shells: Sequence[Shell]) -> None:
-        in_parallel(self._limits.write, shells, impatient=self.interrupt)
+        def begin(shell: Shell) -> None:
+            self._limits.write(shell)
+            self.diagnose(shell)  # So that what was killed before is not held against this job.
+
+        in_parallel(begin, shells, impatient=self.interrupt)
 
     def nodes(self, *, run: str | None = None, key_name: str | None = None) -> list[Node]:
         return [] if key_name else [node for node in Census(self._api).nodes() if run in (None, node.run)]
@@ -169,8 +173,7 @@ class KubernetesProvider(Provider):
     def shell(self, node: Node) -> Shell:
         from launcher.providers.kubernetes.shell import PodShell  # It needs the extra.
 
-        timeout = self._settings.job.start_timeout
-        return PodShell(node, self._api, self.interrupt, timeout, lambda: self.losses([node]).get(node.id))
+        return PodShell(node, self._api, self, self._settings.job.start_timeout)
 
     @cached_property
     def _api(self) -> Api:

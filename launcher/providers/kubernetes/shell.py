@@ -14,12 +14,14 @@ import tenacity
 import websocket
 
 from launcher.core import Node
-from launcher.errors import NodeError, NodeLost
+from launcher.errors import NodeError
+from launcher.events import Alert
+from launcher.providers.base import Provider
 from launcher.providers.kubernetes.api import Api, ApiError
 from launcher.providers.kubernetes.manifests import CONTAINER, ENTER_HOME
 from launcher.remote.shell import CHUNK, ConnectionDropped, Sink, Size, Terminal
 from launcher.remote.standby import StandbyShell, printf_format
-from launcher.waiting import Interrupt, poll, retrying
+from launcher.waiting import poll, retrying
 
 PROTOCOL = "v5.channel.k8s.io"
 """The first that can close a command's input."""
@@ -30,17 +32,17 @@ LINK_ERRORS = (OSError, ValueError, websocket.WebSocketException)
 PING_SECONDS, DEAD_LINK_SECONDS = 15, 45
 STATUS_LAG_SECONDS = 4
 """How long the API server may still call a pod running whose container has died."""
+FIRST_ENTRY_SECONDS = 20
 KILLED = 137
 
 
 class PodShell(StandbyShell):
-    """`find_loss` tells whether the pod has ended. A pod that cannot be entered is given up after `timeout` seconds."""
+    """A pod that has been entered before is given up after `timeout` seconds."""
 
-    def __init__(
-        self, node: Node, api: Api, interrupt: Interrupt, timeout: float, find_loss: Callable[[], NodeLost | None]
-    ) -> None:
+    def __init__(self, node: Node, api: Api, provider: Provider, timeout: float) -> None:
         super().__init__(node)
-        self._api, self._interrupt, self._timeout, self._find_loss = api, interrupt, timeout, find_loss
+        self._api, self._provider, self._timeout = api, provider, timeout
+        self._has_entered = False
         self._streams: weakref.WeakSet[_ExecStream] = weakref.WeakSet()
         self._given_up: NodeError | None = None
 
@@ -76,20 +78,29 @@ class PodShell(StandbyShell):
                     self._raise_loss(0 if error.status == HTTPStatus.FORBIDDEN else STATUS_LAG_SECONDS)
                 raise
 
+        def announce(state: tenacity.RetryCallState) -> None:
+            if state.attempt_number == 1 and state.outcome:
+                cause = str(state.outcome.exception()).splitlines()[0]
+                self._provider.report(Alert(f"The pod of {self.node.name} is out of reach. Trying on. {cause}"))
+
         passes = tenacity.retry_if_exception(lambda error: isinstance(error, ApiError) and error.is_transient)
+        seconds = self._timeout if self._has_entered else min(self._timeout, FIRST_ENTRY_SECONDS)
         try:
-            link = retrying(self._timeout, self._interrupt, longest_pause=2, retry=passes)(knock)
+            link = retrying(seconds, self._provider.interrupt, longest_pause=2, retry=passes, before_sleep=announce)(
+                knock
+            )
         except ApiError as error:
             advice = "\nThe launcher needs Kubernetes 1.31 or newer." * ("protocol" in str(error))
             self._given_up = NodeError(f"Cannot enter the pod of {self.node.name}. {error}{advice}")
             raise self._given_up from error
+        self._has_entered = True
         self._streams.add(stream := _ExecStream(link, self.node, errors, self._raise_loss))
         return stream
 
     def _raise_loss(self, seconds: float) -> None:
         def look() -> bool:
             with suppress(ApiError):
-                self._given_up = self._given_up or self._find_loss()
+                self._given_up = self._given_up or self._provider.losses([self.node]).get(self.node.id)
             return bool(self._given_up)
 
         poll(look, seconds, None, pause=0.2)

@@ -3,9 +3,11 @@
 import re
 
 from launcher.errors import CloudError, NodeLost, NodeReclaimed, NodeTooSmall, NodeUnfit
-from launcher.providers.kubernetes.manifests import INDEX, ROLE, Object
+from launcher.providers.kubernetes.manifests import CONTAINER, INDEX, ROLE, Object
 
 PULLING = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
+TO_WAIT = "To wait for room, or for an autoscaler: --wait_for_capacity=MINUTES"
+TOGETHER = "\nAll copies follow the first. To choose its machine: --node_selector=kubernetes.io/hostname=NAME"
 REMEDIES = {
     r"Insufficient cpu|\bcpu\b.*(quota|limit)|quota.*\bcpu\b": "--cpu",
     "memory": "--memory",
@@ -21,6 +23,17 @@ REMEDIES = {
 
 def name_of(pod: Object) -> str:
     return f"{pod['metadata']['labels'][ROLE]}/{pod['metadata']['annotations'][INDEX]}"
+
+
+def image_of(pod: Object) -> str:
+    return str(next(each["image"] for each in pod["spec"]["containers"] if each["name"] == CONTAINER))
+
+
+def own_exit_code(pod: Object) -> int | None:
+    """If its program has ended by itself. A sidecar may keep the pod running all the same."""
+    ended = _container_state(pod).get("terminated", {})
+    is_own = ended.get("reason") in ("Completed", "Error") and "deletionTimestamp" not in pod["metadata"]
+    return ended["exitCode"] if is_own and not pod["status"].get("reason") else None
 
 
 def state_of(pod: Object) -> str:
@@ -40,7 +53,7 @@ def no_room(pod: Object) -> CloudError | None:
     why = said.get("message", "").partition(" preemption: ")[0].partition(" no new claims")[0].rstrip(" .,")
     return CloudError(
         f"{name_of(pod)} is Unschedulable: {why}.\n"
-        f"Change {_remedies(why) or '--num_workers'}. To wait for room, or for an autoscaler: --wait_for_capacity=10"
+        f"Change {remedies(why) or '--num_workers'}. {TO_WAIT}{TOGETHER * ('pod affinity' in why)}"
     )
 
 
@@ -48,24 +61,11 @@ def cannot_start(pod: Object) -> CloudError | None:
     waiting, name = _container_state(pod).get("waiting", {}), name_of(pod)
     reason, why = waiting.get("reason"), waiting.get("message", "")
     if reason in PULLING and "QPS" not in why:
-        image = pod["spec"]["containers"][0]["image"]
+        image = image_of(pod)
         return CloudError(f"{name} cannot pull its image {image} ({reason}): {why}\nCheck --image and --pull_secret.")
     if reason in ("CreateContainerConfigError", "CreateContainerError"):
         return CloudError(f"{name} cannot start ({reason}): {why}")
     return None
-
-
-def is_fatal(event: Object) -> bool:
-    """Of warnings. Most others pass, such as a disk that is slow to attach."""
-    return event["reason"] == "FailedCreate" or (
-        event["reason"] == "FailedMount" and bool(re.search(r'" not found|type check failed', event["message"]))
-    )
-
-
-def describe_event(event: Object) -> str:
-    remedy = _remedies(event["message"]) if is_fatal(event) else ""
-    advice = f"\nChange {remedy}." * bool(remedy)
-    return f"{event['involvedObject']['name']}: {event['reason']}: {event['message']}{advice}"
 
 
 def loss(name: str, pod: Object | None) -> NodeLost | None:
@@ -90,7 +90,7 @@ def loss(name: str, pod: Object | None) -> NodeLost | None:
         return NodeLost(f"The pod of {name} ended by itself, after --idle_minutes or --max_hours.")
     reason, why = (status.get(key) or ended.get(key) for key in ("reason", "message"))
     why = why or f"exit code {ended.get('exitCode')}"
-    remedy = _remedies(why) or "--node_selector"
+    remedy = remedies(why) or "--node_selector"
     advice = "Check that --image has `sh`, and is for these machines." if ended else f"Change {remedy}."
     return NodeUnfit(f"The pod of {name} failed ({reason}): {why}\n{advice}")
 
@@ -100,13 +100,12 @@ def out_of_memory(name: str) -> NodeTooSmall:
     return NodeTooSmall(f"{name} was OOMKilled: it ran out of memory. Raise {setting}, or lower --batch_size.")
 
 
-def _remedies(message: str) -> str:
+def remedies(message: str) -> str:
     return " or ".join(settings for pattern, settings in REMEDIES.items() if re.search(pattern, message))
 
 
 def _container_state(pod: Object) -> Object:
-    name = pod["spec"]["containers"][0]["name"]
-    return next((each["state"] for each in pod["status"].get("containerStatuses", []) if each["name"] == name), {})
+    return next((each["state"] for each in pod["status"].get("containerStatuses", []) if each["name"] == CONTAINER), {})
 
 
 def _condition(pod: Object, kind: str) -> Object:
