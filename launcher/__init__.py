@@ -15,6 +15,7 @@ __all__ = [
     "RunBusy",
     "SettingsError",
     "attach",
+    "infer",
     "launch",
     "plan",
     "report",
@@ -24,7 +25,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from launcher.cluster import Cluster, Job, attach, launch, plan
+    from launcher.cluster import Cluster, Job, attach, infer, launch, plan
     from launcher.comparisons.reporting import Report, report
     from launcher.errors import CloudError, JobFailed, LauncherError, RunBusy, SettingsError
     from launcher.planning.plans import Plan
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
 else:
     # The same names, each loaded at its first use, so that `import launcher` stays quick however the package grows.
     _HOMES = {
-        "cluster": ("Cluster", "Job", "attach", "launch", "plan"),
+        "cluster": ("Cluster", "Job", "attach", "infer", "launch", "plan"),
         "comparisons.reporting": ("Report", "report"),
         "errors": ("CloudError", "JobFailed", "LauncherError", "RunBusy", "SettingsError"),
         "planning.plans": ("Plan",),

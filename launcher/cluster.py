@@ -195,6 +195,11 @@ def launch(**settings: Any) -> Result:
     return _start(settings)._work.wait()
 
 
+def infer(images: Any = None, **settings: Any) -> Result:
+    """Measure models on Triton. The keywords are the flags of `launcher infer`; the result has `measurements`."""
+    return launch(**{**settings, "images": images, "workload": "triton"})
+
+
 def plan(**settings: Any) -> Plan:
     """Make every check that a launch would, and change nothing."""
     loaded = load_settings(settings)

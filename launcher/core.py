@@ -85,6 +85,10 @@ class Slot:
     beside: str | None = None
     """The slot, on another node, whose machine and GPUs this one shares."""
     gpu_fraction: float | None = None
+    disk_gb: int = 0
+    """On top of the image's own."""
+    in_container: bool = False
+    needs_tensorflow: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +111,10 @@ class Task:
     """An extended regular expression for the lines that show a main task at work. Without one, living is working."""
 
 
+NEVER = "^$ never"
+"""As a task's pattern of progress, it keeps the idle switch from taking the task for work."""
+
+
 class FailureKind(NamedTuple):
     retry: bool
     exit_code: int
@@ -124,12 +132,14 @@ FAILURE_KINDS = {
     "storage_error": FailureKind(False, 3),
     "setup_failed": FailureKind(False, 1),
     "oom": FailureKind(False, 1),
+    "server_died": FailureKind(False, 1),
     "py2_error": FailureKind(False, 1),
     "py3_error": FailureKind(False, 1),
     "fatal_environment_error": FailureKind(False, 1),
     "fatal_flag_error": FailureKind(False, 1),
     "bogus_result": FailureKind(False, 1),
     "port_in_use": FailureKind(True, 1),
+    "inference_error": FailureKind(False, 1),
     "stale_ps": FailureKind(True, 1),
     "task_died": FailureKind(True, 1),
     "retryable_endpoint_failure": FailureKind(True, 1),

@@ -139,12 +139,12 @@ class Problems(list[LauncherError]):
             raise self[0]
 
 
-def import_extra(package: str, user: str) -> ModuleType:
-    """One that not every installation has. `user` is what needs it."""
+def import_extra(package: str, user: str, *requirements: str) -> ModuleType:
+    """One that not every installation has. `user` is what needs it, and `requirements` are what to install."""
     try:
         return import_module(package)
     except ImportError as error:
-        install = shlex.join([sys.executable, "-m", "pip", "install", package])
+        install = shlex.join([sys.executable, "-m", "pip", "install", *(requirements or [package])])
         raise SettingsError(f"{user} needs {package}, which cannot be imported ({error}). Run: {install}") from error
 
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple, NoReturn
 
 from launcher.errors import SettingsError, command_hint
-from launcher.settings.groups import BUILDING, DECLARATIONS, FIELDS, LOCATING, SweepSettings
+from launcher.settings.groups import BUILDING, DECLARATIONS, FIELDS, INFERRING, LOCATING, SweepSettings
 from launcher.settings.sources import did_you_mean
 
 
@@ -50,6 +50,7 @@ COMMANDS = {
         takes_run=True,
     ),
     "sweep": Command("run a matrix of jobs on reused nodes, or what is missing of it", tuple(DECLARATIONS)),
+    "infer": Command("measure the throughput and latency of models on Triton", INFERRING),
     "report": Command(
         "compare jobs, sweeps and logs in tables, CSV and charts",
         switches={"k80": "draw TensorFlow's published K80 figures of 2017 for reference"},
@@ -68,6 +69,7 @@ COMMANDS = {
 USAGES = {
     "launch": "launcher [COMMAND] [SETTINGS] [-- BENCHMARK FLAGS]",
     "sweep": "launcher sweep FILE [SETTINGS] [-- BENCHMARK FLAGS]",
+    "infer": "launcher infer --model_repository=REPOSITORY [SETTINGS] [IMAGES]",
     "ssh": "launcher ssh RUN [NODE] [SETTINGS] [-- COMMAND]",
 }
 BOOLEANS = [name for name, declared in FIELDS.items() if declared.type is bool]
@@ -96,6 +98,15 @@ OPTIONS: dict[str, dict[str, dict[str, Any]]] = {
     },
 }
 """By command, its flags that are no settings."""
+SHORT_FLAGS = {
+    "models": ("-m", "--model"),
+    "batch_sizes": ("-b", "--batch_size"),
+    "classes": ("-c",),
+    "scaling": ("-s",),
+    "protocol": ("-i",),
+    "url": ("-u",),
+}
+"""For `infer`, as Triton's own clients have them."""
 OTHER_HELP = {
     "run": "name of the run",
     "provider": "look only there; wherever the run was launched unless given",
@@ -146,6 +157,10 @@ def parse(argv: Sequence[str]) -> Arguments:
         if settings["run"] not in (None, named):
             parser.error(f"two runs are named: {named} and {settings['run']}")
         settings["run"] = named
+    if name == "infer" and options.named_images is not None:
+        if options.images is not None:
+            parser.error("IMAGES is given twice")
+        settings["images"] = options.named_images
     if workload_args:
         settings["workload_args"] = workload_args
     return Arguments(name, settings, options)
@@ -224,6 +239,8 @@ def _build_parser(name: str) -> _Parser:
     if name == "ssh":
         purpose = "such as ps/0; unless given, worker/0 for a shell and all for a command"
         parser.add_argument("node", nargs="?", metavar="NODE", help=purpose)
+    if name == "infer":
+        parser.add_argument("named_images", nargs="?", metavar="IMAGES", help="the same as --images")
     if name == "ami delete":
         parser.add_argument("images", nargs="+", metavar="AMI", help="an id from `ami list`")
     if name == "patch":
@@ -240,17 +257,15 @@ def _build_parser(name: str) -> _Parser:
     for flag, details in OPTIONS.get(name, {}).items():
         parser.add_argument(f"--{flag}", **details)
     sections: dict[str, Any] = {}
-    common_first = sorted(
-        _with_flags(command.settings), key=lambda each: not DECLARATIONS[each].field.metadata["common"]
-    )
-    for setting in common_first:
+    for setting in sorted(_with_flags(command.settings), key=lambda each: not _leads(each, name)):
         declaration = DECLARATIONS[setting]
-        title = "Most used" if declaration.field.metadata["common"] else str(declaration.group.type.__doc__)
-        title = title if command.describes_a_launch else "Settings"
+        title = "Most used" if _leads(setting, name) else str(declaration.group.type.__doc__)
+        title = title if command.describes_a_launch or name == "infer" else "Settings"
         if title not in sections:
             sections[title] = parser.add_argument_group(title)
+        aliases = SHORT_FLAGS.get(setting, ()) if name == "infer" else ()
         other_help = OTHER_HELP.get(setting) if command.takes_run else None
-        _add_setting(sections[title], declaration.field, other_help or declaration.help)
+        _add_setting(sections[title], declaration.field, other_help or declaration.help, *aliases)
     general = parser.add_argument_group("General")
     if command.settings:
         general.add_argument("--config", metavar="FILE", help="a YAML file of settings")
@@ -260,7 +275,12 @@ def _build_parser(name: str) -> _Parser:
     return parser
 
 
-def _add_setting(section: Any, declared: "Field[Any]", help: str) -> None:
+def _leads(setting: str, command: str) -> bool:
+    group, declared = DECLARATIONS[setting]
+    return group.name == "infer" if command == "infer" else bool(declared.metadata["common"])
+
+
+def _add_setting(section: Any, declared: "Field[Any]", help: str, *aliases: str) -> None:
     details: dict[str, Any] = {"metavar": declared.name.rpartition("_")[2].upper()}
     if declared.name in BOOLEANS:
         details = {"nargs": "?", "metavar": "BOOL"}
@@ -268,4 +288,4 @@ def _add_setting(section: Any, declared: "Field[Any]", help: str) -> None:
         details = {"nargs": "?", "const": "true", "metavar": "NAME"}
     elif isinstance(declared.default, tuple):
         details["action"] = "append"
-    section.add_argument(f"--{declared.name}", help=help, **details)
+    section.add_argument(f"--{declared.name}", *aliases, help=help, **details)

@@ -27,6 +27,10 @@ def launch(arguments: Arguments, console: Console) -> None:
     _see_through(supervise(settings, report), console, report, "Stopping and cleaning up.")
 
 
+def infer(arguments: Arguments, console: Console) -> None:
+    launch(arguments._replace(settings={**arguments.settings, "workload": "triton"}), console)
+
+
 def attach(arguments: Arguments, console: Console) -> None:
     report = progress(arguments, console)
     attachment = Attachment(named_run(arguments), arguments.settings, report)

@@ -16,6 +16,7 @@ from launcher.records.result import Result
 # By name, so that --help loads none of them. Each takes Arguments and a Console, and may return an exit code.
 HANDLERS = {
     "launch": "launching:launch",
+    "infer": "launching:infer",
     "plan": "commands:plan",
     "attach": "launching:attach",
     "status": "commands:status",

@@ -56,7 +56,13 @@ def draw_charts(groups: Sequence[Group], *, k80: bool, thermal_threshold: float)
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph")
         runs = [each for each in groups if each.first.source != "telemetry"]
-        return [*_scaling(runs, k80), *_throughput(runs), *_cost(runs), *_over_time(groups, thermal_threshold)]
+        return [
+            *_scaling(runs, k80),
+            *_latency(runs),
+            *_throughput(runs),
+            *_cost(runs),
+            *_over_time(groups, thermal_threshold),
+        ]
 
 
 def _scaling(groups: Sequence[Group], k80: bool) -> Iterator[Chart]:
@@ -117,6 +123,43 @@ def _scaling_line(axes: Any, members: Sequence[Group], colour: str, name: str) -
     return set(best)
 
 
+def _latency(groups: Sequence[Group]) -> Iterator[Chart]:
+    """A panel for each model, and in it a line through the batch sizes of each concurrency."""
+    names = [name for name in (*SERIES, *SIZE) if name not in ("model", "batch_size")]
+    models: dict[str, dict[object, list[Group]]] = defaultdict(lambda: defaultdict(list))
+    for group in (each for each in groups if each.mean and each.latency("p50_ms")):
+        models[str(group.first.model)][key_of(group.first, names)].append(group)
+    if not models:
+        return
+    figure, panels = _panels(min(len(models), MOST_PANELS), 4)
+    for panel, (model, series) in zip(panels, sorted(models.items()), strict=False):
+        axes, differing = panel.subplots(), varying([each[0] for each in series.values()], names) or ["options"]
+        for colour, members in zip(COLOURS, series.values(), strict=False):
+            members.sort(key=lambda each: each.first.batch_size or 0)
+            medians, tails = ([each.latency(name) for each in members] for name in ("p50_ms", "p99_ms"))
+            rates = [each.mean for each in members]
+            axes.plot(
+                medians, rates, "o-", color=colour, markersize=4, label=_wrapped(label(members[0].first, differing), 70)
+            )
+            axes.hlines(rates, medians, tails, color=colour, linewidth=1, linestyles=":")
+            axes.plot(tails, rates, "|", color=colour)
+            for group, point in zip(members, zip(medians, rates, strict=True), strict=True):
+                axes.annotate(
+                    group.first.batch_size, point, (0, 5), textcoords="offset points", ha="center", color=colour
+                )
+        axes.set(title=_wrapped(model, 60), xlabel="latency of a batch, ms", ylabel="images/sec", xscale="log")
+        axes.set_ylim(0, axes.get_ylim()[1] * 1.08)
+        axes.xaxis.set_major_locator(matplotlib.ticker.LogLocator(subs=(1, 2, 5)))
+        axes.xaxis.set(major_formatter=PLAIN_NUMBERS, minor_formatter=NullFormatter())
+        axes.yaxis.set_major_formatter(PLAIN_NUMBERS)
+        axes.grid()
+        panel.legend(loc="outside lower left")
+    counts = [len(series) for _, series in sorted(models.items())]
+    drawn = sum(min(count, MOST_LINES) for count in counts[:MOST_PANELS])
+    caption = "Each point is a median, with its batch size. The dotted line reaches to the 99th percentile."
+    yield _chart("latency", "Throughput against latency", caption + _share(drawn, sum(counts), "series"), figure)
+
+
 def _throughput(groups: Sequence[Group]) -> Iterator[Chart]:
     if not any(each.mean for each in groups):
         return
@@ -132,7 +175,7 @@ def _cost(groups: Sequence[Group]) -> Iterator[Chart]:
         prices = [each.dollars_per_million_images for each in chosen]
         texts = [dollars(each or 0) for each in prices]
         figure = _bars(chosen, prices, [None] * len(chosen), texts, "US dollars per million images")
-        caption = "The job's instances at its rate of training, without the time to start them."
+        caption = "The job's instances at its rate, without the time to start them."
         yield _chart("cost", "Cost", caption + _share(len(chosen), len(priced), "rows"), figure)
 
 

@@ -37,6 +37,10 @@ class Entry:
     task_index: int | None = None
     hourly_cost: float | None = None
     cost: float | None = None
+    p50_ms: float | None = None
+    p90_ms: float | None = None
+    p95_ms: float | None = None
+    p99_ms: float | None = None
     gpus: list[dict[str, Any]] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
 

@@ -68,6 +68,11 @@ class Group:
         prices = [each.hourly_cost for each in self.entries if each.hourly_cost and each.images_per_sec]
         return fmean(prices) / 3600 / self.mean * 1e6 if prices and self.mean else None
 
+    def latency(self, name: str) -> float | None:
+        """The mean of the repeats' percentile, such as `p99_ms`."""
+        known = [value for each in self.entries if (value := getattr(each, name))]
+        return fmean(known) if known else None
+
     @property
     def trouble(self) -> str:
         """What became of the entries that have no rate."""

@@ -15,13 +15,38 @@ from launcher.records.result import Result
 OPTIONS = {"optimizer": "sgd", "xla": False, "copies": 1, "colocate_ps": False}
 """With the value that goes without saying."""
 MORE_OPTIONS = ("gpu_fraction", "data_name", "command", "metric")
+MEASURED = ("model", "batch_size", "images_per_sec", "p50_ms", "p90_ms", "p95_ms", "p99_ms")
 HAVE_COLUMNS = (
     *("workload", "model", "batch_size", "precision", "forward_only", "distortions", "variable_update"),
     *("num_workers", "num_ps", "num_gpus", "worker_type", "ps_type", "device", "workload_args", "repeat"),
 )
 
 
-def job_entry(path: Path | str, result: Result, thermal_threshold: float | None) -> Entry:
+def job_entries(path: Path | str, result: Result, thermal_threshold: float | None) -> Iterator[Entry]:
+    """One, but for inference: one for each measurement, and one more if the job did not get to its end."""
+    entry, settings = _entry(path, result, thermal_threshold), result.settings
+    if "protocol" in settings:
+        options = {**entry.options, "protocol": settings["protocol"]}
+        data, system = "real" if settings["images"] else "synthetic", settings["url"] or entry.system
+        entry = replace(entry, mode="inference", data=data, options=options, system=system, images_per_sec=None)
+    for each in result.measurements:
+        options = {**entry.options, "concurrency": each["concurrency"]}
+        is_on_cpu = each["runs_on"] == "CPU" and result.gpus
+        yield replace(
+            entry,
+            **{name: each[name] for name in MEASURED},
+            status="succeeded",
+            failure=None,
+            options=options,
+            system=f"{entry.system} (CPU)" if is_on_cpu else entry.system,
+            devices=None if settings["url"] else 1 if is_on_cpu else result.gpus or 1,
+        )
+        entry = replace(entry, cost=None, findings=[])  # They are the job's, and count once.
+    if not (result.measurements and result.status == "succeeded"):
+        yield entry
+
+
+def _entry(path: Path | str, result: Result, thermal_threshold: float | None) -> Entry:
     settings = {**result.cell, **result.settings}
     options = {name: settings[name] for name, usual in OPTIONS.items() if settings.get(name, usual) != usual}
     options.update((name, settings[name]) for name in MORE_OPTIONS if settings.get(name))

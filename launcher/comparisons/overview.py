@@ -11,6 +11,8 @@ HEADINGS = {"batch_size": "batch", "tensorflow": "TensorFlow", "variable_update"
 FIGURES: dict[str, Callable[[Group], str | None]] = {
     "images/sec": lambda group: f"{group.mean:,.2f}" if group.mean else "-",
     "stdev": lambda group: None if group.stdev is None else f"{group.stdev:,.2f}",
+    "p50 ms": lambda group: f"{value:,.2f}" if (value := group.latency("p50_ms")) else None,
+    "p99 ms": lambda group: f"{value:,.2f}" if (value := group.latency("p99_ms")) else None,
     "runs": lambda group: str(group.repeats),
     "speed-up": lambda group: f"{group.speedup:.2f}" if group.speedup else None,
     "efficiency": lambda group: f"{group.efficiency:.0%}" if group.efficiency else None,
@@ -53,7 +55,7 @@ def overview(groups: Sequence[Group]) -> Overview:
 
 def _cell(entry: Entry, name: str) -> str:
     if name == "model" and not entry.model:
-        return "command" if "command" in entry.options else entry.path
+        return "command" if "command" in entry.options else "-" if entry.workload == "triton" else entry.path
     return "" if name == "ps_type" and not entry.ps_type else shown(entry, name)
 
 

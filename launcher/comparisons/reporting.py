@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from launcher.comparisons.baseline import Change, compare
 from launcher.comparisons.entries import Entry
 from launcher.comparisons.groups import MEASURES, group_entries
-from launcher.comparisons.job_entries import job_entry
+from launcher.comparisons.job_entries import job_entries
 from launcher.comparisons.overview import overview
 from launcher.comparisons.sources import Reader
 from launcher.comparisons.spreadsheets import tidy_csv, wide_csvs
@@ -153,7 +153,7 @@ def report(
 def _read(source: Source, reader: Reader, threshold: float | None) -> Iterator[Entry]:
     if isinstance(source, Result):
         folder = Path(source.tasks[0].log).parents[2] if source.tasks else ""
-        yield job_entry(folder, source, threshold)
+        yield from job_entries(folder, source, threshold)
     elif isinstance(source, str | os.PathLike):
         yield from reader.read(source)
     elif isinstance(source, Iterable):

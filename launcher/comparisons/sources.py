@@ -11,7 +11,7 @@ from typing import Any
 from launcher.comparisons import lambda_files
 from launcher.comparisons.bare_logs import is_benchmark_log, only_serves, parse_logs, read_text
 from launcher.comparisons.entries import Entry
-from launcher.comparisons.job_entries import job_entry
+from launcher.comparisons.job_entries import job_entries
 from launcher.errors import SettingsError
 from launcher.findings.rules import gpu_trouble
 from launcher.findings.usage import GpuUsage, summarise
@@ -93,7 +93,8 @@ class Reader:
             # Every pod of a job prints its result.
             new = [result for key, result in exported.items() if key not in self._exported]
             self._exported += exported
-            yield from (job_entry(path, result, self._threshold) for result in new)
+            for result in new:
+                yield from job_entries(path, result, self._threshold)
         elif facts or is_benchmark_log(text) or (is_log and (not text.strip() or SIGNS_OF_A_LOG.search(text))):
             for entry, steps in parse_logs(str(path), text):
                 if facts:
@@ -121,9 +122,9 @@ class Reader:
         if "cells" in document:
             for record, result in SweepRecord.parse(path.parent, document).outcomes():
                 if not record or self._is_new(record.folder / "result.json"):
-                    yield job_entry(record.folder if record else path, result, self._threshold)
+                    yield from job_entries(record.folder if record else path, result, self._threshold)
         elif "tasks" in document:
-            yield job_entry(
+            yield from job_entries(
                 path.parent if path.name == "result.json" else path, parse_result(document), self._threshold
             )
         elif "source" in document:

@@ -22,6 +22,7 @@ def check(settings: Settings) -> None:
     job, asked = settings.job, settings.benchmark
     needs_launcher = {
         **{name: getattr(job, name) for name in ("download", "output", "resume", "detach")},
+        "inference": job.workload == "triton",
         "a data_dir in S3": is_s3(asked.data_dir),
         "batch_size=auto": asked.batch_size == "auto",
         "halve_on_oom": asked.halve_on_oom,

@@ -120,7 +120,7 @@ def plan_adoption(
     uploads, missing = [], Problems()
     for text in settings.job.upload if own_copy else ():  # A node must not be able to ask for this computer's files.
         with missing.noted():
-            uploads.append(parse_upload(text))
+            uploads.append(parse_upload(text)._replace(is_data=text in launch.get("data_uploads", ())))
     downloads = [Download(text.partition(":")[0], None) for text in settings.job.download]
     why_no_retry = "Its launcher had given it up." if fetched.had_ended else job.why_stopped
     if not launch:

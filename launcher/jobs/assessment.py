@@ -5,17 +5,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 
-from launcher.core import Finding, Task, split_name
+from launcher.core import NEVER, Finding, Task, split_name
 from launcher.findings import rules
 from launcher.findings.copies import with_copies
 from launcher.findings.usage import summarise
-from launcher.jobs.storage import NEVER, chore_name
+from launcher.jobs.storage import chore_name
 from launcher.planning.plans import Plan, recorded_workload
 from launcher.records.job_record import JobRecord
-from launcher.records.logs import LONGEST_LINE
+from launcher.records.logs import LONGEST_LINE, read_attempt
 from launcher.records.result import Result
 from launcher.records.telemetry import Sample, read_samples
 from launcher.workloads.base import NodeFacts, Step, step_in
+from launcher.workloads.triton_log import ClientLog
 
 LARGEST_LOG = 32 * 2**20
 """A larger one is not read a second time for its steps."""
@@ -75,6 +76,10 @@ class Recording:
 
 def assessed(record: JobRecord, result: Result, thermal_threshold: float) -> Result:
     """With its telemetry summed up and its findings. Samples that make no sense must not cost a job its result."""
+    if result.tasks and isinstance(reader := recorded_workload(result).reader(result.tasks[0].name), ClientLog):
+        for line in read_attempt(record, result.attempts, result.tasks[0].name):
+            reader.feed(line)
+        result = replace(result, measurements=reader.measurements)
     with suppress(LookupError, TypeError, ValueError, AttributeError):
         return _assessed(record, result, thermal_threshold) if result.tasks else result
     return result

@@ -202,7 +202,7 @@ class Attempt:
     def _display(self, task: Task, *, in_full: bool) -> Callable[[str, Tone], None]:
         def show(line: str, tone: Tone) -> None:
             # What a task says about being stopped is in its log, but is no news.
-            if not (self._stopping or task.kind == "aside") and (tone == "error" or (tone == "normal" and in_full)):
+            if not (self._stopping or task.kind == "aside" or tone == "noise") and (in_full or tone != "normal"):
                 self._report(Output(task.name, line))
 
         return show

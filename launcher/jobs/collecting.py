@@ -26,7 +26,7 @@ class Collector:
 
     def collect(self) -> None:
         journal, problems = self._journal, Problems()
-        if not (journal.result.tasks and (self._plan.transfers.downloads or journal.result.output)):
+        if not (journal.result.tasks and (journal.result.pending_downloads or journal.result.output)):
             return
         self._report(Phase("Collecting the results"))
         try:

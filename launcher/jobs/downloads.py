@@ -18,16 +18,19 @@ from launcher.remote import files
 from launcher.remote.job_folder import JobFolder
 from launcher.remote.shell import Shell
 from launcher.waiting import in_parallel
-from launcher.workloads.base import CHECKPOINTS
+from launcher.workloads.base import CHECKPOINTS, TABLES
 
 OWN_CHECKPOINTS = f"<{CHECKPOINTS}>"
 """Stands for the first node's checkpoints among a result's pending downloads."""
+OWN_TABLES = f"<{TABLES}>"
 
 
 def wanted_downloads(plan: Plan) -> dict[str, list[str]]:
     wanted = {node: [each.remote for each in plan.transfers.downloads] for node in plan.nodes}
     if plan.settings.job.output:
         wanted[plan.nodes[0]].append(OWN_CHECKPOINTS)
+    if plan.workload.preparation().leaves_tables:
+        wanted[plan.nodes[0]].append(OWN_TABLES)
     return {node: paths for node, paths in wanted.items() if paths}
 
 
@@ -59,12 +62,13 @@ def copies(record: JobRecord, result: Result, remote: str) -> list[list[Path]]:
 
 
 def _fetch(record: JobRecord, shell: Shell, remote: str) -> None:
-    if remote != OWN_CHECKPOINTS:
+    folder = JobFolder(shell, record.job).path
+    if remote == OWN_TABLES:
+        files.fetch(shell, f"{folder}/{TABLES}/*.csv", record.folder)
+    elif remote != OWN_CHECKPOINTS:
         place = _kept_at(record, shell.node.name, remote)
         files.fetch(shell, remote, place if posixpath.basename(remote) == "." else place.parent)
-        return
-    folder = JobFolder(shell, record.job).path
-    if not shell.check("look for checkpoints", f"[ ! -f {shlex.quote(folder)}/pushed-all ] || echo sent"):
+    elif not shell.check("look for checkpoints", f"[ ! -f {shlex.quote(folder)}/pushed-all ] || echo sent"):
         files.fetch(shell, f"{folder}/{CHECKPOINTS}", record.folder)
 
 

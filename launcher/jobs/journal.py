@@ -100,7 +100,8 @@ def _stored_settings(plan: Plan) -> dict[str, Any]:
     return {
         **{name: value for group in groups for name, value in asdict(group).items() if name not in NOT_KEPT},
         "workdir": transfers.workdir,
-        "upload": [f"{source}:{target}" for source, target in transfers.uploads],
+        "upload": [f"{source}:{target}" for source, target, _ in transfers.uploads],
+        "data_uploads": [f"{source}:{target}" for source, target, is_data in transfers.uploads if is_data],
         "download": [":".join(filter(None, each)) for each in transfers.downloads],
         "s3_profile": settings.ec2.profile,
         "env_names": [name for name, _ in settings.job.env],

@@ -55,7 +55,7 @@ class Preparer:
         """Do on one node what `prepare` will need, up to the first step that runs as a task on all."""
         with suppress(Exception):  # `prepare` raises it.
             self._unpack(lease)
-            if self._plan.provider.setup_script(lease.folder.shell.node):
+            if self._image_script(lease) or self._preparation.setup:
                 return
             self._send(lease)
             if not self._plan.settings.job.setup:
@@ -67,6 +67,7 @@ class Preparer:
         leases = self._leases
         self._fleet.each(self._unpack, leases)
         self._set_up_image()
+        self._install_tools()
         self._set_up(self._upload())
         self._mend_all()
         try:
@@ -109,12 +110,26 @@ class Preparer:
         chore = Chore(
             name="image",
             phase="Installing TensorFlow and the benchmark",
-            command=lambda lease: self._plan.provider.setup_script(lease.folder.shell.node),
+            command=self._image_script,
             environment=replace(self._environment, python="python3", activate=None, folder=HOME),
             failure_kind="setup_failed",
             advice="The same command again goes on from there.",
             once_for="",
             undoes=("image", "setup"),
+        )
+        self._run(chore)
+
+    def _image_script(self, lease: Lease) -> str | None:
+        is_wanted = any(slot.needs_tensorflow for slot in self._plan.workload.slots)
+        return self._plan.provider.setup_script(lease.folder.shell.node) if is_wanted else None
+
+    def _install_tools(self) -> None:
+        chore = Chore(
+            name="tools",
+            phase=f"Installing what {self._plan.workload.name} needs",
+            command=lambda _: self._preparation.setup,
+            environment=replace(self._environment, python="python3", activate=None, folder=HOME),
+            failure_kind="setup_failed",
         )
         self._run(chore)
 
@@ -143,8 +158,8 @@ class Preparer:
         shell, folder = first.folder.shell, f"{first.path}/{CHECKPOINTS}"
         is_local = resume and not is_s3(resume)
         if is_local and shell.check("look for checkpoints", f"[ -d {shlex.quote(folder)} ] || echo new"):
-            checkpoints = Upload(Path(str(resume), CHECKPOINTS), folder)
-            Sender(checkpoints, self._scratch(), minds_git=False).send(shell)
+            checkpoints = Upload(Path(str(resume), CHECKPOINTS), folder, is_data=True)
+            Sender(checkpoints, self._scratch()).send(shell)
         return senders
 
     def _set_up(self, senders: Sequence[Sender]) -> None:

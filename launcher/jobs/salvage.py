@@ -171,9 +171,10 @@ def conclude(result: Result, ended: datetime, *, was_cancelled: bool = False) ->
     result = metered(result, ended)
     workload = recorded_workload(result)
     mains = {slot.name: workload.reader(slot.name) for slot in workload.slots if slot.kind == "main"}
-    if any(task.exit_code != 0 for task in result.tasks if task.name in mains):
-        return replace(result, status="cancelled" if was_cancelled else "interrupted")
     record = JobRecord.named(str(result.run), str(result.job))
+    threshold = (record.read_launch() or {}).get("thermal_threshold", TelemetrySettings.thermal_threshold)
+    if any(task.exit_code != 0 for task in result.tasks if task.name in mains):
+        return assessed(record, replace(result, status="cancelled" if was_cancelled else "interrupted"), threshold)
     for name, reader in mains.items():
         for line in read_attempt(record, result.attempts, name):
             reader.feed(line)
@@ -181,7 +182,6 @@ def conclude(result: Result, ended: datetime, *, was_cancelled: bool = False) ->
     result = (
         replace(result, status="failed", failure=rates) if isinstance(rates, Failure) else with_rates(result, rates)
     )
-    threshold = (record.read_launch() or {}).get("thermal_threshold", TelemetrySettings.thermal_threshold)
     return assessed(record, result, threshold)
 
 

@@ -6,7 +6,7 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from launcher.core import Task, is_s3, split_name
+from launcher.core import NEVER, Task, is_s3, split_name
 from launcher.errors import StorageError
 from launcher.planning.plans import Plan, data_readers, task_environment
 from launcher.records.job_record import JobRecord
@@ -16,9 +16,6 @@ from launcher.remote.lease import Lease
 from launcher.remote.shell import Shell
 from launcher.waiting import in_parallel
 from launcher.workloads.base import CHECKPOINTS
-
-NEVER = "^$ never"
-"""As a task's pattern of progress, it keeps the idle switch from taking the task for work."""
 
 
 class Storage:

@@ -31,12 +31,11 @@ class Rules(NamedTuple):
 class Sender:
     """Lists and reads the source once. `scratch` is a folder for archives, which nodes that lack the same share."""
 
-    def __init__(self, upload: Upload, scratch: Path, *, minds_git: bool = True) -> None:
-        self.source, self._target = upload
+    def __init__(self, upload: Upload, scratch: Path) -> None:
+        self.source, self._target, self._is_data = upload
         self.ignored = 0
         self.sent: set[str] = set()
         self._scratch = scratch
-        self._minds_git = minds_git
         self._lock = threading.Lock()
         self._is_folder = self.source.is_dir()
         with self._explained():
@@ -45,7 +44,7 @@ class Sender:
             self.checksums = {
                 name: _checksum(path)
                 for name, path in self._paths.items()
-                if path.is_file() and not (self._is_folder and path.is_symlink())
+                if path.is_file() and not (self._is_folder and self._is_link(path))
             }
 
     def send(self, shell: Shell) -> None:
@@ -60,7 +59,7 @@ class Sender:
         memos, memo = f"{node_folder(shell.node)}/uploads", f"{_digest([str(self.source), self._target])}.json"
         stored = files.get(shell, memos, memo).get(memo)
         earlier = json.loads(stored.content)["files"] if stored else {}
-        links = {name: LINK for name, path in self._paths.items() if path.is_symlink()}
+        links = {name: LINK for name, path in self._paths.items() if self._is_link(path)}
         # First, or what has taken a link's place would be compared and written through it.
         if unlinked := [name for name, kind in earlier.items() if kind == LINK and name not in links]:
             files.remove(shell, self._target, unlinked)
@@ -87,7 +86,7 @@ class Sender:
         with self._lock:
             if not path.exists():
                 draft = path.with_suffix(".draft")
-                with tarfile.open(draft, "w") as archive:
+                with tarfile.open(draft, "w", dereference=self._is_data) as archive:
                     for name in names:
                         archive.add(self._paths[name], name, recursive=False)
                 draft.replace(path)
@@ -97,15 +96,18 @@ class Sender:
         """Files, links and empty folders."""
         rules = [*above, *_rules_in(folder)]
         for path in sorted(folder.iterdir()):
-            is_folder = path.is_dir() and not path.is_symlink()
+            is_folder = path.is_dir() and not self._is_link(path)
             if path.name == ".git" or path == launcher_home().resolve():  # That has the SSH key.
                 continue
-            if self._minds_git and _is_ignored(path, rules):
+            if not self._is_data and _is_ignored(path, rules):
                 self.ignored += 1
             elif is_folder and any(path.iterdir()):
                 yield from self._walk(path, rules)
-            elif is_folder or path.is_file() or path.is_symlink():
+            elif is_folder or path.is_file() or self._is_link(path):
                 yield path
+
+    def _is_link(self, path: Path) -> bool:
+        return path.is_symlink() and not self._is_data
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

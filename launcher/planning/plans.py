@@ -24,6 +24,7 @@ from launcher.workloads.base import NodeFacts, Seat, Workload
 from launcher.workloads.choose import WORKLOADS
 from launcher.workloads.command import Command
 from launcher.workloads.tf_cnn_benchmarks import TfCnnBenchmarks
+from launcher.workloads.triton import Triton
 
 
 @dataclass(frozen=True)
@@ -160,6 +161,8 @@ def _foreign_settings(settings: Settings) -> Iterator[Note]:
         "hosts": list(changed_settings(settings.hosts)),
         "kubernetes": list(changed_settings(settings.kubernetes)),
     }
+    if settings.job.workload == Triton.name:
+        given["kubernetes"] = [name for name in given["kubernetes"] if name != "image"]
     borrowed = {"hosts": vars(settings.access), "kubernetes": ("idle_minutes", "max_hours", "wait_for_capacity")}
     for provider, names in given.items():
         ignored = [name for name in names if name not in borrowed.get(settings.run.provider, ())]
@@ -192,7 +195,9 @@ def _with_local_files(settings: Settings, problems: Problems) -> Settings:
         job = replace(job, resume=transfers.local_resume(job))
     with problems.noted():
         image = with_extra_script(image)
-    return replace(settings, job=job, image=image)
+    repository, images = map(transfers.local_data, (settings.infer.model_repository, settings.infer.images))
+    infer = replace(settings.infer, model_repository=repository, images=images)
+    return replace(settings, job=job, image=image, infer=infer)
 
 
 def with_extra_script(image: ImageSettings) -> ImageSettings:
@@ -203,6 +208,8 @@ def _check_workload_choice(settings: Settings) -> None:
     workload = settings.job.workload
     if workload != Command.name and (unused := list(changed_settings(settings.command))):
         raise SettingsError(f"The {workload} workload does not use {' or '.join(unused)}. That is for --command.")
+    if workload != Triton.name and (unused := list(changed_settings(settings.infer))):
+        raise SettingsError(f"The {workload} workload does not use {' or '.join(unused)}. That is for `infer`.")
     if settings.benchmark.copies > 1 and settings.job.resume:
         raise SettingsError("Copies keep no checkpoints, so they cannot resume.")
     if workload == TfCnnBenchmarks.name and settings.job.resume:

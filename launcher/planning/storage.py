@@ -11,7 +11,12 @@ WRONG_NAME = ("NoSuchBucket", "InvalidBucketName", "ParamValidationError")
 
 
 def urls_of(settings: Settings) -> dict[str, str]:
-    given = {"data_dir": settings.benchmark.data_dir, "output": settings.job.output, "resume": settings.job.resume}
+    given = {
+        "images" if settings.infer.images else "data_dir": settings.benchmark.data_dir,
+        "model_repository": settings.infer.model_repository,
+        "output": settings.job.output,
+        "resume": settings.job.resume,
+    }
     return {name: url for name, url in given.items() if url and is_s3(url)}
 
 
@@ -27,7 +32,10 @@ def check_nodes_have_credentials(settings: Settings, offer: Offer) -> None:
 
 def bucket_problems(settings: Settings, report: Listener) -> list[LauncherError]:
     problems: list[LauncherError] = []
-    for name, url in urls_of(settings).items():
+    urls = urls_of(settings)
+    if settings.infer.models and (repository := urls.pop("model_repository", None)):
+        urls.update((f"model {name}", f"{repository.rstrip('/')}/{name}") for name in settings.infer.models)
+    for name, url in urls.items():
         bucket, prefix = split_url(f"{url.rstrip('/')}/checkpoints" if name == "resume" else url)
         try:
             with s3_client(settings.ec2.profile, settings.ec2.region) as client:

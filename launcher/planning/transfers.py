@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from launcher.core import is_s3
 from launcher.errors import Problems, SettingsError
-from launcher.settings.groups import JobSettings
+from launcher.settings.groups import ON_NODE, JobSettings
 
 HOME = "."
 MOST_SCRIPT_KIB = 64
@@ -19,6 +19,8 @@ MOST_SCRIPT_KIB = 64
 class Upload(NamedTuple):
     source: Path
     target: str
+    is_data: bool = False
+    """Then .gitignore does not count, and links are followed."""
 
 
 class Download(NamedTuple):
@@ -44,7 +46,7 @@ def plan_transfers(run: str, job: JobSettings, more_uploads: Sequence[str], prob
     uploads, downloads = [], []
     for text in [*job.upload, *more_uploads]:
         with problems.noted():
-            uploads.append(parse_upload(text, workdir))
+            uploads.append(parse_upload(text, workdir)._replace(is_data=text in more_uploads))
     for text in job.download:
         with problems.noted():
             downloads.append(parse_download(text, workdir))
@@ -95,6 +97,10 @@ def local_resume(job: JobSettings) -> str | None:
     if not any(folder.glob("checkpoints/*")):
         raise SettingsError(f"resume={job.resume}: there is nothing in {folder}/checkpoints. Name OUTPUT/RUN/JOB.")
     return str(folder)
+
+
+def local_data(text: str | None) -> str | None:
+    return text if not text or is_s3(text) or text.startswith(ON_NODE) else str(Path(text).expanduser().resolve())
 
 
 def script_text(name: str, text: str) -> str:

@@ -13,7 +13,7 @@ from launcher.records.home import FORMAT
 from launcher.records.job_record import JobRecord
 from launcher.records.result import Result
 
-DELIVERED = ("attempt-*/**/*", "downloads/**/*", "checkpoints/**/*", "result.json")
+DELIVERED = ("attempt-*/**/*", "downloads/**/*", "checkpoints/**/*", "*.csv", "result.json")
 
 
 class S3Refusal(StorageError):
@@ -66,7 +66,7 @@ def deliver(record: JobRecord, result: Result) -> None:
                 shutil.copy(record.folder / name, Path(place, name))
     except (OSError, S3Refusal) as error:
         # Only the nodes need access to S3, unless something is here that they have not sent.
-        if not is_s3(place) or any(name.startswith(("downloads/", "checkpoints/")) for name in names):
+        if not is_s3(place) or any(not name.startswith(("attempt-", "result.json")) for name in names):
             raise StorageError(f"Could not write to {place}: {error}.\nThe files are in {record.folder}.") from error
 
 

@@ -82,6 +82,8 @@ class Result:
     """Their scores, and how long they ran together."""
     tuning: dict[str, str] = field(default_factory=dict)
     """A digest of each `env` variable that tunes TensorFlow or its libraries. It keeps unlike jobs apart."""
+    measurements: list[dict[str, Any]] = field(default_factory=list)
+    """Of inference: one for each model, batch size and concurrency that was finished."""
     cell: dict[str, Any] = field(default_factory=dict)
     """In a sweep, the settings that set this job apart."""
 

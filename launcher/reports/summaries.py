@@ -30,6 +30,11 @@ def result_facts(result: Result) -> dict[str, str]:
     settings, rate, facts = result.settings, shown_rate(result, result.images_per_sec), {}
     if command := settings.get("command"):
         facts["workload"] = f"command, {first_words(command)}"
+    elif "protocol" in settings:
+        source = settings["images"] or "synthetic input"
+        facts["workload"] = (
+            f"{result.workload} at {settings['url'] or result.provider}, over {settings['protocol']}, {source}"
+        )
     elif "batch_size" in settings:
         facts["workload"] = f"{result.workload}, {settings['model']}, batch {settings['batch_size']} per device"
     if "num_ps" in settings:
@@ -37,7 +42,7 @@ def result_facts(result: Result) -> dict[str, str]:
         facts["cluster"] = f"{nodes} on {result.provider}, {plural(result.gpus, 'GPU') if result.gpus else 'CPU'}"
     if machine := result.tasks and result.hardware.get(result.tasks[0].node):
         facts["hardware"] = describe_machine(machine)
-    if rate:
+    if rate and not result.measurements:
         whose = f" for all {settings['copies']} copies together" if result.copies else " for the whole cluster"
         facts[rate_name(result)] = f"{rate}, worker/0's last match" if command else f"{rate}{whose}"
     if result.copies:
@@ -51,6 +56,8 @@ def result_facts(result: Result) -> dict[str, str]:
             facts["cost"] = f"{dollars(result.cost)} for its instances, at {dollars(result.hourly_cost)} an hour"
     if result.tasks:
         facts["logs"] = str(Path(result.tasks[0].log).parent.parent.parent)
+    if result.measurements:
+        facts["tables"] = f"{facts['logs']}/*.csv; each *_Throughput.csv holds seconds per image"
     if downloads := result.downloads[:MOST_DOWNLOADS_LISTED]:
         more = len(result.downloads) - len(downloads)
         facts["downloaded"] = "\n".join([*downloads, *[f"... and {more} more"] * bool(more)])
@@ -79,7 +86,29 @@ def summarise_result(result: Result) -> str:
         rows += [[label * (not number), line] for number, line in enumerate(fact.splitlines())]
         if label == rate_name(result):
             rows += [[f"  {task.name}", _score(result, task)] for task in result.tasks if task.images_per_sec]
-    return printable(f"Job {result.job} of run {result.run}: {result.status}\n{table(rows, '  ')}")
+    parts = [f"Job {result.job} of run {result.run}: {result.status}\n{table(rows, '  ')}"]
+    return printable("\n\n".join(parts + [table(measurement_rows(result), "  ")] * bool(result.measurements)))
+
+
+def measurement_rows(result: Result) -> list[list[str]]:
+    """With their header. Latencies are of a whole batch."""
+    percentiles = ("p50", "p90", "p95", "p99")
+    rows = [
+        [
+            "MODEL",
+            "ON",
+            "BATCH",
+            "REQUESTS",
+            "CONCURRENCY",
+            "IMAGES/SEC",
+            *(f"{each.upper()} MS" for each in percentiles),
+        ]
+    ]
+    for each in result.measurements:
+        cells = [each[name] or "-" for name in ("model", "runs_on", "batch_size", "requests_per_batch", "concurrency")]
+        figures = [each["images_per_sec"], *(each[f"{name}_ms"] for name in percentiles)]
+        rows.append([*map(str, cells), *(f"{figure:.2f}" for figure in figures)])
+    return rows
 
 
 def _score(result: Result, task: TaskResult) -> str:
@@ -94,6 +123,8 @@ def describe_gpu(gpu: Mapping[str, Any]) -> str:
 def describe_outcome(result: Result) -> str:
     if result.images_per_sec:
         return f"{shown_rate(result, result.images_per_sec)} {rate_name(result)}"
+    if result.measurements and not result.failure:
+        return plural(len(result.measurements), "measurement")
     if result.failure:
         return f"skipped. {result.failure.message}" if result.status == "skipped" else f"failed ({result.failure.kind})"
     return result.status

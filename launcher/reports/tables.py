@@ -6,17 +6,19 @@ from typing import Any
 from launcher.core import plural
 from launcher.records.result import Result, rate_name
 from launcher.reports import markup
-from launcher.reports.summaries import result_facts, shown_rate, still_billing
+from launcher.reports.summaries import measurement_rows, result_facts, shown_rate, still_billing
 
 NODE_COLUMNS = ("name", "id", "type", "zone", "public_address", "private_address")
 
 
 def result_tables(result: Result) -> str:
     tasks = [(task.name, task.node, task.exit_code, shown_rate(result, task.images_per_sec)) for task in result.tasks]
+    header, *measurements = measurement_rows(result)
     return markup.page(
         markup.paragraph(f"Job {result.job} of run {result.run}: {result.status}", markup.BOLD),
         markup.paragraph(str(result.failure or ""), markup.ALERT),
         markup.facts(result_facts(result)),
+        markup.grid([each.lower() for each in header], measurements),
         markup.grid(["task", "node", "exit code", f"its own {rate_name(result)}"], tasks),
         markup.paragraph(f"When the job ended:\n{still_billing(result)}" if result.billing_nodes else "", markup.ALERT),
     )

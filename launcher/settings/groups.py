@@ -8,6 +8,12 @@ MAX_NODES = 1000
 RUN_NAME = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$"
 Pairs = tuple[tuple[str, str], ...]
 """Given as KEY=VALUE, or as a mapping."""
+TRITON_IMAGE = "nvcr.io/nvidia/tritonserver:25.08-py3"
+ON_NODE = "node:"
+"""Before a path that is on the node already."""
+CLIENT_HOME = "launcher-client"
+CLIENT_PYTHON = f"~/{CLIENT_HOME}/bin/python"
+"""The inference client's, which is made on the node."""
 
 
 def setting(
@@ -100,7 +106,7 @@ class HostsSettings:
 class KubernetesSettings:
     """Kubernetes"""
 
-    image: str | None = setting(None, "container image of the pods")
+    image: str | None = setting(None, "container image of the pods, or of Triton for `infer`")
     kubeconfig: str | None = setting(None, "kubeconfig file; $KUBECONFIG, ~/.kube/config or this pod's unless given")
     context: str | None = setting(None, "its context; the current one unless given")
     namespace: str | None = setting(None, "namespace; the context's unless given")
@@ -156,7 +162,7 @@ class AccessSettings:
 class JobSettings:
     """The job"""
 
-    workload: Literal["tf_cnn_benchmarks", "cnn", "command"] = setting(
+    workload: Literal["tf_cnn_benchmarks", "cnn", "command", "triton"] = setting(
         "tf_cnn_benchmarks", "what to run; the local provider runs cnn unless benchmarks_dir is given"
     )
     down: bool = setting(False, "terminate the run after the job, pass or fail", common=True)
@@ -191,6 +197,23 @@ class CommandSettings:
 
     command: str | None = setting(None, "shell command to run on every node, in place of a benchmark", common=True)
     metric: str | None = setting(None, "regular expression whose first group is the throughput in its output")
+
+
+@dataclass(frozen=True)
+class InferSettings:
+    """Inference"""
+
+    model_repository: str | None = setting(None, "Triton's models: a folder, s3://BUCKET/PREFIX or node:PATH")
+    models: tuple[str, ...] = setting((), "those to measure, parted by commas; all unless given")
+    batch_sizes: tuple[int, ...] = setting((), "images in a batch, parted by commas; 1 unless given")
+    concurrency: tuple[int, ...] = setting((), "batches under way at once, parted by commas; 1 unless given")
+    images: str | None = setting(None, "a file, a folder, s3://BUCKET/PREFIX or node:PATH; synthetic unless given")
+    scaling: Literal["NONE", "INCEPTION", "VGG"] = setting("NONE", "how the pixels are scaled")
+    classes: int = setting(0, "how many top classes to show for the first images", ge=0)
+    passes: int = setting(4, "timed passes over the images", ge=1)
+    protocol: Literal["http", "grpc"] | None = setting(None, "http, or what `url` says, unless given")
+    url: str | None = setting(None, "HOST:PORT of a Triton that runs already, to measure from this computer")
+    server_command: str | None = setting(None, "an installed tritonserver, with any flags; a container unless given")
 
 
 @dataclass(frozen=True)
@@ -274,6 +297,7 @@ class Settings:
     telemetry: TelemetrySettings
     command: CommandSettings
     benchmark: BenchmarkSettings
+    infer: InferSettings
 
 
 class Declaration(NamedTuple):
@@ -329,6 +353,18 @@ BUILDING = (
     *("disk_gb", "instance_profile", "tags", "owner", "env", "device", "start_timeout", "quiet", "image"),
 )
 """The settings of `ami build`."""
+
+
+INFERRING = (
+    *(
+        name
+        for name, each in DECLARATIONS.items()
+        if each.group.name not in ("image", "command", "benchmark")
+        and name not in ("workload", "num_workers", "num_ps", "colocate_ps", "ps_type", "ps_cpu", "ps_memory", "resume")
+    ),
+    *("device", "num_gpus", "num_batches", "num_warmup_batches"),
+)
+"""The settings of `infer`."""
 
 
 def names_a_file(model: str) -> bool:

@@ -8,10 +8,20 @@ from dataclasses import fields
 from functools import cache
 from typing import Annotated, Any, Literal, TypeVar
 
+from launcher.core import is_s3
 from launcher.errors import SettingsError
 from launcher.settings import sources
 from launcher.settings.file import from_file
-from launcher.settings.groups import DECLARATIONS, FIELDS, LOCATING, BatchSize, Settings, names_a_file
+from launcher.settings.groups import (
+    CLIENT_PYTHON,
+    DECLARATIONS,
+    FIELDS,
+    LOCATING,
+    TRITON_IMAGE,
+    BatchSize,
+    Settings,
+    names_a_file,
+)
 from launcher.settings.sources import Given
 
 Group = TypeVar("Group")
@@ -90,7 +100,11 @@ def _with_workload_args(layer: dict[str, Given]) -> dict[str, Given]:
 def _with_implied(layer: dict[str, Given]) -> dict[str, Given]:
     """In the layer that implies them, so that they beat a provider or workload from a weaker one."""
     implied = {"provider": "hosts"} if "hosts" in layer else {}
-    if "command" in layer:
+    if "url" in layer:
+        implied.setdefault("provider", "local")
+    if layer.keys() & {"url", "model_repository"}:
+        implied["workload"] = "triton"
+    elif "command" in layer:
         implied["workload"] = "command"
     elif "model" in layer and names_a_file(str(layer["model"].value)):
         implied["workload"] = "cnn"
@@ -139,7 +153,7 @@ def _derived_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
     if values.get("provider") == "hosts":
         defaults.update(ssh_user="", ssh_port=0)  # Left to the host's entry and to ssh_config.
     if values.get("provider") == "local":
-        if values.get("workload") != "command":
+        if values.get("workload") not in ("command", "triton"):
             defaults["device"] = "cpu"
         if "benchmarks_dir" not in values:
             defaults["workload"] = "cnn"
@@ -147,6 +161,17 @@ def _derived_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
             defaults["python"] = sys.executable
     if values.get("workload") == "command":
         defaults["stall_timeout"] = None
+    if values.get("workload") == "triton":
+        defaults = {**_inference_defaults(values), **defaults}
+    return defaults
+
+
+def _inference_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = {} if "activate" in values else {"python": CLIENT_PYTHON}
+    if is_s3(values.get("images")):  # They are staged as training data is.
+        defaults["data_dir"] = values["images"]
+    if values.get("provider") == "kubernetes":  # The pod is the container.
+        defaults.update({"image": TRITON_IMAGE} | ({} if "url" in values else {"server_command": "tritonserver"}))
     return defaults
 
 

@@ -42,7 +42,10 @@ def as_text(value: Any) -> Any:
 
 
 def as_list(name: str, value: Any) -> Any:
-    """A list setting's items. One string is a command line for `workload_args`, else a single item."""
+    """A list setting's items. One string is a command line for `workload_args`. Inference's may have commas."""
+    if DECLARATIONS[name].group.name == "infer":
+        items = value if isinstance(value, list | tuple) else [value]
+        return [part.strip() for each in items for part in str(each).split(",") if part.strip()]
     if isinstance(value, str):
         try:
             value = shlex.split(value) if name == "workload_args" else [value]

@@ -6,8 +6,9 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from launcher.core import Failure, Rates, Slot, Task
 
-Tone = Literal["noise", "normal", "error"]
-CHECKPOINTS = "checkpoints"
+Tone = Literal["noise", "normal", "news", "error"]
+"""Normal lines are shown of the first task alone."""
+CHECKPOINTS, TABLES = "checkpoints", "tables"
 
 
 class Mending(NamedTuple):
@@ -31,6 +32,10 @@ class Preparation:
     mending: Mending | None = None
     needs_python: bool = True
     """Whether to check that Python runs, and that TensorFlow sees the GPUs."""
+    setup: str = ""
+    """A shell command that installs what the tasks need. It runs in the home, and is quick if it has nothing to do."""
+    leaves_tables: bool = False
+    """Whether the first task writes CSV files into TABLES in the job's folder, which then come home."""
     revision: str | None = None
     """Of the program, unless that is a git checkout on the node."""
 

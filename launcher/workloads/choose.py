@@ -7,9 +7,11 @@ from launcher.workloads.base import Workload
 from launcher.workloads.cnn import Cnn
 from launcher.workloads.command import Command
 from launcher.workloads.tf_cnn_benchmarks import TfCnnBenchmarks
+from launcher.workloads.triton import Triton
 
 WORKLOADS: dict[str, Callable[[Settings, int], Workload]] = {
     TfCnnBenchmarks.name: lambda settings, gpus: TfCnnBenchmarks(settings.run, settings.benchmark, gpus),
     Cnn.name: lambda settings, gpus: Cnn(settings.run, settings.benchmark, gpus),
     Command.name: lambda settings, gpus: Command(settings.run, settings.command, settings.benchmark, gpus),
+    Triton.name: Triton,
 }

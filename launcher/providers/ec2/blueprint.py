@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from launcher.core import split_name
+from launcher.core import Slot, split_name
 from launcher.providers.ec2 import groups, images, instances
 from launcher.providers.ec2.catalog import type_name
 from launcher.providers.ec2.prices import Prices
@@ -34,6 +34,7 @@ class Blueprint:
     reservation: Reservation | None
     prices: Prices
     user_data: str
+    slots: Sequence[Slot] = ()
 
     def hourly_cost(self, site: Site) -> float | None:
         """Of the whole run once the job's nodes are up, spare ones included."""
@@ -53,11 +54,13 @@ class Blueprint:
 
     def requests(self, site: Site, *, key_name: str, own_group: str, tags: dict[str, str]) -> list[dict[str, Any]]:
         """RunInstances' parameters: one call for each role, unless the missing ranks have gaps."""
+        # A container's own network is one hop further from the instance's role.
+        hops = {"HttpPutResponseHopLimit": 2} if any(slot.in_container for slot in self.slots) else {}
         shared = {
             "ImageId": self.image["ImageId"],
             "KeyName": key_name,
             **self._network(site, [*self.user_groups, own_group]),
-            "MetadataOptions": {"HttpTokens": "required", "HttpEndpoint": "enabled"},
+            "MetadataOptions": {"HttpTokens": "required", "HttpEndpoint": "enabled", **hops},
             "BlockDeviceMappings": self._disks(),
             "InstanceInitiatedShutdownBehavior": "terminate" if self.settings.spot else "stop",
             "UserData": self.user_data,
@@ -116,8 +119,9 @@ class Blueprint:
         sizes = {each["DeviceName"]: each["Ebs"]["VolumeSize"] for each in disks}
         if self.settings.disk_gb:
             sizes[self.image["RootDeviceName"]] = self.settings.disk_gb
-        elif self.setup_for and self.image["RootDeviceName"] in sizes:
-            sizes[self.image["RootDeviceName"]] += images.SETUP_GB
+        elif self.image.get("RootDeviceName") in sizes:
+            more = max((slot.disk_gb for slot in self.slots), default=0)
+            sizes[self.image["RootDeviceName"]] += more + images.SETUP_GB * bool(self.setup_for)
         return [
             {"DeviceName": name, "Ebs": {"DeleteOnTermination": True, "VolumeSize": size}}
             for name, size in sizes.items()

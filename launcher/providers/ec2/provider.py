@@ -195,12 +195,12 @@ class Ec2Provider(Provider):
             yield Note(f"The run's instances cost {dollars(cost)} an hour {market}.")
         if spare := [node for node in roster.spare if node.bills]:
             yield Alert(f"Not used by this job, and still billing: {plural(len(spare), 'more node')} of the run.")
-        if blueprint.setup_for:
+        if blueprint.setup_for and any(slot.needs_tensorflow for slot in self.slots):
             yield Alert(
                 f"Each new node boots the bare image {blueprint.image['ImageId']} and then installs TensorFlow.\n"
                 f"An image makes this faster: {command_hint('ami', 'build', f'--worker_type={settings.worker_type}')}"
             )
-        elif roster.missing and not (settings.ami or roster.model):
+        elif roster.missing and not (settings.ami or roster.model or blueprint.setup_for):
             yield Note(
                 f"Using {blueprint.image['ImageId']}, the newest image from `ami build` for {settings.worker_type}."
             )
@@ -217,7 +217,8 @@ class Ec2Provider(Provider):
     def _make_blueprint(self, roster: Roster, report: Listener) -> Blueprint:
         if not (self._blueprint and self._blueprint.roster.has_same_nodes(roster)):
             checks = Checks(self._aws, self._settings, self._catalog, self._reach, roster, report)
-            self._blueprint = checks.blueprint(idle.user_data(self._limits, self._settings.access.ssh_user))
+            user_data = idle.user_data(self._limits, self._settings.access.ssh_user)
+            self._blueprint = replace(checks.blueprint(user_data), slots=self.slots)
         return self._blueprint
 
     @cached_property

@@ -1,0 +1,1 @@
+"""The client of `launcher infer`. It needs Python 3.9, tritonclient and Pillow."""

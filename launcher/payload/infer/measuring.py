@@ -1,0 +1,115 @@
+"""Every model, batch size and concurrency in turn. Each result is printed and written as soon as it is known."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import math
+from argparse import Namespace
+from contextlib import closing
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from . import tables
+from .errors import Fatal, Refusal
+from .images import Images
+from .models import Model
+from .passes import Cell
+from .server import Server
+
+MARK = "launcher-measurement: "
+IMAGES_CLASSIFIED = 3
+URL_SECONDS = 10
+"""A server that already runs has no reason to be late."""
+
+
+class Session:
+    def __init__(self, flags: Namespace) -> None:
+        self._flags, self._folder = flags, Path(flags.tables)
+        self._folder.mkdir(exist_ok=True)
+        self._images = Images(Path(flags.images), self._folder.parent) if flags.images else None
+        self._server = Server(flags.url, flags.protocol, flags.stall_timeout)
+        self._measurements: list[dict[str, Any]] = []
+
+    def run(self) -> None:
+        flags = self._flags
+        refusals: list[str] = []
+        self._server.wait(flags.start_timeout if flags.owns_server else URL_SECONDS)
+        for name in self._model_names():
+            try:
+                with self._server.model(name, may_load=flags.owns_server) as model:
+                    self._introduce(model)
+                    for batch, concurrency in product(flags.batch_sizes, flags.concurrency):
+                        try:
+                            self._measure(model, batch, concurrency)
+                        except Refusal as error:
+                            _note(refusals, f"At batch size {batch}: {error}")
+            except Refusal as error:
+                _note(refusals, str(error))
+        if refusals:
+            raise Fatal(refusals[0] + f" ({len(refusals) - 1} more such errors are in the log.)" * (len(refusals) > 1))
+
+    def _model_names(self) -> list[str]:
+        wanted, known = self._flags.models, self._server.model_names()
+        if not (wanted or known):
+            raise Fatal("The server lists no models. Check the repository, or name them with -m.")
+        for name in (each for each in wanted if known is not None and each not in known):
+            close = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(name, known or [], 1))
+            raise Fatal(f"The server has no model {name}.{close} It has: {', '.join(known or ['none'])}.")
+        return list(wanted or known or [])
+
+    def _introduce(self, model: Model) -> None:
+        inputs = ", ".join(f"{each.name} {each.datatype} {list(each.shape)}" for each in model.inputs)
+        batching = f"up to {model.largest_batch} in a request" if model.largest_batch else "one in each request"
+        print(f"{model.name}: {inputs}; {batching}; on {model.runs_on or 'an unknown device'}")
+        if model.caches:
+            raise Refusal(f"{model.name} has a response cache, which would answer in its place. Turn that off.")
+        if self._images:
+            self._images.prepare(model.picture(self._flags.scaling))
+        names = self._images.names if self._images else ["synthetic input"]
+        for index, name in enumerate(names[:IMAGES_CLASSIFIED] if self._flags.classes else ()):
+            (request,) = self._server.requests(model, self._tensors(model, index, 1))
+            print(f"  {name}: {', '.join(self._server.top_classes(model, request, self._flags.classes))}")
+
+    def _tensors(self, model: Model, start: int, count: int) -> list[Any]:
+        if not self._images:
+            return model.synthetic(count)
+        return model.tensors(self._images.pixels(range(start, start + count)), self._flags.scaling)
+
+    def _measure(self, model: Model, batch: int, concurrency: int) -> None:
+        flags, server, images = self._flags, self._server, len(self._images.names) if self._images else None
+        with closing(
+            Cell(server, model, batch, concurrency, images, lambda at: self._tensors(model, at, batch))
+        ) as cell:
+            batches = cell.warm_up(flags.num_warmup_batches)
+            before = server.count(model)
+            passes = [cell.time_pass(flags.num_batches or batches) for _ in range(flags.passes)]
+            after = server.count(model)
+        found = {
+            "model": model.name,
+            "batch_size": batch,
+            "concurrency": concurrency,
+            **tables.figures(passes, batch),
+            "server_images": None if before is None or after is None else after - before,
+            "requests_per_batch": math.ceil(batch / (model.largest_batch or 1)),
+            "input": " ".join("x".join(map(str, each.shape)) for each in model.inputs),
+            "runs_on": model.runs_on,
+        }
+        self._measurements.append(found)
+        is_plain = concurrency == 1 or len(flags.concurrency) == 1
+        tables.write_passes(
+            self._folder / f"{model.name}_{batch}{'' if is_plain else f'_c{concurrency}'}", passes, batch
+        )
+        tables.write_summary(self._folder, self._measurements)
+        print(f"{MARK}{json.dumps(found)}")
+        rate = f"{found['images_per_sec']:.1f} images/sec, p50 {found['p50_ms']:.1f} ms, p99 {found['p99_ms']:.1f} ms"
+        print(f"{model.name}, batch {batch}, concurrency {concurrency}: {rate}")
+        if found["server_images"] not in (None, found["images"]):
+            counts = f"{found['server_images']} images, not {found['images']}"
+            print(f"WARNING: the server counted {counts}. Others may be using it, or it may be one of several.")
+
+
+def _note(refusals: list[str], message: str) -> None:
+    refusals.append(message)
+    print(f"WARNING: {message}")

@@ -1,0 +1,98 @@
+"""One cell: a warm-up, and timed passes over its batches. The clock runs only while requests are under way."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any, NamedTuple
+
+from .models import Model
+from .server import Server
+
+WINDOW_BYTES = 512 * 2**20
+"""So much is encoded ahead of the clock."""
+BATCHES_FOR_EACH_SENDER = 16
+"""In a pass. With fewer, most of it would run below the concurrency."""
+SYNTHETIC_SECONDS, FEWEST_SYNTHETIC, MOST_SYNTHETIC = 2, 10, 20_000
+REPORT_SECONDS = 15
+
+
+class Timing(NamedTuple):
+    ended: float
+    """Since its pass began."""
+    seconds: float
+
+
+class Cell:
+    """`tensors` gives the batch that starts at an image, of which there are `images`; None if they are synthetic."""
+
+    def __init__(
+        self,
+        server: Server,
+        model: Model,
+        batch: int,
+        concurrency: int,
+        images: int | None,
+        tensors: Callable[[int], Any],
+    ) -> None:
+        self._server, self._model, self._batch, self._concurrency = server, model, batch, concurrency
+        self._images, self._tensors = images, tensors
+        self._window = max(WINDOW_BYTES // (batch * model.sample_bytes), 2 * concurrency)
+        self._encoded: dict[int, list[Any]] = {}
+        self._senders = ThreadPoolExecutor(concurrency)
+        self._reported = time.monotonic()
+
+    def close(self) -> None:
+        self._encoded.clear()
+        self._senders.shutdown(wait=False)
+
+    def warm_up(self, batches: int) -> int:
+        """Returns how many batches a pass should have."""
+        timings = self._send([0] * max(batches, self._concurrency)) if batches else []
+        fewest = BATCHES_FOR_EACH_SENDER * self._concurrency if self._concurrency > 1 else 1
+        if self._images:
+            return max(math.ceil(self._images / self._batch), fewest)
+        fitting = SYNTHETIC_SECONDS * self._concurrency / timings[-1].seconds if timings else 0
+        return max(min(math.ceil(fitting), MOST_SYNTHETIC), FEWEST_SYNTHETIC, fewest)
+
+    def time_pass(self, batches: int) -> list[Timing]:
+        """In the order in which they ended. The last batch is filled from the first images."""
+        starts = [number * self._batch % (self._images or 1) for number in range(batches)]
+        window = batches if len(set(starts)) <= self._window else self._window
+        timings: list[Timing] = []
+        for first in range(0, batches, window):
+            before = timings[-1].ended if timings else 0
+            timings += [
+                Timing(before + ended, seconds) for ended, seconds in self._send(starts[first : first + window])
+            ]
+        return timings
+
+    def _send(self, starts: list[int]) -> list[Timing]:
+        def send() -> None:
+            for requests in due:
+                sent = time.perf_counter()
+                for request in requests:
+                    self._server.infer(self._model, request)
+                answered = time.perf_counter()
+                timings.append(Timing(answered - began, answered - sent))
+
+        wanted = dict.fromkeys(starts)
+        self._encoded = {start: each for start, each in self._encoded.items() if start in wanted}
+        for start in (each for each in wanted if each not in self._encoded):
+            self._encoded[start] = self._server.requests(self._model, self._tensors(start))
+        due = iter([self._encoded[start] for start in starts])
+        timings: list[Timing] = []
+        began = time.perf_counter()
+        senders = [self._senders.submit(send) for _ in range(self._concurrency)]
+        while True:
+            is_over = not wait(senders, REPORT_SECONDS).not_done
+            if timings and time.monotonic() - self._reported > REPORT_SECONDS:  # A silent job would count as stalled.
+                self._reported = time.monotonic()
+                print(f"Measuring {self._model.name}: the latest batch took {timings[-1].seconds * 1000:.1f} ms")
+            if is_over:
+                break
+        for sender in senders:
+            sender.result()
+        return sorted(timings)
