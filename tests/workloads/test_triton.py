@@ -95,6 +95,7 @@ def test_a_running_server_is_measured_honestly_over_both_protocols(tmp_path):
             own = [each for result in results for each in result.measurements if each["model"] == model]
             statistics = counted(http, model)
             assert statistics["inference_count"] == sum(each["images"] for each in own) == 3 * 40
+            assert all(each["server_images"] == each["images"] for each in own)
             assert statistics["execution_count"] == 3 * 10 * requests
             assert all(each["images_per_sec"] < 400 / requests and each["p50_ms"] > 10 * requests for each in own)
         assert Path(results[1].tasks[0].log).parents[2].joinpath("single_4_c2_Time.csv").exists()
@@ -119,6 +120,7 @@ def test_images_as_people_have_them(tmp_path, capsys):
     said = capsys.readouterr().err
     for words in ("a.JPG: blue (15", "b.tiff: green (138)", "c.png: blue (96)", "Skipped 1 file", "decoded: cut.jpg"):
         assert words in said
+    assert "rough, with only 16 timed batches" in said
     assert result.measurements[0]["images"] == 16 and result.images_per_sec == result.measurements[0]["images_per_sec"]
 
 

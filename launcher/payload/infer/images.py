@@ -53,7 +53,8 @@ class Images:
         if self._others:
             print(f"Skipped {self._others} file{'s' * (self._others > 1)} without the ending of an image")
         if broken:
-            print(f"WARNING: skipped {len(broken)} images that cannot be decoded: {', '.join(broken[:MOST_NAMED])}")
+            count = f"{len(broken)} image{'s' * (len(broken) > 1)}"
+            print(f"WARNING: skipped {count} that cannot be decoded: {', '.join(broken[:MOST_NAMED])}")
         if not self.names:
             raise Fatal(f"None of the images in {self._source} can be decoded.")
 

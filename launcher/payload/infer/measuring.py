@@ -20,6 +20,7 @@ from .server import Server
 
 MARK = "launcher-measurement: "
 IMAGES_CLASSIFIED = 3
+FEW_BATCHES = 20
 URL_SECONDS = 10
 """A server that already runs has no reason to be late."""
 
@@ -105,6 +106,8 @@ class Session:
         print(f"{MARK}{json.dumps(found)}")
         rate = f"{found['images_per_sec']:.1f} images/sec, p50 {found['p50_ms']:.1f} ms, p99 {found['p99_ms']:.1f} ms"
         print(f"{model.name}, batch {batch}, concurrency {concurrency}: {rate}")
+        if (timed := sum(map(len, passes))) < FEW_BATCHES:
+            print(f"WARNING: that is rough, with only {timed} timed batches. Raise --num_batches.")
         if found["server_images"] not in (None, found["images"]):
             counts = f"{found['server_images']} images, not {found['images']}"
             print(f"WARNING: the server counted {counts}. Others may be using it, or it may be one of several.")

@@ -14,6 +14,8 @@ from tritonclient.utils import InferenceServerException, triton_to_np_dtype
 from .errors import Fatal, Refusal
 from .models import Model
 
+MOST_READINGS, SETTLING_SECONDS = 5, 0.15
+
 
 class Server:
     """Any thread may use it, and gets a connection of its own."""
@@ -64,10 +66,16 @@ class Server:
 
     def count(self, model: Model) -> int | None:
         """Of the images that it has answered, by its own statistics."""
+        found = None
+        # It counts a request only after answering it, so read until the figure stands still.
         with suppress(Refusal), self._explained("read the statistics"):
-            versions = self._client.get_inference_statistics(model.name, **self._as_json)["model_stats"]
-            return sum(int(each.get("inference_count", 0)) for each in versions)
-        return None
+            for _ in range(MOST_READINGS):
+                versions = self._client.get_inference_statistics(model.name, **self._as_json)["model_stats"]
+                earlier, found = found, sum(int(each.get("inference_count", 0)) for each in versions)
+                if found == earlier:
+                    break
+                time.sleep(SETTLING_SECONDS)
+        return found
 
     def requests(self, model: Model, tensors: list[Any]) -> list[list[Any]]:
         """For one batch, ready to be sent any number of times."""
