@@ -147,7 +147,8 @@ def _latency(groups: Sequence[Group]) -> Iterator[Chart]:
                 axes.annotate(
                     group.first.batch_size, point, (0, 5), textcoords="offset points", ha="center", color=colour
                 )
-        axes.set(title=_wrapped(model, 60), xlabel="latency of a batch, ms", ylabel="images/sec", xscale="log")
+        latency = "latency of a batch, ms: p50, dotted to p99\n(the numbers are batch sizes)"
+        axes.set(title=_wrapped(model, 60), xlabel=latency, ylabel="images/sec", xscale="log")
         axes.set_ylim(0, axes.get_ylim()[1] * 1.08)
         axes.xaxis.set_major_locator(matplotlib.ticker.LogLocator(subs=(1, 2, 5)))
         axes.xaxis.set(major_formatter=PLAIN_NUMBERS, minor_formatter=NullFormatter())
