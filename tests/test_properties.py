@@ -71,6 +71,7 @@ def test_any_value_is_taken_or_refused_by_name(name, value):
 @settings(max_examples=150)
 @given(st.binary() | st.lists(TRICKY | st.sampled_from(["run", "tags", ": ", "&a", "*a", "!!", "---"])).map("".join))
 @example("tags: &a [*a]")
+@example("tags: run")
 def test_any_file_is_read_or_refused_with_its_line(tmp_path, content):
     (tmp_path / "job.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
     try:

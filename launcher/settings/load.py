@@ -120,11 +120,13 @@ def _validate(given: Mapping[str, Given]) -> dict[str, Any]:
         try:
             raw = sources.as_list(name, value) if isinstance(FIELDS[name].default, tuple) else value
             values[name] = _validator(name).validate_python(raw)
-        except pydantic.ValidationError as error:
-            detail = error.errors()[0]
-            reason = detail["msg"].replace("Input should", "it should")
-            if detail["type"] == "string_pattern_mismatch":
-                reason = "use up to 64 letters, digits, '-', '_' and '.', starting with a letter or digit"
+        except ValueError as error:
+            reason = str(error)
+            if isinstance(error, pydantic.ValidationError):
+                detail = error.errors()[0]
+                reason = detail["msg"].replace("Input should", "it should")
+                if detail["type"] == "string_pattern_mismatch":
+                    reason = "use up to 64 letters, digits, '-', '_' and '.', starting with a letter or digit"
             shown = "that" if FIELDS[name].metadata["secret"] else repr(value)
             problems.append(f"{name} cannot be {shown}{f' ({origin})' if origin else ''}: {reason}.")
     if problems:

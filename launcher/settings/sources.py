@@ -42,46 +42,43 @@ def as_text(value: Any) -> Any:
 
 
 def as_list(name: str, value: Any) -> Any:
-    """A list setting's items. One string is a command line for `workload_args`. Inference's may have commas."""
+    """A list setting's items. One string is a command line for `workload_args`. Inference's may have commas.
+
+    A ValueError says what is wrong with the value, and never quotes it.
+    """
     if DECLARATIONS[name].group.name == "infer":
         items = value if isinstance(value, list | tuple) else [value]
         return [part.strip() for each in items for part in str(each).split(",") if part.strip()]
     if isinstance(value, str):
-        try:
-            value = shlex.split(value) if name == "workload_args" else [value]
-        except ValueError as error:
-            raise SettingsError(f"{name}: {error}.") from error
+        value = shlex.split(value) if name == "workload_args" else [value]
     if DECLARATIONS[name].field.type is not Pairs:
         return list(map(as_text, value)) if isinstance(value, list | tuple) else value
     if isinstance(value, Mapping):
         value = [(key, str(item)) for key, item in value.items()]
     if not isinstance(value, list | tuple):
         return value
-    return (
-        list(map(_as_variable, value)) if name == "env" else [pair for each in value for pair in _as_pairs(name, each)]
-    )
+    return list(map(_as_variable, value)) if name == "env" else [pair for each in value for pair in _as_pairs(each)]
 
 
 def _as_variable(item: Any) -> Any:
-    """No message quotes it: a mistyped one may be all secret."""
     parts = item.split("=", 1) if isinstance(item, str) else item
     name = parts[0] if isinstance(parts, list | tuple) and parts else None
     if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)):
-        raise SettingsError("env takes NAME=VALUE or NAME, where NAME has letters, digits and '_'.")
+        raise ValueError("write NAME=VALUE or NAME, where NAME has letters, digits and '_'")
     if len(parts) > 1:
         return parts
     if name not in os.environ:
-        raise SettingsError("env has a NAME without a value that is not set here. Export it, or write NAME=VALUE.")
+        raise ValueError("it has a NAME without a value that is not set here. Export it, or write NAME=VALUE")
     return name, os.environ[name]
 
 
-def _as_pairs(name: str, item: Any) -> list[Any]:
+def _as_pairs(item: Any) -> list[Any]:
     if not isinstance(item, str):
         return [item]
     # A comma parts two pairs only where a key follows it.
     pairs = [each.split("=", 1) for each in re.split(r",(?=[^,=]+=)", item)]
     if not all(len(pair) == 2 and pair[0] for pair in pairs):
-        raise SettingsError(f"{name} cannot be {item!r}: write KEY=VALUE.")
+        raise ValueError("write KEY=VALUE")
     return pairs
 
 
