@@ -48,6 +48,7 @@ class RunSettings:
     )
     colocate_ps: bool = setting(False, "run the parameter servers on the workers' nodes, in turn")
     owner: str = setting("", "whose run it is; your user name unless given", max_length=128)
+    allow_open_ports: bool = setting(False, "run even where the tasks' ports cannot be closed to outsiders")
 
     @property
     def copies_share_a_node(self) -> bool:
@@ -131,7 +132,10 @@ class LimitSettings:
 
     idle_minutes: float = setting(30, "minutes after which an idle node powers off; 0 for never", ge=0, le=10**6)
     max_hours: float | None = setting(
-        None, "hours from the launch until the nodes power off, idle or not", gt=0, le=10**5
+        None,
+        "hours from the launch until the nodes power off, idle or not; 0 for never; they keep their limit unless given",
+        ge=0,
+        le=10**5,
     )
     max_hourly_cost: float | None = setting(None, "refuse a run that costs more US dollars an hour", ge=0)
     wait_for_capacity: float = setting(0, "minutes to keep trying while every zone, or the cluster, is full", ge=0)
