@@ -1,21 +1,28 @@
 """Move files to and from a node. A remote path is absolute, or starts at `~` or the node's home."""
 
+import hashlib
 import io
 import os
+import posixpath
 import re
+import secrets
 import shlex
 import shutil
 import stat
 import tarfile
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import cache
 from importlib.resources import files
 from pathlib import Path, PurePosixPath
 from typing import IO, NamedTuple
 
-from launcher.remote.shell import Shell, despite_drops
+from launcher.remote.shell import CHUNK, Shell, despite_drops
+
+FOLDER = "folder"
+LINK = "link"
+UNREADABLE = "unreadable"
 
 
 class File(NamedTuple):
@@ -26,6 +33,22 @@ class File(NamedTuple):
 class Checksum(NamedTuple):
     sha256: str
     is_executable: bool
+
+
+class Entry(NamedTuple):
+    """What is at a path. `content` is a file's SHA-256, `link:TARGET`, FOLDER or UNREADABLE."""
+
+    content: str
+    is_executable: bool = False
+    is_folder: bool = False
+    """This is also true of a link to a folder."""
+
+
+def sha256_of(file: IO[bytes]) -> str:
+    digest = hashlib.sha256()
+    while data := file.read(CHUNK):
+        digest.update(data)
+    return digest.hexdigest()
 
 
 @cache
@@ -73,6 +96,21 @@ def get(shell: Shell, folder: str, pattern: str) -> dict[str, File]:
         }
 
 
+def survey(shell: Shell, folder: str, names: Iterable[str], *, follow_links: bool = False) -> dict[str, Entry]:
+    """Return what the node has under each of these names. Those that do not exist are left out."""
+    command = _command("survey", folder, "follow" if follow_links else "")
+    records = os.fsdecode(shell.check(f"look into {folder}", command, _name_list(names))).split("\0")
+    entries, sums = {}, {}
+    for kind, name, detail in zip(records[::3], records[1::3], records[2::3], strict=False):
+        if kind == "sums":
+            for is_escaped, sha256, listed in re.findall(r"(?m)^(\\?)([0-9a-f]{64})  (.*)$", detail):
+                sums[_unescape(listed) if is_escaped else listed] = sha256
+        else:
+            content = {"l": f"{LINK}:{detail}", "d": FOLDER, "f": UNREADABLE}[kind[0]]
+            entries[name] = Entry(content, is_executable=kind == "fx", is_folder=kind.endswith("d"))
+    return {name[2:]: entry._replace(content=sums.get(name, entry.content)) for name, entry in entries.items()}
+
+
 def checksums(shell: Shell, folder: str, names: Iterable[str]) -> dict[str, Checksum]:
     """Of those that are plain files. One whose name has a line break or a backslash is never listed."""
     return _read_checksums(shell.check(f"look into {folder}", _command("sums", folder), _name_list(names)))
@@ -90,7 +128,7 @@ def remove(shell: Shell, folder: str, names: Iterable[str]) -> None:
 def fetch(shell: Shell, path: str, into: Path) -> None:
     """Copy the file or folder into a local folder, following links. The last part of `path` may have wildcards.
 
-    If some of it cannot be read, the rest is copied before that is raised.
+    Each file arrives whole or not at all. If some cannot be read whole, the others are copied before that is raised.
     """
 
     def receive() -> tuple[int, str]:
@@ -100,34 +138,65 @@ def fetch(shell: Shell, path: str, into: Path) -> None:
                 packed.write(data)
             return stream.wait()
 
+    def look_again(names: list[str]) -> dict[str, Entry]:
+        # When a file shrinks or a read fails, tar fills the gap with zeros and goes on.
+        return survey(shell, posixpath.dirname(path), names, follow_links=True)
+
     into.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=into) as packed:
         exit_code, stderr = despite_drops(receive)
         try:
             if packed.tell():
-                _extract(packed, into)
+                _extract(packed, into, look_again if exit_code else None)
         except tarfile.TarError as error:
-            exit_code, stderr = exit_code or 1, stderr or str(error)
+            exit_code, stderr = exit_code or 1, stderr or f"the transfer was cut short ({error})."
     if exit_code:
         raise shell.failed(f"read {path}", exit_code, stderr)
 
 
-def _extract(packed: IO[bytes], into: Path) -> None:
-    """A node chooses these names, so it gets no links and no way out of the folder."""
+def _extract(packed: IO[bytes], into: Path, look_again: Callable[[list[str]], Mapping[str, Entry]] | None) -> None:
+    """Write the archive's whole files. Given `look_again`, write only those that match what it finds on the node."""
     packed.seek(0)
-    with tarfile.open(fileobj=packed) as archive:
-        for member in archive:
-            name = PurePosixPath(member.name)
-            if not (name.is_absolute() or ".." in name.parts) and (content := archive.extractfile(member)):
-                (into / name).parent.mkdir(parents=True, exist_ok=True)
-                with (into / name).open("wb") as copy:
-                    shutil.copyfileobj(content, copy)
-                (into / name).chmod(member.mode & 0o755 | 0o600)
-                os.utime(into / name, (member.mtime, member.mtime))
+    with tarfile.open(fileobj=packed, mode="r:") as archive:
+        members = {}
+        with suppress(tarfile.ReadError):  # The check for the end mark reports it.
+            for member in archive:
+                name = PurePosixPath(member.name)
+                # A node chooses these names, so it gets no links and no way out of the folder.
+                if (member.isfile() or member.islnk()) and not (name.is_absolute() or ".." in name.parts):
+                    members[str(name)] = member
+        on_node = look_again(list(members)) if look_again else None
+        for relative, member in members.items():
+            content = archive.extractfile(member)
+            assert content
+            if on_node is None or (relative in on_node and on_node[relative].content == sha256_of(content)):
+                content.seek(0)
+                _write_whole(content, member, into / relative)
+        packed.seek(archive.offset)
+        if packed.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+            raise tarfile.ReadError("the archive has no end mark")
+
+
+def _write_whole(content: IO[bytes], member: tarfile.TarInfo, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".launcher.{secrets.token_hex(8)}")
+    try:
+        with draft.open("wb") as copy:
+            shutil.copyfileobj(content, copy, CHUNK)
+        draft.chmod(member.mode & 0o755 | 0o600)
+        os.utime(draft, (member.mtime, member.mtime))
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _name_list(names: Iterable[str]) -> bytes:
     return b"".join(b"./%s\0" % os.fsencode(name) for name in names)
+
+
+def _unescape(name: str) -> str:
+    """Undo what sha256sum does to a name that has a backslash or a line break."""
+    return re.sub(r"\\(.)", lambda match: {"n": "\n", "r": "\r"}.get(match[1], match[1]), name)
 
 
 def _read_checksums(output: bytes) -> dict[str, Checksum]:

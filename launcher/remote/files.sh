@@ -46,6 +46,26 @@ case $verb in
     xargs -0 sh -c 'find "$@" -prune -type f -exec $0 {} + -perm -u+x -exec printf "x  %s\n" {} +' "$sum" \
       <"$list" 2>/dev/null || :
     ;;
+  survey) # FOLLOW: a kind, a name and a detail for each name in the input that exists, and checksums in batches.
+    cd "$path" 2>/dev/null || { cat >/dev/null && exit; }
+    if command -v sha256sum >/dev/null; then sum=sha256sum; else sum='shasum -a 256'; fi
+    # shellcheck disable=SC2016
+    sum=$sum follow=$3 xargs -0 sh -c '
+      for name; do
+        kind=f target=
+        if [ -L "$name" ] && [ -z "$follow" ]; then
+          kind=l target=$(readlink "$name")
+          [ ! -d "$name" ] || kind=ld
+        elif [ -d "$name" ]; then kind=d
+        elif [ ! -e "$name" ]; then continue
+        elif [ -x "$name" ]; then kind=fx
+        fi
+        printf "%s\0%s\0%s\0" "$kind" "$name" "$target"
+      done
+      printf "sums\0\0"
+      [ $# -eq 0 ] || find ${follow:+-L} "$@" -prune -type f -exec $sum {} + 2>/dev/null
+      printf "\0"' survey
+    ;;
   remove) # The files named in the input, and the folders that this leaves empty.
     cd "$path"
     # shellcheck disable=SC2016
