@@ -11,7 +11,9 @@ from typing import Any
 from launcher.core import Leftover, Node, Slot
 from launcher.errors import NodeLost, SettingsError, command_hint
 from launcher.events import Event, Listener
+from launcher.records.job_record import JobRecord
 from launcher.records.places import IDENTITY
+from launcher.records.result import Result
 from launcher.remote.shell import Shell
 from launcher.settings.groups import RunSettings
 from launcher.waiting import Interrupt
@@ -75,6 +77,15 @@ class Provider(ABC):
         """That of its nodes and of the results of their jobs."""
         return self.place().get("region")
 
+    @property
+    def identity(self) -> str | None:
+        """Who the run's owner is to the cloud, where that tells two people with one user name apart."""
+        return None
+
+    def owns_job(self, record: JobRecord, result: Result) -> bool:
+        """Whether a job that this computer knows was launched in this place, by this owner."""
+        return (result.provider, result.region, result.owner) == (self.name, self.region, self.run.owner)
+
     def scope(self) -> tuple[Any, ...]:
         """Providers with equal scopes list the same nodes, so only one need be asked."""
         place = self.place()
@@ -118,7 +129,10 @@ class Provider(ABC):
 
     @abstractmethod
     def nodes(self, *, run: str | None = None, key_name: str | None = None) -> list[Node]:
-        """Every owner's nodes that have not ended. Given a key alone, also machines that we did not launch."""
+        """Every owner's nodes that have not ended. Given a key alone, also machines that we did not launch.
+
+        A node's `owner` equals `self.run.owner` only if it is ours: a namesake's gets a longer name.
+        """
 
     def losses(self, nodes: Sequence[Node]) -> dict[str, NodeLost]:
         """Why each of these nodes that has stopped or ended did so, by id."""

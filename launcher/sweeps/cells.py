@@ -27,7 +27,7 @@ PART_OF_A_POD = ("device", "num_gpus", "gpu_fraction", "copies")
 NO_PART_OF_A_RESULT = (
     *(name for name, each in DECLARATIONS.items() if each.group.name in ("limits", "access", "telemetry")),
     *(*SAME_FOR_ALL, "key_name", "security_group", "tags", "wait_for_capacity", "output", "profile"),
-    *("max_attempts", "max_interruptions", "start_timeout", "stall_timeout"),
+    *("max_attempts", "max_interruptions", "start_timeout", "stall_timeout", "allow_open_ports"),
 )
 """A sweep can go on with other values of these."""
 
