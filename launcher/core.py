@@ -38,6 +38,12 @@ class Node:
     """The latest job that was given this node, where the provider keeps that."""
     setup_for: str | None = None
     """For a node that booted a bare image, the accelerator that it must be set up for."""
+    identity: str | None = None
+    """Who its owner is to the cloud, which tells two people with one user name apart."""
+    token_digest: str | None = None
+    """The SHA-256 of the token by which it proves itself at a first login."""
+    deadline: int | None = None
+    """The Unix time at which `max_hours` powers it off, or 0 for never. None if the provider does not know."""
 
     @property
     def ended(self) -> bool:
@@ -157,10 +163,12 @@ class Failure:
     task: str | None
     message: str
     lines: tuple[str, ...] = ()
+    own_error: bool = False
+    """Whether a user's command failed by itself, and not for a lost node, peer or port, or by a signal."""
 
     @property
-    def precedence(self) -> int:
-        return list(FAILURE_KINDS).index(self.kind)
+    def precedence(self) -> tuple[int, bool]:
+        return list(FAILURE_KINDS).index(self.kind), self.own_error
 
     def __str__(self) -> str:
         return "\n".join([self.message, *(f"  | {line}" for line in self.lines)])
