@@ -55,6 +55,8 @@ class Provider(ABC):
     name: str
     boots = False
     """Whether new nodes take their time to answer."""
+    confines_servers = False
+    """Whether, inside `task_network`, a benchmark must tie its servers to the interface of its node's address."""
 
     def __init__(self, run: RunSettings, report: Listener, interrupt: Interrupt) -> None:
         self.run = run
