@@ -16,6 +16,8 @@ FORMAT, RUN, OWNER, ROLE, FIRST_RANK, LAUNCH, KEY_NAME, JOB, HOURLY_COST = (
     for name in ("format", "run", "owner", "role", "first_rank", "launch", "key_name", "job", "hourly_cost")
 )
 SETUP = "launcher:setup"
+DEADLINE = "launcher:deadline"
+IDENTITY, TOKEN_DIGEST = "launcher:identity", "launcher:token_sha256"
 MOST_FILTER_VALUES = 200
 STILL_LISTED = timedelta(minutes=30)
 
@@ -104,6 +106,9 @@ def as_node(instance: Mapping[str, Any], region: str) -> Node:
         instance_profile=instance.get("IamInstanceProfile", {}).get("Arn"),
         job=tags.get(JOB),
         setup_for=tags.get(SETUP),
+        identity=tags.get(IDENTITY),
+        token_digest=tags.get(TOKEN_DIGEST),
+        deadline=int(tags[DEADLINE]) if tags.get(DEADLINE, "").isdecimal() else None,
     )
 
 
