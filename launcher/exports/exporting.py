@@ -49,6 +49,7 @@ def kubernetes(keywords: Mapping[str, Any], report: Listener) -> Export:
     remarks = [
         plan.workload.summary,
         *(f"  {task}: {line}" for task, line in plan.commands.items()),
+        *_port_remarks([plan]),
         "Start it with `kubectl apply -f FILE`, and remove it with `kubectl delete -f FILE`. Once its pods have ended:",
         f"  kubectl logs --selector={NAME}={name} --tail=-1 --prefix >job.log && launcher report job.log",
     ]
@@ -77,10 +78,17 @@ def tekton(keywords: Mapping[str, Any], sweep: str | None, builder_image: str | 
         report(Note("--image names a tag, which may move between cells or runs. A digest (NAME@sha256:...) cannot."))
     name = _name([plan for plan, _ in cells], "tekton", builder_image)
     remarks = [
+        *_port_remarks(list(plans.values())),
         "Start it with `kubectl apply -f FILE`, and remove it with `kubectl delete -f FILE`. Once it has ended:",
         f"  kubectl logs --selector=tekton.dev/pipelineRun={name} --tail=-1 >sweep.log && launcher report sweep.log",
     ]
     return _export(Pipeline(name, cells, builder_image).objects(), remarks, list(plans.values()), report)
+
+
+def _port_remarks(plans: Sequence[Plan]) -> list[str]:
+    if any(plan.settings.run.allow_open_ports for plan in plans):
+        return ["With --allow_open_ports there is no NetworkPolicy: any pod may reach the tasks and give them orders."]
+    return ["A NetworkPolicy keeps other pods from the tasks. First check: kubectl auth can-i create networkpolicies"]
 
 
 def _for_pods(keywords: Mapping[str, Any]) -> dict[str, Any]:

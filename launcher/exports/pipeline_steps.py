@@ -2,7 +2,7 @@
 
 cell MANIFESTS IMAGE PIPELINE_RUN THROUGHPUT_FILE SUMMARY_FILE
 report SUMMARY...
-clean PIPELINE_RUN
+clean PIPELINE_RUN RESOURCE...
 """
 
 import http.client
@@ -23,7 +23,7 @@ from urllib.parse import quote
 
 from launcher.errors import CloudError, LauncherError
 from launcher.providers.kubernetes import troubles
-from launcher.providers.kubernetes.manifests import CONTAINER, GROUPS, NAME, Object, object_name
+from launcher.providers.kubernetes.manifests import CONTAINER, GROUPS, NAME, RESOURCES, Object, object_name
 from launcher.providers.kubernetes.patience import Patience
 from launcher.records.result import RESULT_MARK, Result, parse_result, rate_name, results_in_log
 
@@ -83,7 +83,7 @@ def cell(manifests: str, image: str, pipeline_run: str, throughput_file: str, su
         result = replace(parse_result(order["unrun"]), job=name, status="failed", failure=error.failure)
         print(f"Error: {error}")
     print(f"{RESULT_MARK}{json.dumps(result.to_dict())}", flush=True)
-    clean(pipeline_run)
+    clean(pipeline_run, *dict.fromkeys(RESOURCES[made["kind"]] for made in reversed(order["objects"])))
     outcome = f"failed ({result.failure.kind}): {result.failure.message}" if result.failure else result.status
     if result.images_per_sec:
         outcome += f", {result.images_per_sec} {rate_name(result)}"
@@ -99,7 +99,7 @@ def _run(order: Object, image: str, pipeline_run: str) -> Result:
         job["spec"]["template"]["metadata"]["labels"][PIPELINE_RUN] = object_name(pipeline_run)
     for each in order["objects"]:
         each["metadata"]["labels"][PIPELINE_RUN] = object_name(pipeline_run)
-        call("POST", f"{each['kind'].lower()}s", body=each)
+        call("POST", RESOURCES[each["kind"]], body=each)
     pods = _await_start(selector, sum(job["spec"]["completions"] for job in jobs), order)
     first = next(pod for pod in pods if troubles.name_of(pod) == order["first"])
     results: list[Result] = []
@@ -158,13 +158,13 @@ def report(*summaries: str) -> None:
         sys.exit(f"{failed} of {len(rows)} failed.")
 
 
-def clean(pipeline_run: str) -> None:
+def clean(pipeline_run: str, *resources: str) -> None:
     """Returns once the pods have gone, so that the next cell has their machines to itself."""
     selector, deadline = (
         f"labelSelector={PIPELINE_RUN}={object_name(pipeline_run)}",
         time.monotonic() + PATIENCE_SECONDS,
     )
-    for kind in ("jobs", "services"):
+    for kind in resources:
         for each in find(kind, selector):
             call("DELETE", kind, f"/{each['metadata']['name']}", {"propagationPolicy": "Background"})
     while pods := find("pods", selector):

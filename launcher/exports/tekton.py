@@ -12,7 +12,7 @@ from launcher.exports.bundle import ARCHIVE, FOLDER, Bundle
 from launcher.exports.referee import unrun
 from launcher.images import container
 from launcher.planning.plans import Plan
-from launcher.providers.kubernetes.manifests import NAME, Object, literal, object_name
+from launcher.providers.kubernetes.manifests import NAME, POLICIES, Object, literal, object_name
 from launcher.sweeps.cells import describe_values
 
 PERMISSIONS = [
@@ -21,6 +21,7 @@ PERMISSIONS = [
     {"apiGroups": [""], "resources": ["pods", "events"], "verbs": ["list"]},
     {"apiGroups": [""], "resources": ["pods/log"], "verbs": ["get"]},
 ]
+POLICY_PERMISSION = {"apiGroups": ["networking.k8s.io"], "resources": [POLICIES], "verbs": ["create", "list", "delete"]}
 THIS_RUN = "$(context.pipelineRun.name)"
 NO_LIMIT = "0s"
 """In place of Tekton's 60 minutes."""
@@ -44,6 +45,7 @@ class Pipeline:
         self._name, self._cells, self._builder_image = name, cells, builder_image
         self._images = [str(plan.settings.kubernetes.image) for plan, _ in cells]
         self._settings = cells[0][0].settings
+        self._has_policies = not all(plan.settings.run.allow_open_ports for plan, _ in cells)
         if builder_image:
             if len(set(self._images)) > 1:
                 raise SettingsError("--builder_image builds one image, but the cells name several.")
@@ -83,9 +85,10 @@ class Pipeline:
             "subjects": [{"kind": "ServiceAccount", "name": name}],
             "roleRef": {"apiGroup": rbac, "kind": "Role", "name": name},
         }
+        rules = [*PERMISSIONS, POLICY_PERMISSION] if self._has_policies else PERMISSIONS
         return [
             self._object("v1", "ServiceAccount", name, secrets=self._pull_secrets),  # The build pushes with these.
-            self._object(f"{rbac}/v1", "Role", name, rules=PERMISSIONS),
+            self._object(f"{rbac}/v1", "Role", name, rules=rules),
             self._object(f"{rbac}/v1", "RoleBinding", name, **binding),
         ]
 
@@ -119,6 +122,7 @@ class Pipeline:
 
         programs = {FOLDER: self._name}
         results = ("throughput", "summary")
+        made = ["jobs", "services", POLICIES] if self._has_policies else ["jobs", "services"]
         return [
             self._task(
                 "benchmark",
@@ -133,7 +137,7 @@ class Pipeline:
                 programs,
                 params=[*texts("image"), {"name": "summaries", "type": "array"}],
             ),
-            self._task("clean", step("clean", "$(params.run)"), programs, params=texts("image", "run")),
+            self._task("clean", step("clean", "$(params.run)", *made), programs, params=texts("image", "run")),
         ]
 
     def _build_objects(self) -> list[Object]:

@@ -77,6 +77,8 @@ class Seat:
     slot: Slot
     node: NodeFacts
     port: int
+    confined: bool = False
+    """Whether a server must answer only on the interface that has its node's address."""
 
 
 class Step(NamedTuple):

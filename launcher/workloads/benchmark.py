@@ -228,10 +228,11 @@ class Benchmark(ABC):
         words = [f"--{name}={value}" for name, value in flags.items() if value is not None]
         # In a collective, the others call worker 0 as they start and report an endpoint failure if it is late.
         first = ("worker/0",) if self.mode == "collective_all_reduce" else services
+        confine = (f"{seat.node.folder}/confine.py", seat.node.address) if slot.listens and seat.confined else ()
         return Task(
             name=slot.name,
             node=slot.node,
-            argv=(seat.node.python, "-u", *self.program(seat.node), *words, *self.asked.workload_args),
+            argv=(seat.node.python, "-u", *confine, *self.program(seat.node), *words, *self.asked.workload_args),
             env=env,
             kind=slot.kind,
             port=seat.port if slot.name in first else None,

@@ -52,6 +52,13 @@ SIGNS = [
     Sign("fatal_flag_error", r"FATAL Bad checkpoint: ", "cannot resume.", certain=True, says_why=True),
     Sign("fatal_environment_error", r"FATAL Cannot save: ", "cannot save its weights.", certain=True, says_why=True),
     Sign(
+        "fatal_environment_error",
+        r"FATAL Cannot confine: ",
+        "did not start its server, which would take orders from anyone.",
+        certain=True,
+        says_why=True,
+    ),
+    Sign(
         "oom",
         r"ResourceExhaustedError|OOM when allocating tensor",
         "ran out of memory. Lower --batch_size, or use machines with more memory.",

@@ -13,7 +13,9 @@ from launcher.records.home import FORMAT
 from launcher.settings.groups import KubernetesSettings, RunSettings
 
 Object = dict[str, Any]
-GROUPS = {"jobs": "batch/v1", "pods": "v1", "services": "v1", "events": "v1"}
+POLICIES = "networkpolicies"
+GROUPS = {"jobs": "batch/v1", "pods": "v1", "services": "v1", "events": "v1", POLICIES: "networking.k8s.io/v1"}
+RESOURCES = {"Job": "jobs", "Service": "services", "NetworkPolicy": POLICIES}
 RUN, OWNER, ROLE, NAME = (f"launcher/{each}" for each in ("run", "owner", "role", "name"))
 INDEX = "batch.kubernetes.io/job-completion-index"
 CONTAINER = "node"
@@ -92,6 +94,16 @@ class Manifests:
     def service(self) -> Object:
         spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {NAME: self.name}}
         return {"apiVersion": "v1", "kind": "Service", "metadata": self.metadata(self.name), "spec": spec}
+
+    def network_policy(self) -> Object:
+        """Return the policy that lets only these pods reach each other. What they reach themselves is not limited."""
+        pods = {"podSelector": {"matchLabels": {NAME: self.name}}}
+        return {
+            "apiVersion": GROUPS[POLICIES],
+            "kind": "NetworkPolicy",
+            "metadata": self.metadata(self.name),
+            "spec": {**pods, "policyTypes": ["Ingress"], "ingress": [{"from": [pods]}]},
+        }
 
     def shape(self, role: str) -> dict[str, Any]:
         """What the role's pods are like, by the name of the setting."""
