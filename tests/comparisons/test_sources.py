@@ -13,13 +13,13 @@ from launcher.records.gpu_tools import parse_gpus
 from tests.comparisons.logs import OOM, log_text
 from tests.helpers import REPOSITORY
 
-DATA = REPOSITORY.parent / "shared/data"
-PUBLIC = DATA / "public-logs"
+PUBLIC = REPOSITORY.parent / "shared/data/public-logs"
+RECORDED = REPOSITORY / "tests/workloads/recorded_logs"
 
 
 def public(kind):
     if not PUBLIC.is_dir():
-        pytest.skip("the recorded logs are not on this machine")
+        pytest.skip("other people's logs are not part of this repository")
     described = json.loads((PUBLIC / "expected.json").read_text())
     return [
         (PUBLIC / name, each["expected"], each["origin"]["path"])
@@ -99,9 +99,8 @@ def test_public_output_of_gpu_tools_gives_its_values():
 
 
 def test_recorded_cluster_logs_give_their_total_or_their_failure():
-    public("")
-    for name, expected in json.loads((DATA / "tf_cnn-logs/expected.json").read_text()).items():
-        (row,) = launcher.report(DATA / "tf_cnn-logs" / name).rows
+    for name, expected in json.loads((RECORDED / "expected.json").read_text()).items():
+        (row,) = launcher.report(RECORDED / name).rows
         kind = expected["failure_kind"]
         assert row["images_per_sec"] == (None if kind else expected["total_images_per_sec"]), name
         assert (row["failure"] or {}).get("kind") == (None if str(kind).startswith("hang") else kind), name

@@ -10,14 +10,8 @@ from launcher.workloads.benchmark_log import BenchmarkLog
 from launcher.workloads.totals import check_total, cluster_rates
 from tests.helpers import REPOSITORY
 
-DATA = REPOSITORY.parent / "shared/data"
-
-
-def recorded(folder):
-    path = DATA / folder / "expected.json"
-    if not path.exists():
-        return [pytest.param(None, None, marks=pytest.mark.skip(reason="the recorded logs are not on this machine"))]
-    return [pytest.param(path.with_name(name), case, id=name) for name, case in json.loads(path.read_text()).items()]
+LOGS = REPOSITORY / "tests/workloads/recorded_logs"
+CASES = json.loads((LOGS / "expected.json").read_text())
 
 
 def read(text, task="worker/0"):
@@ -32,8 +26,9 @@ def finished(rate, total, task="worker/0", steps=100):
     return read(f"             64 per device\n{step}\ntotal images/sec: {total}", task)
 
 
-@pytest.mark.parametrize(("path", "case"), recorded("tf_cnn-logs"))
-def test_recorded_logs_get_their_verdict(path, case):
+@pytest.mark.parametrize("name", CASES)
+def test_recorded_logs_get_their_verdict(name):
+    path, case = LOGS / name, CASES[name]
     log, splitter, data = BenchmarkLog("task/0"), LineSplitter(), path.read_bytes()
     alarmed = False
     for start in range(0, len(data), 37):  # In pieces, as it arrives from a node.
