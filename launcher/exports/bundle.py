@@ -6,14 +6,15 @@ Its modules need Python 3.10 and nothing else.
 import base64
 import hashlib
 import io
+import os
 import zipfile
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 from launcher.errors import SettingsError
-from launcher.jobs.uploads import Sender
 from launcher.planning.transfers import Upload
+from launcher.planning.upload_contents import UploadContents, explained_upload_errors
 
 FOLDER = "/launcher-export"
 ARCHIVE = f"{FOLDER}/programs.zip"
@@ -63,13 +64,13 @@ class Bundle:
     def add_upload(self, upload: Upload) -> dict[str, Any]:
         """Returns what in_pod.py needs to put it in its place."""
         source = upload.source
-        checksums = Sender(upload, Path()).checksums
-        paths = {name: source / name if source.is_dir() else source for name in checksums}
-        if sum(path.stat().st_size for path in paths.values()) > 10 * LARGEST_KIB * 1024:
-            raise _too_large()
-        prefix = f"uploads/{_digest(repr(checksums))}/"
-        for name, path in paths.items():
-            self._members[prefix + name] = (path.read_bytes(), checksums[name].is_executable)
+        with explained_upload_errors(source):
+            paths = _files_of(upload)
+            if sum(path.stat().st_size for path in paths.values()) > 10 * LARGEST_KIB * 1024:
+                raise _too_large()
+            members = {name: (path.read_bytes(), bool(path.stat().st_mode & 0o100)) for name, path in paths.items()}
+        prefix = f"uploads/{_digest(repr(members))}/"
+        self._members.update({prefix + name: member for name, member in members.items()})
         return {"prefix": prefix, "target": upload.target + "/" * source.is_dir()}
 
     def config_map(self, metadata: dict[str, Any]) -> dict[str, Any]:
@@ -89,6 +90,19 @@ class Bundle:
             "data": self.scripts,
             "binaryData": binary,
         }
+
+
+def _files_of(upload: Upload) -> dict[str, Path]:
+    """A link becomes a copy of the upload's files that it leads to, since the archive holds only files."""
+    contents = UploadContents(upload)
+    paths = dict(contents.files)
+    for link in contents.links:
+        real = Path(os.path.realpath(upload.source / link))
+        if real.is_relative_to(upload.source):
+            for path in contents.files.values():
+                if path.is_relative_to(real):
+                    paths[str(link / path.relative_to(real))] = path
+    return paths
 
 
 def _digest(text: str) -> str:

@@ -9,6 +9,7 @@ from launcher.core import Failure
 from launcher.errors import JobFailed
 from launcher.remote import files
 from launcher.remote.shell import Shell
+from launcher.remote.upload_memos import Memo
 from launcher.workloads.base import Mending
 
 _PARSING = threading.Lock()
@@ -32,7 +33,7 @@ def mend_sources(shell: Shell, mending: Mending) -> MendOutcome:
     if mending.entry_point not in sources:
         message = f"There is no {mending.folder}/{mending.entry_point} on {shell.node.name}.\n{mending.if_missing}"
         raise JobFailed(Failure("fatal_environment_error", None, message))
-    patched, skipped = [], []
+    patched, skipped, written = [], [], {}
     for name, source in sorted(sources.items()):
         try:
             with _PARSING:
@@ -45,6 +46,10 @@ def mend_sources(shell: Shell, mending: Mending) -> MendOutcome:
             _keep_original(shell, path, source)
             files.put(shell, path, source._replace(content=mended))
             patched.append(f"{name} ({', '.join(rules)})")
+            written[name] = files.Entry(hashlib.sha256(mended).hexdigest())
+    if written:  # Or the next upload would take these for a job's work, and keep them.
+        folder = files.locate(shell, mending.folder, "").folder
+        Memo(shell, folder, ["patch", folder]).write(written)
     return MendOutcome(tuple(patched), tuple(skipped))
 
 

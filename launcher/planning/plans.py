@@ -13,6 +13,7 @@ from launcher.errors import Problems, SettingsError
 from launcher.events import Listener, Note
 from launcher.planning import storage, transfers
 from launcher.planning.transfers import Transfers
+from launcher.planning.upload_contents import upload_alerts
 from launcher.providers.base import TASK_PORTS, NoSuchType, Offer, Provider, node_names
 from launcher.providers.choose import choose_provider
 from launcher.records.result import Result
@@ -126,6 +127,9 @@ def make_plan(settings: Settings, report: Listener, interrupt: Interrupt, *, off
         offer = Offer(reused=[]) if offline else provider.plan()
         storage.check_nodes_have_credentials(settings, offer)
     moved = transfers.plan_transfers(run.run, settings.job, more_uploads, problems)
+    with problems.noted():
+        for alert in upload_alerts(moved.uploads):
+            report(alert)
     problems += [] if offline else storage.bucket_problems(settings, report)
     problems.raise_all()
     plan = Plan(settings, provider, workload, moved, offer, began)

@@ -20,7 +20,7 @@ class Upload(NamedTuple):
     source: Path
     target: str
     is_data: bool = False
-    """Then .gitignore does not count, and links are followed."""
+    """Then git is not asked, links are followed, and the target is the launcher's own copy, which is overwritten."""
 
 
 class Download(NamedTuple):
@@ -42,11 +42,13 @@ class Transfers:
 
 def plan_transfers(run: str, job: JobSettings, more_uploads: Sequence[str], problems: Problems) -> Transfers:
     # Files that were given no place must not land among, and replace, those in someone's home.
-    workdir = f"launcher-work/{run}" if any(":" not in text for text in job.upload) else HOME
+    workdir = f"launcher-work/{run}" if any(map(_is_only_local, job.upload)) else HOME
     uploads, downloads = [], []
     for text in [*job.upload, *more_uploads]:
         with problems.noted():
             uploads.append(parse_upload(text, workdir)._replace(is_data=text in more_uploads))
+    # A link from an earlier launch must be gone before its replacement comes, or that would be written through it.
+    uploads = sorted(uploads, key=lambda upload: any(replaced_link(other, upload) for other in uploads))
     for text in job.download:
         with problems.noted():
             downloads.append(parse_download(text, workdir))
@@ -54,7 +56,7 @@ def plan_transfers(run: str, job: JobSettings, more_uploads: Sequence[str], prob
 
 
 def parse_upload(text: str, workdir: str = HOME) -> Upload:
-    source, target = text.rsplit(":", 1) if ":" in text else (text, "./")
+    source, target = (text, "./") if _is_only_local(text) else text.rsplit(":", 1)
     if not (source and target):
         raise SettingsError(f"upload={text} must have the form LOCAL or LOCAL:REMOTE, such as ./code:~/code.")
     path = Path(source).expanduser()
@@ -62,6 +64,22 @@ def parse_upload(text: str, workdir: str = HOME) -> Upload:
     if not (path.is_file() or path.is_dir()):
         raise SettingsError(f"upload={text}: there is no file or folder {path}.")
     return Upload(path, _from_home(workdir, target))
+
+
+def replaced_link(folder: Upload, upload: Upload) -> Path | None:
+    """Return the link in `folder`, if any, in whose place on the node `upload` puts the files that it leads to."""
+    place = Path(upload.target)
+    if upload.source.is_file() and upload.target.endswith("/"):
+        place /= upload.source.name
+    if Path(folder.target) not in place.parents:
+        return None
+    link = folder.source / place.relative_to(folder.target)
+    return link if link.is_symlink() and os.path.realpath(link) == os.path.realpath(upload.source) else None
+
+
+def _is_only_local(text: str) -> bool:
+    """Whether an upload gives no REMOTE. A colon is part of the name if there is such a file or folder."""
+    return ":" not in text or os.path.lexists(os.path.expanduser(text))  # noqa: PTH111
 
 
 def parse_download(text: str, workdir: str = HOME) -> Download:

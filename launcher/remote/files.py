@@ -30,9 +30,12 @@ class File(NamedTuple):
     mode: int = 0o644
 
 
-class Checksum(NamedTuple):
-    sha256: str
-    is_executable: bool
+class Place(NamedTuple):
+    folder: str
+    """An absolute path without links."""
+    name: str
+    is_new: bool
+    """Whether the folder had to be made."""
 
 
 class Entry(NamedTuple):
@@ -42,6 +45,10 @@ class Entry(NamedTuple):
     is_executable: bool = False
     is_folder: bool = False
     """This is also true of a link to a folder."""
+
+    @property
+    def is_link(self) -> bool:
+        return self.content.startswith(f"{LINK}:")
 
 
 def sha256_of(file: IO[bytes]) -> str:
@@ -111,14 +118,19 @@ def survey(shell: Shell, folder: str, names: Iterable[str], *, follow_links: boo
     return {name[2:]: entry._replace(content=sums.get(name, entry.content)) for name, entry in entries.items()}
 
 
-def checksums(shell: Shell, folder: str, names: Iterable[str]) -> dict[str, Checksum]:
-    """Of those that are plain files. One whose name has a line break or a backslash is never listed."""
-    return _read_checksums(shell.check(f"look into {folder}", _command("sums", folder), _name_list(names)))
+def locate(shell: Shell, path: str, name: str) -> Place:
+    """Make the folder into which `put_local_file` would write a file called `name`, and return that file's place.
+
+    Without a name, `path` is the folder. The place then has a name only if something else is in the folder's way.
+    """
+    output = shell.check(f"write into {path}", _command("locate", path, name))
+    folder, name, is_new = os.fsdecode(output).split("\0")[-3:]
+    return Place(folder, name, bool(is_new))
 
 
-def checksum(shell: Shell, path: str, name: str) -> Checksum | None:
-    """Of the file that `put_local_file` would replace with one of that name."""
-    return next(iter(_read_checksums(shell.check(f"look at {path}", _command("sums", path, name))).values()), None)
+def set_aside(shell: Shell, folder: str, names: Iterable[str], suffix: str) -> None:
+    """Add a suffix to the names of these files or folders."""
+    shell.check(f"rename files in {folder}", _command("rename", folder, suffix), _name_list(names))
 
 
 def remove(shell: Shell, folder: str, names: Iterable[str]) -> None:
@@ -197,12 +209,6 @@ def _name_list(names: Iterable[str]) -> bytes:
 def _unescape(name: str) -> str:
     """Undo what sha256sum does to a name that has a backslash or a line break."""
     return re.sub(r"\\(.)", lambda match: {"n": "\n", "r": "\r"}.get(match[1], match[1]), name)
-
-
-def _read_checksums(output: bytes) -> dict[str, Checksum]:
-    rows = re.findall(r"(?m)^(x|[0-9a-f]{64})  \./(.*)$", os.fsdecode(output))
-    executable = {name for mark, name in rows if mark == "x"}
-    return {name: Checksum(mark, name in executable) for mark, name in rows if mark != "x"}
 
 
 def _put(shell: Shell, path: str, source: bytes | Callable[[], IO[bytes]], mode: int, size: int, name: str) -> None:

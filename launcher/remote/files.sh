@@ -30,21 +30,23 @@ case $verb in
     mkdir -p "$path"
     tar -xof - -C "$path"
     ;;
-  sums) # [NAME]: checksums and executable bits, of the file that `put` would write or of those named in the input.
-    scratch
-    if [ $# -eq 2 ]; then
-      cat >"$list"
-    elif [ -d "$path" ]; then
-      printf './%s\0' "$3" >"$list"
-    else
-      printf './%s\0' "${path##*/}" >"$list"
-      path=${path%/*}/
+  locate) # NAME: the real folder and name that `put` would write, and whether the folder is new.
+    name=$3 new=
+    if [ -z "$name" ]; then
+      while case $path in ?*/ | ?*/.) ;; *) false ;; esac; do path=${path%/*}; done
+      if [ ! -d "$path" ] && { [ -e "$path" ] || [ -L "$path" ]; }; then name=${path##*/} path=${path%/*}/; fi
+    elif [ ! -d "$path" ] && [ -n "${path##*/}" ]; then
+      name=${path##*/} path=${path%/*}/
     fi
-    [ -s "$list" ] && cd "$path" 2>/dev/null || exit 0
-    if command -v sha256sum >/dev/null; then sum=sha256sum; else sum='shasum -a 256'; fi
+    [ -d "$path" ] || new=new
+    mkdir -p "$path"
+    cd -P "$path"
+    printf '\0%s\0%s\0%s' "$PWD" "$name" "$new"
+    ;;
+  rename) # SUFFIX: added to each name in the input. A second run changes nothing.
+    cd "$path"
     # shellcheck disable=SC2016
-    xargs -0 sh -c 'find "$@" -prune -type f -exec $0 {} + -perm -u+x -exec printf "x  %s\n" {} +' "$sum" \
-      <"$list" 2>/dev/null || :
+    xargs -0 sh -c 'for name; do [ -e "$name$0" ] || [ -L "$name$0" ] || mv "$name" "$name$0" || exit; done' "$3"
     ;;
   survey) # FOLLOW: a kind, a name and a detail for each name in the input that exists, and checksums in batches.
     cd "$path" 2>/dev/null || { cat >/dev/null && exit; }
@@ -66,10 +68,10 @@ case $verb in
       [ $# -eq 0 ] || find ${follow:+-L} "$@" -prune -type f -exec $sum {} + 2>/dev/null
       printf "\0"' survey
     ;;
-  remove) # The files named in the input, and the folders that this leaves empty.
+  remove) # The files and empty folders named in the input, and the folders that this leaves empty.
     cd "$path"
     # shellcheck disable=SC2016
-    xargs -0 sh -c 'for name; do rm -f "$name" && rmdir -p "${name%/*}"; done; :' remove
+    xargs -0 sh -c 'for name; do { rm -f "$name" || rmdir "$name"; } && rmdir -p "${name%/*}"; done; :' remove
     ;;
   fetch) # A tar of the files in PATH, whose last part may have wildcards. Nothing if there are none.
     scratch

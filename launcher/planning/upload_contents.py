@@ -1,0 +1,133 @@
+"""Decide which files of an upload leave this computer, and tell the user about those that do not."""
+
+import os
+import posixpath
+import shlex
+import unicodedata
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from launcher.errors import SettingsError
+from launcher.events import Alert
+from launcher.planning.git_ignores import ignored_in
+from launcher.planning.secret_files import has_secret_content, has_secret_name
+from launcher.planning.transfers import Upload, replaced_link
+from launcher.records.home import launcher_home
+
+MOST_NAMES_SHOWN = 20
+
+
+class UploadContents:
+    """What an upload consists of, by name within it. `others` are all the uploads of the job."""
+
+    def __init__(self, upload: Upload, others: Sequence[Upload] = (), *, with_secrets: bool = False) -> None:
+        self.files: dict[str, Path] = {}
+        self.links: dict[str, str] = {}
+        """Each link has the text that it gets on the node."""
+        self.empty_folders: list[str] = []
+        self.ignored: list[str] = []
+        self.secrets: list[str] = []
+        self._upload = upload
+        self._others = [other for other in others if other != upload]
+        self._own_folder = launcher_home().resolve()
+        source = upload.source
+        self._with_secrets = with_secrets or has_secret_name(source)
+        with explained_upload_errors(source):
+            if source.is_dir():
+                is_in_repository = any((folder / ".git").exists() for folder in source.parents)
+                self._walk(source, ignored_in(source) if is_in_repository and not upload.is_data else None)
+            else:
+                self.files[source.name] = source
+
+    def alerts(self) -> Iterator[Alert]:
+        """Name what a job may miss: the secrets that are held back, and the links whose targets are not sent."""
+        source = self._upload.source
+        named = {other.source for other in self._others}
+        if secrets := [name for name in self.secrets if source / name not in named]:
+            yield Alert(
+                f"{source}: held back, because they may be secret: {some_names(secrets)}. "
+                f"To send one, add it by name: {self._flag_for(secrets[0])}"
+            )
+        if loose := [name for name in self.links if not self._leads_to_an_upload(name)]:
+            shown = some_names([f"{name} -> {self.links[name]}" for name in loose])
+            yield Alert(
+                f"{source}: these links lead to files that are not uploaded, and work only on nodes that have them: "
+                f"{shown}. To send the files in a link's place, add it by name: {self._flag_for(loose[0])}"
+            )
+
+    def _walk(self, folder: Path, ignored: set[Path] | None) -> None:
+        """`ignored` is None until there is a reason to ask git, so a plain folder needs none."""
+        paths = sorted(folder.iterdir())
+        names = {path.name for path in paths}
+        if not self._upload.is_data and (".git" in names or (ignored is None and ".gitignore" in names)):
+            ignored = ignored_in(folder)
+        for path in paths:
+            name = str(path.relative_to(self._upload.source))
+            if path.name == ".git" or path == self._own_folder:  # That has the SSH key.
+                continue
+            # On macOS, git composes accents that the file system may keep apart.
+            if ignored and (path in ignored or Path(unicodedata.normalize("NFC", str(path))) in ignored):
+                self.ignored.append(name)
+            elif path.is_symlink() and not self._upload.is_data:
+                self._add_link(name, path)
+            elif self._is_secret(path):
+                self.secrets.append(name)
+            elif path.is_file():
+                self.files[name] = path
+            elif path.is_dir() and any(path.iterdir()):
+                self._walk(path, ignored)
+            elif path.is_dir():
+                self.empty_folders.append(name)
+
+    def _is_secret(self, path: Path) -> bool:
+        return not self._with_secrets and (has_secret_name(path) or (path.is_file() and has_secret_content(path)))
+
+    def _add_link(self, name: str, path: Path) -> None:
+        if any(replaced_link(self._upload, other) == path for other in self._others):
+            return
+        text, real = str(path.readlink()), Path(os.path.realpath(path))
+        if _leaves(name, text) and real.is_relative_to(self._upload.source):
+            text = os.path.relpath(real, path.parent)  # The folder has another path on the node.
+        self.links[name] = text
+
+    def _leads_to_an_upload(self, name: str) -> bool:
+        source, text = self._upload.source, self.links[name]
+        real = Path(os.path.realpath(source / name))
+        if real.is_relative_to(source):
+            inside = real.relative_to(source)
+            left_out = {*self.ignored, *self.secrets}
+            if not any(str(part) in left_out for part in (inside, *inside.parents)):
+                return True
+        destination = Path(posixpath.normpath(posixpath.join(self._upload.target, posixpath.dirname(name), text)))
+        return any(
+            real.is_relative_to(other.source) and destination.is_relative_to(posixpath.normpath(other.target))
+            for other in self._others
+        )
+
+    def _flag_for(self, name: str) -> str:
+        target = self._upload.target
+        remote = posixpath.normpath(posixpath.join(target.partition("/./")[2] or target, name))
+        return "--upload=" + shlex.quote(f"{self._upload.source / name}:{remote}")
+
+
+def upload_alerts(uploads: Sequence[Upload]) -> list[Alert]:
+    return [alert for upload in uploads for alert in UploadContents(upload, uploads).alerts()]
+
+
+def some_names(names: Sequence[str]) -> str:
+    more = len(names) - MOST_NAMES_SHOWN
+    return ", ".join(names[:MOST_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
+@contextmanager
+def explained_upload_errors(source: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise SettingsError(f"Cannot upload {source}: {error}.") from error
+
+
+def _leaves(name: str, text: str) -> bool:
+    """Whether the link's text is absolute, or climbs out of the uploaded folder."""
+    return posixpath.normpath(posixpath.join(posixpath.dirname(name), text)).split("/")[0] in ("", "..")

@@ -1,0 +1,72 @@
+"""A node's record of the files that the launcher wrote there, which tells them from those that a job wrote."""
+
+import hashlib
+import json
+import os
+import posixpath
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from launcher.records.home import FORMAT
+from launcher.remote import files
+from launcher.remote.files import LINK, Entry
+from launcher.remote.job_folder import node_folder
+from launcher.remote.shell import Shell
+
+MEMOS = ".launcher-node/uploads"
+"""This is outside the node's folder, because uploads to a host outlast `terminate`."""
+
+
+class Memo:
+    """What one upload last wrote into `folder`, an absolute path without links. `key` tells it from other uploads."""
+
+    def __init__(self, shell: Shell, folder: str, key: Sequence[str]) -> None:
+        self._shell = shell
+        self._folder = folder
+        self._name = f"{digest([str(shell.node.private_address), *key])}.json"  # Machines may share a home.
+        self._name_in_node_folder = f"{digest(key)}.json"
+        self._node_folder = f"{node_folder(shell.node)}/uploads"
+
+    def read(self) -> dict[str, Entry]:
+        for memos, name in [(MEMOS, self._name), (self._node_folder, self._name_in_node_folder)]:
+            for document in self._documents(memos, name):
+                executable = set(document.get("executable", ()))
+                return {name: Entry(content, name in executable) for name, content in document["files"].items()}
+        return {}
+
+    def write(self, entries: Mapping[str, Entry]) -> None:
+        document = {
+            "format": FORMAT,
+            "folder": self._folder,
+            "files": {name: entry.content for name, entry in entries.items()},
+            "executable": [name for name, entry in entries.items() if entry.is_executable],
+        }
+        files.put(self._shell, f"{MEMOS}/{self._name}", files.File(json.dumps(document).encode()))
+
+    def is_uploaded(self, name: str, found: Entry) -> bool:
+        """Whether this or any other upload, or the patch, left just this at that path."""
+        return any(is_as_sent(found, content) for content in self._all_sent.get(posixpath.join(self._folder, name), ()))
+
+    @cached_property
+    def _all_sent(self) -> dict[str, list[str]]:
+        sent: dict[str, list[str]] = {}
+        for document in [*self._documents(MEMOS, "*.json"), *self._documents(self._node_folder, "*.json")]:
+            for name, content in document["files"].items():
+                sent.setdefault(posixpath.join(document.get("folder", self._folder), name), []).append(content)
+        return sent
+
+    def _documents(self, memos: str, pattern: str) -> Iterator[dict[str, Any]]:
+        for stored in files.get(self._shell, memos, pattern).values():
+            with suppress(ValueError):  # Without a memo, every file on the node counts as a job's and is kept.
+                yield json.loads(stored.content)
+
+
+def is_as_sent(found: Entry, content: str) -> bool:
+    """A memo in a node's own folder does not say where a link led."""
+    return found.content == content or (content == LINK and found.is_link)
+
+
+def digest(words: Sequence[str]) -> str:
+    return hashlib.sha256(os.fsencode("\0".join(words))).hexdigest()[:16]
