@@ -24,7 +24,13 @@ class Teardown:
     """Creating one finds the nodes; `carry_out` ends them."""
 
     def __init__(
-        self, keywords: Mapping[str, Any], report: Listener, *, all_owners: bool, include_untagged: bool
+        self,
+        keywords: Mapping[str, Any],
+        report: Listener,
+        *,
+        all_owners: bool,
+        include_untagged: bool,
+        force: bool = False,
     ) -> None:
         values = locating_values(keywords)
         run, key_name = values.get("run"), keywords.get("key_name")
@@ -33,6 +39,7 @@ class Teardown:
         if not (run or key_name):
             raise SettingsError("Say what to terminate: give --run or --key_name, or set LIMIT_TO_KEY or KEY_NAME.")
         self.found = survey(keywords, report, run=run, key_name=key_name)
+        self._force = force
         self._all_owners = all_owners
         self._include_untagged = include_untagged
         self._report = report

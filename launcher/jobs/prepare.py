@@ -134,7 +134,8 @@ class Preparer:
         self._run(chore)
 
     def _senders(self) -> list[Sender]:
-        return self._once("senders", lambda: [Sender(each, self._scratch()) for each in self._plan.transfers.uploads])
+        uploads = self._plan.transfers.uploads
+        return self._once("senders", lambda: [Sender(upload, self._scratch(), uploads) for upload in uploads])
 
     def _scratch(self) -> Path:
         return Path(self._cleanups.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
@@ -152,14 +153,13 @@ class Preparer:
         if senders := self._senders():
             self._fleet.each(self._send, self._leases, "Uploading")
         for sender in senders:
-            ignored = f"; {sender.ignored} left out by .gitignore" if sender.ignored else ""
-            counts = f"{len(sender.sent)} of {plural(len(sender.checksums), 'file')}"
-            self._report(Note(f"{sender.source}: sent {counts}{ignored}"))
+            for event in sender.outcome():
+                self._report(event)
         shell, folder = first.folder.shell, f"{first.path}/{CHECKPOINTS}"
         is_local = resume and not is_s3(resume)
         if is_local and shell.check("look for checkpoints", f"[ -d {shlex.quote(folder)} ] || echo new"):
             checkpoints = Upload(Path(str(resume), CHECKPOINTS), folder, is_data=True)
-            Sender(checkpoints, self._scratch()).send(shell)
+            Sender(checkpoints, self._scratch(), with_secrets=True).send(shell)
         return senders
 
     def _set_up(self, senders: Sequence[Sender]) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 import tenacity
 
-from launcher.core import FAILURE_KINDS, Failure, Node, Rates, Task
+from launcher.core import Failure, Node, Rates, Task
 from launcher.errors import (
     CloudError,
     JobCancelled,
@@ -29,6 +29,7 @@ from launcher.jobs.downloads import wanted_downloads
 from launcher.jobs.fleet import Fleet
 from launcher.jobs.journal import Journal, recorded_error
 from launcher.jobs.prepare import Preparer
+from launcher.jobs.retries import attempt_limit, is_retryable
 from launcher.jobs.salvage import check_logs_are_home, fetch_logs
 from launcher.jobs.storage import Storage
 from launcher.planning.plans import Plan
@@ -216,7 +217,10 @@ class Supervisor:
         facts = {node.name: self._facts[node.id] for node in fleet.nodes}
         plan.workload.fit(list(facts.values()))
         ports = plan.provider.ports(len(slots))
-        seats = [Seat(slot=slot, node=facts[slot.node], port=port) for slot, port in zip(slots, ports, strict=True)]
+        seats = [
+            Seat(slot=slot, node=facts[slot.node], port=port, confined=plan.provider.confines_servers)
+            for slot, port in zip(slots, ports, strict=True)
+        ]
         self._attempt = self._attempt_of(self.result.attempts + 1, plan.workload.tasks(seats), facts)
         versions = dict(facts[slots[0].node].versions)
         self._journal.update(
@@ -245,7 +249,7 @@ class Supervisor:
         logs = [f"  tail -f {shlex.quote(str(each.path))}" for each in attempt.followers]
         if len(logs) > MOST_LOGS_LISTED:
             logs[1:-1] = [f"  ... and {len(logs) - 2} more like these"]
-        last = self._plan.settings.job.max_attempts + _count(self.result.retried, *FREE_OF_CHARGE)
+        last = attempt_limit(self._plan.settings.job) + _count(self.result.retried, *FREE_OF_CHARGE)
         self._report(Note("\n".join([f"Attempt {attempt.number} of {last}. Logs:", *logs])))
 
     def _is_worth_retrying(self, error: BaseException) -> bool:
@@ -253,8 +257,8 @@ class Supervisor:
             return False
         job, failures = self._plan.settings.job, [*self.result.retried, error.failure]
         self._remedy = self._plan.workload.avoid(error.failure)
-        has_attempts = len(failures) - _count(failures, *FREE_OF_CHARGE) < job.max_attempts
-        if not (self._remedy or (FAILURE_KINDS[error.failure.kind].retry and has_attempts)):
+        has_attempts = len(failures) - _count(failures, *FREE_OF_CHARGE) < attempt_limit(job)
+        if not (self._remedy or (is_retryable(error.failure, job) and has_attempts)):
             return False
         why_not = self._adoption and self._adoption.why_no_retry
         if _count(failures, SpotInterruption.kind) > job.max_interruptions:

@@ -1,0 +1,1 @@
+"""One checkpoint folder for the whole job, although each node has its own disk."""
