@@ -7,6 +7,7 @@ from typing import Any
 
 from launcher.errors import SettingsError
 from launcher.settings.groups import DECLARATIONS, Pairs
+from launcher.settings.guards import SWEEP_SETTINGS, misplaced_sweep_setting
 from launcher.settings.sources import Given, did_you_mean
 
 Place = str | os.PathLike[str]
@@ -29,6 +30,8 @@ def entries(path: Place, mapping: Any, more_keys: Collection[str] = ()) -> Itera
     for key, node in mapping.value:
         origin = origin_of(path, key.start_mark)
         name = key.value.lstrip("-").replace("-", "_") if key.id == "scalar" else "like this"
+        if name in SWEEP_SETTINGS and name not in more_keys:
+            raise SettingsError(f"{origin}: {misplaced_sweep_setting(name)}")
         if name not in DECLARATIONS and name not in more_keys:
             raise SettingsError(
                 f"{origin}: there is no setting {name}.{did_you_mean(name, [*DECLARATIONS, *more_keys])}"

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from launcher.core import is_s3
 from launcher.errors import SettingsError
-from launcher.settings import sources
+from launcher.settings import guards, sources
 from launcher.settings.file import from_file
 from launcher.settings.groups import (
     CLIENT_PYTHON,
@@ -33,7 +33,11 @@ def load_settings(keywords: Mapping[str, Any], *, below: Layer | None = None, ab
 
     A sweep adds a layer just `below` the environment and one `above` it, where None takes a value away.
     """
-    return with_defaults(_validate(_merge(keywords, below, above)))
+    settings = with_defaults(_validate(_merge(keywords, below, above)))
+    if below is None:
+        guards.refuse_sweep_variables()
+    guards.check_limits(settings)
+    return settings
 
 
 def load_group(group: type[Group], given: Layer) -> Group:

@@ -5,10 +5,11 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Mapping
+from dataclasses import fields
 from typing import Any, NamedTuple
 
 from launcher.errors import SettingsError
-from launcher.settings.groups import DECLARATIONS, Pairs
+from launcher.settings.groups import DECLARATIONS, Pairs, SweepSettings
 
 
 class Given(NamedTuple):
@@ -32,6 +33,17 @@ def from_environment() -> dict[str, Given]:
         name: Given(os.environ[variable], f"${variable}")
         for name, declaration in DECLARATIONS.items()
         for variable in reversed(declaration.variables)
+        if os.environ.get(variable)
+    }
+
+
+def sweep_variables() -> dict[str, Given]:
+    """Read the sweep's own settings from the environment. As in its file, `repeats` is another name for `runs`."""
+    names = {"LAUNCHER_REPEATS": "runs"}
+    names.update((f"LAUNCHER_{declared.name.upper()}", declared.name) for declared in fields(SweepSettings))
+    return {
+        name: Given(os.environ[variable], f"${variable}")
+        for variable, name in names.items()
         if os.environ.get(variable)
     }
 

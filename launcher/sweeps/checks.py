@@ -28,7 +28,9 @@ def checked_cells(expansion: Expansion, report: Listener, interrupt: Interrupt, 
     for done, cell in enumerate(expansion.cells):
         report(Phase("Checking the cells", done, len(expansion.cells)))
         try:
-            cells.append(checker.check(cell))
+            cells.append(checked := checker.check(cell))
+            if expansion.options.max_cost and checked.nodes and checked.unrun.hourly_cost is None:
+                raise unknown_price(cell.settings.run.provider)
         except PassphraseNeeded:
             raise
         except SettingsError as error:
@@ -55,6 +57,16 @@ def checked_cells(expansion: Expansion, report: Listener, interrupt: Interrupt, 
 
 def skipped(unrun: Result, why: str) -> Result:
     return replace(unrun, status="skipped", failure=Failure("no_such_model", None, why))
+
+
+def unknown_price(provider: str) -> SettingsError:
+    """The refusal of a sweep with `max_cost` whose nodes have no price."""
+    if provider != "ec2":
+        return SettingsError(f"max_cost cannot be checked: --provider={provider} has no prices. Leave it out.")
+    return SettingsError(
+        "max_cost cannot be checked, because the price of a node is not known.\n"
+        "Try again once AWS gives prices, or leave it out and limit the sweep with --max_hours."
+    )
 
 
 class _Checker:

@@ -30,14 +30,16 @@ class Limits:
         return (time.monotonic() - self._began) / 3600
 
     def check(self, upcoming_cost: float = 0) -> None:
-        cap, settings = self._max_cost, self._current()
-        hours = settings.limits.max_hours if settings.run.provider in ("ec2", "kubernetes") else None
+        cap, hours = self._max_cost, self._current().limits.max_hours
         if cap and self._spent() + upcoming_cost >= cap:
-            self.reached = f"--max_cost={cap:g}"
+            self.stop(f"--max_cost={cap:g}")
         elif hours and self.hours >= hours:
-            self.reached = f"--max_hours={hours:g}"
-        if self.reached:
-            self._interrupt.set()
+            self.stop(f"--max_hours={hours:g}")
+
+    def stop(self, limit: str) -> None:
+        """End the sweep because of this limit."""
+        self.reached = limit
+        self._interrupt.set()
 
     @contextmanager
     def minded(self, count_nodes: Callable[[], None]) -> Iterator[None]:

@@ -67,12 +67,15 @@ def test_the_quota_must_cover_the_whole_request_and_what_runs_already(ec2):
         {"prices": {"c5.large": None}, "quotas": {G_QUOTA: "many"}},
     ],
 )
-def test_a_price_or_quota_that_is_not_known_blocks_nothing(ec2, capsys, trouble):
+def test_a_price_or_quota_that_is_not_known_blocks_nothing_but_a_cap(ec2, capsys, trouble):
     ec2.configure(**trouble)
-    result = launcher.launch(max_hourly_cost=0.01, quiet=True)
+    with pytest.raises(launcher.SettingsError, match="--max_hourly_cost=100 cannot be checked"):
+        launcher.launch(max_hourly_cost=100, quiet=True)
+    assert ec2.calls("RunInstances") == []
+    result = launcher.launch(quiet=True)
     assert (result.status, result.cost, result.hourly_cost) == ("succeeded", None, None)
     warnings = capsys.readouterr().err
-    assert ("--max_hourly_cost is not enforced" in warnings, "quota was not checked" in warnings) == (True, True)
+    assert ("The price is not known" in warnings, "quota was not checked" in warnings) == (True, True)
 
 
 @pytest.mark.slow

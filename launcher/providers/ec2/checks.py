@@ -221,7 +221,7 @@ class Checks:
         }
         capped = self._all.limits.max_hourly_cost is not None
         if types and self._sites:
-            with optional(self._report, f"The price is not known{', so --max_hourly_cost is not enforced' * capped}."):
+            with optional(self._report, "The price is not known."):
                 zones = [each.zone for each in self._sites]
                 aws = self._aws if capped else self._aws.brief
                 self._prices = look_up_prices(aws, sorted(types), zones, spot=self._settings.spot)
@@ -231,8 +231,15 @@ class Checks:
         costs = {each: blueprint.hourly_cost(each) for each in self._sites}
         sites = sorted(costs, key=lambda each: costs[each] or math.inf)
         limit = self._all.limits.max_hourly_cost
-        if limit is None or not sites or (lowest := costs[sites[0]]) is None:
+        if limit is None or not sites:
             return sites
+        if (lowest := costs[sites[0]]) is None:
+            if self._problems:  # A wrong type has no price either.
+                return sites
+            raise SettingsError(
+                f"--max_hourly_cost={limit:g} cannot be checked, because the price is not known.\n"
+                "Try again once AWS gives prices, or leave out the limit."
+            )
         if lowest > limit:
             raise SettingsError(
                 f"The run would cost {dollars(lowest)} an hour, above --max_hourly_cost={limit:g}.\n"
