@@ -26,6 +26,8 @@ class SweepRecord:
     runs: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Those in which the sweep may have nodes: their `place`, and the ids of the nodes that were there `before` it."""
     latest_job: str | None = None
+    missing_output: dict[str, str] = field(default_factory=dict)
+    """By job that succeeded: the error about output of it that no later fetch can bring, such as a wrong download."""
 
     @classmethod
     def named(cls, name: str) -> "SweepRecord":

@@ -9,10 +9,10 @@ from typing import Any
 from launcher import runs
 from launcher.attaching import Attachment
 from launcher.core import FAILURE_KINDS, dollars, plural
-from launcher.errors import CloudError, JobCancelled, LauncherError, Problems, RunBusy, command_hint
+from launcher.errors import CloudError, JobCancelled, LauncherError, Problems, RunBusy, StorageError, command_hint
 from launcher.events import Alert, Event, Listener, Note, Phase
 from launcher.jobs.supervisor import Supervisor
-from launcher.planning.plans import make_plan
+from launcher.planning.plans import Plan, make_plan
 from launcher.records.job_record import JobRecord
 from launcher.records.result import Result
 from launcher.records.sweep_record import SweepRecord
@@ -22,7 +22,7 @@ from launcher.reports.text import duration
 from launcher.settings.groups import LOCATING, Settings
 from launcher.settings.load import locating_values
 from launcher.sweeps.cells import Cell, SweepSource, expand
-from launcher.sweeps.checks import checked_cells, skipped
+from launcher.sweeps.checks import checked_cells, skipped, unknown_price
 from launcher.sweeps.estate import Estate
 from launcher.sweeps.limits import Limits
 from launcher.waiting import Background, Interrupt, Interrupted
@@ -38,6 +38,8 @@ class Sweep:
         self._heading = ""
         self._busy_run: str | None = None
         """Another job is using its nodes."""
+        self._left_output_behind = False
+        """Then no further cell runs, for it could overwrite that output on the nodes."""
         expansion = expand(source, keywords)
         self.name, self.options = expansion.name, expansion.options
         self.cells = checked_cells(expansion, self._relay, self.interrupt)
@@ -47,8 +49,6 @@ class Sweep:
         self._limits = Limits(
             self.options.max_cost, lambda: self._estate.spent, lambda: self._runs[self.current_run], self.interrupt
         )
-        if self.options.max_cost and any(cell.nodes and cell.unrun.hourly_cost is None for cell in self.cells):
-            report(Alert("Some cells have no price, and do not count toward --max_cost."))
 
     @property
     def results(self) -> list[Result]:
@@ -61,10 +61,11 @@ class Sweep:
 
     def is_missing(self, cell: Cell) -> bool:
         result = self._results[cell.key]
-        return not is_settled(result) or (self.options.retry_failed and result.status == "failed")
+        has_failed = result.status == "failed" or self._why_incomplete(result) is not None
+        return not is_settled(result) or (self.options.retry_failed and has_failed)
 
     def run(self) -> None:
-        """Whatever happens, it ends its nodes."""
+        """Run the missing cells. Whatever happens, the sweep ends its nodes."""
         with self.record.lock():
             self._open_record()
             self._begin()
@@ -72,7 +73,7 @@ class Sweep:
             try:
                 with self._limits.minded(self._count_nodes):
                     self._take_up()
-                    while self._waiting:
+                    while self._waiting and not self._left_output_behind:
                         self._run_next()
                 self.record.is_finished = all(map(is_settled, self.results))
             except Interrupted:
@@ -80,6 +81,7 @@ class Sweep:
                     raise
             finally:
                 self._end()
+        self._check_output()
 
     def _open_record(self) -> None:
         self.record = SweepRecord.named(self.name)
@@ -126,10 +128,12 @@ class Sweep:
         self._heading = f"Taking up job {record.job}"
         try:
             if cells and has_tasks:
-                with suppress(LauncherError):
-                    attachment = Attachment(record.run, keywords, self._relay, self.interrupt)
-                    if attachment.record.job == record.job:
-                        attachment.run()
+                attachment = Attachment(record.run, keywords, self._relay, self.interrupt)
+                if attachment.record.job == record.job:
+                    attachment.run()
+        except LauncherError as error:
+            if (result := record.read()) and result.status == "succeeded":
+                self._note_missing_output(result, error)
         finally:
             if getattr(record.read(), "status", None) == "running":
                 with suppress(LauncherError):  # If its tasks live on, the next launch says so.
@@ -152,6 +156,8 @@ class Sweep:
         try:
             self._estate.enter(cell.run)
             plan = make_plan(self._settings_for(cell), self._relay, self.interrupt)
+            if self.options.max_cost and not _has_prices(plan):
+                raise unknown_price(plan.provider.name)
             supervisor = Supervisor(replace(plan, cell=cell.values))
             self._store(cell, supervisor.result)
             self.record.latest_job = supervisor.record.job
@@ -166,11 +172,34 @@ class Sweep:
         except LauncherError as error:
             result = supervisor.result if supervisor else replace(cell.unrun, status="failed", failure=error.failure)
             if result.status == "succeeded":
-                self._listener(Alert(str(error)))
+                self._note_missing_output(result, error)
         if result.failure and any("Invalid model name" in line for line in result.failure.lines):
             result = skipped(result, f"The benchmark on the nodes lacks this model: {result.failure.lines[0]}")
         self._conclude(cell, result)
         self._release(cell.run)
+
+    def _note_missing_output(self, result: Result, error: LauncherError) -> None:
+        self._listener(Alert(str(error)))
+        self._left_output_behind = True
+        if not result.pending_downloads:  # Those are in the job's own record until someone has fetched them.
+            self.record.missing_output[str(result.job)] = str(error)
+            self._estate.save()
+
+    def _why_incomplete(self, result: Result) -> str | None:
+        """Say what is missing of the output of a job that succeeded."""
+        if result.status == "succeeded" and result.pending_downloads:
+            attach = command_hint("attach", str(result.run))
+            return (
+                f"The downloads of {', '.join(result.pending_downloads)} were not all fetched. To try again: {attach}"
+            )
+        return self.record.missing_output.get(str(result.job))
+
+    def _check_output(self) -> None:
+        """Raise if a cell has its result but not all of its output, also if an earlier command ran it."""
+        reasons = {str(cell): self._why_incomplete(self._results[cell.key]) for cell in self.cells}
+        if lines := [f"{cell}: {reason}" for cell, reason in reasons.items() if reason]:
+            summary = f"Output is missing for {plural(len(lines), 'cell')} that succeeded."
+            raise StorageError("\n".join([summary, *lines, "--retry_failed runs such cells again."]))
 
     def _settings_for(self, cell: Cell) -> Settings:
         settings = cell.settings
@@ -215,7 +244,9 @@ class Sweep:
 
     def _count_nodes(self) -> None:
         if (run := self.current_run) in self.record.runs and self._runs[run].run.provider == "ec2":
-            self._estate.count(run)
+            nodes = self._estate.count(run)
+            if self.options.max_cost and any(node.bills and not node.hourly_cost for node in nodes):
+                self._limits.stop(f"--max_cost={self.options.max_cost:g}, because the price of a node is not known")
 
     def _expected_seconds(self, cells: Sequence[Cell]) -> float:
         """Each takes as long as the latest job of its kind did, or else as the median job."""
@@ -241,6 +272,12 @@ class Sweep:
         elif isinstance(event, Alert) and (event.text not in self._alerts or event.text.startswith("Attempt")):
             self._alerts.add(event.text)
             self._listener(event)
+
+
+def _has_prices(plan: Plan) -> bool:
+    """Whether the cost of the plan's nodes can be counted. One that exists has the price that it was created with."""
+    in_use = [*plan.reused, *(node for node in plan.offer.spare if node.bills)]
+    return plan.hourly_cost is not None and all(node.hourly_cost for node in in_use)
 
 
 def is_settled(result: Result) -> bool:
