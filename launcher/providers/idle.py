@@ -1,36 +1,133 @@
-"""The limits of the idle switch in `ami/`, which each launch writes to its nodes."""
+"""The launcher's side of the idle switch in `ami/`: a run's limits, and what they will do to its nodes."""
 
 import math
 import shlex
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from datetime import datetime, timezone
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from launcher.bundled import ami_file
+from launcher.errors import NodeError, NodeLost, SettingsError, command_hint
+from launcher.events import Alert, Event, Note
 from launcher.remote.job_folder import node_folder
 from launcher.remote.shell import Shell
 from launcher.settings.groups import LimitSettings
+from launcher.waiting import Interrupt, in_parallel
+
+NodeKind = Literal["on-demand", "spot", "pod"]
+"""Only an on-demand node keeps its disk when it powers off."""
+SHORTEST_LAUNCH_SECONDS = 300
+"""With less than this left of a kept deadline, a job would hardly have begun when it passes."""
 
 
 class Limits(NamedTuple):
-    """0 is no limit."""
+    """What the switch on a node is started with. A limit of 0 is none, and the deadline is a Unix time."""
 
     idle_seconds: int
     deadline: int
+    kind: NodeKind
 
     @classmethod
     def of(cls, settings: LimitSettings, began: datetime) -> "Limits":
-        deadline = began.timestamp() + settings.max_hours * 3600 if settings.max_hours else 0
-        return cls(math.ceil(settings.idle_minutes * 60), math.ceil(deadline))
+        return IdleSwitch(settings, began, "on-demand").limits
 
     def describe(self, ending: str) -> str:
-        when = [f"after {self.idle_seconds / 60:g} idle minutes"] if self.idle_seconds else []
-        if self.deadline:
-            when.append(f"at {datetime.fromtimestamp(self.deadline, timezone.utc):%Y-%m-%d %H:%M} UTC at the latest")
-        if not when:
-            return "The nodes never power off by themselves."
-        return f"The nodes {ending} {', and '.join(when)}."
+        return f"The nodes {ending} after {self.idle_seconds / 60:g} idle minutes."
 
     def write(self, shell: Shell) -> bool:
-        """Returns whether a switch that was armed at boot runs there."""
         words = ["sh", "-c", ami_file("set_limits.sh"), "limits", node_folder(shell.node), *map(str, self)]
         return shell.check("set the idle limits", shlex.join(words)).strip() == b"armed"
+
+
+class IdleSwitch:
+    """Holds the limits of one launch. Without `max_hours`, the launch keeps the deadline that the run has."""
+
+    def __init__(self, settings: LimitSettings, began: datetime, kind: NodeKind) -> None:
+        deadline = began.timestamp() + settings.max_hours * 3600 if settings.max_hours else 0
+        self.limits = Limits(math.ceil(settings.idle_minutes * 60), math.ceil(deadline), kind)
+        self._keeps_deadline = settings.max_hours is None
+
+    def keep_deadline(self, deadlines: Iterable[int | None]) -> None:
+        """Take over the earliest of the deadlines that the run's nodes have, unless `max_hours` was given."""
+        if self._keeps_deadline:
+            earliest = min(filter(None, [self.limits.deadline, *deadlines]), default=0)
+            self.limits = self.limits._replace(deadline=earliest)
+
+    def check_kept_deadline(self) -> None:
+        """Refuse to launch into a deadline from an earlier launch that has passed, or is about to."""
+        deadline = self.limits.deadline
+        if self._keeps_deadline and deadline and deadline < time.time() + SHORTEST_LAUNCH_SECONDS:
+            when = "has passed" if deadline <= time.time() else f"is under {SHORTEST_LAUNCH_SECONDS // 60} minutes away"
+            raise SettingsError(
+                f"The run's deadline from an earlier --max_hours, {_utc(deadline)}, {when}.\n"
+                "Set a new one with --max_hours=HOURS, or lift it with --max_hours=0."
+            )
+
+    def read_deadlines(self, shells: Sequence[Shell], interrupt: Interrupt) -> None:
+        """Keep the deadline of nodes for which the provider has no record of it, as one from an earlier release."""
+
+        def read(shell: Shell) -> int | None:
+            command = f"cat {shlex.quote(node_folder(shell.node))}/limits 2>/dev/null || :"
+            words = shell.check("read the idle limits", command).split()
+            return int(words[3]) if len(words) == 4 and words[3].isdigit() else None
+
+        if self._keeps_deadline and shells:
+            self.keep_deadline(in_parallel(read, shells, impatient=interrupt))
+            if 0 < self.limits.deadline <= time.time():
+                self.check_kept_deadline()
+
+    def write(self, shell: Shell) -> bool:
+        """Hand the limits to the node, and return whether a switch that was armed at boot runs there."""
+        numbers = (str(self.limits.idle_seconds), str(self.limits.deadline))
+        words = ["sh", "-c", ami_file("set_limits.sh"), "limits", node_folder(shell.node), *numbers]
+        return shell.check("set the idle limits", shlex.join(words)).strip() == b"armed"
+
+    def remarks(self) -> Iterator[Event]:
+        """Say for a plan when the nodes will power off, and what then becomes of their output and their bill."""
+        idle_seconds, deadline, kind = self.limits
+        when = []
+        if idle_seconds:
+            when.append(f"after {idle_seconds / 60:g} idle minutes")
+        if deadline:
+            when.append(f"at {_utc(deadline)} at the latest")
+        if not when:
+            yield Note("The nodes never power off by themselves.")
+            return
+        ending = {"on-demand": "stop", "spot": "terminate", "pod": "end"}[kind]
+        yield Note(f"The nodes {ending} {', and '.join(when)}.")
+        if deadline and self._keeps_deadline:
+            yield Alert(f"The run keeps its deadline of {_utc(deadline)}. --max_hours changes it, and 0 lifts it.")
+        if kind == "on-demand":
+            return
+        what, cost = ("spot node", "bills") if kind == "spot" else ("pod", "holds its resources")
+        if deadline:
+            yield Note(
+                f"A {what} loses its disk when it ends. At the deadline its job is stopped, and output that is not "
+                "fetched within 10 minutes is lost."
+            )
+        else:
+            yield Note(
+                f"A {what} loses its disk when it ends. If this launcher goes away, one with unfetched output stays up "
+                f"and {cost} until you attach or terminate. --max_hours limits that."
+            )
+
+
+def why_halted(shell: Shell, switch_folder: str) -> NodeLost | None:
+    """The error for a job that the node's switch has stopped, in place of a power-off that would delete its output."""
+    with suppress(NodeError):
+        command = f"cat {shlex.quote(node_folder(shell.node))}/current {switch_folder}/halted 2>/dev/null || :"
+        words = shell.check("ask the idle switch", command).decode(errors="replace").split()
+        if len(words) == 3 and words[0] == words[1]:
+            cause = "passed --max_hours" if words[2] == "max_hours" else "was idle for --idle_minutes"
+            end = command_hint("terminate", f"--run={shell.node.run}")
+            return NodeLost(
+                f"{shell.node.name} {cause}, so its job was stopped.\n"
+                f"It ends by itself once its output has been fetched. To end the whole run: {end}"
+            )
+    return None
+
+
+def _utc(deadline: int) -> str:
+    return f"{datetime.fromtimestamp(deadline, timezone.utc):%Y-%m-%d %H:%M} UTC"

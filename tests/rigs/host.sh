@@ -34,6 +34,7 @@ EOF
   chmod 755 /run/stand-ins/shutdown
   ln -s shutdown /run/stand-ins/poweroff
   ln -s /bin/true /run/stand-ins/logger
+  ln -s /home/ubuntu/nvidia-smi /run/stand-ins/nvidia-smi # For the idle switch, if a test's image has one.
   for real in $(command -v shutdown) $(command -v poweroff); do mount --bind /run/stand-ins/shutdown "$real"; done
   PATH=/run/stand-ins:$PATH INSTANCE_ID=$name sh "$folder/user_data" </dev/null >>"$folder/boot.log" 2>&1 || :
 fi

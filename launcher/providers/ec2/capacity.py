@@ -34,6 +34,7 @@ class Acquisition:
     reach: Reach
     report: Listener
     job: str | None
+    deadline: int = 0
     timeout: float
     list_roster: Callable[[], Roster]
     make_blueprint: Callable[[Roster], Blueprint]
@@ -95,7 +96,9 @@ class Acquisition:
                 self.reach.admit(run.run, run.owner, group, blueprint.ssh_sources)
             if (placement := blueprint.placement_group(site)) == groups.placement_name(run, site.zone):
                 groups.ensure_placement_group(aws, placement, group["GroupId"], tags)
-            more_tags = {instances.LAUNCH: self.starter.launch, **({instances.JOB: self.job} if self.job else {})}
+            more_tags = {instances.LAUNCH: self.starter.launch, instances.DEADLINE: str(self.deadline)}
+            if self.job:
+                more_tags[instances.JOB] = self.job
             created: dict[str, Node] = {}
             for request in blueprint.requests(site, key_name=key_name, own_group=group["GroupId"], tags=more_tags):
                 self._check_interrupt()

@@ -1,15 +1,19 @@
-"""The idle switch in `ami/`: armed by the user data, and given new limits by each launch."""
+"""The idle switch in `ami/` on EC2: armed by the user data, and given new limits by each launch."""
 
 import shlex
 from collections.abc import Sequence
 
 from launcher.bundled import ami_file
-from launcher.core import plural
+from launcher.core import Node, plural
 from launcher.errors import command_hint
 from launcher.events import Alert, Listener
-from launcher.providers.idle import Limits
+from launcher.providers.ec2 import groups, instances
+from launcher.providers.ec2.api import Aws
+from launcher.providers.idle import IdleSwitch, Limits
 from launcher.remote.shell import Shell
 from launcher.waiting import Interrupt, in_parallel
+
+SWITCH_FOLDER = "/run/launcher-idle-switch"
 
 
 def user_data(limits: Limits, login: str) -> str:
@@ -18,10 +22,18 @@ def user_data(limits: Limits, login: str) -> str:
     return "\n".join(["#cloud-boothook", "#!/bin/sh", *assignments, ami_file("arm_idle_switch.sh")])
 
 
+def set_limits(shells: Sequence[Shell], switch: IdleSwitch, report: Listener, interrupt: Interrupt) -> None:
+    switch.read_deadlines([shell for shell in shells if shell.node.deadline is None], interrupt)
+    _warn_of_unarmed(shells, in_parallel(switch.write, shells, impatient=interrupt), switch.limits, report)
+
+
 def rewrite_limits(shells: Sequence[Shell], limits: Limits, report: Listener, interrupt: Interrupt) -> None:
-    armed = in_parallel(limits.write, shells, impatient=interrupt)
+    _warn_of_unarmed(shells, in_parallel(limits.write, shells, impatient=interrupt), limits, report)
+
+
+def _warn_of_unarmed(shells: Sequence[Shell], armed: Sequence[bool], limits: Limits, report: Listener) -> None:
     unarmed = [shell.node for shell, answer in zip(shells, armed, strict=True) if not answer]
-    if unarmed and any(limits):
+    if unarmed and (limits.idle_seconds or limits.deadline):
         text = (
             f"WARNING: THE IDLE SWITCH IS NOT ARMED on {plural(len(unarmed), 'node')}, such as {unarmed[0].name}. "
             "The image does not run user data, or the node was launched without the switch.\n"
@@ -29,3 +41,9 @@ def rewrite_limits(shells: Sequence[Shell], limits: Limits, report: Listener, in
             f"{command_hint('terminate', f'--run={unarmed[0].run}')}"
         )
         report(Alert(text))
+
+
+def tag_deadline(aws: Aws, nodes: Sequence[Node], deadline: int) -> None:
+    """Record the deadline where a later launch can read it, also while the nodes are stopped."""
+    if ids := list({node.id for node in nodes if node.deadline != deadline}):
+        groups.set_tags(aws, ids, {instances.DEADLINE: str(deadline)})

@@ -1,7 +1,6 @@
 # shellcheck shell=sh disable=SC2317,SC2329
-# A pod's first process, which lives until the pod is idle: sh -c "$(cat pod.sh)" FILE SWITCH IDLE_SECONDS DEADLINE
+# A pod's first process, which lives until the pod is idle: sh -c "$(cat pod.sh)" FILE SWITCH IDLE_SECONDS DEADLINE pod
 # SWITCH is the text of ami/idle_switch.sh, which writes beside FILE. These functions take the place of a machine's.
-export LAUNCHER_IDLE_SWITCH=1
 switch=$1
 shift
 
@@ -19,6 +18,6 @@ shutdown() {
 
 # The Job replaces a pod that ends with an error, and no other.
 trap 'exit 143' TERM
-set -- "$POD_NAME" "$@"
+set -- "$POD_NAME" "$1" "$2" pod
 eval "$switch" &
 wait $!
