@@ -12,13 +12,14 @@ SECRET_PATHS = (
 """Each is matched against the end of a path, in lower case."""
 TEMPLATE_WORDS = {"example", "sample", "template", "dist"}
 """A file such as `.env.example` shows which variables there are, and has no values."""
-SECRET_CONTENT = re.compile(
-    rb"-----BEGIN [A-Z ]*PRIVATE KEY(?: BLOCK)?-----[\s\S]{1,200}?[A-Za-z0-9+/]{60}"
-    rb"|(?i:aws_secret_access_key)[\"']?\s*[=:]\s*[\"']?(?![A-Za-z0-9+/]*EXAMPLE)[A-Za-z0-9+/]{40}"
-    rb"|Access key ID,Secret access key"
-    rb"|client-key-data: *[A-Za-z0-9+/]{60}"
-    rb"|:_authToken=[^$\s]"
+SECRET_CONTENTS = (
+    re.compile(rb"-----begin [a-z ]*private key(?: block)?-----[\s\S]{1,200}?[a-z0-9+/]{60}"),
+    re.compile(rb"aws_secret_access_key[\"']?\s*[=:]\s*[\"']?(?![a-z0-9+/]*example)[a-z0-9+/]{40}"),
+    re.compile(rb"access key id,secret access key\s+akia"),
+    re.compile(rb"client-key-data: *[a-z0-9+/]{60}"),
+    re.compile(rb":_authtoken=[\w-]{20}"),
 )
+"""These are in lower case too. Each starts with fixed text, which is many times faster to find than a choice."""
 LARGEST_SECRET_BYTES = 32 * 1024
 _SECRET_PATH = re.compile(
     "/(?:{})$".format("|".join(re.escape(pattern).replace(r"\*", "[^/]*") for pattern in SECRET_PATHS))
@@ -31,4 +32,7 @@ def has_secret_name(path: Path) -> bool:
 
 def has_secret_content(path: Path) -> bool:
     """Whether this small file has a private key, an AWS key or a registry's token in it."""
-    return path.stat().st_size <= LARGEST_SECRET_BYTES and bool(SECRET_CONTENT.search(path.read_bytes()))
+    if path.stat().st_size > LARGEST_SECRET_BYTES:
+        return False
+    content = path.read_bytes().lower()
+    return any(pattern.search(content) for pattern in SECRET_CONTENTS)

@@ -62,7 +62,8 @@ def parse_upload(text: str, workdir: str = HOME) -> Upload:
     path = Path(source).expanduser()
     path = path.parent.resolve() / path.name if path.is_file() else path.resolve()  # A link keeps its own name.
     if not (path.is_file() or path.is_dir()):
-        raise SettingsError(f"upload={text}: there is no file or folder {path}.")
+        whole = "" if source == text else f", and none called {text}"
+        raise SettingsError(f"upload={text}: there is no file or folder {path}{whole}.")
     return Upload(path, _from_home(workdir, target))
 
 

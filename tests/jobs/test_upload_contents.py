@@ -114,6 +114,9 @@ def test_secrets_are_held_back_even_if_git_tracks_them(tmp_path):
         "my key.pem": private_key(),
         "deploy": private_key(serialization.PrivateFormat.OpenSSH),
         "account.json": json.dumps({"private_key": private_key()}),
+        "accessKeys.csv": f"Access key ID,Secret access key\r\nAKIA{'A' * 16},{'a1' * 20}",
+        "cluster.yaml": f"client-key-data: {base64.b64encode(private_key().encode()).decode()}",
+        ".npmrc": f"//registry/:_authToken=npm_{'a1' * 18}",
         "credentials": f"[default]\naws_secret_access_key = {'a1' * 20}\n",
     }
     harmless = {
