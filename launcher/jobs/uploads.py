@@ -53,7 +53,6 @@ class Sender:
         self._lock = threading.Lock()
         self._is_folder = self.source.is_dir()
         self._contents = contents = UploadContents(upload, others, with_secrets=with_secrets)
-        self.ignored = len(contents.ignored)
         with explained_upload_errors(self.source):
             self.checksums = {name: _checksum(path) for name, path in contents.files.items()}
         self._entries = {

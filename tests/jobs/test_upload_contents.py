@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import shlex
 import subprocess
 import zipfile
 
@@ -15,7 +16,7 @@ import launcher
 from launcher.planning.transfers import parse_upload
 from launcher.planning.upload_contents import UploadContents, upload_alerts
 from tests.helpers import cli
-from tests.jobs.test_uploads import write
+from tests.jobs.test_uploads import LIST, output, write
 
 
 @pytest.fixture(autouse=True)
@@ -128,6 +129,18 @@ def test_secrets_are_held_back_even_if_git_tracks_them(tmp_path):
     assert sent(code) == set(harmless)
     assert all(name.removesuffix("/credentials").removesuffix("/config") in alerts(code) for name in secret)
     assert (sent(code / ".aws"), sent(code / "deploy")) == ({"credentials"}, {"deploy"})
+
+
+def test_a_plan_names_what_is_missing_and_its_advice_works(local, tmp_path):
+    code = write(tmp_path / "my code", {"conf/.env": "secret ", "a": ""})
+    (code / "data").symlink_to(write(tmp_path / "outside", {"file": "data"}))
+    said = cli("plan", "--command=true", f"--upload={code}").stderr
+    assert "may be secret: conf/.env" in said and f"data -> {tmp_path}/outside" in said
+    assert output(launcher.launch(command=LIST, upload=code)).split() == ["./a", "./data"]
+    advice = [shlex.split(line.rpartition("by name: ")[2])[0] for line in said.splitlines() if "by name" in line]
+    uploads = [code, *(flag.removeprefix("--upload=") for flag in advice)]
+    result = launcher.launch(command="[ ! -L data ] && cat conf/.env data/file", upload=uploads)
+    assert (output(result), alerts(*uploads)) == ("secret data", "")
 
 
 def test_only_links_to_what_is_not_uploaded_are_named(tmp_path):

@@ -18,6 +18,7 @@ from launcher.planning.transfers import plan_transfers
 from launcher.providers.local.provider import this_computer
 from launcher.settings.groups import JobSettings
 from tests.helpers import install_program
+from tests.rigs.workstations import start_workstations
 
 LIST = "find . -type f -o -type l | sort"
 
@@ -119,11 +120,12 @@ def become(path, kind, text):
         write(path.parent, {path.name + ("/deep/file" if kind == "folder" else ""): text})
 
 
-def test_what_a_job_wrote_outlasts_the_next_upload(local, tmp_path):
+def test_what_a_job_wrote_outlasts_the_next_upload(local, tmp_path, capsys):
     code = write(tmp_path / "code", {"model": "untrained "})
     settings = {"upload": code, "command": "printf 'trained ' >>model; cat model*"}
     launcher.launch(**settings)
     assert output(launcher.launch(**settings)) == "untrained trained trained "
+    assert "changed on a node and not here: model." in capsys.readouterr().err
     write(code, {"model": "new "})
     assert output(launcher.launch(**settings)) == "new trained untrained trained trained "
 
@@ -260,14 +262,14 @@ def test_a_folder_that_the_node_shares_with_this_computer_loses_nothing(send, tm
     assert tree(code) == {"a": "a", "notes": "only copy", ".gitignore": "notes"}
 
 
-def test_the_memo_outlasts_the_nodes_folder(send, node, tmp_path):
-    """On hosts, `terminate` removes that folder and leaves the uploads."""
+def test_a_host_remembers_its_uploads_after_down(ec2, monkeypatch, tmp_path):
+    (host,) = start_workstations(ec2, monkeypatch, 1)
     code = write(tmp_path / "code", {"model": "first", "train.py": "first"})
-    send(f"{code}:work")
-    shutil.rmtree(node / ".launcher-node/v1", ignore_errors=True)
-    write(node, {"work/model": "trained"})
-    send(f"{write(code, {'train.py': 'second'})}:work")
-    assert tree(node / "work") == {"model": "trained", "train.py": "second"}
+    settings = {"hosts": str(host), "upload": f"{code}:work", "down": True}
+    launcher.launch(command="printf trained >work/model", **settings)
+    write(code, {"train.py": "second"})
+    launcher.launch(command="true", **settings)
+    assert tree(host.home / "work") == {"model": "trained", "train.py": "second"}
 
 
 def test_a_memo_in_the_nodes_own_folder_is_understood(send, node, tmp_path):
