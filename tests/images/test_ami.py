@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 import launcher
+from launcher.providers.ec2 import recipe
+from launcher.settings.groups import ImageSettings
 from tests.helpers import cli, eventually, finish, start_cli
 from tests.rigs.mirror import OLDER_TENSORFLOW, PINS
 
@@ -59,14 +61,15 @@ def test_from_an_empty_account_to_training_on_a_built_image(account, tmp_path, c
 
     assert (build(*flags), len(account.calls("RunInstances"))) == (image, 1)
     for settings in ({}, {"workload": "cnn", "num_ps": 0}):
-        result = launcher.launch(num_batches=20, **settings)
+        result = launcher.launch(num_batches=20, extra_script=tmp_path / "extra.sh", **settings)
         assert ({node["image"] for node in result.nodes}, result.images_per_sec > 0) == ({image}, True)
     assert "Installing" not in capsys.readouterr().err
     launcher.terminate(run="default")
 
     newer = build(f"--tensorflow_version={OLDER_TENSORFLOW}", "--benchmarks_commit=master")
     assert [each["tensorflow"] for each in built().values()] == [OLDER_TENSORFLOW, PINS["tensorflow"]]
-    assert planned_image(account)["ImageId"] == newer
+    assert planned_image(account, tensorflow_version=OLDER_TENSORFLOW, benchmarks_commit="master")["ImageId"] == newer
+    assert planned_image(account)["Name"].startswith("Deep Learning")
     assert planned_image(account, extra_script=tmp_path / "extra.sh")["ImageId"] == image
     assert planned_image(account, worker_type="c5.large")["Name"].startswith("ubuntu/")
 
@@ -117,6 +120,33 @@ def test_the_script_waits_for_the_apt_lock_and_is_safe_to_repeat(account, tmp_pa
     first, second = (Path(launcher.launch(max_attempts=1, **settings).tasks[0].log).read_text() for _ in range(2))
     assert "Waiting for the apt lock" in first and "Installing tensorflow-cpu" in first
     assert "Installing" not in second and "total images/sec" in second
+
+
+def test_a_plain_launch_takes_only_an_image_of_the_default_recipe(account):
+    bare, own_base = planned_image(account)["ImageId"], account.environment["AMI"]
+    made = []
+
+    def register(base, digest, **more):
+        made.append(account.make_image())
+        tags = {"recipe": digest, "base": base, "accelerator": "nvidia", **more}
+        listed = [{"Key": f"launcher:{key}", "Value": value} for key, value in tags.items()]
+        account.client.create_tags(Resources=made[-1:], Tags=listed)
+        return made[-1]
+
+    default = recipe.digest(ImageSettings(), "nvidia")
+    try:
+        scripted = register(bare, recipe.digest(ImageSettings(extra_script="true"), "nvidia"))
+        rebased = register(own_base, default)
+        assert planned_image(account)["ImageId"] == bare
+        assert planned_image(account, extra_script="true")["ImageId"] == scripted
+        assert planned_image(account, base_ami=own_base)["ImageId"] == rebased
+        for tags in ({"digest": default}, {"digest": "of another version", "default_recipe": "true"}):
+            plain = register(bare, **tags)
+            assert planned_image(account)["ImageId"] == plain
+            account.client.deregister_image(ImageId=made.pop())
+    finally:
+        for image in made:
+            account.client.deregister_image(ImageId=image)
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,11 @@ from launcher.providers.ec2 import instances, recipe
 from launcher.providers.ec2.api import CONSISTENCY_SECONDS, Aws
 from launcher.providers.ec2.catalog import InstanceType
 from launcher.providers.ec2.instances import exactly, tags_of
-from launcher.settings.groups import ImageSettings, changed_settings
+from launcher.settings.groups import ImageSettings
 from launcher.waiting import poll
 
 RECIPE, BASE, ACCELERATOR, TENSORFLOW = (f"launcher:{name}" for name in ("recipe", "base", "accelerator", "tensorflow"))
+DEFAULT_RECIPE = "launcher:default_recipe"
 CANONICAL = "099720109477"
 SETUP_GB = 20
 """Room for the environment, on top of a base image's own disk."""
@@ -32,6 +33,8 @@ class Image:
     owner: str | None
     base: str | None
     recipe: str | None
+    has_default_recipe: bool
+    """Whether it is known to have been built with no image setting."""
     snapshots: tuple[str, ...]
     size_gb: int
 
@@ -50,6 +53,7 @@ class Image:
             owner=tags.get(instances.OWNER),
             base=tags.get(BASE),
             recipe=tags.get(RECIPE),
+            has_default_recipe=tags.get(DEFAULT_RECIPE) == "true",
             snapshots=tuple(each["SnapshotId"] for each in disks if each.get("SnapshotId")),
             size_gb=sum(each.get("VolumeSize", 0) for each in disks),
         )
@@ -62,17 +66,19 @@ def built_images(aws: Aws) -> list[Image]:
 
 
 def newest_built(aws: Aws, kind: InstanceType, settings: ImageSettings) -> Image | None:
-    """If any of the image's settings is given, only one that was built with them."""
-    wanted = recipe.digest(settings, kind.accelerator) if any(changed_settings(settings)) else None
-    for image in built_images(aws):
-        fits = (image.state, image.architecture, image.accelerator) == (
-            "available",
-            kind.architecture,
-            kind.accelerator,
-        )
-        if fits and wanted in (None, image.recipe) and settings.base_ami in (None, image.base):
-            return image
-    return None
+    """The newest that was built with exactly these settings. Another may run a colleague's script or base image."""
+    digest, is_default = recipe.digest(settings, kind.accelerator), settings == ImageSettings()
+
+    def has_recipe(image: Image) -> bool:
+        if is_default and image.has_default_recipe:  # Also that of another version of the setup script.
+            return True
+        if image.recipe != digest:
+            return False
+        return image.base == settings.base_ami if settings.base_ami else _is_standard_base(aws, kind, image.base)
+
+    wanted = ("available", kind.architecture, kind.accelerator)
+    fitting = (image for image in built_images(aws) if (image.state, image.architecture, image.accelerator) == wanted)
+    return next(filter(has_recipe, fitting), None)
 
 
 def base_image(aws: Aws, kind: InstanceType, settings: ImageSettings) -> str:
@@ -80,14 +86,7 @@ def base_image(aws: Aws, kind: InstanceType, settings: ImageSettings) -> str:
         raise SettingsError(f"The setup script has no TensorFlow for the GPUs of {kind.name}. Give your own AMI.")
     if settings.base_ami:
         return settings.base_ami
-    is_arm = kind.architecture == "arm64"
-    if kind.accelerator == "nvidia":
-        parameter = f"deeplearning/ami/{kind.architecture}/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest"
-        owner, name = "amazon", f"Deep Learning {'ARM64 ' * is_arm}Base OSS Nvidia Driver GPU AMI (Ubuntu 24.04)*"
-    else:
-        cpu = "arm64" if is_arm else "amd64"
-        parameter = f"canonical/ubuntu/server/24.04/stable/current/{cpu}/hvm/ebs-gp3"
-        owner, name = CANONICAL, f"ubuntu/images/hvm-ssd-gp3/ubuntu-noble-24.04-{cpu}-server-*"
+    parameter, owner, name = _base_family(kind)
     with suppress(CloudError, KeyError):  # It needs a permission of its own, and the name leads there too.
         return str(aws.brief.call("ssm:GetParameter", Name=f"/aws/service/{parameter}/ami-id")["Parameter"]["Value"])
     filters = [{"Name": "name", "Values": [name]}, exactly("state", "available")]
@@ -97,6 +96,24 @@ def base_image(aws: Aws, kind: InstanceType, settings: ImageSettings) -> str:
         f"{aws.region} has no image named {name}.\n"
         "Name an Ubuntu image with --base_ami or a ready one with AMI, or run on this computer with --provider=local."
     )
+
+
+def _base_family(kind: InstanceType) -> tuple[str, str, str]:
+    """The SSM parameter, the owner and the name pattern of the bare images for this type."""
+    is_arm = kind.architecture == "arm64"
+    if kind.accelerator == "nvidia":
+        parameter = f"deeplearning/ami/{kind.architecture}/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest"
+        return parameter, "amazon", f"Deep Learning {'ARM64 ' * is_arm}Base OSS Nvidia Driver GPU AMI (Ubuntu 24.04)*"
+    cpu = "arm64" if is_arm else "amd64"
+    parameter = f"canonical/ubuntu/server/24.04/stable/current/{cpu}/hvm/ebs-gp3"
+    return parameter, CANONICAL, f"ubuntu/images/hvm-ssd-gp3/ubuntu-noble-24.04-{cpu}-server-*"
+
+
+def _is_standard_base(aws: Aws, kind: InstanceType, base: str | None) -> bool:
+    """Whether `base_image` may have chosen it, today or earlier."""
+    _, owner, name = _base_family(kind)
+    filters = [{"Name": "name", "Values": [name]}, exactly("image-id", str(base))]
+    return bool(aws.listing("ec2:DescribeImages", "Images", Owners=[owner], Filters=filters, IncludeDeprecated=True))
 
 
 def create(aws: Aws, instance: str, name: str, tags: Mapping[str, str]) -> None:
