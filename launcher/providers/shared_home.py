@@ -5,6 +5,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from launcher.errors import LauncherError
+from launcher.providers.base import Provider
 from launcher.records.job_record import JobRecord
 from launcher.records.result import Result
 from launcher.settings.groups import Ec2Settings
@@ -44,6 +45,13 @@ def own_jobs(jobs: Sequence[Job], values: Mapping[str, Any]) -> list[Job]:
         return not found or found.identity == launch["identity"]
 
     return [job for job in jobs if is_own(*job)]
+
+
+def is_place_in_use(provider: Provider, run: str) -> bool:
+    """Whether the run has nodes of ours, or of a namesake who launched here and so has the same saved place."""
+    name = provider.run.owner
+    used_here = {node["id"] for _, result in JobRecord.history(run) if result.owner == name for node in result.nodes}
+    return any(node.owner == name or node.id in used_here for node in provider.nodes(run=run))
 
 
 def stored_launch(record: JobRecord) -> Mapping[str, Any]:

@@ -3,7 +3,7 @@
 import hashlib
 import io
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -137,8 +137,20 @@ def host_key_path(node_id: str) -> Path:
 
 
 def pinned_host_key(node_id: str) -> paramiko.PKey | None:
-    pin = read_document(host_key_path(node_id))
-    return parse_public_key(pin["type"], pin["key"]) if pin else None
+    pin = _read_pin(node_id)
+    return parse_public_key(pin.get("type", ""), pin.get("key", ""))
+
+
+def is_pinned_unchecked(node_id: str) -> bool:
+    return bool(_read_pin(node_id).get("unchecked"))
+
+
+def _read_pin(node_id: str) -> dict[str, Any]:
+    """A damaged pin counts as none, so the next login is checked as a first one."""
+    try:
+        return read_document(host_key_path(node_id)) or {}
+    except SettingsError:
+        return {}
 
 
 def parse_public_key(kind: str, base64: str) -> paramiko.PKey | None:
@@ -149,5 +161,10 @@ def parse_public_key(kind: str, base64: str) -> paramiko.PKey | None:
     return entry.key if entry else None
 
 
-def pin_host_key(node_id: str, key: paramiko.PKey) -> None:
-    write_document(host_key_path(node_id), {"type": key.get_name(), "key": key.get_base64()})
+def pin_host_key(node_id: str, key: paramiko.PKey, *, unchecked: bool) -> None:
+    write_document(host_key_path(node_id), {"type": key.get_name(), "key": key.get_base64(), "unchecked": unchecked})
+
+
+def forget_host_key(node_id: str) -> None:
+    with suppress(OSError):
+        host_key_path(node_id).unlink()

@@ -36,13 +36,14 @@ class Links:
     """All nodes share one connection to a jump host, whose sshd would drop many at once.
 
     On the way to the user's `own_machines`, ssh_config must be readable and known_hosts must have every jump host.
-    Other nodes can do without both.
+    Other nodes can do without both, but `--host_keys=strict` also needs known_hosts.
     """
 
     def __init__(self, access: AccessSettings, *, own_machines: bool = False) -> None:
         self.keyring = Keyring(access)
         self._jump_host = access.jump_host
         self._own_machines = own_machines
+        self._pins_jump_hosts = not own_machines and access.host_keys != "strict"
         self._lock = threading.Lock()
         self._users: set[object] = set()
         self._clients: dict[Hops, paramiko.SSHClient] = {}
@@ -107,7 +108,7 @@ class Links:
     def _log_in(self, hop: Endpoint, through: paramiko.SSHClient | None, key: paramiko.PKey | None) -> Any:
         whose = f"the jump host {hop.given}"
         trust: Trust = KnownHosts(hop, whose)
-        if not (self._own_machines or trust.expected()):
+        if self._pins_jump_hosts and not trust.expected():
             trust = Pin(f"jump-{hashlib.sha256(hop.known_as.encode()).hexdigest()[:12]}", whose)
         try:
             with self.keyring.login(hop, key) as credentials:
@@ -158,12 +159,12 @@ def log_in(link: Any, user: str, credentials: Mapping[str, Any], trust: Trust) -
     connection.client.set_missing_host_key_policy(trust)  # fabric checks no host keys by itself.
     try:
         connection.open()
-        trust.logged_in(connection.transport.get_remote_server_key())
+        link.settimeout(PING_SECONDS)  # paramiko would look ten times a second whether it has been closed.
+        _close_when_silent(connection.transport)
+        trust.logged_in(connection.transport)
     except BaseException:
         close_quietly(connection.client, link)
         raise
-    link.settimeout(PING_SECONDS)  # paramiko would look ten times a second whether it has been closed.
-    _close_when_silent(connection.transport)
     return connection
 
 

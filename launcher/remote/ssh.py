@@ -133,6 +133,7 @@ class SshShell(StandbyShell):
 
     def _connect_patiently(self) -> fabric.Connection:
         self._guide.before_connecting(self.node, again=self._has_connected)
+        self._login.trust.before_login()
         self._rejected_since = None
         since = time.monotonic()
 

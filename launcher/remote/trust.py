@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import paramiko
 
-from launcher.errors import NodeError
+from launcher.errors import NodeError, SettingsError
 from launcher.remote import keys
 from launcher.remote.ssh_config import Endpoint
 
@@ -28,8 +28,11 @@ class Trust(paramiko.MissingHostKeyPolicy, ABC):
     def check(self, key: paramiko.PKey) -> None:
         """Raise NodeError unless the key is to be trusted."""
 
-    def logged_in(self, key: paramiko.PKey) -> None:
-        """The server with this key has accepted ours."""
+    def before_login(self) -> None:
+        """Learn which key to expect. It may take long, and raises NodeError if logging in is not safe."""
+
+    def logged_in(self, transport: paramiko.Transport) -> None:
+        """The server has accepted our key, and has been sent nothing else. Raise NodeError if it must not be."""
 
     def missing_host_key(self, client: paramiko.SSHClient, hostname: str, key: paramiko.PKey) -> None:
         self.check(key)
@@ -41,9 +44,10 @@ class Pin(Trust):
     def __init__(self, name: str, whose: str) -> None:
         self._name = name
         self._whose = whose
+        self._unsaved: paramiko.PKey | None = None
 
     def expected(self) -> list[paramiko.PKey]:
-        return [key] if (key := keys.pinned_host_key(self._name)) else []
+        return [key] if (key := self._unsaved or keys.pinned_host_key(self._name)) else []
 
     def check(self, key: paramiko.PKey) -> None:
         if self.expected() not in ([], [key]):
@@ -53,10 +57,16 @@ class Pin(Trust):
                 f"If you changed it yourself, delete {keys.host_key_path(self._name)}."
             )
 
-    def logged_in(self, key: paramiko.PKey) -> None:
+    def logged_in(self, transport: paramiko.Transport) -> None:
         # Only now: a booting machine may still replace the keys that came with its image.
         if not self.expected():
-            keys.pin_host_key(self._name, key)
+            self.pin(transport.get_remote_server_key(), unchecked=True)
+
+    def pin(self, key: paramiko.PKey, *, unchecked: bool = False) -> None:
+        try:
+            keys.pin_host_key(self._name, key, unchecked=unchecked)
+        except SettingsError:  # A full or read-only home must not keep anyone from their nodes.
+            self._unsaved = key
 
 
 class _Entry(NamedTuple):

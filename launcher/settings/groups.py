@@ -47,7 +47,9 @@ class RunSettings:
         None, "number of parameter servers; 1 unless the workload or mode has none", common=True, ge=0, le=MAX_NODES
     )
     colocate_ps: bool = setting(False, "run the parameter servers on the workers' nodes, in turn")
-    owner: str = setting("", "whose run it is; your user name unless given", max_length=128)
+    owner: str = setting(
+        "", "whose run it is; your user name, on EC2 with your AWS identity, unless given", max_length=256
+    )
     allow_open_ports: bool = setting(False, "run even where the tasks' ports cannot be closed to outsiders")
 
     @property
@@ -157,8 +159,8 @@ class AccessSettings:
     )
     private_ip: bool = setting(False, "connect to the nodes' private addresses")
     jump_host: str | None = setting(None, "[USER@]HOST[:PORT] to connect through, as with ssh -J")
-    host_keys: Literal["pin", "strict"] = setting(
-        "pin", "trust a node's first host key, or check it against the console output"
+    host_keys: Literal["verify", "strict", "pin"] = setting(
+        "verify", "check a node's first login by its token or console output, by the console alone, or not at all"
     )
 
 

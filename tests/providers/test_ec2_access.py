@@ -165,25 +165,20 @@ def test_a_jump_host_reaches_a_private_subnet_over_one_connection(ec2, monkeypat
         launcher.plan(run="other", jump_host=f"nobody-here@{bastion['PublicIpAddress']}")
 
 
-def test_strict_host_keys_come_from_the_console(ec2, tmp_path, capsys):
+def test_strict_host_keys_come_from_the_console(ec2, tmp_path):
     settings = {"host_keys": "strict", "num_ps": 0, "down": True}
-    launcher.launch(**settings)
-    assert "unchecked" not in capsys.readouterr().err
+    assert launcher.launch(**settings).status == "succeeded"
 
     ec2.configure(console_key=write_key(tmp_path / "the real one").decode())
     with pytest.raises(launcher.CloudError, match="Another machine may be answering"):
         launcher.launch(**settings)
     assert "Accepted" not in (ec2.folder / ec2.instances("terminated")[-1]["InstanceId"] / "sshd.log").read_text()
 
-    ec2.configure(faults=[{"action": "GetConsoleOutput", "code": "UnauthorizedOperation"}])
-    launcher.launch(**settings)
-    assert re.search("trusted unchecked.*ec2:GetConsoleOutput", capsys.readouterr().err)
-
 
 def test_the_policy_has_every_action_of_the_code_and_no_other():
     """That its conditions fit too is checked in each test that uses the simulated EC2."""
     source = "".join(path.read_text() for path in (REPOSITORY / "launcher").rglob("*.py"))
-    called = set(re.findall(r'"((?:ec2|pricing|servicequotas|ssm|iam):[A-Z]\w+)"', source))
+    called = set(re.findall(r'"((?:ec2|pricing|servicequotas|ssm|sts|iam):[A-Z]\w+)"', source))
     allowed = {action for statement in iam.STATEMENTS for action in iam.as_list(statement["Action"])}
     assert allowed == called | {"iam:CreateServiceLinkedRole"}
     assert len(json.dumps(iam.STATEMENTS, separators=",:")) < 6000  # IAM takes 6144 characters.

@@ -41,10 +41,11 @@ NETWORK_ERRORS = (boto_errors.ConnectionError, boto_errors.HTTPClientError, Resp
 _RENEW = "Renew your AWS credentials."
 ADVICE = {
     "AuthFailure": "Check your AWS credentials, this computer's clock, and that the region is enabled.",
+    "InvalidClientTokenId": "Check your AWS credentials, and that the region is enabled.",
     "ExpiredToken": _RENEW,
     "RequestExpired": _RENEW,
     "OperationNotPermitted": "Turn off its termination protection.",
-    "DependencyViolation": "It costs nothing. Run terminate again once its instances have finished shutting down.",
+    "DependencyViolation": "An instance, a network interface or another group's rule still uses it.",
     "OptInRequired": "Accept the image's terms in the AWS Marketplace.",
     "PendingVerification": "AWS is still reviewing the account, which can take hours.",
     "ReservationCapacityExceeded": "The reservation is used up. Launch fewer nodes, or leave it out.",

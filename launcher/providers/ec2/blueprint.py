@@ -7,8 +7,9 @@ from itertools import groupby
 from typing import Any
 
 from launcher.core import Slot, split_name
-from launcher.providers.ec2 import groups, images, instances
+from launcher.providers.ec2 import groups, images, instances, login_token
 from launcher.providers.ec2.catalog import type_name
+from launcher.providers.ec2.owners import run_tags
 from launcher.providers.ec2.prices import Prices
 from launcher.providers.ec2.roster import Roster
 from launcher.providers.ec2.site import Reservation, Site
@@ -18,6 +19,7 @@ from launcher.settings.groups import Ec2Settings, RunSettings
 @dataclass(frozen=True, kw_only=True)
 class Blueprint:
     run: RunSettings
+    """Its owner is the text of an Owner, with the identity."""
     settings: Ec2Settings
     roster: Roster
     sites: Sequence[Site]
@@ -44,7 +46,7 @@ class Blueprint:
         return None if None in prices else round(sum(filter(None, prices)), 6)
 
     def group_tags(self, key_name: str) -> dict[str, str]:
-        return {**dict(self.settings.tags), **instances.run_tags(self.run), instances.KEY_NAME: key_name}
+        return {**dict(self.settings.tags), **run_tags(self.run), instances.KEY_NAME: key_name}
 
     def placement_group(self, site: Site) -> str | None:
         asked, model = self.settings.placement_group, self.roster.model
@@ -63,7 +65,6 @@ class Blueprint:
             "MetadataOptions": {"HttpTokens": "required", "HttpEndpoint": "enabled", **hops},
             "BlockDeviceMappings": self._disks(),
             "InstanceInitiatedShutdownBehavior": "terminate" if self.settings.spot else "stop",
-            "UserData": self.user_data,
         }
         if placement_group := self.placement_group(site):
             shared["Placement"] = {"GroupName": placement_group}
@@ -75,12 +76,14 @@ class Blueprint:
     def _block(self, site: Site, names: Sequence[str], more_tags: dict[str, str]) -> dict[str, Any]:
         role, first_rank = split_name(names[0])
         instance_type = type_name(self.settings, names[0])
+        token = login_token.new_token()
         tags = {
             "Name": f"{self.run.run}/{role}",
             **dict(self.settings.tags),
-            **instances.run_tags(self.run),
+            **run_tags(self.run),
             instances.ROLE: role,
             instances.FIRST_RANK: str(first_rank),
+            instances.TOKEN_DIGEST: login_token.digest(token),
             **more_tags,
         }
         if self.setup_for:
@@ -94,6 +97,7 @@ class Blueprint:
             # Made outside any retry, so that a request whose answer was lost starts nothing when it is repeated.
             "ClientToken": secrets.token_hex(16),
             "TagSpecifications": instances.tag_specifications(tags, "instance", "volume"),
+            "UserData": login_token.add_to_user_data(self.user_data, token),
             **self._market(instance_type),
         }
 

@@ -45,8 +45,9 @@ def claimed(
             ids.append(made)
         elif (found := groups.find_named(aws, name, vpc)) and is_foreign_claim(aws, found, holder):
             report(Phase(f"Waiting for another launch of this run, for {EXPIRY_SECONDS} s at most if it was killed"))
-        elif found:
-            groups.delete(aws, found)  # By id, so never a claim that someone has made since.
+        elif found and not _delete(aws, found["GroupId"]):  # By id, so never a claim that someone has made since.
+            groups.set_tags(aws, [found["GroupId"]], stamped)
+            ids.append(found["GroupId"])
         return bool(ids)
 
     def renew() -> None:
@@ -62,5 +63,15 @@ def claimed(
         yield
     finally:
         released.set()
-        with suppress(CloudError):  # It expires, and goes with the run's other groups.
-            groups.delete(steady, {"GroupId": ids[0]})
+        if not _delete(steady, ids[0]):
+            with suppress(CloudError):  # It also expires by itself, and goes with the run's other groups.
+                groups.set_tags(steady.brief, ids, {RENEWED: "0"})
+
+
+def _delete(aws: Aws, group_id: str) -> bool:
+    """Whether it has gone. One that cannot be deleted is handed on by its tags, a weaker lock than its name."""
+    try:
+        aws.call("ec2:DeleteSecurityGroup", ignoring=[groups.NOT_FOUND], GroupId=group_id)
+    except CloudError:
+        return False
+    return True

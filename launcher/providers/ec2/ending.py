@@ -8,6 +8,7 @@ from launcher.errors import CloudError, command_hint
 from launcher.events import Listener, Phase
 from launcher.providers.ec2 import instances
 from launcher.providers.ec2.api import CONSISTENCY_SECONDS, Aws, AwsError
+from launcher.providers.ec2.owners import Owner
 from launcher.waiting import poll
 
 NOT_FOUND = "InvalidInstanceID.NotFound"
@@ -52,7 +53,7 @@ def terminate(aws: Aws, nodes: Sequence[Node], report: Listener) -> tuple[set[st
 def still_running(nodes: Sequence[Node]) -> str:
     """Names the nodes, and gives two ways to end them."""
     region = f"--region={nodes[0].region}"
-    ours = sorted({(node.run, node.owner) for node in nodes if node.run and node.owner})
+    ours = sorted({(node.run, str(Owner.of(node))) for node in nodes if node.run and node.owner})
     commands = [command_hint("terminate", f"--run={run}", f"--owner={owner}", region) for run, owner in ours]
     commands.append(
         shlex.join(["aws", "ec2", "terminate-instances", region, "--instance-ids", *(node.id for node in nodes)])

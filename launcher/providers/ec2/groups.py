@@ -8,6 +8,7 @@ from launcher.errors import CloudError
 from launcher.providers.ec2 import instances
 from launcher.providers.ec2.api import CONSISTENCY_SECONDS, Aws, AwsError
 from launcher.providers.ec2.instances import exactly, tags_of
+from launcher.providers.ec2.owners import Owner
 from launcher.settings.groups import RunSettings
 from launcher.waiting import poll
 
@@ -94,17 +95,17 @@ def find_placement_groups(aws: Aws, *filters: Any) -> list[Group]:
     return aws.listing("ec2:DescribePlacementGroups", "PlacementGroups", Filters=filters)
 
 
-def groups_by_run(aws: Aws, run: str | None) -> dict[tuple[str, str | None], list[Group]]:
+def groups_by_run(aws: Aws, run: str | None) -> dict[tuple[str, Owner], list[Group]]:
     """All that launches made, by run and owner, in the order for removing them."""
     wanted = exactly(f"tag:{instances.RUN}", run) if run else exactly("tag-key", instances.RUN)
     found = find_groups(aws, wanted)
     if any(HAS_PLACEMENT in tags_of(group) for group in found):
         found = [*find_placement_groups(aws, wanted), *found]
-    by_run: dict[tuple[str, str | None], list[Group]] = {}
+    by_run: dict[tuple[str, Owner], list[Group]] = {}
     for group in found:
         tags = tags_of(group)
         if run in (None, tags[instances.RUN]):
-            by_run.setdefault((tags[instances.RUN], tags.get(instances.OWNER)), []).append(group)
+            by_run.setdefault((tags[instances.RUN], Owner.from_tags(tags)), []).append(group)
     return by_run
 
 

@@ -1,6 +1,5 @@
 """The Provider for EC2."""
 
-import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -11,21 +10,26 @@ from pathlib import Path
 from typing import Any
 
 from launcher.core import Leftover, Node, dollars, plural
-from launcher.errors import CloudError, NodeLost, Problems, command_hint
+from launcher.errors import CloudError, NodeLost, command_hint
 from launcher.events import Alert, Event, Listener, Note
 from launcher.providers.base import Offer, Provider, node_names
-from launcher.providers.ec2 import bandwidth, claim, ending, groups, idle, instances, recipe
+from launcher.providers.ec2 import bandwidth, claim, ending, groups, idle, instances, leftovers, recipe
 from launcher.providers.ec2.api import Aws, optional
 from launcher.providers.ec2.blueprint import Blueprint
 from launcher.providers.ec2.capacity import Acquisition
 from launcher.providers.ec2.catalog import Catalog, type_name
 from launcher.providers.ec2.checks import Checks
+from launcher.providers.ec2.identity import ambient_profile, find_caller
 from launcher.providers.ec2.instances import exactly
+from launcher.providers.ec2.owners import Owner, Ownership
 from launcher.providers.ec2.reach import Reach
 from launcher.providers.ec2.roster import Roster
 from launcher.providers.ec2.starting import Starter
 from launcher.providers.idle import Limits
-from launcher.remote.keys import host_key_path
+from launcher.providers.shared_home import stored_launch
+from launcher.records.job_record import JobRecord
+from launcher.records.result import Result
+from launcher.remote.keys import forget_host_key
 from launcher.remote.shell import Shell
 from launcher.settings.groups import Settings, changed_settings
 from launcher.waiting import Interrupt
@@ -36,7 +40,8 @@ class Ec2Provider(Provider):
     boots = True
 
     def __init__(self, settings: Settings, report: Listener, interrupt: Interrupt, began: datetime) -> None:
-        super().__init__(settings.run, report, interrupt)
+        self._ownership = Ownership(settings.run.owner, lambda: find_caller(self._steady).identity)
+        super().__init__(replace(settings.run, owner=self._ownership.name), report, interrupt)
         self._settings = settings
         self._limits = Limits.of(settings.limits, began)
         self._blueprint: Blueprint | None = None
@@ -50,13 +55,11 @@ class Ec2Provider(Provider):
 
     def place(self) -> dict[str, Any]:
         access = self._settings.access
-        # Keys in the environment beat AWS_PROFILE, but would lose to it if it were saved as `profile`.
-        ambient_profile = None if os.environ.get("AWS_ACCESS_KEY_ID") else os.environ.get("AWS_PROFILE")
         return {
             "provider": self.name,
-            "owner": self.run.owner,
+            "owner": self._settings.run.owner or self.run.owner,
             "region": self._steady.region,
-            "profile": self._settings.ec2.profile or ambient_profile,
+            "profile": self._settings.ec2.profile or ambient_profile(),
             **{
                 name: value
                 for name, value in asdict(access).items()
@@ -64,6 +67,14 @@ class Ec2Provider(Provider):
             },
             "ssh_key_path": access.ssh_key_path and str(Path(access.ssh_key_path).expanduser().absolute()),
         }
+
+    @property
+    def identity(self) -> str | None:
+        return self._ownership.identity(self.run.run)
+
+    def owns_job(self, record: JobRecord, result: Result) -> bool:
+        owner = Owner(self.run.owner, stored_launch(record).get("identity"))
+        return super().owns_job(record, result) and self._ownership.owns(record.run, owner)
 
     def regions(self) -> list[str]:
         return sorted(each["RegionName"] for each in self._aws.listing("ec2:DescribeRegions", "Regions"))
@@ -79,7 +90,7 @@ class Ec2Provider(Provider):
         with optional(self.report, "The ceiling that the ps put on images/sec is not known."):
             ceiling = bandwidth.report_ceiling(self._catalog, settings.ps_type, self.slots, remarks.append)
         types = map(self._catalog.require, {type_name(settings, name) for name in node_names(self.slots)})
-        key_name, own_group = blueprint.key_name or "<a key pair to be made>", f"<{groups.group_name(self.run)}>"
+        key_name, own_group = blueprint.key_name or "<a key pair to be made>", f"<{groups.group_name(blueprint.run)}>"
         return Offer(
             reused=roster.reused,
             spare=roster.spare,
@@ -143,7 +154,8 @@ class Ec2Provider(Provider):
             filters.append(exactly(f"tag:{instances.RUN}", run))
         filters.append(exactly("key-name", key_name) if key_name else exactly("tag-key", instances.RUN))
         found = (node for node in instances.describe(self._steady, *filters) if node.id not in self._ended)
-        return [node for node in found if run in (None, node.run) and key_name in (None, node.key_name)]
+        matching = [node for node in found if run in (None, node.run) and key_name in (None, node.key_name)]
+        return self._ownership.labelled(matching, run)
 
     def losses(self, nodes: Sequence[Node]) -> dict[str, NodeLost]:
         gone = [node for node in instances.refreshed(self._aws, nodes).values() if not node.bills]
@@ -154,7 +166,7 @@ class Ec2Provider(Provider):
         ended, error = ending.terminate(self._steady, nodes, self.report) if nodes else (set(), None)
         self._ended |= ended
         for node_id in ended:
-            host_key_path(node_id).unlink(missing_ok=True)
+            forget_host_key(node_id)
         if error:
             raise error
 
@@ -162,28 +174,24 @@ class Ec2Provider(Provider):
         return ending.still_running(nodes)
 
     def leftovers(self, run: str | None) -> list[Leftover]:
-        by_run = groups.groups_by_run(self._steady, run)
-        return [Leftover(*key, groups.describe(group)) for key, made in by_run.items() for group in made]
+        return [
+            Leftover(name, self._ownership.label(name, owner) or None, groups.describe(group))
+            for (name, owner), made in groups.groups_by_run(self._steady, run).items()
+            for group in made
+        ]
 
     def tidy(self, *, run: str | None, key_name: str | None, owner: str | None, spare_launches: bool) -> list[str]:
-        aws, removed, problems = self._steady, [], Problems()
-
-        def has_nodes(key: tuple[str, str | None]) -> bool:
-            return any(node.owner == key[1] for node in self.nodes(run=key[0]))
-
-        for key, made in groups.groups_by_run(aws, run).items():
+        def is_wanted(name: str, whose: Owner, made: Sequence[groups.Group]) -> bool:
             key_names = [instances.tags_of(group).get(instances.KEY_NAME) for group in made]
-            is_launching = spare_launches and any(
-                claim.is_foreign_claim(aws, each, self._starter.launch) for each in made
-            )
-            if owner in (None, key[1]) and key_name in (None, *key_names) and not (is_launching or has_nodes(key)):
-                with problems.noted():
-                    for group in made:
-                        if not groups.delete(aws, group, partial(has_nodes, key)):
-                            break
-                        removed.append(groups.describe(group))
-        problems.raise_all()
-        return removed
+            is_launching = any(claim.is_foreign_claim(self._steady, group, self._starter.launch) for group in made)
+            if key_name not in (None, *key_names) or (spare_launches and is_launching):
+                return False
+            return owner is None or self._ownership.may_tidy(name, whose)
+
+        def has_nodes(name: str, whose: Owner) -> bool:
+            return any(Owner.of(node) == whose for node in self.nodes(run=name))
+
+        return leftovers.remove(self._steady, run, is_wanted, has_nodes, self.report)
 
     def shell(self, node: Node) -> Shell:
         return self._reach.shell(node)
@@ -193,6 +201,11 @@ class Ec2Provider(Provider):
         if (cost := blueprint.hourly_cost(site)) is not None:
             market = f"at today's spot prices in {site.zone}" if settings.spot else "on demand"
             yield Note(f"The run's instances cost {dollars(cost)} an hour {market}.")
+        if not roster.existing and (namesakes := self._ownership.namesakes(self.run.run)):
+            yield Alert(
+                f"A run {self.run.run} of another AWS identity exists, and is left alone. "
+                f"If it is yours, reach it with --owner={namesakes[0]}"
+            )
         if spare := [node for node in roster.spare if node.bills]:
             yield Alert(f"Not used by this job, and still billing: {plural(len(spare), 'more node')} of the run.")
         if blueprint.setup_for and any(slot.needs_tensorflow for slot in self.slots):
@@ -216,7 +229,9 @@ class Ec2Provider(Provider):
 
     def _make_blueprint(self, roster: Roster, report: Listener) -> Blueprint:
         if not (self._blueprint and self._blueprint.roster.has_same_nodes(roster)):
-            checks = Checks(self._aws, self._settings, self._catalog, self._reach, roster, report)
+            owner = self._ownership.for_new_nodes(self.run.run, roster.existing)
+            settings = replace(self._settings, run=replace(self.run, owner=str(owner)))
+            checks = Checks(self._aws, settings, self._catalog, self._reach, roster, report)
             user_data = idle.user_data(self._limits, self._settings.access.ssh_user)
             self._blueprint = replace(checks.blueprint(user_data), slots=self.slots)
         return self._blueprint

@@ -11,19 +11,20 @@ import paramiko
 from launcher.core import Node
 from launcher.errors import CloudError, NodeError
 from launcher.events import Alert, Listener, Note, Phase
-from launcher.providers.ec2 import console, firewall, groups, instances, key_pairs
+from launcher.providers.ec2 import firewall, groups, instances, key_pairs
 from launcher.providers.ec2.api import OFFLINE, Aws, AwsError
+from launcher.providers.ec2.host_keys import ConsolePin, TokenPin, Verifier
+from launcher.providers.ec2.owners import Owner
 from launcher.remote import keys
 from launcher.remote.links import LINK_ERRORS, Links, describe
 from launcher.remote.ssh import Login, SshShell
 from launcher.remote.trust import Pin
 from launcher.settings.groups import AccessSettings
-from launcher.waiting import Interrupt, poll
+from launcher.waiting import Interrupt
 
 RECHECK_SECONDS = 3
 READMIT_SECONDS = 30
 SILENT_WAIT_SECONDS = 30
-CONSOLE_SECONDS = 300
 SOME_PUBLIC_ADDRESS = "192.0.2.1"
 """Stands in for a node's when ssh_config is consulted before the node exists."""
 
@@ -73,7 +74,7 @@ class Reach:
             port=access.ssh_port,
             user=access.ssh_user,
             credentials=identity.login,
-            trust=Pin(node.id, _named(node, address, access.ssh_port)),
+            trust=self._trust(node, _named(node, address, access.ssh_port)),
             links=self._links,
             hops=self._links.hops(address),
             jump_key=identity.key,
@@ -105,8 +106,6 @@ class Reach:
             self._check_alive(node)
         if self._online:
             self._keep_admitted(node)
-        if self.access.host_keys == "strict" and not keys.pinned_host_key(node.id):
-            self._pin_from_console(node)
 
     def after_failed_try(self, node: Node, seconds: float, error: BaseException, *, again: bool) -> bool:
         self._check_alive(node)
@@ -155,36 +154,28 @@ class Reach:
     def _keep_admitted(self, node: Node) -> None:
         """A laptop's address changes. A node with a group of the user's is left to that, unless there is `ssh_from`."""
         with self._lock:
-            is_due = time.monotonic() - self._admitted.get((node.run, node.owner), -math.inf) > READMIT_SECONDS
+            owner = str(Owner.of(node))
+            is_due = time.monotonic() - self._admitted.get((node.run, owner), -math.inf) > READMIT_SECONDS
             if not (is_due and node.security_groups and (self.access.ssh_from or len(node.security_groups) == 1)):
                 return
-            self._admitted[node.run, node.owner] = time.monotonic()
+            self._admitted[node.run, owner] = time.monotonic()
             try:
                 for group in groups.find_groups(self._aws.brief, instances.exactly("group-id", *node.security_groups)):
                     if instances.tags_of(group).get(instances.RUN) == node.run:
                         sources = self.sources(self._private_address(node), self.identity(node.key_name))
-                        self.admit(node.run, node.owner, group, sources)
+                        self.admit(node.run, owner, group, sources)
             except CloudError as error:
                 self._tell("rule", Alert(f"The run's SSH rule may be out of date. {error}"))
 
-    def _pin_from_console(self, node: Node) -> None:
-        def is_pinned() -> bool:
-            self._check_alive(node)
-            if key := console.printed_host_key(self._aws, node):
-                keys.pin_host_key(node.id, key)
-            return bool(key)
+    def _trust(self, node: Node, whose: str) -> Pin:
+        if self.access.host_keys == "pin":
+            return Pin(node.id, whose)
+        verifier = Verifier(self._aws, self._timeout, self._note_empty_console)
+        return (ConsolePin if self.access.host_keys == "strict" else TokenPin)(node, whose, verifier)
 
+    def _note_empty_console(self, node: Node) -> None:
+        self._check_alive(node)
         self._tell("console", Phase("Waiting for host keys on the consoles"))
-        why = "its console output shows none"
-        patience = max(CONSOLE_SECONDS, self._timeout) - (self._aws.now() - node.launched.timestamp())
-        try:
-            if poll(is_pinned, patience, self._interrupt, pause=10):
-                return
-        except AwsError as error:
-            why = " ".join(str(error).splitlines()).rstrip(".")
-        self._report(
-            Alert(f"WARNING: the host key of {node.name} is trusted unchecked, despite --host_keys=strict: {why}.")
-        )
 
     def _tell(self, topic: str, event: Note | Alert | Phase) -> None:
         if topic not in self._told:

@@ -1,0 +1,119 @@
+"""Whose a run is: a name and, unless `--owner` gave that name, the AWS identity of the person who launched it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+from launcher.core import Node
+from launcher.errors import CloudError, SettingsError
+from launcher.providers.ec2 import instances
+from launcher.settings.groups import RunSettings
+from launcher.settings.owner import user_name
+
+SEPARATOR = "@aws:"
+
+
+class Owner(NamedTuple):
+    """Its text, such as `ubuntu@aws:user/alice`, is what `--owner` takes to mean this one alone."""
+
+    name: str
+    identity: str | None
+
+    @classmethod
+    def parse(cls, text: str) -> "Owner":
+        name, _, identity = text.partition(SEPARATOR)
+        return cls(name, identity or None)
+
+    @classmethod
+    def of(cls, node: Node) -> "Owner":
+        return cls(cls.parse(node.owner or "").name, node.identity)
+
+    @classmethod
+    def from_tags(cls, tags: Mapping[str, str]) -> "Owner":
+        return cls(tags.get(instances.OWNER, ""), tags.get(instances.IDENTITY))
+
+    def __str__(self) -> str:
+        return f"{self.name}{SEPARATOR}{self.identity}" if self.identity else self.name
+
+
+def run_tags(run: RunSettings) -> dict[str, str]:
+    name, identity = Owner.parse(run.owner)
+    tags = {instances.FORMAT: "1", instances.RUN: run.run, instances.OWNER: name}
+    return {**tags, instances.IDENTITY: identity} if identity else tags
+
+
+class Ownership:
+    """Decides what is the caller's. What carries no identity belongs to everyone who has its owner's name."""
+
+    def __init__(self, given: str, find_identity: Callable[[], str]) -> None:
+        self.name, self._given_identity = Owner.parse(given or user_name())
+        self._is_given = bool(given)
+        self._find_identity = find_identity
+        self._seen: dict[tuple[str | None, str], set[str | None]] = {}
+        """The identities on the nodes that were listed, by run and owner's name."""
+        self._joined: dict[str | None, str | None] = {}
+        """Whose run a bare `--owner` meant at first sight. A namesake's later run must not take its place."""
+
+    def labelled(self, nodes: Sequence[Node], run: str | None) -> list[Node]:
+        """Give each node of a listing the owner's name that tells it from a namesake's."""
+        for node in nodes:
+            self._seen.setdefault((node.run, node.owner or ""), set()).add(node.identity)
+        for name in filter(None, {run, *(node.run for node in nodes)}):
+            identities = self._identities(name)
+            self._joined.setdefault(name, identities[0] if len(identities) == 1 else None)
+        return [replace(node, owner=self.label(node.run, Owner.of(node))) if node.identity else node for node in nodes]
+
+    def label(self, run: str | None, owner: Owner) -> str:
+        if owner.name == self.name:
+            return owner.name if self.owns(run, owner) else str(owner)
+        has_namesake = self._seen.get((run, owner.name), set()) - {owner.identity}
+        return str(owner) if has_namesake else owner.name
+
+    def owns(self, run: str | None, owner: Owner) -> bool:
+        if owner.name != self.name or not owner.identity:
+            return owner.name == self.name
+        return owner.identity == self.identity(run)
+
+    def may_tidy(self, run: str, owner: Owner) -> bool:
+        """A bare `--owner` reaches all leftovers of that name, because no nodes say whose run it means."""
+        is_bare_name = self._is_given and not self._given_identity
+        return owner.name == self.name if is_bare_name else self.owns(run, owner)
+
+    def identity(self, run: str | None) -> str | None:
+        """The identity for which the caller acts in this run."""
+        if self._is_given:
+            return self._given_identity or self._joined.get(run)
+        return self._own_identity(run)
+
+    def for_new_nodes(self, run: str, existing: Sequence[Node]) -> Owner:
+        """New nodes take after the run's others, whose security group they must share."""
+        if existing:
+            return Owner.of(existing[0])
+        if self._is_given and not self.identity(run) and self.namesakes(run):
+            raise SettingsError(f"Several people named {self.name} have a run {run}. Choose one: {self._choices(run)}")
+        return Owner(self.name, self.identity(run))
+
+    def namesakes(self, run: str) -> list[Owner]:
+        """The other people with the caller's name whose nodes of this run were listed."""
+        owners = [Owner(self.name, identity) for identity in self._identities(run)]
+        return [owner for owner in owners if not self.owns(run, owner)]
+
+    def _identities(self, run: str | None) -> list[str]:
+        return sorted(filter(None, self._seen.get((run, self.name), ())))
+
+    def _choices(self, run: str | None) -> str:
+        return " or ".join(f"--owner={Owner(self.name, identity)}" for identity in self._identities(run))
+
+    def _own_identity(self, run: str | None) -> str:
+        try:
+            return self._caller
+        except CloudError as error:
+            flags = self._choices(run) or "--owner=NAME"
+            raise CloudError(
+                f"{error}\nIt tells your runs from those of others named {self.name}. To do without it: {flags}"
+            ) from error
+
+    @cached_property
+    def _caller(self) -> str:
+        return self._find_identity()
