@@ -20,6 +20,7 @@ from launcher.providers.ec2.api import Aws
 from launcher.providers.ec2.catalog import Catalog
 from launcher.providers.ec2.images import Image
 from launcher.settings.groups import BUILDING, CommandSettings, ImageSettings, Settings
+from launcher.settings.guards import check_limits, refuse_sweep_variables
 from launcher.settings.load import some_values, with_defaults
 from launcher.waiting import Interrupt, Interrupted
 
@@ -47,6 +48,8 @@ class Build:
         self._report = report
         job = {"run": self.run, "workload": "command", "max_attempts": 1}
         settings = with_defaults({**some_values(keywords, BUILDING), **job, "image": None})
+        refuse_sweep_variables()
+        check_limits(settings)
         self._settings = replace(settings, image=with_extra_script(settings.image))
         self._steady = Aws.connect(settings.ec2)
         self._aws = replace(self._steady, interrupt=self.interrupt)

@@ -14,7 +14,7 @@ from launcher.errors import Problems, SettingsError
 from launcher.records.result import Result
 from launcher.settings.groups import DECLARATIONS, Settings, SweepSettings, changed_settings, names_a_file
 from launcher.settings.load import comparable, load_group, load_settings, some_values
-from launcher.settings.sources import Given
+from launcher.settings.sources import Given, sweep_variables
 from launcher.sweeps.lambda_config import read_lambda_config
 from launcher.sweeps.matrix import MOST_CELLS, Layer, Matrix, read_matrix
 
@@ -73,7 +73,7 @@ def expand(source: SweepSource, keywords: Mapping[str, Any]) -> Expansion:
     own = {each.name: Given(keywords.pop(each.name), "") for each in fields(SweepSettings) if each.name in keywords}
     matrix, stem = _read(source, keywords)
     in_file = {{"repeats": "runs"}.get(name, name): given for name, given in matrix.options.items()}
-    options = load_group(SweepSettings, {**in_file, **own})
+    options = load_group(SweepSettings, {**in_file, **sweep_variables(), **own})
     if matrix.is_lambdas or options.min_gpus or options.max_gpus:
         _add_gpu_counts(matrix, options)
     default_name = _run_name(stem if stem.startswith("sweep") else f"sweep-{stem}", [])

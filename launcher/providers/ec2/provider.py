@@ -25,7 +25,7 @@ from launcher.providers.ec2.owners import Owner, Ownership
 from launcher.providers.ec2.reach import Reach
 from launcher.providers.ec2.roster import Roster
 from launcher.providers.ec2.starting import Starter
-from launcher.providers.idle import Limits
+from launcher.providers.idle import IdleSwitch, why_halted
 from launcher.providers.shared_home import stored_launch
 from launcher.records.job_record import JobRecord
 from launcher.records.result import Result
@@ -43,7 +43,9 @@ class Ec2Provider(Provider):
         self._ownership = Ownership(settings.run.owner, lambda: find_caller(self._steady).identity)
         super().__init__(replace(settings.run, owner=self._ownership.name), report, interrupt)
         self._settings = settings
-        self._limits = Limits.of(settings.limits, began)
+        self._switch = IdleSwitch(settings.limits, began, "spot" if settings.ec2.spot else "on-demand")
+        self._planned_nodes: list[Node] = []
+        """The run's nodes, stopped ones too, until they have been tagged with this launch's deadline."""
         self._blueprint: Blueprint | None = None
         self._ended: set[str] = set()
         """Listings may show these as running for a while yet."""
@@ -84,6 +86,9 @@ class Ec2Provider(Provider):
 
     def plan(self) -> Offer:
         settings, roster = self._settings.ec2, Roster.of(self.own_nodes(), node_names(self.slots))
+        self._switch.keep_deadline(node.deadline for node in roster.existing)
+        self._switch.check_kept_deadline()
+        self._planned_nodes = roster.existing
         blueprint = self._make_blueprint(roster, self.report)
         site = blueprint.sites[0]
         remarks, ceiling = list(self._remarks(blueprint)), None
@@ -116,14 +121,15 @@ class Ec2Provider(Provider):
             return Roster.of([*kept, *(node for node in listed.values() if node.id not in kept_ids)], names)
 
         wait_seconds = self._settings.limits.wait_for_capacity * 60
-        if self._limits.deadline:
-            wait_seconds = min(wait_seconds, self._limits.deadline - time.time())
+        if deadline := self._switch.limits.deadline:
+            wait_seconds = min(wait_seconds, deadline - time.time())
         acquisition = Acquisition(
             aws=self._aws,
             starter=self._starter,
             reach=self._reach,
             report=self.report,
             job=job,
+            deadline=deadline,
             timeout=self._settings.job.start_timeout,
             list_roster=list_roster,
             make_blueprint=partial(self._make_blueprint, report=_ignore),
@@ -143,7 +149,13 @@ class Ec2Provider(Provider):
                 groups.set_tags(self._aws.brief, ids, {instances.JOB: job})
 
     def set_limits(self, shells: Sequence[Shell]) -> None:
-        idle.rewrite_limits(shells, self._limits, self.report, self.interrupt)
+        idle.set_limits(shells, self._switch, self.report, self.interrupt)
+        nodes = [*self._planned_nodes, *(shell.node for shell in shells)]
+        self._planned_nodes = []
+        idle.tag_deadline(self._aws, nodes, self._switch.limits.deadline)
+
+    def diagnose(self, shell: Shell) -> NodeLost | None:
+        return why_halted(shell, idle.SWITCH_FOLDER) if shell.node.spot else None
 
     def setup_script(self, node: Node) -> str | None:
         return node.setup_for and recipe.setup_script(self._settings.image, node.setup_for)
@@ -158,6 +170,7 @@ class Ec2Provider(Provider):
         return self._ownership.labelled(matching, run)
 
     def losses(self, nodes: Sequence[Node]) -> dict[str, NodeLost]:
+        self._switch.keep_deadline(node.deadline for node in nodes)  # For the replacements in an attached job.
         gone = [node for node in instances.refreshed(self._aws, nodes).values() if not node.bills]
         self._ended.update(node.id for node in gone if node.ended)
         return {node.id: instances.lost(node) for node in gone}
@@ -220,7 +233,7 @@ class Ec2Provider(Provider):
         is_ready_made = settings.ami or (roster.model and not roster.model.setup_for)
         if is_ready_made and (unused := list(changed_settings(self._settings.image))):
             yield Alert(f"Ignored, because the nodes' image is given: {', '.join(unused)}")
-        yield Note(self._limits.describe("terminate" if settings.spot else "stop"))
+        yield from self._switch.remarks()
         if settings.spot:
             yield Alert("A spot node can end at any time, and output that has not been fetched dies with it.")
         unapplied = [name for name in changed_settings(settings) if name in ("disk_gb", "tags", "capacity_reservation")]
@@ -232,7 +245,7 @@ class Ec2Provider(Provider):
             owner = self._ownership.for_new_nodes(self.run.run, roster.existing)
             settings = replace(self._settings, run=replace(self.run, owner=str(owner)))
             checks = Checks(self._aws, settings, self._catalog, self._reach, roster, report)
-            user_data = idle.user_data(self._limits, self._settings.access.ssh_user)
+            user_data = idle.user_data(self._switch.limits, self._settings.access.ssh_user)
             self._blueprint = replace(checks.blueprint(user_data), slots=self.slots)
         return self._blueprint
 
