@@ -184,7 +184,9 @@ class JobSettings:
     share_data: bool = setting(True, "give each worker only its share of a data_dir in S3")
     python: str | None = setting(None, "Python on the nodes; that of the environment found unless given")
     activate: str | None = setting(None, "conda environment, virtualenv or shell command that sets up a task")
-    max_attempts: int = setting(3, "attempts before a job that could be retried fails", ge=1)
+    max_attempts: int | None = setting(
+        None, "attempts before a job fails; unless given, 3, and a command's own error is not retried", ge=1
+    )
     max_interruptions: int = setting(5, "spot interruptions that a job may survive, besides its attempts", ge=0)
     start_timeout: float = setting(
         600, "seconds each for nodes to boot, for SSH to answer and for training to begin", gt=0
