@@ -75,4 +75,6 @@ def objects(plan: Plan, name: str, bundle: Bundle, config_map: str, cell: Mappin
             job["spec"]["template"]["spec"]["activeDeadlineSeconds"] = math.ceil(hours * 3600)
         return job
 
-    return [made.service(), *map(job_of, sizes)]
+    # First, so that a pipeline which may not make the policy starts no pod.
+    policies = [] if settings.run.allow_open_ports else [made.network_policy()]
+    return [*policies, made.service(), *map(job_of, sizes)]
