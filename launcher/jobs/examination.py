@@ -11,7 +11,7 @@ from launcher.errors import JobFailed
 from launcher.records.telemetry import hardware
 from launcher.workloads.base import NodeFacts, Preparation
 
-PROGRAMS = ("probe.py", "run_command.sh", "s3.py", "sampler.py")
+PROGRAMS = ("closed_pipes.sh", "confine.py", "probe.py", "run_command.sh", "s3.py", "sampler.py")
 """Those of payload/ that every job has in its folder."""
 
 

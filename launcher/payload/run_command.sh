@@ -1,5 +1,5 @@
 # shellcheck shell=sh
-# Runs a user's shell command: run_command.sh NODE_ADDRESS COMMAND
+# Runs a user's shell commands in turn, up to the first error: run_command.sh NODE_ADDRESS COMMAND...
 set -u
 
 # `python` is the job's Python, also where the system calls it python3, and that Python's own programs come next.
@@ -25,4 +25,27 @@ if [ -n "${LAUNCHER_GPU_LIMIT:-}" ]; then
 fi
 
 export PYTHONUNBUFFERED="${PYTHONUNBUFFERED-1}"
-exec "$(command -v bash || echo sh)" -c "$2"
+shift
+
+# These stop reading before their input ends, which fails the programs that write to them.
+early_reader='head|grep[[:blank:]]([^|;&]*[[:blank:]])?(-[[:alpha:]]*[qm][[:alnum:]]*|--quiet|--max-count=[0-9]+)'
+
+# COMMAND: becomes the shell that runs it.
+become_shell() {
+  if shell=$(command -v bash); then
+    case $1 in *\|*head* | *\|*grep*) exec "$shell" "${0%/*}/closed_pipes.sh" "$early_reader" "$1" ;; esac
+    exec "$shell" -e -o pipefail -c "$1"
+  fi
+  # Only bash tells which part of a pipe failed, and not every sh has pipefail.
+  # shellcheck disable=SC3040
+  if (set -o pipefail) 2>/dev/null && ! printf '%s\n' "$1" | grep -wE "$early_reader" >/dev/null; then
+    exec sh -e -o pipefail -c "$1"
+  fi
+  exec sh -ec "$1"
+}
+
+while [ $# -gt 1 ]; do
+  (become_shell "$1") || exit
+  shift
+done
+become_shell "$1"

@@ -94,6 +94,8 @@ class Command:
         first = next(iter(readers.values()))
         if not self._metric or first.rate:
             return Rates(first.rate, own)
+        if first.is_cut:
+            return Rates(None, own, f"The job has no throughput: a full disk cost {first.task} some of its output.")
         why = "matched nothing" if first.last_match is None else f"last matched {first.last_match!r}, which is no rate,"
         return Rates(None, own, f"The job has no throughput: --metric {why} in the output of {first.task}.")
 
@@ -120,8 +122,10 @@ class Command:
         return {**variables, **torchrun, **{f"PET_{name}": value for name, value in torchrun.items()}}
 
 
-def shell_argv(command: str, job_folder: str, address: str) -> tuple[str, ...]:
-    return "sh", f"{job_folder}/run_command.sh", address, command
+def shell_argv(command: str | Sequence[str], job_folder: str, address: str) -> tuple[str, ...]:
+    """Several commands run in turn, each in a shell of its own, until one fails."""
+    commands = [command] if isinstance(command, str) else command
+    return "sh", f"{job_folder}/run_command.sh", address, *commands
 
 
 def first_words(command: str) -> str:

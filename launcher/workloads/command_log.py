@@ -2,27 +2,29 @@
 
 import math
 import re
+import signal
 from collections import deque
+from dataclasses import replace
 
 from launcher.core import Failure
 from launcher.workloads.base import Step, Tone
 from launcher.workloads.benchmark_log import ERROR, LONGEST_EVIDENCE, describe_exit
+from launcher.workloads.command_errors import CHILD_KILLED, EXCEPTION, LOST_PEER, RANK, RECENT_LINES, Errors
 
 NUMBER = re.compile(r"(?<![\w.])([-+]?(?:\d[\d,]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)(_|\.\d| ?[kKMG]\b)?")
 """The second group is a sign that the first is not the whole number."""
 THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 COLOUR = re.compile(r"\x1b\[[\d;]*m")
-RECENT_LINES = 100
-"""An exit is explained by this many lines, so not by an error that the program survived long ago."""
 KEPT_OF_A_FLOOD = 3 * RECENT_LINES
 """Room for blank lines, and for the start of a traceback."""
 CAUSES = {
+    "storage_error": (
+        r"No space left on device|Disk quota exceeded",
+        "ran out of disk space. Free some, or give new nodes a larger --disk_gb.",
+    ),
     "oom": (r"ResourceExhaustedError|OutOfMemoryError|CUDA out of memory|^MemoryError", "ran out of memory."),
     "port_in_use": (r"(?i)address already in use|Could not start gRPC server", "could not open its port."),
-    "retryable_endpoint_failure": (
-        r"UnavailableError|Connection (closed|reset) by peer|DistNetworkError",
-        "lost its connection to another task.",
-    ),
+    "retryable_endpoint_failure": (LOST_PEER, "lost its connection to another task."),
     "fatal_environment_error": (
         r"^(ImportError|ModuleNotFoundError|SyntaxError|IndentationError)|can't open file|Could not activate the env",
         "cannot run. Send its files with --upload, install what it needs with --setup, or choose another --python.",
@@ -32,8 +34,8 @@ CAUSES = {
         "refused its flags.",
     ),
 }
-RANK = re.compile(r"^\[rank\d+\]: ")
-EXCEPTION = re.compile(r"(?![\w.]*ChildFailedError)[\w.]*(Error|Exception): ")
+LOG_CUT = "launcher: lines are missing from this log, because the node's disk was full."
+"""remote/job_folder.sh adds this line."""
 CANNOT_RUN = {126: "cannot be executed", 127: "was not found"}
 
 
@@ -49,32 +51,30 @@ class CommandLog:
         self.last_match: str | None = None
         self._metric = metric
         self._recent: deque[str] = deque(maxlen=RECENT_LINES)
-        self._in_traceback = False
-        self._raised = ""
-        self._lines_since = 0
+        self.is_cut = False
+        """Whether lines are missing, so that the last match may not be the last that was printed."""
+        self.errors = Errors()
 
     @property
     def rate(self) -> float | None:
         """The last match, if that is a rate."""
         value = self.last_step.images_per_sec if self.last_step else 0
-        return value if 0 < value < math.inf else None
+        return value if 0 < value < math.inf and not self.is_cut else None
 
     @property
     def last_lines(self) -> tuple[str, ...]:
         return tuple(self._recent)[-8:]
 
     def feed(self, line: str) -> Tone:
+        if line == LOG_CUT:
+            self.is_cut = True
+            return "error"
         if self._metric:
             self._read_metric(self._metric, line)
         if last := line.rpartition("\r")[2][:LONGEST_EVIDENCE].rstrip():
             self._recent.append(last)
-        text = RANK.sub("", last)
-        if self._in_traceback and EXCEPTION.match(text):
-            self._raised, self._lines_since = text, 0
-        self._lines_since += 1
-        is_error = self._in_traceback or bool(ERROR.match(text))
-        self._in_traceback = text.startswith(("Traceback", '  File "')) or (self._in_traceback and text.startswith(" "))
-        return "error" if is_error else "normal"
+        in_traceback = self.errors.feed(last)
+        return "error" if in_traceback or ERROR.match(RANK.sub("", last, count=1)) else "normal"
 
     def skippable(self, data: bytes, start: int) -> int:
         before, *kept = data.rsplit(b"\n", KEPT_OF_A_FLOOD)
@@ -96,24 +96,50 @@ class CommandLog:
     def explain_exit(self, exit_code: int | None) -> Failure | None:
         if exit_code == 0:  # A ps may know when its job is done.
             return None
-        raised = [self._raised] if self._raised and self._lines_since <= RECENT_LINES else []
-        last = self.last_lines
-        # torchrun follows its child's exception with a page of its own.
-        lines = last if self._lines_since <= len(last) or not raised else (*raised, "...", *last[-2:])
-        # An error that was only logged, and not raised, may have been survived.
-        causes = [*(line for line in self._recent if not EXCEPTION.match(line)), *raised]
-        for kind, (pattern, message) in CAUSES.items() if exit_code and exit_code <= 128 else ():
-            searched = causes if kind.startswith("fatal") else self._recent
-            if evidence := [line for line in searched if re.search(pattern, line)]:
-                return Failure(kind, self.task, f"{self.task} {message}", (evidence[-1],))
-        if exit_code and exit_code in CANNOT_RUN:
+        lines = self._evidence()
+        died = Failure("task_died", self.task, f"{self.task} {describe_exit(exit_code)}.", lines)
+        if exit_code is None:
+            return died
+        number = self.errors.signal_number(exit_code)
+        if number and exit_code <= 128:
+            died = replace(died, message=f"A rank of {self.task} {describe_exit(128 + number)}.")
+        # A process raises these against itself, also when it falls over after an exception or a lost peer.
+        if number not in (None, signal.SIGABRT, signal.SIGSEGV, signal.SIGPIPE):
+            return died
+        if known := self._known_cause():
+            return known
+        if exit_code in CANNOT_RUN:
             message = f"A program of {self.task} {CANNOT_RUN[exit_code]}. Check --command, --upload and --setup."
             return Failure("fatal_environment_error", self.task, message, lines)
-        return Failure("task_died", self.task, f"{self.task} {describe_exit(exit_code)}.", lines)
+        was_killed = number in (signal.SIGABRT, signal.SIGSEGV) or any(map(CHILD_KILLED.search, self._recent))
+        return replace(died, own_error=bool(self.errors.own) or not was_killed)
 
     def explain_silence(self, seconds: float) -> Failure:
         message = f"No task printed anything for {seconds:g} s. If they are just quiet, leave out --stall_timeout."
-        return Failure("hang_silent", self.task, message, self.last_lines)
+        return Failure("hang_silent", self.task, message, self.last_lines, own_error=True)
+
+    def _evidence(self) -> tuple[str, ...]:
+        """The last lines, and the exception before them: torchrun follows its child's with a page of its own."""
+        last = self.last_lines
+        raised = self.errors.own or next(iter(self.errors.raised), None)
+        if raised and self.errors.lines_since(raised) >= len(last):
+            return raised.text, "...", *last[-2:]
+        return last
+
+    def _known_cause(self) -> Failure | None:
+        raised = [text for error in self.errors.raised for text in (error.first_of_chain, error.text)]
+        # An error that was only logged, and not raised, may have been survived.
+        unsurvived = [line for line in self._recent if not EXCEPTION.match(line)] + raised
+        searched = dict.fromkeys(CAUSES, unsurvived)
+        searched["oom"] = searched["port_in_use"] = searched["retryable_endpoint_failure"] = [*self._recent, *raised]
+        if self.errors.own or (self.errors.rank_exit_code or 0) > 1:
+            # The other ranks on the node then lose their peer, which is only a symptom.
+            searched["retryable_endpoint_failure"] = []
+            searched["port_in_use"] = searched["storage_error"] = raised
+        for kind, (pattern, message) in CAUSES.items():
+            if evidence := [line for line in searched[kind] if re.search(pattern, line)]:
+                return Failure(kind, self.task, f"{self.task} {message}", (evidence[-1],))
+        return None
 
     def _read_metric(self, metric: re.Pattern[str], line: str) -> None:
         # A progress bar redraws its line after a carriage return.
