@@ -69,7 +69,7 @@ def test_python_can_detach_attach_and_cancel(local, home):
 
     for find in (lambda started: started, lambda started: launcher.attach("default")):
         job = launcher.Cluster(detach=True).start(workload_args=script({"worker/0": [["escape"], *ENDLESS]}))
-        eventually(lambda job=job: len(job_processes(job.id).get("worker/0", [])) == 3)
+        eventually(lambda job=job: "images/sec" in "".join(job.logs()))  # Its child has escaped by then.
         assert find(job).cancel().status == "cancelled"
         assert not job_processes(job.id)
 

@@ -15,6 +15,7 @@ from launcher.planning.plans import Plan, task_environment
 from launcher.records.job_record import JobRecord
 from launcher.remote.job_folder import Environment
 from launcher.remote.lease import Lease
+from launcher.remote.shell import full_disk_advice
 from launcher.waiting import Interrupted, in_parallel
 from launcher.workloads.base import LogReader, Tone
 from launcher.workloads.command_log import CommandLog
@@ -24,6 +25,11 @@ SECONDS_PER_TASK = 0.001
 """A look at many tasks takes longer, so it is taken less often."""
 SETTLE_SECONDS = 1
 """One failure sets off others. This is the time for the first one's cause to arrive."""
+PEER_SECONDS, FAILING_PEER_SECONDS = 5, 40
+"""A command's lost peer gets this long to exit with an error of its own, and longer once it has printed one.
+
+torchrun takes up to 30 s to stop its other ranks.
+"""
 MOST_TASKS_QUOTED = 16
 
 
@@ -90,9 +96,14 @@ class Attempt:
             if troubles and isinstance(error, JobFailed):
                 raise min(troubles, key=lambda each: not isinstance(each, JobCancelled | TakenOver)) from None
             self._report_troubles(troubles)
+            if isinstance(error, JobFailed) and not isinstance(error, JobCancelled) and (full := self._full_disks()):
+                message = f"{error.failure.message}\n{full}"
+                raise JobFailed(Failure("storage_error", error.failure.task, message, error.failure.lines)) from None
             raise
         else:
             self._report_troubles(self._stop())
+            if full := self._full_disks():
+                self._report(Alert(full))
         finally:
             for follower in self._everyone:
                 follower.abandon()
@@ -107,7 +118,7 @@ class Attempt:
             for follower in self._everyone:
                 follower.read_backlog()
             if self._failure():
-                self._interrupt.sleep(SETTLE_SECONDS)
+                self._await_cause()
                 if failure := self._failure():
                     raise JobFailed(failure)
             self._start_due_tasks(enter)
@@ -128,6 +139,20 @@ class Attempt:
         unseen = [each for each in self.followers if not each.task.port]
         while time.monotonic() - began < SETTLE_SECONDS and not all(each.ended for each in unseen):
             time.sleep(TICK_SECONDS)
+
+    def _await_cause(self) -> None:
+        """Wait for the failure behind the first one seen, which decides whether the job is retried."""
+        began = time.monotonic()
+        self._interrupt.sleep(SETTLE_SECONDS)
+        while (failure := self._failure()) and failure.kind == "retryable_endpoint_failure":
+            readers = [follower.reader for follower in self._mains if not follower.ended]
+            commands = [reader for reader in readers if isinstance(reader, CommandLog)]
+            limit = FAILING_PEER_SECONDS if any(reader.errors.own for reader in commands) else PEER_SECONDS
+            if not commands or time.monotonic() - began > limit:
+                return
+            self._interrupt.sleep(TICK_SECONDS)
+            for follower in self._everyone:
+                follower.read_backlog()
 
     def _catch_up(self) -> None:
         spawned = [each for each in self.followers if each.spawned]
@@ -194,6 +219,13 @@ class Attempt:
             return None
 
         return [error for error in in_parallel(stop, self._leases.values()) if error]
+
+    def _full_disks(self) -> str | None:
+        """What to tell the user about the nodes whose disks were full while their tasks ran."""
+        nodes = {
+            follower.task.node: follower.folder.shell.node for follower in self.followers if follower.disk_was_full
+        }
+        return full_disk_advice(list(nodes.values())) if nodes else None
 
     def _report_troubles(self, troubles: list[LauncherError]) -> None:
         for message in dict.fromkeys(str(error) for error in troubles if not isinstance(error, JobCancelled)):

@@ -13,6 +13,7 @@ from launcher.remote.job_folder import JobFolder
 from launcher.remote.shell import CHUNK, Stream, despite_drops
 from launcher.waiting import Interrupted
 from launcher.workloads.base import LogReader, Tone
+from launcher.workloads.command_log import LOG_CUT
 
 LINES_SHOWN_OF_A_FLOOD = 10
 ASIDE_SECONDS = 30
@@ -41,6 +42,7 @@ class Follower:
         self.ended = False
         """The task has ended, and all its output is here."""
         self.exit_code: int | None = None
+        self.disk_was_full = False
         self.error: Exception | None = None
         """Why the log can be followed no further."""
         self._attempt = attempt
@@ -50,6 +52,7 @@ class Follower:
         self._backlog = bytearray()
         self._reading = threading.Lock()
         self._state = "running"
+        self._log_is_cut = False
         self._stream: Stream | None = None
         self._abandoned = False
         self._is_over = threading.Event()
@@ -146,13 +149,15 @@ class Follower:
             self._state = despite_drops(self._fetch if self.task.kind == "aside" else self._copy, tries=None)
         self.read_backlog()
         self._read(last := self._splitter.finish(), shown=len(last))
+        if self._log_is_cut:  # The node may have had no room even for saying so.
+            self.reader.feed(LOG_CUT)
         self.exit_code = int(self._state) if self._state.isdecimal() else None
         self.ended = True
 
     def _fetch(self) -> str:
         self._is_over.wait(ASIDE_SECONDS)
         self._check_wanted()
-        return self.folder.read_rest(self._attempt, self.task.name, self._offset, self._store)
+        return self._read_rest()
 
     def _copy(self) -> str:
         self._check_wanted()
@@ -163,10 +168,15 @@ class Follower:
                 self._store(data)
             exit_code, stderr = stream.wait()
         self._check_wanted()
-        state = self.folder.read_rest(self._attempt, self.task.name, self._offset, self._store)
+        state = self._read_rest()
         if exit_code and state == "running":
             raise self.folder.shell.failed(f"follow the log of {self.task.name}", exit_code, stderr)
         return state
+
+    def _read_rest(self) -> str:
+        status = self.folder.read_rest(self._attempt, self.task.name, self._offset, self._store)
+        self.disk_was_full, self._log_is_cut = status.disk_was_full, status.log_is_cut
+        return status.state
 
     def _check_wanted(self) -> None:
         if self._abandoned:

@@ -6,6 +6,7 @@ import secrets
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Literal, NamedTuple
 
 from launcher.core import Node, Task
@@ -55,6 +56,19 @@ class TaskState(NamedTuple):
     """By the node's clock."""
 
 
+class TaskStatus(NamedTuple):
+    state: str
+    """running, stopped, vanished, unstarted, or the exit code."""
+    disk_was_full: bool
+    log_is_cut: bool
+    """Whether the full disk cost the log some lines."""
+
+
+@cache
+def control_script() -> str:
+    return "".join(map(files.script, ["disk.sh", "processes.sh", "job_folder.sh"]))
+
+
 def node_folder(node: Node) -> str:
     """Bound to the node's id, so that a machine booted from this one's disk inherits no jobs."""
     return f".launcher-node/v1/{node.id}"
@@ -66,7 +80,7 @@ class JobFolder:
         self.job = job
         self.path = f"{node_folder(shell.node)}/jobs/{job}"
         # Named by content, so that two releases of the launcher can share a node.
-        digest = hashlib.sha256(files.script("job_folder.sh").encode()).hexdigest()[:8]
+        digest = hashlib.sha256(control_script().encode()).hexdigest()[:8]
         self._control = f"{node_folder(shell.node)}/control-{digest}.sh"
 
     def open_lease(self, holder: str, spared: Spared) -> Stream:
@@ -108,13 +122,14 @@ class JobFolder:
         """The log from `offset` on, until about when the task ends. `read_rest` has the last bytes."""
         return self.shell.stream(self._command("follow", _key(attempt, task), str(offset)))
 
-    def read_rest(self, attempt: int, task: str, offset: int, sink: Sink) -> str:
-        """Pass on the log from `offset`, and return running, stopped, vanished, unstarted or the exit code."""
+    def read_rest(self, attempt: int, task: str, offset: int, sink: Sink) -> TaskStatus:
+        """Pass on the log from `offset`, and return how the task stood just before."""
         done = self.shell.run(self._command("rest", _key(attempt, task), str(offset)), sink=sink)
         if done.exit_code:
             self.shell.connect()  # A node that is gone is the better explanation.
             raise self.shell.failed(f"read the log of {task}", done.exit_code, done.stderr)
-        return done.stderr.split()[-1]
+        disk, state = done.stderr.split()[-2:]
+        return TaskStatus(state, disk_was_full=disk != "fine", log_is_cut=disk == "cut")
 
     def tasks(self) -> dict[tuple[int, str], TaskState]:
         """Those that were started here, by attempt and name."""
@@ -160,7 +175,7 @@ class JobFolder:
         """One that may be the `first` on its node brings the script along."""
         words = [*enter, "sh", self._control, verb, self.job, *arguments]
         if first:
-            words = ["sh", "-c", files.script("install.sh"), self._control, files.script("job_folder.sh"), *words]
+            words = ["sh", "-c", files.script("install.sh"), self._control, control_script(), *words]
         return shlex.join(["exec", *words])
 
 

@@ -1,5 +1,5 @@
-# shellcheck shell=sh
-# Keeps jobs on a node, run as: sh FOLDER/THIS_FILE VERB JOB [ARGUMENT...]
+# shellcheck shell=sh disable=SC2154
+# Keeps jobs on a node. With disk.sh and processes.sh before it, it is run as: sh FOLDER/FILE VERB JOB [ARGUMENT...]
 # FOLDER belongs to one node id; docs/formats.md describes it. TASK is attempt-N/ROLE/INDEX.
 # Every verb is safe to repeat, because a connection may break before the answer arrives.
 # Most of a verb's time goes into starting processes, so functions answer in variables and use built-ins.
@@ -11,7 +11,7 @@ job=$2
 shift 2
 
 LEASE_SECONDS=45
-GRACE_TENTHS=50
+MOST_OPEN_FILES=1048576
 
 read_current() { { read -r current <"$root/current"; } 2>/dev/null || current=; }
 
@@ -24,74 +24,17 @@ lock() {
   # Held for milliseconds, so after five seconds its holder is dead.
   until mkdir "$root/lock" 2>/dev/null || [ $((tries += 1)) -gt 100 ]; do
     [ -d "$root" ] || exit 1
+    # A disk that has no room for the lock is not worth waiting for.
+    [ -d "$root/lock" ] || has_room || return 0
     sleep 0.05
   done
 }
 
 unlock() { rmdir "$root/lock" 2>/dev/null || :; }
 
-# --- Processes. Process ids are reused, so a process is known by its boot and start time too.
-
-# PID: sets `identity`, which is empty if there is no such process.
-identify() {
-  identity=
-  if [ -r /proc/self/stat ]; then
-    { read -r stat <"/proc/$1/stat"; } 2>/dev/null || return 0
-    read -r boot </proc/sys/kernel/random/boot_id
-    # shellcheck disable=SC2086
-    set -- ${stat##*) }
-    [ "$1" = Z ] || identity="$boot ${20}"
-  else
-    identity=$(TZ=UTC LC_ALL=C ps -o lstart= -p "$1" | awk '{ $1 = $1; print }')
-  fi
-}
-
-# Whether the task in folder $1 still runs. Sets `pid`.
-is_alive() {
-  [ -f "$1/pid" ] && read -r pid known <"$1/pid" && identify "$pid" && [ "$identity" = "$known" ]
-}
-
-# Whether JOB has `processes`, which are its tasks' process groups and whatever inherited the token.
-has_processes() {
-  processes=
-  for folder in "$root/jobs/$1"/attempt-*/*/*; do
-    if is_alive "$folder"; then processes="$processes -$pid"; fi
-  done
-  token="LAUNCHER_TASK_TOKEN=${root##*/}/$1/"
-  if [ -r /proc/self/environ ]; then
-    # shellcheck disable=SC2013
-    for path in $(cd /proc && exec grep -lsF "$token" [0-9]*/environ); do processes="$processes ${path%/*}"; done
-  else
-    processes=$processes$(ps -Aww -E -o pid= -o command= | wanted=${token#*=} awk \
-      'index($0, "LAUNCHER_TASK_" "TOKEN=" ENVIRON["wanted"]) { printf " %s", $1 }')
-  fi
-  [ -n "$processes" ]
-}
-
-stop_job() {
-  [ -n "$1" ] || return 0
-  for folder in "$root/jobs/$1"/attempt-*/*/*; do
-    if is_alive "$folder"; then : >"$folder/stopped"; fi
-  done
-  waited=0
-  while has_processes "$1"; do
-    signal=
-    [ "$waited" -eq 0 ] && signal=TERM
-    [ "$waited" -ge "$GRACE_TENTHS" ] && signal=KILL
-    if [ "$waited" -ge $((GRACE_TENTHS * 6)) ]; then
-      echo "these processes survive SIGKILL:$processes" >&2
-      return 1
-    fi
-    # shellcheck disable=SC2086
-    [ -z "$signal" ] || kill -s "$signal" -- $processes 2>/dev/null
-    sleep 0.1
-    waited=$((waited + 1))
-  done
-}
-
 is_working() {
   for folder in "$root/jobs/$1"/attempt-*/*/*; do
-    if [ -f "$folder/main" ] && is_alive "$folder"; then return 0; fi
+    if [ -f "$folder/main" ] && is_running "$folder"; then return 0; fi
   done
   return 1
 }
@@ -134,6 +77,7 @@ judge() {
 # line of input. The end of the input shows that the holder is gone, and frees the lease at once.
 hold() {
   trap '' PIPE HUP
+  make_room
   lock
   read_current
   earlier=$current
@@ -148,7 +92,7 @@ hold() {
     refusal=
     mkdir -p "$root/jobs/$job" && write "$root/current" "$job" && write "$root/lease" "$1 $$ $(date +%s)" &&
       echo "$1" >>"$root/jobs/$job/holders"
-  fi || { unlock; exit 1; }
+  fi || { unlock; cannot_write; }
   unlock
   if [ -n "$refusal" ]; then
     echo "$refusal"
@@ -158,9 +102,11 @@ hold() {
   stop_job "$earlier" || exit 1
   judge "$1"
   echo "$standing $root/jobs/$job"
+  fill_reserve
   while read -r _; do
     lock
-    if renews_lease; then write "$root/lease" "$1 $$ $(date +%s)"; fi
+    # In place, which takes no room on a full disk. The line keeps its length.
+    if renews_lease; then echo "$1 $$ $(date +%s)" 1<>"$root/lease"; fi
     unlock
     judge "$1"
     echo "$standing"
@@ -179,9 +125,21 @@ can_outlive_login() {
   { lingers || { loginctl --no-ask-password enable-linger && lingers; }; } && systemd-run --user --scope --quiet true
 } </dev/null >/dev/null 2>&1
 
+# KIND PORT PROGRESS: the files of the task in `folder`, whose command is `script`.
+write_task() {
+  (umask 077 && printf '%s\n' "$script" >"$folder/command") && true >"$folder/$1" &&
+    { [ -z "$2" ] || echo "$2" >"$folder/port"; } &&
+    { [ -z "$3" ] || printf '%s\n' "$3" >"$folder/progress"; } &&
+    # The task may fill the disk, so its exit code gets its room now.
+    echo >"$folder/exit.draft" && true >>"$folder/log" &&
+    # The keeper holds `alive` open for life, so readers learn of its end without polling.
+    { [ -p "$folder/output" ] || mkfifo "$folder/alive" "$folder/output"; }
+}
+
 # HOLDER TASK KIND END PORT PROGRESS, with the command on standard input. The last two are for the idle switch.
 start() {
   folder=$root/jobs/$job/$2
+  make_room
   # A broken connection looks like the end of the input, so a whole command ends with the line END.
   script=$(cat) && [ "${script%"$4"}" != "$script" ] && mkdir -p "$folder" || exit 1
   scope=
@@ -189,16 +147,11 @@ start() {
   lock
   judge "$1"
   if [ "$standing" = held ] && [ ! -f "$folder/pid" ]; then
-    (umask 077 && printf '%s\n' "$script" >"$folder/command") || { unlock; exit 1; }
-    : >"$folder/$3"
-    [ -z "$5" ] || echo "$5" >"$folder/port"
-    [ -z "$6" ] || printf '%s\n' "$6" >"$folder/progress"
-    : >>"$folder/log"
-    # The keeper holds this pipe open for life, so readers learn of its end without polling.
-    [ -p "$folder/alive" ] || mkfifo "$folder/alive"
+    write_task "$3" "$5" "$6" || { unlock; cannot_write; }
     set -- sh "$self" keep "$job" "$2"
     if command -v setsid >/dev/null; then
       set -- setsid "$@"
+      if has_subreaper; then set -- setsid env PERL_BADLANG=0 perl -e "$SUBREAPER" "$prctl" "$@"; fi
     else
       set -- perl -MPOSIX -e 'setsid; exec @ARGV' "$@"
     fi
@@ -211,18 +164,81 @@ start() {
   echo "$standing"
 }
 
+# Copies descriptor 5 to descriptor 8, the log, and prints which process does it. A full disk loses lines, not the task.
+copy_output() {
+  cat <&5 >&8 &
+  echo "copier=$!"
+  exec >/dev/null
+  wait $!
+  code=$?
+  while [ "$code" -ne 0 ]; do
+    if [ "$code" -eq 1 ]; then true >"$folder/log-cut"; fi
+    cat <&5 >&8
+    code=$?
+  done
+}
+
+# Waits until the copier has written all that it was given, or failed to. A child of the task may keep its input open.
+await_copier() {
+  hundredths=0
+  until [ -f "$folder/log-cut" ] || [ "$hundredths" -ge 500 ]; do
+    read_process_state "$copier"
+    case $process_state in
+      [DU]*) ;; # It waits for the disk.
+      R*) hundredths=$((hundredths + 1)) ;; # A child may print without a pause.
+      Z* | '')
+        read_process_state "$copier_parent"
+        case $process_state in Z* | '') return 0 ;; *) hundredths=$((hundredths + 1)) ;; esac
+        ;;
+      *) return 0 ;;
+    esac
+    sleep 0.01
+  done
+}
+
+raise_open_files_limit() {
+  # shellcheck disable=SC3045
+  for limit in "$MOST_OPEN_FILES" "$(ulimit -Hn)" 10240; do # The last is what macOS allows, whatever it says.
+    if ulimit -Sn "$limit"; then return; fi
+  done
+}
+
+note_full_disk() {
+  [ -f "$folder/log-cut" ] || ! has_room || return 0
+  make_room
+  true >"$folder/disk-full"
+  # For whoever reads the log later. workloads/command_log.py knows this line.
+  if [ -f "$folder/log-cut" ] && [ ! -f "$folder/aside" ]; then
+    printf '\n%s\n' "launcher: lines are missing from this log, because the node's disk was full." >&8
+  fi
+}
+
 # TASK: the detached parent of a task, which records its exit code.
 keep() {
   folder=$root/jobs/$job/$1
+  # The shell's own "Killed" is not the task's output.
+  exec 8>&2 2>/dev/null
+  unset PERL_BADLANG
+  # The copier and this shell outlive the task when the whole group is told to stop.
+  trap '' TERM
+  mark_processes "$job"
+  raise_open_files_limit
+  # The task writes to a pipe, because `>/dev/stderr` would open a file anew, and empty it.
+  # shellcheck disable=SC2094
+  exec 6<>"$folder/output" 5<"$folder/output" 4>"$folder/output" 6>&-
+  eval "$(exec 4>&- 7>&- 9>&-; copy_output & echo "copier_parent=$!")"
+  trap : TERM
   identify $$
   echo "$$ $identity" >"$folder/pid"
-  # Outlive the task when the whole group is told to stop.
-  trap : TERM
-  # The shell's own "Killed" is not the task's output.
-  exec 8>&2 2>/dev/null 7>&-
+  exec 5<&- 7>&-
   choose_shell
-  (exec "$task_shell" "$folder/command" 2>&8 8>&- 9>&-)
-  echo $? >"$folder/exit"
+  (exec "$task_shell" "$folder/command" >&4 2>&4 4>&- 8>&- 9>&-)
+  code=$?
+  trap '' TERM
+  exec 4>&-
+  await_copier
+  note_full_disk
+  echo "$code" 1<>"$folder/exit.draft" && mv -f "$folder/exit.draft" "$folder/exit"
 }
 
 # TASK OFFSET: prints the log as it grows, until the task ends or the input closes.
@@ -246,7 +262,7 @@ follow() {
 read_state() {
   if [ -f "$1/stopped" ]; then
     state=stopped
-  elif is_alive "$1" && [ ! -s "$1/exit" ]; then
+  elif is_running "$1"; then
     state=running
   elif [ -f "$1/log" ]; then
     { read -r state <"$1/exit"; } 2>/dev/null || state=vanished
@@ -255,13 +271,16 @@ read_state() {
   fi
 }
 
-# TASK OFFSET: prints the rest of the log, and the task's state on standard error.
+# TASK OFFSET: prints the rest of the log, and on standard error the disk's and the task's state.
 rest() {
   folder=$root/jobs/$job/$1
   read_state "$folder"
   [ -d "$root/jobs/$job" ] || exit 1
   [ ! -f "$folder/log" ] || tail -c "+$(($2 + 1))" "$folder/log" || exit 1
-  echo "$state" >&2
+  disk=fine
+  if [ -f "$folder/disk-full" ] || { [ "$state" = vanished ] && ! has_room; }; then disk=full; fi
+  if [ -f "$folder/log-cut" ]; then disk='cut'; fi
+  echo "$disk $state" >&2
 }
 
 # Prints TASK STATE SIZE TIME for the tasks of all attempts. TIME is that of a task's end, or of its last output.
@@ -306,13 +325,17 @@ case $verb in
   hold | start | keep | follow | rest | tasks | await_port | await_release | await_watcher) "$verb" "$@" ;;
   standing) judge "$1" && echo "$standing" ;;
   publish) # Standard input is the job's record, compressed, so that gzip notices if it was cut short.
+    make_room
     umask 077
     gzip -d >"$root/jobs/$job/job.json.$$" && exec mv -f "$root/jobs/$job/job.json.$$" "$root/jobs/$job/job.json"
     ;;
   run) # As a child: over SSH, a command that a signal ends looks like a broken connection.
     choose_shell
-    # shellcheck disable=SC2016
-    LAUNCHER_TASK_TOKEN=${root##*/}/$job/0/script $task_shell -c 'eval "$(cat)"'
+    (
+      mark_processes "$job" 2>/dev/null
+      # shellcheck disable=SC2016
+      LAUNCHER_TASK_TOKEN=${root##*/}/$job/0/script exec $task_shell -c 'eval "$(cat)"'
+    )
     exit
     ;;
   stop) # [HOLDER]: one who has been superseded must not end what its successor watches.
@@ -328,6 +351,7 @@ case $verb in
     ;;
   unwatch) rm -f "$root/jobs/$job/watched" ;;
   cancel) # Marks the current job, whatever JOB is, and prints its name if anything is left of it.
+    make_room
     lock
     read_current
     if [ -n "$current" ] && touch "$root/jobs/$current/cancel" && { is_leased || has_processes "$current"; }; then

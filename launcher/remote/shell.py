@@ -1,7 +1,7 @@
 """The Shell seam: run a command on one node. Files and tasks are built on it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from io import BytesIO
@@ -10,7 +10,7 @@ from typing import IO, NamedTuple, Protocol, TypeVar
 import tenacity
 
 from launcher.core import Node
-from launcher.errors import NodeError
+from launcher.errors import NodeError, command_hint
 from launcher.waiting import retrying
 
 CHUNK = 1024 * 1024
@@ -108,6 +108,8 @@ class Shell(ABC):
 
     def failed(self, doing: str, exit_code: int, stderr: str) -> NodeError:
         cause = "\n".join(stderr.strip().splitlines()[-5:]) or f"exit code {exit_code}"
+        if "No space left on device" in stderr or "Disk quota exceeded" in stderr:
+            cause += f"\n{full_disk_advice([self.node])}"
         return NodeError(f"Could not {doing} on {self.node.name}: {cause}")
 
 
@@ -129,6 +131,15 @@ class NoShell(Shell):
 
     def close(self) -> None:
         """There is no connection to close."""
+
+
+def full_disk_advice(nodes: Sequence[Node]) -> str:
+    names = ", ".join(node.name for node in nodes)
+    look = command_hint("ssh", str(nodes[0].run), nodes[0].name, "--", "df -h . && du -sh ./*")
+    return (
+        f"The disk of {names} is full, or was while the job ran. To see what fills it: {look}\n"
+        "Remove files in the same way or with --command, or give new nodes a larger disk (--disk_gb on EC2)."
+    )
 
 
 def shell_exit_code(exit_code: int) -> int:

@@ -37,7 +37,7 @@ def output_of(folder):
         pass
     stream.close()
     log = io.BytesIO()
-    return folder.read_rest(1, TASK.name, 0, log.write), log.getvalue()
+    return folder.read_rest(1, TASK.name, 0, log.write).state, log.getvalue()
 
 
 def test_starting_twice_starts_once(take):

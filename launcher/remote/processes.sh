@@ -1,0 +1,146 @@
+# shellcheck shell=sh disable=SC2154,SC2034
+# The part of job_folder.sh that finds and stops a job's processes. They are known in three ways:
+# - by the token in their environment, which `env -i` and setproctitle wipe out;
+# - as descendants. On Linux a subreaper above each task adopts the orphans, so that they stay descendants;
+# - by a mark that Linux passes on to every child, for when there is no subreaper or it has been killed.
+GRACE_TENTHS=50
+
+# PRCTL COMMAND...: runs the command, and lives until the last of its descendants has ended.
+# shellcheck disable=SC2016
+SUBREAPER='
+  $PR_SET_CHILD_SUBREAPER = 36;
+  syscall(shift() + 0, $PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0);
+  $SIG{TERM} = sub {};
+  fork or exec @ARGV;
+  for $number (7, 9) { open(PIPE, ">&=$number") and close PIPE }
+  1 while wait > 0;'
+
+# Sets `prctl` to the number of that system call. Perl starts in a tenth of Python's time, and more images have it.
+has_subreaper() {
+  command -v perl >/dev/null || return 1
+  case $(uname -sm) in
+    'Linux x86_64') prctl=157 ;;
+    'Linux aarch64') prctl=167 ;;
+    *) return 1 ;;
+  esac
+}
+
+# JOB: sets `mark` to the job's number. It is kept as the limit on file locks, which Linux does not enforce.
+find_mark() {
+  mark=$(echo "${root##*/}/$1" | cksum)
+  mark=${mark%%[!0-9]*}
+}
+
+# JOB: marks this shell and all that it starts. The shells differ in the limit's letter.
+mark_processes() {
+  find_mark "$1"
+  # shellcheck disable=SC3045
+  ulimit -S -x "$mark" || ulimit -S -w "$mark"
+}
+
+# PID: sets `identity`, which is empty if there is no such process. Ids are reused, so it has the boot and start time.
+identify() {
+  identity=
+  if [ -r /proc/self/stat ]; then
+    { read -r stat <"/proc/$1/stat"; } 2>/dev/null || return 0
+    read -r boot </proc/sys/kernel/random/boot_id
+    # shellcheck disable=SC2086
+    set -- ${stat##*) }
+    [ "$1" = Z ] || identity="$boot ${20}"
+  else
+    identity=$(TZ=UTC LC_ALL=C ps -o lstart= -p "$1" | awk '{ $1 = $1; print }')
+  fi
+}
+
+# PID: sets `process_state`, which starts with the state's letter, and is empty if there is no such process.
+read_process_state() {
+  process_state=
+  if [ -r /proc/self/stat ]; then
+    { read -r stat <"/proc/$1/stat"; } 2>/dev/null && process_state=${stat##*) }
+  else
+    process_state=$(ps -o stat= -p "$1")
+  fi
+}
+
+# Whether the keeper of the task in folder $1 lives. Sets `pid`.
+is_alive() {
+  [ -f "$1/pid" ] && read -r pid known <"$1/pid" && identify "$pid" && [ "$identity" = "$known" ]
+}
+
+is_running() { is_alive "$1" && [ ! -s "$1/exit" ]; }
+
+# JOB: prints the ids of the processes that have its token or its mark.
+marked_processes() {
+  token="LAUNCHER_TASK_TOKEN=${root##*/}/$1/"
+  if [ -r /proc/self/environ ]; then
+    find_mark "$1"
+    cd /proc && grep -lsF -e "$token" -e "Max file locks            $mark " [0-9]*/environ [0-9]*/limits
+  else
+    ps -Aww -E -o pid= -o command= | wanted=${token#*=} awk \
+      'index($0, "LAUNCHER_TASK_" "TOKEN=" ENVIRON["wanted"]) { print $1 }'
+  fi
+}
+
+# Prints PID PARENT GROUP for each process but the zombies. One whose other threads still run is no zombie.
+process_table() {
+  if [ -r /proc/self/stat ]; then
+    cat /proc/[0-9]*/stat 2>/dev/null |
+      LC_ALL=C awk '{ pid = $1; sub(/.*\) /, "") } $1 != "Z" || $18 > 1 { print pid, $2, $3 }'
+  else
+    ps -A -o pid= -o ppid= -o pgid= -o stat= | awk '$4 !~ /^Z/ { print $1, $2, $3 }'
+  fi
+}
+
+# PID...: prints those that live, their descendants, and the members of the groups that they lead.
+families() {
+  process_table | awk -v heads="$*" '
+    { parent[$1] = $2; group[$1] = $3 }
+    END {
+      for (count = split(heads, head); count; count--) ours[head[count]]
+      do {
+        grew = 0
+        for (pid in parent) {
+          if (!(pid in ours) && ((parent[pid] in ours) || (group[pid] in ours))) { ours[pid]; grew = 1 }
+        }
+      } while (grew)
+      for (pid in parent) if (pid in ours) print pid
+    }'
+}
+
+# JOB [PID...]: whether the job has `processes`. The others were found a moment ago, and may be orphans by now.
+has_processes() {
+  for folder in "$root/jobs/$1"/attempt-*/*/*; do
+    if is_alive "$folder"; then set -- "$@" "$pid"; fi
+  done
+  for path in $(marked_processes "$1"); do set -- "$@" "${path%/*}"; done
+  shift
+  processes=
+  [ $# -gt 0 ] || return 1
+  for pid in $(families "$@"); do
+    # What a task started through sudo is not this user's to stop.
+    if kill -0 "$pid" 2>/dev/null; then processes="$processes $pid"; fi
+  done
+  [ -n "$processes" ]
+}
+
+# shellcheck disable=SC2086
+stop_job() {
+  [ -n "$1" ] || return 0
+  for folder in "$root/jobs/$1"/attempt-*/*/*; do
+    if is_running "$folder"; then true >"$folder/stopped"; fi
+  done
+  waited=0 processes=
+  while has_processes "$1" $processes; do
+    signal=
+    [ "$waited" -eq 0 ] && signal=TERM
+    [ "$waited" -ge "$GRACE_TENTHS" ] && signal=KILL
+    if [ "$waited" -ge $((GRACE_TENTHS * 6)) ]; then
+      echo "these processes survive SIGKILL:$processes" >&2
+      return 1
+    fi
+    [ -z "$signal" ] || kill -s "$signal" $processes 2>/dev/null
+    sleep 0.1
+    waited=$((waited + 1))
+  done
+}
+
