@@ -1,7 +1,7 @@
 """The plain data that every layer shares."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from datetime import datetime
 from typing import Literal, NamedTuple
 
@@ -163,15 +163,25 @@ class Failure:
     task: str | None
     message: str
     lines: tuple[str, ...] = ()
-    own_error: bool = False
-    """Whether a user's command failed by itself, and not for a lost node, peer or port, or by a signal."""
 
     @property
     def precedence(self) -> tuple[int, bool]:
-        return list(FAILURE_KINDS).index(self.kind), self.own_error
+        return list(FAILURE_KINDS).index(self.kind), isinstance(self, OwnError)
 
     def __str__(self) -> str:
         return "\n".join([self.message, *(f"  | {line}" for line in self.lines)])
+
+
+class OwnError(Failure):
+    """A user's command failed by itself, and not for a lost node, peer or port, or by a signal.
+
+    That only decides about the next attempt. A record keeps it as a plain Failure, to which it is equal.
+    """
+
+    __hash__ = Failure.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Failure) and astuple(self) == astuple(other)
 
 
 class Rates(NamedTuple):

@@ -12,7 +12,7 @@ from launcher.exports.bundle import ARCHIVE, FOLDER, Bundle
 from launcher.planning.plans import Plan, task_environment
 from launcher.providers.kubernetes import manifests
 from launcher.providers.kubernetes.manifests import Manifests, Object, literal, object_name, role_sizes
-from launcher.settings.groups import Settings, changed_settings
+from launcher.settings.groups import LimitSettings, Settings, changed_settings
 
 CARRIED = ("workload", "setup", "start_timeout", "stall_timeout")
 """Of the job's settings."""
@@ -26,6 +26,7 @@ def check(settings: Settings) -> None:
         "a data_dir in S3": is_s3(asked.data_dir),
         "batch_size=auto": asked.batch_size == "auto",
         "halve_on_oom": asked.halve_on_oom,
+        "idle_minutes": settings.limits.idle_minutes not in (0, LimitSettings.idle_minutes),
     }
     if refused := [name for name, is_given in needs_launcher.items() if is_given]:
         raise SettingsError(

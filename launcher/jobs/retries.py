@@ -1,6 +1,6 @@
 """Which failures earn another attempt, and how many attempts a job has."""
 
-from launcher.core import FAILURE_KINDS, Failure
+from launcher.core import FAILURE_KINDS, Failure, OwnError
 from launcher.settings.groups import JobSettings
 
 DEFAULT_ATTEMPTS = 3
@@ -12,6 +12,6 @@ def attempt_limit(job: JobSettings) -> int:
 
 def is_retryable(failure: Failure, job: JobSettings) -> bool:
     """A command's own error would most likely come again, so it is retried only if `max_attempts` was given."""
-    if failure.own_error and job.max_attempts is None:
+    if isinstance(failure, OwnError) and job.max_attempts is None:
         return False
     return FAILURE_KINDS[failure.kind].retry

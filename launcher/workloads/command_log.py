@@ -6,7 +6,7 @@ import signal
 from collections import deque
 from dataclasses import replace
 
-from launcher.core import Failure
+from launcher.core import Failure, OwnError
 from launcher.workloads.base import Step, Tone
 from launcher.workloads.benchmark_log import ERROR, LONGEST_EVIDENCE, describe_exit
 from launcher.workloads.command_errors import CHILD_KILLED, EXCEPTION, LOST_PEER, RANK, RECENT_LINES, Errors
@@ -112,11 +112,11 @@ class CommandLog:
             message = f"A program of {self.task} {CANNOT_RUN[exit_code]}. Check --command, --upload and --setup."
             return Failure("fatal_environment_error", self.task, message, lines)
         was_killed = number in (signal.SIGABRT, signal.SIGSEGV) or any(map(CHILD_KILLED.search, self._recent))
-        return replace(died, own_error=bool(self.errors.own) or not was_killed)
+        return died if was_killed and not self.errors.own else OwnError(died.kind, self.task, died.message, lines)
 
     def explain_silence(self, seconds: float) -> Failure:
         message = f"No task printed anything for {seconds:g} s. If they are just quiet, leave out --stall_timeout."
-        return Failure("hang_silent", self.task, message, self.last_lines, own_error=True)
+        return OwnError("hang_silent", self.task, message, self.last_lines)
 
     def _evidence(self) -> tuple[str, ...]:
         """The last lines, and the exception before them: torchrun follows its child's with a page of its own."""
