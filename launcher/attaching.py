@@ -9,7 +9,16 @@ from typing import Any
 
 from launcher import runs
 from launcher.core import Node
-from launcher.errors import CloudError, LauncherError, NodeError, NodeLost, Problems, SettingsError, command_hint
+from launcher.errors import (
+    CloudError,
+    LauncherError,
+    NodeError,
+    NodeLost,
+    Problems,
+    RunBusy,
+    SettingsError,
+    command_hint,
+)
 from launcher.events import Alert, Listener, Note, Output, Phase
 from launcher.jobs import adoption
 from launcher.jobs.downloads import fetch_downloads
@@ -17,6 +26,7 @@ from launcher.jobs.journal import read_job, recorded_error
 from launcher.jobs.salvage import conclude, nodes_with_missing_output, open_shells
 from launcher.jobs.supervisor import Supervisor
 from launcher.planning.plans import recorded_workload
+from launcher.providers.shared_home import own_jobs
 from launcher.records.job_record import JobRecord
 from launcher.records.logs import LONGEST_LINE, LineSplitter
 from launcher.records.places import save_place
@@ -24,6 +34,7 @@ from launcher.records.result import Result
 from launcher.remote.job_folder import JobFolder
 from launcher.remote.shell import Shell
 from launcher.settings.groups import LOCATING
+from launcher.settings.load import locating_values
 from launcher.waiting import Interrupt, poll
 
 WATCH_SECONDS = 1
@@ -63,7 +74,16 @@ class Attachment:
         while self._watch():
             self._find(job)
         if self._supervisor:
-            return self._supervisor.run()
+            try:
+                return self._supervisor.run()
+            except RunBusy as refusal:
+                if type(refusal) is not RunBusy:
+                    raise
+            # An attach on another computer got the lease first.
+            self._supervisor = None
+            self.interrupt.sleep(WATCH_SECONDS)
+            self._find(job)
+            return self.run()
         if error := recorded_error(self.result):
             raise error
         return self.result
@@ -73,13 +93,27 @@ class Attachment:
             runs.cancel(self._run, self._keywords, self._report)
 
     def _find(self, wanted: str | None = None) -> None:
-        """Sets the record and, unless that says all, the job as its nodes have it."""
+        """Set the record and, unless that says all, the job as its nodes have it.
+
+        Another launcher on this computer may take up the job meanwhile, so the search is repeated if a record changes.
+        """
+        while True:
+            history = self._history(wanted)
+            try:
+                self._find_among(history, wanted)
+            except LauncherError:
+                if self._history(wanted) == history:
+                    raise
+            else:
+                self._seen = {record.job: result for record, result in history}
+                return
+
+    def _history(self, wanted: str | None) -> list[tuple[JobRecord, Result]]:
+        jobs = own_jobs(JobRecord.history(self._run), locating_values(self._keywords))
+        return [(record, result) for record, result in jobs if wanted in (None, record.job) and self._is_meant(result)]
+
+    def _find_among(self, history: list[tuple[JobRecord, Result]], wanted: str | None) -> None:
         self._remote: tuple[runs.Place, adoption.FoundJob] | None = None
-        history = [
-            (record, result)
-            for record, result in JobRecord.history(self._run)
-            if wanted in (None, record.job) and self._is_meant(result)
-        ]
         if supervised := next((job for job in history if job[0].is_supervised()), None):
             self.record, self._found_result = supervised
             return
@@ -101,7 +135,9 @@ class Attachment:
         elif local:
             self.record, self._found_result = local
             if local[1].status == "running":
-                self._give_up(has_nodes=bool(nodes))
+                with suppress(RunBusy), self.record.lock():  # Whoever has the lock is watched instead.
+                    if self.record.read() == local[1]:
+                        self._give_up(has_nodes=bool(nodes))
         elif nodes:
             end = command_hint("terminate", f"--run={self._run}")
             raise SettingsError(
@@ -120,7 +156,9 @@ class Attachment:
             self._billing = sum(node.bills for node in place.provider.own_nodes()) if place else 0
 
     def _is_meant(self, result: Result) -> bool:
-        pairs = ((self._keywords.get(name), getattr(result, name)) for name in ("provider", "region", "owner"))
+        asked = {name: self._keywords.get(name) for name in ("provider", "region", "owner")}
+        asked["owner"] = asked["owner"] and asked["owner"].partition("@aws:")[0]
+        pairs = ((value, getattr(result, name)) for name, value in asked.items())
         return all(None in pair or pair[0] == pair[1] for pair in pairs)
 
     def _give_up(self, *, has_nodes: bool) -> None:
@@ -143,32 +181,62 @@ class Attachment:
         self.record.write(replace(result, status="failed", failure=error.failure))
 
     def _watch(self) -> bool:
-        """Returns False once the job has ended or is ours, and True if it has to be looked for again."""
+        """Return False once the job has ended or is ours, and True if it has to be looked for again."""
         if self.record.is_supervised():
-            self._report(Phase(f"Watching job {self.record.job}, which another launcher on this computer supervises"))
-            poll(self._show_local, math.inf, self.interrupt, pause=0.2)
-            return self.result.status == "running"
+            return self._watch_local()
         if not self._remote:
-            return False
-        place, job = self._remote
+            return self.result.status == "running"
+        try:
+            return self._watch_remote(*self._remote)
+        except RunBusy:  # Another attach on this computer has just taken the lock.
+            return True
+
+    def _watch_local(self) -> bool:
+        self._report(Phase(f"Watching job {self.record.job}, which another launcher on this computer supervises"))
+        poll(self._show_local, math.inf, self.interrupt, pause=0.2)
+        if not self.record.is_suspended():
+            return self.result.status == "running"
+        if not self.result.tasks:
+            raise RunBusy(
+                f"The launcher of job {self.record.job} was suspended before any task began. Resume it with fg or "
+                f"kill -CONT {self.record.supervisor_pid()}, or end the job: {command_hint('cancel', self._run)}"
+            )
+        self._report(Note(f"The launcher of job {self.record.job} is suspended, so this one takes the job over."))
+        self.record.revoke_lock()
+        return True
+
+    def _watch_remote(self, place: runs.Place, job: adoption.FoundJob) -> bool:
         with self.record.lock(), open_shells(place.provider, job.nodes) as shells:
+            if self.record.read() != self._seen.get(self.record.job):
+                return True
             fetched = adoption.fetch(self.record, job.result, shells)
             self._tail.show(fetched.result)
             if fetched.is_supervised:
-                self._report(
-                    Note("Another launcher supervises the job. If it has gone, this one takes over within a minute.")
-                )
-                self._report(Phase(f"Watching job {self.record.job}"))
-                with suppress(NodeError):  # The other may be replacing the node, or carrying out `down`.
-                    poll(lambda: self._show_remote(shells), math.inf, self.interrupt, pause=WATCH_SECONDS)
-                    self._fetch_results(shells)
-                    JobFolder(shells[0], self.record.job).unwatch()
-                return self.result.status == "running"
+                return self._watch_lease_holder(shells, had_ended=fetched.result.status != "running")
             if any(adoption.is_outdated(job.result, shell) for shell in shells[:1]):
                 return True
-        locating = {name: value for name, value in place.values.items() if name in LOCATING}
-        self._supervisor = Supervisor(*adoption.plan_adoption(job, fetched, place.provider, locating))
+            locating = {name: value for name, value in place.values.items() if name in LOCATING}
+            plan, adopted = adoption.plan_adoption(job, fetched, place.provider, locating)
+            stored = self.record.read()
+        supervisor = Supervisor(plan, adopted)
+        if self.record.read() != stored:  # The lock was free for a moment.
+            supervisor.record.unlock()
+            return True
+        self._supervisor = supervisor
         return False
+
+    def _watch_lease_holder(self, shells: list[Shell], *, had_ended: bool) -> bool:
+        self._report(Note("Another launcher supervises the job. If it has gone, this one takes over within a minute."))
+        self._report(Phase(f"Watching job {self.record.job}"))
+        with suppress(NodeError):  # The other may be replacing the node, or carrying out `down`.
+            poll(lambda: self._show_remote(shells), math.inf, self.interrupt, pause=WATCH_SECONDS)
+            self._fetch_results(shells)
+            folder = JobFolder(shells[0], self.record.job)
+            folder.unwatch()
+            if had_ended:  # The holder is fetching the results. If it has gone, the rest is left to this launcher.
+                poll(lambda: not adoption.is_leased(folder), math.inf, self.interrupt, pause=WATCH_SECONDS)
+                return True
+        return self.result.status == "running"
 
     def _fetch_results(self, shells: list[Shell]) -> None:
         """Its supervisor fetches them too, so they are not lost if this fails."""
@@ -178,8 +246,8 @@ class Attachment:
             self._report(Alert(str(problem)))
 
     def _show_local(self) -> bool:
-        """Whether its supervisor has gone."""
-        is_over = not self.record.is_supervised()
+        """Return whether its supervisor has gone or is suspended."""
+        is_over = not self.record.is_supervised() or self.record.is_suspended()
         self._tail.show(self.result)
         return is_over
 
@@ -190,7 +258,7 @@ class Attachment:
             return True
         fetched = adoption.fetch(self.record, found[0], shells)
         self._tail.show(fetched.result)
-        return not fetched.is_supervised
+        return not fetched.is_supervised or fetched.result.status != "running"
 
 
 class _Tail:

@@ -38,6 +38,14 @@ class SettingsError(LauncherError):
     kind = "bad_settings"
 
 
+class DamagedFile(SettingsError):
+    """A file under LAUNCHER_HOME cannot be read, or does not hold what the launcher wrote."""
+
+    @classmethod
+    def at(cls, path: object, cause: Exception) -> "DamagedFile":
+        return cls(f"Cannot read {path} ({type(cause).__name__}: {cause}). Restore or delete it.")
+
+
 class PassphraseNeeded(SettingsError):
     """The SSH key is encrypted, and neither a passphrase nor an agent can open it."""
 

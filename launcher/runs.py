@@ -8,15 +8,18 @@ from typing import Any, NamedTuple
 from launcher.core import Node, hourly_cost, split_name
 from launcher.errors import CloudError, LauncherError, Problems, SettingsError, command_hint
 from launcher.events import Alert, Listener
-from launcher.jobs.salvage import cancel_run, fetch_missing_logs, nodes_with_missing_output, open_shells, request_cancel
+from launcher.jobs.cancelling import cancel_run, request_cancel
+from launcher.jobs.salvage import fetch_missing_logs, nodes_with_missing_output, open_shells
 from launcher.providers.base import UNREACHABLE, NotSetUp, Provider
 from launcher.providers.choose import choose_provider
+from launcher.providers.shared_home import own_jobs, stored_launch, without_foreign_profile
+from launcher.records.home import launcher_home
 from launcher.records.job_record import JobRecord
 from launcher.records.logs import chore_logs, find_task, read_attempt, read_log
 from launcher.records.places import saved_places
 from launcher.records.result import RunStatus
 from launcher.reports.progress import Progress
-from launcher.settings.load import locating_values, stored_values, with_defaults
+from launcher.settings.load import locating_values, with_defaults
 from launcher.waiting import Interrupt, in_parallel
 
 REACH_SECONDS = 20
@@ -76,9 +79,15 @@ def survey(
         explicit.setdefault("provider", "hosts")
     if explicit.keys() & {"kubeconfig", "context", "namespace"}:
         explicit.setdefault("provider", "kubernetes")
+    unreadable = Problems()
+    places = saved_places(run, unreadable)
+    if unreadable:
+        advice = "Nodes in a place that is not searched need --region, --profile, --context or --hosts."
+        report(Alert("\n".join([*map(str, unreadable), advice])))
+        places += _places_of_jobs(run)
     places = [
         place
-        for place in saved_places(run)
+        for place in places
         if all(explicit.get(name) in (None, place.get(name)) for name in ("provider", "region", "context", "namespace"))
     ]
     if not run:  # A saved owner is good for its own run alone.
@@ -111,9 +120,8 @@ def survey(
         except LauncherError as error:
             return error
 
-    for place in places if run and places and not all_regions else [*places, *guesses]:
-        saved = stored_values(place, "where the run was launched")
-        consider({**values, **saved, **explicit}, is_guess=not place and not all_regions)
+    for place in places if run and places and not (all_regions or unreadable) else [*places, *guesses]:
+        consider({**values, **without_foreign_profile(place), **explicit}, is_guess=not place and not all_regions)
     if all_regions:
         accounts = {each.values.get("profile"): each for each in candidates.values() if each.provider.name == "ec2"}
         for account in accounts.values():
@@ -164,7 +172,7 @@ def cancel(run: str, keywords: Mapping[str, Any], report: Listener) -> set[str]:
         # A job that is still waiting for its nodes needs no word through them.
         has_begun = any(result.tasks for record, result in JobRecord.history(run) if record.job in requested)
         with open_shells(place.provider, place.own_nodes if has_begun or not requested else []) as shells:
-            jobs |= cancel_run(run, shells, requested)
+            jobs |= cancel_run(place.provider, run, shells, requested)
         if missed := ", ".join(node.name for node in place.own_nodes if node.state == UNREACHABLE):
             again = command_hint("cancel", run)
             found.problems.append(CloudError(f"Tasks may still run on {missed}, out of reach. Repeat later: {again}"))
@@ -177,7 +185,10 @@ def cancel(run: str, keywords: Mapping[str, Any], report: Listener) -> set[str]:
 def logs(run: str, task: str | None, keywords: Mapping[str, Any], report: Listener, *, follow: bool) -> Iterator[str]:
     """The lines of a task of the run's latest job."""
     provider = keywords.get("provider")
-    jobs = (job for job in JobRecord.history(run, strict=True) if provider in (None, job[1].provider))
+    history = JobRecord.history(run, strict=True)
+    if len({stored_launch(record).get("identity") for record, _ in history} - {None}) > 1:  # It takes a call to AWS.
+        history = list(own_jobs(history, locating_values(keywords)))
+    jobs = (job for job in history if provider in (None, job[1].provider))
     # A job that was refused has no logs, but one that is starting will have.
     record, result = next(
         (job for job in jobs if job[1].tasks or chore_logs(job[0]) or (follow and job[0].is_supervised())), (None, None)
@@ -220,9 +231,26 @@ def _run_status(nodes: list[Node]) -> RunStatus:
         region=first.region,
         nodes=nodes,
         job=result,
-        supervised=bool(record and record.is_supervised()),
+        supervised=bool(record and record.is_supervised() and not record.is_suspended()),
         hourly_cost=hourly_cost(nodes),
     )
+
+
+def _places_of_jobs(run: str | None) -> list[dict[str, Any]]:
+    """Return what the records of jobs tell of where they ran, to stand in for a place that cannot be read."""
+    places = []
+    for folder in launcher_home().glob(f"runs/{run or '*'}"):
+        for record, result in JobRecord.history(folder.name):
+            place = {"provider": result.provider}
+            if result.provider == "ec2":
+                place.update(region=result.region, profile=stored_launch(record).get("s3_profile"))
+            elif result.provider == "kubernetes":
+                context, _, namespace = str(result.region).rpartition("/")
+                place.update(context=context, namespace=namespace)
+            place = {name: value for name, value in place.items() if value}
+            if place not in places:
+                places.append(place)
+    return places
 
 
 def _ran_outside_ec2(run: str) -> bool:

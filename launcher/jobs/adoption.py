@@ -72,10 +72,19 @@ def is_outdated(published: Result, shell: Shell) -> bool:
     return bool(found and advance(found[0]) > advance(published))
 
 
+def is_leased(folder: JobFolder) -> bool:
+    """Return whether a launcher holds the node's lease for this job, without asking it to wait for this one."""
+    is_held = folder.watch()
+    folder.unwatch()
+    latest = read_job(folder.shell)
+    return bool(is_held and latest and latest[0].job == folder.job)
+
+
 class Fetched(NamedTuple):
     result: Result
     last_active: datetime
     is_supervised: bool
+    """Another launcher holds the lease, as it does until it has fetched the results."""
     had_ended: bool
     """By this computer's record, although the result says `running`."""
 
@@ -85,7 +94,7 @@ def fetch(record: JobRecord, published: Result, shells: Sequence[Shell]) -> Fetc
     own = record.read()
     own = own if own and own.status != "running" and own.attempts >= published.attempts else None
     result, last_active = fetch_job(record, published, shells)
-    is_supervised = result.status == "running" and any(JobFolder(each, record.job).watch() for each in shells[:1])
+    is_supervised = any(JobFolder(each, record.job).watch() for each in shells[:1])
     unfinished = {task.node for task in result.tasks if not task.log_complete}
     still_running = [JobFolder(shell, record.job) for shell in shells if shell.node.name in unfinished]
     if result.status == "running" and not is_supervised:
@@ -93,7 +102,7 @@ def fetch(record: JobRecord, published: Result, shells: Sequence[Shell]) -> Fetc
             result = concluded
         elif own and not (still_running and own.status == "failed"):
             result = replace(own, tasks=result.tasks, billing_nodes=None)
-    if result.status != "running" and still_running:  # They were out of reach when the job ended.
+    if result.status != "running" and still_running and not is_supervised:  # They were out of reach when the job ended.
         in_parallel(JobFolder.stop, still_running)
         result, _ = fetch_job(record, result, shells)
     record.write(result)

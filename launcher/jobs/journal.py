@@ -9,7 +9,7 @@ from datetime import datetime, timedelta, timezone
 from typing import Any
 
 from launcher.core import Failure, Node, Rates, hourly_cost
-from launcher.errors import JobCancelled, JobFailed, LauncherError, NodeError
+from launcher.errors import JobCancelled, JobFailed, LauncherError, NodeError, TakenOver
 from launcher.jobs.assessment import assessed
 from launcher.planning.plans import Plan
 from launcher.records.home import check_format
@@ -46,7 +46,7 @@ class Journal:
             status="running",
             provider=plan.provider.name,
             region=plan.provider.region,
-            owner=plan.settings.run.owner,
+            owner=plan.provider.run.owner,
             workload=plan.workload.name,
             settings=dict(plan.workload.settings),
             gpus=plan.gpus,
@@ -60,8 +60,13 @@ class Journal:
         """With the result's own settings, all that a later attempt needs. No secrets."""
 
     def update(self, **changes: Any) -> None:
+        """Change the result and store it. Raise TakenOver if the job is another launcher's by now."""
         self.result = replace(self.result, **changes)
-        self.record.write(self.result)
+        try:
+            self.record.write(self.result)
+        except TakenOver:
+            self.result = replace(self.record.read() or self.result, billing_nodes=self.result.billing_nodes)
+            raise
 
     def note_nodes(self, nodes: Sequence[Node]) -> None:
         if self._ended:
@@ -76,10 +81,15 @@ class Journal:
 
     def published(self) -> bytes:
         """For job.json. Compressed, because every node gets it and it grows with their number."""
+        self.record.check_lock()
         return gzip.compress(json.dumps({**self.result.to_dict(), "launch": self.launch}).encode())
 
     def conclude(self, outcome: Rates | Exception) -> None:
-        """Only in memory, so that a full disk keeps no node alive."""
+        """Conclude the job, only in memory, so that a full disk keeps no node alive."""
+        try:
+            self.record.check_lock()
+        except TakenOver:  # Its verdict and its `down` are the successor's. The next update raises this again.
+            return
         result = self._metered()
         if isinstance(outcome, Rates):
             self.result = with_rates(result, outcome)
@@ -103,6 +113,9 @@ def _stored_settings(plan: Plan) -> dict[str, Any]:
         "upload": [f"{source}:{target}" for source, target, _ in transfers.uploads],
         "data_uploads": [f"{source}:{target}" for source, target, is_data in transfers.uploads if is_data],
         "download": [":".join(filter(None, each)) for each in transfers.downloads],
+        "allow_open_ports": settings.run.allow_open_ports,
+        "identity": plan.provider.identity,
+        "identity_profile": plan.provider.place().get("profile"),
         "s3_profile": settings.ec2.profile,
         "env_names": [name for name, _ in settings.job.env],
     }

@@ -1,21 +1,44 @@
 """The state folder, and the one way that files in it are written and read."""
 
+import hashlib
 import json
 import os
 import secrets
+import socket
+import stat
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from launcher.errors import SettingsError
+from launcher.errors import DamagedFile, SettingsError
 
 FORMAT = 1
+OWN_ENTRIES = {"runs", "sweeps", "keys", "host_keys", "hosts", "local", "computer.json"}
+OTHERS_ACCESS = stat.S_IRWXG | stat.S_IRWXO
 
 
 def launcher_home() -> Path:
-    return Path(os.environ.get("LAUNCHER_HOME") or "~/.launcher").expanduser().absolute()
+    """Return the state folder. If it exists, what the launcher keeps there is closed to other users."""
+    home = Path(os.environ.get("LAUNCHER_HOME") or "~/.launcher").expanduser().absolute()
+    with suppress(OSError):  # It may be missing or read-only.
+        if home.stat().st_mode & OTHERS_ACCESS:
+            names = {path.name for path in home.iterdir() if not path.name.startswith(".")}
+            # Closing a folder such as /tmp would lock other users out of their own files.
+            is_shared = names - OWN_ENTRIES or home.stat().st_mode & stat.S_ISVTX
+            for path in [home / name for name in names & OWN_ENTRIES] if is_shared else [home]:
+                path.chmod(stat.S_IMODE(path.stat().st_mode) & ~OTHERS_ACCESS)
+    return home
+
+
+def make_folder(folder: Path) -> None:
+    """Make a folder and its parents. Under the state folder, no other user can enter them."""
+    home = launcher_home()
+    if folder.is_relative_to(home):
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        home.joinpath(*folder.relative_to(home).parts[:1]).mkdir(mode=0o700, exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
 
 
 @contextmanager
@@ -32,7 +55,7 @@ def explained_file_errors() -> Iterator[None]:
 def write_once(path: Path, content: bytes) -> None:
     """Make a private file unless it exists. Of two writers at once, both end up with the first one's."""
     with explained_file_errors():
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(path.parent)
         with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".") as draft, suppress(FileExistsError):
             draft.write(content)
             draft.flush()
@@ -40,32 +63,38 @@ def write_once(path: Path, content: bytes) -> None:
 
 
 def computer_id() -> str:
-    """Tells this state folder from those of other computers."""
+    """Return the id that tells this state folder from those of other computers. It never fails."""
     path = launcher_home() / "computer.json"
-    if not path.exists():
-        write_once(path, json.dumps({"format": FORMAT, "id": secrets.token_hex(6)}).encode())
-    return str((read_document(path) or {})["id"])
+    with suppress(SettingsError, OSError, KeyError):
+        if not path.exists():
+            write_once(path, json.dumps({"format": FORMAT, "id": secrets.token_hex(6)}).encode())
+        return str((read_document(path) or {})["id"])
+    return hashlib.sha256(repr([socket.gethostname(), str(path)]).encode()).hexdigest()[:12]
 
 
 def write_document(path: Path, document: Mapping[str, Any]) -> None:
     """Write versioned JSON so that a reader sees all of it or none."""
     with explained_file_errors():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=".", delete=False) as draft:
-            json.dump({"format": FORMAT, **document}, draft, indent=2)
-            draft.write("\n")
-        Path(draft.name).replace(path)
+        make_folder(path.parent)
+        descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".")
+        try:
+            with os.fdopen(descriptor, "w") as draft:
+                json.dump({"format": FORMAT, **document}, draft, indent=2)
+                draft.write("\n")
+            Path(name).replace(path)
+        finally:
+            Path(name).unlink(missing_ok=True)
 
 
 def read_document(path: Path) -> dict[str, Any] | None:
-    """The document at `path`, or None if there is none."""
+    """Return the document at `path`, or None if there is none. Raise DamagedFile if it cannot be read."""
     try:
         document: dict[str, Any] = json.loads(path.read_bytes())
         check_format(document, str(path))
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise SettingsError(f"Cannot read {path} ({error}). Restore or delete it.") from error
+        raise DamagedFile.at(path, error) from error
     return document
 
 

@@ -6,10 +6,13 @@ Each place has a file of its own, so a new launch never hides an earlier one.
 
 import hashlib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from launcher.errors import DamagedFile, Problems, SettingsError
 from launcher.records.home import launcher_home, read_document, write_document
+from launcher.settings.load import stored_values
 
 IDENTITY = ("provider", "region", "profile", "owner", "context", "namespace")
 ALWAYS_HASHED = 4
@@ -21,13 +24,26 @@ def save_place(run: str, settings: Mapping[str, Any]) -> None:
 
 
 def forget_place(run: str, settings: Mapping[str, Any]) -> None:
-    _path(run, settings).unlink(missing_ok=True)
+    with suppress(OSError):  # One that stays only makes later commands look there too.
+        _path(run, settings).unlink(missing_ok=True)
 
 
-def saved_places(run: str | None) -> list[dict[str, Any]]:
-    """The settings that reach each place of `run`, or of every run."""
-    paths = sorted(launcher_home().glob(f"runs/{run or '*'}/place-*.json"))
-    return [document["settings"] for path in paths if (document := read_document(path))]
+def saved_places(run: str | None, unreadable: Problems | None = None) -> list[dict[str, Any]]:
+    """Return the settings that reach each place of `run`, or of every run. Add what is damaged to `unreadable`."""
+    places, problems = [], Problems() if unreadable is None else unreadable
+    for path in sorted(launcher_home().glob(f"runs/{run or '*'}/place-*.json")):
+        with problems.noted():
+            if document := read_document(path):
+                places.append(_parse(path, document))
+    return places
+
+
+def _parse(path: Path, document: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        place = stored_values(document["settings"], "where the run was launched")
+        return {**place, "provider": place["provider"]}
+    except (KeyError, AttributeError, SettingsError) as error:
+        raise DamagedFile.at(path, error) from error
 
 
 def _path(run: str, settings: Mapping[str, Any]) -> Path:

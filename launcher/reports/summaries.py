@@ -1,6 +1,7 @@
 """A job's result, and lists of runs and nodes, as text."""
 
 import json
+import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timezone
@@ -167,12 +168,14 @@ def summarise_run(status: RunStatus) -> str:
     lines = [f"Run {status.run} ({place}, owner {status.owner}): {plural(len(status.nodes), 'node')}{cost}"]
     attach = command_hint("attach", status.run)
     job, tagged = status.job, max((node.job or "" for node in status.nodes), default="")
-    if tagged and not JobRecord.named(status.run, tagged).folder.exists() and not (job and str(job.job) > tagged):
+    is_known_here = os.access(JobRecord.named(status.run, tagged).folder, os.F_OK)
+    if tagged and not is_known_here and not (job and str(job.job) > tagged):
         lines.append(f"  Job {tagged}: launched from another computer. For its logs and result: {attach}")
     elif job:
         state: str = job.status
         if job.status == "running" and not status.supervised:
-            state = f"its launcher has gone, so nothing here is fetching its logs or retrying it. To go on: {attach}"
+            why = "is suspended" if JobRecord.named(status.run, str(job.job)).is_suspended() else "has gone"
+            state = f"its launcher {why}, so nothing here is fetching its logs or retrying it. To go on: {attach}"
         elif job.images_per_sec:
             state += f", {shown_rate(job, job.images_per_sec)} {rate_name(job)}"
         elif job.failure:

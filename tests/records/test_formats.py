@@ -72,7 +72,7 @@ def test_a_result_that_cannot_be_read_is_named(home, text, message):
     record.folder.mkdir(parents=True)
     (record.folder / "result.json").write_text(text)
     with pytest.raises(launcher.SettingsError, match=message):
-        record.read()
+        record.read(strict=True)
     assert JobRecord.history("cnn8") == []
 
 
