@@ -44,6 +44,7 @@ COMMANDS = {
         (*LOCATING, "key_name"),
         {
             "dry_run": "only list them",
+            "force": "end nodes even if they hold output that was not downloaded",
             "all_owners": "other owners' nodes too",
             "include_untagged": "also instances with that key which the launcher did not start",
         },

@@ -70,6 +70,7 @@ def terminate(arguments: Arguments, console: Console) -> None:
         progress(arguments, console),
         all_owners=options.all_owners,
         include_untagged=options.include_untagged,
+        force=options.force,
     )
     found, nodes = teardown.found, teardown.nodes
     wanted = " and ".join(filter(None, [found.run and f"run {found.run}", found.key_name and f"key {found.key_name}"]))

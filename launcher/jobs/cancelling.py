@@ -70,9 +70,8 @@ def close_records(
 
 
 def _jobs_at(provider: Provider, run: str) -> Iterator[tuple[JobRecord, Result]]:
-    place = (provider.name, provider.region, provider.run.owner)
     for record, result in JobRecord.history(run):
-        if (result.provider, result.region, result.owner) == place:
+        if provider.owns_job(record, result):
             yield record, result
 
 

@@ -71,6 +71,8 @@ class Result:
     """The files and folders that were brought home."""
     pending_downloads: dict[str, list[str]] = field(default_factory=dict)
     """The paths that are still to be brought home, by node."""
+    missing_downloads: list[str] = field(default_factory=list)
+    """The paths that no node had after the job succeeded. Its nodes are kept, as the files may have another name."""
     output: str | None = None
     """This job's place under the `output` setting."""
     hardware: dict[str, dict[str, Any]] = field(default_factory=dict)
