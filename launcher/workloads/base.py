@@ -38,6 +38,8 @@ class Preparation:
     """Whether the first task writes CSV files into TABLES in the job's folder, which then come home."""
     revision: str | None = None
     """Of the program, unless that is a git checkout on the node."""
+    checkpoint_nodes: Sequence[str] = ()
+    """The nodes whose tasks may write into CHECKPOINTS in the job's folder."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +58,7 @@ class NodeFacts:
     staged_data: str | None = None
     """The folder with this node's share of a `data_dir` in S3."""
     has_output: bool = False
-    """Whether what the first task leaves in `checkpoints` goes to the user's `output`."""
+    """Whether the job has an `output`."""
 
     @property
     def checkpoints(self) -> str:
