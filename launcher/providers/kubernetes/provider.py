@@ -15,7 +15,7 @@ from launcher.core import Leftover, Node, split_name
 from launcher.errors import CloudError, NodeError, NodeLost, SettingsError, command_hint
 from launcher.events import Event, Listener, Note
 from launcher.providers.base import Offer, Provider, node_names
-from launcher.providers.idle import Limits
+from launcher.providers.idle import IdleSwitch, why_halted
 from launcher.providers.kubernetes import manifests, sizing, troubles
 from launcher.providers.kubernetes.api import ROLE_ADVICE, Api, ApiError
 from launcher.providers.kubernetes.census import (
@@ -41,6 +41,7 @@ PERMISSIONS = {
     "pods/exec": ["get", "create"],
     "events": ["list"],
 }
+DEADLINE = "launcher/deadline"
 JOB_RULES = {"backoffLimit": 1000, "ttlSecondsAfterFinished": 24 * 3600}
 """A lost pod is replaced and takes no other with it. Pods that ended by themselves keep their output for a day."""
 
@@ -51,7 +52,7 @@ class KubernetesProvider(Provider):
     def __init__(self, settings: Settings, report: Listener, interrupt: Interrupt, began: datetime) -> None:
         super().__init__(settings.run, report, interrupt)
         self._settings = settings
-        self._limits = Limits.of(settings.limits, began)
+        self._switch = IdleSwitch(settings.limits, began, "pod")
         self._name = object_name(self.run.run, self.run.owner)
         self._added: set[str] = set()
         self._losses: dict[str, NodeLost] = {}
@@ -79,6 +80,8 @@ class KubernetesProvider(Provider):
         manifests.check(self._settings.kubernetes)
         self._check_permissions()
         census, sizes = Census(self._api, self._name), role_sizes(self.slots)
+        self._switch.keep_deadline(_deadlines(census))
+        self._switch.check_kept_deadline()
         existing = {node.name: node for node in census.nodes()}
         requests = []
         for role, size in sizes.items():
@@ -91,7 +94,7 @@ class KubernetesProvider(Provider):
                 self._create("jobs", request, dryRun="All")
             except ApiError as error:
                 raise SettingsError(str(error)) if error.status == HTTPStatus.UNPROCESSABLE_ENTITY else error from None
-        remarks: list[Event] = [Note(self._limits.describe("end"))]
+        remarks: list[Event] = list(self._switch.remarks())
         if not (self.gpus_per_worker() or self._settings.benchmark.device):
             remarks.append(Note("The pods ask for no GPU. For GPUs, give --num_gpus."))
         reused = [existing.pop(name) for name in node_names(self.slots) if name in existing]
@@ -101,6 +104,7 @@ class KubernetesProvider(Provider):
     def acquire(self, job: str | None, kept: Sequence[Node]) -> list[Node]:
         self._added = set()
         census = Census(self._api, self._name)
+        self._switch.keep_deadline(_deadlines(census))
         start = Start(self._api, self._name, census, self._settings, self.report)
         jobs = [self._grow(census, role, size) for role, size in role_sizes(self.slots).items()]
         service = self._manifests.service()
@@ -124,10 +128,18 @@ class KubernetesProvider(Provider):
 
     def set_limits(self, shells: Sequence[Shell]) -> None:
         def begin(shell: Shell) -> None:
-            self._limits.write(shell)
-            self.diagnose(shell)  # So that what was killed before is not held against this job.
+            self._switch.write(shell)
+            self._ran_out_of_memory(shell)  # So that what was killed before is not held against this job.
 
+        jobs = self._api.find("jobs", labelSelector=selector(self._name))
+        if not all(note(job, DEADLINE) for job in jobs):
+            self._switch.read_deadlines(shells, self.interrupt)
         in_parallel(begin, shells, impatient=self.interrupt)
+        deadline = str(self._switch.limits.deadline)
+        for job in jobs:
+            if note(job, DEADLINE) != deadline:
+                change = {"metadata": {"annotations": {DEADLINE: deadline}}}
+                self._api.call("PATCH", "jobs", job["metadata"]["name"], body=change)
 
     def nodes(self, *, run: str | None = None, key_name: str | None = None) -> list[Node]:
         return [] if key_name else [node for node in Census(self._api).nodes() if run in (None, node.run)]
@@ -140,10 +152,7 @@ class KubernetesProvider(Provider):
         return {node.id: self._losses[node.id] for node in nodes if node.id in self._losses}
 
     def diagnose(self, shell: Shell) -> NodeLost | None:
-        command = shlex.join(["sh", "-c", _script("oom_kills.sh"), f"{SCRATCH}/oom-kills"])
-        with suppress(NodeError):
-            return troubles.out_of_memory(shell.node.name) if shell.check("look at the memory", command) else None
-        return None
+        return troubles.out_of_memory(shell.node.name) if self._ran_out_of_memory(shell) else why_halted(shell, SCRATCH)
 
     def release(self, nodes: Sequence[Node]) -> None:
         sizing.end(self._api, nodes)
@@ -183,6 +192,13 @@ class KubernetesProvider(Provider):
     def _manifests(self) -> Manifests:
         return Manifests(self._name, self.run, self._settings.kubernetes, self.slots)
 
+    def _ran_out_of_memory(self, shell: Shell) -> bool:
+        """Whether the kernel has killed a process in the pod since this was last asked."""
+        command = shlex.join(["sh", "-c", _script("oom_kills.sh"), f"{SCRATCH}/oom-kills"])
+        with suppress(NodeError):
+            return bool(shell.check("look at the memory", command))
+        return False
+
     def _objects(self, run: str | None) -> list[tuple[str, Object]]:
         found = {kind: self._api.find(kind, labelSelector=selector()) for kind in ("services", "jobs")}
         return [(kind, each) for kind in found for each in found[kind] if run in (None, note(each, RUN))]
@@ -215,9 +231,10 @@ class KubernetesProvider(Provider):
 
     def _job(self, role: str) -> Object:
         script = f"{manifests.ENTER_HOME} || exit\n{_script('pod.sh')}"
-        command = ["sh", "-c", script, f"{SCRATCH}/pod", ami_file("idle_switch.sh"), *map(str, self._limits)]
+        command = ["sh", "-c", script, f"{SCRATCH}/pod", ami_file("idle_switch.sh"), *map(str, self._switch.limits)]
         program = {"command": command, "env": [manifests.own_field("POD_NAME", "metadata.name")]}
         job = self._manifests.job(role, program, JOB_RULES)
+        job["metadata"]["annotations"][DEADLINE] = str(self._switch.limits.deadline)
         job["metadata"]["annotations"][SHAPE] = json.dumps(self._manifests.shape(role))
         for metadata in (job["metadata"], job["spec"]["template"]["metadata"]):
             metadata["labels"].update(OURS)
@@ -248,6 +265,12 @@ class KubernetesProvider(Provider):
         elif not (job := self._create("jobs", self._job(role))):
             self._added -= added  # They are another launch's.
         return job
+
+
+def _deadlines(census: Census) -> list[int]:
+    """Those of the Jobs that still have pods."""
+    notes = (note(job, DEADLINE) for job in census.jobs if not is_finished(job))
+    return [int(text) for text in notes if text.isdecimal()]
 
 
 def _script(name: str) -> str:
