@@ -79,7 +79,7 @@ class Pod:
         for upload in self._order["uploads"]:
             _unpack(**upload)
         for script in self._settings.job.setup:
-            if subprocess.call(shell_argv(f"set -e\n{script}", str(FOLDER), self._address)):
+            if subprocess.call(shell_argv(script, str(FOLDER), self._address)):
                 raise JobFailed(Failure("setup_failed", self._node, f"The setup failed. See the log of {self._node}."))
         if preparation.mending:
             _mend(preparation.mending)

@@ -21,11 +21,13 @@ make_room() {
 
 # Takes at most a quarter of what is free. The bytes are random, or a file system might compress them away.
 fill_reserve() {
-  [ ! -f "$root/reserve/aa" ] || return 0
+  [ ! -f "$root/reserve/1" ] || return 0
   pieces=$(df -Pk "$root" | awk -v size="$PIECE_KB" -v most="$PIECES" \
     'NR == 2 { count = int($4 / 4 / size); print (count < most ? count : most) }')
   [ "${pieces:-0}" -gt 0 ] && mkdir -p "$root/reserve" || return 0
-  head -c $((pieces * PIECE_KB * 1024)) /dev/urandom | split -b "${PIECE_KB}k" - "$root/reserve/"
+  set --
+  while [ $# -lt "$pieces" ]; do set -- "$@" "$root/reserve/$(($# + 1))"; done
+  head -c $((PIECE_KB * 1024)) /dev/urandom | tee "$@" >/dev/null
 } 2>/dev/null
 
 # Ends a verb that could not write. dash calls a full disk an "I/O error".

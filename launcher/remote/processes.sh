@@ -27,8 +27,13 @@ has_subreaper() {
 
 # JOB: sets `mark` to the job's number. It is kept as the limit on file locks, which Linux does not enforce.
 find_mark() {
-  mark=$(echo "${root##*/}/$1" | cksum)
-  mark=${mark%%[!0-9]*}
+  # Not every BusyBox has cksum.
+  mark=$(name=${root##*/}/$1 awk 'BEGIN {
+    for (code = 32; code < 127; code++) codes[sprintf("%c", code)] = code
+    name = ENVIRON["name"]
+    for (at = 1; at <= length(name); at++) sum = (sum * 131 + codes[substr(name, at, 1)]) % 2000000011
+    printf "%d", sum + 100000000
+  }')
 }
 
 # JOB: marks this shell and all that it starts. The shells differ in the limit's letter.

@@ -18,10 +18,7 @@ COLOUR = re.compile(r"\x1b\[[\d;]*m")
 KEPT_OF_A_FLOOD = 3 * RECENT_LINES
 """Room for blank lines, and for the start of a traceback."""
 CAUSES = {
-    "storage_error": (
-        r"No space left on device|Disk quota exceeded",
-        "ran out of disk space. Free some, or give new nodes a larger --disk_gb.",
-    ),
+    "storage_error": (r"No space left on device|Disk quota exceeded", "ran out of disk space."),
     "oom": (r"ResourceExhaustedError|OutOfMemoryError|CUDA out of memory|^MemoryError", "ran out of memory."),
     "port_in_use": (r"(?i)address already in use|Could not start gRPC server", "could not open its port."),
     "retryable_endpoint_failure": (LOST_PEER, "lost its connection to another task."),

@@ -3,6 +3,7 @@
 import io
 import os
 import subprocess
+from dataclasses import replace
 
 import pytest
 
@@ -89,6 +90,21 @@ def test_a_reused_process_id_is_not_mistaken_for_a_task(take, tmp_path):
         lease.folder.stop()
         assert bystander.poll() is None
         bystander.kill()
+
+
+def test_stopping_a_job_spares_the_job_of_another_node(take, tmp_path):
+    own = take("job", "me").folder
+    shell = this_computer(tmp_path)
+    shell.node = replace(shell.node, id="lacol")
+    other = Lease(JobFolder(shell, "job"), "me")
+    other.take("work")
+    for folder in (own, other.folder):
+        folder.start("me", 1, TASK, "exec env -i sleep 600", ())
+    own.stop()
+    states = [folder.tasks()[1, TASK.name].state for folder in (own, other.folder)]
+    other.folder.stop()
+    other.release()
+    assert states == ["stopped", "running"]
 
 
 def test_a_file_that_arrives_in_part_replaces_nothing(tmp_path):
