@@ -63,7 +63,8 @@ class Command:
             raise SettingsError(f"A command is not given {names}. Put its own flags into --command.")
 
     def preparation(self) -> Preparation:
-        return Preparation(needs_python=False)
+        nodes = list(dict.fromkeys(slot.node for slot in self.slots))
+        return Preparation(needs_python=False, checkpoint_nodes=nodes)
 
     def fit(self, nodes: Sequence[NodeFacts]) -> None:
         pass
