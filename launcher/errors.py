@@ -3,8 +3,9 @@
 import shlex
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -26,6 +27,10 @@ class LauncherError(Exception):
     @property
     def failure(self) -> Failure:
         return Failure(self.kind, None, str(self))
+
+    def reword(self, change: Callable[[str], str]) -> None:
+        """Apply `change` to all the text of this error."""
+        self.args = tuple(change(part) if isinstance(part, str) else part for part in self.args)
 
     @property
     def exit_code(self) -> int:
@@ -113,6 +118,10 @@ class JobFailed(LauncherError):
     def failure(self) -> Failure:
         return self._failure
 
+    def reword(self, change: Callable[[str], str]) -> None:
+        self._failure = reworded(self._failure, change)
+        self.args = (self._failure,)
+
 
 class JobCancelled(JobFailed):
     def __init__(self, failure: Failure | None = None) -> None:
@@ -145,6 +154,10 @@ class Problems(list[LauncherError]):
             raise error
         if parts:
             raise self[0]
+
+
+def reworded(failure: Failure, change: Callable[[str], str]) -> Failure:
+    return replace(failure, message=change(failure.message), lines=tuple(map(change, failure.lines)))
 
 
 def import_extra(package: str, user: str, *requirements: str) -> ModuleType:

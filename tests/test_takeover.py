@@ -138,3 +138,14 @@ def test_cancel_concludes_a_job_whose_launcher_was_killed_during_the_setup(local
     process.kill()
     finish(process)
     assert (cli("cancel", "default").returncode, record.read().status) == (0, "cancelled")
+
+
+def test_a_second_ctrl_c_leaves_no_record_running(local, home):
+    process = start_cli("--command=trap '' TERM; echo waiting; sleep 600", "--json")
+    record = JobRecord.named("default", job_of(log_containing(home, "worker/0", "waiting")))
+    process.send_signal(signal.SIGINT)
+    assert any("Ctrl-C again" in line for line in process.stderr)
+    process.send_signal(signal.SIGINT)
+    done = finish(process)
+    assert (done.returncode, json.loads(done.stdout)["status"]) == (130, "interrupted")
+    assert record.read().status == "interrupted"

@@ -123,7 +123,14 @@ class Arguments(NamedTuple):
     options: argparse.Namespace
 
 
+class HelpWanted(Exception):
+    """Carries the help text to the console. argparse would ignore that it cannot be written."""
+
+
 class _Parser(argparse.ArgumentParser):
+    def print_help(self, file: object = None) -> NoReturn:
+        raise HelpWanted(self.format_help())
+
     def error(self, message: str) -> NoReturn:
         raise SettingsError(f"{message}\nFor help: {self.get_default('help_hint')}")
 
@@ -177,7 +184,7 @@ def _take_verb(name: str, words: list[str]) -> str:
     if verb := _take_command(words):
         return f"{name} {verb}"
     verbs = [each.removeprefix(f"{name} ") for each in COMMANDS if each.startswith(f"{name} ")]
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog=f"launcher {name}",
         usage=f"launcher {name} {'|'.join(verbs)} [SETTINGS]",
         description=_list_commands(f"{name} "),

@@ -1,7 +1,7 @@
 """The commands that supervise no job."""
 
+import os
 import sys
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from launcher.errors import INTERRUPTED_EXIT_CODE, JobFailed, SettingsError, com
 from launcher.events import Listener
 from launcher.jobs.mend import mend_sources
 from launcher.planning.plans import make_plan
+from launcher.records.places import saved_places
 from launcher.reports.summaries import list_nodes, summarise_plan, summarise_run
 from launcher.reports.text import printable
 from launcher.settings.load import load_settings, locating_values
@@ -28,6 +29,7 @@ def plan(arguments: Arguments, console: Console) -> None:
 
 
 def status(arguments: Arguments, console: Console) -> None:
+    arguments = _despite_bad_config(arguments, console, needs_saved_place=False)
     run = arguments.settings["run"]
     found = runs.survey(
         arguments.settings, progress(arguments, console), run=run, all_regions=arguments.options.all_regions
@@ -46,14 +48,12 @@ def logs(arguments: Arguments, console: Console) -> None:
     lines = runs.logs(named_run(arguments), options.task, arguments.settings, report, follow=options.follow)
     if console.as_json:
         console.result(list(lines), None)
-        return
-    on_terminal = sys.stdout.isatty()
-    with suppress(BrokenPipeError):  # As in `launcher logs RUN | head`.
-        for line in lines:
-            print(printable(line) if on_terminal else line, flush=options.follow)
+    else:
+        console.lines(lines, flush=options.follow)
 
 
 def cancel(arguments: Arguments, console: Console) -> None:
+    arguments = _despite_bad_config(arguments, console, needs_saved_place=True)
     run = named_run(arguments)
     jobs = sorted(runs.cancel(run, arguments.settings, progress(arguments, console)))
     outcome = f"Cancelled job {', '.join(jobs)}." if jobs else f"Run {run} has no job to cancel."
@@ -64,6 +64,7 @@ def cancel(arguments: Arguments, console: Console) -> None:
 
 
 def terminate(arguments: Arguments, console: Console) -> None:
+    arguments = _despite_bad_config(arguments, console, needs_saved_place=True)
     options = arguments.options
     teardown = Teardown(
         arguments.settings,
@@ -108,6 +109,22 @@ def patch(arguments: Arguments, console: Console) -> None:
 
 def progress(arguments: Arguments, console: Console) -> Listener:
     return console.progress(quiet=locating_values(arguments.settings).get("quiet", False))
+
+
+def _despite_bad_config(arguments: Arguments, console: Console, *, needs_saved_place: bool) -> Arguments:
+    """Leave out a settings file that cannot be used, unless the command could then end another run than was meant."""
+    without_file = arguments._replace(settings={**arguments.settings, "config": os.devnull})
+    try:
+        locating_values(arguments.settings)
+    except SettingsError as error:
+        run = locating_values(without_file.settings).get("run")  # This raises if the mistake is not the file's.
+        if needs_saved_place and not (run and len(saved_places(run)) == 1):
+            raise SettingsError(
+                f"{error}\nTo go on without the file, add --config={os.devnull}, --run, and any --region or --profile."
+            ) from error
+        console.say(f"{error}\nGoing on without that file.")
+        return without_file
+    return arguments
 
 
 def named_run(arguments: Arguments) -> str:

@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from launcher.attaching import Attachment
@@ -12,9 +12,10 @@ from launcher.cli.arguments import Arguments
 from launcher.cli.commands import named_run, progress
 from launcher.cli.output import Console
 from launcher.detaching import supervise
-from launcher.errors import INTERRUPTED_EXIT_CODE, command_hint
+from launcher.errors import INTERRUPTED_EXIT_CODE, LauncherError, command_hint
 from launcher.events import Alert, Listener
 from launcher.jobs.supervisor import Supervision
+from launcher.records.job_record import JobRecord
 from launcher.records.result import Result
 from launcher.reports.summaries import still_billing, summarise_result
 from launcher.settings.load import load_settings
@@ -34,12 +35,16 @@ def infer(arguments: Arguments, console: Console) -> None:
 def attach(arguments: Arguments, console: Console) -> None:
     report = progress(arguments, console)
     attachment = Attachment(named_run(arguments), arguments.settings, report)
-    _see_through(attachment, console, report, "Leaving the job as it is.")
+    _see_through(attachment, console, report, "Leaving the job as it is.", ends_job=False)
 
 
-def _see_through(supervision: Supervision, console: Console, report: Listener, on_interrupt: str) -> None:
+def _see_through(
+    supervision: Supervision, console: Console, report: Listener, on_interrupt: str, *, ends_job: bool = True
+) -> None:
     try:
-        with interruptible(supervision.interrupt, lambda: supervision.result, console, report, on_interrupt):
+        with interruptible(
+            supervision.interrupt, lambda: supervision.result, console, report, on_interrupt, ends_job=ends_job
+        ):
             Background(supervision.run, supervision.interrupt).wait()
     finally:
         result = supervision.result
@@ -49,9 +54,18 @@ def _see_through(supervision: Supervision, console: Console, report: Listener, o
 
 @contextmanager
 def interruptible(
-    interrupt: Interrupt, result: Callable[[], Result], console: Console, report: Listener, on_interrupt: str
+    interrupt: Interrupt,
+    result: Callable[[], Result],
+    console: Console,
+    report: Listener,
+    on_interrupt: str,
+    *,
+    ends_job: bool = True,
 ) -> Iterator[None]:
-    """The first signal sets `interrupt`. The second leaves at once, with the result so far."""
+    """Make the first signal set `interrupt`, and the second leave at once with the result so far.
+
+    If an interrupt `ends_job`, the second signal also records that.
+    """
 
     def on_signal(*_: object) -> None:
         if not interrupt.is_set():
@@ -59,8 +73,11 @@ def interruptible(
             report(Alert(f"{on_interrupt} Ctrl-C again leaves at once."))
             return
         threading.Timer(2, os._exit, [INTERRUPTED_EXIT_CODE]).start()  # In case the terminal takes no output.
-        console.result(replace(result(), status="interrupted").to_dict(), None)
-        hint = command_hint("terminate", f"--run={result().run}")
+        so_far = result()
+        if ends_job:
+            _record_interruption(so_far)
+        console.result(_interrupted(so_far).to_dict(), None)
+        hint = command_hint("terminate", f"--run={so_far.run}")
         console.say(f"Left without cleaning up: tasks and nodes may still be running. To end them: {hint}")
         os._exit(INTERRUPTED_EXIT_CODE)
 
@@ -75,3 +92,15 @@ def interruptible(
     finally:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_DFL)
+
+
+def _record_interruption(latest: Result) -> None:
+    """Conclude the record of the job that this process supervises. `latest` may be newer than what is stored."""
+    for record, stored in JobRecord.history(str(latest.run)):
+        if stored.status == "running" and record.supervisor_pid() == os.getpid():
+            with suppress(LauncherError):
+                record.write(_interrupted(latest if latest.job == record.job else stored))
+
+
+def _interrupted(result: Result) -> Result:
+    return replace(result, status="interrupted") if result.status == "running" else result

@@ -6,12 +6,15 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pkgutil import resolve_name
 
-from launcher.cli.arguments import Arguments, parse
+from launcher.cli.arguments import Arguments, HelpWanted, parse
 from launcher.cli.output import Console
 from launcher.errors import INTERRUPTED_EXIT_CODE, LauncherError, PassphraseNeeded, command_hint
 from launcher.records.result import Result
+from launcher.settings.load import some_values
+from launcher.settings.masking import Variables, mask
 
 # By name, so that --help loads none of them. Each takes Arguments and a Console, and may return an exit code.
 HANDLERS = {
@@ -43,23 +46,44 @@ def main(argv: Sequence[str] | None = None) -> int:
     ours = words[: words.index("--")] if "--" in words else words
     console = Console(as_json="--json" in ours)
     try:
-        return _dispatch(parse(words), console) or 0
+        exit_code = _run(words, console, debug="--debug" in ours)
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # Nothing is left to clean up, so no traceback from here on.
+        console.close()
+    return exit_code or (console.write_error.exit_code if console.write_error else 0)
+
+
+def _run(words: list[str], console: Console, *, debug: bool) -> int:
+    arguments = None
+    try:
+        arguments = parse(words)
+        return _dispatch(arguments, console) or 0
+    except HelpWanted as wanted:
+        console.lines(str(wanted).splitlines(), flush=False)
+        return 0
     except KeyboardInterrupt:
         console.result(Result(status="interrupted").to_dict(), None)
         console.say(f"Interrupted. To see what is running: {command_hint('status')}")
         return INTERRUPTED_EXIT_CODE
     except Exception as raised:
-        if "--debug" in ours:
-            console.say(traceback.format_exc())
+        env = _given_env(arguments)
+        if debug:
+            console.say(mask(traceback.format_exc(), env))
         error = raised
         if not isinstance(error, LauncherError):
             error = LauncherError(f"Unexpected {raised!r}. This is a bug in the launcher; --debug shows where.")
+        error.reword(lambda text: mask(text, env))
         console.result(Result(status="failed", failure=error.failure).to_dict(), None)
         console.say(f"Error: {error}")
         return error.exit_code
-    finally:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)  # Nothing is left to clean up, so no traceback from here on.
-        console.close()
+
+
+def _given_env(arguments: Arguments | None) -> Variables:
+    if arguments and "env" in arguments.settings:
+        with suppress(LauncherError):
+            keywords = {name: arguments.settings[name] for name in ("env", "config")}
+            return tuple(some_values(keywords, ["env"]).get("env", ()))
+    return ()
 
 
 def _dispatch(arguments: Arguments, console: Console) -> int | None:

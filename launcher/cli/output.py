@@ -1,23 +1,30 @@
 """The terminal: results on standard output, everything else on standard error."""
 
+import errno
 import getpass
 import json
-import os
 import sys
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
+from launcher.cli.streams import discard, prepare_streams
 from launcher.errors import SettingsError
 from launcher.reports.progress import Progress
 from launcher.reports.text import printable
+from launcher.settings.masking import mask
 
 
 class Console:
     def __init__(self, *, as_json: bool) -> None:
+        prepare_streams()
         self.as_json = as_json
         self.last_word: str | None = None
         """Printed after all else, where it cannot be missed."""
+        self.write_error: SettingsError | None = None
+        """Why some of the result did not reach a reader that is still there."""
+        self._on_terminal = sys.stdout.isatty()
         self._has_result = False
         self._progress: Progress | None = None
 
@@ -32,19 +39,25 @@ class Console:
         if self.as_json:
             text = json.dumps(document, indent=2, default=datetime.isoformat)
         if text and not self._has_result:
-            with suppress(OSError):  # A reader that has left must not change the exit code.
-                print(text, flush=True)
+            self._print(text, flush=True)
         self._has_result = True
+
+    def lines(self, lines: Iterable[str], *, flush: bool) -> None:
+        """Print a result that is other programs' text, for as long as it can be written."""
+        for line in lines:
+            if not self._print(printable(line) if self._on_terminal else line, flush=flush):
+                return
 
     def say(self, text: str) -> None:
         self._flush_progress()
         with suppress(OSError):
-            print(printable(text), file=sys.stderr, flush=True)
+            print(printable(mask(text)), file=sys.stderr, flush=True)
 
     def confirm(self, question: str) -> bool:
         if not _can_ask():
             raise SettingsError("Nothing was changed: there is no terminal to ask on. Add --yes.")
-        print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+        with suppress(OSError):
+            print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
         return sys.stdin.readline().strip().lower() in ("y", "yes")
 
     def ask_secret(self, prompt: str) -> str | None:
@@ -55,13 +68,33 @@ class Console:
 
     def close(self) -> None:
         self._flush_progress()
+        self._write(sys.stdout.flush)
+        if self.write_error:
+            self.say(f"Error: {self.write_error}")
         if self.last_word:
             self.say(self.last_word)
-        for stream in (sys.stdout, sys.stderr):
-            try:
-                stream.flush()
-            except OSError:  # Or Python would complain about the closed pipe as it exits.
-                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        try:
+            sys.stderr.flush()
+        except OSError:
+            discard(sys.stderr)
+
+    def _print(self, text: str, *, flush: bool) -> bool:
+        return self._write(lambda: print(text, flush=flush))
+
+    def _write(self, write: Callable[[], None]) -> bool:
+        """Write to standard output, and return whether that worked."""
+        try:
+            write()
+        except OSError as error:
+            # A reader that has left, such as `head` or a closed terminal, must not change the exit code.
+            if not (isinstance(error, BrokenPipeError) or (self._on_terminal and error.errno == errno.EIO)):
+                self.write_error = SettingsError(
+                    f"Cannot write to standard output: {error.strerror}. What was written there is incomplete.\n"
+                    "Make room, or send it elsewhere."
+                )
+            discard(sys.stdout)
+            return False
+        return True
 
     def _flush_progress(self) -> None:
         if self._progress:

@@ -80,8 +80,10 @@ class _Prefixer:
 
     def _show(self, lines: list[str]) -> None:
         text = "".join(f"{self._node} | {line}\n" for line in lines)
+        if os.isatty(self._descriptor):
+            text = printable(text)
         with _WRITING:
-            _write(self._descriptor, (printable(text) if os.isatty(self._descriptor) else text).encode())
+            _write(self._descriptor, text.encode(sys.stdout.encoding, "backslashreplace"))
 
 
 def _interact(shell: Shell) -> int:

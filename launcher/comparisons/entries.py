@@ -5,6 +5,7 @@ from typing import Any
 
 from launcher.core import Failure, Finding
 from launcher.records.home import FORMAT
+from launcher.settings.masking import mask, mask_all
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -54,7 +55,8 @@ class Entry:
         failure = document.get("failure")
         nested = {
             "failure": failure
-            and Failure(failure["kind"], failure["task"], failure["message"], tuple(failure["lines"])),
+            and Failure(failure["kind"], failure["task"], mask(failure["message"]), tuple(map(mask, failure["lines"]))),
+            "options": mask_all(document.get("options", {})),
             "findings": [Finding(each["kind"], each["subject"], each["message"]) for each in document["findings"]],
         }
         return cls(**{**{name: document[name] for name in FIELDS if name in document}, **nested})

@@ -19,6 +19,7 @@ from launcher.planning.plans import with_extra_script
 from launcher.providers.ec2 import recipe
 from launcher.settings.groups import BUILDING, ImageSettings, Settings
 from launcher.settings.load import some_values, with_defaults
+from launcher.settings.masking import names_with_secrets
 
 ENGINES = ("docker", "podman")
 RECIPE = ("tensorflow_version", "benchmarks_repo", "benchmarks_commit", "extra_script")
@@ -35,6 +36,11 @@ def context_files() -> dict[str, str]:
 def build_options(settings: ImageSettings, accelerator: str) -> list[str]:
     """Those that docker, podman and buildah share."""
     values = {"accelerator": accelerator, **{name: getattr(settings, name) for name in RECIPE}}
+    if names := names_with_secrets(values):
+        raise SettingsError(
+            f"The image's history would show the credential in the URL in {' and '.join(names)}.\n"
+            "Build without it, and give the pods private code with --upload, or with --setup and --env."
+        )
     arguments = [f"--build-arg={name.upper()}={value}" for name, value in values.items() if value]
     return ["--platform=linux/amd64", *arguments]
 

@@ -20,7 +20,9 @@ from launcher.records.result import Result
 from launcher.remote.job_folder import JobFolder
 from launcher.remote.shell import Shell
 from launcher.settings.load import stored_values, with_defaults
+from launcher.settings.masking import masked_names
 from launcher.waiting import in_parallel
+from launcher.workloads.choose import WORKLOADS
 
 
 @dataclass(frozen=True)
@@ -124,7 +126,8 @@ def plan_adoption(
     """`locating` are this computer's settings for reaching the run."""
     result, own_copy = fetched.result, job.record.read_launch()
     launch = own_copy or job.launch or {}
-    values = stored_values({**launch, **result.settings, "workload": result.workload}, f"job {result.job}")
+    workload_settings = {name: (job.launch or {}).get(name, value) for name, value in result.settings.items()}
+    values = stored_values({**launch, **workload_settings, "workload": result.workload}, f"job {result.job}")
     settings = with_defaults({**values, **locating})
     uploads, missing = [], Problems()
     for text in settings.job.upload if own_copy else ():  # A node must not be able to ask for this computer's files.
@@ -136,6 +139,8 @@ def plan_adoption(
         why_no_retry = "The release that launched it did not keep its settings."
     elif launch.get("env_names"):
         why_no_retry = "The values that it was given with --env are not kept."
+    elif masked := masked_names(values):
+        why_no_retry = f"The credentials in its {' and '.join(masked)} are not kept. Launch it again."
     elif len(uploads) < len(settings.job.upload) or (
         settings.job.resume and not (own_copy or is_s3(settings.job.resume))
     ):
@@ -145,6 +150,8 @@ def plan_adoption(
     began = datetime.fromisoformat(str(result.started))
     provider = choose_provider(settings, found_by.report, found_by.interrupt, began)
     workload = recorded_workload(result)
+    if workload_settings != result.settings:  # An earlier release kept the credentials, so the job can be retried.
+        workload = WORKLOADS[workload.name](settings, settings.benchmark.num_gpus or 0)
     provider.slots = workload.slots
     present = {node.id: node for node in job.nodes}
     nodes = [present.get(each["id"]) or _ended_node(each, provider, began) for each in result.nodes]

@@ -15,9 +15,10 @@ from launcher.planning.plans import Plan
 from launcher.records.home import check_format
 from launcher.records.job_record import JobRecord
 from launcher.records.output import job_output
-from launcher.records.result import Result, parse_result, tuning_of, with_rates
+from launcher.records.result import Result, parse_result, tuning_of, with_rates, without_secrets
 from launcher.remote.job_folder import JobFolder
 from launcher.remote.shell import Shell
+from launcher.settings.masking import mask, mask_settings
 from launcher.waiting import Interrupted
 
 NOT_KEPT = ("region", "profile", "kubeconfig", "context", "namespace", "quiet", "detach", "env")
@@ -36,6 +37,7 @@ class Journal:
         launch: Mapping[str, Any] | None = None,
     ) -> None:
         self._ended = ended
+        self._env = plan.settings.job.env
         self._opened = datetime.now(timezone.utc)
         self._nodes: Sequence[Node] | None = None
         self._thermal_threshold = plan.settings.telemetry.thermal_threshold
@@ -56,12 +58,14 @@ class Journal:
         )
         if plan.settings.job.output and not adopted:
             self.result = replace(self.result, output=job_output(plan.settings.job.output, self.record))
-        self.launch = launch if adopted else _stored_settings(plan)
+        self.result = without_secrets(self.result, self._env)
+        stored = launch if adopted else _stored_settings(plan)
+        self.launch = stored and mask_settings(stored, self._env)
         """With the result's own settings, all that a later attempt needs. No secrets."""
 
     def update(self, **changes: Any) -> None:
         """Change the result and store it. Raise TakenOver if the job is another launcher's by now."""
-        self.result = replace(self.result, **changes)
+        self.result = without_secrets(replace(self.result, **changes), self._env)
         try:
             self.record.write(self.result)
         except TakenOver:
@@ -85,7 +89,12 @@ class Journal:
         return gzip.compress(json.dumps({**self.result.to_dict(), "launch": self.launch}).encode())
 
     def conclude(self, outcome: Rates | Exception) -> None:
-        """Conclude the job, only in memory, so that a full disk keeps no node alive."""
+        """Conclude the job, only in memory, so that a full disk keeps no node alive.
+
+        An error is masked in place, because the caller goes on to raise it.
+        """
+        if isinstance(outcome, LauncherError):
+            outcome.reword(lambda text: mask(text, self._env))
         try:
             self.record.check_lock()
         except TakenOver:  # Its verdict and its `down` are the successor's. The next update raises this again.
@@ -140,10 +149,12 @@ def read_job(shell: Shell, job: str = "") -> tuple[Result, Mapping[str, Any] | N
             replace(task, log=str(record.log_path(int(result.attempts), task.name)), log_complete=False)
             for task in result.tasks
         ]
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise NodeError(f"The job's record on {shell.node.name} is damaged ({error}).") from error
     place: dict[str, Any] = {"run": record.run, "region": shell.node.region, "owner": shell.node.owner}
-    return replace(result, **place, tasks=tasks, billing_nodes=None, downloads=[]), document.get("launch")
+    # A result masks the credentials that an earlier release published, but a retry needs them.
+    launch = document.get("launch") and {**document["launch"], **document.get("settings", {})}
+    return replace(result, **place, tasks=tasks, billing_nodes=None, downloads=[]), launch
 
 
 def advance(result: Result) -> tuple[str, int, bool]:

@@ -9,7 +9,9 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from launcher.core import Failure, Finding, Node, Rates
+from launcher.errors import reworded
 from launcher.records.home import FORMAT, check_format
+from launcher.settings.masking import Variables, mask, mask_settings
 
 if TYPE_CHECKING:
     import pandas
@@ -89,6 +91,11 @@ class Result:
     cell: dict[str, Any] = field(default_factory=dict)
     """In a sweep, the settings that set this job apart."""
 
+    def __post_init__(self) -> None:
+        """Mask the credentials in URLs, whatever made the result: an earlier release stored them."""
+        for name, value in _masked_fields(self, ()).items():
+            object.__setattr__(self, name, value)
+
     def to_dict(self) -> dict[str, Any]:
         """The document that `--json` prints."""
         document: dict[str, Any] = json.loads(json.dumps(asdict(self)))
@@ -127,6 +134,23 @@ class RunStatus:
     """What is left of a run that has no nodes."""
 
 
+def without_secrets(result: Result, env: Variables) -> Result:
+    """Return the result with the values of `env` masked too."""
+    return replace(result, **_masked_fields(result, env))
+
+
+def _masked_fields(result: Result, env: Variables) -> dict[str, Any]:
+    def masked(failure: Failure) -> Failure:
+        return reworded(failure, lambda text: mask(text, env))
+
+    return {
+        "settings": mask_settings(result.settings, env),
+        "cell": mask_settings(result.cell, env),
+        "failure": result.failure and masked(result.failure),
+        "retried": list(map(masked, result.retried)),
+    }
+
+
 def rate_name(result: Result) -> str:
     """A command's throughput is in a unit of its own."""
     return "throughput" if result.settings.get("command") else "images/sec"
@@ -152,7 +176,7 @@ def parse_result(document: dict[str, Any]) -> Result:
 def results_in_log(text: str) -> Iterator[Result]:
     """A line that was cut off is left out."""
     for found in re.finditer(f"{RESULT_MARK}(.*)", text):
-        with suppress(ValueError, KeyError, TypeError):
+        with suppress(ValueError, KeyError, TypeError, AttributeError):
             document, _ = json.JSONDecoder().raw_decode(found[1])
             check_format(document, "A result in the log")
             yield parse_result(document)
