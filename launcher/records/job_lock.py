@@ -7,8 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-import psutil
-
 from launcher.errors import RunBusy
 from launcher.records.home import explained_file_errors, make_folder
 from launcher.waiting import poll
@@ -58,6 +56,8 @@ class JobLock:
 
     def is_suspended(self) -> bool:
         """Return whether Ctrl-Z or SIGSTOP has stopped the holder."""
+        import psutil  # It reads /proc as it loads.
+
         with suppress(psutil.Error, ValueError):
             if pid := self.holder():
                 return bool(psutil.Process(pid).status() == psutil.STATUS_STOPPED)

@@ -51,15 +51,9 @@ def store(path, document):
     path.write_text(json.dumps(document))
 
 
-def as_opened(stored):
-    """A stored result with the defaults of the fields that were added to its failures."""
-    failure, *retried = ({**failure, "own_error": False} for failure in (stored["failure"], *stored["retried"]))
-    return {**stored, "failure": failure, "retried": retried}
-
-
 def test_a_result_opens_whole(home):
     store(home / "runs/cnn8/20261225-101500-ab12/result.json", {**RESULT, "added_later": 1})
-    assert as_opened(RESULT).items() <= JobRecord.history("cnn8")[0][1].to_dict().items()
+    assert RESULT.items() <= JobRecord.history("cnn8")[0][1].to_dict().items()
 
 
 def test_the_logs_of_a_job_open_though_its_flags_would_now_be_refused(home):
@@ -133,7 +127,7 @@ def test_a_commands_result_opens_whole(home):
     stored = {**RESULT, **added, "workload": "command", "settings": settings}
     store(home / "runs/cnn8/20261225-101500-ab12/result.json", stored)
     result = JobRecord.history("cnn8")[0][1]
-    assert as_opened(stored).items() <= result.to_dict().items()
+    assert stored.items() <= result.to_dict().items()
     assert [slot.name for slot in recorded_workload(result).slots] == ["worker/0", "worker/1"]
 
 
@@ -154,7 +148,7 @@ def test_a_sweep_opens_and_knows_its_cells_by_the_same_keys(home):
     store(folder / f"cells/{key}.json", {**RESULT, **added})
     assert state.items() <= vars(SweepRecord.named("sweep")).items()
     (result,) = launcher.sweep({"provider": "local", "model": "tiny", "python": "python3"}, dry_run=True)
-    assert as_opened({**RESULT, **added}).items() <= result.to_dict().items()
+    assert {**RESULT, **added}.items() <= result.to_dict().items()
 
 
 def test_a_saved_report_opens_as_a_baseline(tmp_path):
