@@ -1,6 +1,5 @@
 """Merge and validate settings: keywords or flags beat the environment, which beats the file."""
 
-import getpass
 import os
 import sys
 from collections.abc import Collection, Mapping
@@ -22,6 +21,7 @@ from launcher.settings.groups import (
     Settings,
     names_a_file,
 )
+from launcher.settings.owner import default_owner, with_default_owner
 from launcher.settings.sources import Given
 
 Group = TypeVar("Group")
@@ -61,9 +61,8 @@ def some_values(keywords: Mapping[str, Any], names: Collection[str]) -> dict[str
 
 def stored_values(values: Mapping[str, Any], origin: str) -> dict[str, Any]:
     """Settings that came back from JSON. A later release may have stored some that this one does not know."""
-    return _validate(
-        {name: Given(value, origin) for name, value in values.items() if name in DECLARATIONS and value is not None}
-    )
+    known = {name: Given(value, origin) for name, value in values.items() if name in DECLARATIONS and value is not None}
+    return with_default_owner(_validate(known))
 
 
 def _merge(keywords: Mapping[str, Any], below: Layer | None = None, above: Layer | None = None) -> dict[str, Given]:
@@ -155,7 +154,7 @@ def _validator(name: str) -> Any:
 
 
 def _derived_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
-    defaults: dict[str, Any] = {"owner": _user_name()}
+    defaults: dict[str, Any] = {"owner": default_owner(values)}
     if values.get("provider") == "hosts":
         defaults.update(ssh_user="", ssh_port=0)  # Left to the host's entry and to ssh_config.
     if values.get("provider") == "local":
@@ -179,10 +178,3 @@ def _inference_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
     if values.get("provider") == "kubernetes":  # The pod is the container.
         defaults.update({"image": TRITON_IMAGE} | ({} if "url" in values else {"server_command": "tritonserver"}))
     return defaults
-
-
-def _user_name() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # A container's user may have no name.
-        return f"uid{os.getuid()}"
