@@ -1,0 +1,121 @@
+"""The launcher's requests: run_checkpoints.py VERB, with the details as JSON on standard input."""
+
+import fcntl
+import json
+import sys
+import threading
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, Callable, Dict
+
+from . import restoring
+from .folder import Folder
+from .merging import SYNC, parse_files
+from .peers import Peers
+from .sidecar import Sidecar
+from .snapshots import Recorder
+from .stores import DiskStore, indexes_on_disk, neighbour
+
+Request = Dict[str, Any]
+ALL_SENT = "pushed-all"
+
+
+def describe(folder: Folder, request: Request) -> None:
+    """Print what this node has, and what it can see of the others."""
+    indexes = indexes_on_disk(folder.job_folder)
+    own = indexes[folder.node].snapshots if folder.node in indexes else []
+    answer: Request = {
+        "files": folder.entries(own[-1].files if own else {}),
+        "baseline": folder.baseline,
+        "generation": folder.generation,
+        "indexes": indexes,
+        "is_new": not (folder.path.exists() or (folder.job_folder / "began").exists()),
+    }
+    if request.get("output"):
+        from .bucket import indexes_at
+
+        answer["indexes"] = indexes_at(request["output"])
+    print("launcher-checkpoints", json.dumps(answer))
+
+
+def describe_earlier_job(folder: Folder, request: Request) -> None:
+    from .bucket import earlier_job
+
+    print("launcher-checkpoints", json.dumps(earlier_job(request["url"])))
+
+
+def serve(folder: Folder, request: Request) -> None:
+    peers_in(request).serve(folder.node, folder.job_folder)
+    threading.Event().wait()
+
+
+def build_draft(folder: Folder, request: Request) -> None:
+    (folder.job_folder / SYNC).mkdir(exist_ok=True)
+    with (folder.job_folder / SYNC / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # A broken connection may have left an earlier call running.
+        files = parse_files(request["files"])
+        restoring.build_draft(folder, files, request["sources"], request["generation"], peers_in(request))
+
+
+def commit(folder: Folder, request: Request) -> None:
+    restoring.commit(folder, request["set_aside"])
+
+
+def offer(folder: Folder, request: Request) -> None:
+    """Fill a folder with links to the files that the launcher wants, so that it can fetch them in one go."""
+    outbox = folder.job_folder / SYNC / "outbox"
+    restoring.remove(outbox)
+    outbox.mkdir()
+    for name, place in request["files"].items():
+        (outbox / name).symlink_to(folder.job_folder / place)
+
+
+def keep_copies(folder: Folder, request: Request) -> None:
+    peers, job_folder, url = peers_in(request), folder.job_folder, request["output"]
+    tasks = [job_folder / task for task in request["tasks"]]
+    sidecar = partial(Sidecar, folder, attempt=request["attempt"], nodes=peers.nodes, tasks=tasks)
+    if url:
+        from .bucket import BucketStore, publish
+
+        with suppress(FileNotFoundError):
+            (job_folder / ALL_SENT).unlink()
+        duty = partial(publish, url) if folder.node == peers.nodes[0] else None
+        sidecar(BucketStore(url, folder.node)).run(duty, (job_folder / ALL_SENT).touch)
+    else:
+        peers.serve(folder.node, job_folder)
+        mirror = DiskStore(job_folder, neighbour(folder.node, peers, -1), peers).mirror
+        sidecar(DiskStore(job_folder, folder.node, peers)).run(mirror, lambda: None)
+
+
+def send_the_rest(folder: Folder, request: Request) -> None:
+    """Send the folder to S3 as the job has left it."""
+    from .bucket import BucketStore, publish
+
+    if not (folder.job_folder / ALL_SENT).exists():
+        recorder = Recorder(folder, BucketStore(request["output"], folder.node), request["attempt"], request["nodes"])
+        if not recorder.look(0):
+            sys.exit("some process still writes to the checkpoint folder.")
+        recorder.end(True)
+    try:
+        if request["publishes"]:
+            publish(request["output"])
+        (folder.job_folder / ALL_SENT).touch()
+    except OSError:
+        with suppress(FileNotFoundError):
+            (folder.job_folder / ALL_SENT).unlink()
+        raise
+
+
+def peers_in(request: Request) -> Peers:
+    return Peers(request["addresses"], request["token"])
+
+
+def main() -> None:
+    verbs = [describe, describe_earlier_job, serve, build_draft, commit, offer, keep_copies, send_the_rest]
+    by_name: Dict[str, Callable[[Folder, Request], None]] = {verb.__name__: verb for verb in verbs}
+    job_folder, request = Path(sys.argv[0]).absolute().parent, json.load(sys.stdin)
+    try:
+        by_name[sys.argv[1]](Folder(job_folder, request["node"]), request)
+    except OSError as error:
+        sys.exit(str(error))

@@ -1,0 +1,110 @@
+"""A node's own checkpoint folder: what is in it, and what has changed since it was last shared."""
+
+import hashlib
+import json
+import os
+import stat
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any, Dict, NamedTuple, Optional, Tuple
+
+from .merging import CHECKPOINTS, LINK, SYNC, Entry, Files, parse_files
+
+CHUNK = 2**20
+
+
+class Found(NamedTuple):
+    details: os.stat_result
+    link: Optional[str]
+
+    def is_still(self, entry: Optional[Entry]) -> bool:
+        if not (entry and entry.content):
+            return False
+        return entry.link == self.link and (bool(self.link) or version(self.details) == (entry.size, entry.mtime_ns))
+
+
+class Scan(NamedTuple):
+    files: Dict[str, Found]
+    folders_changed: float
+    """When a name was last added or removed."""
+
+
+def version(details: os.stat_result) -> Tuple[int, int]:
+    return details.st_size, details.st_mtime_ns
+
+
+def sha256_of(source: IO[bytes]) -> str:
+    digest = hashlib.sha256()
+    for data in iter(lambda: source.read(CHUNK), b""):
+        digest.update(data)
+    return digest.hexdigest()
+
+
+def write_json(path: Path, document: Any) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft.write_text(json.dumps(document))
+    draft.replace(path)
+
+
+def scan(root: Path) -> Scan:
+    """List a folder. A link that stays inside it, such as `latest`, is a link. Any other is followed."""
+    files, times, real_root = {}, [0.0], Path(os.path.realpath(root))
+
+    def visit(folder: Path, above: Tuple[Path, ...]) -> None:
+        times.append(folder.stat().st_ctime)
+        for path in folder.iterdir():
+            name = str(path.relative_to(root))
+            with suppress(FileNotFoundError):
+                target = Path(os.path.realpath(path)) if path.is_symlink() else above[-1] / path.name
+                if path.is_symlink() and (real_root == target or real_root in target.parents):
+                    files[name] = Found(path.lstat(), os.path.relpath(target, real_root / Path(name).parent))
+                elif path.is_file():
+                    files[name] = Found(path.stat(), None)
+                elif path.is_dir() and target not in above:
+                    visit(path, (*above, target))
+
+    with suppress(FileNotFoundError, NotADirectoryError):
+        visit(root, (real_root,))
+    return Scan(files, max(times))
+
+
+class Folder:
+    """`baseline` is what the folder held when it was last shared."""
+
+    def __init__(self, job_folder: Path, node: str) -> None:
+        self.node = node
+        self.job_folder = job_folder
+        self.path = job_folder / CHECKPOINTS
+        self.baseline_path = job_folder / SYNC / "baseline.json"
+        self.generation = 0
+        self.baseline: Files = {}
+        if self.baseline_path.exists():
+            document = json.loads(self.baseline_path.read_text())
+            self.generation, self.baseline = document["generation"], parse_files(document["files"])
+
+    def written(self, found: Found, sha256: str = "") -> Entry:
+        size, mtime_ns = version(found.details)
+        content = LINK + found.link if found.link else sha256
+        return Entry(content, size, mtime_ns, stat.S_IMODE(found.details.st_mode), self.node, self.generation)
+
+    def deleted(self, found: Dict[str, Found]) -> Files:
+        """Mark what has gone, so that the other nodes' copies do not bring it back."""
+        mark = Entry("", 0, 0, 0, self.node, self.generation)
+        return {name: mark if entry.content else entry for name, entry in self.baseline.items() if name not in found}
+
+    def entries(self, hashed: Files) -> Files:
+        """Return what a folder holds that nothing writes to. Files that are as in `hashed` are not read again."""
+        listed = scan(self.path).files
+        files = self.deleted(listed)
+        for name, found in listed.items():
+            if found.is_still(self.baseline.get(name)):
+                files[name] = self.baseline[name]
+            elif found.link:
+                files[name] = self.written(found)
+            elif found.is_still(hashed.get(name)):
+                files[name] = self.written(found, hashed[name].content)
+            else:
+                with (self.path / name).open("rb") as source:
+                    files[name] = self.written(found, sha256_of(source))
+        return files

@@ -1,0 +1,105 @@
+"""Give a node the whole checkpoint folder. It is built beside the old one, and then takes its place at once."""
+
+import os
+import random
+import shutil
+import signal
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, ContextManager, Dict, List
+
+from .folder import Folder, write_json
+from .merging import CHECKPOINTS, SYNC, UNHASHED, Entry, Files
+from .peers import Peers
+from .stores import receive
+
+THREADS = 8
+PATIENCE_SECONDS = 30
+Sources = Dict[str, List[List[str]]]
+"""By content, the nodes that have it with its path there. The node of an s3:// URL is empty."""
+
+
+def build_draft(folder: Folder, files: Files, sources: Sources, generation: int, peers: Peers) -> None:
+    draft = folder.job_folder / SYNC / "draft"
+    remove(draft)
+    (draft / CHECKPOINTS).mkdir(parents=True)
+    present = {name: entry for name, entry in files.items() if entry.content}
+    at_hand = {
+        name for name in present if [folder.node, f"{CHECKPOINTS}/{name}"] in sources.get(files[name].content, [])
+    }
+    size = sum(entry.size for name, entry in present.items() if name not in at_hand)
+    free = shutil.disk_usage(str(draft)).free
+    if size > free:
+        sys.exit(
+            f"it needs {size / 1e9:.1f} GB for the checkpoints of all nodes, and has {free / 1e9:.1f} GB free. "
+            "Launch new nodes with a larger --disk_gb, and --resume."
+        )
+
+    def place(name: str) -> Entry:
+        entry, path = files[name], draft / CHECKPOINTS / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if entry.link:
+            path.symlink_to(entry.link)
+            return entry
+        if name in at_hand:
+            with suppress(OSError):  # Behind a link to another disk, it is copied.
+                os.link(os.path.realpath(folder.path / name), str(path))
+        if not path.exists():
+            entry = entry._replace(content=download(name, entry, sources[entry.content], path, folder, peers))
+            path.chmod(entry.mode)
+            os.utime(str(path), ns=(entry.mtime_ns, entry.mtime_ns))
+        return entry._replace(size=path.stat().st_size, mtime_ns=path.stat().st_mtime_ns)
+
+    with ThreadPoolExecutor(THREADS) as pool:
+        placed = dict(pool.map(lambda name: (name, place(name)), present))
+    write_json(draft / "baseline.json", {"format": 1, "generation": generation, "files": {**files, **placed}})
+
+
+def download(name: str, entry: Entry, sources: List[List[str]], path: Path, folder: Folder, peers: Peers) -> str:
+    """Copy a file from any of its sources, and return its SHA-256."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while True:
+        for node, place in sorted(sources, key=lambda source: (source[0] != folder.node, random.random())):
+            try:
+                with open_source(node, place, folder, peers) as source:
+                    content = receive(source, path)
+                if content == entry.content or entry.content.startswith(UNHASHED):
+                    return content
+                trouble = "its checksum is wrong"
+            except OSError as error:
+                trouble = str(error)
+            where = f"{node} at {peers.address(node)}" if node else place
+        if time.monotonic() > deadline:
+            sys.exit(f"{name} could not be copied from {where}: {trouble}")
+        time.sleep(0.2)  # The other node's server may be starting.
+
+
+def open_source(node: str, place: str, folder: Folder, peers: Peers) -> ContextManager[IO[bytes]]:
+    if not node:
+        from .bucket import open_object
+
+        return open_object(place)
+    return (folder.job_folder / place).open("rb") if node == folder.node else peers.open(node, place)
+
+
+def commit(folder: Folder, set_aside: Dict[str, str]) -> None:
+    """Put the draft in place. `set_aside` gives a path in the job's folder to each old file that must be kept."""
+    draft = folder.job_folder / SYNC / "draft"
+    if not (draft / "baseline.json").exists():  # The answer to an earlier call was lost.
+        return
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for name, place in set_aside.items():
+        (folder.job_folder / place).parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(str(folder.path / name), str(folder.job_folder / place))
+    with suppress(FileNotFoundError):
+        folder.path.rename(draft / "replaced")
+    (draft / CHECKPOINTS).rename(folder.path)
+    (draft / "baseline.json").replace(folder.baseline_path)
+    remove(draft)
+
+
+def remove(path: Path) -> None:
+    shutil.rmtree(str(path), ignore_errors=True)
