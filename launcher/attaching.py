@@ -23,7 +23,8 @@ from launcher.events import Alert, Listener, Note, Output, Phase
 from launcher.jobs import adoption
 from launcher.jobs.downloads import fetch_downloads
 from launcher.jobs.journal import read_job, recorded_error
-from launcher.jobs.salvage import conclude, nodes_with_missing_output, open_shells
+from launcher.jobs.marks import nodes_with_missing_output
+from launcher.jobs.salvage import conclude, open_shells
 from launcher.jobs.supervisor import Supervisor
 from launcher.planning.plans import recorded_workload
 from launcher.providers.shared_home import own_jobs

@@ -15,7 +15,7 @@ from launcher.executing import CommandOutput, run_everywhere
 from launcher.jobs.ending import end_nodes, end_run
 from launcher.jobs.fleet import Fleet
 from launcher.jobs.journal import recorded_error
-from launcher.jobs.salvage import check_logs_are_home
+from launcher.jobs.rescue import rescue_output
 from launcher.jobs.supervisor import Supervision
 from launcher.planning.plans import Plan, make_plan
 from launcher.providers.base import Provider
@@ -25,7 +25,7 @@ from launcher.records.result import Result
 from launcher.reports.progress import Progress
 from launcher.reports.summaries import still_billing
 from launcher.reports.tables import cluster_tables, result_tables
-from launcher.settings.load import load_settings, locating_values
+from launcher.settings.load import load_settings, locating_values, with_defaults
 from launcher.waiting import Background, Interrupt, Interrupted, poll
 
 IDENTIFYING = ("run", "owner", "provider", "region", "profile", "kubeconfig", "context", "namespace")
@@ -141,9 +141,12 @@ class Cluster:
         """Run a shell command on every running node, and return what each printed."""
         return run_everywhere(self._provider(), command)
 
-    def terminate(self) -> list[Node]:
-        """End this cluster's jobs and all the run's nodes, whoever created them. Returns the nodes."""
-        return self._end(whole_run=True)
+    def terminate(self, *, force: bool = False) -> list[Node]:
+        """End this cluster's jobs and all the run's nodes, whoever created them. Returns the nodes.
+
+        Output is downloaded first, and a node whose output cannot be is kept, unless `force` is given.
+        """
+        return self._end(whole_run=True, force=force)
 
     def __enter__(self) -> "Cluster":
         try:
@@ -167,7 +170,7 @@ class Cluster:
     def _displayed(self) -> dict[str, object]:
         return {name: self._settings[name] for name in DISPLAYED if name in self._settings}
 
-    def _end(self, *, whole_run: bool) -> list[Node]:
+    def _end(self, *, whole_run: bool, force: bool = False) -> list[Node]:
         for job in self._jobs:
             job.cancel()
         created = [node for fleet in self._fleets for node in fleet.created]
@@ -175,15 +178,16 @@ class Cluster:
         ended = []
         if created or whole_run:
             provider = self._provider()
-            if not whole_run:
-                check_logs_are_home(provider)
-            if ended := (end_run if whole_run else end_nodes)(provider, created):
+            if whole_run:
+                with suppress(CloudError):  # The nodes that are known here can end without a listing.
+                    created = rescue_output(provider, provider.run.run, provider.own_nodes(), force=force)
+            if ended := (end_run if whole_run else end_nodes)(provider, created, force=force):
                 provider.report(Note(f"Terminated {plural(len(ended), 'node')}."))
         self._fleets, self._jobs = [], []
         return ended
 
     def _provider(self) -> Provider:
-        settings = load_settings(self._settings)
+        settings = with_defaults(locating_values(self._settings))  # No other setting may block a teardown.
         return choose_provider(settings, Progress(quiet=settings.job.quiet), Interrupt())
 
 

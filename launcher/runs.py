@@ -9,7 +9,8 @@ from launcher.core import Node, hourly_cost, split_name
 from launcher.errors import CloudError, LauncherError, Problems, SettingsError, command_hint
 from launcher.events import Alert, Listener
 from launcher.jobs.cancelling import cancel_run, request_cancel
-from launcher.jobs.salvage import fetch_missing_logs, nodes_with_missing_output, open_shells
+from launcher.jobs.marks import nodes_with_missing_output
+from launcher.jobs.salvage import fetch_missing_logs, open_shells
 from launcher.providers.base import UNREACHABLE, NotSetUp, Provider
 from launcher.providers.choose import choose_provider
 from launcher.providers.shared_home import own_jobs, stored_launch, without_foreign_profile

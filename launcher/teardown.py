@@ -5,19 +5,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from launcher.core import Node
-from launcher.errors import LauncherError, SettingsError, command_hint
-from launcher.events import Alert, Listener, Note
+from launcher.errors import SettingsError
+from launcher.events import Alert, Listener
+from launcher.jobs.cancelling import close_records
 from launcher.jobs.ending import Scope, end_nodes
-from launcher.jobs.salvage import cancel_run, nodes_with_missing_output, open_shells, request_cancel
+from launcher.jobs.rescue import rescue_output
 from launcher.providers.base import Provider
-from launcher.records.job_record import JobRecord
 from launcher.reports.progress import Progress
 from launcher.reports.summaries import list_nodes
 from launcher.runs import survey
 from launcher.settings.load import locating_values
-from launcher.waiting import in_parallel
-
-COURTESY_SECONDS = 3
 
 
 class Teardown:
@@ -54,12 +51,6 @@ class Teardown:
         if foreign := [node for node in spared if node.run]:
             why = "Spared, because they have another owner (--owner or --all_owners ends them)"
             report(Alert(f"{why}:\n{list_nodes(foreign)}"))
-        for name in sorted({node.run for node in self.nodes if node.run and node.asleep}):
-            if _has_missing_output(name, [node for node in self.nodes if node.asleep]):
-                hint = command_hint("attach", name)
-                report(
-                    Alert(f"Stopped nodes of run {name} hold output that was never fetched. To fetch it first: {hint}")
-                )
 
     def carry_out(self) -> list[Node]:
         """Does all that it can before it raises."""
@@ -80,36 +71,20 @@ class Teardown:
 
     def _end(self, nodes: list[Node], provider: Provider) -> list[Node]:
         wanted, key_name = self.found.run, self.found.key_name
-        for run in filter(None, {None if key_name else wanted, *(node.run for node in nodes)}):
-            try:
-                self._cancel_job(run, [node for node in nodes if node.run == run], provider)
-            except Exception as error:  # Not even a bug in that may keep nodes billing.
-                self._report(Alert(f"The last output of run {run} could not be fetched. {error}"))
+        runs = list(filter(None, {None if key_name else wanted, *(node.run for node in nodes)}))
+        rescued = [node for node in nodes if not node.run]
+        for run in runs:
+            rescued += rescue_output(provider, run, [node for node in nodes if node.run == run], force=self._force)
 
         def late_nodes() -> list[Node]:
             listed = self._choose(provider, provider.nodes(run=wanted, key_name=key_name))
             return [node for node in listed if node.run and node.id not in self._chosen]
 
         scope = Scope(wanted, key_name, None if self._all_owners else provider.run.owner)
-        return end_nodes(provider, nodes, more=late_nodes, scope=scope)
-
-    def _cancel_job(self, run: str, nodes: list[Node], provider: Provider) -> None:
-        """So that its supervisor learns that this is meant, and all its output gets home."""
-        requested = request_cancel(provider, run)
-        at_stake = _has_missing_output(run, nodes)
-        try:
-            with open_shells(provider, nodes) as shells:
-                if not at_stake:  # Only another computer can have a job there, and this one may have no way in.
-                    in_parallel(lambda shell: shell.connect(), shells, timeout=COURTESY_SECONDS)
-                for job in cancel_run(run, shells, requested):
-                    self._report(Note(f"Cancelled job {job}."))
-        except (LauncherError, TimeoutError):
-            if at_stake:
-                raise
-
-
-def _has_missing_output(run: str, nodes: list[Node]) -> bool:
-    return any(nodes_with_missing_output(result) & {node.id for node in nodes} for _, result in JobRecord.history(run))
+        ended = end_nodes(provider, rescued, more=late_nodes, scope=scope, force=self._force)
+        for run in runs:
+            close_records(provider, run, ended_nodes={node.id for node in ended})
+        return ended
 
 
 def terminate(
@@ -119,15 +94,17 @@ def terminate(
     all_owners: bool = False,
     include_untagged: bool = False,
     dry_run: bool = False,
+    force: bool = False,
     **settings: Any,
 ) -> list[Node]:
     """End the nodes of a run, of a key pair, or of both at once, without asking. Returns them.
 
     With neither, the key comes from LIMIT_TO_KEY or KEY_NAME. Raises CloudError if any node lives on.
+    Output is downloaded first, and a node whose output cannot be is kept, unless `force` is given.
     """
     keywords = {**settings, "run": run, "key_name": key_name}
     report = Progress(quiet=locating_values(keywords).get("quiet", False))
-    teardown = Teardown(keywords, report, all_owners=all_owners, include_untagged=include_untagged)
+    teardown = Teardown(keywords, report, all_owners=all_owners, include_untagged=include_untagged, force=force)
     if dry_run:
         teardown.found.raise_errors()
         return teardown.nodes

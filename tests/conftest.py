@@ -44,7 +44,7 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("LAUNCHER_HOME", str(tmp_path / "launcher home"))
     yield tmp_path / "launcher home"
     for run in launcher.status(provider="local"):
-        launcher.terminate(run=run.run, provider="local", all_owners=True, quiet=True)
+        launcher.terminate(run=run.run, provider="local", all_owners=True, force=True, quiet=True)
 
 
 @pytest.fixture

@@ -107,7 +107,7 @@ class Build:
                 self._discard(name)
                 raise
         finally:
-            if end_run(plan.provider, supervisor.created()):
+            if end_run(plan.provider, supervisor.created(), force=True):
                 self._report(Note("Terminated the builder."))
             supervisor.record.write(replace(supervisor.result, billing_nodes=0))
 

@@ -9,7 +9,8 @@ from launcher.core import Node, is_s3, plural
 from launcher.errors import NodeReclaimed, Problems
 from launcher.events import Alert, Phase
 from launcher.jobs.journal import advance, read_job
-from launcher.jobs.salvage import conclude, fetch_job, fetch_missing_logs, nodes_with_missing_output, open_shells
+from launcher.jobs.marks import nodes_with_missing_output
+from launcher.jobs.salvage import conclude, fetch_job, fetch_missing_logs, open_shells
 from launcher.jobs.supervisor import Adoption
 from launcher.planning.plans import Plan, recorded_workload
 from launcher.planning.transfers import HOME, Download, Transfers, parse_upload

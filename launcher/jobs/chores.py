@@ -25,6 +25,8 @@ class Chore:
     phase: str
     command: Callable[[Lease], str | None]
     """None for a node that needs nothing."""
+    steps: Sequence[str] = ()
+    """Commands to run in place of `command`, each in a shell of its own. `command` then only identifies them."""
     environment: Environment
     failure_kind: str
     advice: str = ""
@@ -37,7 +39,7 @@ class Chore:
 def run_chore(chore: Chore, plan: Plan, record: JobRecord, attempt: int, leases: Sequence[Lease]) -> None:
     def due_task(lease: Lease) -> Task | None:
         shell, command = lease.folder.shell, commands[lease]
-        argv = shell_argv(command, lease.path, str(shell.node.private_address))
+        argv = shell_argv(chore.steps or command, lease.path, str(shell.node.private_address))
         if chore.once_for is not None:
             digest = hashlib.sha256(repr([command, chore.once_for]).encode()).hexdigest()[:16]
             mark = f"{lease.path}/../../{chore.name}-{digest}"

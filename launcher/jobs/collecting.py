@@ -1,72 +1,92 @@
 """A supervisor's last work on the nodes: get what the job made off them, and see that it is what was asked for."""
 
-from datetime import datetime
-from pathlib import Path
+from collections.abc import Callable
 
 from launcher.errors import LauncherError, NodeError, Problems, StorageError, command_hint
-from launcher.events import Alert, Phase
-from launcher.jobs.downloads import copies, fetch_downloads
+from launcher.events import Alert, Note, Phase
+from launcher.jobs.checkpoints.downloading import describe_folders
+from launcher.jobs.checkpoints.sharing import send_the_rest
+from launcher.jobs.downloads import Downloads, fetch_downloads, shown
 from launcher.jobs.fleet import Fleet
 from launcher.jobs.journal import Journal
+from launcher.jobs.marks import unmark_fetched
 from launcher.jobs.storage import Storage
 from launcher.planning.plans import Plan
+from launcher.records.job_record import JobRecord
 from launcher.waiting import Interrupted
-
-CLOCK_SLACK_SECONDS = 2
 
 
 class Collector:
     def __init__(self, plan: Plan, fleet: Fleet, journal: Journal) -> None:
-        self.needs_nodes = False
-        """Whether a download may lie on them under another name."""
         self._plan = plan
         self._fleet = fleet
         self._journal = journal
         self._report = plan.provider.report
 
     def collect(self) -> None:
-        journal, problems = self._journal, Problems()
-        if not (journal.result.tasks and (journal.result.pending_downloads or journal.result.output)):
+        record, problems = self._journal.record, Problems()
+        if not self._journal.result.tasks:
             return
+        record.check_lock()
+        if self._journal.result.pending_downloads or self._journal.result.output:
+            self._fetch(problems)
+        misnamed = [earlier.job for earlier, result in JobRecord.history(record.run) if result.missing_downloads]
+        unmark_fetched(record.run, [record.job, *misnamed], self._fleet.running_shells())
+        problems.raise_all(StorageError)
+        self._check()
+
+    def _fetch(self, problems: Problems) -> None:
+        journal, plan, shells = self._journal, self._plan, self._fleet.running_shells()
         self._report(Phase("Collecting the results"))
+        self._try_s3(lambda: send_the_rest(plan, journal.record, journal.result.attempts, shells))
+        self._try_s3(lambda: Storage(plan, journal.record).flush(shells))
         try:
-            Storage(self._plan, journal.record).flush(self._fleet.running_shells())
-        except (LauncherError, Interrupted) as error:
-            self._report(Alert(f"{error}\nWhat is not in S3 goes there by way of this computer.".lstrip()))
-        try:
-            journal.result = fetch_downloads(journal.record, journal.result, self._fleet.running_shells(), problems)
+            journal.result = fetch_downloads(journal.record, journal.result, shells, problems)
         except Interrupted as error:
             raise NodeError("The results were not all collected: a node is out of reach.") from error
         journal.update()
-        problems.raise_all(StorageError)
-        self._check()
+        self._tell_where_files_are()
+
+    def _try_s3(self, send: Callable[[], None]) -> None:
+        try:
+            send()
+        except (LauncherError, Interrupted) as error:
+            self._report(Alert(f"{error}\nWhat is not in S3 goes there by way of this computer.".lstrip()))
+
+    def _tell_where_files_are(self) -> None:
+        folder = self._journal.record.folder
+        for event in describe_folders(self._journal.record, self._journal.result.output):
+            self._report(event)
+        if (folder / "replaced").exists():
+            self._report(Note(f"The local files that downloads replaced are in {folder / 'replaced'}"))
+        for edit in (path for path in self._journal.result.downloads if f".local-{folder.name}" in path):
+            self._report(Alert(f"A download replaced a file that you changed during the job. Yours is kept as {edit}"))
 
     def _check(self) -> None:
         record, result = self._journal.record, self._journal.result
         if result.pending_downloads and result.status == "succeeded":
             raise StorageError(f"{', '.join(result.pending_downloads)} was lost before its results could be fetched.")
-        began = datetime.fromisoformat(str(result.started)).timestamp() - CLOCK_SLACK_SECONDS
-        missing = []
-        for remote, _ in self._plan.transfers.downloads:
-            shown, found = (
-                remote.replace("/./", "/"),
-                [path for paths in copies(record, result, remote) for path in paths],
-            )
+        downloads = Downloads(record)
+        for remote, local in self._plan.transfers.downloads:
+            if remote not in downloads.written or remote in result.missing_downloads:
+                continue
+            found = [path for node in downloads.written[remote] for path in downloads.matches(node, remote)]
+            has_files = any(path.is_file() for match in found for path in [match, *match.rglob("*")])
+            unchanged = f" {local} is unchanged; the copy is in {record.folder / 'downloads'}" if local else ""
             if not found:
-                missing.append(shown)
-            elif all(_last_changed(path) < began for path in found):
-                self._report(Alert(f"The download {shown} is older than this job, which did not write it."))
-        text = f"No node has a file to download at {', '.join(missing)}."
-        if missing and result.status == "succeeded":
-            self.needs_nodes = True
-            kept = " The nodes are kept despite --down, in case it is elsewhere." * self._plan.settings.job.down
+                self._report(Alert(f"No node has a file to download at {shown(remote)}."))
+            elif has_files and not any(downloads.written[remote].values()):
+                older = f"The download {shown(remote)} is older than this job, which did not write it."
+                self._report(Alert(older + unchanged))
+            elif local and result.status != "succeeded":
+                self._report(Alert(f"The job did not succeed, so{unchanged}"))
+        if result.missing_downloads:
+            what = "This cell wrote nothing" if result.cell else "No node has a file"
+            text = f"{what} to download at {', '.join(map(shown, result.missing_downloads))}."
+            if self._plan.settings.job.down:
+                text += " The nodes are kept despite --down, in case it is elsewhere."
             raise StorageError(
-                f"{text}{kept}\nLook for it with {command_hint('ssh', record.run)}, and fetch it with another job: "
-                "--command=true --download=PATH, where PATH starts in the node's home."
+                f"{text}\nLook for it with {command_hint('ssh', record.run)}, and fetch it with another job: "
+                "--command=true --download=PATH, where PATH starts in the node's home.\n"
+                f"To give it up and end the nodes: {command_hint('terminate', f'--run={record.run}', '--force')}"
             )
-        if missing:
-            self._report(Alert(text))
-
-
-def _last_changed(path: Path) -> float:
-    return max((each.stat().st_mtime for each in (path, *path.rglob("*")) if each.is_file()), default=0)

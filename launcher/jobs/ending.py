@@ -1,13 +1,21 @@
-"""The one way that nodes are ended: by a rollback, by `down`, by a Cluster and by `terminate`."""
+"""The one way that nodes are ended: by a rollback, by `down`, by a sweep, by a Cluster and by `terminate`."""
 
 from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
 from typing import NamedTuple
 
-from launcher.core import Node
-from launcher.errors import CloudError, Problems
+from launcher.core import Node, plural
+from launcher.errors import CloudError, LauncherError, Problems, StorageError, command_hint
 from launcher.events import Note
+from launcher.jobs.downloads import shown
+from launcher.jobs.marks import marked_jobs, nodes_with_misnamed_output, nodes_with_missing_output
 from launcher.providers.base import Provider
+from launcher.providers.shared_home import is_place_in_use
+from launcher.records.job_record import JobRecord
 from launcher.records.places import forget_place
+from launcher.waiting import in_parallel
+
+ANSWER_SECONDS = 20
 
 
 class Scope(NamedTuple):
@@ -18,21 +26,61 @@ class Scope(NamedTuple):
     owner: str | None
 
 
+class NodesKept(StorageError):
+    """Some nodes were not ended, because they may hold the only copy of some output."""
+
+
+def reasons_to_keep(provider: Provider, nodes: Sequence[Node]) -> dict[Node, str]:
+    """Return the nodes that may hold the only copy of some output, each with the reason. No such node may end."""
+    reasons, unknown = {}, []
+    for run in filter(None, {node.run for node in nodes}):
+        history = [result for _, result in JobRecord.history(run)]
+        known = {None, *(result.job for result in history)}
+        by_id = {node.id: node for node in nodes if node.run == run and not node.ended}
+        for result in history:
+            for node_id in nodes_with_misnamed_output(result, history) & by_id.keys():
+                paths = ", ".join(map(shown, result.missing_downloads))
+                reasons[by_id[node_id]] = f"job {result.job} left nothing at {paths}, so it may have another name"
+            for node_id in nodes_with_missing_output(result) & by_id.keys():
+                reasons[by_id[node_id]] = f"the output of job {result.job} is not all downloaded"
+        unknown += [node for node in by_id.values() if node.job not in known and node not in reasons]
+    answers = in_parallel(lambda node: _ask(provider, node), unknown)
+    return {**reasons, **{node: answer for node, answer in zip(unknown, answers, strict=True) if answer}}
+
+
+def _ask(provider: Provider, node: Node) -> str | None:
+    """Return why a node must be kept whose job this computer has no record of."""
+    if node.state == "running":
+        with suppress(LauncherError, TimeoutError), closing(provider.shell(node)) as shell:
+            (jobs,) = in_parallel(marked_jobs, [shell], timeout=ANSWER_SECONDS)
+            return f"the output of job {jobs[-1]} is not all downloaded" if jobs else None
+    return f"it cannot be asked whether the output of job {node.job} was downloaded"
+
+
 def end_nodes(
-    provider: Provider, nodes: Sequence[Node], *, more: Callable[[], list[Node]] = list, scope: Scope | None = None
+    provider: Provider,
+    nodes: Sequence[Node],
+    *,
+    more: Callable[[], list[Node]] = list,
+    scope: Scope | None = None,
+    force: bool = False,
 ) -> list[Node]:
     """End `nodes`, then all that `more` lists, and remove the leftovers of runs that have none left.
 
-    Does all that it can before it raises. Without a `scope` it tidies the provider's own run, and gives way to
-    another launch of it. Returns the nodes.
+    Unless forced, it keeps those that hold the only copy of some output, and raises NodesKept. It does all that it
+    can before it raises. Without a `scope` it tidies the provider's own run, and gives way to another launch of it.
+    Returns the nodes.
     """
     run, key_name, owner = scope or (provider.run.run, None, provider.run.owner)
     problems = Problems()
     handled: dict[str, Node] = {}
+    kept: dict[Node, str] = {}
     while True:
         handled.update((node.id, node) for node in nodes)
+        if not force:
+            kept.update(reasons_to_keep(provider, nodes))
         with problems.noted():
-            provider.release(nodes)
+            provider.release([node for node in nodes if node not in kept])
         with problems.noted():
             for removed in provider.tidy(run=run, key_name=key_name, owner=owner, spare_launches=not scope):
                 provider.report(Note(f"Removed {removed}."))
@@ -42,13 +90,26 @@ def end_nodes(
             nodes = [node for node in more() if node.id not in handled]
         if not nodes:
             break
+    if kept:
+        problems.append(NodesKept(_explain(kept, ended=0 if problems else len(handled) - len(kept))))
     problems.raise_all(CloudError)
     for name in filter(None, {run, *(node.run for node in handled.values())}):
-        if not any(node.owner == provider.run.owner for node in provider.nodes(run=name)):
+        if not is_place_in_use(provider, name):
             forget_place(name, provider.place())
     return [node.terminated() for node in handled.values()]
 
 
-def end_run(provider: Provider, known: Sequence[Node]) -> list[Node]:
+def end_run(provider: Provider, known: Sequence[Node], *, force: bool = False) -> list[Node]:
     """End all nodes of the provider's run."""
-    return end_nodes(provider, known, more=provider.own_nodes)
+    return end_nodes(provider, known, more=provider.own_nodes, force=force)
+
+
+def _explain(kept: dict[Node, str], ended: int) -> str:
+    were = "was kept, because it" if len(kept) == 1 else "were kept, because they"
+    lines = [f"Terminated {plural(ended, 'node')}."] if ended else []
+    lines.append(f"{plural(len(kept), 'node')} {were} may hold the only copy of some output:")
+    lines += [f"  {node.name} ({node.id}, {node.state}): {reason}" for node, reason in kept.items()]
+    for run in sorted({str(node.run) for node in kept}):
+        lines.append(f"To fetch it, starting stopped nodes if need be: {command_hint('attach', run)}")
+        lines.append(f"To give it up and end the nodes: {command_hint('terminate', f'--run={run}', '--force')}")
+    return "\n".join(lines)

@@ -11,7 +11,7 @@ import tenacity
 from launcher.core import Node, plural
 from launcher.errors import CloudError, LauncherError, NodeLost, RunBusy, command_hint
 from launcher.events import Alert, Note, Phase
-from launcher.jobs.ending import end_nodes, end_run
+from launcher.jobs.ending import end_nodes
 from launcher.jobs.head_start import HeadStart
 from launcher.jobs.salvage import fetch_missing_logs, open_shells
 from launcher.planning.plans import Plan
@@ -131,8 +131,14 @@ class Fleet:
         for shell in list(self._shells.values()):
             shell.close()
 
-    def end_run(self) -> None:
-        ended = end_run(self.provider, self.nodes)
+    def end_run(self, job: str) -> None:
+        """End the run's nodes, but none that a later job made while this launcher was out of touch."""
+
+        # A job's name starts with its time.
+        def others() -> list[Node]:
+            return [node for node in self.provider.own_nodes() if (node.job or "").rpartition("-")[0] <= job]
+
+        ended = end_nodes(self.provider, self.nodes, more=others)
         self._known, self.created = {}, []
         self.provider.report(Note(f"Terminated {plural(len(ended), 'node')}."))
 
@@ -193,7 +199,7 @@ class Fleet:
                 created = [node for node in created if node.id not in taken]
             if created:
                 provider.report(Alert(f"Rolling back the {plural(len(created), 'node')} that this launch created."))
-            for node in end_nodes(provider, created):
+            for node in end_nodes(provider, created, force=True):
                 del self._known[node.id]
         except LauncherError as error:
             hint = command_hint("terminate", f"--run={provider.run.run}")

@@ -11,9 +11,10 @@ from dataclasses import replace
 from importlib.resources import files as package_files
 from pathlib import Path
 
-from launcher.core import gpus_seen, is_s3, plural
+from launcher.core import gpus_seen, plural
 from launcher.errors import LauncherError
 from launcher.events import Alert, Note
+from launcher.jobs.checkpoints.program import program_files
 from launcher.jobs.chores import Chore, run_chore
 from launcher.jobs.examination import PROGRAMS, Examination
 from launcher.jobs.fleet import Fleet
@@ -21,13 +22,13 @@ from launcher.jobs.mend import MendOutcome, mend_sources
 from launcher.jobs.storage import Storage
 from launcher.jobs.uploads import Sender
 from launcher.planning.plans import Plan, task_environment
-from launcher.planning.transfers import HOME, Upload
+from launcher.planning.transfers import HOME
 from launcher.records.job_record import JobRecord
 from launcher.remote import files
 from launcher.remote.lease import Lease
 from launcher.remote.shell import Completed
 from launcher.waiting import Interrupted, Once, in_parallel
-from launcher.workloads.base import CHECKPOINTS, Mending, NodeFacts
+from launcher.workloads.base import Mending, NodeFacts
 
 PHASE = "Preparing nodes"
 
@@ -102,6 +103,8 @@ class Preparer:
         def pack() -> bytes:
             payload = package_files("launcher").joinpath("payload")
             programs = {name: (payload / name).read_bytes() for name in PROGRAMS}
+            if self._preparation.checkpoint_nodes:
+                programs.update(program_files())
             return files.archive_of({**self._preparation.files, **programs})
 
         self._once(("unpack", lease), lambda: files.unpack(lease.folder.shell, lease.path, self._once("pack", pack)))
@@ -149,21 +152,15 @@ class Preparer:
         self._once(("send", lease), send)
 
     def _upload(self) -> list[Sender]:
-        resume, first = self._plan.settings.job.resume, self._fleet.leases[self._plan.nodes[0]]
         if senders := self._senders():
             self._fleet.each(self._send, self._leases, "Uploading")
         for sender in senders:
             for event in sender.outcome():
                 self._report(event)
-        shell, folder = first.folder.shell, f"{first.path}/{CHECKPOINTS}"
-        is_local = resume and not is_s3(resume)
-        if is_local and shell.check("look for checkpoints", f"[ -d {shlex.quote(folder)} ] || echo new"):
-            checkpoints = Upload(Path(str(resume), CHECKPOINTS), folder, is_data=True)
-            Sender(checkpoints, self._scratch(), with_secrets=True).send(shell)
         return senders
 
     def _set_up(self, senders: Sequence[Sender]) -> None:
-        # Each in a shell of its own, so that none can hide its failure or end the others.
+        # The marks of finished setups on the nodes are digests of this text.
         script = " && ".join(f'"$0" -ec {shlex.quote(each)}' for each in self._plan.settings.job.setup)
         # So that `pip install -r requirements.txt` runs again when that file changes.
         named = [
@@ -176,6 +173,7 @@ class Preparer:
             name="setup",
             phase="Running the setup",
             command=lambda _: script,
+            steps=self._plan.settings.job.setup,
             environment=replace(self._environment, may_be_missing=True),
             failure_kind="setup_failed",
             advice="Mend --setup, and launch again.",

@@ -1,4 +1,4 @@
-"""What can be done for a job without being its supervisor: end it, and fetch the rest of its logs."""
+"""What can be done for a job without being its supervisor: fetch the rest of its output, and conclude it."""
 
 from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
@@ -8,23 +8,22 @@ from functools import partial
 from itertools import product
 
 from launcher.core import Failure, Node
-from launcher.errors import CloudError, NodeLost, Problems, command_hint
+from launcher.errors import NodeLost, Problems
 from launcher.jobs.assessment import assessed
 from launcher.jobs.downloads import fetch_downloads
 from launcher.jobs.journal import advance, metered, read_job
+from launcher.jobs.marks import marked_jobs, nodes_with_missing_output, unmark_fetched
 from launcher.planning.plans import recorded_workload
 from launcher.providers.base import Provider
 from launcher.records.job_record import JobRecord
 from launcher.records.logs import read_attempt, start_log, write_log
 from launcher.records.output import deliver
 from launcher.records.result import Result, TaskResult, with_rates
-from launcher.remote.job_folder import JobFolder, TaskState, cancel_jobs
+from launcher.remote.job_folder import JobFolder, TaskState
 from launcher.remote.shell import Shell, despite_drops
 from launcher.settings.groups import TelemetrySettings
 from launcher.waiting import in_parallel, poll
 
-SUPERVISOR_EXIT_SECONDS = 20
-COPYING_SECONDS = 600
 ASIDE_END_SECONDS = 5
 
 
@@ -39,33 +38,6 @@ def open_shells(provider: Provider, nodes: Sequence[Node]) -> Iterator[list[Shel
             shell.close()
 
 
-def request_cancel(provider: Provider, run: str) -> set[str]:
-    """Tell the run's supervisors on this computer to end their jobs, which may have no nodes yet. Returns the jobs."""
-    place, jobs = (provider.name, provider.region, provider.run.owner), set()
-    for record, result in JobRecord.history(run):
-        is_there = (result.provider, result.region, result.owner) == place
-        if is_there and result.status == "running" and record.is_supervised():
-            record.request_cancel()
-            jobs.add(record.job)
-    return jobs
-
-
-def cancel_run(run: str, shells: Sequence[Shell], requested: Set[str]) -> set[str]:
-    """End the run's job, bring the local records up to date, and return the names of the jobs ended."""
-    jobs, problems = set(requested), Problems()
-    with problems.noted():  # Trouble with one node must not cost the logs of the others.
-        jobs |= cancel_jobs(shells)
-    records = [JobRecord.named(run, job) for job in jobs]
-    # A supervisor on this computer notices, and finishes its record by itself.
-    is_copying = any(each.pending_downloads or each.output for each in filter(None, map(JobRecord.read, records)))
-    patience = COPYING_SECONDS if is_copying else SUPERVISOR_EXIT_SECONDS
-    poll(lambda: not any(record.is_supervised() for record in records), patience, None, pause=0.2)
-    with problems.noted():
-        fetch_missing_logs(run, shells, cancelled=jobs)
-    problems.raise_all()
-    return jobs
-
-
 def fetch_missing_logs(
     run: str, shells: Sequence[Shell], *, cancelled: Set[str] = frozenset(), sparing: str | None = None
 ) -> None:
@@ -73,9 +45,17 @@ def fetch_missing_logs(
 
     A job whose record still says `running` is concluded if its tasks turn out to have ended.
     """
-    problems = Problems()
-    with problems.noted():
-        _learn_of_jobs(run, shells)
+    problems, marked = Problems(), {}
+
+    def look(shell: Shell) -> None:
+        with problems.noted():
+            marked.update(dict.fromkeys(marked_jobs(shell), shell))
+
+    in_parallel(look, shells)
+    latest = {shell.node.job: shell for shell in shells if shell.node.job}
+    for job, shell in {**latest, **marked}.items():
+        with problems.noted():
+            _learn_of_job(JobRecord.named(run, job), shell, is_marked=job in marked)
     for record, result in JobRecord.history(run):
         is_wanted = record.job != sparing and nodes_with_missing_output(result) & {shell.node.id for shell in shells}
         if is_wanted and not record.is_supervised():
@@ -85,6 +65,7 @@ def fetch_missing_logs(
                     fetched = conclude(fetched, last_active, was_cancelled=record.job in cancelled)
                 record.write(fetched)
                 bring_results_home(record, fetched, shells)
+    unmark_fetched(run, list(marked), shells)
     problems.raise_all()
 
 
@@ -97,18 +78,16 @@ def bring_results_home(record: JobRecord, result: Result, shells: Sequence[Shell
     problems.raise_all()
 
 
-def _learn_of_jobs(run: str, shells: Sequence[Shell]) -> None:
-    """Take in what other computers did: a job that nobody saw end, or more of one that began here."""
-    for job, shell in {shell.node.job: shell for shell in shells if shell.node.job}.items():
-        record = JobRecord.named(run, job)
-        own = record.read()
-        if record.is_supervised() or (own and not nodes_with_missing_output(own)):
-            continue
-        published, _ = read_job(shell, job) or (None, None)
-        if published and published.job == job:
-            is_news = advance(published) > advance(own) if own else published.status == "running"
-            if is_news:
-                record.write(published)
+def _learn_of_job(record: JobRecord, shell: Shell, *, is_marked: bool) -> None:
+    """Take in what other computers did: a job whose output nobody has fetched, or more of one that began here."""
+    own = record.read()
+    if record.is_supervised() or (own and not nodes_with_missing_output(own)):
+        return
+    published, _ = read_job(shell, record.job) or (None, None)
+    if published and published.job == record.job:
+        is_unfinished = is_marked or published.status == "running" or record.folder.exists()
+        if advance(published) > advance(own) if own else is_unfinished:
+            record.write(published)
 
 
 def fetch_job(record: JobRecord, result: Result, shells: Sequence[Shell]) -> tuple[Result, datetime]:
@@ -183,20 +162,3 @@ def conclude(result: Result, ended: datetime, *, was_cancelled: bool = False) ->
         replace(result, status="failed", failure=rates) if isinstance(rates, Failure) else with_rates(result, rates)
     )
     return assessed(record, result, threshold)
-
-
-def nodes_with_missing_output(result: Result) -> set[str]:
-    """The ids of the nodes that may hold output which this computer lacks."""
-    names = {task.node for task in result.tasks if not task.log_complete} | result.pending_downloads.keys()
-    return {node["id"] for node in result.nodes if node["name"] in names}
-
-
-def check_logs_are_home(provider: Provider) -> None:
-    """Raise if ending the run's nodes now would destroy output of a job that this computer knows."""
-    ids = {each for _, result in JobRecord.history(provider.run.run) for each in nodes_with_missing_output(result)}
-    if ids and (holders := [node for node in provider.own_nodes() if node.id in ids]):
-        names = ", ".join(f"{node.name} ({node.state})" for node in holders)
-        raise CloudError(
-            f"The nodes were kept, because {names} may hold the only copy of some output.\n"
-            f"To fetch it, starting stopped nodes if need be: {command_hint('attach', provider.run.run)}"
-        )

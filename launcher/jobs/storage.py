@@ -1,10 +1,10 @@
-"""The nodes' own traffic with S3, through payload/s3.py: data in, logs and checkpoints out."""
+"""The nodes' own traffic with S3, through payload/s3.py: data in, and logs out."""
 
 import hashlib
 import posixpath
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from launcher.core import NEVER, Task, is_s3, split_name
 from launcher.errors import StorageError
@@ -15,7 +15,6 @@ from launcher.remote.job_folder import JobFolder
 from launcher.remote.lease import Lease
 from launcher.remote.shell import Shell
 from launcher.waiting import in_parallel
-from launcher.workloads.base import CHECKPOINTS
 
 
 class Storage:
@@ -26,8 +25,8 @@ class Storage:
         self._plan = plan
         self._record = record
         self._data = plan.settings.benchmark.data_dir if is_s3(plan.settings.benchmark.data_dir) else None
-        self._output = job_output(job.output, record) if job.output and is_s3(job.output) else None
-        self._earlier = job.resume.rstrip("/") if job.resume and is_s3(job.resume) else None
+        self.output = job_output(job.output, record) if job.output and is_s3(job.output) else None
+        """The job's place in S3, if it has one."""
 
     def staged_folder(self, lease: Lease) -> str | None:
         """It outlasts the job, and keeps the URL's words: tf_cnn_benchmarks tells the data set by them."""
@@ -45,37 +44,47 @@ class Storage:
         return _command(lease, "stage", self._data, str(self.staged_folder(lease)), *share)
 
     def check_command(self, lease: Lease) -> str | None:
-        """Writes a first object, and gets the checkpoints back to a node that takes a lost one's place."""
-        commands = [_command(lease, "push", lease.path, self._output, "no")] if self._output else []
-        sources = [f"{url}/{CHECKPOINTS}" if url else "" for url in (self._output, self._earlier)]
-        if any(sources) and self._is_first(lease.folder.shell):
-            commands.append(_command(lease, "restore", f"{lease.path}/{CHECKPOINTS}", *sources))
-        return " && ".join(commands) or None
+        """Return the command that writes a first object, to show that the node may."""
+        return _command(lease, "push", lease.path, self.output, "no") if self.output else None
 
-    def start_couriers(self, attempt: int, leases: Sequence[Lease]) -> None:
+    def start_couriers(self, attempt: int, leases: Sequence[Lease], sidecars: Mapping[str, str]) -> None:
+        """`sidecars` names the task that sends each node's checkpoints."""
+        is_all = not (self._plan.transfers.downloads or self._plan.workload.preparation().leaves_tables)
+
         def start(lease: Lease) -> None:
             node = lease.folder.shell.node.name
-            own = [f"attempt-{attempt}/{slot.name}" for slot in self._plan.workload.slots if slot.node == node]
+            names = [slot.name for slot in self._plan.workload.slots if slot.node == node]
+            awaited = [f"attempt-{attempt}/{name}" for name in filter(None, [*names, sidecars.get(node)])]
+            script = self._script(lease.folder.shell, "carry", "yes" if is_all else "no", *awaited)
             task = Task(name=chore_name("courier", node), node=node, argv=(), kind="aside", progress=NEVER)
-            lease.folder.start(lease.holder, attempt, task, self._script(lease.folder.shell, "carry", *own), ())
+            lease.folder.start(lease.holder, attempt, task, script, ())
 
-        in_parallel(start, leases if self._output else [], impatient=self._plan.provider.interrupt)
+        in_parallel(start, leases if self.output else [], impatient=self._plan.provider.interrupt)
 
     def flush(self, shells: Sequence[Shell]) -> None:
         def push(shell: Shell) -> None:
-            # Under a name of its own, or a `cancel` that is still stopping the job would end it too.
-            done = JobFolder(shell, f"{self._record.job}-flush").run(self._script(shell, "finish"))
+            done = self.flushing_folder(shell).run(self._script(shell, "finish"))
             if done.exit_code:
                 raise StorageError(str(shell.failed("send its last output to S3", done.exit_code, done.stderr)))
 
-        in_parallel(push, shells if self._output else [])
+        in_parallel(push, shells if self.output else [])
+
+    def flushing_folder(self, shell: Shell) -> JobFolder:
+        """It has a name of its own, or a `cancel` that is still stopping the job would end its scripts too."""
+        return JobFolder(shell, f"{self._record.job}-flush")
+
+    def in_job_environment(self, shell: Shell, command: str) -> str:
+        """Return a script in which `command` has the job's $job_python and credentials, and its $own_folder."""
+        folder = shlex.quote(JobFolder(shell, self._record.job).path)
+        if region := _in_region(shell):
+            command = f"export {region}\n{command}"
+        # The script starts in the node's home, and the environment may then leave it.
+        return f'own_folder="$PWD"/{folder}\n{task_environment(self._plan).script(command, {})}'
 
     def _script(self, shell: Shell, verb: str, *more: str) -> str:
-        folder = shlex.quote(JobFolder(shell, self._record.job).path)
-        arguments = shlex.join([str(self._output), "yes" if self._is_first(shell) else "no", *more])
-        # The script starts in the node's home, and the environment may then leave it.
-        command = f'{_in_region(shell)} exec "$job_python" -u "$own_folder/s3.py" {verb} "$own_folder" {arguments}'
-        return f'own_folder="$PWD"/{folder}\n{task_environment(self._plan).script(command, {})}'
+        arguments = shlex.join([str(self.output), "yes" if self._is_first(shell) else "no", *more])
+        command = f'exec "$job_python" -u "$own_folder/s3.py" {verb} "$own_folder" {arguments}'
+        return self.in_job_environment(shell, command)
 
     def _is_first(self, shell: Shell) -> bool:
         return shell.node.name == self._plan.nodes[0]

@@ -24,13 +24,15 @@ from launcher.errors import (
 from launcher.events import Alert, Note
 from launcher.jobs.assessment import sampler_tasks
 from launcher.jobs.attempt import Attempt, Manner
+from launcher.jobs.checkpoints.sharing import CheckpointSync
 from launcher.jobs.collecting import Collector
 from launcher.jobs.downloads import wanted_downloads
 from launcher.jobs.fleet import Fleet
 from launcher.jobs.journal import Journal, recorded_error
+from launcher.jobs.marks import mark_unfetched
 from launcher.jobs.prepare import Preparer
 from launcher.jobs.retries import attempt_limit, is_retryable
-from launcher.jobs.salvage import check_logs_are_home, fetch_logs
+from launcher.jobs.salvage import fetch_logs
 from launcher.jobs.storage import Storage
 from launcher.planning.plans import Plan
 from launcher.records.job_record import JobRecord
@@ -116,27 +118,31 @@ class Supervisor:
             with closing(self._fleet), self._minding_cancels():
                 error = self._run_to_conclusion()
                 is_ours = self.result.status != "running" and not isinstance(error, RunBusy)
-                error = self._carry_out([self._journal.update, *[collector.collect] * is_ours], error)
+                error = self._carry_out(self._journal.update, error)
+                if is_ours:
+                    error = self._carry_out(collector.collect, error)
             is_useless = isinstance(error, NodeUnfit) and not (self._plan.reused or self._plan.offer.spare)
-            down = self._plan.settings.job.down or is_useless
-            down = down and self._fleet.was_up and is_ours and not collector.needs_nodes
-            error = self._carry_out([*[self._down] * down, self._count_billing, *[self._deliver] * is_ours], error)
+            wants_down = self._plan.settings.job.down or is_useless
+            if wants_down and self._fleet.was_up and is_ours and not self.result.missing_downloads:
+                error = self._carry_out(self._down, error)
+            error = self._carry_out(self._count_billing, error)
+            if is_ours:
+                error = self._carry_out(self._deliver, error)
         if isinstance(error, LauncherError):
             error.result = self.result
         if error:
             raise error
         return self.result
 
-    def _carry_out(self, steps: Sequence[Callable[[], None]], error: Exception | None) -> Exception | None:
-        """All of them, whatever fails. Returns the error to raise."""
-        for step in steps:
-            try:
-                step()
-            except LauncherError as later:
-                # Nodes that were meant to end and did not matter more than why the job failed.
-                if isinstance(error, LauncherError) and str(error) != str(later):
-                    self._report(Alert(str(error)))
-                error = later
+    def _carry_out(self, step: Callable[[], None], error: Exception | None) -> Exception | None:
+        """Do a step whatever has failed before, and return the error to raise at the end."""
+        try:
+            step()
+        except LauncherError as later:
+            # Nodes that were meant to end and did not matter more than why the job failed.
+            if isinstance(error, LauncherError) and str(error) != str(later):
+                self._report(Alert(str(error)))
+            return later
         return error
 
     def _run_to_conclusion(self) -> Exception | None:
@@ -216,6 +222,8 @@ class Supervisor:
                 self._facts = preparer.prepare()
         facts = {node.name: self._facts[node.id] for node in fleet.nodes}
         plan.workload.fit(list(facts.values()))
+        checkpoints = CheckpointSync(plan, self.record, fleet, facts, self.result.attempts + 1)
+        checkpoints.restore()
         ports = plan.provider.ports(len(slots))
         seats = [
             Seat(slot=slot, node=facts[slot.node], port=port, confined=plan.provider.confines_servers)
@@ -233,7 +241,10 @@ class Supervisor:
         )
         # The nodes get the record too: the job is theirs, whatever becomes of this computer.
         self._publish(impatient=self.interrupt)
-        Storage(plan, self.record).start_couriers(self._attempt.number, list(fleet.leases.values()))
+        leases = list(fleet.leases.values())
+        fleet.each(lambda lease: mark_unfetched(lease.folder), leases)
+        sidecars = checkpoints.start_sidecars(ports)
+        Storage(plan, self.record).start_couriers(self._attempt.number, leases, sidecars)
         self._list_logs(self._attempt)
         return self._attempt
 
@@ -319,11 +330,12 @@ class Supervisor:
             done.set()
 
     def _deliver(self) -> None:
+        self.record.check_lock()
         deliver(self.record, self.result)
 
     def _down(self) -> None:
-        check_logs_are_home(self._plan.provider)
-        self._fleet.end_run()
+        self.record.check_lock()
+        self._fleet.end_run(self.record.job)
 
     def _count_billing(self) -> None:
         self._journal.update(billing_nodes=self._fleet.count_billing())

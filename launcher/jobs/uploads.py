@@ -41,9 +41,7 @@ class Changes:
 class Sender:
     """Lists and reads the source once. `scratch` is a folder for archives, which nodes that lack the same share."""
 
-    def __init__(
-        self, upload: Upload, scratch: Path, others: Sequence[Upload] = (), *, with_secrets: bool = False
-    ) -> None:
+    def __init__(self, upload: Upload, scratch: Path, others: Sequence[Upload] = ()) -> None:
         self.source, self._target, self._is_data = upload
         self.sent: set[str] = set()
         self._kept: set[str] = set()
@@ -52,7 +50,7 @@ class Sender:
         self._scratch = scratch
         self._lock = threading.Lock()
         self._is_folder = self.source.is_dir()
-        self._contents = contents = UploadContents(upload, others, with_secrets=with_secrets)
+        self._contents = contents = UploadContents(upload, others)
         with explained_upload_errors(self.source):
             self.checksums = {name: _checksum(path) for name, path in contents.files.items()}
         self._entries = {

@@ -1,10 +1,9 @@
 """A node's own traffic with S3. Runs on any Python 3 that has boto3.
 
-s3.py stage URL FOLDER INDEX COUNT          copy this worker's share of the data
-s3.py restore FOLDER OWN EARLIER            fill an empty folder from the job's own URL, else an earlier job's
-s3.py push JOB_FOLDER URL FIRST             send the logs and, if FIRST is yes, the checkpoints and the record
-s3.py finish JOB_FOLDER URL FIRST           push, and leave a mark that all has been sent
-s3.py carry JOB_FOLDER URL FIRST TASK...    push again and again, and finish once these tasks have ended
+s3.py stage URL FOLDER INDEX COUNT            copy this worker's share of the data
+s3.py push JOB_FOLDER URL FIRST               send the logs and, if FIRST is yes, the record
+s3.py finish JOB_FOLDER URL FIRST             the same, once the job has ended
+s3.py carry JOB_FOLDER URL FIRST ALL TASK...  push until these tasks have ended. ALL is yes if nothing is downloaded
 """
 
 import json
@@ -17,9 +16,9 @@ import threading
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO, Dict, Iterator, List, NamedTuple, Tuple
+from typing import Any, Dict, Iterator, List, NamedTuple, Tuple
 
 try:
     import boto3
@@ -32,9 +31,6 @@ except ImportError:
 
 THREADS = 16
 PUSH_SECONDS = 2
-SETTLE_SECONDS = 1
-"""A checkpoint that is younger may be half written."""
-MOST_HELD_OPEN = 256
 SPARE_BYTES = 2**29
 SHARE_MARK = ".launcher-share"
 IMAGE = re.compile(r"\.(jpe?g|png|bmp|gif|webp)$", re.IGNORECASE)
@@ -52,6 +48,7 @@ class Object(NamedTuple):
     key: str
     size: int
     etag: str
+    modified_ns: int
 
 
 def split_url(url: str) -> Tuple[str, str]:
@@ -65,7 +62,8 @@ def list_objects(url: str) -> Iterator[Object]:
         for each in page.get("Contents", []):
             parts = [part for part in each["Key"][len(prefix) :].split("/") if part not in ("", ".")]
             if parts and ".." not in parts and not each["Key"].endswith("/"):
-                yield Object("/".join(parts), each["Key"], each["Size"], each["ETag"])
+                modified_ns = int(each["LastModified"].timestamp() * 1e9)
+                yield Object("/".join(parts), each["Key"], each["Size"], each["ETag"], modified_ns)
 
 
 def share_of(objects: List[Object], index: int, count: int) -> List[Object]:
@@ -150,130 +148,50 @@ def download(url: str, objects: List[Object], folder: Path) -> None:
     print(f"Copied {len(objects)} files, {total / 1e6:,.1f} MB")
 
 
-def current_checkpoints(url: str) -> List[Object]:
-    """Without those that the task had deleted again."""
-    bucket, prefix = split_url(url)
-    objects = list(list_objects(url))
-    try:
-        current = set(json.load(client.get_object(Bucket=bucket, Key=prefix.rstrip("/") + ".json")["Body"])["files"])
-    except client.exceptions.NoSuchKey:
-        return objects
-    return [each for each in objects if each.name in current]
-
-
-def restore(place: str, own: str, earlier: str) -> None:
-    folder, draft = Path(place), Path(place + ".draft")
-    if folder.is_dir() and any(folder.iterdir()):
-        return
-    for url in filter(None, [own, earlier]):
-        objects = current_checkpoints(url)
-        if objects:
-            print(f"Restoring {url}")
-            draft.mkdir(exist_ok=True)
-            download(url, objects, draft)
-            draft.replace(folder)
-            return
-    if earlier:
-        sys.exit(f"There is nothing under {earlier}. --resume takes OUTPUT/RUN/JOB.")
-
-
-def push(place: str, url: str, first: str, settle_seconds: float = 0) -> None:
-    """Sends what has changed since the last time."""
+def push(place: str, url: str, first: str) -> None:
+    """Send what has changed since the last time."""
     folder, (bucket, prefix) = Path(place), split_url(url)
     memo = folder / "pushed.json"
-    pushed: Any = json.loads(memo.read_text()) if memo.exists() else {"format": 1, "versions": {}, "checkpoints": []}
-
-    def send(name: str, source: BinaryIO) -> None:
-        version = version_of(source)
-        if pushed["versions"].get(name) == version:
-            return
-        if name == "result.json":
-            put_json(name, {key: value for key, value in json.load(source).items() if key != "launch"})
-        else:
-            client.upload_fileobj(source, bucket, prefix + name, Config=IN_ONE_PIECE)
-        pushed["versions"][name] = version
-        write_json(memo, pushed)
-
-    def send_path(name: str, path: Path) -> None:
+    pushed: Any = json.loads(memo.read_text()) if memo.exists() else {"format": 1, "versions": {}}
+    paths = {f"{log.parent.relative_to(folder)}.log": log for log in folder.glob("attempt-*/*/*/log")}
+    if first == "yes":
+        paths["result.json"] = folder / "job.json"
+    for name, path in paths.items():
         # From an open file, which stays one version even if it is replaced meanwhile.
         with suppress(FileNotFoundError), path.open("rb") as source:
-            send(name, source)
-
-    def put_json(name: str, document: Any) -> None:
-        client.put_object(Bucket=bucket, Key=prefix + name, Body=json.dumps(document, indent=2).encode())
-
-    for log in folder.glob("attempt-*/*/*/log"):
-        send_path(f"{log.parent.relative_to(folder)}.log", log)
-    if first != "yes":
-        return
-    ages = checkpoint_ages(folder / "checkpoints")
-    settled = []
-    for name, source in settled_files(folder / "checkpoints", ages, settle_seconds):
-        send(f"checkpoints/{name}", source)
-        settled.append(name)
-    # The earlier ones count until those that replace them are all there.
-    current = sorted(settled if len(settled) == len(ages) else {*settled, *pushed["checkpoints"]})
-    if current and current != pushed["checkpoints"]:
-        put_json("checkpoints.json", {"format": 1, "files": current})
-        pushed["checkpoints"] = current
-        write_json(memo, pushed)
-    send_path("result.json", folder / "job.json")
+            details = os.fstat(source.fileno())
+            version = [details.st_size, details.st_mtime_ns]
+            if pushed["versions"].get(name) == version:
+                continue
+            if name == "result.json":
+                record = {key: value for key, value in json.load(source).items() if key != "launch"}
+                client.put_object(Bucket=bucket, Key=prefix + name, Body=json.dumps(record, indent=2).encode())
+            else:
+                client.upload_fileobj(source, bucket, prefix + name, Config=IN_ONE_PIECE)
+            pushed["versions"][name] = version
+            write_json(memo, pushed)
 
 
-def version_of(source: BinaryIO) -> List[int]:
-    details = os.fstat(source.fileno())
-    return [details.st_size, details.st_mtime_ns]
-
-
-def settled_files(folder: Path, ages: Dict[str, float], seconds: float) -> Iterator[Tuple[str, BinaryIO]]:
-    """A young file settles while held open, or one that is replaced more often than that would never be sent."""
-    young = [name for name, age in ages.items() if 0 <= age < seconds]
-    with ExitStack() as stack:
-        held = []
-        for name in young[:MOST_HELD_OPEN]:
-            with suppress(FileNotFoundError):
-                source = stack.enter_context((folder / name).open("rb"))
-                held.append((name, source, version_of(source)))
-        for name in (name for name, age in ages.items() if not 0 <= age < seconds):
-            with suppress(FileNotFoundError), (folder / name).open("rb") as source:
-                yield name, source
-        time.sleep(seconds if held else 0)
-        yield from ((name, source) for name, source, version in held if version_of(source) == version)
-
-
-def checkpoint_ages(folder: Path) -> Dict[str, float]:
-    """The oldest first, so that a file which points to others follows them."""
-    changed = {}
-    for parent, _, names in os.walk(str(folder)):
-        for path in (Path(parent, name) for name in names):
-            with suppress(FileNotFoundError):
-                changed[str(path.relative_to(folder))] = path.stat().st_mtime
-    return {name: time.time() - changed[name] for name in sorted(changed, key=changed.__getitem__)}
-
-
-def finish(place: str, url: str, first: str) -> None:
-    push(place, url, first)
-    Path(place, "pushed-all").touch()
-
-
-def carry(place: str, url: str, first: str, *tasks: str) -> None:
-    stopped = threading.Event()
+def carry(place: str, url: str, first: str, is_all: str, *tasks: str) -> None:
+    folder, stopped = Path(place), threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stopped.set())
-    with suppress(FileNotFoundError):
-        Path(place, "pushed-all").unlink()
     complaint = None
     while True:
         is_last, began = stopped.is_set(), time.monotonic()
+        has_ended = all((folder / task / "exit").exists() for task in tasks)
         try:
-            if all(Path(place, task, "exit").exists() for task in tasks):
-                return finish(place, url, first)
-            push(place, url, first, SETTLE_SECONDS)
+            push(place, url, first)
+            if has_ended:
+                if is_all == "yes" and ((folder / "pushed-all").exists() or not (folder / "checkpoints").exists()):
+                    with suppress(FileNotFoundError):
+                        (folder / "unfetched").unlink()  # The idle switch may now end the node.
+                return
         except TROUBLE as error:
             if str(error) != complaint:
                 print(explain(f"write to {url}", error))
             complaint = str(error)
         if is_last:
-            return None
+            return
         # S3 cannot append, so a growing log is sent whole. This keeps that to a fifth of the time.
         stopped.wait(max(PUSH_SECONDS, 4 * (time.monotonic() - began)))
 
@@ -289,7 +207,7 @@ def explain(doing: str, error: Any) -> str:
 
 if __name__ == "__main__":
     verb, arguments = sys.argv[1], sys.argv[2:]
-    verbs: Dict[str, Any] = {"stage": stage, "restore": restore, "push": push, "finish": finish, "carry": carry}
+    verbs: Dict[str, Any] = {"stage": stage, "push": push, "finish": push, "carry": carry}
     try:
         verbs[verb](*arguments)
     except TROUBLE as error:

@@ -37,9 +37,11 @@ def bucket_problems(settings: Settings, report: Listener) -> list[LauncherError]
         urls.update((f"model {name}", f"{repository.rstrip('/')}/{name}") for name in settings.infer.models)
     for name, url in urls.items():
         bucket, prefix = split_url(f"{url.rstrip('/')}/checkpoints" if name == "resume" else url)
+        # A job that lost its first node may have only the nodes' own copies.
+        searched = prefix.removesuffix("s/") if name == "resume" else prefix
         try:
             with s3_client(settings.ec2.profile, settings.ec2.region) as client:
-                is_empty = not client.list_objects_v2(Bucket=bucket, Prefix=prefix, MaxKeys=1).get("Contents")
+                is_empty = not client.list_objects_v2(Bucket=bucket, Prefix=searched, MaxKeys=1).get("Contents")
             if is_empty and name != "output":
                 problems.append(SettingsError(f"{name}={url}: there is nothing under s3://{bucket}/{prefix}."))
         except S3Refusal as error:

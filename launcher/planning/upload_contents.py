@@ -21,7 +21,7 @@ MOST_NAMES_SHOWN = 20
 class UploadContents:
     """What an upload consists of, by name within it. `others` are all the uploads of the job."""
 
-    def __init__(self, upload: Upload, others: Sequence[Upload] = (), *, with_secrets: bool = False) -> None:
+    def __init__(self, upload: Upload, others: Sequence[Upload] = ()) -> None:
         self.files: dict[str, Path] = {}
         self.links: dict[str, str] = {}
         """Each link has the text that it gets on the node."""
@@ -32,7 +32,7 @@ class UploadContents:
         self._others = [other for other in others if other != upload]
         self._own_folder = launcher_home().resolve()
         source = upload.source
-        self._with_secrets = with_secrets or has_secret_name(source)
+        self._with_secrets = has_secret_name(source)
         with explained_upload_errors(source):
             if source.is_dir():
                 is_in_repository = any((folder / ".git").exists() for folder in source.parents)

@@ -13,7 +13,7 @@ from launcher.records.home import FORMAT
 from launcher.records.job_record import JobRecord
 from launcher.records.result import Result
 
-DELIVERED = ("attempt-*/**/*", "downloads/**/*", "checkpoints/**/*", "*.csv", "result.json")
+DELIVERED = ("attempt-*/**/*", "downloads/**/*", "checkpoints/**/*", "checkpoints-by-node/**/*", "*.csv", "result.json")
 
 
 class S3Refusal(StorageError):
@@ -56,14 +56,16 @@ def deliver(record: JobRecord, result: Result) -> None:
     if not place or result.status == "running":
         return
     paths = (path for pattern in DELIVERED for path in record.folder.glob(pattern))
-    names = [str(path.relative_to(record.folder)) for path in paths if path.is_file()]
+    names = [str(path.relative_to(record.folder)) for path in paths if path.is_file() or path.is_symlink()]
     try:
         if is_s3(place):
             _upload(record, names, place, result.region)
         elif Path(place).resolve() != record.folder.resolve():
             for name in names:
                 Path(place, name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(record.folder / name, Path(place, name))
+                if (record.folder / name).is_symlink():
+                    Path(place, name).unlink(missing_ok=True)
+                shutil.copy2(record.folder / name, Path(place, name), follow_symlinks=False)
     except (OSError, S3Refusal) as error:
         # Only the nodes need access to S3, unless something is here that they have not sent.
         if not is_s3(place) or any(not name.startswith(("attempt-", "result.json")) for name in names):
@@ -79,17 +81,31 @@ def _upload(record: JobRecord, names: list[str], place: str, region: str | None)
     bucket, prefix = split_url(place)
     profile = (record.read_launch() or {}).get("s3_profile")
     with s3_client(profile, region) as client:
+        checkpoints = [name for name in names if name.startswith("checkpoints")]
         for name in names:
-            if not _has_more(client, bucket, f"{prefix}{name}", record.folder / name):
-                client.upload_file(str(record.folder / name), bucket, f"{prefix}{name}")
-        if current := [name.removeprefix("checkpoints/") for name in names if name.startswith("checkpoints/")]:
-            index = json.dumps({"format": FORMAT, "files": current})
-            client.put_object(Bucket=bucket, Key=f"{prefix}checkpoints.json", Body=index.encode())
+            path = record.folder / name
+            if name == "result.json" and checkpoints:
+                listing = json.dumps(_listing(record, checkpoints)).encode()
+                client.put_object(Bucket=bucket, Key=f"{prefix}checkpoints.json", Body=listing)
+            if not (path.is_symlink() or _has_more(client, bucket, f"{prefix}{name}", path)):
+                client.upload_file(str(path), bucket, f"{prefix}{name}")
+
+
+def _listing(record: JobRecord, names: list[str]) -> dict[str, Any]:
+    """Return checkpoints.json, which says what is current, and keeps what S3 does not: links and times."""
+    paths = {name: record.folder / name for name in names}
+    return {
+        "format": FORMAT,
+        "files": [name.removeprefix("checkpoints/") for name in names if name.startswith("checkpoints/")],
+        "contents": {name: f"link:{path.readlink()}" if path.is_symlink() else "" for name, path in paths.items()},
+        "times": {name: path.lstat().st_mtime_ns for name, path in paths.items()},
+        "final": True,
+    }
 
 
 def _has_more(client: Any, bucket: str, key: str, path: Path) -> bool:
     """A node that was lost may have sent more of its log to S3 than to this computer."""
-    if path.suffix != ".log":
+    if path.suffix != ".log" or "/attempt-" not in key:
         return False
     listed = client.list_objects_v2(Bucket=bucket, Prefix=key, MaxKeys=1).get("Contents", [])
     return any(each["Key"] == key and each["Size"] >= path.stat().st_size for each in listed)

@@ -51,6 +51,13 @@ class Entry(NamedTuple):
         return self.content.startswith(f"{LINK}:")
 
 
+class Changes(NamedTuple):
+    """Names start in the folder that the given path is in."""
+
+    folders: list[str]
+    files: list[str]
+
+
 def sha256_of(file: IO[bytes]) -> str:
     digest = hashlib.sha256()
     while data := file.read(CHUNK):
@@ -135,6 +142,17 @@ def set_aside(shell: Shell, folder: str, names: Iterable[str], suffix: str) -> N
 
 def remove(shell: Shell, folder: str, names: Iterable[str]) -> None:
     shell.check(f"remove files from {folder}", _command("remove", folder), _name_list(names))
+
+
+def changes(shell: Shell, path: str, since: str) -> Changes:
+    """Return the folders that `path` matches, and the files there that changed after the file `since` was made.
+
+    If there is no such file, all count as changed.
+    """
+    listed = os.fsdecode(shell.check(f"look into {path}", _command("changes", path, since))).split("\0")
+    names = [name for name in listed if name.startswith("./") and ".." not in name.split("/")]
+    folders = [posixpath.normpath(name) for name in names if name.endswith("/")]
+    return Changes(folders, [posixpath.normpath(name) for name in names if not name.endswith("/")])
 
 
 def fetch(shell: Shell, path: str, into: Path) -> None:

@@ -13,6 +13,36 @@ scratch() {
   trap 'rm -f "$list"' EXIT
 }
 
+# Enters the folder that PATH is in, and runs the function $1 on whatever matches the last part of PATH.
+on_matches() {
+  [ -d "${path%/*}/" ] || exit 0
+  cd "${path%/*}/"
+  IFS=
+  # shellcheck disable=SC2086
+  if [ -e "./${path##*/}" ]; then set -- "$1" "./${path##*/}"; else set -- "$1" ./${path##*/}; fi
+  [ ! -e "$2" ] || "$@"
+}
+
+send_files() {
+  # What can be read is sent before the rest is complained of. Links that lead in a circle hide nothing.
+  unread=$(LC_ALL=C find -L "$@" -type f -print0 2>&1 >"$list" | grep -vE 'loop|Too many levels') || :
+  [ ! -s "$list" ] || COPYFILE_DISABLE=1 tar -chf - --null -T "$list"
+  [ -z "$unread" ] || { echo "$unread" >&2 && exit 1; }
+}
+
+list_changes() {
+  for match; do
+    if [ -d "$match" ]; then printf '%s/\0' "$match"; fi
+  done
+  if [ ! -e "$mark" ]; then
+    find -L "$@" -type f -print0
+  elif find "$mark" -cnewer "$mark" >/dev/null; then # A file that was moved or unpacked keeps its old mtime.
+    find -L "$@" -type f -cnewer "$mark" -print0
+  else
+    find -L "$@" -type f -newer "$mark" -print0
+  fi 2>/dev/null || :
+}
+
 case $verb in
   put) # MODE SIZE NAME: standard input becomes the file, whole or not at all. A folder receives it as NAME.
     case $path in */) mkdir -p "$path" ;; esac
@@ -75,16 +105,11 @@ case $verb in
     ;;
   fetch) # A tar of the files in PATH, whose last part may have wildcards. Nothing if there are none.
     scratch
-    [ -d "${path%/*}/" ] || exit 0
-    cd "${path%/*}/"
-    IFS=
-    # shellcheck disable=SC2086
-    if [ -e "./${path##*/}" ]; then set -- "./${path##*/}"; else set -- ./${path##*/}; fi
-    [ -e "$1" ] || exit 0
-    # What can be read is sent before the rest is complained of. Links that lead in a circle hide nothing.
-    unread=$(LC_ALL=C find -L "$@" -type f -print0 2>&1 >"$list" | grep -vE 'loop|Too many levels') || :
-    [ ! -s "$list" ] || COPYFILE_DISABLE=1 tar -chf - --null -T "$list"
-    [ -z "$unread" ] || { echo "$unread" >&2 && exit 1; }
+    on_matches send_files
+    ;;
+  changes) # MARK: the folders that PATH matches, with a final slash, and the files there that changed after MARK.
+    mark=$PWD/$3
+    on_matches list_changes
     ;;
   pack) # PATTERN: a gzipped tar of the files with such a name; nothing if there is no such folder.
     [ -d "$path" ] || exit 0

@@ -8,11 +8,9 @@ from collections.abc import Collection, Mapping
 from launcher.core import Node, plural
 from launcher.errors import command_hint
 from launcher.events import Alert, Listener, Note
-from launcher.jobs.ending import end_nodes, end_run
-from launcher.jobs.salvage import check_logs_are_home, nodes_with_missing_output
+from launcher.jobs.ending import NodesKept, end_nodes, end_run
 from launcher.providers.base import Provider
 from launcher.providers.choose import choose_provider
-from launcher.records.job_record import JobRecord
 from launcher.records.places import IDENTITY
 from launcher.records.sweep_record import SweepRecord
 from launcher.settings.groups import Settings
@@ -88,20 +86,19 @@ class Estate:
             nodes = self.count(run)
             foreign = [] if self._settings[run].job.down and not needed else record.runs[run]["before"]
             ours = [node for node in nodes if node.name not in needed and node.id not in foreign]
-            holders = (
-                {each for _, job in JobRecord.history(run) for each in nodes_with_missing_output(job)}
-                if ours
-                else set()
-            )
-            spare = [node for node in ours if node.id not in holders]
-            is_everything = not needed and len(spare) == len(nodes)
-            if ended := end_run(provider, spare) if is_everything else end_nodes(provider, spare) if spare else []:
+            try:
+                if not needed and len(ours) == len(nodes):
+                    ended = end_run(provider, ours)
+                else:
+                    ended = end_nodes(provider, ours) if ours else []
+            except NodesKept:
+                self.count(run)
+                raise
+            if ended:
                 self._report(Note(f"Terminated {plural(len(ended), 'node')} that no later cell needs."))
                 self.count(run)
             if needed:
                 return
-            if len(spare) < len(ours):
-                check_logs_are_home(provider)
             if kept := [node for node in nodes if node.bills and node.id in foreign]:
                 were_there = f"{plural(len(kept), 'node')} of run {run}, from before the sweep"
                 self._report(Alert(f"Still running and billing: {were_there}. {provider.how_to_end(kept)}"))

@@ -46,7 +46,10 @@ class Cnn(Benchmark):
         package = {f"{PACKAGE}/{each.name}": each.read_bytes() for each in sources if each.name.endswith(".py")}
         door = f"from {PACKAGE}.__main__ import main\n\nmain()\n".encode()
         digest = hashlib.sha256(b"".join(package[name] for name in sorted(package))).hexdigest()
-        return Preparation(files={**package, "run_cnn.py": door}, revision=f"cnn-{digest[:12]}")
+        savers = [self.slots[0].node] if self._saves else []
+        return Preparation(
+            files={**package, "run_cnn.py": door}, revision=f"cnn-{digest[:12]}", checkpoint_nodes=savers
+        )
 
     def program(self, node: NodeFacts) -> list[str]:
         python, keras = node.versions.get("python", "3.10"), node.versions.get("keras", "3")
@@ -64,7 +67,7 @@ class Cnn(Benchmark):
         flags["data_dir"] = node.data_folder(asked.data_dir)
         if self._model_file:
             flags["model"] = f"{self._file_on_node}:{self._function}"
-        if self.copies == 1 and not asked.forward_only:
+        if self._saves:
             flags["train_dir"] = node.checkpoints
             if node.has_output:
                 flags["keras_weights_file"] = f"{node.checkpoints}/model.weights.h5"
@@ -79,6 +82,10 @@ class Cnn(Benchmark):
 
     def exchanged_bytes(self) -> float | None:
         return None if self.asked.forward_only else super().exchanged_bytes()
+
+    @property
+    def _saves(self) -> bool:
+        return self.copies == 1 and not self.asked.forward_only
 
     @property
     def _model_path(self) -> Path:

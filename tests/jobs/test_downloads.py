@@ -72,6 +72,42 @@ def test_a_failed_job_gives_what_it_has(local):
     assert not launcher.status(provider="local")
 
 
+def test_a_failed_job_leaves_the_local_file_alone(local, tmp_path, capsys):
+    mine = write(tmp_path, {"model": "good"}) / "model"
+    with pytest.raises(launcher.JobFailed) as raised:
+        launcher.launch(command=": >model; exit 1", download=f"model:{mine}", down=True)
+    assert [Path(path).read_text() for path in (mine, *raised.value.result.downloads)] == ["good", ""]
+    assert f"{mine} is unchanged" in capsys.readouterr().err
+
+
+def test_a_download_into_the_uploaded_folder_loses_no_local_version(local, home, tmp_path):
+    code = write(tmp_path / "code", {"train.py": "old", "notes": "old", "model": "old"})
+    command = f"echo waiting; until [ -e '{tmp_path}/go' ]; do sleep 0.1; done; printf job | tee notes model made"
+    job = launcher.Cluster().start(command=command, upload=code, download=f".:{code}", down=True)
+    log_containing(home, "worker/0", "waiting")
+    write(code, {"train.py": "edited", "notes": "edited"})
+    (tmp_path / "go").touch()
+    job.wait()
+    assert {path.name: path.read_text() for path in code.iterdir()} == {
+        "train.py": "edited",
+        "notes": "job",
+        f"notes.local-{job.id}": "edited",
+        "model": "job",
+        "made": "job",
+    }
+    assert [path.read_text() for path in home.glob("runs/*/*/replaced/**/model")] == ["old"]
+
+
+def test_paths_that_differ_only_in_where_they_start_stay_apart(local, tmp_path):
+    result = launcher.launch(
+        command="printf inner >m.txt; printf outer >../m.txt",
+        upload=write(tmp_path / "code", {"a": ""}),
+        download=["m.txt", "../m.txt"],
+        down=True,
+    )
+    assert [Path(path).read_text() for path in result.downloads] == ["inner", "outer"]
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

@@ -1,0 +1,247 @@
+"""Give every node the whole checkpoint folder before an attempt, and keep copies of it during the attempt."""
+
+import secrets
+import shlex
+import tarfile
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from launcher.core import NEVER, Task, is_s3, plural
+from launcher.errors import StorageError
+from launcher.events import Alert, Note
+from launcher.jobs.checkpoints import program
+from launcher.jobs.checkpoints.choosing import Choice, Holdings, choose
+from launcher.jobs.fleet import Fleet
+from launcher.jobs.storage import Storage, chore_name
+from launcher.payload.checkpoints.folder import scan
+from launcher.payload.checkpoints.merging import BY_NODE, CHECKPOINTS, SET_ASIDE, SYNC, merge, parse_files, view_of
+from launcher.planning.plans import Plan
+from launcher.records.job_record import JobRecord
+from launcher.remote import files
+from launcher.remote.job_folder import JobFolder
+from launcher.remote.shell import Shell
+from launcher.waiting import in_parallel
+from launcher.workloads.base import NodeFacts
+
+SIDECAR = "checkpoints"
+PHASE = "Sharing the checkpoints"
+
+
+class CheckpointSync:
+    """The checkpoints of one attempt. Files go from node to node or through S3, never by way of this computer."""
+
+    def __init__(self, plan: Plan, record: JobRecord, fleet: Fleet, facts: Mapping[str, NodeFacts], attempt: int):
+        self._plan = plan
+        self._fleet = fleet
+        self._facts = facts
+        self._attempt = attempt
+        self._report = plan.provider.report
+        self._storage = Storage(plan, record)
+        self._resume = plan.settings.job.resume
+        self._nodes = list(plan.workload.preparation().checkpoint_nodes)
+        self._uses_s3 = bool(self._storage.output) or is_s3(self._resume)
+        self._has_python = self._uses_s3 or all(facts[node].plain_python for node in self._nodes)
+
+    def restore(self) -> None:
+        """Give each node the files of all, or those of the job to resume from."""
+        if len(self._nodes) > 1 and self._has_python:
+            self._fleet.each(self._note_python, self._nodes)
+        if not self._nodes or (self._attempt == 1 and not self._resume):
+            return
+        if len(self._nodes) == 1 and not self._uses_s3:
+            if self._resume and not self._nodes_with_files():
+                self._upload(Path(self._resume))
+            return
+        if not self._has_python:
+            if self._resume or self._nodes_with_files():
+                raise StorageError(
+                    "The nodes need Python 3 to share their checkpoints, and without that the workers would start "
+                    "from different ones. Choose an image that has it, or name it with --python."
+                )
+            return
+        holdings = self._describe()
+        choice = choose(holdings)
+        if choice.lost:
+            self._report(Alert(_describe_loss(choice)))
+        self._share(choice, holdings)
+        if self._resume and not choice.merged:
+            if is_s3(self._resume):
+                self._share(self._earlier_job(self._resume.rstrip("/")), self._describe())
+            else:
+                self._upload(Path(self._resume))
+                holdings = self._describe()
+                self._share(choose(holdings), holdings)
+
+    def start_sidecars(self, task_ports: Sequence[int]) -> dict[str, str]:
+        """Start what keeps copies of each node's checkpoints. Return the names of these tasks, by node."""
+        if not (self._storage.output or (len(self._nodes) > 1 and self._has_python)):
+            return {}
+        request = {**self._peers(task_ports), "output": self._storage.output, "attempt": self._attempt}
+
+        def start(node: str) -> str:
+            own = [f"attempt-{self._attempt}/{slot.name}" for slot in self._plan.workload.slots if slot.node == node]
+            return self._start(node, SIDECAR, "keep_copies", {**request, "tasks": own})
+
+        return dict(zip(self._nodes, self._fleet.each(start, self._nodes), strict=True))
+
+    def _note_python(self, node: str) -> None:
+        """Whoever downloads the checkpoints may know nothing of the job's environment."""
+        folder, python = self._folder(node), self._facts[node].plain_python or ""
+        files.put(folder.shell, f"{folder.path}/{SYNC}/python", files.File(python.encode()))
+
+    def _describe(self) -> dict[str, Holdings]:
+        def describe(node: str) -> Holdings:
+            output = self._storage.output if node == self._nodes[0] else None
+            return Holdings.parse(node, self._call(node, "list the checkpoints", "describe", {"output": output}))
+
+        return dict(zip(self._nodes, self._fleet.each(describe, self._nodes), strict=True))
+
+    def _earlier_job(self, url: str) -> Choice:
+        folders, urls = self._call(self._nodes[0], f"resume from {url}", "describe_earlier_job", {"url": url})
+        # Whoever wrote them in that job, its generations mean nothing in this one.
+        merged = {
+            name: [entry._replace(generation=0) for entry in entries]
+            for name, entries in merge(map(parse_files, folders)).items()
+        }
+        return Choice(merged, {content: [("", place)] for content, place in urls.items()}, lost=[])
+
+    def _share(self, choice: Choice, holdings: Mapping[str, Holdings]) -> None:
+        if not (choice.merged or any(held.files for held in holdings.values())):
+            return
+        peers, leases = self._peers(), [self._fleet.leases[node] for node in self._nodes]
+        generations = [entry.generation for entries in choice.merged.values() for entry in entries]
+        generation = 1 + max(*generations, *(held.generation for held in holdings.values()), 0)
+
+        def build_draft(node: str) -> None:
+            view = view_of(node, choice.merged)
+            # A writer that this job does not have leaves its files in the care of the first node.
+            view = {
+                name: entry if entry.writer in self._nodes else entry._replace(writer=self._nodes[0])
+                for name, entry in view.items()
+            }
+            sources = {entry.content: choice.sources[entry.content] for entry in view.values() if entry.is_file}
+            request = {**peers, "files": view, "sources": sources, "generation": generation}
+            self._call(node, "gather the checkpoints", "build_draft", request)
+
+        def commit(node: str) -> None:
+            kept = {
+                name: f"{SET_ASIDE}/attempt-{self._attempt - 1}/{name}"
+                for name in choice.left_out(node, holdings[node])
+            }
+            self._call(node, "replace the checkpoints", "commit", {"set_aside": kept})
+
+        try:
+            if len(self._nodes) > 1:
+                server = f"{SIDECAR}_server_{secrets.token_hex(2)}"  # A task's name can be used only once.
+                self._fleet.each(lambda node: self._start(node, server, "serve", peers), self._nodes)
+            self._fleet.each(build_draft, self._nodes, PHASE)
+        finally:
+            in_parallel(lambda lease: lease.folder.stop(lease.holder), leases)
+        # New nodes come last: while there is one, a launcher that takes over makes the same choice again.
+        for is_new in (False, True):
+            self._fleet.each(commit, [node for node in self._nodes if holdings[node].is_new == is_new])
+        if shared := [entry for entry in view_of(self._nodes[0], choice.merged).values() if entry.content]:
+            size = sum(entry.size for entry in shared) / 1e6
+            self._report(Note(f"Checkpoints: {plural(len(shared), 'file')}, {size:,.1f} MB, on every node"))
+
+    def _upload(self, job_folder: Path) -> None:
+        """Send the shared files to the first node, and each other node the versions that are its own."""
+        sources = {node: job_folder / BY_NODE / node for node in self._nodes[1:]}
+        sources = {node: source for node, source in sources.items() if source.is_dir()}
+        sources[self._nodes[0]] = job_folder / CHECKPOINTS
+
+        def send(node: str) -> None:
+            folder = self._folder(node)
+            draft = f"{folder.path}/{SYNC}/resume"
+            folder.shell.check("clear an earlier upload", f"rm -rf {shlex.quote(draft)}")
+            with tempfile.NamedTemporaryFile() as packed:
+                _pack(sources[node], packed.name)
+                files.unpack(folder.shell, draft, lambda: Path(packed.name).open("rb"))
+
+        def put_in_place(node: str) -> None:
+            script = f"[ ! -d {SYNC}/resume ] || {{ rm -rf {CHECKPOINTS} && mv {SYNC}/resume {CHECKPOINTS}; }}"
+            folder = self._folder(node)
+            folder.shell.check("place the checkpoints", f"cd {shlex.quote(folder.path)} && {{ {script}; }}")
+
+        self._fleet.each(send, list(sources), "Uploading the checkpoints")
+        self._fleet.each(put_in_place, list(sources))
+
+    def _nodes_with_files(self) -> list[str]:
+        def has_files(node: str) -> bool:
+            folder = self._folder(node)
+            path = shlex.quote(f"{folder.path}/{CHECKPOINTS}")
+            return bool(folder.shell.check("look for checkpoints", f"[ ! -d {path} ] || ls -A {path}"))
+
+        return [
+            node for node, found in zip(self._nodes, self._fleet.each(has_files, self._nodes), strict=True) if found
+        ]
+
+    def _peers(self, taken: Sequence[int] = ()) -> dict[str, Any]:
+        ports = sorted(set(self._plan.provider.ports(len(self._nodes) + len(taken))) - set(taken))[: len(self._nodes)]
+        addresses = {node: (self._facts[node].address, port) for node, port in zip(self._nodes, ports, strict=True)}
+        return {"addresses": addresses, "token": secrets.token_hex(16)}
+
+    def _folder(self, node: str) -> JobFolder:
+        return self._fleet.leases[node].folder
+
+    def _call(self, node: str, doing: str, verb: str, request: Mapping[str, Any]) -> Any:
+        return program.run(self._folder(node), doing, self._script(node, verb, request))
+
+    def _start(self, node: str, name: str, verb: str, request: Mapping[str, Any]) -> str:
+        lease = self._fleet.leases[node]
+        task = Task(name=chore_name(name, node), node=node, argv=(), kind="aside", progress=NEVER)
+        lease.folder.start(lease.holder, self._attempt, task, self._script(node, verb, request), ())
+        return task.name
+
+    def _script(self, node: str, verb: str, request: Mapping[str, Any]) -> str:
+        folder, request = self._folder(node), {**request, "node": node}
+        if self._uses_s3:
+            return _with_boto3(self._storage, folder.shell, verb, request)
+        python = f"{shlex.quote(str(self._facts[node].plain_python))} -I -S"
+        return program.command(python, shlex.quote(folder.path), verb, request)
+
+
+def send_the_rest(plan: Plan, record: JobRecord, attempt: int, shells: Sequence[Shell]) -> None:
+    """Have the nodes send to S3 what their sidecars have not, and then merge it all there."""
+    storage, nodes = Storage(plan, record), list(plan.workload.preparation().checkpoint_nodes)
+    holders = [shell for shell in shells if storage.output and shell.node.name in nodes]
+
+    def send(shell: Shell) -> None:
+        request = {"node": shell.node.name, "nodes": nodes, "output": storage.output, "attempt": attempt}
+        script = _with_boto3(storage, shell, "send_the_rest", {**request, "publishes": shell is holders[0]})
+        entry_point = shlex.quote(f"{JobFolder(shell, record.job).path}/{program.ENTRY_POINT}")
+        script = f"[ -f {entry_point} ] || exit 0\n{script}"  # Without it, the courier sends the checkpoints.
+        program.run(storage.flushing_folder(shell), "send its checkpoints to S3", script)
+
+    in_parallel(send, holders[1:])
+    in_parallel(send, holders[:1])
+
+
+def _with_boto3(storage: Storage, shell: Shell, verb: str, request: Mapping[str, Any]) -> str:
+    return storage.in_job_environment(shell, program.command('"$job_python"', '"$own_folder"', verb, request))
+
+
+def _pack(folder: Path, archive_path: str) -> None:
+    """Keep the files' times and the links among them, since programs find their latest checkpoint by those."""
+    try:
+        with tarfile.open(archive_path, "w", dereference=True) as archive:
+            for name, found in scan(folder).files.items():
+                if found.link:
+                    member = tarfile.TarInfo(name)
+                    member.type, member.linkname = tarfile.SYMTYPE, found.link
+                    archive.addfile(member)
+                else:
+                    archive.add(folder / name, name)
+    except OSError as error:
+        raise StorageError(f"Could not pack {folder} for the nodes: {error}.") from error
+
+
+def _describe_loss(choice: Choice) -> str:
+    lost = ", ".join(choice.lost)
+    if choice.is_from_snapshots:
+        outcome = "The job goes on from the latest checkpoint of which all nodes' files were copied in time."
+    else:
+        outcome = "No checkpoint of the last attempt was copied whole in time, so that attempt's work is done again."
+    return f"{lost} was lost with its checkpoints. {outcome} Later files are kept in {SET_ASIDE}."

@@ -1,0 +1,98 @@
+"""No node ends while it holds the only copy of a job's output, unless the user forces it."""
+
+import json
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+import launcher
+from tests.helpers import cli, eventually, finish, job_of, job_processes, log_containing, start_cli
+
+WRITES_LATER = """echo waiting; until [ -e go ]; do sleep 0.1; done
+  echo made >model; mkdir -p "$LAUNCHER_CHECKPOINT_DIR"; echo 7 >"$LAUNCHER_CHECKPOINT_DIR/step" """
+
+
+def stopped_node_with_output(ec2, home):
+    """Leave a job's output on a node that has stopped, and return the job's folder here."""
+    process = start_cli(f"--command={WRITES_LATER}", "--download=model")
+    job = job_of(log_containing(home, "worker/0", "waiting"))
+    process.send_signal(signal.SIGKILL)
+    finish(process)
+    (ec2.home(ec2.ids("worker")[0]) / "go").touch()
+    eventually(lambda: not job_processes(job))
+    ec2.client.stop_instances(InstanceIds=ec2.ids("worker"))
+    eventually(lambda: ec2.instances("stopped"))
+    return home / "runs/default" / job
+
+
+@pytest.mark.namespaces
+def test_terminate_keeps_only_the_node_whose_download_cannot_be_read_until_forced(ec2):
+    command = "touch model; [ $RANK = 0 ] || chmod 0 model"
+    assert cli(f"--command={command}", "--num_workers=2", "--download=model", "--down").returncode == 3
+    done = cli("terminate", "--yes")
+    assert (done.returncode, "--force" in done.stderr) == (3, True)
+    assert [found["AmiLaunchIndex"] for found in ec2.instances()] == [1]
+    assert (cli("terminate", "--yes", "--force").returncode, ec2.instances(), ec2.own_groups()) == (0, [], [])
+
+
+@pytest.mark.parametrize("computer", ["this one", pytest.param("another", marks=pytest.mark.slow)])
+def test_terminate_starts_a_stopped_node_to_fetch_its_output(ec2, home, computer):
+    folder = stopped_node_with_output(ec2, home)
+    if computer == "another":
+        shutil.rmtree(home)
+    launcher.terminate(run="default")
+    assert [(folder / name).read_text() for name in ("downloads/worker/0/model", "checkpoints/step")] == [
+        "made\n",
+        "7\n",
+    ]
+    assert not ec2.instances()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("computer", ["this one", "another"])
+def test_a_stopped_node_that_cannot_be_started_is_kept_until_forced(ec2, home, computer):
+    stopped_node_with_output(ec2, home)
+    if computer == "another":
+        shutil.rmtree(home)
+    ec2.configure(faults=[{"action": "StartInstances", "code": "InsufficientInstanceCapacity"}])
+    with pytest.raises(launcher.CloudError, match="only copy"):
+        launcher.terminate(run="default")
+    assert len(ec2.instances("stopped")) == 1
+    assert (len(launcher.Cluster().terminate(force=True)), ec2.instances()) == (1, [])
+
+
+def test_terminate_keeps_a_node_whose_download_had_a_typo_until_a_job_fetches_it(local):
+    with pytest.raises(launcher.CloudError, match="modle"):
+        launcher.launch(command="echo 1 >model", download="modle", down=True)
+    with pytest.raises(launcher.CloudError, match="left nothing at modle"):
+        launcher.terminate(run="default")
+    (path,) = launcher.launch(command="true", download="model").downloads
+    assert (Path(path).read_text(), len(launcher.terminate(run="default"))) == ("1\n", 1)
+
+
+def test_a_with_block_keeps_such_a_node_too(local):
+    with pytest.raises(launcher.CloudError, match="modle"), launcher.Cluster() as cluster:
+        cluster.start(command="echo 1 >model", download="modle").wait()
+    assert len(launcher.status(provider="local")) == 1
+
+
+def test_a_sweep_whose_download_has_a_typo_keeps_its_node(local, tmp_path):
+    file = tmp_path / "study.yaml"
+    file.write_text(json.dumps({"download": "modle.pt", "command": "echo 1 >model.pt"}))
+    done = cli("sweep", file)
+    assert (done.returncode, "only copy" in done.stderr) == (3, True)
+    assert len(launcher.status(provider="local")) == 1
+
+
+def test_a_cell_does_not_get_the_file_of_the_cell_before(local, home):
+    with pytest.raises(launcher.CloudError, match="model"):
+        launcher.sweep({"download": "model", "command": ["echo 1 >model", "echo 2 >elsewhere"]})
+    assert len(list(home.glob("runs/*/*/downloads/worker/0/model"))) == 1
+
+
+def test_an_empty_folder_is_no_failure(local, tmp_path):
+    command = 'mkdir -p out "$LAUNCHER_CHECKPOINT_DIR"'
+    launcher.launch(command=command, download=f"out:{tmp_path}/mine", output=tmp_path / "output", down=True)
+    assert (list((tmp_path / "mine").iterdir()), launcher.status(provider="local")) == ([], [])
