@@ -7,6 +7,7 @@ from launcher.events import Alert, Note, Phase
 from launcher.jobs.checkpoints.downloading import describe_folders
 from launcher.jobs.checkpoints.sharing import send_the_rest
 from launcher.jobs.downloads import Downloads, fetch_downloads, shown
+from launcher.jobs.ending import how_to_find_output
 from launcher.jobs.fleet import Fleet
 from launcher.jobs.journal import Journal
 from launcher.jobs.marks import unmark_fetched
@@ -86,7 +87,6 @@ class Collector:
             if self._plan.settings.job.down:
                 text += " The nodes are kept despite --down, in case it is elsewhere."
             raise StorageError(
-                f"{text}\nLook for it with {command_hint('ssh', record.run)}, and fetch it with another job: "
-                "--command=true --download=PATH, where PATH starts in the node's home.\n"
+                f"{text}\n{how_to_find_output(record.run)}\n"
                 f"To give it up and end the nodes: {command_hint('terminate', f'--run={record.run}', '--force')}"
             )

@@ -26,11 +26,18 @@ class Scope(NamedTuple):
     owner: str | None
 
 
+class Reason(NamedTuple):
+    """Why a node is kept."""
+
+    text: str
+    is_misnamed: bool = False
+
+
 class NodesKept(StorageError):
     """Some nodes were not ended, because they may hold the only copy of some output."""
 
 
-def reasons_to_keep(provider: Provider, nodes: Sequence[Node]) -> dict[Node, str]:
+def reasons_to_keep(provider: Provider, nodes: Sequence[Node]) -> dict[Node, Reason]:
     """Return the nodes that may hold the only copy of some output, each with the reason. No such node may end."""
     reasons, unknown = {}, []
     for run in filter(None, {node.run for node in nodes}):
@@ -40,12 +47,13 @@ def reasons_to_keep(provider: Provider, nodes: Sequence[Node]) -> dict[Node, str
         for result in history:
             for node_id in nodes_with_misnamed_output(result, history) & by_id.keys():
                 paths = ", ".join(map(shown, result.missing_downloads))
-                reasons[by_id[node_id]] = f"job {result.job} left nothing at {paths}, so it may have another name"
+                text = f"job {result.job} left nothing at {paths}, so it may have another name"
+                reasons[by_id[node_id]] = Reason(text, is_misnamed=True)
             for node_id in nodes_with_missing_output(result) & by_id.keys():
-                reasons[by_id[node_id]] = f"the output of job {result.job} is not all downloaded"
+                reasons[by_id[node_id]] = Reason(f"the output of job {result.job} is not all downloaded")
         unknown += [node for node in by_id.values() if node.job not in known and node not in reasons]
     answers = in_parallel(lambda node: _ask(provider, node), unknown)
-    return {**reasons, **{node: answer for node, answer in zip(unknown, answers, strict=True) if answer}}
+    return {**reasons, **{node: Reason(answer) for node, answer in zip(unknown, answers, strict=True) if answer}}
 
 
 def _ask(provider: Provider, node: Node) -> str | None:
@@ -74,7 +82,7 @@ def end_nodes(
     run, key_name, owner = scope or (provider.run.run, None, provider.run.owner)
     problems = Problems()
     handled: dict[str, Node] = {}
-    kept: dict[Node, str] = {}
+    kept: dict[Node, Reason] = {}
     while True:
         handled.update((node.id, node) for node in nodes)
         if not force:
@@ -104,12 +112,23 @@ def end_run(provider: Provider, known: Sequence[Node], *, force: bool = False) -
     return end_nodes(provider, known, more=provider.own_nodes, force=force)
 
 
-def _explain(kept: dict[Node, str], ended: int) -> str:
+def how_to_find_output(run: str) -> str:
+    return (
+        f"Look for it with {command_hint('ssh', run)}, and fetch it with another job on that run: "
+        "--command=true --download=PATH, where PATH starts in the node's home."
+    )
+
+
+def _explain(kept: dict[Node, Reason], ended: int) -> str:
     were = "was kept, because it" if len(kept) == 1 else "were kept, because they"
     lines = [f"Terminated {plural(ended, 'node')}."] if ended else []
     lines.append(f"{plural(len(kept), 'node')} {were} may hold the only copy of some output:")
-    lines += [f"  {node.name} ({node.id}, {node.state}): {reason}" for node, reason in kept.items()]
+    lines += [f"  {node.name} ({node.id}, {node.state}): {reason.text}" for node, reason in kept.items()]
     for run in sorted({str(node.run) for node in kept}):
-        lines.append(f"To fetch it, starting stopped nodes if need be: {command_hint('attach', run)}")
+        reasons = [reason for node, reason in kept.items() if node.run == run]
+        if any(reason.is_misnamed for reason in reasons):
+            lines.append(how_to_find_output(run))
+        if not all(reason.is_misnamed for reason in reasons):
+            lines.append(f"To fetch it, starting stopped nodes if need be: {command_hint('attach', run)}")
         lines.append(f"To give it up and end the nodes: {command_hint('terminate', f'--run={run}', '--force')}")
     return "\n".join(lines)

@@ -28,12 +28,13 @@ def nodes_with_missing_output(result: Result) -> set[str]:
 def nodes_with_misnamed_output(result: Result, history: Sequence[Result]) -> set[str]:
     """Return the ids of the nodes on which a download that was not found may have another name.
 
-    A later job that asks for other paths there, and gets them, has put that right.
+    A later job that gets all its downloads there has put that right, unless it is another cell of a sweep.
     """
     ids = {node["id"] for node in result.nodes} if result.missing_downloads else set()
     for later in history:
         is_later = (later.started or "") > (result.started or "")
-        if is_later and later.status == "succeeded" and later.downloads and not (later.missing_downloads or later.cell):
+        got_all = later.status == "succeeded" and later.downloads and not later.missing_downloads
+        if is_later and got_all and later.cell in ({}, result.cell):
             ids -= {node["id"] for node in later.nodes}
     return ids
 

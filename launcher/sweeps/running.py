@@ -11,6 +11,7 @@ from launcher.attaching import Attachment
 from launcher.core import FAILURE_KINDS, dollars, plural
 from launcher.errors import CloudError, JobCancelled, LauncherError, Problems, RunBusy, StorageError, command_hint
 from launcher.events import Alert, Event, Listener, Note, Phase
+from launcher.jobs.ending import NodesKept
 from launcher.jobs.supervisor import Supervisor
 from launcher.planning.plans import Plan, make_plan
 from launcher.records.job_record import JobRecord
@@ -226,6 +227,8 @@ class Sweep:
     def _release(self, run: str) -> None:
         try:
             self._estate.release(run, {name for cell in self._waiting if cell.run == run for name in cell.nodes})
+        except NodesKept:
+            pass  # The end of the sweep names them.
         except CloudError as error:  # It is tried again after the next cell, and at the end.
             self._relay(Alert(str(error)))
 
@@ -235,11 +238,16 @@ class Sweep:
             with problems.noted():
                 try:
                     self._estate.release(run, ())
+                except NodesKept:
+                    raise
                 except LauncherError as error:
                     hint = command_hint("terminate", f"--run={run}")
                     raise CloudError(f"Nodes of run {run} may still bill. {error}\nTo end them: {hint}") from error
         with problems.noted():
             self._estate.save()
+        if problems:  # They would hide this.
+            with problems.noted():
+                self._check_output()
         problems.raise_all()
 
     def _count_nodes(self) -> None:

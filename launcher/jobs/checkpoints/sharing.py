@@ -157,8 +157,9 @@ class CheckpointSync:
             draft = f"{folder.path}/{SYNC}/resume"
             folder.shell.check("clear an earlier upload", f"rm -rf {shlex.quote(draft)}")
             with tempfile.NamedTemporaryFile() as packed:
-                _pack(sources[node], packed.name)
-                files.unpack(folder.shell, draft, lambda: Path(packed.name).open("rb"))
+                archive = Path(packed.name)
+                _pack(sources[node], archive)
+                files.unpack(folder.shell, draft, lambda: archive.open("rb"))
 
         def put_in_place(node: str) -> None:
             script = f"[ ! -d {SYNC}/resume ] || {{ rm -rf {CHECKPOINTS} && mv {SYNC}/resume {CHECKPOINTS}; }}"
@@ -223,7 +224,7 @@ def _with_boto3(storage: Storage, shell: Shell, verb: str, request: Mapping[str,
     return storage.in_job_environment(shell, program.command('"$job_python"', '"$own_folder"', verb, request))
 
 
-def _pack(folder: Path, archive_path: str) -> None:
+def _pack(folder: Path, archive_path: Path) -> None:
     """Keep the files' times and the links among them, since programs find their latest checkpoint by those."""
     try:
         with tarfile.open(archive_path, "w", dereference=True) as archive:
