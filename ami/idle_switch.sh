@@ -53,15 +53,21 @@ $folders
 EOF
 }
 
-# Calls FUNCTION for each live task of the current job, with `task`, `job`, `keeper` and `token` set.
-for_live_tasks() {
+# Sets `keeper`, the parent and group leader of `task`. Ids are reused, so its boot and start time must match too.
+is_alive() {
   read -r this_boot </proc/sys/kernel/random/boot_id
+  { read -r keeper identity <"$task/pid" && [ ! -f "$task/exit" ] && read -r stat <"/proc/$keeper/stat"; } || return 1
+  # shellcheck disable=SC2086
+  set -- ${stat##*) }
+  [ "$identity" = "$this_boot ${20}" ]
+}
+
+# Calls FUNCTION for each live task of the current job, with `folder`, `job`, `task` and `keeper` set.
+for_live_tasks() {
   while IFS= read -r folder; do
     { [ -n "$folder" ] && read -r job <"$folder/current"; } || continue
     for task in "$folder/jobs/$job"/attempt-*/*/*; do
-      token=LAUNCHER_TASK_TOKEN=$node/${task#"$folder/jobs/"}
-      if read -r keeper boot _ <"$task/pid" && [ ! -f "$task/exit" ] && [ "$boot" = "$this_boot" ] &&
-        grep -qF "$token" "/proc/$keeper/environ"; then "$1"; fi
+      if is_alive; then "$1"; fi
     done
   done <<EOF
 $folders
@@ -70,15 +76,13 @@ EOF
 
 # --- Is the node in use?
 
-ignore_task() { ignored="$ignored $(grep -lsF "$token" /proc/[0-9]*/environ | cut -d/ -f3 | tr '\n' ' ')"; }
-
 # Adds to `signs`, a text that changes for as long as the node is in use.
 # A task that has a sign of its own is judged by that alone, and its processes are left out of the totals.
 look_at_task() {
   if [ -f "$task/progress" ]; then
     # A hung benchmark may still print, and burn CPU and GPU. Our sampler and S3 sync never show progress.
-    signs=$signs$(tail -c 1000000 "$task/log" | grep -aE -f "$task/progress" | tail -n 1 | cksum)
-    ignore_task
+    signs=$signs$(tail -c 1000000 "$task/log" | grep -aE -f "$task/progress" | tail -n 1)
+    ignored="$ignored $keeper"
     [ ! -f "$task/main" ] || runs_benchmark=yes
   elif [ -f "$task/port" ] && [ -f "$task/service" ]; then
     # A server says nothing, but it receives data while its job lives.
@@ -87,7 +91,7 @@ look_at_task() {
     else
       signs=$signs$(grep ^Tcp: /proc/net/snmp)
     fi
-    ignore_task
+    ignored="$ignored $keeper"
   else
     signs=$signs$(stat -c %s "$task/log")
   fi
@@ -108,7 +112,7 @@ processes_of_users() {
 }
 
 # Prints four totals for the users' processes: CPU ticks, bytes read and written, TCP bytes, and a number that changes
-# with their output. The `ignored` processes, the monitors that people leave running, and all below them are left out.
+# with their output. Left out are the `ignored` with their groups, monitors that people leave running, and all below them.
 measure_processes() {
   {
     processes_of_users
@@ -123,7 +127,7 @@ measure_processes() {
       for (; pid in parent && depth++ < 100; pid = parent[pid]) if (pid in left_out) return 0
       return 1
     }
-    BEGIN { split(ignored, roots); for (i in roots) left_out[roots[i]] }
+    BEGIN { split(ignored, roots); for (i in roots) { is_ignored[roots[i]]; left_out[roots[i]] } }
     /^\/proc\// {
       split($1, path, "/"); pid = path[3]
       if (path[4] == "") of_user[pid]
@@ -135,6 +139,7 @@ measure_processes() {
       pid = $1
       if (/^[0-9]+ \((watch|[a-z]*top|nvidia-smi|gpustat|tmux: client)\)/) { left_out[pid]; monitor[pid] }
       sub(/.*\) /, ""); parent[pid] = $2; ticks[pid] = $12 + $13 + $14 + $15
+      if ($3 in is_ignored) left_out[pid]
       next
     }
     /^[A-Z]/ { pid = match($0, /pid=[0-9]+/) ? substr($0, RSTART + 4, RLENGTH - 4) : 0; next }
@@ -154,7 +159,7 @@ measure_processes() {
 # Goes by the reading that an earlier round asked for, because nvidia-smi can hang for good.
 is_gpu_busy() {
   readings=$(cat "$own_folder/gpu" /sys/class/drm/card*/device/gpu_busy_percent)
-  if ! kill -0 "$gpu_reader"; then
+  if [ ! -d "/proc/${gpu_reader:-none}" ]; then
     nvidia-smi --query-gpu=utilization.gpu --format=csv,noheader,nounits >"$own_folder/gpu" &
     gpu_reader=$!
   fi
@@ -163,6 +168,9 @@ is_gpu_busy() {
   done
   return 1
 }
+
+# The brackets keep grep from finding itself, and BusyBox's grep reads no further than a NUL.
+runs_user_command() { cat /proc/[0-9]*/cmdline | tr '\0' '\n' | grep -q 'launcher-user-comman[d]'; }
 
 is_in_use() {
   earlier_signs=$signs earlier_ticks=$ticks earlier_file_bytes=$file_bytes earlier_tcp_bytes=$tcp_bytes
@@ -175,9 +183,7 @@ is_in_use() {
 $(measure_processes)
 EOF
   signs=$signs$output
-  # The brackets keep grep from finding itself.
-  { [ -z "$runs_benchmark" ] && is_gpu_busy; } || [ "$signs" != "$earlier_signs" ] ||
-    grep -qs 'launcher-user-comman[d]' /proc/[0-9]*/cmdline ||
+  { [ -z "$runs_benchmark" ] && is_gpu_busy; } || [ "$signs" != "$earlier_signs" ] || runs_user_command ||
     [ $((ticks - earlier_ticks)) -ge $((seconds * BUSY_TICKS_PER_SECOND)) ] ||
     [ $((file_bytes - earlier_file_bytes)) -ge $((seconds * BUSY_FILE_BYTES_PER_SECOND)) ] ||
     [ $((tcp_bytes - earlier_tcp_bytes)) -ge $((seconds * BUSY_NETWORK_BYTES_PER_SECOND)) ]
@@ -203,6 +209,7 @@ descendants() {
 halt_task() {
   if [ ! -f "$task/aside" ] && [ "$job" != "$halted_job" ]; then
     echo "$job $cause" >"$own_folder/halted"
+    logger -t launcher-idle-switch "${task#"$folder/jobs/"} is stopped, because of $cause"
     # shellcheck disable=SC2046
     kill -s KILL $(descendants "$keeper")
   fi
