@@ -29,17 +29,6 @@ class Limits(NamedTuple):
     deadline: int
     kind: NodeKind
 
-    @classmethod
-    def of(cls, settings: LimitSettings, began: datetime) -> "Limits":
-        return IdleSwitch(settings, began, "on-demand").limits
-
-    def describe(self, ending: str) -> str:
-        return f"The nodes {ending} after {self.idle_seconds / 60:g} idle minutes."
-
-    def write(self, shell: Shell) -> bool:
-        words = ["sh", "-c", ami_file("set_limits.sh"), "limits", node_folder(shell.node), *map(str, self)]
-        return shell.check("set the idle limits", shlex.join(words)).strip() == b"armed"
-
 
 class IdleSwitch:
     """Holds the limits of one launch. Without `max_hours`, the launch keeps the deadline that the run has."""

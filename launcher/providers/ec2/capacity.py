@@ -34,7 +34,7 @@ class Acquisition:
     reach: Reach
     report: Listener
     job: str | None
-    deadline: int = 0
+    deadline: int
     timeout: float
     list_roster: Callable[[], Roster]
     make_blueprint: Callable[[Roster], Blueprint]

@@ -24,16 +24,9 @@ def user_data(limits: Limits, login: str) -> str:
 
 def set_limits(shells: Sequence[Shell], switch: IdleSwitch, report: Listener, interrupt: Interrupt) -> None:
     switch.read_deadlines([shell for shell in shells if shell.node.deadline is None], interrupt)
-    _warn_of_unarmed(shells, in_parallel(switch.write, shells, impatient=interrupt), switch.limits, report)
-
-
-def rewrite_limits(shells: Sequence[Shell], limits: Limits, report: Listener, interrupt: Interrupt) -> None:
-    _warn_of_unarmed(shells, in_parallel(limits.write, shells, impatient=interrupt), limits, report)
-
-
-def _warn_of_unarmed(shells: Sequence[Shell], armed: Sequence[bool], limits: Limits, report: Listener) -> None:
+    armed = in_parallel(switch.write, shells, impatient=interrupt)
     unarmed = [shell.node for shell, answer in zip(shells, armed, strict=True) if not answer]
-    if unarmed and (limits.idle_seconds or limits.deadline):
+    if unarmed and (switch.limits.idle_seconds or switch.limits.deadline):
         text = (
             f"WARNING: THE IDLE SWITCH IS NOT ARMED on {plural(len(unarmed), 'node')}, such as {unarmed[0].name}. "
             "The image does not run user data, or the node was launched without the switch.\n"

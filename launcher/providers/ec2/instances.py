@@ -9,7 +9,6 @@ from typing import Any
 from launcher.core import Node
 from launcher.errors import NodeLost, NodeReclaimed, SpotInterruption, command_hint
 from launcher.providers.ec2.api import Aws
-from launcher.settings.groups import RunSettings
 
 FORMAT, RUN, OWNER, ROLE, FIRST_RANK, LAUNCH, KEY_NAME, JOB, HOURLY_COST = (
     f"launcher:{name}"
@@ -20,10 +19,6 @@ DEADLINE = "launcher:deadline"
 IDENTITY, TOKEN_DIGEST = "launcher:identity", "launcher:token_sha256"
 MOST_FILTER_VALUES = 200
 STILL_LISTED = timedelta(minutes=30)
-
-
-def run_tags(run: RunSettings) -> dict[str, str]:
-    return {FORMAT: "1", RUN: run.run, OWNER: run.owner}
 
 
 def tag_list(tags: Mapping[str, str]) -> list[dict[str, str]]:

@@ -5,7 +5,7 @@ switch=$1
 shift
 
 getent() { echo ":::::$HOME:"; }
-logger() { echo "Ending: $3"; }
+logger() { echo "Idle switch: $3"; }
 
 # The files go with the container, so the last job's output is left where `kubectl logs` finds it.
 shutdown() {
@@ -18,6 +18,6 @@ shutdown() {
 
 # The Job replaces a pod that ends with an error, and no other.
 trap 'exit 143' TERM
-set -- "$POD_NAME" "$1" "$2" pod
+set -- "$POD_NAME" "$@"
 eval "$switch" &
 wait $!
