@@ -53,12 +53,14 @@ $folders
 EOF
 }
 
-# Sets `keeper`, the parent and group leader of `task`. Ids are reused, so its boot and start time must match too.
+# Sets `keeper`, the parent and group leader of `task`, and `keepers_parent`.
+# Ids are reused, so the boot and the start time must match too.
 is_alive() {
   read -r this_boot </proc/sys/kernel/random/boot_id
   { read -r keeper identity <"$task/pid" && [ ! -f "$task/exit" ] && read -r stat <"/proc/$keeper/stat"; } || return 1
   # shellcheck disable=SC2086
   set -- ${stat##*) }
+  keepers_parent=$2
   [ "$identity" = "$this_boot ${20}" ]
 }
 
@@ -76,13 +78,20 @@ EOF
 
 # --- Is the node in use?
 
+# A subreaper above the keeper has the task's log open too, and adopts its orphans.
+ignore_task() {
+  ignored="$ignored $keeper"
+  # shellcheck disable=SC3013
+  [ ! "/proc/$keepers_parent/fd/1" -ef "$task/log" ] || ignored="$ignored $keepers_parent"
+}
+
 # Adds to `signs`, a text that changes for as long as the node is in use.
 # A task that has a sign of its own is judged by that alone, and its processes are left out of the totals.
 look_at_task() {
   if [ -f "$task/progress" ]; then
     # A hung benchmark may still print, and burn CPU and GPU. Our sampler and S3 sync never show progress.
     signs=$signs$(tail -c 1000000 "$task/log" | grep -aE -f "$task/progress" | tail -n 1)
-    ignored="$ignored $keeper"
+    ignore_task
     [ ! -f "$task/main" ] || runs_benchmark=yes
   elif [ -f "$task/port" ] && [ -f "$task/service" ]; then
     # A server says nothing, but it receives data while its job lives.
@@ -91,7 +100,7 @@ look_at_task() {
     else
       signs=$signs$(grep ^Tcp: /proc/net/snmp)
     fi
-    ignored="$ignored $keeper"
+    ignore_task
   else
     signs=$signs$(stat -c %s "$task/log")
   fi
