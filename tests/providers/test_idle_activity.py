@@ -116,6 +116,7 @@ def test_a_gpu_tool_that_hangs_does_not_hold_the_switch_up(ec2):
     eventually(lambda: ec2.instances("stopped"))
 
 
+@pytest.mark.slow
 def test_an_idle_spot_node_stays_until_its_output_is_fetched(ec2):
     launcher.Cluster(num_workers=2, command="true", spot=True).up()
     holder, other = ec2.ids("worker")

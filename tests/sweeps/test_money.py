@@ -24,6 +24,7 @@ def test_it_refuses_a_provider_without_prices(local, tmp_path):
     assert (done.returncode, "max_cost cannot be checked" in done.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_it_runs_nothing_on_a_node_whose_cost_cannot_be_counted(ec2):
     ec2.configure(faults=NO_PRICES)
     launcher.Cluster(run="sweep", num_ps=0).up()
