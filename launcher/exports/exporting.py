@@ -11,6 +11,7 @@ from launcher.errors import Problems, SettingsError
 from launcher.events import Alert, Listener, Note
 from launcher.exports import jobs
 from launcher.exports.bundle import Bundle
+from launcher.exports.credentials import refuse_credentials
 from launcher.exports.tekton import Pipeline
 from launcher.planning.plans import Plan, make_plan
 from launcher.providers.kubernetes.manifests import NAME, Object, object_name
@@ -103,6 +104,7 @@ def _plan(settings: Settings, report: Listener) -> Plan:
         jobs.check(settings)
     with problems.noted():
         plan = make_plan(settings, report, Interrupt(), offline=True)
+        refuse_credentials(plan.settings)
     problems.raise_all()
     return plan
 

@@ -78,7 +78,7 @@ def test_the_steps_of_a_pipeline_run_each_cell_report_and_clean_up(k8s, tmp_path
     assert results == {"cell-1-throughput": "201.0", "cell-2-throughput": "null"}, outcomes
     assert [phase for phase, _ in outcomes.values()] == ["Succeeded", "Succeeded", "Failed", "Succeeded"]
     assert "201.0 images/sec" in outcomes["report"][1] and "Change --node_selector" in outcomes["report"][1]
-    assert not k8s("get", "jobs,services", "--output=name")
+    assert not k8s("get", "jobs,services,networkpolicies", "--output=name")
     (tmp_path / "sweep.log").write_text(k8s("logs", "--selector=tekton.dev/pipelineRun", "--tail=-1"))
     rows = launcher.report(tmp_path / "sweep.log").rows
     assert sorted((row["status"], row["images_per_sec"]) for row in rows) == [("failed", None), ("succeeded", 201)]
