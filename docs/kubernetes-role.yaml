@@ -9,3 +9,4 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, patch]}
   - {apiGroups: [""], resources: [pods/exec], verbs: [get, create]}
   - {apiGroups: [""], resources: [events], verbs: [list]}
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [create]}

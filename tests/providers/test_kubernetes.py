@@ -8,10 +8,11 @@ import sys
 import time
 
 import pytest
+import yaml
 
 import launcher
 from tests.helpers import REPOSITORY, cli, eventually, finish, log_containing, make_checkout, start_cli
-from tests.rigs.kubernetes import HOSTED, HOSTED_VOLUMES
+from tests.rigs.kubernetes import HOSTED, HOSTED_VOLUMES, ROLE
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("kubernetes")]
 WITH_PYTHON = {"image": HOSTED, "volume": HOSTED_VOLUMES}
@@ -19,11 +20,27 @@ HOLDS_FIRST_ATTEMPT = 'echo began; case $LAUNCHER_TASK_TOKEN in */attempt-1/*) s
 
 
 def everything(k8s):
-    return k8s("get", "jobs,pods,services", "--output=name").split()
+    return k8s("get", "jobs,pods,services,networkpolicies", "--output=name").split()
 
 
 def pods(k8s):
     return json.loads(k8s("get", "pods", "--output=json"))["items"]
+
+
+def policies(k8s):
+    return json.loads(k8s("get", "networkpolicies", "--output=json"))["items"]
+
+
+def selected_by(k8s, peer):
+    labels = ",".join(f"{key}={value}" for key, value in peer["podSelector"]["matchLabels"].items())
+    return set(k8s("get", "pods", f"--selector={labels}", "--output=jsonpath={.items[*].metadata.name}").split())
+
+
+def use_role_without_policies(k8s):
+    role = yaml.safe_load(ROLE.read_text())
+    role["rules"] = [rule for rule in role["rules"] if rule["resources"] != ["networkpolicies"]]
+    k8s("apply", "--filename=-", stdin=json.dumps(role))
+    eventually(lambda: k8s("auth", "can-i", "create", "networkpolicies", "--as=user", check=False).startswith("no"))
 
 
 def pod_of(name):
@@ -175,6 +192,35 @@ def test_a_run_grows_keeps_its_pods_and_refuses_another_shape(k8s):
     assert [node.id for node in launcher.status("A_long.name-")[0].nodes] == [first.nodes[0]["id"]]
     assert not launcher.terminate(run="A_long.name-", owner="someone else")
     assert len(launcher.terminate(run="A_long.name-")) == 1
+
+
+def test_a_policy_admits_only_the_runs_own_pods_and_goes_with_them(k8s):
+    launcher.launch(command="true", run="other")
+    for _ in range(2):
+        result = launcher.launch(command="true", num_workers=2, num_ps=1)
+    (policy,) = (found["spec"] for found in policies(k8s) if found["metadata"]["name"].startswith("default-"))
+    (rule,) = policy["ingress"]
+    (peer,) = rule["from"]
+    assert selected_by(k8s, policy) == selected_by(k8s, peer) == {node["id"] for node in result.nodes}
+    assert (policy["policyTypes"], list(peer)) == (["Ingress"], ["podSelector"])
+    use_role_without_policies(k8s)
+    assert len(launcher.terminate(run="default")) == 3
+    eventually(lambda: [found["metadata"]["annotations"]["launcher/run"] for found in policies(k8s)] == ["other"])
+
+
+def test_a_role_that_cannot_make_a_policy_is_refused_and_its_pods_get_one_later(k8s):
+    use_role_without_policies(k8s)
+    for command in ("plan", "launch"):
+        done = cli(command, "--command=true")
+        assert done.returncode == 3 and not everything(k8s)
+        assert all(text in done.stderr for text in ("create networkpolicies", "role.yaml", "--allow_open_ports"))
+    done = cli("--command=true", "--allow_open_ports")
+    assert done.returncode == 0 and "any pod may reach the tasks" in done.stderr and not policies(k8s)
+    pod = pod_of("worker/0")
+    k8s("apply", f"--filename={ROLE}")
+    eventually(lambda: k8s("auth", "can-i", "create", "networkpolicies", "--as=user", check=False).startswith("yes"))
+    launcher.launch(command="true")
+    assert [selected_by(k8s, policy["spec"]) for policy in policies(k8s)] == [{pod}]
 
 
 def test_a_sweep_shrinks_its_pods_and_leaves_none(k8s):

@@ -13,7 +13,10 @@ from tests.helpers import REPOSITORY
 
 def test_the_role_has_what_a_launch_checks_for_and_no_more():
     role = yaml.safe_load((REPOSITORY / "docs/kubernetes-role.yaml").read_text())
-    assert {rule["resources"][0]: rule["verbs"] for rule in role["rules"]} == PERMISSIONS
+    assert {rule["resources"][0]: rule["verbs"] for rule in role["rules"]} == {
+        **PERMISSIONS,
+        "networkpolicies": ["create"],
+    }
 
 
 def test_wrong_settings_are_reported_together():

@@ -56,6 +56,15 @@ class Api:
     def find(self, resource: str, **query: str) -> list[Object]:
         return list(self.call("GET", resource, query=query)["items"] or [])
 
+    def create(self, resource: str, body: Object, **query: str) -> Object | None:
+        """Return the new object, or None if it exists."""
+        try:
+            return self.call("POST", resource, body=body, query=query)
+        except ApiError as error:
+            if error.status != HTTPStatus.CONFLICT:
+                raise
+        return None
+
     def remove(self, resource: str, name: str) -> None:
         """Unless it has gone."""
         try:

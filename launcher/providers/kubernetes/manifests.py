@@ -62,6 +62,14 @@ def own_field(variable: str, path: str) -> Object:
     return {"name": variable, "valueFrom": {"fieldRef": {"fieldPath": path}}}
 
 
+def owner_references(jobs: Sequence[Object]) -> list[Object]:
+    """Kubernetes removes an object that has these once all of the Jobs have gone."""
+    return [
+        {"apiVersion": "batch/v1", "kind": "Job", "name": job["metadata"]["name"], "uid": job["metadata"]["uid"]}
+        for job in jobs
+    ]
+
+
 def check(settings: KubernetesSettings) -> None:
     problems = Problems()
     if not settings.image:

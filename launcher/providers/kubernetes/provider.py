@@ -13,10 +13,10 @@ from typing import Any
 from launcher.bundled import ami_file
 from launcher.core import Leftover, Node, split_name
 from launcher.errors import CloudError, NodeError, NodeLost, SettingsError, command_hint
-from launcher.events import Event, Listener, Note
+from launcher.events import Alert, Event, Listener, Note
 from launcher.providers.base import Offer, Provider, node_names
 from launcher.providers.idle import IdleSwitch, why_halted
-from launcher.providers.kubernetes import manifests, sizing, troubles
+from launcher.providers.kubernetes import manifests, network_policy, sizing, troubles
 from launcher.providers.kubernetes.api import ROLE_ADVICE, Api, ApiError
 from launcher.providers.kubernetes.census import (
     JOB,
@@ -28,7 +28,16 @@ from launcher.providers.kubernetes.census import (
     region_of,
     selector,
 )
-from launcher.providers.kubernetes.manifests import OWNER, RUN, SCRATCH, Manifests, Object, object_name, role_sizes
+from launcher.providers.kubernetes.manifests import (
+    OWNER,
+    RUN,
+    SCRATCH,
+    Manifests,
+    Object,
+    object_name,
+    owner_references,
+    role_sizes,
+)
 from launcher.providers.kubernetes.starting import Start
 from launcher.remote.shell import Shell
 from launcher.settings.groups import Settings
@@ -41,7 +50,9 @@ PERMISSIONS = {
     "pods/exec": ["get", "create"],
     "events": ["list"],
 }
+"""Without these there is no launch. The NetworkPolicy has a check of its own, because the user may do without it."""
 DEADLINE = "launcher/deadline"
+NO_POLICY = Alert("No NetworkPolicy can be made, so any pod may reach the tasks and give them orders.")
 JOB_RULES = {"backoffLimit": 1000, "ttlSecondsAfterFinished": 24 * 3600}
 """A lost pod is replaced and takes no other with it. Pods that ended by themselves keep their output for a day."""
 
@@ -55,6 +66,8 @@ class KubernetesProvider(Provider):
         self._switch = IdleSwitch(settings.limits, began, "pod")
         self._name = object_name(self.run.run, self.run.owner)
         self._added: set[str] = set()
+        self._needs_policy = False
+        """Only a planned job does. One that is taken over goes on without it rather than lose its retries."""
         self._losses: dict[str, NodeLost] = {}
         """The first word on each, because the cause goes with the pod."""
 
@@ -79,6 +92,9 @@ class KubernetesProvider(Provider):
     def plan(self) -> Offer:
         manifests.check(self._settings.kubernetes)
         self._check_permissions()
+        self._needs_policy = not self.run.allow_open_ports
+        policy = self._manifests.network_policy()
+        has_policy = network_policy.create(self._api, policy, is_needed=self._needs_policy, dryRun="All")
         census, sizes = Census(self._api, self._name), role_sizes(self.slots)
         self._switch.keep_deadline(_deadlines(census))
         self._switch.check_kept_deadline()
@@ -91,14 +107,19 @@ class KubernetesProvider(Provider):
                 requests.append(self._job(role))
         for request in requests:
             try:
-                self._create("jobs", request, dryRun="All")
+                self._api.create("jobs", request, dryRun="All")
             except ApiError as error:
                 raise SettingsError(str(error)) if error.status == HTTPStatus.UNPROCESSABLE_ENTITY else error from None
         remarks: list[Event] = list(self._switch.remarks())
         if not (self.gpus_per_worker() or self._settings.benchmark.device):
             remarks.append(Note("The pods ask for no GPU. For GPUs, give --num_gpus."))
         reused = [existing.pop(name) for name in node_names(self.slots) if name in existing]
-        requests += [self._manifests.service()] * bool(requests)
+        if requests:
+            requests.append(self._manifests.service())
+        if has_policy:
+            requests.append(policy)
+        else:
+            remarks.append(NO_POLICY)
         return Offer(reused=reused, spare=list(existing.values()), requests=requests, remarks=remarks)
 
     def acquire(self, job: str | None, kept: Sequence[Node]) -> list[Node]:
@@ -109,11 +130,13 @@ class KubernetesProvider(Provider):
         jobs = [self._grow(census, role, size) for role, size in role_sizes(self.slots).items()]
         service = self._manifests.service()
         service["metadata"]["labels"].update(OURS)
-        service["metadata"]["ownerReferences"] = [  # So that it goes when they expire.
-            {"apiVersion": "batch/v1", "kind": "Job", "name": each["name"], "uid": each["uid"]}
-            for each in (job["metadata"] for job in jobs if job)
-        ]
-        self._create("services", service)
+        service["metadata"]["ownerReferences"] = owner_references([job for job in jobs if job])
+        self._api.create("services", service)
+        owners = self._api.find("jobs", labelSelector=selector(self._name))  # Another launch may have made some.
+        policy = network_policy.owned_by(owners, self._manifests.network_policy())
+        is_open = owners and not network_policy.create(self._api, policy, is_needed=self._needs_policy)
+        if is_open and not self.run.allow_open_ports:  # With it, the plan has said so.
+            self.report(NO_POLICY)
         return start.finish(node_names(self.slots), kept, self.interrupt)
 
     def created(self) -> list[Node]:
@@ -240,15 +263,6 @@ class KubernetesProvider(Provider):
             metadata["labels"].update(OURS)
         return job
 
-    def _create(self, kind: str, body: Object, **query: str) -> Object | None:
-        """None if it exists."""
-        try:
-            return self._api.call("POST", kind, body=body, query=query)
-        except ApiError as error:
-            if error.status != HTTPStatus.CONFLICT:
-                raise
-        return None
-
     def _grow(self, census: Census, role: str, size: int) -> Object | None:
         job = self._usable_job(census, role, size)
         have = sum(split_name(node.name)[0] == role for node in census.nodes()) if job else 0
@@ -262,7 +276,7 @@ class KubernetesProvider(Provider):
         self._added |= added  # Before the call, whose answer may get lost.
         if job:
             sizing.resize(self._api, job, size)
-        elif not (job := self._create("jobs", self._job(role))):
+        elif not (job := self._api.create("jobs", self._job(role))):
             self._added -= added  # They are another launch's.
         return job
 
