@@ -80,7 +80,8 @@ def tie(port, interface):
             is_ipv4 = len(duplicate.getsockname()) == 2
             level, option = (socket.IPPROTO_IP, IP_BOUND_IF) if is_ipv4 else (socket.IPPROTO_IPV6, IPV6_BOUND_IF)
             duplicate.setsockopt(level, option, ctypes.CDLL(None).if_nametoindex(interface))
-        else:
+        elif not duplicate.getsockopt(socket.SOL_SOCKET, SO_BINDTODEVICE, 16):
+            # A socket may be listed twice, and only root may tie one again.
             duplicate.setsockopt(socket.SOL_SOCKET, SO_BINDTODEVICE, interface)
         duplicate.close()
 

@@ -139,7 +139,6 @@ def test_a_run_from_launch_to_terminate(machines, ec2, home):
     result = json.loads(done.stdout)
     assert (result["provider"], result["images_per_sec"], result["billing_nodes"]) == ("hosts", 201.0, 0)
     assert [node["public_address"] for node in result["nodes"]] == [a.address, b.address, a.address]
-    assert "listen on every interface" in done.stderr
     assert [json.loads(path.read_text())["format"] for path in a.home.glob(".launcher-node/v1/*/node.json")] == [1, 1]
 
     (status,) = launcher.status("default")
@@ -211,6 +210,7 @@ def test_the_server_is_asked_for_the_type_of_key_that_is_known():
             assert "rejects every key" in str(plan.exception())
 
 
+@pytest.mark.namespaces
 def test_aliases_a_jump_host_and_addresses_that_peers_can_reach(machines):
     gate, a, b = machines(3)
     ssh_file("id_ed25519").rename(ssh_file("lab key"))

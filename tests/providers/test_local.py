@@ -6,7 +6,8 @@ import pytest
 
 import launcher
 from launcher.providers.local import machine
-from tests.helpers import ENDLESS, log_containing, script, started
+from tests.helpers import ENDLESS, job_processes, log_containing, script, started
+from tests.providers.damage import cli_with_read_only, leave_a_job_running
 from tests.rigs.isolation import MARK
 
 
@@ -28,7 +29,7 @@ def test_servers_cannot_be_reached_from_outside_the_job(local, home):
     job.cancel()
 
 
-def test_without_confinement_there_is_a_warning_and_busy_ports_are_avoided(local, tmp_path, monkeypatch, capsys):
+def test_open_ports_are_warned_of_and_busy_ones_avoided(local, tmp_path, monkeypatch, capsys):
     (tmp_path / "unshare").write_text("#!/bin/sh\nexit 1\n")
     (tmp_path / "unshare").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
@@ -36,7 +37,7 @@ def test_without_confinement_there_is_a_warning_and_busy_ports_are_avoided(local
         taken = busy.getsockname()[1]
         free = [port for port in range(19000, 19100) if machine.port_is_free(port)][:2]
         monkeypatch.setattr("launcher.providers.base.TASK_PORTS", [taken] * 50 + free)
-        result = launcher.launch(quiet=True)
+        result = launcher.launch(quiet=True, allow_open_ports=True)
     assert started(result.tasks[0].log)["flags"]["ps_hosts"] == f"127.0.0.1:{free[1]}"
     assert "take orders from anyone" in capsys.readouterr().err
 
@@ -60,3 +61,21 @@ def test_each_worker_gets_gpus_of_its_own(local, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     result = launcher.launch(num_workers=2, device="gpu", activate=f"export PYTHONPATH='{tmp_path}'")
     assert [started(task.log)["env"]["CUDA_VISIBLE_DEVICES"] for task in result.tasks] == ["4,5", "6,7", ""]
+
+
+@pytest.mark.parametrize("text", ["", "{", "{}", '{"format": 1, "id": 3}'])
+def test_a_node_whose_file_is_damaged_can_still_be_ended(local, home, text):
+    launcher.launch(command="true")
+    (path,) = home.glob("local/*/node.json")
+    path.write_text(text)
+    assert [node.name for node in launcher.terminate(run="default")] == ["worker/0"]
+    assert not path.parent.exists()
+
+
+@pytest.mark.namespaces
+def test_a_read_only_home_keeps_no_task_running(local, home):
+    job = leave_a_job_running(home)
+    assert "worker/0" in cli_with_read_only(home, "status", "default").stdout
+    done = cli_with_read_only(home, "terminate", "default", "--yes")
+    assert (done.returncode, job_processes(job)) == (0, {}), done.stderr
+    assert "stays listed" in done.stderr

@@ -1,14 +1,14 @@
 """From the listed hosts to the nodes of a job, with every check that can come before a change."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 
 from launcher.core import Node, Slot, plural
 from launcher.errors import PassphraseNeeded, Problems, SettingsError, command_hint
 from launcher.events import Alert, Event, Note
-from launcher.providers.base import TASK_PORTS, Offer, node_names
-from launcher.providers.hosts import layout, registry
+from launcher.providers.base import Offer, node_names
+from launcher.providers.hosts import exposure, layout, registry
 from launcher.providers.hosts.addresses import peer_addresses
 from launcher.providers.hosts.machine import examine
 from launcher.providers.hosts.reach import Reach
@@ -16,6 +16,7 @@ from launcher.providers.hosts.registry import Resident
 from launcher.providers.hosts.roll import call_roll
 from launcher.remote.ssh_config import Destination
 from launcher.settings.groups import Settings, changed_settings
+from launcher.waiting import in_parallel
 
 EXAMINE_SECONDS = 90
 FOR_EC2 = ("ssh_from", "private_ip", "host_keys")
@@ -69,11 +70,51 @@ class Checks:
 
         remarks = list(self._remarks(slots, hosts))
         addresses = peer_addresses(self._reach, machines, remarks.append)
+        if any(slot.listens for slot in slots) and len({machine.boot for machine in machines.values()}) == 1:
+            addresses = dict.fromkeys(machines, exposure.LOOPBACK)  # No other machine has to reach the servers.
         wanted = [self._resident(name, hosts[name], addresses[hosts[name]]) for name in names]
         ids = {each.node.id for each in wanted}
         reused = [each.node for each in wanted if each.node.id in self.roll.residents]
         spare = [each.node for each in self._own if each.node.id not in ids]
         return Seating(wanted, Offer(reused=reused, spare=spare, remarks=remarks))
+
+    def check_ports(self, slots: Sequence[Slot], seating: Seating) -> list[Event]:
+        """Refuse a job whose ports would be open to the internet. Return what the user should know about them."""
+        addresses = {resident.host: str(resident.node.private_address) for resident in seating.wanted}
+        if any(slot.listens for slot in slots):
+            return self._check_servers(addresses)
+        if not self._settings.command.command or self._settings.run.allow_open_ports:
+            return []
+        if not (exposed := self._exposed(dict.fromkeys(addresses))):
+            return []
+        if len(slots) > 1:
+            raise exposure.refusal(exposed, is_confined=False)
+        where = exposure.describe(exposed)
+        return [Alert(f"Any port that the command opens, as torchrun does, may answer on a public address: {where}.")]
+
+    def _check_servers(self, addresses: Mapping[Destination, str]) -> list[Event]:
+        advice = f"Keep {exposure.PORTS} closed to all but the hosts themselves."
+        if self._settings.run.allow_open_ports:
+            return [Alert(f"TensorFlow's servers will listen on every interface and take orders from anyone. {advice}")]
+        if set(addresses.values()) == {exposure.LOOPBACK}:
+            return []
+        problems = Problems()
+        for host, address in addresses.items():
+            with problems.noted():
+                exposure.check_can_be_confined(host, self.machines[host], address)
+        problems.raise_all()
+        if exposed := self._exposed(addresses):
+            raise exposure.refusal(exposed, is_confined=True)
+        names = ", ".join(
+            dict.fromkeys(self.machines[host].interfaces.get(own) or own for host, own in addresses.items())
+        )
+        return [Alert(f"TensorFlow's servers will answer only on {names}, but take orders from anyone there. {advice}")]
+
+    def _exposed(self, tied_to: Mapping[Destination, str | None]) -> dict[Destination, list[str]]:
+        def look(host: Destination) -> list[str]:
+            return exposure.public_addresses(self.machines[host], self._reach.endpoint(host), tied_to[host])
+
+        return {host: public for host, public in zip(tied_to, in_parallel(look, tied_to), strict=True) if public}
 
     def _check_list(self) -> None:
         listed, workers = self._listed, self._settings.run.num_workers
@@ -149,8 +190,3 @@ class Checks:
             busy = {each.node.run for each in self.roll.censuses[host].residents if each.is_leased}
             for other in sorted(filter(None, busy - {self._settings.run.run})):
                 yield Alert(f"Run {other} has a job on {host} now. The two will slow each other down.")
-        if any(slot.listens for slot in slots):
-            yield Alert(
-                "TensorFlow's servers will listen on every interface of these machines and take orders from anyone. "
-                f"Keep TCP ports {TASK_PORTS[0]} to {TASK_PORTS[-1]} closed to all but the hosts themselves."
-            )

@@ -33,8 +33,9 @@ examine() {
   echo "boot $(uname -n) $(cat /proc/sys/kernel/random/boot_id 2>/dev/null || sysctl -n kern.boottime)"
   echo "home $HOME"
   echo "server ${SSH_CONNECTION#* * }"
-  { ip -4 address show up || ifconfig || hostname -I | tr ' ' '\n' | sed 's/^/inet /'; } 2>/dev/null |
-    sed -n 's/^[[:space:]]*inet [a-z:]*\([0-9.]*\).*/address \1/p'
+  { ip address show up || ifconfig || hostname -I | tr ' ' '\n' | sed 's/^/ inet /'; } 2>/dev/null | awk '
+    /^[^ \t]/ { interface = $1 ~ /^[0-9]+:$/ ? $2 : $1; sub(/[:@].*/, "", interface) }
+    $1 ~ /^inet6?$/ { sub(/addr: */, ""); sub(/[%\/].*/, "", $2); if ($2) print "address", $2, interface }'
   { ss -ltn || netstat -an; } 2>/dev/null | awk '/LISTEN/ { sub(/.*[.:]/, "", $4); print "port", $4 }'
   gpus nvidia-smi --query-gpu=name --format=csv,noheader
   gpus rocm-smi --showproductname --csv

@@ -24,6 +24,10 @@ class Machine:
     """Equal for hosts that are one login under two names."""
     addresses: list[str]
     """Its own IPv4 addresses, beginning with the one at which SSH arrived."""
+    ssh_address: str
+    """The address at which SSH arrived."""
+    interfaces: dict[str, str]
+    """For each IPv4 and IPv6 address, the name of its interface. Empty names if it has no tool that tells."""
     taken_ports: set[int]
     gpus: list[str]
     gpu_problem: str | None
@@ -38,11 +42,14 @@ def examine(shell: Shell) -> Machine:
     answer = ask(shell, "examine")
     boot, home, server = ("".join(answer[word]) for word in ("boot", "home", "server"))
     address, _, port = server.partition(" ")
+    interfaces = {own: interface for own, _, interface in (line.partition(" ") for line in answer["address"])}
     gpus, gpu_problem = _find_gpus(answer)
     return Machine(
         boot=boot,
         login=(boot, home, port),
-        addresses=[each for each in dict.fromkeys([address, *answer["address"]]) if re.fullmatch(r"[\d.]+", each)],
+        addresses=[own for own in dict.fromkeys([address, *interfaces]) if re.fullmatch(r"[\d.]+", own)],
+        ssh_address=address,
+        interfaces=interfaces,
         taken_ports={int(each) for each in answer["port"] if each.isdecimal()},
         gpus=gpus,
         gpu_problem=gpu_problem,

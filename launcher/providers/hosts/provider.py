@@ -3,12 +3,22 @@
 import json
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from launcher.core import Node
-from launcher.errors import CloudError, LauncherError, NodeError, NodeLost, PassphraseNeeded, Problems, command_hint
+from launcher.errors import (
+    CloudError,
+    LauncherError,
+    NodeError,
+    NodeLost,
+    PassphraseNeeded,
+    Problems,
+    SettingsError,
+    command_hint,
+)
 from launcher.events import Alert, Listener, Phase
 from launcher.providers.base import UNREACHABLE, Offer, Provider
 from launcher.providers.hosts import registry
@@ -33,6 +43,7 @@ class HostsProvider(Provider):
 
     def __init__(self, settings: Settings, report: Listener, interrupt: Interrupt) -> None:
         super().__init__(settings.run, report, interrupt)
+        self.confines_servers = not settings.run.allow_open_ports
         self._settings = settings
         self._reach = Reach(settings.access, settings.job.start_timeout, report)
         self._residents: dict[str, Resident] = {}
@@ -66,18 +77,14 @@ class HostsProvider(Provider):
         return self._checks.gpus_per_worker()
 
     def plan(self) -> Offer:
-        self._seating = self._checks.seat(self.slots)
-        self._residents.update(self._checks.roll.residents)
-        self._residents.update((each.node.id, each) for each in self._seating.wanted)
-        return self._seating.offer
+        seating = self._seat()
+        return replace(seating.offer, remarks=[*seating.offer.remarks, *self._checks.check_ports(self.slots, seating)])
 
     def acquire(self, job: str | None, kept: Sequence[Node]) -> list[Node]:
         for loss in self.losses(kept).values() if kept else ():
             raise loss
-        if not self._seating:
-            self.plan()
-        assert self._seating
-        wanted, reused = self._seating.wanted, self._seating.offer.reused
+        seating = self._seating or self._seat()
+        wanted, reused = seating.wanted, seating.offer.reused
         self._created = []
 
         def register(host: Destination, shell: Shell) -> None:
@@ -109,7 +116,8 @@ class HostsProvider(Provider):
                             f"The job is left as it is; name all its machines with --hosts.\n{way_out}"
                         )
         for node in nodes:
-            registry.remember(self._residents[node.id])
+            with suppress(SettingsError):  # A read-only home must not block `terminate`.
+                registry.remember(self._residents[node.id])
         return list(nodes)
 
     def nodes(self, *, run: str | None = None, key_name: str | None = None) -> list[Node]:
@@ -179,6 +187,12 @@ class HostsProvider(Provider):
         checks = Checks(self._settings, self._reach, self._listed, self._searched(self.run.run))
         self._told.update(checks.roll.errors)
         return checks
+
+    def _seat(self) -> Seating:
+        self._seating = self._checks.seat(self.slots)
+        self._residents.update(self._checks.roll.residents)
+        self._residents.update((resident.node.id, resident) for resident in self._seating.wanted)
+        return self._seating
 
     def _host_of(self, node: Node) -> Destination | None:
         """Also of a node that another provider object found. None if it has been released since."""

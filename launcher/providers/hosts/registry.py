@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import shlex
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
@@ -13,14 +14,7 @@ from typing import Any, NamedTuple
 from launcher.core import Node
 from launcher.errors import SettingsError
 from launcher.providers.hosts.reach import ask
-from launcher.records.home import (
-    FORMAT,
-    check_format,
-    explained_file_errors,
-    launcher_home,
-    read_document,
-    write_document,
-)
+from launcher.records.home import FORMAT, check_format, launcher_home, read_document, write_document
 from launcher.remote import files
 from launcher.remote.job_folder import node_folder
 from launcher.remote.shell import Shell
@@ -52,18 +46,19 @@ def new_id(run: str, owner: str, name: str, login: tuple[str, ...]) -> str:
     return f"host-{hashlib.sha256(repr([run, owner, name, *login]).encode()).hexdigest()[:12]}"
 
 
-def take_census(shell: Shell, known_here: set[str]) -> Census:
-    """`known_here` are the ids of nodes that count even if the machine has got a new name."""
+def take_census(shell: Shell, known_here: Mapping[str, Resident]) -> Census:
+    """Ask a host for its nodes. Those `known_here`, by id, count even if it was renamed or their file is damaged."""
     answer = ask(shell, "nodes", str(PurePosixPath(node_folder(shell.node)).parent))
     machine, residents = "".join(answer["machine"]), []
     for line in answer["node"]:
-        with suppress(KeyError, TypeError, ValueError):  # Then it is nothing that the launcher wrote.
-            folder, job, leased, text = line.split(" ", 3)
+        folder, job, leased, text = [*line.split(" ", 3), "", "", ""][:4]  # The last is missing if the file is empty.
+        found = known_here.get(folder)
+        with suppress(KeyError, TypeError, ValueError):
             check_format(document := json.loads(text), f"A node on {shell.node.name}")
             found = _parse(document)
-            if found.node.id == folder and (found.machine == machine or folder in known_here):
-                node = replace(found.node, job=job if re.fullmatch(r"\w[\w-]*", job) else None)
-                residents.append(found._replace(node=node, is_leased=leased != "-"))
+        if found and found.node.id == folder and (found.machine == machine or folder in known_here):
+            node = replace(found.node, job=job if re.fullmatch(r"\w[\w-]*", job) else None)
+            residents.append(found._replace(node=node, is_leased=leased != "-"))
     return Census(machine, residents)
 
 
@@ -82,7 +77,7 @@ def remember(resident: Resident) -> None:
 
 
 def forget(node: Node) -> None:
-    with explained_file_errors():
+    with suppress(OSError):  # A read-only home must not block `status`, and the host has the original.
         _path(node).unlink(missing_ok=True)
 
 

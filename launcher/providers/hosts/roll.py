@@ -28,7 +28,7 @@ def call_roll(reach: Reach, hosts: Sequence[Destination]) -> Roll:
     known = {each.node.id: each for each in registry.remembered() if each.host in hosts}
 
     def take_census(host: Destination, shell: Shell) -> Census:
-        return registry.take_census(shell, {each.node.id for each in known.values() if each.host == host})
+        return registry.take_census(shell, {node_id: copy for node_id, copy in known.items() if copy.host == host})
 
     censuses, errors = reach.visit(hosts, take_census, CENSUS_SECONDS)
     residents: dict[str, Resident] = {}

@@ -4,19 +4,20 @@ import hashlib
 import os
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime, timezone
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from launcher.core import Node, plural, split_name
-from launcher.errors import SettingsError
+from launcher.errors import DamagedFile, SettingsError
 from launcher.events import Alert, Listener
 from launcher.providers.base import Offer, Provider, node_names
 from launcher.providers.local import machine
-from launcher.records.home import explained_file_errors, launcher_home, read_document, write_document
-from launcher.remote.job_folder import cancel_jobs
+from launcher.records.home import launcher_home, read_document, write_document
+from launcher.records.job_record import JobRecord
+from launcher.remote.job_folder import JobFolder, cancel_jobs, node_folder
 from launcher.remote.process import ProcessShell
 from launcher.settings.groups import RunSettings
 from launcher.waiting import Interrupt
@@ -60,16 +61,24 @@ class LocalProvider(Provider):
 
     def nodes(self, *, run: str | None = None, key_name: str | None = None) -> list[Node]:
         paths = [] if key_name else launcher_home().glob("local/*/node.json")
-        nodes = [_node(document) for path in paths if (document := read_document(path))]
+        nodes = [node for path in paths if (node := _read_node(path))]
         return [node for node in nodes if run in (None, node.run)]
 
     def release(self, nodes: Sequence[Node]) -> None:
         present = [node for node in nodes if _folder(node.id).is_dir()]
         cancel_jobs([self.shell(node) for node in present])
         for node in present:
-            with explained_file_errors():
-                (_folder(node.id) / "node.json").unlink(missing_ok=True)
-            shutil.rmtree(_folder(node.id), ignore_errors=True)
+            folder = _folder(node.id)
+            try:
+                (folder / "node.json").unlink(missing_ok=True)
+            except OSError as error:
+                # No job could be marked as cancelled there either, so its tasks still run.
+                for job in (folder / node_folder(node)).glob("jobs/*"):
+                    JobFolder(self.shell(node), job.name).stop()
+                stays = f"it stays listed because {folder} cannot be removed: {error.strerror}"
+                self.report(Alert(f"The tasks of {node.name} are stopped, but {stays}."))
+            else:
+                shutil.rmtree(folder, ignore_errors=True)
 
     def shell(self, node: Node) -> ProcessShell:
         # Without the login's id, tasks stay in it: the launcher does not make this computer's user linger.
@@ -85,11 +94,12 @@ class LocalProvider(Provider):
             yield ()
             return
         with machine.private_network() as prefix:
-            if prefix is None:
+            self.confines_servers = prefix is None and not self.run.allow_open_ports
+            if prefix is None and self.run.allow_open_ports:
                 self.report(
                     Alert(
-                        "This system allows no private network for the tasks. TensorFlow's servers will listen "
-                        "on every interface and take orders from anyone: stay behind a firewall."
+                        "With --allow_open_ports, TensorFlow's servers will listen on every interface "
+                        "and take orders from anyone: stay behind a firewall."
                     )
                 )
             yield prefix or ()
@@ -126,6 +136,18 @@ def this_computer(folder: Path) -> ProcessShell:
 
 def _folder(node_id: str) -> Path:
     return launcher_home() / "local" / node_id
+
+
+def _read_node(path: Path) -> Node | None:
+    """Return the node that a node.json describes. The records of its jobs stand in for a damaged one."""
+    with suppress(DamagedFile, KeyError, TypeError, ValueError):
+        return _node(document) if (document := read_document(path)) else None
+    for folder in launcher_home().glob("runs/*"):
+        for record, result in JobRecord.history(folder.name):
+            for node in result.nodes:
+                if node["id"] == path.parent.name:
+                    return _node({**node, "run": record.run, "owner": result.owner, "launched": result.started})
+    return None
 
 
 def _node(document: dict[str, Any]) -> Node:
