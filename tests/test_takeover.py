@@ -11,7 +11,7 @@ import launcher
 from launcher import runs
 from launcher.records.job_record import JobRecord
 from launcher.records.result import Result
-from tests.helpers import cli, eventually, finish, job_of, log_containing, start_cli
+from tests.helpers import cli, eventually, finish, job_of, job_processes, log_containing, start_cli
 
 
 @pytest.fixture
@@ -46,6 +46,21 @@ def suspend(process, lease_folder):
 def wake(process):
     process.send_signal(signal.SIGCONT)
     return finish(process)
+
+
+def test_terminate_does_not_wait_for_a_suspended_launcher_which_then_spares_a_new_run(local, home, start):
+    sleeper, record = start("--down")
+    suspend(sleeper, home)
+    assert "its launcher is suspended" in cli("status", "default").stdout
+    done = cli("terminate", "default", "--yes")
+    assert (done.returncode, "is suspended" in done.stderr, job_processes(record.job)) == (0, True, {})
+    concluded = record.read()
+    assert concluded.status == "cancelled"
+
+    launcher.launch(command="true")
+    woken = wake(sleeper)
+    assert (woken.returncode, "while this one was suspended" in woken.stderr) == (3, True)
+    assert (record.read(), len(launcher.status("default")[0].nodes)) == (concluded, 1)
 
 
 @pytest.mark.slow
