@@ -237,6 +237,9 @@ class Attachment:
             if had_ended:  # The holder is fetching the results. If it has gone, the rest is left to this launcher.
                 poll(lambda: not adoption.is_leased(folder), math.inf, self.interrupt, pause=WATCH_SECONDS)
                 return True
+            published = read_job(shells[0])
+            if published and (published[0].job, published[0].status) == (self.record.job, "running"):
+                return True  # The holder has gone without concluding the job, so its `down` is still to do.
         return self.result.status == "running"
 
     def _fetch_results(self, shells: list[Shell]) -> None:

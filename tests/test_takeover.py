@@ -34,10 +34,13 @@ def open_gate():
     launcher.Cluster().exec("touch gate")
 
 
-def suspend(process, lease_folder):
-    """The lease is made a minute old, as if that time had passed."""
+def suspend(process):
     process.send_signal(signal.SIGSTOP)
     eventually(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
+
+
+def expire_lease(lease_folder):
+    """Make the lease a minute old, as if that time had passed."""
     (lease,) = lease_folder.glob("**/.launcher-node/v1/*/lease")
     holder, pid, renewed = lease.read_text().split()[:3]
     lease.write_text(f"{holder} {pid} {int(renewed) - 60}\n")
@@ -50,7 +53,8 @@ def wake(process):
 
 def test_terminate_does_not_wait_for_a_suspended_launcher_which_then_spares_a_new_run(local, home, start):
     sleeper, record = start("--down")
-    suspend(sleeper, home)
+    suspend(sleeper)
+    expire_lease(home)
     assert "its launcher is suspended" in cli("status", "default").stdout
     done = cli("terminate", "default", "--yes")
     assert (done.returncode, "is suspended" in done.stderr, job_processes(record.job)) == (0, True, {})
@@ -66,13 +70,26 @@ def test_terminate_does_not_wait_for_a_suspended_launcher_which_then_spares_a_ne
 @pytest.mark.slow
 def test_attach_takes_over_from_a_suspended_launcher_which_then_changes_nothing(local, home, start):
     sleeper, record = start("--down")
-    suspend(sleeper, home)
+    suspend(sleeper)
+    expire_lease(home)
     successor = start_cli("attach", "default")
     assert any("Attempt 1" in line for line in successor.stderr)
     open_gate()
     assert (finish(successor).returncode, launcher.status("default")) == (0, [])
     concluded = record.read()
     assert (wake(sleeper).returncode, record.read(), concluded.status) == (3, concluded, "succeeded")
+
+
+@pytest.mark.slow
+def test_attach_carries_out_down_for_a_job_that_ends_under_a_suspended_launchers_lease(local, home, start):
+    sleeper, record = start("--down")
+    suspend(sleeper)
+    successor = start_cli("attach", "default")
+    assert any("Another launcher supervises" in line for line in successor.stderr)
+    open_gate()
+    eventually(lambda: list(home.glob("local/**/attempt-1/worker/0/exit")))
+    expire_lease(home)
+    assert (finish(successor).returncode, record.read().status, launcher.status("default")) == (0, "succeeded", [])
 
 
 @pytest.mark.slow
