@@ -26,7 +26,12 @@ on_matches() {
 send_files() {
   # What can be read is sent before the rest is complained of. Links that lead in a circle hide nothing.
   unread=$(LC_ALL=C find -L "$@" -type f -print0 2>&1 >"$list" | grep -vE 'loop|Too many levels') || :
-  [ ! -s "$list" ] || COPYFILE_DISABLE=1 tar -chf - --null -T "$list"
+  if [ -s "$list" ]; then
+    case $(tar --help 2>&1) in
+      BusyBox*) tar -chf - "$@" ;; # It takes no list.
+      *) COPYFILE_DISABLE=1 tar -chf - --null -T "$list" ;;
+    esac
+  fi
   [ -z "$unread" ] || { echo "$unread" >&2 && exit 1; }
 }
 
