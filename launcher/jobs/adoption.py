@@ -96,6 +96,13 @@ def fetch(record: JobRecord, published: Result, shells: Sequence[Shell]) -> Fetc
     """Bring the local logs and record up to date with a record from the nodes. The caller holds the record's lock."""
     own = record.read()
     own = own if own and own.status != "running" and own.attempts >= published.attempts else None
+    if own:  # The nodes do not know what this computer has downloaded, and some may have ended since.
+        published = replace(
+            published,
+            downloads=own.downloads,
+            pending_downloads=own.pending_downloads,
+            missing_downloads=own.missing_downloads,
+        )
     result, last_active = fetch_job(record, published, shells)
     is_supervised = any(JobFolder(each, record.job).watch() for each in shells[:1])
     unfinished = {task.node for task in result.tasks if not task.log_complete}

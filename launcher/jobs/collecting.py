@@ -1,6 +1,7 @@
 """A supervisor's last work on the nodes: get what the job made off them, and see that it is what was asked for."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 from launcher.errors import LauncherError, NodeError, Problems, StorageError, command_hint
 from launcher.events import Alert, Note, Phase
@@ -11,10 +12,13 @@ from launcher.jobs.ending import how_to_find_output
 from launcher.jobs.fleet import Fleet
 from launcher.jobs.journal import Journal
 from launcher.jobs.marks import unmark_fetched
+from launcher.jobs.salvage import fetch_logs
 from launcher.jobs.storage import Storage
 from launcher.planning.plans import Plan
 from launcher.records.job_record import JobRecord
-from launcher.waiting import Interrupted
+from launcher.remote.job_folder import JobFolder
+from launcher.remote.shell import Shell
+from launcher.waiting import Interrupted, in_parallel
 
 
 class Collector:
@@ -43,10 +47,18 @@ class Collector:
         self._try_s3(lambda: Storage(plan, journal.record).flush(shells))
         try:
             journal.result = fetch_downloads(journal.record, journal.result, shells, problems)
+            if journal.result.output or len(plan.workload.preparation().checkpoint_nodes) > 1:
+                in_parallel(self._fetch_sidecar_logs, shells)
         except Interrupted as error:
             raise NodeError("The results were not all collected: a node is out of reach.") from error
         journal.update()
         self._tell_where_files_are()
+
+    def _fetch_sidecar_logs(self, shell: Shell) -> None:
+        """Nobody follows these, and they say why a copy was not made."""
+        record = self._journal.record
+        with suppress(LauncherError):
+            fetch_logs(record, JobFolder(shell, record.job))
 
     def _try_s3(self, send: Callable[[], None]) -> None:
         try:

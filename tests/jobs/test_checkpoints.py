@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 import launcher
+from launcher.jobs import examination
+from launcher.workloads.base import NodeFacts
 from tests.helpers import eventually, finish, job_of, job_processes, log_containing, start_cli
 from tests.jobs.test_storage import Bucket
 
@@ -157,6 +159,15 @@ def test_resume_takes_a_whole_set_from_a_job_whose_nodes_all_went_during_a_save(
         reclaim(ec2, rank)
     resumed = launcher.launch(provider="local", command=ENTER + SHOW, resume=f"s3://bucket/default/{job}")
     assert seen(resumed) == [["a-0=10", "a-1=10", "b-0=10", "b-1=10"]]
+
+
+def test_nodes_without_python_keep_their_checkpoints_and_refuse_to_resume_from_half(local, monkeypatch):
+    monkeypatch.setattr(examination, "NodeFacts", lambda **facts: NodeFacts(**{**facts, "plain_python": None}))
+    result = launcher.launch(command=f"{ENTER}echo $RANK >shard-$RANK; echo r$RANK >rng", num_workers=2, down=True)
+    assert contents(folder_of(result) / "checkpoints") == {"shard-0": "0", "shard-1": "1", "rng": "r0"}
+    assert contents(folder_of(result) / "checkpoints-by-node") == {"worker/1/rng": "r1"}
+    with pytest.raises(launcher.CloudError, match="need Python 3"):
+        launcher.launch(command="true", num_workers=2, resume=folder_of(result))
 
 
 def test_down_keeps_the_checkpoint_of_cnn():

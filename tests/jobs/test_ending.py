@@ -37,6 +37,19 @@ def test_terminate_keeps_only_the_node_whose_download_cannot_be_read_until_force
     assert (cli("terminate", "--yes", "--force").returncode, ec2.instances(), ec2.own_groups()) == (0, [], [])
 
 
+@pytest.mark.namespaces
+def test_a_second_try_at_a_kept_node_leaves_the_checkpoints_whole(ec2, home):
+    command = """mkdir -p "$LAUNCHER_CHECKPOINT_DIR"; echo $RANK >"$LAUNCHER_CHECKPOINT_DIR/shard-$RANK"
+      touch model; [ $RANK = 0 ] || chmod 0 model"""
+    with pytest.raises(launcher.CloudError, match="only copy"):
+        launcher.launch(command=command, num_workers=2, download="model", down=True)
+    launcher.Cluster().exec("chmod 644 model")
+    result = launcher.attach("default").wait()
+    assert sorted(path.name for path in home.glob("runs/*/*/checkpoints*/*")) == ["shard-0", "shard-1"]
+    assert (len(result.downloads), result.pending_downloads, ec2.instances()) == (2, {}, [])
+    assert len(list(home.glob("runs/*/*/attempt-1/checkpoints_worker/*.log"))) == 2
+
+
 @pytest.mark.parametrize("computer", ["this one", pytest.param("another", marks=pytest.mark.slow)])
 def test_terminate_starts_a_stopped_node_to_fetch_its_output(ec2, home, computer):
     folder = stopped_node_with_output(ec2, home)

@@ -141,11 +141,22 @@ class CheckpointDownload:
                 (draft / path).symlink_to(entry.link)
         for name in (CHECKPOINTS, BY_NODE):
             if (self._record.folder / name).exists():
+                self._set_aside_unknown(self._record.folder / name)
                 (self._record.folder / name).rename(draft / f"replaced-{name}")
             if (draft / name).exists():
                 (draft / name).rename(self._record.folder / name)
         if (draft / SET_ASIDE).exists():
             shutil.copytree(draft / SET_ASIDE, self._record.folder / SET_ASIDE, dirs_exist_ok=True)
+
+    def _set_aside_unknown(self, folder: Path) -> None:
+        """Keep the files of an earlier download that no node has any more."""
+        for path in [path for path in folder.rglob("*") if path.is_file() and not path.is_symlink()]:
+            with path.open("rb") as copy:
+                is_known = self._stored(sha256_of(copy)).exists()
+            if not is_known:
+                place = self._record.folder / SET_ASIDE / "earlier" / path.relative_to(self._record.folder)
+                place.parent.mkdir(parents=True, exist_ok=True)
+                path.replace(place)
 
     def _call(self, folder: JobFolder, doing: str, verb: str, request: Mapping[str, Any]) -> Any:
         path = shlex.quote(folder.path)

@@ -244,5 +244,8 @@ def _describe_loss(choice: Choice) -> str:
     if choice.is_from_snapshots:
         outcome = "The job goes on from the latest checkpoint of which all nodes' files were copied in time."
     else:
-        outcome = "No checkpoint of the last attempt was copied whole in time, so that attempt's work is done again."
+        outcome = (
+            "No checkpoint of the last attempt was copied whole in time, so that attempt's work is done again. "
+            f"The logs {SIDECAR}_worker/N name anything that held the copies up."
+        )
     return f"{lost} was lost with its checkpoints. {outcome} Later files are kept in {SET_ASIDE}."
