@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
@@ -56,7 +57,8 @@ def make_own_key() -> None:
 
 
 def own_identity() -> Identity | None:
-    key = load_private_key(own_key_path(), None) if own_key_path().exists() else None
+    # Path.exists raises if the folder cannot be entered.
+    key = load_private_key(own_key_path(), None) if os.access(own_key_path(), os.F_OK) else None
     return Identity(f"the key {own_key_path()}", key, key.get_base64()) if key else None
 
 

@@ -101,3 +101,16 @@ def test_a_home_that_cannot_be_written_blocks_neither_status_nor_terminate(bare_
     command = ["unshare", "--mount", "sh", "-c", " && ".join(steps), sys.executable, home, tmp_path / "copy"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=240)
     assert (done.returncode, "1 node" in done.stdout, bare_ec2.instances()) == (0, True, []), done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.namespaces
+def test_with_a_home_that_cannot_be_read_terminate_names_the_way_out(bare_ec2, home):
+    launcher.launch(command="true")
+    home.chmod(0)
+    command = ["setpriv", "--bounding-set=-dac_override,-dac_read_search", sys.executable, "-m", "launcher"]
+    command += ["terminate", "default", "--yes"]
+    kept = subprocess.run(command, capture_output=True, text=True, timeout=240)
+    assert (kept.returncode, "--force" in kept.stderr) == (3, True), kept.stderr
+    forced = subprocess.run([*command, "--force"], capture_output=True, text=True, timeout=240)
+    assert (forced.returncode, bare_ec2.instances()) == (0, [])
