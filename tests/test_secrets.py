@@ -47,6 +47,33 @@ def test_values_of_env_are_masked_once_and_stay_apart():
     assert mask(first, [("PASS", "API_KEY")]) == first
 
 
+def test_a_job_gets_its_secrets_and_no_record_or_message_does(local, home, tmp_path):
+    seen = tmp_path / "seen"
+    command = f'echo {"x" * 45} {URL} "{VALUE}" >{seen}; cat {seen}; exit 1'
+    flags = [f"--command={command}", f'--setup=: {URL} "{VALUE}"', f"--env=HF_TOKEN={VALUE}", "--max_attempts=2"]
+    launched = cli(*flags)
+    assert (launched.returncode, f"{URL} {VALUE}" in seen.read_text()) == (1, True)
+    own_lines = [line for line in launched.stderr.splitlines() if not line.startswith("worker/0 |")]
+    texts = {"launch": "\n".join([launched.stdout, *own_lines])}
+    for words in (["plan", *flags], ["plan", "--json", *flags], ["status", "--json"], ["report", "default", "--csv"]):
+        done = cli(*words)
+        assert "***@example.com" in done.stdout
+        texts[" ".join(words[:2])] = done.stdout + done.stderr
+    texts["error"] = cli(*flags, "--num_workers", VALUE, "--num_ps", URL).stderr
+    texts.update((str(path), path.read_text()) for path in home.rglob("*.json"))
+    assert {name: text for name, text in texts.items() if re.search("ghp_|hf_it|s-a-secret", text)} == {}
+
+
+def test_a_sweep_stores_and_shows_no_secret_and_keeps_its_cells_apart(local, home, capfd):
+    matrix = {"matrix": {"command": [f": https://me:{TOKEN}{number}@h {VALUE}" for number in (1, 2)]}}
+    planned = launcher.sweep(matrix, env=[f"HF_TOKEN={VALUE}"], dry_run=True)
+    first, second = launcher.sweep(matrix, env=[f"HF_TOKEN={VALUE}"])
+    assert first.cell != second.cell
+    texts = [json.dumps(planned[0].to_dict()), *capfd.readouterr()]
+    texts += [path.read_text() for path in home.rglob("*.json")]
+    assert [text for text in texts if re.search("ghp_|hf_it", text)] == []
+
+
 def test_a_short_value_changes_no_group(local):
     for env in ([], ["DEBUG=1"]):
         launcher.launch(command="echo rate 1", metric=r"rate (\d+)", env=env)

@@ -12,6 +12,7 @@ from launcher.core import Node, Slot, is_s3, plural, split_name
 from launcher.errors import Problems, SettingsError
 from launcher.events import Listener, Note
 from launcher.planning import storage, transfers
+from launcher.planning.masked_events import masked_events
 from launcher.planning.transfers import Transfers
 from launcher.planning.upload_contents import upload_alerts
 from launcher.providers.base import TASK_PORTS, NoSuchType, Offer, Provider, node_names
@@ -20,6 +21,7 @@ from launcher.records.result import Result
 from launcher.remote.job_folder import Environment
 from launcher.settings.groups import MAX_NODES, ImageSettings, RunSettings, Settings, changed_settings
 from launcher.settings.load import stored_values, with_defaults
+from launcher.settings.masking import mask
 from launcher.waiting import Interrupt
 from launcher.workloads.base import NodeFacts, Seat, Workload
 from launcher.workloads.choose import WORKLOADS
@@ -87,10 +89,11 @@ class Plan:
                 facts = replace(facts, staged_data="<data>")
             return Seat(slot=slot, node=facts, port=TASK_PORTS[self.workload.slots.index(slot)])
 
-        return {
-            task.name: shlex.join([*(f"{name}={value}" for name, value in task.env.items()), *task.argv])
-            for task in self.workload.tasks([seat(slot) for slot in self.workload.slots])
-        }
+        lines = {}
+        for task in self.workload.tasks([seat(slot) for slot in self.workload.slots]):
+            words = [*(f"{name}={value}" for name, value in task.env.items()), *task.argv]
+            lines[task.name] = shlex.join(mask(word, self.settings.job.env) for word in words)
+        return lines
 
     def to_dict(self) -> dict[str, Any]:
         """The document that `plan --json` prints."""
@@ -101,6 +104,7 @@ class Plan:
 def make_plan(settings: Settings, report: Listener, interrupt: Interrupt, *, offline: bool = False) -> Plan:
     """Raises all problems at once. One that is made `offline` asks neither the provider nor S3."""
     run, began, problems = settings.run, datetime.now(timezone.utc), Problems()
+    report = masked_events(report, settings.job.env)
     if (total := run.num_workers + (0 if run.colocate_ps else run.num_ps or 0)) > MAX_NODES:
         raise SettingsError(f"A run has at most {MAX_NODES} nodes, not {total}. Lower --num_workers or --num_ps.")
     settings = _with_local_files(settings, problems)

@@ -14,6 +14,7 @@ from launcher.errors import Problems, SettingsError
 from launcher.records.result import Result
 from launcher.settings.groups import DECLARATIONS, Settings, SweepSettings, changed_settings, names_a_file
 from launcher.settings.load import comparable, load_group, load_settings, some_values
+from launcher.settings.masking import mask_settings
 from launcher.settings.sources import Given, sweep_variables
 from launcher.sweeps.lambda_config import read_lambda_config
 from launcher.sweeps.matrix import MOST_CELLS, Layer, Matrix, read_matrix
@@ -129,14 +130,17 @@ def _cells(layers: list[Layer], loaded: list[Settings]) -> Iterator[Cell]:
         if len(distinct.get(name, [])) > 1:
             raise SettingsError(f"{name} must be the same for all cells.")
 
+    env = list(dict.fromkeys(variable for settings in loaded for variable in settings.job.env))
+
     def shown(name: str, value: Any) -> Any:
+        number = f"#{distinct[name].index(value) + 1}"
         if DECLARATIONS[name].field.metadata["secret"]:
-            return f"#{distinct[name].index(value) + 1}"
-        return (
-            " ".join(each if isinstance(each, str) else "=".join(each) for each in value)
-            if isinstance(value, tuple)
-            else value
-        )
+            return number
+        if isinstance(value, tuple):
+            value = " ".join(part if isinstance(part, str) else "=".join(part) for part in value)
+        masked = mask_settings({name: value}, env)[name]
+        # The number tells apart values that differ only in a credential.
+        return value if masked == value else f"{masked} {number}"
 
     for row, settings in zip(table, loaded, strict=True):
         values = {name: shown(name, value) for name, value in row.items() if len(distinct[name]) > 1}

@@ -13,7 +13,7 @@ from launcher.events import Alert, Event, Listener, Phase
 from launcher.planning.plans import make_plan
 from launcher.providers.base import node_names
 from launcher.providers.choose import choose_provider
-from launcher.records.result import Result
+from launcher.records.result import Result, without_secrets
 from launcher.settings.groups import Settings, names_a_file
 from launcher.settings.sources import did_you_mean
 from launcher.sweeps.cells import Cell, Expansion
@@ -97,6 +97,7 @@ class _Checker:
             settings=dict(workload.settings),
             gpus=sum(slot.gpus for slot in workload.slots),
         )
+        unrun = without_secrets(unrun, settings.job.env)
         if name in MODELS and asked.model and not names_a_file(asked.model) and not has_model(name, asked.model):
             return replace(cell, unrun=skipped(unrun, _why_lacking(name, asked.model)))
         workload.check()

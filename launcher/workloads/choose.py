@@ -12,6 +12,6 @@ from launcher.workloads.triton import Triton
 WORKLOADS: dict[str, Callable[[Settings, int], Workload]] = {
     TfCnnBenchmarks.name: lambda settings, gpus: TfCnnBenchmarks(settings.run, settings.benchmark, gpus),
     Cnn.name: lambda settings, gpus: Cnn(settings.run, settings.benchmark, gpus),
-    Command.name: lambda settings, gpus: Command(settings.run, settings.command, settings.benchmark, gpus),
+    Command.name: Command,
     Triton.name: Triton,
 }

@@ -8,7 +8,8 @@ from typing import Any
 
 from launcher.core import Failure, Rates, Slot, Task, split_name
 from launcher.errors import SettingsError
-from launcher.settings.groups import BenchmarkSettings, CommandSettings, RunSettings, changed_settings
+from launcher.settings.groups import Settings, changed_settings
+from launcher.settings.masking import mask
 from launcher.workloads.base import NodeFacts, Preparation, Seat
 from launcher.workloads.command_log import CommandLog
 
@@ -22,7 +23,8 @@ class Command:
     name = "command"
     uploads: Sequence[str] = ()
 
-    def __init__(self, run: RunSettings, asked: CommandSettings, benchmark: BenchmarkSettings, gpus: int) -> None:
+    def __init__(self, settings: Settings, gpus: int) -> None:
+        run, asked, benchmark = settings.run, settings.command, settings.benchmark
         if not (asked.command and asked.command.strip()):
             raise SettingsError("The command workload needs --command.")
         self._gpus = 0 if benchmark.device == "cpu" else benchmark.num_gpus or max(gpus, benchmark.device == "gpu")
@@ -35,10 +37,12 @@ class Command:
         except re.error as error:
             raise SettingsError(f"metric is not a regular expression: {error}.") from error
         self._run, self._asked, self._benchmark, self._command = run, asked, benchmark, asked.command
+        self._env = settings.job.env
 
     @property
     def summary(self) -> str:
-        return f"command: {first_words(self._command)}"
+        # Masked first, because a secret that is cut short is no longer recognised.
+        return f"command: {first_words(mask(self._command, self._env))}"
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import launcher
-from launcher.settings.groups import BenchmarkSettings, CommandSettings, RunSettings
+from launcher.settings.load import with_defaults
 from launcher.workloads.command import Command
 from launcher.workloads.command_log import CommandLog
 from tests.helpers import REPOSITORY, cli, job_processes
@@ -73,7 +73,7 @@ def test_the_jobs_rate_is_worker_0s_last_match():
     ],
 )
 def test_a_metric_is_a_rate_or_unknown_with_a_warning(metric, lines, rate):
-    workload = Command(RunSettings(), CommandSettings("true", metric), BenchmarkSettings(), 0)
+    workload = Command(with_defaults({"command": "true", "metric": metric}), 0)
     reader = workload.reader("worker/0")
     for line in lines:
         reader.feed(line)
