@@ -25,7 +25,9 @@ class Memo:
     def __init__(self, shell: Shell, folder: str, key: Sequence[str]) -> None:
         self._shell = shell
         self._folder = folder
-        self._name = f"{digest([str(shell.node.private_address), *key])}.json"  # Machines may share a home.
+        # Machines may share a home. A host's private address depends on the job, and an instance's public one changes.
+        address = shell.node.public_address if shell.node.provider == "hosts" else shell.node.private_address
+        self._name = f"{digest([str(address), *key])}.json"
         self._name_in_node_folder = f"{digest(key)}.json"
         self._node_folder = f"{node_folder(shell.node)}/uploads"
 

@@ -386,3 +386,13 @@ def test_a_host_that_is_off_hides_no_run_and_can_be_forgotten(machines, ec2, mon
     capsys.readouterr()
     assert ([each.run for each in launcher.status()], len(a.node_folders())) == (["well"], 2)
     assert not capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_benchmark_on_loopback_spares_the_file_that_a_command_wrote(machines, tmp_path):
+    (a,) = machines(1)
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/notes").write_text("mine")
+    launcher.launch(hosts=str(a), upload=[str(tmp_path / "code")], command="echo job >notes")
+    launcher.launch(hosts=str(a), upload=[str(tmp_path / "code")])
+    assert [path.read_text() for path in a.home.glob("launcher-work/default/notes*")] == ["job\n"]
