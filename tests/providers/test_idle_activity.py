@@ -9,6 +9,7 @@ import launcher
 from launcher.bundled import ami_file
 from launcher.providers.ec2 import idle
 from tests.helpers import cli, eventually, finish, install_program, log_containing, start_cli
+from tests.jobs.test_storage import Bucket
 
 pytestmark = pytest.mark.namespaces
 IDLE_SECONDS = 8
@@ -31,6 +32,7 @@ WORK = {
     "gpu": "echo 60 >gpu-use; sleep 9999",
 }
 IDLE = {"nothing", "polling"}
+SAVE = 'mkdir -p "$LAUNCHER_CHECKPOINT_DIR"; echo 7 >"$LAUNCHER_CHECKPOINT_DIR"/state'
 
 
 @pytest.fixture(autouse=True)
@@ -59,7 +61,6 @@ def leave_unfetched(ec2, node):
     mark = node_folder(ec2, node) / "jobs/earlier/unfetched"
     mark.parent.mkdir(parents=True)
     mark.touch()
-    return mark
 
 
 def state(ec2, node):
@@ -117,28 +118,37 @@ def test_a_gpu_tool_that_hangs_does_not_hold_the_switch_up(ec2):
 
 
 @pytest.mark.slow
-def test_an_idle_spot_node_stays_until_its_output_is_fetched(ec2):
-    launcher.Cluster(num_workers=2, command="true", spot=True).up()
-    holder, other = ec2.ids("worker")
-    mark = leave_unfetched(ec2, holder)
-    set_limits(ec2, holder, 1)
-    set_limits(ec2, other, 4)
-    eventually(lambda: state(ec2, other) == "terminated")
-    assert state(ec2, holder) == "running"
-    mark.unlink()
-    eventually(lambda: state(ec2, holder) == "terminated")
+@pytest.mark.parametrize(("last", "exit_code"), [("sleep 9999", 3), ("until [ -e go ]; do sleep 0.2; done", 0)])
+def test_an_idle_spot_node_stays_until_attach_has_fetched_its_output(ec2, home, last, exit_code):
+    abandon(home, f"echo weights >model; {SAVE}; {last}", "--spot", "--download=model")
+    (node,) = ec2.ids("worker")
+    (ec2.home(node) / "go").touch()
+    set_limits(ec2, node, 2)
+    eventually(lambda: list(node_folder(ec2, node).glob("jobs/*/attempt-1/worker/0/exit")))
+    time.sleep(5)
+    assert state(ec2, node) == "running"
+
+    set_limits(ec2, node, 96)
+    done = cli("attach", "default")
+    assert (done.returncode, "was idle for --idle_minutes" in done.stderr) == (exit_code, exit_code == 3), done.stderr
+    assert [path.read_text() for path in home.glob("runs/*/*/downloads/worker/0/model")] == ["weights\n"]
+    assert [path.read_text() for path in home.glob("runs/*/*/checkpoints/state")] == ["7\n"]
+    set_limits(ec2, node, 2)
+    eventually(lambda: state(ec2, node) == "terminated")
 
 
 @pytest.mark.slow
-def test_an_idle_job_on_a_spot_node_is_stopped_and_attach_gets_its_files(ec2, home, tmp_path):
-    abandon(home, "echo weights >model; sleep 9999", "--spot", "--download=model")
-    (node,) = ec2.ids("worker")
-    leave_unfetched(ec2, node)
-    set_limits(ec2, node, 2)
-    eventually(lambda: list(node_folder(ec2, node).glob("jobs/*/attempt-1/worker/0/exit")))
-    done = cli("attach", "default")
-    assert (done.returncode, "was idle for --idle_minutes" in done.stderr) == (3, True), done.stderr
-    assert [path.read_text() for path in home.glob("runs/*/*/downloads/worker/0/model")] == ["weights\n"]
+def test_idle_spot_nodes_end_by_themselves_once_their_output_is_in_s3(ec2, home):
+    bucket = Bucket(ec2)
+    flags = ("--spot", "--output=s3://bucket", "--instance_profile=launcher-data")
+    abandon(home, f"{SAVE}$LAUNCHER_INDEX; sleep 9999", *flags, workers=2)
+    for node in ec2.ids("worker"):
+        set_limits(ec2, node, 3)
+    eventually(lambda: not ec2.instances())
+    (job,) = (path.parent.name for path in home.glob("runs/default/*/result.json"))
+    for rank in range(2):
+        assert bucket.read(f"default/{job}/attempt-1/worker/{rank}.log") == b"began\n"
+        assert bucket.read(f"default/{job}/checkpoints/state{rank}") == b"7\n"
 
 
 @pytest.mark.slow
@@ -147,12 +157,10 @@ def test_at_the_deadline_a_launcher_still_gets_the_files_of_a_spot_node(ec2, hom
     process = start_cli("--spot", f"--command={command}", "--download=model", "--max_attempts=3")
     log_containing(home, "worker/0", "began")
     (node,) = ec2.ids("worker")
-    mark = leave_unfetched(ec2, node)
     set_limits(ec2, node, 96, deadline=time.time())
     done = finish(process)
     assert (done.returncode, "passed --max_hours" in done.stderr, "Attempt 2" in done.stderr) == (3, True, False)
     assert [path.read_text() for path in home.glob("runs/*/*/downloads/worker/0/model")] == ["weights\n"]
-    mark.unlink()
     eventually(lambda: state(ec2, node) == "terminated")
 
 
