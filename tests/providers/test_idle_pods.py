@@ -24,8 +24,8 @@ def run_in(k8s, pod, command):
 
 def test_an_idle_pod_stays_until_its_output_is_fetched_and_a_busy_one_works_on(k8s, home):
     work = "case $LAUNCHER_INDEX in 0) sleep 9999;; 1) while sleep 1; do head -c 5000000 /dev/zero >data; done;; esac"
-    command = f"--command=echo began; {work}"
-    process = start_cli(command, "--num_workers=2", "--idle_minutes=1.6")
+    command = f"--command=echo weights >model; echo began; {work}"
+    process = start_cli(command, "--num_workers=2", "--download=model", "--idle_minutes=1.6")
     for task in ("worker/0", "worker/1"):
         log_containing(home, task, "began")
     process.kill()
@@ -39,6 +39,8 @@ def test_an_idle_pod_stays_until_its_output_is_fetched_and_a_busy_one_works_on(k
 
     done = cli("attach", "default")
     assert (done.returncode, "was idle for --idle_minutes" in done.stderr) == (3, True), done.stderr
+    downloads = home.glob("runs/*/*/downloads/worker/*/model")
+    assert [path.read_text() for path in downloads] == ["weights\n"] * 2, done.stderr
     eventually(lambda: not pods(k8s))
 
 
