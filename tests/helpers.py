@@ -54,6 +54,17 @@ def install_program(folder, name, text):
     (folder / name).chmod(0o755)
 
 
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return folder
+
+
+def output(result, task=0):
+    return Path(result.tasks[task].log).read_text()
+
+
 def started(log):
     """What a stand-in task was started with."""
     line = next(line for line in Path(log).read_bytes().splitlines() if line.startswith(b"started "))

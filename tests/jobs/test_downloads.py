@@ -8,18 +8,7 @@ from pathlib import Path
 import pytest
 
 import launcher
-from tests.helpers import cli, eventually, finish, job_of, job_processes, log_containing, start_cli
-
-
-def write(folder, files):
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
-    return folder
-
-
-def output(result, task=0):
-    return Path(result.tasks[task].log).read_text()
+from tests.helpers import cli, eventually, finish, job_of, job_processes, log_containing, output, start_cli, write
 
 
 def test_downloads_and_output_come_home_before_down(ec2, tmp_path):

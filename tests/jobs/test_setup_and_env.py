@@ -2,26 +2,14 @@
 
 import signal
 import subprocess
-from pathlib import Path
 
 import psutil
 import pytest
 
 import launcher
-from tests.helpers import cli, finish, job_of, job_processes, log_containing, start_cli
+from tests.helpers import cli, finish, job_of, job_processes, log_containing, output, start_cli, write
 
 SECRET = "s3cr3t $(x) 'y',Z=1"
-
-
-def write(folder, files):
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
-    return folder
-
-
-def output(result, task=0):
-    return Path(result.tasks[task].log).read_text()
 
 
 @pytest.mark.slow

@@ -17,21 +17,10 @@ from launcher.jobs.uploads import Sender
 from launcher.planning.transfers import plan_transfers
 from launcher.providers.local.provider import this_computer
 from launcher.settings.groups import JobSettings
-from tests.helpers import install_program
+from tests.helpers import install_program, output, write
 from tests.rigs.workstations import start_workstations
 
 LIST = "find . -type f -o -type l | sort"
-
-
-def write(folder, files):
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
-    return folder
-
-
-def output(result, task=0):
-    return Path(result.tasks[task].log).read_text()
 
 
 def test_only_what_changed_is_sent_again(ec2, tmp_path, capsys):
