@@ -4,6 +4,7 @@ import importlib.util
 import json
 import re
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -127,6 +128,28 @@ def test_a_lost_node_takes_all_back_to_the_last_set_that_was_copied_whole(ec2, b
     assert seen(result) == [["old-0=10", "old-1=10", "shard-0=10", "shard-1=10"]] * 2
     set_aside = contents(folder_of(result) / "checkpoints-set-aside")
     assert (set_aside, ec2.instances()) == ({f"worker/{1 - lost}/attempt-1/shard-{1 - lost}": "20"}, [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_replaced", [True, False])
+def test_a_lost_nodes_save_that_the_others_had_not_finished_is_set_aside(ec2, bucket, home, is_replaced):
+    first = """echo 10 >shard-$RANK; echo saved; until [ -e ~/go ]; do sleep 0.1; done
+      if [ $RANK = 0 ]; then exec 3>shard-0; echo 2 >&3; else sleep 3; echo 20 >shard-1; touch late; fi; sleep 600"""
+    command = f"{ENTER}{ATTEMPT}if [ $attempt = 1 ]; then {first}; fi; {SHOW}"
+    job = launcher.Cluster(spot=True).start(
+        command=command, num_workers=2, down=True, max_interruptions=int(is_replaced)
+    )
+    log_containing(home, "worker/1", "saved")
+    eventually(lambda: all(copied(ec2, bucket, job.id, rank) for rank in (0, 1)))
+    for rank in (0, 1):
+        (ec2.home(worker(ec2, rank)) / "go").touch()
+    eventually(lambda: "late" in copied(ec2, bucket, job.id, 1))
+    reclaim(ec2, 1)
+    with suppress(launcher.CloudError):
+        job.wait()
+    folder = home / "runs/default" / job.id
+    assert contents(folder / "checkpoints") == {"shard-0": "10", "shard-1": "10"}
+    assert sorted(contents(folder / "checkpoints-set-aside").values()) == ["", "2", "20"]
 
 
 @pytest.mark.slow

@@ -46,20 +46,20 @@ class Choice(NamedTuple):
     merged: Merged
     sources: dict[str, list[tuple[str, str]]]
     """By content, the nodes that have it with its path in their job folder. The node of an s3:// URL is empty."""
-    lost: list[str]
-    """The nodes that wrote checkpoints and have gone."""
+    lost: dict[str, Files]
+    """The nodes that wrote checkpoints and have gone, each with the files of its last snapshot."""
     is_from_snapshots: bool = False
 
-    def left_out(self, node: str, holdings: Holdings) -> list[str]:
-        """Return the names of the files that this node wrote and that are no part of the chosen set."""
-        return [
-            name
-            for name, entry in holdings.files.items()
+    def left_out(self, node: str, files: Files) -> Files:
+        """Return those of a node's files that it wrote, that still exist, and that are no part of the chosen set."""
+        return {
+            name: entry
+            for name, entry in files.items()
             if self.lost
-            and entry.is_file
             and entry.writer == node
+            and entry.content in self.sources
             and all(chosen.content != entry.content for chosen in self.merged.get(name, []))
-        ]
+        }
 
 
 def choose(nodes: Mapping[str, Holdings]) -> Choice:
@@ -80,7 +80,9 @@ def choose(nodes: Mapping[str, Holdings]) -> Choice:
             for content, place in index.places.items():
                 sources[content].append(("" if is_s3(place) else node, place))
     writers = writers_in(indexes.values())
-    lost = sorted(writers - present.keys(), key=node_order)
+    lost: dict[str, Files] = {}
+    for node in sorted(writers - present.keys(), key=node_order):
+        lost[node] = indexes[node].snapshots[-1].files if node in indexes and indexes[node].snapshots else {}
     if not lost:
         return Choice(merge(holdings.files for holdings in present.values()), sources, lost)
     writers |= {entry.writer for holdings in present.values() for entry in holdings.files.values()}

@@ -91,8 +91,10 @@ class CheckpointDownload:
         paths = lay_out(choice.merged)
         if is_s3(self._output) and not is_whole:  # S3 has a whole set, which a part must not replace.
             paths = {f"{SET_ASIDE}/last/{path}": entry for path, entry in paths.items()}
-        for node, held in holdings.items():
-            paths.update((f"{SET_ASIDE}/{node}/last/{name}", held.files[name]) for name in choice.left_out(node, held))
+        folders_by_node = {node: held.files for node, held in holdings.items()}
+        for node, held in [*folders_by_node.items(), *choice.lost.items()]:
+            for name, entry in choice.left_out(node, held).items():
+                paths[f"{SET_ASIDE}/{node}/last/{name}"] = entry
         wanted: dict[str, dict[str, str]] = {}
         for content in {entry.content for entry in paths.values() if entry.is_file}:
             if not self._stored(content).exists():

@@ -16,7 +16,16 @@ from launcher.jobs.checkpoints.choosing import Choice, Holdings, choose
 from launcher.jobs.fleet import Fleet
 from launcher.jobs.storage import Storage, chore_name
 from launcher.payload.checkpoints.folder import scan
-from launcher.payload.checkpoints.merging import BY_NODE, CHECKPOINTS, SET_ASIDE, SYNC, merge, parse_files, view_of
+from launcher.payload.checkpoints.merging import (
+    BY_NODE,
+    CHECKPOINTS,
+    SET_ASIDE,
+    SYNC,
+    Files,
+    merge,
+    parse_files,
+    view_of,
+)
 from launcher.planning.plans import Plan
 from launcher.records.job_record import JobRecord
 from launcher.remote import files
@@ -105,10 +114,10 @@ class CheckpointSync:
             name: [entry._replace(generation=0) for entry in entries]
             for name, entries in merge(map(parse_files, folders)).items()
         }
-        return Choice(merged, {content: [("", place)] for content, place in urls.items()}, lost=[])
+        return Choice(merged, {content: [("", place)] for content, place in urls.items()}, lost={})
 
     def _share(self, choice: Choice, holdings: Mapping[str, Holdings]) -> None:
-        if not (choice.merged or any(held.files for held in holdings.values())):
+        if not (choice.merged or choice.lost or any(held.files for held in holdings.values())):
             return
         peers, leases = self._peers(), [self._fleet.leases[node] for node in self._nodes]
         generations = [entry.generation for entries in choice.merged.values() for entry in entries]
@@ -121,14 +130,16 @@ class CheckpointSync:
                 name: entry if entry.writer in self._nodes else entry._replace(writer=self._nodes[0])
                 for name, entry in view.items()
             }
-            sources = {entry.content: choice.sources[entry.content] for entry in view.values() if entry.is_file}
-            request = {**peers, "files": view, "sources": sources, "generation": generation}
+            strays = self._strays(choice) if node == self._nodes[0] else {}
+            needed = [entry.content for entry in [*view.values(), *strays.values()] if entry.is_file]
+            sources = {content: choice.sources[content] for content in needed}
+            request = {**peers, "files": view, "strays": strays, "sources": sources, "generation": generation}
             self._call(node, "gather the checkpoints", "build_draft", request)
 
         def commit(node: str) -> None:
             kept = {
                 name: f"{SET_ASIDE}/attempt-{self._attempt - 1}/{name}"
-                for name in choice.left_out(node, holdings[node])
+                for name in choice.left_out(node, holdings[node].files)
             }
             self._call(node, "replace the checkpoints", "commit", {"set_aside": kept})
 
@@ -145,6 +156,14 @@ class CheckpointSync:
         if shared := [entry for entry in view_of(self._nodes[0], choice.merged).values() if entry.content]:
             size = sum(entry.size for entry in shared) / 1e6
             self._report(Note(f"Checkpoints: {plural(len(shared), 'file')}, {size:,.1f} MB, on every node"))
+
+    def _strays(self, choice: Choice) -> Files:
+        """Return the copies of lost nodes' files that are newer than the chosen set, by the path to keep them at."""
+        return {
+            f"{SET_ASIDE}/attempt-{self._attempt - 1}-of-{node.replace('/', '-')}/{name}": entry
+            for node, last in choice.lost.items()
+            for name, entry in choice.left_out(node, last).items()
+        }
 
     def _upload(self, job_folder: Path) -> None:
         """Send the shared files to the first node, and each other node the versions that are its own."""

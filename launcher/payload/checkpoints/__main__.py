@@ -54,8 +54,10 @@ def build_draft(folder: Folder, request: Request) -> None:
     (folder.job_folder / SYNC).mkdir(exist_ok=True)
     with (folder.job_folder / SYNC / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # A broken connection may have left an earlier call running.
-        files = parse_files(request["files"])
-        restoring.build_draft(folder, files, request["sources"], request["generation"], peers_in(request))
+        files, sources, peers = parse_files(request["files"]), request["sources"], peers_in(request)
+        restoring.build_draft(folder, files, sources, request["generation"], peers)
+        for path, entry in parse_files(request["strays"]).items():
+            restoring.download(path, entry, sources[entry.content], folder.job_folder / path, folder, peers)
 
 
 def commit(folder: Folder, request: Request) -> None:
