@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from contextlib import suppress
 
-from launcher.errors import LauncherError, NodeError, Problems, StorageError, command_hint
+from launcher.errors import LauncherError, NodeError, NodeLost, Problems, StorageError, command_hint
 from launcher.events import Alert, Note, Phase
 from launcher.jobs.checkpoints.downloading import describe_folders
+from launcher.jobs.checkpoints.migration import migrate_checkpoints
 from launcher.jobs.checkpoints.sharing import send_the_rest
 from launcher.jobs.downloads import Downloads, fetch_downloads, shown
 from launcher.jobs.ending import how_to_find_output
@@ -28,24 +29,28 @@ class Collector:
         self._journal = journal
         self._report = plan.provider.report
 
-    def collect(self) -> None:
+    def collect(self, *, is_adopted: bool) -> None:
         record, problems = self._journal.record, Problems()
         if not self._journal.result.tasks:
             return
         record.check_lock()
-        if self._journal.result.pending_downloads or self._journal.result.output:
-            self._fetch(problems)
+        self._fetch(problems, is_adopted=is_adopted)
         misnamed = [earlier.job for earlier, result in JobRecord.history(record.run) if result.missing_downloads]
         unmark_fetched(record.run, [record.job, *misnamed], self._fleet.running_shells())
         problems.raise_all(StorageError)
         self._check()
 
-    def _fetch(self, problems: Problems) -> None:
+    def _fetch(self, problems: Problems, *, is_adopted: bool) -> None:
         journal, plan, shells = self._journal, self._plan, self._fleet.running_shells()
+        if not (journal.result.pending_downloads or journal.result.output or is_adopted):
+            return
         self._report(Phase("Collecting the results"))
         self._try_s3(lambda: send_the_rest(plan, journal.record, journal.result.attempts, shells))
         self._try_s3(lambda: Storage(plan, journal.record).flush(shells))
         try:
+            if is_adopted:
+                with problems.noted(), suppress(NodeLost):
+                    journal.result = migrate_checkpoints(journal.record, journal.result, shells)
             journal.result = fetch_downloads(journal.record, journal.result, shells, problems)
             if journal.result.output or len(plan.workload.preparation().checkpoint_nodes) > 1:
                 in_parallel(self._fetch_sidecar_logs, shells)

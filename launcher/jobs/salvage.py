@@ -10,6 +10,7 @@ from itertools import product
 from launcher.core import Failure, Node
 from launcher.errors import NodeLost, Problems
 from launcher.jobs.assessment import assessed
+from launcher.jobs.checkpoints.migration import migrate_checkpoints, unmigrated_jobs
 from launcher.jobs.downloads import fetch_downloads
 from launcher.jobs.journal import advance, metered, read_job
 from launcher.jobs.marks import marked_jobs, nodes_with_missing_output, unmark_fetched
@@ -45,22 +46,27 @@ def fetch_missing_logs(
 
     A job whose record still says `running` is concluded if its tasks turn out to have ended.
     """
-    problems, marked = Problems(), {}
+    problems, marked, unmigrated = Problems(), {}, {}
 
     def look(shell: Shell) -> None:
         with problems.noted():
             marked.update(dict.fromkeys(marked_jobs(shell), shell))
+            unmigrated.update(dict.fromkeys(unmigrated_jobs(shell), shell))
 
     in_parallel(look, shells)
+    marked.update(unmigrated)
     latest = {shell.node.job: shell for shell in shells if shell.node.job}
     for job, shell in {**latest, **marked}.items():
         with problems.noted():
             _learn_of_job(JobRecord.named(run, job), shell, is_marked=job in marked)
     for record, result in JobRecord.history(run):
-        is_wanted = record.job != sparing and nodes_with_missing_output(result) & {shell.node.id for shell in shells}
-        if is_wanted and not record.is_supervised():
+        is_wanted = record.job in unmigrated or nodes_with_missing_output(result) & {shell.node.id for shell in shells}
+        if is_wanted and record.job != sparing and not record.is_supervised():
             with problems.noted(), record.lock():
-                fetched, last_active = fetch_job(record, record.read() or result, shells)
+                current = record.read() or result
+                if record.job in unmigrated:
+                    current = migrate_checkpoints(record, current, shells)
+                fetched, last_active = fetch_job(record, current, shells)
                 if fetched.status == "running" and all(task.log_complete for task in fetched.tasks):
                     fetched = conclude(fetched, last_active, was_cancelled=record.job in cancelled)
                 record.write(fetched)

@@ -120,7 +120,7 @@ class Supervisor:
                 is_ours = self.result.status != "running" and not isinstance(error, RunBusy)
                 error = self._carry_out(self._journal.update, error)
                 if is_ours:
-                    error = self._carry_out(collector.collect, error)
+                    error = self._carry_out(lambda: collector.collect(is_adopted=bool(self._adoption)), error)
             is_useless = isinstance(error, NodeUnfit) and not (self._plan.reused or self._plan.offer.spare)
             wants_down = self._plan.settings.job.down or is_useless
             if wants_down and self._fleet.was_up and is_ours and not self.result.missing_downloads:

@@ -1,6 +1,7 @@
 """What users have stored must keep opening. These literals are format 1: add new ones, never change them."""
 
 import json
+import shutil
 
 import pytest
 
@@ -158,3 +159,17 @@ def test_a_saved_report_opens_as_a_baseline(tmp_path):
     store(tmp_path / "now.json", [{**row, "images_per_sec": 5}])
     assert row.items() <= launcher.report(tmp_path / "before.json").rows[0].items()
     assert len(launcher.report(tmp_path / "now.json", baseline=tmp_path / "before.json").regressions) == 1
+
+
+def test_checkpoints_that_were_left_on_any_worker_are_downloaded_once(local, home):
+    result = launcher.launch(command="true", num_workers=2)
+    for rank, node in enumerate(result.nodes):
+        (folder,) = home.glob(f"local/{node['id']}/**/jobs/{result.job}")
+        (folder / "began").unlink()
+        shutil.rmtree(folder / "checkpoint-sync")
+        store(folder / f"checkpoints/shard-{rank}", rank)
+    launcher.launch(command="true", num_workers=2)
+    downloaded = home / "runs/default" / result.job / "checkpoints"
+    assert sorted(path.name for path in downloaded.iterdir()) == ["shard-0", "shard-1"]
+    shutil.rmtree(downloaded)
+    assert (len(launcher.terminate(run="default")), downloaded.exists()) == (2, False)
