@@ -49,7 +49,7 @@ def fetch_missing_logs(
     problems, marked, unmigrated = Problems(), {}, {}
 
     def look(shell: Shell) -> None:
-        with problems.noted():
+        with problems.noted(), suppress(NodeLost):  # Its supervisor may just have carried out `down`.
             marked.update(dict.fromkeys(marked_jobs(shell), shell))
             unmigrated.update(dict.fromkeys(unmigrated_jobs(shell), shell))
 

@@ -20,7 +20,9 @@ on_matches() {
   IFS=
   # shellcheck disable=SC2086
   if [ -e "./${path##*/}" ]; then set -- "$1" "./${path##*/}"; else set -- "$1" ./${path##*/}; fi
-  [ ! -e "$2" ] || "$@"
+  for match; do # The first may be a link that leads nowhere.
+    case $match in ./*) [ ! -e "$match" ] || { "$@"; return; } ;; esac
+  done
 }
 
 send_files() {

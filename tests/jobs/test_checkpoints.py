@@ -80,6 +80,15 @@ def test_down_keeps_every_ranks_files_and_resume_gives_each_its_own(anywhere, tm
         assert words == ["config=same", f"rng=r{rank}", "step-1/shard-0=0", "step-1/shard-1=1", "step-1"]
 
 
+def test_a_link_to_the_latest_save_stays_a_link_on_one_node_too(local):
+    command = f"""{ENTER}step=$(cat latest/step 2>/dev/null || echo 0); echo $step
+      mkdir $((step += 10)); echo $step >$step/step; ln -sfn $step latest"""
+    result = launcher.launch(command=command)
+    for expected in ("10", "20"):
+        result = launcher.launch(command=command, resume=folder_of(result))
+        assert seen(result) == [[expected]]
+
+
 def test_a_retry_gives_every_rank_what_rank_0_saved(anywhere, home):
     assert seen(launch_with_kills(home, ['[ "$RANK" = 1 ] || echo 110 >step'])) == [["step=110"]] * 2
 
@@ -90,6 +99,15 @@ def test_a_later_version_or_a_deletion_wins_over_the_copies_and_own_versions_sta
     result = launch_with_kills(home, [first, second], output=tmp_path / "out")
     assert seen(result) == [["common=b", f"own={own}", "shard-0=b", "shard-1=b"] for own in ("b0", "a1")]
     assert contents(Path(result.output, "checkpoints-by-node")) == {"worker/1/own": "a1"}
+
+
+def test_a_checkpoint_folder_that_is_a_link_stays_one(local):
+    command = f"""{ATTEMPT}if [ $attempt = 1 ]; then mkdir mine; ln -s "$PWD/mine" "$LAUNCHER_CHECKPOINT_DIR"; fi
+      ls mine; echo $RANK >mine/$attempt-$RANK
+      if [ $attempt = 1 ]; then until [ -e ../*/mine/1-$((1 - RANK)) ]; do sleep 0.1; done; kill -9 $$; fi"""
+    result = launcher.launch(command=command, num_workers=2, down=True)
+    assert seen(result) == [["1-0", "1-1"]] * 2
+    assert sorted(contents(folder_of(result) / "checkpoints")) == ["1-0", "1-1", "2-0", "2-1"]
 
 
 def test_odd_names_times_and_a_file_that_is_anothers_folder(local, home):

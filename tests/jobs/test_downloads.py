@@ -61,6 +61,11 @@ def test_a_failed_job_gives_what_it_has(local):
     assert not launcher.status(provider="local")
 
 
+def test_a_link_that_leads_nowhere_hides_no_other_match(local):
+    result = launcher.launch(command="mkdir out; ln -s gone out/best; touch out/model", download="out/*", down=True)
+    assert [Path(path).name for path in result.downloads] == ["model"]
+
+
 def test_a_failed_job_leaves_the_local_file_alone(local, tmp_path, capsys):
     mine = write(tmp_path, {"model": "good"}) / "model"
     with pytest.raises(launcher.JobFailed) as raised:

@@ -109,3 +109,11 @@ def test_an_empty_folder_is_no_failure(local, tmp_path):
     command = 'mkdir -p out "$LAUNCHER_CHECKPOINT_DIR"'
     launcher.launch(command=command, download=f"out:{tmp_path}/mine", output=tmp_path / "output", down=True)
     assert (list((tmp_path / "mine").iterdir()), launcher.status(provider="local")) == ([], [])
+
+
+def test_cancel_lets_the_supervisor_fetch_and_carry_out_down(anywhere, home):
+    result = launcher.launch(command="echo 1 >model; echo made; sleep 600", download="model", down=True, detach=True)
+    log_containing(home, "worker/0", "made")
+    done = cli("cancel", "default")
+    assert (done.returncode, launcher.status(provider=anywhere)) == (0, []), done.stderr
+    assert (home / "runs/default" / result.job / "downloads/worker/0/model").read_text() == "1\n"

@@ -44,10 +44,6 @@ class CheckpointDownload:
         states = {node: state.rstrip("+") for node, state in states.items()}
         if set(states.values()) <= {SENT, NONE} and SENT in states.values():
             write_document(self._parts / "in-s3.json", {})
-        elif len(awaited) == 1 and not self._parts.exists():
-            for node, folder in folders.items():
-                if states[node] != NONE:
-                    files.fetch(folder.shell, f"{folder.path}/{CHECKPOINTS}", self._record.folder)
         elif set(states.values()) != {NONE} or not is_all or self._parts.exists():
             in_parallel(lambda node: self._describe(folders[node], states[node]), folders)
             self._merge(folders, is_whole=is_all and not (self._parts / "in-s3.json").exists())

@@ -55,7 +55,7 @@ class CheckpointSync:
 
     def restore(self) -> None:
         """Give each node the files of all, or those of the job to resume from."""
-        if len(self._nodes) > 1 and self._has_python:
+        if self._has_python:
             self._fleet.each(self._note_python, self._nodes)
         if not self._nodes or (self._attempt == 1 and not self._resume):
             return

@@ -2,6 +2,7 @@
 
 import os
 import random
+import secrets
 import shutil
 import signal
 import sys
@@ -11,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, ContextManager, Dict, List
 
-from .folder import Folder, write_json
+from .folder import Folder, scan, version, write_json
 from .merging import CHECKPOINTS, SYNC, UNHASHED, Entry, Files
 from .peers import Peers
 from .stores import receive
@@ -94,11 +95,28 @@ def commit(folder: Folder, set_aside: Dict[str, str]) -> None:
     for name, place in set_aside.items():
         (folder.job_folder / place).parent.mkdir(parents=True, exist_ok=True)
         shutil.move(str(folder.path / name), str(folder.job_folder / place))
-    with suppress(FileNotFoundError):
-        folder.path.rename(draft / "replaced")
-    (draft / CHECKPOINTS).rename(folder.path)
+    if folder.path.is_symlink() and folder.path.is_dir():
+        refill(folder.path, draft / CHECKPOINTS)
+    else:
+        with suppress(FileNotFoundError):
+            folder.path.rename(draft / "replaced")
+        (draft / CHECKPOINTS).rename(folder.path)
     (draft / "baseline.json").replace(folder.baseline_path)
     remove(draft)
+
+
+def refill(path: Path, draft: Path) -> None:
+    """Make a folder match the draft file by file. The job linked it, and may write to it by its real name."""
+    old, new = scan(path).files, scan(draft).files
+    for name in old.keys() - new.keys():
+        with suppress(FileNotFoundError):
+            (path / name).unlink()
+    for name, found in new.items():
+        if name not in old or (old[name].link, version(old[name].details)) != (found.link, version(found.details)):
+            copy = (path / name).with_name(f".launcher.{secrets.token_hex(8)}")
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(str(draft / name), str(copy), follow_symlinks=False)
+            copy.replace(path / name)
 
 
 def remove(path: Path) -> None:
