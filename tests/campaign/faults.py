@@ -1,7 +1,6 @@
-"""Make a case's fault happen."""
+"""Make a case's faults happen."""
 
 import signal
-import time
 
 from tests.helpers import job_processes, kill_at_once
 
@@ -19,37 +18,41 @@ ENDINGS = {
 }
 
 
-def api_fault(case, pid):
-    if case.fault in SIGNALS:
-        effect = {"signal": SIGNALS[case.fault], "pid": pid}
+def api_fault(fault, pid):
+    if fault.kind in SIGNALS:
+        effect = {"signal": SIGNALS[fault.kind], "pid": pid}
     else:
-        effect = ERRORS.get(case.variant, {"hang_up": True})
-    return {"action": case.at, "skip": case.skip, "times": 1, "after": case.variant == "after", **effect}
+        effect = ERRORS.get(fault.variant, {"hang_up": True})
+    return {"action": fault.at, "skip": fault.skip, "times": 1, "after": fault.variant == "after", **effect}
 
 
-def strike(trial, process):
-    """Returns whether there was anything to strike."""
-    case, rig = trial.case, trial.rig
-    if case.fault in SIGNALS:
-        process.send_signal(SIGNALS[case.fault])
+def strike(trial, fault, process):
+    """Return whether there was anything to strike."""
+    rig = trial.rig
+    if fault.kind in SIGNALS:
+        process.send_signal(SIGNALS[fault.kind])
         return process.returncode is None
-    if case.fault == "error":
-        rig.configure(faults=[ERRORS[case.variant]])
+    if fault.kind == "error":
+        rig.control("add_fault", fault=ERRORS[fault.variant])
         return True
-    if case.fault == "kill_task":
-        tasks = [found for job in trial.jobs() for name, found in job_processes(job).items() if name != "script"]
-        kill_at_once(trial.chance.choice(tasks) if tasks else [])
+    if fault.kind == "kill_task":
+        tasks = {name: found for job in trial.jobs() for name, found in job_processes(job).items() if name != "script"}
+        if tasks:
+            name = trial.chance.choice(sorted(tasks))
+            trial.note(f"kills {name}")
+            kill_at_once(tasks[name])
         return bool(tasks)
     if not (running := trial.instances("running")):
         return False
     victim = trial.chance.choice(running)["InstanceId"]
-    if case.variant in ENDINGS:
-        trial.ended.add(victim)
-        rig.control("end", instance=victim, **ENDINGS[case.variant])
-    elif case.variant == "silent":
+    trial.note(f"{fault.variant}: {victim}")
+    if fault.variant in ENDINGS:
+        rig.control("end", instance=victim, **ENDINGS[fault.variant])
+        if fault.variant != "stopped_by_aws":
+            trial.lose_disk(victim)
+    elif fault.variant == "silent":
         rig.control("set_link", instance=victim, up=False)
-        time.sleep(trial.chance.uniform(0.5, 2))
-        rig.control("set_link", instance=victim, up=True)
+        trial.later(trial.chance.uniform(0.5, 2), lambda: rig.control("set_link", instance=victim, up=True))
     else:
-        rig.control("reboot" if case.variant == "reboot" else "drop_connections", instance=victim)
+        rig.control("reboot" if fault.variant == "reboot" else "drop_connections", instance=victim)
     return True

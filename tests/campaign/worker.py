@@ -25,7 +25,8 @@ def why_unavailable():
 @cache
 def _scene():
     assert not why_unavailable()
-    from tests.campaign.trial import Colleague
+    from tests.campaign import training
+    from tests.campaign.colleague import Colleague
     from tests.helpers import REPOSITORY, forget_settings, make_checkout
     from tests.rigs.simulated_ec2 import SimulatedEc2
 
@@ -34,6 +35,7 @@ def _scene():
     os.environ.pop("TF_BENCHMARKS_DIR", None)
     rig = _stack.enter_context(SimulatedEc2())
     make_checkout(rig.folder / "image/git0/benchmarks")
+    training.install(rig)
     os.environ.update(rig.bare_environment, HOME=str(rig.folder), PYTHONPATH=str(REPOSITORY))
     return rig, Colleague(rig)
 

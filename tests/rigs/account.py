@@ -76,6 +76,9 @@ class Account:
     def configure(self, **changes):
         self.config.update(changes)
 
+    def add_fault(self, fault):
+        self.config["faults"].append(fault)
+
     def reset(self):
         """Back to an account with no instances, and nothing that launches made."""
         for host in self.hosts.values():

@@ -22,6 +22,8 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from tests.helpers import kill_at_once
 
 UBUNTU_UID = 54321
+OUTSIDE = "outside"
+"""If the rig's folder has a folder of this name, all hosts see it under the same path. It is on no host's disk."""
 SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin:/sbin:{sys.prefix}/openssh/usr/sbin")
 
 
@@ -104,6 +106,7 @@ class Host:
         (folder / "sshd_config").write_text(self._sshd_config(private, public, has_role))
         # Python's folders stay in view, although they may lie in a home, in /tmp or behind a closed folder.
         keep = {Path(each).resolve() for each in (sys.prefix, sys.base_prefix)} - {Path("/usr"), Path("/usr/local")}
+        keep.update(folder.parent.glob(OUTSIDE))
         closed = [each for path in keep for each in path.parents if not each.stat().st_mode & 0o001]
         hide = {Path("/home"), Path("/root"), Path("/tmp"), *closed}
         variables = {

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import urllib.request
+from functools import cached_property
 from pathlib import Path
 
 import boto3
@@ -76,6 +77,10 @@ class SimulatedEc2:
     def connect(self, region, service="ec2"):
         keys = {"aws_access_key_id": RIG_ACCESS_KEY, "aws_secret_access_key": "testing"}
         return boto3.client(service, region_name=region, endpoint_url=self.url, **keys)
+
+    @cached_property
+    def s3(self):
+        return self.connect("us-east-1", "s3")
 
     def make_image(self, architecture="x86_64", region="us-east-1"):
         image = self.connect(region).register_image(Name="simulated")["ImageId"]
