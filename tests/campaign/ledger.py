@@ -26,7 +26,8 @@ class Ledger:
             attempt = load["attempt"]
             assert not load["flaws"], f"attempt {attempt} began with a mixed set: {load['flaws']}"
             views = [other["files"] for other in loads if other["attempt"] == attempt]
-            assert views[0] == views[-1], f"the ranks began attempt {attempt} with different files: {views}"
+            differing = views[0].items() ^ views[-1].items()
+            assert not differing, f"attempt {attempt} began with files that differ between the ranks: {differing}"
             earlier = [save["name"] for save in saves if save["attempt"] < attempt]
             is_latest = f"step-{load['step']}/metadata" >= max(earlier, default="")
             assert is_latest or may_go_back, f"attempt {attempt} went back to step {load['step']}"

@@ -187,9 +187,9 @@ class Trial:
         assert bool(kept) == self._report["forced"], "terminate did not say which nodes are left"
         for instance in kept:
             assert self._training and self._training.holds_something(instance), f"{instance} was kept for nothing"
-        self._check_logs()
         if self._training:
             self._report.update(self._training.check(kept, self._results()))
+        self._check_logs()
         if kept:
             launcher.terminate(run=RUN, force=True)
         assert not (self._live_ids() or self._groups() or self._status()), "terminate left something"
@@ -204,5 +204,6 @@ class Trial:
                 path = self._home / f"runs/{RUN}/{job}/{attempt}/{role}/{index}.log"
                 here = path.read_bytes() if path.exists() else b""
                 is_lost = on_node.parts[-7] in self._lost_disks
-                assert on_node.read_bytes()[: len(here) if is_lost else None] == here, f"{on_node} differs"
+                there = on_node.read_bytes()
+                assert there[: len(here) if is_lost else None] == here, f"{on_node} differs: {there[len(here) :]}"
                 self._report["logs"] += 1
