@@ -89,8 +89,15 @@ def all_cases(rehearsals, seed):
             cases = {
                 Case(scenario, faults, _chance(seed, scenario, faults).randrange(10**6)) for faults in combinations
             }
-            piles.append(sorted(cases, key=lambda case: (case.seed, case)))
+            piles.append(sorted(cases, key=_turn))
     return [case for turn in zip_longest(*piles) for case in turn if case]
+
+
+def _turn(case):
+    """The many calls must not crowd out the few moments at which a training job's files are most at risk."""
+    first = case.faults[0]
+    is_risky = SCENARIOS[case.scenario].trains and first.at in WORKING and first.kind in ("end_node", "kill_task")
+    return case.seed / (3 if is_risky else 1), case
 
 
 def _chance(*about):

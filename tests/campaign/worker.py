@@ -4,6 +4,7 @@ import atexit
 import os
 import shutil
 import signal
+import traceback
 from contextlib import ExitStack
 from functools import cache
 
@@ -37,17 +38,28 @@ def _scene():
     make_checkout(rig.folder / "image/git0/benchmarks")
     training.install(rig)
     os.environ.update(rig.bare_environment, HOME=str(rig.folder), PYTHONPATH=str(REPOSITORY))
+    # When credentials have expired, nothing but this time-out tells the launcher that a node has gone.
+    os.environ["LAUNCHER_START_TIMEOUT"] = "45"
     return rig, Colleague(rig)
 
 
 def run(case):
-    rig, colleague = _scene()
-    from tests.campaign.trial import Trial
-
-    report = (trial := Trial(rig, colleague, case)).run()
-    for instance in trial.instances("terminated"):
-        shutil.rmtree(rig.folder / instance["InstanceId"], ignore_errors=True)
+    try:
+        report = _run_in_scene(case)
+    except Exception:  # The other cases go on.
+        report = {"case": case, "struck": [], "violation": f"the rig failed\n{traceback.format_exc()}"}
     if "violation" in report:  # What it left would spoil the next case.
         _stack.close()
         _scene.cache_clear()
+    return report
+
+
+def _run_in_scene(case):
+    rig, colleague = _scene()
+    from tests.campaign.trial import Trial
+
+    trial = Trial(rig, colleague, case)
+    report = trial.run()
+    for instance in trial.instances("terminated"):
+        shutil.rmtree(rig.folder / instance["InstanceId"], ignore_errors=True)
     return report

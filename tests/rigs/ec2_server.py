@@ -16,12 +16,22 @@ from tests.rigs.ec2_api import Ec2Api
 from tests.rigs.hosts import Network
 from tests.rigs.isolation import MARK, refuse_other_connections
 
-from moto.core import responses  # isort: skip
+from moto import backends  # isort: skip
+from moto.core import responses, serialize  # isort: skip
+
+
+def spare_moto_repeated_work():
+    """Each of these takes a tenth to a fifth of a call's time."""
+    responses.method_names_from_class = cache(responses.method_names_from_class)
+    modules = list(backends.list_of_moto_modules())
+    backends.list_of_moto_modules = lambda: modules
+    serialize.xmltodict._validate_name = lambda *_: None
+
 
 if __name__ == "__main__":
     refuse_other_connections()
     gc.set_threshold(50_000)
-    responses.method_names_from_class = cache(responses.method_names_from_class)  # A fifth of each call's time.
+    spare_moto_repeated_work()
     os.umask(0o022)
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     network = Network(own_namespaces=os.environ[MARK] == "namespaces")
