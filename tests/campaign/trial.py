@@ -168,8 +168,8 @@ class Trial:
             assert group.get("GroupId", group["GroupName"]) in str(shown), "status does not show a group"
         if not any(fault.kind == "kill_9" for fault in self._report["struck"]):
             for result in self._results():
-                is_over = result["status"] != "running"
-                assert not (is_over and job_processes(result["job"])), "a job that has ended has processes"
+                left = [] if result["status"] == "running" else list(job_processes(result["job"]))
+                assert not left, f"a job that has ended has processes: {left}"
 
     def _clean_up(self):
         if self.chance.random() < 0.5 and self._live_ids():
