@@ -206,14 +206,29 @@ def test_it_fetches_what_an_earlier_job_left_on_a_stopped_node(ec2, home):
     (ps,) = ec2.ids("ps")
     ec2.client.stop_instances(InstanceIds=[ps])
     let_go(job, signal.SIGKILL)
-    with pytest.raises(launcher.CloudError, match=r"ps/0 \(stopp.*only copy"):
-        launcher.launch(num_ps=0, down=True)
+    launcher.launch(num_ps=0)
     ec2.configure(faults=[{"action": "StartInstances", "code": "InsufficientInstanceCapacity", "times": 1}])
     assert [launcher.attach("default").wait().billing_nodes for _ in range(2)] == [1, 2]
     on_node = ec2.job_folder(ps, job) / "attempt-1/ps/0/log"
     assert (home / f"runs/default/{job}/attempt-1/ps/0.log").read_bytes() == on_node.read_bytes()
     launcher.launch(num_ps=0, down=True)
     assert "billing" not in cli("attach", "default").stderr
+
+
+@pytest.mark.slow
+def test_it_fetches_from_a_stopped_node_that_down_has_kept(ec2, home):
+    job = abandon(home)
+    (ps,) = ec2.ids("ps")
+    ec2.client.stop_instances(InstanceIds=[ps])
+    let_go(job, signal.SIGKILL)
+    with pytest.raises(launcher.CloudError, match=r"only copy.*\n  ps/0 \(i-\w+, stopp"):
+        launcher.launch(num_ps=0, down=True)
+    assert [node.id for node in launcher.status("default")[0].nodes] == [ps]
+    attached = cli("attach", "default", "--json")
+    assert json.loads(attached.stdout)["job"] == job, attached.stderr
+    on_node = ec2.job_folder(ps, job) / "attempt-1/ps/0/log"
+    assert (home / f"runs/default/{job}/attempt-1/ps/0.log").read_bytes() == on_node.read_bytes()
+    assert [node.id for node in launcher.terminate(run="default")] == [ps]
 
 
 @pytest.mark.slow
