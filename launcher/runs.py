@@ -209,7 +209,7 @@ def logs(run: str, task: str | None, keywords: Mapping[str, Any], report: Listen
             found = survey({**keywords, "provider": result.provider}, report, run=run)
             for place in found.places:
                 with open_shells(place.provider, place.own_nodes) as shells:
-                    fetch_missing_logs(run, shells)
+                    fetch_missing_logs(place.provider, run, shells)
             found.raise_errors()
         except LauncherError as error:
             report(Alert(str(error)))

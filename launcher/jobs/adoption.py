@@ -125,7 +125,7 @@ def fetch_earlier_jobs(provider: Provider, nodes: Sequence[Node], latest: str) -
     earlier = [result for record, result in JobRecord.history(run) if record.job != latest]
     ids = {each for result in earlier for each in nodes_with_missing_output(result)}
     with open_shells(provider, _wake(provider, [node for node in nodes if node.id in ids])) as shells:
-        fetch_missing_logs(run, shells, sparing=latest)
+        fetch_missing_logs(provider, run, shells, sparing=latest)
 
 
 def plan_adoption(

@@ -46,7 +46,7 @@ def cancel_run(provider: Provider, run: str, shells: Sequence[Shell], requested:
         if record.job in jobs or result.status != "running":
             _await_supervisor(record, result, provider.report)
     with problems.noted():
-        fetch_missing_logs(run, shells, cancelled=jobs)
+        fetch_missing_logs(provider, run, shells, cancelled=jobs)
     close_records(provider, run, cancelled=jobs)
     problems.raise_all()
     return jobs

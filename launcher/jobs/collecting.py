@@ -104,6 +104,6 @@ class Collector:
             if self._plan.settings.job.down:
                 text += " The nodes are kept despite --down, in case it is elsewhere."
             raise StorageError(
-                f"{text}\n{how_to_find_output(record.run)}\n"
+                f"{text}\n{how_to_find_output(result)}\n"
                 f"To give it up and end the nodes: {command_hint('terminate', f'--run={record.run}', '--force')}"
             )

@@ -13,6 +13,7 @@ from launcher.providers.base import Provider
 from launcher.providers.shared_home import is_place_in_use
 from launcher.records.job_record import JobRecord
 from launcher.records.places import forget_place
+from launcher.records.result import Result
 from launcher.waiting import in_parallel
 
 ANSWER_SECONDS = 20
@@ -30,7 +31,8 @@ class Reason(NamedTuple):
     """Why a node is kept."""
 
     text: str
-    is_misnamed: bool = False
+    misnamed_by: Result | None = None
+    """The job whose download was not found."""
 
 
 class NodesKept(StorageError):
@@ -48,7 +50,7 @@ def reasons_to_keep(provider: Provider, nodes: Sequence[Node]) -> dict[Node, Rea
             for node_id in nodes_with_misnamed_output(result, history) & by_id.keys():
                 paths = ", ".join(map(shown, result.missing_downloads))
                 text = f"job {result.job} left nothing at {paths}, so it may have another name"
-                reasons[by_id[node_id]] = Reason(text, is_misnamed=True)
+                reasons[by_id[node_id]] = Reason(text, misnamed_by=result)
             for node_id in nodes_with_missing_output(result) & by_id.keys():
                 reasons[by_id[node_id]] = Reason(f"the output of job {result.job} is not all downloaded")
         unknown += [node for node in by_id.values() if node.job not in known and node not in reasons]
@@ -112,10 +114,12 @@ def end_run(provider: Provider, known: Sequence[Node], *, force: bool = False) -
     return end_nodes(provider, known, more=provider.own_nodes, force=force)
 
 
-def how_to_find_output(run: str) -> str:
+def how_to_find_output(result: Result) -> str:
+    workers = sum(node["name"].startswith("worker/") for node in result.nodes)
+    size = f"--num_workers={workers} --num_ps={len(result.nodes) - workers}"
     return (
-        f"Look for it with {command_hint('ssh', run)}, and fetch it with another job on that run: "
-        "--command=true --download=PATH, where PATH starts in the node's home."
+        f"Look for it with {command_hint('ssh', str(result.run))}. To fetch it, launch again on the same nodes "
+        f"(--run={result.run} {size}) with --command=true and the right --download."
     )
 
 
@@ -125,10 +129,9 @@ def _explain(kept: dict[Node, Reason], ended: int) -> str:
     lines.append(f"{plural(len(kept), 'node')} {were} may hold the only copy of some output:")
     lines += [f"  {node.name} ({node.id}, {node.state}): {reason.text}" for node, reason in kept.items()]
     for run in sorted({str(node.run) for node in kept}):
-        reasons = [reason for node, reason in kept.items() if node.run == run]
-        if any(reason.is_misnamed for reason in reasons):
-            lines.append(how_to_find_output(run))
-        if not all(reason.is_misnamed for reason in reasons):
+        jobs = [reason.misnamed_by for node, reason in kept.items() if node.run == run]
+        lines += dict.fromkeys(how_to_find_output(job) for job in jobs if job)
+        if None in jobs:
             lines.append(f"To fetch it, starting stopped nodes if need be: {command_hint('attach', run)}")
         lines.append(f"To give it up and end the nodes: {command_hint('terminate', f'--run={run}', '--force')}")
     return "\n".join(lines)

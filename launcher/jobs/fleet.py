@@ -162,7 +162,7 @@ class Fleet:
         try:
             with open_shells(provider, self._offer.spare) as shells:
                 in_parallel(settle, [shells], impatient=provider.interrupt, timeout=SPARE_NODE_SECONDS)
-                fetch_missing_logs(provider.run.run, [*self._shells.values(), *shells])
+                fetch_missing_logs(provider, provider.run.run, [*self._shells.values(), *shells])
         except (LauncherError, TimeoutError) as error:
             cause = str(error) or "A node that this job does not use is out of reach."
             provider.report(Alert(f"An earlier job may have left tasks or unfetched output. {cause}"))

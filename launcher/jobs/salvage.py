@@ -40,7 +40,12 @@ def open_shells(provider: Provider, nodes: Sequence[Node]) -> Iterator[list[Shel
 
 
 def fetch_missing_logs(
-    run: str, shells: Sequence[Shell], *, cancelled: Set[str] = frozenset(), sparing: str | None = None
+    provider: Provider,
+    run: str,
+    shells: Sequence[Shell],
+    *,
+    cancelled: Set[str] = frozenset(),
+    sparing: str | None = None,
 ) -> None:
     """Fetch what these nodes have beyond the local logs, for each of the run's jobs that nobody supervises.
 
@@ -67,12 +72,19 @@ def fetch_missing_logs(
                 if record.job in unmigrated:
                     current = migrate_checkpoints(record, current, shells)
                 fetched, last_active = fetch_job(record, current, shells)
-                if fetched.status == "running" and all(task.log_complete for task in fetched.tasks):
+                if fetched.status == "running" and _has_ended(provider, run, fetched):
                     fetched = conclude(fetched, last_active, was_cancelled=record.job in cancelled)
                 record.write(fetched)
                 bring_results_home(record, fetched, shells)
     unmark_fetched(run, list(marked), shells)
     problems.raise_all()
+
+
+def _has_ended(provider: Provider, run: str, result: Result) -> bool:
+    """Whether each task has ended, or has gone with its node."""
+    names = {task.node for task in result.tasks if not task.log_complete}
+    ids = {node["id"] for node in result.nodes if node["name"] in names}
+    return not (ids and any(node.id in ids and not node.ended for node in provider.nodes(run=run)))
 
 
 def bring_results_home(record: JobRecord, result: Result, shells: Sequence[Shell]) -> None:

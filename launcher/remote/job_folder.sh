@@ -354,8 +354,9 @@ case $verb in
     make_room
     lock
     read_current
-    if [ -n "$current" ] && touch "$root/jobs/$current/cancel" && { is_leased || has_processes "$current"; }; then
-      echo "$current"
+    if [ -n "$current" ]; then
+      touch "$root/jobs/$current/cancel" # On a read-only disk, the tasks must still be stopped.
+      if is_leased || has_processes "$current"; then echo "$current"; fi
     fi
     unlock
     ;;

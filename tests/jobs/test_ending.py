@@ -76,6 +76,17 @@ def test_a_stopped_node_that_cannot_be_started_is_kept_until_forced(ec2, home, c
     assert (len(launcher.Cluster().terminate(force=True)), ec2.instances()) == (1, [])
 
 
+def test_terminate_fetches_from_the_survivor_of_a_job_that_lost_its_launcher_and_a_node(ec2, home):
+    process = start_cli("--command=echo 1 >model; echo made; sleep 600", "--num_workers=2", "--download=model")
+    logs = [log_containing(home, f"worker/{rank}", "made") for rank in (0, 1)]
+    process.send_signal(signal.SIGKILL)
+    finish(process)
+    ec2.client.terminate_instances(InstanceIds=ec2.ids("worker")[:1])
+    eventually(lambda: ec2.instances("terminated"))
+    launcher.terminate(run="default")
+    assert (len(list(logs[0].parents[2].glob("downloads/worker/*/model"))), ec2.instances()) == (1, [])
+
+
 def test_terminate_keeps_a_node_whose_download_had_a_typo_until_a_job_fetches_it(local):
     with pytest.raises(launcher.CloudError, match="modle"):
         launcher.launch(command="echo 1 >model", download="modle", down=True)
