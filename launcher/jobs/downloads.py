@@ -7,6 +7,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from launcher.core import Node
 from launcher.errors import NodeLost, Problems, StorageError
 from launcher.jobs.checkpoints.downloading import CheckpointDownload
 from launcher.jobs.local_copies import place_file
@@ -38,6 +39,16 @@ def wanted_downloads(plan: Plan) -> dict[str, list[str]]:
 
 def shown(remote: str) -> str:
     return remote.replace("/./", "/")
+
+
+def jobs_with_downloads_on(run: str, nodes: Sequence[Node]) -> list[Result]:
+    """Return the jobs that have yet to download from these nodes some path that a later job could write to."""
+    ids, jobs = {node.id for node in nodes}, []
+    for _, result in JobRecord.history(run):
+        names = [node["name"] for node in result.nodes if node["id"] in ids]
+        if {path for name in names for path in result.pending_downloads.get(name, [])} - {OWN_CHECKPOINTS, OWN_TABLES}:
+            jobs.append(result)
+    return jobs
 
 
 class Downloads:
@@ -147,6 +158,7 @@ def _write_local_copies(record: JobRecord, result: Result, downloads: Downloads,
             if is_pattern or (match.is_file() and (target.is_dir() or local.endswith("/"))):
                 target /= match.name
             own = [path for path in written if path.is_relative_to(match) and path.is_file()]
+            own = [path for path in own if not _is_in_git_folder(target / path.relative_to(match))]
             try:
                 if match.is_dir():
                     target.mkdir(parents=True, exist_ok=True)
@@ -158,6 +170,11 @@ def _write_local_copies(record: JobRecord, result: Result, downloads: Downloads,
                 placed += map(str, [target, *filter(None, edits)])
         downloads.placed.append(text)
     return placed
+
+
+def _is_in_git_folder(path: Path) -> bool:
+    """A `git init` on the node must not replace the user's history."""
+    return any(folder.name == ".git" and folder.exists() for folder in [path, *path.parents])
 
 
 def _first_writer(result: Result, downloads: Downloads, remote: str) -> str | None:

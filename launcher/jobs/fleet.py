@@ -11,12 +11,12 @@ import tenacity
 from launcher.core import Node, plural
 from launcher.errors import CloudError, LauncherError, NodeLost, RunBusy, command_hint
 from launcher.events import Alert, Note, Phase
+from launcher.jobs.earlier_jobs import settle_earlier_jobs
 from launcher.jobs.ending import end_nodes
 from launcher.jobs.head_start import HeadStart
-from launcher.jobs.salvage import fetch_missing_logs, open_shells
 from launcher.planning.plans import Plan
 from launcher.records.places import save_place
-from launcher.remote.job_folder import JobFolder, Spared, cancel_jobs
+from launcher.remote.job_folder import JobFolder, Spared
 from launcher.remote.lease import Lease
 from launcher.remote.shell import NoShell, Shell
 from launcher.waiting import in_parallel, retrying
@@ -24,7 +24,6 @@ from launcher.waiting import in_parallel, retrying
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 
-SPARE_NODE_SECONDS = 20
 LOSER_SECONDS = 10
 
 
@@ -85,7 +84,7 @@ class Fleet:
         if not (head_start and head_start.has_set_limits):
             provider.set_limits(shells)
         if is_first and (self._offer.reused or self._offer.spare):
-            self._settle_earlier_jobs(job)
+            settle_earlier_jobs(provider, job, shells, self._offer.spare)
 
     def adopt(self, job: str) -> None:
         """Lease the nodes of a job that is under way. Those that have ended since are stood in for."""
@@ -149,23 +148,6 @@ class Fleet:
             if nodes := [node for node in self._known.values() if node.bills]:
                 self.provider.report(Alert(f"{error}\n{self.provider.how_to_end(nodes)}"))
         return len(nodes)
-
-    def _settle_earlier_jobs(self, job: str | None) -> None:
-        """Leasing has cleared this job's nodes. See to the run's others too, and fetch what nobody has fetched."""
-        provider = self.provider
-
-        def settle(spare: list[Shell]) -> None:
-            provider.set_limits(spare)
-            if job:
-                cancel_jobs(spare)
-
-        try:
-            with open_shells(provider, self._offer.spare) as shells:
-                in_parallel(settle, [shells], impatient=provider.interrupt, timeout=SPARE_NODE_SECONDS)
-                fetch_missing_logs(provider, provider.run.run, [*self._shells.values(), *shells])
-        except (LauncherError, TimeoutError) as error:
-            cause = str(error) or "A node that this job does not use is out of reach."
-            provider.report(Alert(f"An earlier job may have left tasks or unfetched output. {cause}"))
 
     def _shell(self, node: Node) -> Shell:
         if node.id not in self._shells:

@@ -92,7 +92,7 @@ class Command:
         ]
 
     def reader(self, task: str) -> CommandLog:
-        return CommandLog(task, self._metric)
+        return CommandLog(task, self._metric, has_peers=len(self.slots) > 1)
 
     def rates(self, readers: Mapping[str, CommandLog]) -> Rates:
         own = {name: reader.rate for name, reader in readers.items() if reader.rate}

@@ -42,8 +42,9 @@ class CommandLog:
     started = True
     progress = None
 
-    def __init__(self, task: str, metric: re.Pattern[str] | None = None) -> None:
+    def __init__(self, task: str, metric: re.Pattern[str] | None = None, *, has_peers: bool = True) -> None:
         self.task = task
+        self._has_peers = has_peers
         self.last_step: Step | None = None
         self.last_match: str | None = None
         self._metric = metric
@@ -133,6 +134,8 @@ class CommandLog:
             # The other ranks on the node then lose their peer, which is only a symptom.
             searched["retryable_endpoint_failure"] = []
             searched["port_in_use"] = searched["storage_error"] = raised
+        if not self._has_peers and self.errors.rank_exit_code is None:  # It has lost some other server.
+            searched["retryable_endpoint_failure"] = []
         for kind, (pattern, message) in CAUSES.items():
             if evidence := [line for line in searched[kind] if re.search(pattern, line)]:
                 return Failure(kind, self.task, f"{self.task} {message}", (evidence[-1],))

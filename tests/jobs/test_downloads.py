@@ -92,6 +92,12 @@ def test_a_download_into_the_uploaded_folder_loses_no_local_version(local, home,
     assert [path.read_text() for path in home.glob("runs/*/*/replaced/**/model")] == ["old"]
 
 
+def test_a_repository_made_on_the_node_does_not_replace_the_local_one(local, tmp_path):
+    mine = write(tmp_path / "mine", {".git/HEAD": "mine"})
+    launcher.launch(command="mkdir -p out/.git; touch out/.git/HEAD out/model", download=f"out:{mine}", down=True)
+    assert ((mine / ".git/HEAD").read_text(), (mine / "model").exists()) == ("mine", True)
+
+
 def test_paths_that_differ_only_in_where_they_start_stay_apart(local, tmp_path):
     result = launcher.launch(
         command="printf inner >m.txt; printf outer >../m.txt",

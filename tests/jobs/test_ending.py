@@ -14,16 +14,18 @@ WRITES_LATER = """echo waiting; until [ -e go ]; do sleep 0.1; done
   echo made >model; mkdir -p "$LAUNCHER_CHECKPOINT_DIR"; echo 7 >"$LAUNCHER_CHECKPOINT_DIR/step" """
 
 
-def stopped_node_with_output(ec2, home):
-    """Leave a job's output on a node that has stopped, and return the job's folder here."""
-    process = start_cli(f"--command={WRITES_LATER}", "--download=model")
-    job = job_of(log_containing(home, "worker/0", "waiting"))
+def stopped_node_with_output(ec2, home, workers=1):
+    """Leave a job's output on nodes that have stopped, and return the job's folder here."""
+    process = start_cli(f"--command={WRITES_LATER}", "--download=model", f"--num_workers={workers}")
+    for rank in range(workers):
+        job = job_of(log_containing(home, f"worker/{rank}", "waiting"))
     process.send_signal(signal.SIGKILL)
     finish(process)
-    (ec2.home(ec2.ids("worker")[0]) / "go").touch()
+    for instance in ec2.ids("worker"):
+        (ec2.home(instance) / "go").touch()
     eventually(lambda: not job_processes(job))
     ec2.client.stop_instances(InstanceIds=ec2.ids("worker"))
-    eventually(lambda: ec2.instances("stopped"))
+    eventually(lambda: len(ec2.instances("stopped")) == workers)
     return home / "runs/default" / job
 
 
@@ -74,6 +76,24 @@ def test_a_stopped_node_that_cannot_be_started_is_kept_until_forced(ec2, home, c
         launcher.terminate(run="default")
     assert len(ec2.instances("stopped")) == 1
     assert (len(launcher.Cluster().terminate(force=True)), ec2.instances()) == (1, [])
+
+
+@pytest.mark.slow
+def test_a_smaller_job_overwrites_no_download_of_the_one_before(ec2, home):
+    folder = stopped_node_with_output(ec2, home, workers=2)
+    launcher.launch(command="echo second >model", down=True)
+    assert [path.read_text() for path in folder.glob("downloads/worker/*/model")] == ["made\n"] * 2
+    assert not ec2.instances()
+
+
+@pytest.mark.namespaces
+def test_a_launch_is_refused_while_it_could_overwrite_a_download(ec2):
+    with pytest.raises(launcher.CloudError):
+        launcher.launch(command="echo first >model; chmod 0 model", download="model")
+    with pytest.raises(launcher.CloudError, match="could overwrite"):
+        launcher.launch(command="rm -f model")
+    assert launcher.Cluster().exec("chmod 644 model; cat model")[0].output.split() == ["first"]
+    assert launcher.launch(command="rm -f model", down=True).billing_nodes == 0
 
 
 def test_terminate_fetches_from_the_survivor_of_a_job_that_lost_its_launcher_and_a_node(ec2, home):

@@ -126,3 +126,9 @@ def test_torchrun_is_retried_for_a_killed_rank_and_not_for_an_exception(tmp_path
     with pytest.raises(launcher.JobFailed, match="ZeroDivisionError") as raised:
         launcher.launch(command="torchrun ranks.py '1 / 0'", **settings)
     assert (raised.value.result.attempts, raised.value.failure.task) == (1, "worker/1")
+
+
+def test_a_lone_task_has_no_peer_to_lose(local):
+    with pytest.raises(launcher.JobFailed) as raised:
+        launcher.launch(command="""python -c 'raise ConnectionRefusedError(111, "Connection refused")'""")
+    assert (raised.value.result.attempts, raised.value.failure.kind) == (1, "task_died")
