@@ -307,10 +307,13 @@ await_port() {
   return 1
 }
 
-# Gives a supervisor the time to notice a cancel and to fetch the last output.
+# Gives a supervisor the time to notice a cancel and to fetch the last output. One that is suspended gets it once.
 await_release() {
   tenths=0
-  while is_leased && [ $((tenths += 1)) -lt 150 ]; do sleep 0.1; done
+  while is_leased && [ ! -f "$root/jobs/$job/outwaited" ]; do
+    [ $((tenths += 1)) -lt 150 ] || { touch "$root/jobs/$job/outwaited"; return 0; }
+    sleep 0.1
+  done
 }
 
 # Gives someone who watches from another computer the time to fetch the last output and the result.

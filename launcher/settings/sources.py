@@ -80,7 +80,8 @@ def _as_variable(item: Any) -> Any:
     if len(parts) > 1:
         return parts
     if name not in os.environ:
-        raise ValueError("it has a NAME without a value that is not set here. Export it, or write NAME=VALUE")
+        shown = name if re.fullmatch(r"[A-Z_]+", name) else "a NAME"  # Anything else may be a pasted secret.
+        raise ValueError(f"{shown} has no value and is not set here. Export it, or write NAME=VALUE")
     return name, os.environ[name]
 
 

@@ -188,12 +188,10 @@ def test_down_keeps_nodes_that_hold_the_only_copy_of_a_log(ec2, home):
     (worker,) = ec2.ids("worker")
     (ec2.folder / worker / "authorized_keys").write_text("")
     ec2.control("drop_connections", instance=worker)
-    with pytest.raises(
-        launcher.CloudError, match=r"kept, because worker/0 \(running\) may hold the only copy"
-    ) as raised:
+    with pytest.raises(launcher.CloudError, match=r"only copy.*\n  worker/0 \(i-\w+, running") as raised:
         job.wait()
     assert (raised.value.exit_code, raised.value.result.tasks[0].log_complete) == (3, False)
-    assert len(ec2.instances()) == 2
+    assert [found["InstanceId"] for found in ec2.instances()] == [worker]
     assert started(log)["flags"]["job_name"] == "worker"
 
 
