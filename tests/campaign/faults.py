@@ -44,7 +44,7 @@ def strike(trial, fault, process):
         return bool(tasks)
     if not (running := trial.instances("running")):
         return False
-    victim = trial.chance.choice(running)["InstanceId"]
+    victim = trial.chance.choice(running)
     trial.note(f"{fault.variant}: {victim}")
     if fault.variant in ENDINGS:
         rig.control("end", instance=victim, **ENDINGS[fault.variant])

@@ -56,7 +56,8 @@ class Training:
             "s3": [f"--output=s3://{BUCKET}", "--instance_profile=launcher-data"],
         }
         command = f"python -I -S train.py {self._outside} {self._quirk}"
-        return [f"--command={command}", f"--download=out:{self._users / 'local'}", *outputs[self._output]]
+        download = f"--download=out:{self._users / 'local'}"
+        return [f"--command={command}", download, "--telemetry=false", *outputs[self._output]]
 
     def lose_disk(self, instance, others):
         """Excuse exactly those files that are now on that instance and nowhere else."""

@@ -63,7 +63,8 @@ class Trial:
         return self._report
 
     def instances(self, *states):
-        return [found for found in self.rig.instances(*states) if found["Tags"]["launcher:owner"] == OWNER]
+        """Return the ids of the case's own instances: by default, those that still exist."""
+        return self.rig.control("instance_ids", owner=OWNER, states=states or LIVE)
 
     def jobs(self):
         return [path.parent.name for path in self._home.glob(f"runs/{RUN}/*/result.json")]
@@ -80,7 +81,7 @@ class Trial:
         self._lost_disks.add(instance)
         if self._training:
             self.rig.control("advance")  # The instance is off from here on.
-            self._training.lose_disk(instance, self._live_ids())
+            self._training.lose_disk(instance, self.instances())
 
     def set_the_scene(self):
         """Return the faults that belong to the scenario."""
@@ -88,7 +89,7 @@ class Trial:
             self._training.set_the_scene()
         if self.case.scenario == "grow":
             launcher.Cluster(run=RUN).up()
-            self.rig.client.stop_instances(InstanceIds=[self.instances()[-1]["InstanceId"]])
+            self.rig.client.stop_instances(InstanceIds=self.instances()[-1:])
         if self._scenario.command:
             abandon_job(self._home, self._launch(LONGER_WORK), "saved step 1" if self._training else "images/sec")
         if self.case.scenario != "full_zone":
@@ -146,9 +147,6 @@ class Trial:
         others = (process for process in psutil.process_iter(["environ"]) if process.pid != os.getpid())
         return [other for other in others if (other.info["environ"] or {}).get("LAUNCHER_HOME") == str(self._home)]
 
-    def _live_ids(self):
-        return [instance["InstanceId"] for instance in self.instances(*LIVE)]
-
     def _groups(self):
         placement_groups = self.rig.client.describe_placement_groups()["PlacementGroups"]
         return [group for group in (*self.rig.own_groups(), *placement_groups) if owner_of(group) == OWNER]
@@ -162,7 +160,7 @@ class Trial:
     def _check_status(self):
         shown = self._status()
         nodes = [node for status in shown for node in status.nodes]
-        assert {node.id for node in nodes} >= set(self._live_ids()), "status does not show an instance"
+        assert {node.id for node in nodes} >= set(self.instances()), "status does not show an instance"
         assert len({node.name for node in nodes}) == len(nodes), "a node was launched twice"
         for group in [] if nodes else self._groups():
             assert group.get("GroupId", group["GroupName"]) in str(shown), "status does not show a group"
@@ -172,7 +170,7 @@ class Trial:
                 assert not left, f"a job that has ended has processes: {left}"
 
     def _clean_up(self):
-        if self.chance.random() < 0.5 and self._live_ids():
+        if self.chance.random() < 0.5 and self.instances():
             self.note("attach")
             attached = finish(start_cli("attach", RUN))
             self._said.write(attached.stderr)
@@ -183,7 +181,7 @@ class Trial:
         except NodesKept as error:
             self.note(error)
             self._report["forced"] = True
-        kept = self._live_ids()
+        kept = self.instances()
         assert bool(kept) == self._report["forced"], "terminate did not say which nodes are left"
         for instance in kept:
             assert self._training and self._training.holds_something(instance), f"{instance} was kept for nothing"
@@ -192,7 +190,7 @@ class Trial:
         self._check_logs()
         if kept:
             launcher.terminate(run=RUN, force=True)
-        assert not (self._live_ids() or self._groups() or self._status()), "terminate left something"
+        assert not (self.instances() or self._groups() or self._status()), "terminate left something"
         eventually(lambda: not any(map(job_processes, self.jobs())), 5)
         assert self._colleague.now() == self._colleague.at_first, "the colleague's run was touched"
         assert not self.rig.control("history")["denied"], "the policy does not cover a call"

@@ -61,5 +61,5 @@ def _run_in_scene(case):
     trial = Trial(rig, colleague, case)
     report = trial.run()
     for instance in trial.instances("terminated"):
-        shutil.rmtree(rig.folder / instance["InstanceId"], ignore_errors=True)
+        shutil.rmtree(rig.folder / instance, ignore_errors=True)
     return report

@@ -116,6 +116,11 @@ class Account:
         """The launcher's calls, the permissions that it lacked, and what is left of the faults."""
         return {"calls": self.calls, "denied": self.denied, "faults": self.config["faults"]}
 
+    def instance_ids(self, owner, states):
+        """Far cheaper than moto's listing."""
+        found = [instance for instance in self.instances if instance.state in states]
+        return [instance.id for instance in found if self.tags_of(instance.id).get("launcher:owner") == owner]
+
     def drop_connections(self, instance):
         if host := self.hosts.get(instance):
             host.drop_connections()
