@@ -11,7 +11,7 @@ import launcher
 from launcher import runs
 from launcher.records.job_record import JobRecord
 from launcher.records.result import Result
-from tests.helpers import cli, eventually, finish, job_of, job_processes, log_containing, start_cli
+from tests.helpers import cli, eventually, finish, job_of, job_processes, kill_at_once, log_containing, start_cli
 
 
 @pytest.fixture
@@ -166,3 +166,18 @@ def test_a_second_ctrl_c_leaves_no_record_running(local, home):
     done = finish(process)
     assert (done.returncode, json.loads(done.stdout)["status"]) == (130, "interrupted")
     assert record.read().status == "interrupted"
+
+
+@pytest.mark.slow
+def test_attach_stops_the_helpers_that_wait_for_a_task_that_vanished(local, home, telemetry):
+    command = 'echo waiting; until [ "$LAUNCHER_ROLE" = worker ] && [ -e gate ]; do sleep 0.1; done'
+    process = start_cli(f"--command={command}", "--num_ps=1")
+    job = job_of(log_containing(home, "worker/0", "waiting"))
+    log_containing(home, "ps/0", "waiting")
+    eventually(lambda: "telemetry_ps/0" in job_processes(job))
+    process.kill()
+    finish(process)
+    kill_at_once(job_processes(job)["ps/0"])
+    open_gate()
+    eventually(lambda: "worker/0" not in job_processes(job))
+    assert (launcher.attach("default").wait().status, job_processes(job)) == ("succeeded", {})

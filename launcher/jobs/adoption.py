@@ -106,14 +106,15 @@ def fetch(record: JobRecord, published: Result, shells: Sequence[Shell]) -> Fetc
     result, last_active = fetch_job(record, published, shells)
     is_supervised = any(JobFolder(each, record.job).watch() for each in shells[:1])
     unfinished = {task.node for task in result.tasks if not task.log_complete}
-    still_running = [JobFolder(shell, record.job) for shell in shells if shell.node.name in unfinished]
+    still_running = any(shell.node.name in unfinished for shell in shells)
     if result.status == "running" and not is_supervised:
         if not still_running and (concluded := conclude(result, last_active)).status == "succeeded":
             result = concluded
         elif own and not (still_running and own.status == "failed"):
             result = replace(own, tasks=result.tasks, billing_nodes=None)
-    if result.status != "running" and still_running and not is_supervised:  # They were out of reach when the job ended.
-        in_parallel(JobFolder.stop, still_running)
+    # A task was out of reach when the job ended, or it vanished, and then its helpers on any node still wait for it.
+    if result.status != "running" and not is_supervised and any(task.exit_code is None for task in result.tasks):
+        in_parallel(JobFolder.stop, [JobFolder(shell, record.job) for shell in shells])
         result, _ = fetch_job(record, result, shells)
     record.write(result)
     return Fetched(result, last_active, is_supervised, had_ended=bool(own))
