@@ -22,7 +22,7 @@ AT_PHASES = {
     "kill_task": [""],
     "end_node": ["reclaimed", "stopped_by_aws", "by_a_person", "reboot"],
 }
-WORKING = ("Running", "worker/0 | saving step 2", "worker/0 | saved step 3")
+WORKING = ("Running", "worker/0 | saved step 1", "worker/0 | saving step 2", "worker/0 | saved step 3")
 RETRYING = ("Attempt 1 failed", "Attempt 2 of")
 SHARING = "Sharing the checkpoints"
 PHASES = (
