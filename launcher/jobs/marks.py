@@ -16,6 +16,7 @@ BEGAN = "began"
 """A file in a job's folder on a node. What has changed after it was written by the job."""
 UNFETCHED = "unfetched"
 """A file there for as long as the job's output is not safe. The idle switch and other computers go by it."""
+SPARE_COPIES = ("checkpoint-sync/copies", "checkpoint-sync/spares")
 UNMARK_SECONDS = 10
 
 
@@ -65,7 +66,7 @@ def unmark_fetched(run: str, jobs: Sequence[str], shells: Sequence[Shell]) -> No
             for result in ended
             if shell.node.id in {node["id"] for node in result.nodes} - holders[result.job]
         ]
-        paths = [f"{folder}/{name}" for folder in folders for name in (UNFETCHED, "checkpoint-sync/copies")]
+        paths = [f"{folder}/{name}" for folder in folders for name in (UNFETCHED, *SPARE_COPIES)]
         if paths:
             shell.check("mark the output as fetched", f"rm -rf {' '.join(paths)}")
 

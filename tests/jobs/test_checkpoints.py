@@ -171,6 +171,18 @@ def test_a_lost_nodes_save_that_the_others_had_not_finished_is_set_aside(ec2, bu
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("output", [None, "s3://bucket"])
+def test_a_first_save_does_not_count_without_the_part_of_a_node_that_was_lost_during_it(ec2, bucket, home, output):
+    first = "trap 'touch shard-0 metadata; exit' TERM; sleep 4; echo ready; sleep 600 & wait"
+    command = f"{ENTER}{ATTEMPT}if [ $attempt = 1 ]; then {first}; fi; {SHOW}"
+    job = launcher.Cluster(spot=True).start(command=command, num_workers=2, output=output)
+    log_containing(home, "worker/0", "ready")
+    reclaim(ec2, 1)
+    result = job.wait()
+    assert (seen(result), len(contents(folder_of(result) / "checkpoints-set-aside"))) == ([[], []], 2)
+
+
+@pytest.mark.slow
 def test_a_job_that_ends_with_a_lost_node_still_has_its_shard(ec2, bucket, home):
     job = launcher.Cluster().start(
         command=f"{ENTER}echo $RANK >shard-$RANK; echo saved; sleep 600", num_workers=2, down=True

@@ -1,13 +1,14 @@
 """Decide, from what each node has, which files make up the job's checkpoint folder."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from launcher.core import is_s3
 from launcher.errors import StorageError
 from launcher.payload.checkpoints.merging import (
     CHECKPOINTS,
+    SPARES,
     Files,
     Index,
     Merged,
@@ -29,17 +30,22 @@ class Holdings(NamedTuple):
     indexes: dict[str, Index]
     is_new: bool
     """Whether it has had no part in the job yet."""
+    private: dict[str, Files]
+    """By node, the versions that only that node got when the folder was last shared."""
+    spares: list[str]
+    """The contents of those of which this node has a copy."""
 
     @classmethod
     def parse(cls, node: str, answer: Mapping[str, Any]) -> "Holdings":
         try:
             indexes = {writer: parse_index(index) for writer, index in answer["indexes"].items()}
             files, baseline = parse_files(answer["files"]), parse_files(answer["baseline"])
+            private = {writer: parse_files(own) for writer, own in answer.get("private", {}).items()}
             for entry in [*files.values(), *baseline.values()]:
                 node_order(entry.writer)
         except (KeyError, TypeError, ValueError) as error:
             raise StorageError(f"The list of checkpoints on {node} is damaged ({error}).") from error
-        return cls(files, baseline, answer["generation"], indexes, answer["is_new"])
+        return cls(files, baseline, answer["generation"], indexes, answer["is_new"], private, answer.get("spares", []))
 
 
 class Choice(NamedTuple):
@@ -51,44 +57,65 @@ class Choice(NamedTuple):
     is_from_snapshots: bool = False
 
     def left_out(self, node: str, files: Files) -> Files:
-        """Return those of a node's files that it wrote, that still exist, and that are no part of the chosen set."""
+        """Return those of a node's files that are no part of the chosen set, and that it must keep."""
         return {
             name: entry
             for name, entry in files.items()
             if self.lost
-            and entry.writer == node
+            and (entry.writer == node or (entry.writer in self.lost and not self.merged))
             and entry.content in self.sources
             and all(chosen.content != entry.content for chosen in self.merged.get(name, []))
         }
 
 
-def choose(nodes: Mapping[str, Holdings]) -> Choice:
-    """Take what the nodes have now, unless one that wrote checkpoints has gone.
+def choose(nodes: Mapping[str, Holdings], took_part: Collection[str] = ()) -> Choice:
+    """Take what the nodes have now, unless one that may have written checkpoints has gone.
 
     Then its last copy may be a save behind, so all go back to the latest moment of which everything is left.
+    `took_part` names the nodes of the last attempt.
     """
-    present = {node: holdings for node, holdings in nodes.items() if not holdings.is_new}
-    sources: dict[str, list[tuple[str, str]]] = defaultdict(list)
-    indexes: dict[str, Index] = {}
+    present = [holdings for holdings in nodes.values() if not holdings.is_new]
+    sources, indexes = _sources(nodes), {}
     for node, holdings in nodes.items():
-        for name, entry in holdings.files.items():
-            if entry.is_file:
-                sources[entry.content].append((node, f"{CHECKPOINTS}/{name}"))
         for writer, index in holdings.indexes.items():
             if writer == node or writer not in indexes:
                 indexes[writer] = index
-            for content, place in index.places.items():
-                sources[content].append(("" if is_s3(place) else node, place))
-    writers = writers_in(indexes.values())
-    lost: dict[str, Files] = {}
-    for node in sorted(writers - present.keys(), key=node_order):
-        lost[node] = indexes[node].snapshots[-1].files if node in indexes and indexes[node].snapshots else {}
-    if not lost:
-        return Choice(merge(holdings.files for holdings in present.values()), sources, lost)
-    writers |= {entry.writer for holdings in present.values() for entry in holdings.files.values()}
-    snapshots = [snapshot.files for snapshot in latest_common(indexes, writers).values()]
-    for folders in (snapshots, [holdings.baseline for holdings in present.values()]):
+    writers = writers_in(indexes.values()).union(*(holdings.private for holdings in present))
+    gone = writers.union(took_part if indexes else ()) - {node for node in nodes if not nodes[node].is_new}
+    last = {node: indexes[node].snapshots[-1] for node in indexes if indexes[node].snapshots}
+    # A node that was seen to have written nothing, and later than any other wrote, has no part in any save.
+    latest_write = max((time for holdings in present for time in _write_times(holdings)), default=0)
+    if not gone & writers and all(latest_write <= (last[node].until if node in last else 0) for node in gone):
+        return Choice(merge(holdings.files for holdings in present), sources, {})
+
+    lost = {node: last[node].files if node in last else {} for node in sorted(gone, key=node_order)}
+    writers |= {entry.writer for holdings in present for entry in holdings.files.values()}
+    common = latest_common(indexes, writers | gone).values()
+    snapshots = [snapshot.files for snapshot in common]
+    baselines = [files for holdings in present for files in (holdings.baseline, *holdings.private.values())]
+    # What the last attempt began with is later than any snapshot of the attempts before it.
+    is_stale = any(snapshot.attempt < latest.attempt for snapshot in common for latest in last.values())
+    for folders in (baselines, snapshots) if is_stale else (snapshots, baselines):
         merged = merge(folders)
         if folders and all(entry.content in sources for found in merged.values() for entry in found if entry.is_file):
             return Choice(merged, sources, lost, is_from_snapshots=folders is snapshots)
     return Choice({}, sources, lost)
+
+
+def _sources(nodes: Mapping[str, Holdings]) -> dict[str, list[tuple[str, str]]]:
+    sources: dict[str, list[tuple[str, str]]] = defaultdict(list)
+    for node, holdings in nodes.items():
+        for name, entry in holdings.files.items():
+            if entry.is_file:
+                sources[entry.content].append((node, f"{CHECKPOINTS}/{name}"))
+        for content in holdings.spares:
+            sources[content].append((node, f"{SPARES}/{content}"))
+        for index in holdings.indexes.values():
+            for content, place in index.places.items():
+                sources[content].append(("" if is_s3(place) else node, place))
+    return sources
+
+
+def _write_times(holdings: Holdings) -> list[float]:
+    """Return when each file was written that is not as it was last shared."""
+    return [entry.mtime_ns / 1e9 for name, entry in holdings.files.items() if entry != holdings.baseline.get(name)]

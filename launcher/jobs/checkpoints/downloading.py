@@ -46,7 +46,7 @@ class CheckpointDownload:
             write_document(self._parts / "in-s3.json", {})
         elif set(states.values()) != {NONE} or not is_all or self._parts.exists():
             in_parallel(lambda node: self._describe(folders[node], states[node]), folders)
-            self._merge(folders, is_whole=is_all and not (self._parts / "in-s3.json").exists())
+            self._merge(folders, awaited, is_whole=is_all and not (self._parts / "in-s3.json").exists())
         if is_all:
             shutil.rmtree(self._parts, ignore_errors=True)
 
@@ -78,12 +78,12 @@ class CheckpointDownload:
         if answer:
             write_document(self._parts / "nodes" / f"{node}.json", answer)
 
-    def _merge(self, folders: Mapping[str, JobFolder], *, is_whole: bool) -> None:
+    def _merge(self, folders: Mapping[str, JobFolder], awaited: Collection[str], *, is_whole: bool) -> None:
         answers = {
             f"{path.parent.name}/{path.stem}": read_document(path) for path in self._parts.glob("nodes/*/*.json")
         }
         holdings = {node: Holdings.parse(node, answer or {}) for node, answer in answers.items()}
-        choice = choose(holdings)
+        choice = choose(holdings, awaited)
         paths = lay_out(choice.merged)
         if is_s3(self._output) and not is_whole:  # S3 has a whole set, which a part must not replace.
             paths = {f"{SET_ASIDE}/last/{path}": entry for path, entry in paths.items()}

@@ -71,7 +71,7 @@ class CheckpointSync:
                 )
             return
         holdings = self._describe()
-        choice = choose(holdings)
+        choice = choose(holdings, self._nodes if self._attempt > 1 else ())
         if choice.lost:
             self._report(Alert(_describe_loss(choice)))
         self._share(choice, holdings)
@@ -123,6 +123,12 @@ class CheckpointSync:
         generations = [entry.generation for entries in choice.merged.values() for entry in entries]
         generation = 1 + max(*generations, *(held.generation for held in holdings.values()), 0)
 
+        private: dict[str, Files] = {}
+        for name, entries in choice.merged.items():
+            for entry in entries:
+                if entry.is_private and entry.is_file and entry.writer in self._nodes:
+                    private.setdefault(entry.writer, {})[name] = entry
+
         def build_draft(node: str) -> None:
             view = view_of(node, choice.merged)
             # A writer that this job does not have leaves its files in the care of the first node.
@@ -131,9 +137,15 @@ class CheckpointSync:
                 for name, entry in view.items()
             }
             strays = self._strays(choice) if node == self._nodes[0] else {}
-            needed = [entry.content for entry in [*view.values(), *strays.values()] if entry.is_file]
-            sources = {content: choice.sources[content] for content in needed}
-            request = {**peers, "files": view, "strays": strays, "sources": sources, "generation": generation}
+            needed = [entry for part in (view, strays, *private.values()) for entry in part.values() if entry.is_file]
+            request = {
+                **peers,
+                "files": view,
+                "strays": strays,
+                "private": private,
+                "sources": {entry.content: choice.sources[entry.content] for entry in needed},
+                "generation": generation,
+            }
             self._call(node, "gather the checkpoints", "build_draft", request)
 
         def commit(node: str) -> None:

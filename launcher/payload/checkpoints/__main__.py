@@ -11,7 +11,7 @@ from typing import Any, Callable, Dict
 
 from . import restoring
 from .folder import Folder
-from .merging import SYNC, parse_files
+from .merging import SPARES, SYNC, parse_files
 from .peers import Peers
 from .sidecar import Sidecar
 from .snapshots import Recorder
@@ -28,6 +28,8 @@ def describe(folder: Folder, request: Request) -> None:
     answer: Request = {
         "files": folder.entries(own[-1].files if own else {}),
         "baseline": folder.baseline,
+        "private": folder.private,
+        "spares": [path.name for path in folder.job_folder.glob(f"{SPARES}/*")],
         "generation": folder.generation,
         "indexes": indexes,
         "is_new": not (folder.path.exists() or (folder.job_folder / "began").exists()),
@@ -55,7 +57,8 @@ def build_draft(folder: Folder, request: Request) -> None:
     with (folder.job_folder / SYNC / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # A broken connection may have left an earlier call running.
         files, sources, peers = parse_files(request["files"]), request["sources"], peers_in(request)
-        restoring.build_draft(folder, files, sources, request["generation"], peers)
+        private = {node: parse_files(own) for node, own in request["private"].items()}
+        restoring.build_draft(folder, files, private, sources, request["generation"], peers)
         for path, entry in parse_files(request["strays"]).items():
             restoring.download(path, entry, sources[entry.content], folder.job_folder / path, folder, peers)
 

@@ -22,7 +22,6 @@ from .merging import (
     merge,
     origin_of,
     parse_index,
-    writers_in,
 )
 from .stores import Store
 
@@ -123,7 +122,7 @@ def places_in(indexes: Dict[str, Index]) -> Dict[str, str]:
 def publish(url: str) -> None:
     """Copy the latest set that all nodes have sent to `checkpoints/`. The copies are made inside S3."""
     indexes = indexes_at(url)
-    common = latest_common(indexes, writers_in(indexes.values())).values()
+    common = latest_common(indexes, set(indexes)).values()
     paths, places = lay_out(merge(snapshot.files for snapshot in common)), places_in(indexes)
     if not paths:
         return
@@ -151,7 +150,7 @@ def publish(url: str) -> None:
 def earlier_job(url: str) -> Tuple[List[Files], Dict[str, str]]:
     """Return the folders of a job to resume from, and the URL of each content."""
     listing, indexes = read_json(f"{url}/{LISTING}") or {}, indexes_at(url)
-    common = latest_common(indexes, writers_in(indexes.values()))
+    common = latest_common(indexes, set(indexes))
     if common and not listing.get("final"):
         return [snapshot.files for snapshot in common.values()], places_in(indexes)
     contents = listing.get("contents", {})

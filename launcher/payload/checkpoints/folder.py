@@ -70,7 +70,7 @@ def scan(root: Path) -> Scan:
 
 
 class Folder:
-    """`baseline` is what the folder held when it was last shared."""
+    """`baseline` is what the folder held when it was last shared, and `private` each node's own versions then."""
 
     def __init__(self, job_folder: Path, node: str) -> None:
         self.node = node
@@ -79,9 +79,11 @@ class Folder:
         self.baseline_path = job_folder / SYNC / "baseline.json"
         self.generation = 0
         self.baseline: Files = {}
+        self.private: Dict[str, Any] = {}
         if self.baseline_path.exists():
             document = json.loads(self.baseline_path.read_text())
             self.generation, self.baseline = document["generation"], parse_files(document["files"])
+            self.private = document["private"]
 
     def written(self, found: Found, sha256: str = "") -> Entry:
         size, mtime_ns = version(found.details)

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import IO, ContextManager, Dict, List
 
 from .folder import Folder, scan, version, write_json
-from .merging import CHECKPOINTS, SYNC, UNHASHED, Entry, Files
+from .merging import CHECKPOINTS, SPARES, SYNC, UNHASHED, Entry, Files
 from .peers import Peers
-from .stores import receive
+from .stores import neighbour, receive
 
 THREADS = 8
 PATIENCE_SECONDS = 30
@@ -23,7 +23,9 @@ Sources = Dict[str, List[List[str]]]
 """By content, the nodes that have it with its path there. The node of an s3:// URL is empty."""
 
 
-def build_draft(folder: Folder, files: Files, sources: Sources, generation: int, peers: Peers) -> None:
+def build_draft(
+    folder: Folder, files: Files, private: Dict[str, Files], sources: Sources, generation: int, peers: Peers
+) -> None:
     draft = folder.job_folder / SYNC / "draft"
     remove(draft)
     (draft / CHECKPOINTS).mkdir(parents=True)
@@ -56,7 +58,12 @@ def build_draft(folder: Folder, files: Files, sources: Sources, generation: int,
 
     with ThreadPoolExecutor(THREADS) as pool:
         placed = dict(pool.map(lambda name: (name, place(name)), present))
-    write_json(draft / "baseline.json", {"format": 1, "generation": generation, "files": {**files, **placed}})
+    (draft / "spares").mkdir()
+    for name, entry in private.get(neighbour(folder.node, peers, -1), {}).items():
+        if not entry.content.startswith(UNHASHED):
+            download(name, entry, sources[entry.content], draft / "spares" / entry.content, folder, peers)
+    baseline = {"format": 1, "generation": generation, "files": {**files, **placed}, "private": private}
+    write_json(draft / "baseline.json", baseline)
 
 
 def download(name: str, entry: Entry, sources: List[List[str]], path: Path, folder: Folder, peers: Peers) -> str:
@@ -101,6 +108,8 @@ def commit(folder: Folder, set_aside: Dict[str, str]) -> None:
         with suppress(FileNotFoundError):
             folder.path.rename(draft / "replaced")
         (draft / CHECKPOINTS).rename(folder.path)
+    remove(folder.job_folder / SPARES)
+    (draft / "spares").rename(folder.job_folder / SPARES)
     (draft / "baseline.json").replace(folder.baseline_path)
     remove(draft)
 

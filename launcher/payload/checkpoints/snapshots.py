@@ -15,7 +15,7 @@ SETTLE_SECONDS = 1
 RESTLESS_SECONDS = 60
 """A file that changes for longer, such as a log, no longer holds up the others."""
 MOST_SNAPSHOTS = 3
-"""Besides the one that goes with those of the other nodes."""
+"""Besides those that go with those of the other nodes."""
 
 
 class Recorder:
@@ -121,12 +121,11 @@ class Recorder:
             if self._folder.node in writers:
                 writers = sorted(writers_in([self._index, *self._ask_others()]))
                 snapshots = self._still_needed(snapshots, set(writers))
+            else:  # Its snapshot only shows until when it had written nothing.
+                snapshots = [snapshot]
         contents = {entry.content for kept in snapshots for entry in kept.files.values()}
         places = {content: place for content, place in places.items() if content in contents}
-        index = Index(snapshots, places, writers, False)
-        if self._folder.node in writers:
-            self._write(index)
-        self._index = index
+        self._write(Index(snapshots, places, writers, False))
 
     def _ask_others(self) -> Iterable[Index]:
         for node in self._nodes:
@@ -137,9 +136,11 @@ class Recorder:
         return self._others.values()
 
     def _still_needed(self, snapshots: List[Snapshot], writers: Set[str]) -> List[Snapshot]:
-        common = latest_common(self._others, writers).get(self._folder.node)
-        later = [snapshot for snapshot in snapshots if not common or snapshot[:2] > common[:2]]
-        return [snapshot for snapshot in snapshots if common and snapshot[:2] == common[:2]] + later[-MOST_SNAPSHOTS:]
+        """Keep those that go with the other writers' and with all nodes', and the latest."""
+        commons = [latest_common(self._others, nodes).get(self._folder.node) for nodes in (writers, set(self._nodes))]
+        moments = [common[:2] for common in commons if common]
+        later = [snapshot for snapshot in snapshots if all(snapshot[:2] > moment for moment in moments)]
+        return [snapshot for snapshot in snapshots if snapshot[:2] in moments] + later[-MOST_SNAPSHOTS:]
 
     def _write(self, index: Index) -> None:
         self._store.write_index(index)

@@ -1,0 +1,44 @@
+"""Which files a job goes on with when worker/1 has been replaced, at moments that a whole job rarely hits."""
+
+import pytest
+
+from launcher.jobs.checkpoints.choosing import Holdings, choose
+from launcher.payload.checkpoints.merging import Entry, Index, Snapshot, view_of
+
+NODES = ["worker/0", "worker/1"]
+NOTHING = Holdings(files={}, baseline={}, generation=0, indexes={}, is_new=False, private={}, spares=[])
+
+
+def entry(content, rank=0, second=1, **more):
+    return Entry(content, 1, second * 10**9, 0o644, f"worker/{rank}", 0, **more)
+
+
+def index(*snapshots, writers=()):
+    return Index(list(snapshots), {}, list(writers), has_ended=False)
+
+
+def choice_with(**survivor):
+    return choose({"worker/0": NOTHING._replace(**survivor), "worker/1": NOTHING._replace(is_new=True)}, NODES)
+
+
+def contents(choice):
+    return {name: found.content for name, found in view_of("worker/1", choice.merged).items()}
+
+
+@pytest.mark.parametrize(("seen_until", "expected"), [(11, {"model": "a"}), (9, {})])
+def test_a_save_counts_if_the_lost_node_was_seen_to_have_no_part_in_it(seen_until, expected):
+    indexes = {"worker/0": index(writers=["worker/0"]), "worker/1": index(Snapshot(1, 0, seen_until, {}))}
+    assert contents(choice_with(files={"model": entry("a", second=10)}, indexes=indexes)) == expected
+
+
+def test_a_job_without_checkpoints_has_lost_none():
+    assert not choice_with(indexes={"worker/0": index(Snapshot(1, 0, 5, {}))}).lost
+
+
+@pytest.mark.parametrize(("spares", "expected"), [(["r1"], {"rng": "r1", "shard": "s"}), ([], {})])
+def test_a_rank_never_gets_anothers_version_in_place_of_its_own(spares, expected):
+    private = {node: {"rng": entry(f"r{rank}", rank, is_private=True)} for rank, node in enumerate(NODES)}
+    files = {**private["worker/0"], "shard": entry("s", rank=1)}
+    choice = choice_with(files=files, baseline=files, private=private, spares=spares)
+    assert contents(choice) == expected
+    assert choice.left_out("worker/0", files) == ({} if expected else files)
