@@ -55,7 +55,18 @@ def reasons_to_keep(provider: Provider, nodes: Sequence[Node]) -> dict[Node, Rea
                 reasons[by_id[node_id]] = Reason(f"the output of job {result.job} is not all downloaded")
         unknown += [node for node in by_id.values() if node.job not in known and node not in reasons]
     answers = in_parallel(lambda node: _ask(provider, node), unknown)
-    return {**reasons, **{node: Reason(answer) for node, answer in zip(unknown, answers, strict=True) if answer}}
+    reasons.update((node, Reason(answer)) for node, answer in zip(unknown, answers, strict=True) if answer)
+    gone = _terminated_since(provider, list(reasons))
+    return {node: reason for node, reason in reasons.items() if node.id not in gone}
+
+
+def _terminated_since(provider: Provider, nodes: Sequence[Node]) -> set[str]:
+    """Return the ids of those that have gone with their disks. A listing alone may lack a node that is new."""
+    with suppress(LauncherError):
+        if nodes and (losses := provider.losses(nodes)):
+            listed = [node for run in {node.run for node in nodes} for node in provider.nodes(run=run)]
+            return losses.keys() - {node.id for node in listed if not node.ended}
+    return set()
 
 
 def _ask(provider: Provider, node: Node) -> str | None:

@@ -92,10 +92,21 @@ class Fleet:
         self.nodes, self.was_up = self._offer.reused, True
         ended = [node for node in self.nodes if node.ended]
         losses = self.provider.losses(ended) if ended else {}
-        self._lease_all([node for node in self.nodes if not node.ended], job)
         for node in ended:
-            why = losses.get(node.id) or NodeLost(f"{node.name} ({node.id}) is gone.")
-            self.leases[node.name] = Lease(JobFolder(NoShell(node, why), job), self._holder)
+            losses.setdefault(node.id, NodeLost(f"{node.name} ({node.id}) is gone."))
+        while left := [node for node in self.nodes if node.id not in losses]:
+            try:
+                self._lease_all(left, job)
+                break
+            except NodeLost:  # The others' tasks must still be seen to.
+                if not (newly_lost := self.provider.losses(left)):
+                    raise
+                losses.update(newly_lost)
+                in_parallel(Lease.release, list(self.leases.values()))
+                self.leases.clear()
+        for node in self.nodes:
+            if node.id in losses:
+                self.leases[node.name] = Lease(JobFolder(NoShell(node, losses[node.id]), job), self._holder)
 
     def drop_lost(self) -> list[NodeLost]:
         """Ask the provider which nodes have stopped or ended, and why."""

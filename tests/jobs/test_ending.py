@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import launcher
+from launcher.jobs.fleet import Fleet
 from tests.helpers import cli, eventually, finish, job_of, job_processes, log_containing, start_cli
 
 WRITES_LATER = """echo waiting; until [ -e go ]; do sleep 0.1; done
@@ -105,6 +106,25 @@ def test_terminate_fetches_from_the_survivor_of_a_job_that_lost_its_launcher_and
     eventually(lambda: ec2.instances("terminated"))
     launcher.terminate(run="default")
     assert (len(list(logs[0].parents[2].glob("downloads/worker/*/model"))), ec2.instances()) == (1, [])
+
+
+@pytest.mark.slow
+def test_attach_carries_on_when_a_node_is_lost_just_as_it_takes_the_job_over(ec2, home, monkeypatch):
+    command = "--command=echo began; case $LAUNCHER_TASK_TOKEN in */attempt-1/*) sleep 600; esac"
+    process = start_cli(command, "--num_workers=2", "--spot", "--down")
+    log_containing(home, "worker/1", "began")
+    process.send_signal(signal.SIGKILL)
+    finish(process)
+    adopt = Fleet.adopt
+
+    def lose_a_node_and_adopt(fleet, job):
+        ec2.control("end", instance=ec2.ids("worker")[0], reason="Server.SpotInstanceTermination")
+        eventually(lambda: ec2.instances("terminated"))
+        adopt(fleet, job)
+
+    monkeypatch.setattr(Fleet, "adopt", lose_a_node_and_adopt)
+    result = launcher.attach("default").wait()
+    assert ([failure.kind for failure in result.retried], ec2.instances()) == (["spot_interruption"], [])
 
 
 def test_terminate_keeps_a_node_whose_download_had_a_typo_until_a_job_fetches_it(local):
