@@ -48,12 +48,13 @@ class Collector:
         self._try_s3(lambda: send_the_rest(plan, journal.record, journal.result.attempts, shells))
         self._try_s3(lambda: Storage(plan, journal.record).flush(shells))
         try:
+            # Before the downloads, which keep a node that stops meanwhile.
+            if journal.result.output or len(plan.workload.preparation().checkpoint_nodes) > 1:
+                in_parallel(self._fetch_sidecar_logs, shells)
             if is_adopted:
                 with problems.noted(), suppress(NodeLost):
                     journal.result = migrate_checkpoints(journal.record, journal.result, shells)
             journal.result = fetch_downloads(journal.record, journal.result, shells, problems)
-            if journal.result.output or len(plan.workload.preparation().checkpoint_nodes) > 1:
-                in_parallel(self._fetch_sidecar_logs, shells)
         except Interrupted as error:
             raise NodeError("The results were not all collected: a node is out of reach.") from error
         journal.update()
