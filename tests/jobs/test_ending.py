@@ -9,6 +9,7 @@ import pytest
 
 import launcher
 from launcher.jobs.fleet import Fleet
+from launcher.teardown import Teardown
 from tests.helpers import cli, eventually, finish, job_of, job_processes, log_containing, start_cli
 
 WRITES_LATER = """echo waiting; until [ -e go ]; do sleep 0.1; done
@@ -134,6 +135,15 @@ def test_terminate_keeps_a_node_whose_download_had_a_typo_until_a_job_fetches_it
         launcher.terminate(run="default")
     (path,) = launcher.launch(command="true", download="model").downloads
     assert (Path(path).read_text(), len(launcher.terminate(run="default"))) == ("1\n", 1)
+
+
+def test_a_node_that_has_gone_since_it_was_listed_is_not_called_kept(ec2):
+    with pytest.raises(launcher.CloudError, match="modle"):
+        launcher.launch(command="true", download="modle")
+    teardown = Teardown({"run": "default"}, print, all_owners=False, include_untagged=False)
+    ec2.client.terminate_instances(InstanceIds=ec2.ids("worker"))
+    eventually(lambda: ec2.instances("terminated"))
+    assert (len(teardown.carry_out()), ec2.own_groups()) == (1, [])
 
 
 def test_a_with_block_keeps_such_a_node_too(local):
