@@ -40,6 +40,8 @@ def test_damaged_files_on_this_computer(host, home, pattern):
 def test_a_read_only_home(host, home):
     job = leave_a_job_running(home, f"--hosts={host}")
     done = cli_with_read_only(home, "terminate", "default", "--yes")
-    assert (done.returncode, job_processes(job), host.node_folders()) == (0, {}, []), done.stderr
+    assert (done.returncode, job_processes(job), "--force" in done.stderr) == (3, {}, True), done.stderr
+    done = cli_with_read_only(home, "terminate", "default", "--yes", "--force")
+    assert (done.returncode, host.node_folders()) == (0, []), done.stderr
     done = cli_with_read_only(home, "status", "default")
     assert (done.returncode, "worker/0" in done.stdout) == (0, False), done.stderr

@@ -77,5 +77,6 @@ def test_a_read_only_home_keeps_no_task_running(local, home):
     job = leave_a_job_running(home)
     assert "worker/0" in cli_with_read_only(home, "status", "default").stdout
     done = cli_with_read_only(home, "terminate", "default", "--yes")
-    assert (done.returncode, job_processes(job)) == (0, {}), done.stderr
-    assert "stays listed" in done.stderr
+    assert (done.returncode, job_processes(job), "--force" in done.stderr) == (3, {}, True), done.stderr
+    done = cli_with_read_only(home, "terminate", "default", "--yes", "--force")
+    assert (done.returncode, "stays listed" in done.stderr) == (0, True), done.stderr

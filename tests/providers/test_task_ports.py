@@ -26,11 +26,12 @@ import builtins, os, sys, time
 
 def print_and_wait(*words, show=print, **options):
     show(*words, **options)
-    while words[0].startswith("10\\t") and "--task_index=0" in sys.argv and not os.path.exists("go"):
+    while words[0] == "Running warm up" and "--task_index=0" in sys.argv and not os.path.exists("go"):
         time.sleep(0.05)
 
 builtins.print = print_and_wait
 """
+"""A pause among the timed steps would spoil the job's figure."""
 PUBLIC = "2a00::5"
 """It is only ever text: a stand-in for `ip` prints it, and hosts try only each other's IPv4 addresses."""
 ROUTER = "198.18.200.1"
@@ -77,7 +78,8 @@ def train_and_knock(tmp_path, **settings):
     """Return how each real TensorFlow server answers an outsider in the middle of a job, which has to succeed."""
     (tmp_path / "net.py").write_text(NETS.read_text() + WAITS_FOR_A_FILE)
     job = launcher.Cluster(workload="cnn", model=f"{tmp_path}/net.py:plain", num_batches=20, **settings).start()
-    assert any("images/sec" in line for line in job.logs(follow=True)), job.wait()
+    for rank in range(settings.get("num_workers", 1)):
+        assert any("Running warm up" in line for line in job.logs(f"worker/{rank}", follow=True)), job.wait()
     answers = {}
     for task, processes in job_processes(job.id).items():
         server = max(processes, key=lambda process: process.memory_info().rss)

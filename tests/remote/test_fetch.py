@@ -24,7 +24,7 @@ def fetch(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
 
     def run(tar=f'{TAR} "$@"'):
-        install_program(tmp_path / "bin", "tar", tar)
+        install_program(tmp_path / "bin", "tar", f'[ "$1" != --help ] || exec {TAR} --help\n{tar}')
         files.fetch(this_computer(tmp_path / "node"), "out", tmp_path / "here")
 
     return run

@@ -17,7 +17,7 @@ from launcher.providers.base import Offer, Provider, node_names
 from launcher.providers.local import machine
 from launcher.records.home import launcher_home, read_document, write_document
 from launcher.records.job_record import JobRecord
-from launcher.remote.job_folder import JobFolder, cancel_jobs, node_folder
+from launcher.remote.job_folder import cancel_jobs
 from launcher.remote.process import ProcessShell
 from launcher.settings.groups import RunSettings
 from launcher.waiting import Interrupt
@@ -72,9 +72,6 @@ class LocalProvider(Provider):
             try:
                 (folder / "node.json").unlink(missing_ok=True)
             except OSError as error:
-                # No job could be marked as cancelled there either, so its tasks still run.
-                for job in (folder / node_folder(node)).glob("jobs/*"):
-                    JobFolder(self.shell(node), job.name).stop()
                 stays = f"it stays listed because {folder} cannot be removed: {error.strerror}"
                 self.report(Alert(f"The tasks of {node.name} are stopped, but {stays}."))
             else:
