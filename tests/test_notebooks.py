@@ -68,6 +68,7 @@ def text(output):
     return output["data"]["text/plain"]
 
 
+@pytest.mark.slow
 def test_a_flood_of_lines_is_one_small_output_that_is_seldom_redrawn(local, notebook):
     worker = [["steps", 200, 0.005], ["bytes", "chatter\n", 20000], ["say", "<script>"], ["total"]]
     began = time.monotonic()

@@ -47,6 +47,7 @@ def test_help_and_debug():
     assert "Traceback" in cli("--debug", "--num_workers=0").stderr
 
 
+@pytest.mark.slow
 def test_piped_output_is_plain_lines(ec2):
     tasks = {
         "worker/0": [["say", "\x1b]0;title\x07\x1b[31mred [bold]text"], ["steps"], ["total"]],
@@ -113,6 +114,7 @@ def test_ctrl_c_as_a_command_ends_prints_no_traceback():
     assert (done.returncode, "Traceback" in done.stderr) == (-signal.SIGINT, False)
 
 
+@pytest.mark.slow
 def test_a_closed_terminal_leaks_nothing(ec2, home):
     slow = {"worker/0": [["steps", 20, 0.1], ["total"]]}
     process = start_cli("--down", "--", *script(slow), stderr=subprocess.STDOUT)
@@ -124,6 +126,7 @@ def test_a_closed_terminal_leaks_nothing(ec2, home):
     assert not ec2.instances()
 
 
+@pytest.mark.slow
 def test_a_reader_that_pauses_holds_nothing_up(ec2, home):
     chatty = {"worker/0": [["bytes", "a line of output\n", 50_000], ["steps"], ["total"]]}
     process = start_cli("--down", "--", *script(chatty))

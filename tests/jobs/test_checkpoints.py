@@ -93,6 +93,7 @@ def test_a_retry_gives_every_rank_what_rank_0_saved(anywhere, home):
     assert seen(launch_with_kills(home, ['[ "$RANK" = 1 ] || echo 110 >step'])) == [["step=110"]] * 2
 
 
+@pytest.mark.slow
 def test_a_later_version_or_a_deletion_wins_over_the_copies_and_own_versions_stay(local, home, tmp_path):
     first = "echo a >old-$RANK; echo a >shard-$RANK; echo a$RANK >own; echo a >common"
     second = "rm old-$RANK; echo b >shard-$RANK; if [ $RANK = 0 ]; then echo b0 >own; else echo b >common; fi"
@@ -119,6 +120,7 @@ def test_odd_names_times_and_a_file_that_is_anothers_folder(local, home):
     assert contents(folder_of(result) / "checkpoints-by-node") == {"worker/1/x/y": "inner"}
 
 
+@pytest.mark.slow
 def test_s3_gets_the_merged_folder_from_the_nodes_alone(ec2, bucket):
     ec2.configure(denied_s3=["testing"])
     command = f"{ENTER}echo $RANK >shard-$RANK; echo r$RANK >rng; ln -s shard-0 latest"
@@ -223,6 +225,7 @@ def test_nodes_without_python_keep_their_checkpoints_and_refuse_to_resume_from_h
         launcher.launch(command="true", num_workers=2, resume=folder_of(result))
 
 
+@pytest.mark.slow
 def test_down_keeps_the_checkpoint_of_cnn():
     result = launcher.launch(
         provider="local", workload="cnn", num_ps=0, num_batches=20, workload_args="--save_model_steps=10", down=True

@@ -11,6 +11,7 @@ import launcher
 from tests.helpers import cli, eventually, finish, job_of, job_processes, log_containing, output, start_cli, write
 
 
+@pytest.mark.slow
 def test_downloads_and_output_come_home_before_down(ec2, tmp_path):
     command = """mkdir -p out/deep "$LAUNCHER_CHECKPOINT_DIR"; echo $RANK >'out/deep/a b'; ln -s deep/a\\ b out/link
       ln -s nowhere out/broken; ln -s . out/circle

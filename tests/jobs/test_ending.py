@@ -32,6 +32,7 @@ def stopped_node_with_output(ec2, home, workers=1):
 
 
 @pytest.mark.namespaces
+@pytest.mark.slow
 def test_terminate_keeps_only_the_node_whose_download_cannot_be_read_until_forced(ec2):
     command = "touch model; [ $RANK = 0 ] || chmod 0 model"
     assert cli(f"--command={command}", "--num_workers=2", "--download=model", "--down").returncode == 3

@@ -37,6 +37,7 @@ def test_a_node_that_aws_took_is_replaced(ec2, home, role):
     assert (len(ec2.instances("terminated")), ec2.instances(), ec2.own_groups()) == (3, [], [])
 
 
+@pytest.mark.slow
 def test_a_node_that_aws_stopped_is_started_again_and_gives_up_its_log(ec2, home):
     job = start(1)
     victim = end_during(ec2, home, 1, "worker", reason="Server.ScheduledStop", state="stopped")

@@ -132,6 +132,7 @@ def test_data_that_does_not_fit_is_not_begun(ec2, bucket):
         launcher.launch(command="true", data_dir="s3://bucket/set", activate="export PYTHONPATH=~/small")
 
 
+@pytest.mark.slow
 def test_only_the_nodes_need_access(ec2, bucket):
     ec2.configure(denied_s3=["testing"])
     command = 'echo "said $RANK"; mkdir "$LAUNCHER_CHECKPOINT_DIR"; echo $RANK >"$LAUNCHER_CHECKPOINT_DIR/state"'
@@ -159,6 +160,7 @@ def test_a_checkpoint_that_a_node_cannot_send_comes_by_way_of_this_computer(ec2,
     assert ((log.parents[2] / "checkpoints/a").read_text(), ec2.instances()) == ("7\n", [])
 
 
+@pytest.mark.slow
 def test_a_replacement_gets_the_current_checkpoints_and_terminate_loses_none(ec2, bucket, home):
     command = """mkdir "$LAUNCHER_CHECKPOINT_DIR"; cd "$_"; echo 1 >first; echo waiting
       until [ -e ~/go ]; do sleep 0.1; done; echo 2 >second; rm first; echo rotated; sleep 600"""
@@ -178,6 +180,7 @@ def test_a_replacement_gets_the_current_checkpoints_and_terminate_loses_none(ec2
     assert lines(resumed) == [{"second"}]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_is_replaced_all_the_time_is_sent_and_a_half_written_one_is_not(bucket):
     command = """mkdir "$LAUNCHER_CHECKPOINT_DIR"; cd "$_"
       while sleep 0.05; do echo part; done >growing &

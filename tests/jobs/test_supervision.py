@@ -23,6 +23,7 @@ def fails(tasks, **settings):
     return result
 
 
+@pytest.mark.slow
 def test_a_job_succeeds_and_its_ps_are_stopped(anywhere, home):
     late_ps = {"ps/1": [["sleep", 1], ["escape"], ["serve"]]}
     result = launcher.launch(num_workers=2, num_ps=2, workload_args=script(late_ps))
@@ -67,6 +68,7 @@ def test_a_passing_failure_is_retried(local, first_attempt, kind, task):
     assert not job_processes(result.job)
 
 
+@pytest.mark.slow
 def test_retries_back_off_and_end(local, capsys):
     result = fails({"worker/0": [["say", ENDPOINT], ["exit", 1]]})
     assert (result.attempts, result.failure.kind, result.failure.lines) == (
@@ -170,6 +172,7 @@ def test_a_broken_connection_costs_no_attempt_and_no_byte(ec2, home):
     assert json.loads((on_node / "job.json").read_text())["tasks"][0]["name"] == "worker/0"
 
 
+@pytest.mark.slow
 def test_a_node_that_someone_ends_is_not_brought_back(ec2, home):
     job = launcher.Cluster(down=True).start(workload_args=script({"worker/0": ENDLESS}))
     log_containing(home, "worker/0", "images/sec")

@@ -114,6 +114,7 @@ def test_two_computers_that_launch_one_run_at_once_do_not_double_it(ec2, home):
     assert finish(processes[0]).returncode == 130
 
 
+@pytest.mark.slow
 def test_the_claim_of_a_killed_launch_expires_and_its_nodes_are_reused(ec2, monkeypatch):
     process = start_cli()
     ec2.configure(faults=[{"action": "RunInstances", "after": True, "signal": 9, "pid": process.pid, "times": 1}])

@@ -49,6 +49,7 @@ def test_more_nodes_take_no_more_calls(ec2):
     assert calls[0] == calls[1]
 
 
+@pytest.mark.slow
 def test_reuse_keeps_ranks_and_fills_gaps(ec2, tmp_path, monkeypatch):
     first = ranks(launcher.launch(num_workers=3))
     monkeypatch.setenv("LAUNCHER_HOME", str(tmp_path / "another computer"))

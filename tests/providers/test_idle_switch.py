@@ -123,6 +123,7 @@ def test_people_count_only_while_they_do_something(ec2):
             session.communicate()
 
 
+@pytest.mark.slow
 def test_a_users_quiet_command_counts_but_not_what_it_leaves_behind(ec2):
     cluster = launcher.Cluster(num_ps=0).up()
     shorten = "for each in .launcher-node/v1/*/limits; do echo $(date +%s) 1 3 0 >$each; done"

@@ -133,6 +133,7 @@ def test_a_server_that_cannot_be_confined_fails_the_job(no_namespaces, tmp_path)
 
 
 @pytest.mark.namespaces
+@pytest.mark.slow
 def test_a_public_address_on_the_clusters_interface_is_refused(machines):
     a, b = machines(2)
     add_address(b, "eth0", PUBLIC)

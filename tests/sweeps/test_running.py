@@ -115,6 +115,7 @@ def test_a_sweep_that_is_stopped_ends_its_own_nodes_and_no_others(local, file, h
     assert [node.id for node in launcher.status("mine")[0].nodes] == [earlier["id"]]
 
 
+@pytest.mark.slow
 def test_max_cost_ends_it_in_the_middle_of_a_cell(ec2, file, home):
     ec2.configure(prices={"g4dn.xlarge": "3600"})
     path = file(model=["lenet", "vgg16"], num_ps=0, workload_args=script({"worker/0": ENDLESS}))

@@ -148,6 +148,7 @@ def test_a_flood_hides_no_metric_no_cause_and_no_byte(ec2, capsys):
         launcher.launch(command=f"({flood}; echo MemoryError; yes '' | head -n 1000) >all; cat all; exit 1")
 
 
+@pytest.mark.slow
 def test_silence_is_a_stall_only_if_asked_for():
     assert launcher.plan(command="true").settings.job.stall_timeout is None
     assert launcher.launch(command="sleep 7", start_timeout=6).attempts == 1
