@@ -4,13 +4,14 @@ import hashlib
 import re
 import secrets
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Literal, NamedTuple
 
 from launcher.core import Node, Task
-from launcher.errors import JobCancelled, TakenOver, command_hint
+from launcher.errors import JobCancelled, NodeLost, TakenOver, command_hint
 from launcher.remote import files
 from launcher.remote.shell import Completed, Shell, Sink, Stream, despite_drops
 from launcher.waiting import in_parallel
@@ -187,12 +188,16 @@ def cancel_jobs(shells: Sequence[Shell]) -> set[str]:
         if folder := JobFolder(shell, "").cancel_current():
             marked.append(folder)
 
+    def unless_lost(step: Callable[[JobFolder], object], folder: JobFolder) -> None:
+        with suppress(NodeLost):  # Once it has seen the mark, the job's supervisor may carry out `down`.
+            step(folder)
+
     try:
         # All marks come first, so that a supervisor never takes a stopped task for a failure to retry.
         in_parallel(mark, shells)
     finally:
-        in_parallel(JobFolder.stop, marked)
-    in_parallel(JobFolder.await_release, marked)
+        in_parallel(partial(unless_lost, JobFolder.stop), marked)
+    in_parallel(partial(unless_lost, JobFolder.await_release), marked)
     return {folder.job for folder in marked}
 
 
