@@ -104,7 +104,7 @@ def fetch(record: JobRecord, published: Result, shells: Sequence[Shell]) -> Fetc
             missing_downloads=own.missing_downloads,
         )
     result, last_active = fetch_job(record, published, shells)
-    is_supervised = any(JobFolder(each, record.job).watch() for each in shells[:1])
+    is_supervised = any(JobFolder(shell, record.job).watch() for shell in shells[:1])
     unfinished = {task.node for task in result.tasks if not task.log_complete}
     still_running = any(shell.node.name in unfinished for shell in shells)
     if result.status == "running" and not is_supervised:
