@@ -25,25 +25,25 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from launcher.cluster import Cluster, Job, attach, infer, launch, plan
-    from launcher.comparisons.reporting import Report, report
+    from launcher.api.cluster import Cluster, Job, attach, infer, launch, plan
+    from launcher.api.runs import status
+    from launcher.api.terminate import terminate
     from launcher.errors import CloudError, JobFailed, LauncherError, RunBusy, SettingsError
     from launcher.planning.plans import Plan
-    from launcher.records.result import Result
-    from launcher.runs import status
-    from launcher.sweeps.running import sweep
-    from launcher.teardown import terminate
+    from launcher.reporting.report import Report, report
+    from launcher.state.result import Result
+    from launcher.sweeps.runner import sweep
 else:
     # The same names, each loaded at its first use, so that `import launcher` stays quick however the package grows.
     _HOMES = {
-        "cluster": ("Cluster", "Job", "attach", "infer", "launch", "plan"),
-        "comparisons.reporting": ("Report", "report"),
+        "api.cluster": ("Cluster", "Job", "attach", "infer", "launch", "plan"),
+        "api.runs": ("status",),
+        "api.terminate": ("terminate",),
         "errors": ("CloudError", "JobFailed", "LauncherError", "RunBusy", "SettingsError"),
         "planning.plans": ("Plan",),
-        "records.result": ("Result",),
-        "runs": ("status",),
-        "sweeps.running": ("sweep",),
-        "teardown": ("terminate",),
+        "reporting.report": ("Report", "report"),
+        "state.result": ("Result",),
+        "sweeps.runner": ("sweep",),
     }
 
     def __getattr__(name: str) -> object:

@@ -10,7 +10,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from launcher.core import FAILURE_KINDS, Failure
+from launcher.types import FAILURE_KINDS, Failure
 
 INTERRUPTED_EXIT_CODE = 130
 

@@ -9,15 +9,15 @@ from hypothesis import strategies as st
 
 from launcher import SettingsError
 from launcher.cli.arguments import parse
+from launcher.display.text import printable
 from launcher.providers.ec2.instances import exactly
 from launcher.providers.local.provider import this_computer
-from launcher.records.logs import LONGEST_LINE, WHOLE_ENDING, LineSplitter
 from launcher.remote import files
 from launcher.remote.job_folder import Environment
-from launcher.reports.text import printable
 from launcher.settings.groups import DECLARATIONS, RUN_NAME
 from launcher.settings.load import load_settings
-from launcher.workloads.benchmark_log import BenchmarkLog
+from launcher.state.logs import LONGEST_LINE, WHOLE_ENDING, LineSplitter
+from launcher.workloads.benchmark.log import BenchmarkLog
 
 settings.register_profile(
     "repeatable", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -8,11 +8,11 @@ from launcher.cli.arguments import Arguments
 from launcher.cli.commands import progress
 from launcher.cli.launching import interruptible
 from launcher.cli.output import Console
-from launcher.core import plural
+from launcher.concurrency import Background
+from launcher.display.text import printable, table
 from launcher.errors import INTERRUPTED_EXIT_CODE, Problems, SettingsError, command_hint
-from launcher.records.result import Result
-from launcher.reports.text import printable, table
-from launcher.waiting import Background
+from launcher.state.result import Result
+from launcher.types import plural
 
 if TYPE_CHECKING:
     from launcher.providers.ec2.images import Image

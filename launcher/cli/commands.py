@@ -5,21 +5,21 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
-from launcher import runs
+from launcher.api import runs
+from launcher.api.terminate import Teardown
 from launcher.cli.arguments import Arguments
 from launcher.cli.output import Console
-from launcher.core import Failure, plural
+from launcher.concurrency import Interrupt
+from launcher.display.summaries import list_nodes, summarise_plan, summarise_run
+from launcher.display.text import printable
 from launcher.errors import INTERRUPTED_EXIT_CODE, JobFailed, SettingsError, command_hint
 from launcher.events import Listener
-from launcher.jobs.mend import mend_sources
+from launcher.jobs.prepare.patching import patch_sources
 from launcher.planning.plans import make_plan
-from launcher.records.places import saved_places
-from launcher.reports.summaries import list_nodes, summarise_plan, summarise_run
-from launcher.reports.text import printable
 from launcher.settings.load import load_settings, locating_values
-from launcher.teardown import Teardown
-from launcher.waiting import Interrupt
-from launcher.workloads.tf_cnn_benchmarks import ENTRY_POINT, SUBFOLDER, source_mending
+from launcher.state.locations import saved_locations
+from launcher.types import Failure, plural
+from launcher.workloads.tf_cnn_benchmarks.workload import ENTRY_POINT, SUBFOLDER, source_patch
 
 
 def plan(arguments: Arguments, console: Console) -> None:
@@ -31,7 +31,7 @@ def plan(arguments: Arguments, console: Console) -> None:
 def status(arguments: Arguments, console: Console) -> None:
     arguments = _despite_bad_config(arguments, console, needs_saved_place=False)
     run = arguments.settings["run"]
-    found = runs.survey(
+    found = runs.search(
         arguments.settings, progress(arguments, console), run=run, all_regions=arguments.options.all_regions
     )
     statuses = runs.run_statuses(found)
@@ -101,7 +101,7 @@ def patch(arguments: Arguments, console: Console) -> None:
     folder = next((each for each in (given / SUBFOLDER, given) if (each / ENTRY_POINT).is_file()), None)
     if folder is None:
         raise SettingsError(f"{given} is no checkout of tensorflow/benchmarks: it has no {SUBFOLDER}/{ENTRY_POINT}.")
-    outcome = mend_sources(this_computer(Path.cwd()), source_mending(str(folder.resolve()), "Check DIR."))
+    outcome = patch_sources(this_computer(Path.cwd()), source_patch(str(folder.resolve()), "Check DIR."))
     console.result(asdict(outcome), printable(f"{folder}: {outcome}"))
     if outcome.skipped:
         raise JobFailed(Failure("py3_error", None, "Some files were left as they are. Mend their syntax by hand."))
@@ -118,7 +118,7 @@ def _despite_bad_config(arguments: Arguments, console: Console, *, needs_saved_p
         locating_values(arguments.settings)
     except SettingsError as error:
         run = locating_values(without_file.settings).get("run")  # This raises if the mistake is not the file's.
-        if needs_saved_place and not (run and len(saved_places(run)) == 1):
+        if needs_saved_place and not (run and len(saved_locations(run)) == 1):
             raise SettingsError(
                 f"{error}\nTo go on without the file, add --config={os.devnull}, --run, and any --region or --profile."
             ) from error

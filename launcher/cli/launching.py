@@ -7,19 +7,19 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from launcher.attaching import Attachment
+from launcher.api.attach import Attachment
+from launcher.api.detach import supervise
 from launcher.cli.arguments import Arguments
 from launcher.cli.commands import named_run, progress
 from launcher.cli.output import Console
-from launcher.detaching import supervise
+from launcher.concurrency import Background, Interrupt, Interrupted
+from launcher.display.summaries import still_billing, summarise_result
 from launcher.errors import INTERRUPTED_EXIT_CODE, LauncherError, command_hint
 from launcher.events import Alert, Listener
 from launcher.jobs.supervisor import Supervision
-from launcher.records.job_record import JobRecord
-from launcher.records.result import Result
-from launcher.reports.summaries import still_billing, summarise_result
 from launcher.settings.load import load_settings
-from launcher.waiting import Background, Interrupt, Interrupted
+from launcher.state.job_record import JobRecord
+from launcher.state.result import Result
 
 
 def launch(arguments: Arguments, console: Console) -> None:

@@ -12,9 +12,9 @@ from pkgutil import resolve_name
 from launcher.cli.arguments import Arguments, HelpWanted, parse
 from launcher.cli.output import Console
 from launcher.errors import INTERRUPTED_EXIT_CODE, LauncherError, PassphraseNeeded, command_hint
-from launcher.records.result import Result
 from launcher.settings.load import some_values
 from launcher.settings.masking import Variables, mask
+from launcher.state.result import Result
 
 # By name, so that --help loads none of them. Each takes Arguments and a Console, and may return an exit code.
 HANDLERS = {

@@ -10,9 +10,9 @@ from datetime import datetime
 from typing import Any
 
 from launcher.cli.streams import discard, prepare_streams
+from launcher.display.progress import Progress
+from launcher.display.text import printable
 from launcher.errors import SettingsError
-from launcher.reports.progress import Progress
-from launcher.reports.text import printable
 from launcher.settings.masking import mask
 
 

@@ -11,16 +11,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict
 
-from launcher import executing
+from launcher.api import exec
 from launcher.cli.arguments import Arguments
 from launcher.cli.commands import named_run, progress
 from launcher.cli.output import Console
+from launcher.concurrency import in_parallel
+from launcher.display.text import printable
 from launcher.errors import SettingsError, command_hint
-from launcher.records.logs import LineSplitter
 from launcher.remote.shell import CHUNK, Shell, Size
 from launcher.remote.user_command import UserCommand, feed
-from launcher.reports.text import printable
-from launcher.waiting import in_parallel
+from launcher.state.logs import LineSplitter
 
 STDIN, STDOUT, STDERR = range(3)
 _WRITING = threading.Lock()
@@ -29,8 +29,8 @@ _WRITING = threading.Lock()
 def ssh(arguments: Arguments, console: Console) -> int:
     run, name, words = named_run(arguments), arguments.options.node, arguments.options.words
     wanted = name if words else name or "worker/0"
-    provider, nodes = executing.find_nodes(run, wanted, arguments.settings, progress(arguments, console))
-    skipped = executing.not_running(nodes)
+    provider, nodes = exec.find_nodes(run, wanted, arguments.settings, progress(arguments, console))
+    skipped = exec.not_running(nodes)
     if skipped and not any(node.state == "running" for node in nodes):
         raise skipped
     if not words:
@@ -43,12 +43,12 @@ def ssh(arguments: Arguments, console: Console) -> int:
     command = words[0] if len(words) == 1 else shlex.join(words)
     if console.as_json:
         stdin = _input() if name else ()
-        outputs = executing.run_on(provider, nodes, command, lambda each: executing.capture(each, stdin))
+        outputs = exec.run_on(provider, nodes, command, lambda each: exec.capture(each, stdin))
         console.result([asdict(each) for each in outputs], None)
         exit_codes = [each.exit_code for each in outputs]
     else:
         try:
-            exit_codes = executing.run_on(provider, nodes, command, _pass_through if name else _prefix_lines)
+            exit_codes = exec.run_on(provider, nodes, command, _pass_through if name else _prefix_lines)
         except BrokenPipeError:  # As in `launcher ssh RUN -- yes | head`.
             return 128 + signal.SIGPIPE
     if skipped:

@@ -6,20 +6,20 @@ from typing import TYPE_CHECKING
 from launcher.cli.arguments import Arguments
 from launcher.cli.launching import interruptible
 from launcher.cli.output import Console
-from launcher.core import dollars, plural
+from launcher.concurrency import Background
+from launcher.display.summaries import describe_outcome
+from launcher.display.text import printable, table
 from launcher.errors import SettingsError, command_hint
-from launcher.records.result import Result
-from launcher.reports.summaries import describe_outcome
-from launcher.reports.text import printable, table
-from launcher.waiting import Background
+from launcher.state.result import Result
+from launcher.types import dollars, plural
 
 if TYPE_CHECKING:
-    from launcher.sweeps.running import Sweep
+    from launcher.sweeps.runner import Sweep
 
 
 def sweep(arguments: Arguments, console: Console) -> int:
-    from launcher.comparisons.reporting import report as make_report
-    from launcher.sweeps.running import Sweep, is_quiet
+    from launcher.reporting.report import report as make_report
+    from launcher.sweeps.runner import Sweep, is_quiet
 
     listener = console.progress(quiet=is_quiet(arguments.settings))
     work = Sweep(arguments.options.file, arguments.settings, listener)
@@ -40,7 +40,7 @@ def sweep(arguments: Arguments, console: Console) -> int:
 
 
 def report(arguments: Arguments, console: Console) -> int:
-    from launcher.comparisons.reporting import report as make_report
+    from launcher.reporting.report import report as make_report
 
     options = arguments.options
     for flag in ("csv", "html"):
@@ -80,7 +80,7 @@ def _list_cells(work: "Sweep") -> str:
 
 
 def _last_word(work: "Sweep") -> str:
-    from launcher.sweeps.running import is_settled
+    from launcher.sweeps.runner import is_settled
 
     lines = [f"The sweep's instances cost {dollars(work.record.cost)}."] * bool(work.record.cost)
     if left := sum(not is_settled(each) for each in work.results):

@@ -9,11 +9,11 @@ from dataclasses import replace
 from typing import Any
 
 from launcher.bundled import ami_file
-from launcher.core import Failure, Node
+from launcher.concurrency import Interrupt, Interrupted
 from launcher.errors import CloudError, JobCancelled, JobFailed, SettingsError, command_hint
 from launcher.events import Alert, Listener, Note, Phase
-from launcher.jobs.ending import end_run
 from launcher.jobs.supervisor import Supervisor
+from launcher.jobs.termination import end_run
 from launcher.planning.plans import Plan, make_plan, with_extra_script
 from launcher.providers.ec2 import images, instances, recipe
 from launcher.providers.ec2.api import Aws
@@ -22,7 +22,7 @@ from launcher.providers.ec2.images import Image
 from launcher.settings.groups import BUILDING, CommandSettings, ImageSettings, Settings
 from launcher.settings.guards import check_limits, refuse_sweep_variables
 from launcher.settings.load import some_values, with_defaults
-from launcher.waiting import Interrupt, Interrupted
+from launcher.types import Failure, Node
 
 
 def account(keywords: Mapping[str, Any]) -> Aws:

@@ -7,18 +7,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from launcher.core import Failure, Task
+from launcher.concurrency import Interrupted, in_parallel
 from launcher.errors import JobCancelled, JobFailed, LauncherError, NodeError, TakenOver
 from launcher.events import Alert, Output, Phase
 from launcher.jobs.follower import Follower
 from launcher.planning.plans import Plan, task_environment
-from launcher.records.job_record import JobRecord
 from launcher.remote.job_folder import Environment
 from launcher.remote.lease import Lease
 from launcher.remote.shell import full_disk_advice
-from launcher.waiting import Interrupted, in_parallel
-from launcher.workloads.base import LogReader, Tone
-from launcher.workloads.command_log import CommandLog
+from launcher.state.job_record import JobRecord
+from launcher.types import Failure, Task
+from launcher.workloads.base import LogLevel, LogReader
+from launcher.workloads.command.log import CommandLog
 
 TICK_SECONDS = 0.05
 SECONDS_PER_TASK = 0.001
@@ -33,7 +33,7 @@ torchrun takes up to 30 s to stop its other ranks.
 MOST_TASKS_QUOTED = 16
 
 
-class Manner(NamedTuple):
+class TaskPolicy(NamedTuple):
     """How tasks are started and judged: the workload's, or those that get the nodes ready."""
 
     phase: str
@@ -42,7 +42,7 @@ class Manner(NamedTuple):
     stall_timeout: float | None
 
     @classmethod
-    def of_workload(cls, plan: Plan) -> "Manner":
+    def of_workload(cls, plan: Plan) -> "TaskPolicy":
         return cls("Running", plan.workload.reader, task_environment(plan), plan.settings.job.stall_timeout)
 
 
@@ -51,13 +51,13 @@ class Attempt:
         self,
         number: int,
         plan: Plan,
-        manner: Manner,
+        policy: TaskPolicy,
         tasks: Sequence[Task],
         leases: Mapping[str, Lease],
         record: JobRecord,
     ) -> None:
         self.number = number
-        self._manner = manner
+        self._policy = policy
         self._start_timeout = plan.settings.job.start_timeout
         self._leases = leases
         self._report = plan.provider.report
@@ -69,12 +69,12 @@ class Attempt:
                 number,
                 leases[task.node].folder,
                 record.log_path(number, task.name),
-                CommandLog(task.name) if task.kind == "aside" else manner.reader(task.name),
+                CommandLog(task.name) if task.kind == "sidecar" else policy.reader(task.name),
                 self._display(task, in_full=task is tasks[0]),
             )
             for task in tasks
         ]
-        self.followers = [each for each in self._everyone if each.task.kind != "aside"]
+        self.followers = [each for each in self._everyone if each.task.kind != "sidecar"]
         """Those that are judged. An aside is only started, followed and stopped."""
         self._mains = [each for each in self.followers if each.task.kind == "main"]
 
@@ -110,7 +110,7 @@ class Attempt:
         return {each.task.name: each.reader for each in self._mains}
 
     def _watch(self, enter: Sequence[str], on_spawned: Callable[[], None]) -> None:
-        stall_timeout = self._manner.stall_timeout or math.inf
+        stall_timeout = self._policy.stall_timeout or math.inf
         began = progressed = time.monotonic()
         progress = 0
         while not all(each.succeeded for each in self._mains):
@@ -156,11 +156,11 @@ class Attempt:
 
     def _catch_up(self) -> None:
         spawned = [each for each in self.followers if each.spawned]
-        in_parallel(lambda each: each.catch_up(self._interrupt.sleep), spawned, impatient=self._interrupt)
+        in_parallel(lambda each: each.catch_up(self._interrupt.sleep), spawned, fail_fast=self._interrupt)
 
     def _phase(self, started: bool) -> Phase:
         if started:
-            return Phase(self._manner.phase)
+            return Phase(self._policy.phase)
         up = sum(each.reader.started if each.task.kind == "main" else each.ready for each in self.followers)
         return Phase("Starting tasks", up, len(self.followers))
 
@@ -168,7 +168,7 @@ class Attempt:
         def start(followers: list[Follower]) -> None:
             for follower in followers:  # In turns, so that they share the node's open shell.
                 task, lease = follower.task, self._leases[follower.task.node]
-                script = self._manner.environment.script(f"exec {shlex.join(task.argv)}", task.env)
+                script = self._policy.environment.script(f"exec {shlex.join(task.argv)}", task.env)
                 lease.folder.start(lease.holder, self.number, task, script, enter)
                 follower.begin(enter)
 
@@ -231,10 +231,10 @@ class Attempt:
         for message in dict.fromkeys(str(error) for error in troubles if not isinstance(error, JobCancelled)):
             self._report(Alert(message))
 
-    def _display(self, task: Task, *, in_full: bool) -> Callable[[str, Tone], None]:
-        def show(line: str, tone: Tone) -> None:
+    def _display(self, task: Task, *, in_full: bool) -> Callable[[str, LogLevel], None]:
+        def show(line: str, level: LogLevel) -> None:
             # What a task says about being stopped is in its log, but is no news.
-            if not (self._stopping or task.kind == "aside" or tone == "noise") and (in_full or tone != "normal"):
+            if not (self._stopping or task.kind == "sidecar" or level == "noise") and (in_full or level != "normal"):
                 self._report(Output(task.name, line))
 
         return show

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from launcher.core import Node, plural
+from launcher.concurrency import in_parallel
 from launcher.errors import LauncherError, StorageError, command_hint
 from launcher.events import Alert
-from launcher.jobs.downloads import jobs_with_downloads_on
-from launcher.jobs.salvage import fetch_missing_logs, open_shells
+from launcher.jobs.recovery import fetch_missing_logs, open_shells
+from launcher.jobs.transfer.downloads import jobs_with_downloads_on
 from launcher.providers.base import Provider
 from launcher.remote.job_folder import cancel_jobs
 from launcher.remote.shell import Shell
-from launcher.waiting import in_parallel
+from launcher.types import Node, plural
 
 SPARE_NODE_SECONDS = 20
 WOKEN_NODE_SECONDS = 600
@@ -48,7 +48,7 @@ def _settle(provider: Provider, job: str | None, used: Sequence[Shell], spare: S
 
     try:
         with open_shells(provider, spare) as shells:
-            in_parallel(clear, [shells], impatient=provider.interrupt, timeout=seconds)
+            in_parallel(clear, [shells], fail_fast=provider.interrupt, timeout=seconds)
             fetch_missing_logs(provider, provider.run.run, [*used, *shells])
     except (LauncherError, TimeoutError) as error:
         cause = str(error) or "A node that this job does not use is out of reach."

@@ -8,18 +8,18 @@ from typing import TypeVar
 
 import tenacity
 
-from launcher.core import Node, plural
+from launcher.concurrency import in_parallel, retrying
 from launcher.errors import CloudError, LauncherError, NodeLost, RunBusy, command_hint
 from launcher.events import Alert, Note, Phase
 from launcher.jobs.earlier_jobs import settle_earlier_jobs
-from launcher.jobs.ending import end_nodes
-from launcher.jobs.head_start import HeadStart
+from launcher.jobs.prepare.early import EarlyPrepare
+from launcher.jobs.termination import end_nodes
 from launcher.planning.plans import Plan
-from launcher.records.places import save_place
 from launcher.remote.job_folder import JobFolder, Spared
 from launcher.remote.lease import Lease
 from launcher.remote.shell import NoShell, Shell
-from launcher.waiting import in_parallel, retrying
+from launcher.state.locations import save_location
+from launcher.types import Node, plural
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
@@ -36,11 +36,11 @@ class Fleet:
         self.created: list[Node] = []
         """What this launch added to the run and did not roll back."""
         self.leases: dict[str, Lease] = {}
-        self._offer = plan.offer
+        self._offer = plan.provider_plan
         self._shells: dict[str, Shell] = {}
         self._holder = secrets.token_hex(8)
         self._has_won = False
-        self._known = {node.id: node for node in (*plan.offer.reused, *plan.offer.spare)}
+        self._known = {node.id: node for node in (*plan.provider_plan.reused, *plan.provider_plan.spare)}
         """The run's nodes as last seen, for when they cannot be listed."""
 
     def bring_up(self, job: str | None, on_early: Callable[[Lease], None] = lambda _: None) -> None:
@@ -55,7 +55,7 @@ class Fleet:
         if job and lead and not self.was_up:
             provider.report(Phase("Checking that the run is free"))
             self._lease_all([lead], job)
-        save_place(provider.run.run, provider.place())
+        save_location(provider.run.run, provider.place())
         head_start = None
         try:
             nodes = provider.acquire(job, self.nodes)
@@ -63,7 +63,7 @@ class Fleet:
             is_new = not (self.was_up or self._known) and len(provider.created()) == len(nodes)
             if job and is_new and provider.boots:
                 leases = [Lease(JobFolder(shell, job), self._holder) for shell in shells]
-                head_start = HeadStart(leases, provider.set_limits, on_early)
+                head_start = EarlyPrepare(leases, provider.set_limits, on_early)
             self.each(lambda shell: shell.connect(), shells, "Connecting")
             self.leases.update(head_start.taken(provider.interrupt) if head_start else {})
         except BaseException:
@@ -131,7 +131,7 @@ class Fleet:
             if phase:
                 self.provider.report(Phase(phase, done, total))
 
-        return in_parallel(work, items, impatient=self.provider.interrupt, progress=progress)
+        return in_parallel(work, items, fail_fast=self.provider.interrupt, progress=progress)
 
     def running_shells(self) -> list[Shell]:
         return [self._shell(node) for node in self.nodes if node.state == "running"]

@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
-from launcher.core import Failure, Task
+from launcher.concurrency import Interrupted
 from launcher.errors import LauncherError, NodeLost
-from launcher.records.home import explained_file_errors
-from launcher.records.logs import LineSplitter, start_log, write_log
 from launcher.remote.job_folder import JobFolder
 from launcher.remote.shell import CHUNK, Stream, despite_drops
-from launcher.waiting import Interrupted
-from launcher.workloads.base import LogReader, Tone
-from launcher.workloads.command_log import LOG_CUT
+from launcher.state.home import explained_file_errors
+from launcher.state.logs import LineSplitter, start_log, write_log
+from launcher.types import Failure, Task
+from launcher.workloads.base import LogLevel, LogReader
+from launcher.workloads.command.log import LOG_CUT
 
 LINES_SHOWN_OF_A_FLOOD = 10
 ASIDE_SECONDS = 30
@@ -31,7 +31,7 @@ class Follower:
         folder: JobFolder,
         path: Path,
         reader: LogReader,
-        show: Callable[[str, Tone], None],
+        show: Callable[[str, LogLevel], None],
     ) -> None:
         self.task = task
         self.folder = folder
@@ -146,7 +146,7 @@ class Follower:
                     self.reader.feed(line)
                 self._offset += len(data)
         while self._state == "running":
-            self._state = despite_drops(self._fetch if self.task.kind == "aside" else self._copy, tries=None)
+            self._state = despite_drops(self._fetch if self.task.kind == "sidecar" else self._copy, tries=None)
         self.read_backlog()
         self._read(last := self._splitter.finish(), shown=len(last))
         if self._log_is_cut:  # The node may have had no room even for saying so.
@@ -199,5 +199,5 @@ class Follower:
     def _read(self, lines: list[str], *, shown: int) -> None:
         """Errors are shown, and that many of the last lines."""
         for index, line in enumerate(lines, -len(lines)):
-            if (tone := self.reader.feed(line)) == "error" or index >= -shown:
-                self._show(line, tone)
+            if (level := self.reader.feed(line)) == "error" or index >= -shown:
+                self._show(line, level)

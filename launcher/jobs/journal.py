@@ -8,18 +8,18 @@ from dataclasses import asdict, replace
 from datetime import datetime, timedelta, timezone
 from typing import Any
 
-from launcher.core import Failure, Node, Rates, hourly_cost
+from launcher.concurrency import Interrupted
 from launcher.errors import JobCancelled, JobFailed, LauncherError, NodeError, TakenOver
-from launcher.jobs.assessment import assessed
+from launcher.jobs.analysis import assessed
 from launcher.planning.plans import Plan
-from launcher.records.home import check_format
-from launcher.records.job_record import JobRecord
-from launcher.records.output import job_output
-from launcher.records.result import Result, parse_result, tuning_of, with_rates, without_secrets
 from launcher.remote.job_folder import JobFolder
 from launcher.remote.shell import Shell
 from launcher.settings.masking import mask, mask_settings
-from launcher.waiting import Interrupted
+from launcher.state.home import check_format
+from launcher.state.job_record import JobRecord
+from launcher.state.output import job_output
+from launcher.state.result import Result, parse_result, tuning_of, with_rates, without_secrets
+from launcher.types import Failure, Node, Rates, hourly_cost
 
 NOT_KEPT = ("region", "profile", "kubeconfig", "context", "namespace", "quiet", "detach", "env")
 """Secrets, and what holds on one computer only."""

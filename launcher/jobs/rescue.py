@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from launcher.core import Node, plural
+from launcher.concurrency import in_parallel
 from launcher.errors import LauncherError
 from launcher.events import Alert, Note
-from launcher.jobs.cancelling import cancel_run, request_cancel
-from launcher.jobs.marks import nodes_with_missing_output
-from launcher.jobs.salvage import open_shells
+from launcher.jobs.cancellation import cancel_run, request_cancel
+from launcher.jobs.recovery import open_shells
+from launcher.jobs.transfer.unfetched import nodes_with_missing_output
 from launcher.providers.base import Provider
-from launcher.records.job_record import JobRecord
 from launcher.remote.job_folder import JobFolder
 from launcher.remote.shell import Shell
-from launcher.waiting import in_parallel
+from launcher.state.job_record import JobRecord
+from launcher.types import Node, plural
 
 COURTESY_SECONDS = 3
 CONNECT_SECONDS = 60

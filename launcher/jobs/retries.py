@@ -1,7 +1,7 @@
 """Which failures earn another attempt, and how many attempts a job has."""
 
-from launcher.core import FAILURE_KINDS, Failure, OwnError
 from launcher.settings.groups import JobSettings
+from launcher.types import FAILURE_KINDS, Failure, OwnError
 
 DEFAULT_ATTEMPTS = 3
 

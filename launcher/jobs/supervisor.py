@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 import tenacity
 
-from launcher.core import Failure, Node, Rates, Task
+from launcher.concurrency import Interrupt, Interrupted, in_parallel
 from launcher.errors import (
     CloudError,
     JobCancelled,
@@ -22,25 +22,25 @@ from launcher.errors import (
     TakenOver,
 )
 from launcher.events import Alert, Note
-from launcher.jobs.assessment import sampler_tasks
-from launcher.jobs.attempt import Attempt, Manner
+from launcher.jobs.analysis import sampler_tasks
+from launcher.jobs.attempt import Attempt, TaskPolicy
 from launcher.jobs.checkpoints.sharing import CheckpointSync
-from launcher.jobs.collecting import Collector
-from launcher.jobs.downloads import wanted_downloads
 from launcher.jobs.fleet import Fleet
 from launcher.jobs.journal import Journal, recorded_error
-from launcher.jobs.marks import mark_unfetched
-from launcher.jobs.prepare import Preparer
+from launcher.jobs.prepare.preparer import Preparer
+from launcher.jobs.recovery import fetch_logs
 from launcher.jobs.retries import attempt_limit, is_retryable
-from launcher.jobs.salvage import fetch_logs
-from launcher.jobs.storage import Storage
+from launcher.jobs.transfer.collector import Collector
+from launcher.jobs.transfer.downloads import wanted_downloads
+from launcher.jobs.transfer.s3_sync import Storage
+from launcher.jobs.transfer.unfetched import mark_unfetched
 from launcher.planning.plans import Plan
-from launcher.records.job_record import JobRecord
-from launcher.records.output import deliver
-from launcher.records.result import Result, TaskResult
 from launcher.remote.job_folder import JobFolder
-from launcher.waiting import Interrupt, Interrupted, in_parallel
-from launcher.workloads.base import NodeFacts, Seat
+from launcher.state.job_record import JobRecord
+from launcher.state.output import deliver
+from launcher.state.result import Result, TaskResult
+from launcher.types import Failure, Node, Rates, Task
+from launcher.workloads.base import NodeFacts, Placement
 
 MOST_LOGS_LISTED = 32
 PUBLISH_SECONDS = 5
@@ -69,7 +69,7 @@ class Supervision(Protocol):
     def cancel(self) -> None: ...
 
 
-class Adoption(NamedTuple):
+class Takeover(NamedTuple):
     """A job that another launcher began."""
 
     result: Result
@@ -82,7 +82,7 @@ class Adoption(NamedTuple):
 class Supervisor:
     """Creating one locks the job's local record; `run` does everything else."""
 
-    def __init__(self, plan: Plan, adoption: Adoption | None = None) -> None:
+    def __init__(self, plan: Plan, adoption: Takeover | None = None) -> None:
         self.interrupt = plan.provider.interrupt
         self.tasks_run = threading.Event()
         self._plan = plan
@@ -121,7 +121,7 @@ class Supervisor:
                 error = self._carry_out(self._journal.update, error)
                 if is_ours:
                     error = self._carry_out(lambda: collector.collect(is_adopted=bool(self._adoption)), error)
-            is_useless = isinstance(error, NodeUnfit) and not (self._plan.reused or self._plan.offer.spare)
+            is_useless = isinstance(error, NodeUnfit) and not (self._plan.reused or self._plan.provider_plan.spare)
             wants_down = self._plan.settings.job.down or is_useless
             if wants_down and self._fleet.was_up and is_ours and not self.result.missing_downloads:
                 error = self._carry_out(self._down, error)
@@ -225,11 +225,11 @@ class Supervisor:
         checkpoints = CheckpointSync(plan, self.record, fleet, facts, self.result.attempts + 1)
         checkpoints.restore()
         ports = plan.provider.ports(len(slots))
-        seats = [
-            Seat(slot=slot, node=facts[slot.node], port=port, confined=plan.provider.confines_servers)
+        placements = [
+            Placement(slot=slot, node=facts[slot.node], port=port, confined=plan.provider.confines_servers)
             for slot, port in zip(slots, ports, strict=True)
         ]
-        self._attempt = self._attempt_of(self.result.attempts + 1, plan.workload.tasks(seats), facts)
+        self._attempt = self._attempt_of(self.result.attempts + 1, plan.workload.tasks(placements), facts)
         versions = dict(facts[slots[0].node].versions)
         self._journal.update(
             attempts=self._attempt.number,
@@ -240,11 +240,11 @@ class Supervisor:
             pending_downloads=wanted_downloads(plan),
         )
         # The nodes get the record too: the job is theirs, whatever becomes of this computer.
-        self._publish(impatient=self.interrupt)
+        self._publish(fail_fast=self.interrupt)
         leases = list(fleet.leases.values())
         fleet.each(lambda lease: mark_unfetched(lease.folder), leases)
         sidecars = checkpoints.start_sidecars(ports)
-        Storage(plan, self.record).start_couriers(self._attempt.number, leases, sidecars)
+        Storage(plan, self.record).start_s3_sync(self._attempt.number, leases, sidecars)
         self._list_logs(self._attempt)
         return self._attempt
 
@@ -254,7 +254,7 @@ class Supervisor:
 
     def _attempt_of(self, number: int, tasks: Sequence[Task], facts: Mapping[str, NodeFacts] | None) -> Attempt:
         tasks = [*tasks, *sampler_tasks(self._plan, number, facts)]
-        return Attempt(number, self._plan, Manner.of_workload(self._plan), tasks, self._fleet.leases, self.record)
+        return Attempt(number, self._plan, TaskPolicy.of_workload(self._plan), tasks, self._fleet.leases, self.record)
 
     def _list_logs(self, attempt: Attempt) -> None:
         logs = [f"  tail -f {shlex.quote(str(each.path))}" for each in attempt.followers]

@@ -8,26 +8,26 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from launcher.core import Node, Slot, is_s3, plural, split_name
+from launcher.concurrency import Interrupt
 from launcher.errors import Problems, SettingsError
 from launcher.events import Listener, Note
 from launcher.planning import storage, transfers
 from launcher.planning.masked_events import masked_events
 from launcher.planning.transfers import Transfers
 from launcher.planning.upload_contents import upload_alerts
-from launcher.providers.base import TASK_PORTS, NoSuchType, Offer, Provider, node_names
-from launcher.providers.choose import choose_provider
-from launcher.records.result import Result
+from launcher.providers.base import TASK_PORTS, NoSuchType, Provider, ProviderPlan, node_names
+from launcher.providers.registry import choose_provider
 from launcher.remote.job_folder import Environment
 from launcher.settings.groups import MAX_NODES, ImageSettings, RunSettings, Settings, changed_settings
 from launcher.settings.load import stored_values, with_defaults
 from launcher.settings.masking import mask
-from launcher.waiting import Interrupt
-from launcher.workloads.base import NodeFacts, Seat, Workload
-from launcher.workloads.choose import WORKLOADS
-from launcher.workloads.command import Command
-from launcher.workloads.tf_cnn_benchmarks import TfCnnBenchmarks
-from launcher.workloads.triton import Triton
+from launcher.state.result import Result
+from launcher.types import Node, Slot, is_s3, plural, split_name
+from launcher.workloads.base import NodeFacts, Placement, Workload
+from launcher.workloads.command.workload import Command
+from launcher.workloads.registry import WORKLOADS
+from launcher.workloads.tf_cnn_benchmarks.workload import TfCnnBenchmarks
+from launcher.workloads.triton.workload import Triton
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Plan:
     provider: Provider = field(repr=False)
     workload: Workload = field(repr=False)
     transfers: Transfers = field(repr=False)
-    offer: Offer = field(repr=False)
+    provider_plan: ProviderPlan = field(repr=False)
     began: datetime
     cell: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
@@ -53,7 +53,7 @@ class Plan:
 
     @property
     def reused(self) -> list[Node]:
-        return self.offer.reused
+        return self.provider_plan.reused
 
     @property
     def gpus(self) -> int:
@@ -61,21 +61,21 @@ class Plan:
 
     @property
     def hourly_cost(self) -> float | None:
-        return self.offer.hourly_cost
+        return self.provider_plan.hourly_cost
 
     @property
     def ps_ceiling(self) -> float | None:
-        return self.offer.ps_ceiling
+        return self.provider_plan.ps_ceiling
 
     @property
     def requests(self) -> list[dict[str, Any]]:
-        return self.offer.requests
+        return self.provider_plan.requests
 
     @property
     def commands(self) -> dict[str, str]:
         """Each task's command line. What only a running node can tell stands in angle brackets."""
 
-        def seat(slot: Slot) -> Seat:
+        def placement(slot: Slot) -> Placement:
             python = self.settings.job.python or "<python>"
             facts = NodeFacts(
                 address=f"<{slot.node}>",
@@ -87,10 +87,10 @@ class Plan:
             )
             if is_s3(self.settings.benchmark.data_dir):
                 facts = replace(facts, staged_data="<data>")
-            return Seat(slot=slot, node=facts, port=TASK_PORTS[self.workload.slots.index(slot)])
+            return Placement(slot=slot, node=facts, port=TASK_PORTS[self.workload.slots.index(slot)])
 
         lines = {}
-        for task in self.workload.tasks([seat(slot) for slot in self.workload.slots]):
+        for task in self.workload.tasks([placement(slot) for slot in self.workload.slots]):
             words = [*(f"{name}={value}" for name, value in task.env.items()), *task.argv]
             lines[task.name] = shlex.join(mask(word, self.settings.job.env) for word in words)
         return lines
@@ -128,16 +128,16 @@ def make_plan(settings: Settings, report: Listener, interrupt: Interrupt, *, off
             provider.slots = workload.slots
             workload.check()
             more_uploads += workload.uploads
-        offer = Offer(reused=[]) if offline else provider.plan()
-        storage.check_nodes_have_credentials(settings, offer)
+        provider_plan = ProviderPlan(reused=[]) if offline else provider.plan()
+        storage.check_nodes_have_credentials(settings, provider_plan)
     moved = transfers.plan_transfers(run.run, settings.job, more_uploads, problems)
     with problems.noted():
         for alert in upload_alerts(moved.uploads):
             report(alert)
     problems += [] if offline else storage.bucket_problems(settings, report)
     problems.raise_all()
-    plan = Plan(settings, provider, workload, moved, offer, began)
-    for event in [] if offline else [Note(_describe_cluster(plan, gpus * run.num_workers)), *offer.remarks]:
+    plan = Plan(settings, provider, workload, moved, provider_plan, began)
+    for event in [] if offline else [Note(_describe_cluster(plan, gpus * run.num_workers)), *provider_plan.remarks]:
         report(event)
     return plan
 

@@ -1,11 +1,11 @@
 """What can be checked about S3 before a node bills. The nodes check their own access."""
 
-from launcher.core import is_s3
 from launcher.errors import LauncherError, SettingsError
 from launcher.events import Listener, Note
-from launcher.providers.base import Offer
-from launcher.records.output import S3Refusal, s3_client, split_url
+from launcher.providers.base import ProviderPlan
 from launcher.settings.groups import Settings
+from launcher.state.output import S3Refusal, s3_client, split_url
+from launcher.types import is_s3
 
 WRONG_NAME = ("NoSuchBucket", "InvalidBucketName", "ParamValidationError")
 
@@ -20,8 +20,10 @@ def urls_of(settings: Settings) -> dict[str, str]:
     return {name: url for name, url in given.items() if url and is_s3(url)}
 
 
-def check_nodes_have_credentials(settings: Settings, offer: Offer) -> None:
-    has_profile = settings.ec2.instance_profile or any(node.instance_profile for node in [*offer.reused, *offer.spare])
+def check_nodes_have_credentials(settings: Settings, provider_plan: ProviderPlan) -> None:
+    has_profile = settings.ec2.instance_profile or any(
+        node.instance_profile for node in [*provider_plan.reused, *provider_plan.spare]
+    )
     has_keys = any(name.startswith("AWS_") for name, _ in settings.job.env)
     if settings.run.provider == "ec2" and (urls := urls_of(settings)) and not (has_profile or has_keys):
         raise SettingsError(

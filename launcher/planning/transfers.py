@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from launcher.core import is_s3
 from launcher.errors import Problems, SettingsError
 from launcher.settings.groups import ON_NODE, JobSettings
+from launcher.types import is_s3
 
 HOME = "."
 MOST_SCRIPT_KIB = 64

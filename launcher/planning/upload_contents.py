@@ -13,7 +13,7 @@ from launcher.events import Alert
 from launcher.planning.git_ignores import ignored_in
 from launcher.planning.secret_files import has_secret_content, has_secret_name
 from launcher.planning.transfers import Upload, replaced_link
-from launcher.records.home import launcher_home
+from launcher.state.home import launcher_home
 
 MOST_NAMES_SHOWN = 20
 

@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from launcher.core import Leftover, Node, Slot
+from launcher.concurrency import Interrupt
 from launcher.errors import NodeLost, SettingsError, command_hint
 from launcher.events import Event, Listener
-from launcher.records.job_record import JobRecord
-from launcher.records.places import IDENTITY
-from launcher.records.result import Result
 from launcher.remote.shell import Shell
 from launcher.settings.groups import RunSettings
-from launcher.waiting import Interrupt
+from launcher.state.job_record import JobRecord
+from launcher.state.locations import IDENTITY
+from launcher.state.result import Result
+from launcher.types import Leftover, Node, Slot
 
 TASK_PORTS = range(20000, 32000)
 """Below the range that kernels use for outgoing connections."""
@@ -33,7 +33,7 @@ class NoSuchType(SettingsError):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Offer:
+class ProviderPlan:
     """How a provider would serve a job."""
 
     reused: list[Node]
@@ -101,7 +101,7 @@ class Provider(ABC):
     def gpus_per_worker(self) -> int: ...
 
     @abstractmethod
-    def plan(self) -> Offer:
+    def plan(self) -> ProviderPlan:
         """Check that the slots can be had, changing nothing. Raises all problems at once."""
 
     @abstractmethod

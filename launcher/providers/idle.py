@@ -9,12 +9,12 @@ from datetime import datetime, timezone
 from typing import Literal, NamedTuple
 
 from launcher.bundled import ami_file
+from launcher.concurrency import Interrupt, in_parallel
 from launcher.errors import NodeError, NodeLost, SettingsError, command_hint
 from launcher.events import Alert, Event, Note
 from launcher.remote.job_folder import node_folder
 from launcher.remote.shell import Shell
 from launcher.settings.groups import LimitSettings
-from launcher.waiting import Interrupt, in_parallel
 
 NodeKind = Literal["on-demand", "spot", "pod"]
 """Only an on-demand node keeps its disk when it powers off."""
@@ -22,7 +22,7 @@ SHORTEST_LAUNCH_SECONDS = 300
 """With less than this left of a kept deadline, a job would hardly have begun when it passes."""
 
 
-class Limits(NamedTuple):
+class IdleLimits(NamedTuple):
     """What the switch on a node is started with. A limit of 0 is none, and the deadline is a Unix time."""
 
     idle_seconds: int
@@ -35,7 +35,7 @@ class IdleSwitch:
 
     def __init__(self, settings: LimitSettings, began: datetime, kind: NodeKind) -> None:
         deadline = began.timestamp() + settings.max_hours * 3600 if settings.max_hours else 0
-        self.limits = Limits(math.ceil(settings.idle_minutes * 60), math.ceil(deadline), kind)
+        self.limits = IdleLimits(math.ceil(settings.idle_minutes * 60), math.ceil(deadline), kind)
         self._keeps_deadline = settings.max_hours is None
 
     def keep_deadline(self, deadlines: Iterable[int | None]) -> None:
@@ -63,7 +63,7 @@ class IdleSwitch:
             return int(words[3]) if len(words) == 4 and words[3].isdigit() else None
 
         if self._keeps_deadline and shells:
-            self.keep_deadline(in_parallel(read, shells, impatient=interrupt))
+            self.keep_deadline(in_parallel(read, shells, fail_fast=interrupt))
             if 0 < self.limits.deadline <= time.time():
                 self.check_kept_deadline()
 

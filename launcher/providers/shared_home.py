@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from launcher.errors import LauncherError
 from launcher.providers.base import Provider
-from launcher.records.job_record import JobRecord
-from launcher.records.result import Result
 from launcher.settings.groups import Ec2Settings
+from launcher.state.job_record import JobRecord
+from launcher.state.result import Result
 
 if TYPE_CHECKING:
     from launcher.providers.ec2.identity import Caller
@@ -47,7 +47,7 @@ def own_jobs(jobs: Sequence[Job], values: Mapping[str, Any]) -> list[Job]:
     return [job for job in jobs if is_own(*job)]
 
 
-def is_place_in_use(provider: Provider, run: str) -> bool:
+def is_location_in_use(provider: Provider, run: str) -> bool:
     """Whether the run has nodes of ours, or of a namesake who launched here and so has the same saved place."""
     name = provider.run.owner
     used_here = {node["id"] for _, result in JobRecord.history(run) if result.owner == name for node in result.nodes}

@@ -30,7 +30,7 @@ class File(NamedTuple):
     mode: int = 0o644
 
 
-class Place(NamedTuple):
+class RemoteTarget(NamedTuple):
     folder: str
     """An absolute path without links."""
     name: str
@@ -125,14 +125,14 @@ def survey(shell: Shell, folder: str, names: Iterable[str], *, follow_links: boo
     return {name[2:]: entry._replace(content=sums.get(name, entry.content)) for name, entry in entries.items()}
 
 
-def locate(shell: Shell, path: str, name: str) -> Place:
+def locate(shell: Shell, path: str, name: str) -> RemoteTarget:
     """Make the folder into which `put_local_file` would write a file called `name`, and return that file's place.
 
     Without a name, `path` is the folder. The place then has a name only if something else is in the folder's way.
     """
     output = shell.check(f"write into {path}", _command("locate", path, name))
     folder, name, is_new = os.fsdecode(output).split("\0")[-3:]
-    return Place(folder, name, bool(is_new))
+    return RemoteTarget(folder, name, bool(is_new))
 
 
 def set_aside(shell: Shell, folder: str, names: Iterable[str], suffix: str) -> None:

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Literal, NamedTuple
 
-from launcher.core import Node, Task
+from launcher.concurrency import in_parallel
 from launcher.errors import JobCancelled, NodeLost, TakenOver, command_hint
 from launcher.remote import files
 from launcher.remote.shell import Completed, Shell, Sink, Stream, despite_drops
-from launcher.waiting import in_parallel
+from launcher.types import Node, Task
 
 Spared = Literal["nothing", "work", "any"]
 """What keeps a node from being leased, besides another lease: an earlier job's live main task, or any earlier job."""
@@ -107,7 +107,8 @@ class JobFolder:
     def start(self, holder: str, attempt: int, task: Task, script: str, enter: Sequence[str]) -> None:
         """Start a detached task. `enter` is a command prefix that leads into the tasks' network."""
         end = f"# {secrets.token_hex(8)}"
-        details = (task.kind, end, str(task.port or ""), task.progress or "")
+        mark = "aside" if task.kind == "sidecar" else task.kind  # The name of this file is a stored format.
+        details = (mark, end, str(task.port or ""), task.progress or "")
         command = self._command("start", holder, _key(attempt, task.name), *details, enter=enter)
         self.check_standing(
             self.shell.check(f"start {task.name}", command, f"{script}\n{end}".encode()).decode().strip()

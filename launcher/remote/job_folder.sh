@@ -207,7 +207,7 @@ note_full_disk() {
   [ -f "$folder/log-cut" ] || ! has_room || return 0
   make_room
   true >"$folder/disk-full"
-  # For whoever reads the log later. workloads/command_log.py knows this line.
+  # For whoever reads the log later. workloads/command/log.py knows this line.
   if [ -f "$folder/log-cut" ] && [ ! -f "$folder/aside" ]; then
     printf '\n%s\n' "launcher: lines are missing from this log, because the node's disk was full." >&8
   fi

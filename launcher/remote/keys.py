@@ -15,8 +15,8 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
 from launcher.errors import PassphraseNeeded, SettingsError
-from launcher.records.home import launcher_home, read_document, write_document, write_once
 from launcher.settings.groups import AccessSettings
+from launcher.state.home import launcher_home, read_document, write_document, write_once
 
 PAIR_PREFIX = "launcher-"
 _KEY_CLASSES: dict[Any, type[paramiko.PKey]] = {

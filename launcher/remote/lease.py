@@ -3,10 +3,10 @@
 import threading
 from contextlib import suppress
 
+from launcher.concurrency import Interrupted
 from launcher.errors import LauncherError, NodeError, RunBusy, command_hint
 from launcher.remote.job_folder import JobFolder, Spared
 from launcher.remote.shell import Stream, despite_drops
-from launcher.waiting import Interrupted
 
 RENEW_SECONDS = 10
 

@@ -13,9 +13,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from launcher.core import Node
 from launcher.errors import NodeLost
 from launcher.remote.shell import CHUNK, Shell, Sink, Size, Stream, Terminal, shell_exit_code
+from launcher.types import Node
 
 
 class ProcessShell(Shell):

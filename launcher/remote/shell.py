@@ -9,9 +9,9 @@ from typing import IO, NamedTuple, Protocol, TypeVar
 
 import tenacity
 
-from launcher.core import Node
+from launcher.concurrency import retrying
 from launcher.errors import NodeError, command_hint
-from launcher.waiting import retrying
+from launcher.types import Node
 
 CHUNK = 1024 * 1024
 Value = TypeVar("Value")

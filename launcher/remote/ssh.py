@@ -11,13 +11,21 @@ import fabric
 import paramiko
 import tenacity
 
-from launcher.core import Node
+from launcher.concurrency import Interrupt, retrying
 from launcher.errors import LauncherError, NodeError
-from launcher.remote.links import DEAD_LINK_SECONDS, LINK_ERRORS, Hops, Links, close_quietly, describe, log_in
+from launcher.remote.connections import (
+    DEAD_LINK_SECONDS,
+    LINK_ERRORS,
+    Hops,
+    JumpHostPool,
+    close_quietly,
+    describe,
+    log_in,
+)
+from launcher.remote.host_key_policy import HostKeyPolicy
 from launcher.remote.shell import CHUNK, ConnectionDropped, Sink, Size, Terminal
 from launcher.remote.standby import StandbyShell
-from launcher.remote.trust import Trust
-from launcher.waiting import Interrupt, retrying
+from launcher.types import Node
 
 REJECTED_KEY_SECONDS = 90
 """A booting machine rejects keys for a while. After this long, the key or the user is wrong."""
@@ -35,14 +43,14 @@ class Login:
     user: str
     credentials: Callable[[], AbstractContextManager[dict[str, Any]]]
     """Gives the arguments for paramiko's `connect`."""
-    trust: Trust
-    links: Links
+    trust: HostKeyPolicy
+    links: JumpHostPool
     hops: Hops
     jump_key: paramiko.PKey | None = None
     timeout: float
 
 
-class Guide(Protocol):
+class ConnectPolicy(Protocol):
     """What the provider knows about reaching a node. The first two methods raise if trying is of no use."""
 
     def before_connecting(self, node: Node, *, again: bool) -> None: ...
@@ -65,7 +73,7 @@ class _Connection:
 
 
 class SshShell(StandbyShell):
-    def __init__(self, node: Node, login: Login, interrupt: Interrupt, guide: Guide) -> None:
+    def __init__(self, node: Node, login: Login, interrupt: Interrupt, guide: ConnectPolicy) -> None:
         super().__init__(node)
         self._login = login
         self._interrupt = interrupt

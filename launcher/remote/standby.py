@@ -9,8 +9,8 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import IO, Protocol
 
-from launcher.core import Node
 from launcher.remote.shell import CHUNK, Completed, Shell, Sink, Stream
+from launcher.types import Node
 
 COMMAND = "exec sh 3>&1"
 LARGEST_INPUT = 128 * 1024

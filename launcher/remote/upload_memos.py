@@ -9,11 +9,11 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from launcher.records.home import FORMAT
 from launcher.remote import files
 from launcher.remote.files import LINK, Entry
 from launcher.remote.job_folder import node_folder
 from launcher.remote.shell import Shell
+from launcher.state.home import FORMAT
 
 MEMOS = ".launcher-node/uploads"
 """This is outside the node's folder, because uploads to a host outlast `terminate`."""

@@ -6,10 +6,10 @@ import threading
 from collections.abc import Iterable
 from contextlib import closing, suppress
 
+from launcher.concurrency import Interrupt
 from launcher.errors import NodeError
 from launcher.remote import files
 from launcher.remote.shell import Shell, Sink, Stream, shell_exit_code
-from launcher.waiting import Interrupt
 
 
 class UserCommand:

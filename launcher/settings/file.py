@@ -10,17 +10,17 @@ from launcher.settings.groups import DECLARATIONS, Pairs
 from launcher.settings.guards import SWEEP_SETTINGS, misplaced_sweep_setting
 from launcher.settings.sources import Given, did_you_mean
 
-Place = str | os.PathLike[str]
+FilePath = str | os.PathLike[str]
 MOST_KIB = 64
 DEEPEST_NESTING = 8
 
 
-def from_file(path: Place) -> dict[str, Given]:
+def from_file(path: FilePath) -> dict[str, Given]:
     values = {name: given(name, node, origin) for name, node, origin in entries(path, compose(path))}
     return {name: each for name, each in values.items() if each.value is not None}
 
 
-def entries(path: Place, mapping: Any, more_keys: Collection[str] = ()) -> Iterator[tuple[str, Any, str]]:
+def entries(path: FilePath, mapping: Any, more_keys: Collection[str] = ()) -> Iterator[tuple[str, Any, str]]:
     """The name, node and origin of each setting in a YAML mapping."""
     if mapping is None or mapping.tag.endswith(":null"):
         return
@@ -61,7 +61,7 @@ def _value(name: str, node: Any, origin: str) -> Any:
     return [text(item) for item in node.value] if node.id == "sequence" else text(node)
 
 
-def compose(path: Place, content: bytes | None = None) -> Any:
+def compose(path: FilePath, content: bytes | None = None) -> Any:
     """The root node of the file, or of the content that stands for it."""
     import yaml
 
@@ -92,5 +92,5 @@ def compose(path: Place, content: bytes | None = None) -> Any:
         ) from error
 
 
-def origin_of(path: Place, mark: Any) -> str:
+def origin_of(path: FilePath, mark: Any) -> str:
     return f"{path}, line {mark.line + 1}"

@@ -7,7 +7,6 @@ from dataclasses import fields
 from functools import cache
 from typing import Annotated, Any, Literal, TypeVar
 
-from launcher.core import is_s3
 from launcher.errors import SettingsError
 from launcher.settings import guards, sources
 from launcher.settings.file import from_file
@@ -23,6 +22,7 @@ from launcher.settings.groups import (
 )
 from launcher.settings.owner import default_owner, with_default_owner
 from launcher.settings.sources import Given
+from launcher.types import is_s3
 
 Group = TypeVar("Group")
 Layer = Mapping[str, Given]

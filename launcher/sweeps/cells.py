@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from launcher.errors import Problems, SettingsError
-from launcher.records.result import Result
 from launcher.settings.groups import DECLARATIONS, Settings, SweepSettings, changed_settings, names_a_file
 from launcher.settings.load import comparable, load_group, load_settings, some_values
 from launcher.settings.masking import mask_settings
 from launcher.settings.sources import Given, sweep_variables
+from launcher.state.result import Result
 from launcher.sweeps.lambda_config import read_lambda_config
 from launcher.sweeps.matrix import MOST_CELLS, Layer, Matrix, read_matrix
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from launcher.comparisons.bare_logs import read_text
 from launcher.errors import SettingsError
+from launcher.reporting.bare_logs import read_text
 from launcher.settings.sources import Given, did_you_mean
 from launcher.sweeps.matrix import Layer, Matrix
 

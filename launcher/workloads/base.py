@@ -4,14 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
-from launcher.core import Failure, Rates, Slot, Task
+from launcher.types import Failure, Rates, Slot, Task
 
-Tone = Literal["noise", "normal", "news", "error"]
+LogLevel = Literal["noise", "normal", "news", "error"]
 """Normal lines are shown of the first task alone."""
 CHECKPOINTS, TABLES = "checkpoints", "tables"
 
 
-class Mending(NamedTuple):
+class SourcePatch(NamedTuple):
     """Edits to the Python sources in a folder on a node."""
 
     folder: str
@@ -29,7 +29,7 @@ class Preparation:
 
     files: Mapping[str, bytes] = field(default_factory=dict)
     """Put into the job's folder."""
-    mending: Mending | None = None
+    patch: SourcePatch | None = None
     needs_python: bool = True
     """Whether to check that Python runs, and that TensorFlow sees the GPUs."""
     setup: str = ""
@@ -73,7 +73,7 @@ class NodeFacts:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Seat:
+class Placement:
     """Where a slot's task runs in one attempt."""
 
     slot: Slot
@@ -108,7 +108,7 @@ class LogReader(Protocol):
     @property
     def last_lines(self) -> tuple[str, ...]: ...
 
-    def feed(self, line: str) -> Tone: ...
+    def feed(self, line: str) -> LogLevel: ...
 
     def skippable(self, data: bytes, start: int) -> int:
         """The end of the whole lines, from `start` on, that can tell it nothing once it has read those after them."""
@@ -162,7 +162,7 @@ class Workload(Protocol):
     def avoid(self, failure: Failure) -> str | None:
         """Change its settings so that the next attempt may not fail in this way, and say how. None if it cannot."""
 
-    def tasks(self, seats: Sequence[Seat]) -> list[Task]:
+    def tasks(self, placements: Sequence[Placement]) -> list[Task]:
         """One task for each seat, in order."""
 
     def reader(self, task: str) -> LogReader: ...

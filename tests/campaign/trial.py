@@ -15,7 +15,7 @@ from contextlib import redirect_stderr
 import psutil
 
 import launcher
-from launcher.jobs.ending import NodesKept
+from launcher.jobs.termination import NodesKept
 from tests.campaign import faults
 from tests.campaign.cases import PHASES
 from tests.campaign.colleague import RUN, abandon_job, owner_of

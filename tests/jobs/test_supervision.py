@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import launcher
-from launcher.core import FAILURE_KINDS
+from launcher.types import FAILURE_KINDS
 from tests.helpers import ENDLESS, REPOSITORY, eventually, job_processes, kill_at_once, log_containing, script, started
 
 ENDPOINT = "tensorflow.python.framework.errors_impl.UnavailableError: Endpoint read failed"

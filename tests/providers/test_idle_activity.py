@@ -9,7 +9,7 @@ import launcher
 from launcher.bundled import ami_file
 from launcher.providers.ec2 import idle
 from tests.helpers import cli, eventually, finish, install_program, log_containing, start_cli
-from tests.jobs.test_storage import Bucket
+from tests.jobs.transfer.test_s3_sync import Bucket
 
 pytestmark = pytest.mark.namespaces
 IDLE_SECONDS = 8

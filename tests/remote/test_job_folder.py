@@ -8,11 +8,11 @@ from dataclasses import replace
 import pytest
 
 from launcher import CloudError, RunBusy
-from launcher.core import Task
 from launcher.providers.local.provider import this_computer
 from launcher.remote import files
 from launcher.remote.job_folder import JobFolder
 from launcher.remote.lease import Lease
+from launcher.types import Task
 
 TASK = Task(name="worker/0", node="worker/0", argv=(), kind="main")
 

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from launcher.core import is_s3
 from launcher.errors import StorageError
 from launcher.payload.checkpoints.merging import (
     CHECKPOINTS,
@@ -19,6 +18,7 @@ from launcher.payload.checkpoints.merging import (
     parse_index,
     writers_in,
 )
+from launcher.types import is_s3
 
 
 class Holdings(NamedTuple):

@@ -9,19 +9,19 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from launcher.core import is_s3
+from launcher.concurrency import in_parallel
 from launcher.errors import StorageError
 from launcher.events import Alert, Event, Note
 from launcher.jobs.checkpoints import program
 from launcher.jobs.checkpoints.choosing import Holdings, choose
 from launcher.payload.checkpoints.folder import Folder, sha256_of
 from launcher.payload.checkpoints.merging import BY_NODE, CHECKPOINTS, SET_ASIDE, SYNC, Entry, lay_out, origin_of
-from launcher.records.home import read_document, write_document
-from launcher.records.job_record import JobRecord
 from launcher.remote import files
 from launcher.remote.job_folder import JobFolder
 from launcher.remote.shell import Shell
-from launcher.waiting import in_parallel
+from launcher.state.home import read_document, write_document
+from launcher.state.job_record import JobRecord
+from launcher.types import is_s3
 
 SENT, NONE, PLAIN = "sent", "none", "plain"
 """A node has sent all to S3, has no checkpoints, or has a folder that was never shared."""

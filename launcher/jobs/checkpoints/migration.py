@@ -5,14 +5,14 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 
-from launcher.jobs.downloads import OWN_CHECKPOINTS
-from launcher.jobs.marks import BEGAN, UNFETCHED
+from launcher.concurrency import in_parallel
+from launcher.jobs.transfer.downloads import OWN_CHECKPOINTS
+from launcher.jobs.transfer.unfetched import BEGAN, UNFETCHED
 from launcher.payload.checkpoints.merging import CHECKPOINTS, SYNC
-from launcher.records.job_record import JobRecord
-from launcher.records.result import Result
 from launcher.remote.job_folder import JobFolder, node_folder
 from launcher.remote.shell import Shell
-from launcher.waiting import in_parallel
+from launcher.state.job_record import JobRecord
+from launcher.state.result import Result
 
 
 def unmigrated_jobs(shell: Shell) -> list[str]:

@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from launcher.core import NEVER, Task, is_s3, plural
+from launcher.concurrency import in_parallel
 from launcher.errors import StorageError
 from launcher.events import Alert, Note
 from launcher.jobs.checkpoints import program
 from launcher.jobs.checkpoints.choosing import Choice, Holdings, choose
 from launcher.jobs.fleet import Fleet
-from launcher.jobs.storage import Storage, chore_name
+from launcher.jobs.transfer.s3_sync import Storage, setup_step_name
 from launcher.payload.checkpoints.folder import scan
 from launcher.payload.checkpoints.merging import (
     BY_NODE,
@@ -27,11 +27,11 @@ from launcher.payload.checkpoints.merging import (
     view_of,
 )
 from launcher.planning.plans import Plan
-from launcher.records.job_record import JobRecord
 from launcher.remote import files
 from launcher.remote.job_folder import JobFolder
 from launcher.remote.shell import Shell
-from launcher.waiting import in_parallel
+from launcher.state.job_record import JobRecord
+from launcher.types import NEVER, Task, is_s3, plural
 from launcher.workloads.base import NodeFacts
 
 SIDECAR = "checkpoints"
@@ -223,7 +223,7 @@ class CheckpointSync:
 
     def _start(self, node: str, name: str, verb: str, request: Mapping[str, Any]) -> str:
         lease = self._fleet.leases[node]
-        task = Task(name=chore_name(name, node), node=node, argv=(), kind="aside", progress=NEVER)
+        task = Task(name=setup_step_name(name, node), node=node, argv=(), kind="sidecar", progress=NEVER)
         lease.folder.start(lease.holder, self._attempt, task, self._script(node, verb, request), ())
         return task.name
 

@@ -1,4 +1,4 @@
-"""The client's command line, which workloads/triton.py writes."""
+"""The client's command line, which workloads/triton/workload.py writes."""
 
 from __future__ import annotations
 

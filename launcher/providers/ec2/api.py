@@ -19,11 +19,11 @@ from botocore.config import Config
 from botocore.loaders import Loader, create_loader
 from botocore.parsers import ResponseParserError
 
+from launcher.concurrency import Interrupt, retrying
 from launcher.errors import CloudError, SettingsError
 from launcher.events import Alert, Listener
 from launcher.providers.base import NotSetUp
 from launcher.settings.groups import Ec2Settings
-from launcher.waiting import Interrupt, retrying
 
 CONSISTENCY_SECONDS = 60
 """How long EC2 may deny that something new exists."""
@@ -132,7 +132,7 @@ class Aws:
         action: str,
         *,
         doing: str = "",
-        passing: Collection[str] = (),
+        retry_on: Collection[str] = (),
         ignoring: Collection[str] = (),
         **params: Any,
     ) -> dict[str, Any]:
@@ -162,7 +162,7 @@ class Aws:
 
         rules = {
             "retry": tenacity.retry_if_exception(
-                lambda e: isinstance(e, AwsError) and (e.transient or e.code in passing)
+                lambda e: isinstance(e, AwsError) and (e.transient or e.code in retry_on)
             ),
             "wait": tenacity.wait_random_exponential(multiplier=0.2, min=0.1, max=3),
             "stop": is_over,

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from launcher.core import Slot
 from launcher.events import Alert, Listener, Note
 from launcher.providers.ec2.catalog import Catalog, InstanceType
+from launcher.types import Slot
 
 SLOW_STEP_SECONDS = 0.25
 """A rule of thumb: transfers that take longer than this in each step keep today's GPUs waiting."""

@@ -8,17 +8,17 @@ from datetime import datetime
 
 import tenacity
 
-from launcher.core import Node, plural
+from launcher.concurrency import poll, retrying
 from launcher.events import Alert, Listener, Note, Phase
 from launcher.providers.ec2 import groups, instances, key_pairs
 from launcher.providers.ec2.api import CONSISTENCY_SECONDS, Aws
-from launcher.providers.ec2.blueprint import Blueprint
 from launcher.providers.ec2.claim import claimed
-from launcher.providers.ec2.reach import Reach
-from launcher.providers.ec2.roster import Roster
-from launcher.providers.ec2.site import Site
+from launcher.providers.ec2.launch_spec import LaunchSpec
+from launcher.providers.ec2.node_diff import NodeDiff
+from launcher.providers.ec2.ssh_access import SshAccess
 from launcher.providers.ec2.starting import NoCapacity, Starter
-from launcher.waiting import poll, retrying
+from launcher.providers.ec2.subnets import Subnet
+from launcher.types import Node, plural
 
 LONGEST_PAUSE_SECONDS = 30
 
@@ -31,13 +31,13 @@ class _RunChanged(Exception):
 class Acquisition:
     aws: Aws
     starter: Starter
-    reach: Reach
+    reach: SshAccess
     report: Listener
     job: str | None
     deadline: int
     timeout: float
-    list_roster: Callable[[], Roster]
-    make_blueprint: Callable[[Roster], Blueprint]
+    list_roster: Callable[[], NodeDiff]
+    make_blueprint: Callable[[NodeDiff], LaunchSpec]
     roll_back: Callable[[], None]
     """Ends the nodes that this acquisition has created."""
 
@@ -82,7 +82,7 @@ class Acquisition:
             "\n".join([f"There is no capacity in {'this' if pinned else 'any usable'} zone{pinned}:", *refusals])
         )
 
-    def _create(self, blueprint: Blueprint, site: Site) -> list[Node]:
+    def _create(self, blueprint: LaunchSpec, site: Subnet) -> list[Node]:
         aws, run = self.aws, blueprint.run
         self._check_interrupt()
         key_name = blueprint.key_name or key_pairs.import_key_pair(aws, self.reach.access)

@@ -3,11 +3,11 @@
 import threading
 from typing import Any, NamedTuple
 
-from launcher.core import split_name
 from launcher.errors import SettingsError
 from launcher.providers.base import NoSuchType
 from launcher.providers.ec2.api import Aws
 from launcher.settings.groups import Ec2Settings
+from launcher.types import split_name
 
 SUCCESSORS = {
     "p2.xlarge": "g4dn.xlarge (1 T4) or g6.xlarge (1 L4)",

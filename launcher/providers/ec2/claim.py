@@ -10,13 +10,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
+from launcher.concurrency import poll
 from launcher.errors import CloudError, RunBusy
 from launcher.events import Listener, Phase
 from launcher.providers.ec2 import groups
 from launcher.providers.ec2.api import CONSISTENCY_SECONDS, Aws
 from launcher.providers.ec2.instances import tags_of
 from launcher.settings.groups import RunSettings
-from launcher.waiting import poll
 
 HOLDER, RENEWED = "launcher:claimed_by", "launcher:claimed_at"
 RENEW_SECONDS = 15

@@ -5,9 +5,9 @@ from functools import partial
 
 import paramiko
 
-from launcher.core import Node
 from launcher.providers.ec2.api import Aws
 from launcher.remote.keys import parse_public_key
+from launcher.types import Node
 
 BLOCK = re.compile(r"BEGIN SSH HOST KEY KEYS(.*?)END SSH HOST KEY KEYS", re.DOTALL)
 KEY = re.compile(r"(ssh-ed25519|ecdsa-sha2-nistp\d+|ssh-rsa) (AAAA[A-Za-z0-9+/=]+)")
@@ -16,7 +16,7 @@ KEY = re.compile(r"(ssh-ed25519|ecdsa-sha2-nistp\d+|ssh-rsa) (AAAA[A-Za-z0-9+/=]
 def printed_host_key(aws: Aws, node: Node) -> paramiko.PKey | None:
     """The best of those that cloud-init printed last."""
     # Only Nitro instances have the latest output. The others answer with what was buffered.
-    read = partial(aws.call, "ec2:GetConsoleOutput", passing=["InvalidInstanceID.NotFound"], InstanceId=node.id)
+    read = partial(aws.call, "ec2:GetConsoleOutput", retry_on=["InvalidInstanceID.NotFound"], InstanceId=node.id)
     answer = read(ignoring=["UnsupportedOperation"], Latest=True) or read()
     printed = [found for block in BLOCK.findall(answer.get("Output") or "")[-1:] for found in KEY.findall(block)]
     keys = (parse_public_key(*each) for each in sorted(printed, key=lambda each: each[0] != "ssh-ed25519"))

@@ -8,14 +8,14 @@ from typing import Any
 
 import tenacity
 
+from launcher.concurrency import retrying
 from launcher.errors import CloudError, SettingsError
 from launcher.events import Alert, Listener
 from launcher.providers.base import TASK_PORTS
 from launcher.providers.ec2 import groups
 from launcher.providers.ec2.api import Aws
 from launcher.providers.ec2.instances import exactly
-from launcher.records.home import computer_id
-from launcher.waiting import retrying
+from launcher.state.home import computer_id
 
 WIDE_PREFIX = 8
 """A public range this large counts as the world."""

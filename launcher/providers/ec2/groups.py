@@ -4,13 +4,13 @@ import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from launcher.concurrency import poll
 from launcher.errors import CloudError
 from launcher.providers.ec2 import instances
 from launcher.providers.ec2.api import CONSISTENCY_SECONDS, Aws, AwsError
 from launcher.providers.ec2.instances import exactly, tags_of
 from launcher.providers.ec2.owners import Owner
 from launcher.settings.groups import RunSettings
-from launcher.waiting import poll
 
 Group = dict[str, Any]
 NOT_FOUND = "InvalidGroup.NotFound"
@@ -47,7 +47,7 @@ def create_group(aws: Aws, name: str, vpc: str, purpose: str, tags: Mapping[str,
 def authorize(aws: Aws, group: str, rule: Mapping[str, Any]) -> None:
     aws.call(
         "ec2:AuthorizeSecurityGroupIngress",
-        passing=[NOT_FOUND],
+        retry_on=[NOT_FOUND],
         ignoring=["InvalidPermission.Duplicate"],
         GroupId=group,
         IpPermissions=[rule],
@@ -55,8 +55,8 @@ def authorize(aws: Aws, group: str, rule: Mapping[str, Any]) -> None:
 
 
 def set_tags(aws: Aws, resources: Sequence[str], tags: Mapping[str, str]) -> None:
-    passing = [NOT_FOUND, "InvalidInstanceID.NotFound"]
-    aws.call("ec2:CreateTags", passing=passing, Resources=resources, Tags=instances.tag_list(tags))
+    retry_on = [NOT_FOUND, "InvalidInstanceID.NotFound"]
+    aws.call("ec2:CreateTags", retry_on=retry_on, Resources=resources, Tags=instances.tag_list(tags))
 
 
 def ensure_group(aws: Aws, run: RunSettings, vpc: str, tags: Mapping[str, str]) -> Group:

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import paramiko
 
-from launcher.core import Node
+from launcher.concurrency import poll
 from launcher.errors import NodeError
 from launcher.providers.ec2 import console, login_token
 from launcher.providers.ec2.api import Aws, AwsError
 from launcher.remote import keys
-from launcher.remote.trust import Pin
-from launcher.waiting import poll
+from launcher.remote.host_key_policy import Pin
+from launcher.types import Node
 
 CONSOLE_SECONDS = 300
 """How long after a boot the console output may still lack the keys."""

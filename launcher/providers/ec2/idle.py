@@ -4,19 +4,19 @@ import shlex
 from collections.abc import Sequence
 
 from launcher.bundled import ami_file
-from launcher.core import Node, plural
+from launcher.concurrency import Interrupt, in_parallel
 from launcher.errors import command_hint
 from launcher.events import Alert, Listener
 from launcher.providers.ec2 import groups, instances
 from launcher.providers.ec2.api import Aws
-from launcher.providers.idle import IdleSwitch, Limits
+from launcher.providers.idle import IdleLimits, IdleSwitch
 from launcher.remote.shell import Shell
-from launcher.waiting import Interrupt, in_parallel
+from launcher.types import Node, plural
 
 SWITCH_FOLDER = "/run/launcher-idle-switch"
 
 
-def user_data(limits: Limits, login: str) -> str:
+def user_data(limits: IdleLimits, login: str) -> str:
     variables = {"switch": ami_file("idle_switch.sh"), "login": login, **limits._asdict()}
     assignments = (f"{name}={shlex.quote(str(value))}" for name, value in variables.items())
     return "\n".join(["#cloud-boothook", "#!/bin/sh", *assignments, ami_file("arm_idle_switch.sh")])
@@ -24,7 +24,7 @@ def user_data(limits: Limits, login: str) -> str:
 
 def set_limits(shells: Sequence[Shell], switch: IdleSwitch, report: Listener, interrupt: Interrupt) -> None:
     switch.read_deadlines([shell for shell in shells if shell.node.deadline is None], interrupt)
-    armed = in_parallel(switch.write, shells, impatient=interrupt)
+    armed = in_parallel(switch.write, shells, fail_fast=interrupt)
     unarmed = [shell.node for shell, answer in zip(shells, armed, strict=True) if not answer]
     if unarmed and (switch.limits.idle_seconds or switch.limits.deadline):
         text = (

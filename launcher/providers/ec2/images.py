@@ -5,13 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from launcher.concurrency import poll
 from launcher.errors import CloudError, Problems, SettingsError, command_hint
 from launcher.providers.ec2 import instances, recipe
 from launcher.providers.ec2.api import CONSISTENCY_SECONDS, Aws
 from launcher.providers.ec2.catalog import InstanceType
 from launcher.providers.ec2.instances import exactly, tags_of
 from launcher.settings.groups import ImageSettings
-from launcher.waiting import poll
 
 RECIPE, BASE, ACCELERATOR, TENSORFLOW = (f"launcher:{name}" for name in ("recipe", "base", "accelerator", "tensorflow"))
 DEFAULT_RECIPE = "launcher:default_recipe"
@@ -172,7 +172,7 @@ def delete(aws: Aws, image: Image) -> None:
             aws.call(
                 "ec2:DeleteSnapshot",
                 doing=f"delete the snapshot {snapshot}",
-                passing=["InvalidSnapshot.InUse"],
+                retry_on=["InvalidSnapshot.InUse"],
                 ignoring=["InvalidSnapshot.NotFound"],
                 SnapshotId=snapshot,
             )

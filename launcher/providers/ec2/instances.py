@@ -6,9 +6,9 @@ from dataclasses import replace
 from datetime import datetime, timedelta, timezone
 from typing import Any
 
-from launcher.core import Node
 from launcher.errors import NodeLost, NodeReclaimed, SpotInterruption, command_hint
 from launcher.providers.ec2.api import Aws
+from launcher.types import Node
 
 FORMAT, RUN, OWNER, ROLE, FIRST_RANK, LAUNCH, KEY_NAME, JOB, HOURLY_COST = (
     f"launcher:{name}"

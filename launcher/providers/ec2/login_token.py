@@ -10,7 +10,7 @@ import secrets
 
 import paramiko
 
-from launcher.core import Node
+from launcher.types import Node
 
 FOLDER = "/run/launcher-login-token"
 """Under /run, so that an image made of the node does not inherit it. The user data runs in every boot."""

@@ -5,11 +5,11 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
-from launcher.core import Node
 from launcher.errors import CloudError, SettingsError
 from launcher.providers.ec2 import instances
 from launcher.settings.groups import RunSettings
 from launcher.settings.owner import user_name
+from launcher.types import Node
 
 SEPARATOR = "@aws:"
 

@@ -5,8 +5,8 @@ import math
 from collections.abc import Collection
 from datetime import datetime, timezone
 
+from launcher.concurrency import in_parallel
 from launcher.providers.ec2.api import Aws
-from launcher.waiting import in_parallel
 
 Prices = dict[tuple[str, str], float]
 """By instance type and zone."""

@@ -9,30 +9,30 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from launcher.core import Leftover, Node, dollars, plural
+from launcher.concurrency import Interrupt
 from launcher.errors import CloudError, NodeLost, command_hint
 from launcher.events import Alert, Event, Listener, Note
-from launcher.providers.base import Offer, Provider, node_names
-from launcher.providers.ec2 import bandwidth, claim, ending, groups, idle, instances, leftovers, recipe
+from launcher.providers.base import Provider, ProviderPlan, node_names
+from launcher.providers.ec2 import bandwidth, claim, groups, idle, instances, leftovers, recipe, termination
 from launcher.providers.ec2.api import Aws, optional
-from launcher.providers.ec2.blueprint import Blueprint
 from launcher.providers.ec2.capacity import Acquisition
 from launcher.providers.ec2.catalog import Catalog, type_name
-from launcher.providers.ec2.checks import Checks
 from launcher.providers.ec2.identity import ambient_profile, find_caller
 from launcher.providers.ec2.instances import exactly
+from launcher.providers.ec2.launch_spec import LaunchSpec
+from launcher.providers.ec2.node_diff import NodeDiff
 from launcher.providers.ec2.owners import Owner, Ownership
-from launcher.providers.ec2.reach import Reach
-from launcher.providers.ec2.roster import Roster
+from launcher.providers.ec2.preflight import Ec2Preflight
+from launcher.providers.ec2.ssh_access import SshAccess
 from launcher.providers.ec2.starting import Starter
 from launcher.providers.idle import IdleSwitch, why_halted
 from launcher.providers.shared_home import stored_launch
-from launcher.records.job_record import JobRecord
-from launcher.records.result import Result
 from launcher.remote.keys import forget_host_key
 from launcher.remote.shell import Shell
 from launcher.settings.groups import Settings, changed_settings
-from launcher.waiting import Interrupt
+from launcher.state.job_record import JobRecord
+from launcher.state.result import Result
+from launcher.types import Leftover, Node, dollars, plural
 
 
 class Ec2Provider(Provider):
@@ -46,7 +46,7 @@ class Ec2Provider(Provider):
         self._switch = IdleSwitch(settings.limits, began, "spot" if settings.ec2.spot else "on-demand")
         self._planned_nodes: list[Node] = []
         """The run's nodes, stopped ones too, until they have been tagged with this launch's deadline."""
-        self._blueprint: Blueprint | None = None
+        self._blueprint: LaunchSpec | None = None
         self._ended: set[str] = set()
         """Listings may show these as running for a while yet."""
         self._created_earlier: set[str] = set()
@@ -84,8 +84,8 @@ class Ec2Provider(Provider):
     def gpus_per_worker(self) -> int:
         return self._catalog.require(self._settings.ec2.worker_type).gpus
 
-    def plan(self) -> Offer:
-        settings, roster = self._settings.ec2, Roster.of(self.own_nodes(), node_names(self.slots))
+    def plan(self) -> ProviderPlan:
+        settings, roster = self._settings.ec2, NodeDiff.of(self.own_nodes(), node_names(self.slots))
         self._switch.keep_deadline(node.deadline for node in roster.existing)
         self._switch.check_kept_deadline()
         self._planned_nodes = roster.existing
@@ -96,7 +96,7 @@ class Ec2Provider(Provider):
             ceiling = bandwidth.report_ceiling(self._catalog, settings.ps_type, self.slots, remarks.append)
         types = map(self._catalog.require, {type_name(settings, name) for name in node_names(self.slots)})
         key_name, own_group = blueprint.key_name or "<a key pair to be made>", f"<{groups.group_name(blueprint.run)}>"
-        return Offer(
+        return ProviderPlan(
             reused=roster.reused,
             spare=roster.spare,
             hourly_cost=blueprint.hourly_cost(site),
@@ -112,13 +112,13 @@ class Ec2Provider(Provider):
         names = node_names(self.slots)
         self._created_earlier.update(node.id for node in self.created())
 
-        def list_roster() -> Roster:
+        def list_roster() -> NodeDiff:
             listed = {node.id: node for node in self.own_nodes()}
             if doubtful := [node for node in kept if node.id not in listed or listed[node.id].asleep]:
                 for loss in self.losses(doubtful).values():
                     raise loss
             kept_ids = {node.id for node in kept}
-            return Roster.of([*kept, *(node for node in listed.values() if node.id not in kept_ids)], names)
+            return NodeDiff.of([*kept, *(node for node in listed.values() if node.id not in kept_ids)], names)
 
         wait_seconds = self._settings.limits.wait_for_capacity * 60
         if deadline := self._switch.limits.deadline:
@@ -176,7 +176,7 @@ class Ec2Provider(Provider):
         return {node.id: instances.lost(node) for node in gone}
 
     def release(self, nodes: Sequence[Node]) -> None:
-        ended, error = ending.terminate(self._steady, nodes, self.report) if nodes else (set(), None)
+        ended, error = termination.terminate(self._steady, nodes, self.report) if nodes else (set(), None)
         self._ended |= ended
         for node_id in ended:
             forget_host_key(node_id)
@@ -184,7 +184,7 @@ class Ec2Provider(Provider):
             raise error
 
     def how_to_end(self, nodes: Sequence[Node]) -> str:
-        return ending.still_running(nodes)
+        return termination.still_running(nodes)
 
     def leftovers(self, run: str | None) -> list[Leftover]:
         return [
@@ -209,7 +209,7 @@ class Ec2Provider(Provider):
     def shell(self, node: Node) -> Shell:
         return self._reach.shell(node)
 
-    def _remarks(self, blueprint: Blueprint) -> Iterator[Event]:
+    def _remarks(self, blueprint: LaunchSpec) -> Iterator[Event]:
         settings, roster, site = self._settings.ec2, blueprint.roster, blueprint.sites[0]
         if (cost := blueprint.hourly_cost(site)) is not None:
             market = f"at today's spot prices in {site.zone}" if settings.spot else "on demand"
@@ -240,11 +240,11 @@ class Ec2Provider(Provider):
         if roster.reused and unapplied:
             yield Note(f"Nodes that exist already are not given {' or '.join(unapplied)}.")
 
-    def _make_blueprint(self, roster: Roster, report: Listener) -> Blueprint:
+    def _make_blueprint(self, roster: NodeDiff, report: Listener) -> LaunchSpec:
         if not (self._blueprint and self._blueprint.roster.has_same_nodes(roster)):
             owner = self._ownership.for_new_nodes(self.run.run, roster.existing)
             settings = replace(self._settings, run=replace(self.run, owner=str(owner)))
-            checks = Checks(self._aws, settings, self._catalog, self._reach, roster, report)
+            checks = Ec2Preflight(self._aws, settings, self._catalog, self._reach, roster, report)
             user_data = idle.user_data(self._switch.limits, self._settings.access.ssh_user)
             self._blueprint = replace(checks.blueprint(user_data), slots=self.slots)
         return self._blueprint
@@ -262,8 +262,10 @@ class Ec2Provider(Provider):
         return Catalog(self._aws)
 
     @cached_property
-    def _reach(self) -> Reach:
-        return Reach(self._steady, self._settings.access, self._settings.job.start_timeout, self.report, self.interrupt)
+    def _reach(self) -> SshAccess:
+        return SshAccess(
+            self._steady, self._settings.access, self._settings.job.start_timeout, self.report, self.interrupt
+        )
 
     @cached_property
     def _starter(self) -> Starter:

@@ -4,12 +4,12 @@ import secrets
 from collections.abc import Sequence, Set
 from typing import Any
 
-from launcher.core import Node
+from launcher.concurrency import Interrupted, poll
 from launcher.errors import CloudError
 from launcher.events import Listener, Phase
 from launcher.providers.ec2 import groups, instances, quotas
 from launcher.providers.ec2.api import NO_CAPACITY, Aws, AwsError
-from launcher.waiting import Interrupted, poll
+from launcher.types import Node
 
 LOST_ANSWER_SECONDS = 15
 JUST_MADE = (groups.NOT_FOUND, "InvalidKeyPair.NotFound", "InvalidPlacementGroup.Unknown")
@@ -35,10 +35,10 @@ class Starter:
     def create(self, request: dict[str, Any]) -> list[Node]:
         count, instance_type = request["MinCount"], request["InstanceType"]
         # The spot quota is slow to notice that instances have ended.
-        passing = [*JUST_MADE, quotas.SPOT_EXCEEDED] if self._ended else JUST_MADE
+        retry_on = [*JUST_MADE, quotas.SPOT_EXCEEDED] if self._ended else JUST_MADE
         try:
             answer = self._aws.call(
-                "ec2:RunInstances", doing=f"start {count} x {instance_type}", passing=passing, **request
+                "ec2:RunInstances", doing=f"start {count} x {instance_type}", retry_on=retry_on, **request
             )
         except Interrupted:
             self._unanswered = True

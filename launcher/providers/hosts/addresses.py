@@ -7,14 +7,14 @@ from launcher.errors import SettingsError
 from launcher.events import Alert, Event
 from launcher.providers.base import TASK_PORTS
 from launcher.providers.hosts.machine import Machine
-from launcher.providers.hosts.reach import Reach, ask
+from launcher.providers.hosts.ssh_access import HostConnector, ask
 from launcher.remote.ssh_config import Destination
 
 PROBE_SECONDS = 20
 
 
 def peer_addresses(
-    reach: Reach, machines: Mapping[Destination, Machine], remark: Callable[[Event], None]
+    reach: HostConnector, machines: Mapping[Destination, Machine], remark: Callable[[Event], None]
 ) -> dict[Destination, str]:
     """For each host, the first of its addresses that the next machine in the list gets an answer from."""
     distinct = {machine.boot: machine for machine in machines.values()}

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, cycle
 
-from launcher.core import plural, split_name
 from launcher.errors import SettingsError
 from launcher.events import Alert
 from launcher.providers.hosts.machine import Machine
 from launcher.remote.ssh_config import Destination
 from launcher.settings.groups import BenchmarkSettings
+from launcher.types import plural, split_name
 
 
 def lay_out(names: Sequence[str], hosts: Sequence[Destination]) -> dict[str, Destination]:

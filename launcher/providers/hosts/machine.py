@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-from launcher.providers.hosts.reach import Answer, ask
+from launcher.providers.hosts.ssh_access import Answer, ask
 from launcher.remote.shell import Shell
 
 GPU_NAMES = {

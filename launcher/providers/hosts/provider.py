@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from launcher.core import Node
+from launcher.concurrency import Interrupt, in_parallel
 from launcher.errors import (
     CloudError,
     LauncherError,
@@ -20,19 +20,19 @@ from launcher.errors import (
     command_hint,
 )
 from launcher.events import Alert, Listener, Phase
-from launcher.providers.base import UNREACHABLE, Offer, Provider
-from launcher.providers.hosts import registry
-from launcher.providers.hosts.checks import Checks, Seating
+from launcher.providers.base import UNREACHABLE, Provider, ProviderPlan
+from launcher.providers.hosts import node_folders
 from launcher.providers.hosts.host_list import as_setting, listed_hosts
-from launcher.providers.hosts.reach import Reach
-from launcher.providers.hosts.registry import Resident
-from launcher.providers.hosts.roll import CENSUS_SECONDS, call_roll
-from launcher.records.places import forget_place, saved_places
+from launcher.providers.hosts.inventory import CENSUS_SECONDS, call_roll
+from launcher.providers.hosts.node_folders import HostedNode
+from launcher.providers.hosts.preflight import HostAssignment, HostsPreflight
+from launcher.providers.hosts.ssh_access import HostConnector
 from launcher.remote.job_folder import JobFolder, cancel_jobs
 from launcher.remote.shell import NoShell, Shell
 from launcher.remote.ssh_config import Destination
 from launcher.settings.groups import Settings
-from launcher.waiting import Interrupt, in_parallel
+from launcher.state.locations import forget_location, saved_locations
+from launcher.types import Node
 
 MOST_HOSTS_NAMED = 4
 RELEASE_SECONDS = 60
@@ -45,9 +45,9 @@ class HostsProvider(Provider):
         super().__init__(settings.run, report, interrupt)
         self.confines_servers = not settings.run.allow_open_ports
         self._settings = settings
-        self._reach = Reach(settings.access, settings.job.start_timeout, report)
-        self._residents: dict[str, Resident] = {}
-        self._seating: Seating | None = None
+        self._reach = HostConnector(settings.access, settings.job.start_timeout, report)
+        self._residents: dict[str, HostedNode] = {}
+        self._seating: HostAssignment | None = None
         self._created: list[Node] = []
         self._has_listed = False
         self._told: set[Destination] = set()
@@ -76,20 +76,23 @@ class HostsProvider(Provider):
     def gpus_per_worker(self) -> int:
         return self._checks.gpus_per_worker()
 
-    def plan(self) -> Offer:
-        seating = self._seat()
-        return replace(seating.offer, remarks=[*seating.offer.remarks, *self._checks.check_ports(self.slots, seating)])
+    def plan(self) -> ProviderPlan:
+        seating = self._placement()
+        return replace(
+            seating.provider_plan,
+            remarks=[*seating.provider_plan.remarks, *self._checks.check_ports(self.slots, seating)],
+        )
 
     def acquire(self, job: str | None, kept: Sequence[Node]) -> list[Node]:
         for loss in self.losses(kept).values() if kept else ():
             raise loss
-        seating = self._seating or self._seat()
-        wanted, reused = seating.wanted, seating.offer.reused
+        seating = self._seating or self._placement()
+        wanted, reused = seating.wanted, seating.provider_plan.reused
         self._created = []
 
         def register(host: Destination, shell: Shell) -> None:
             for each in (each for each in wanted if each.host == host):
-                registry.register(shell, each)
+                node_folders.register(shell, each)
                 if each.node not in (*reused, *kept):
                     self._created.append(each.node)
 
@@ -117,7 +120,7 @@ class HostsProvider(Provider):
                         )
         for node in nodes:
             with suppress(SettingsError):  # A read-only home must not block `terminate`.
-                registry.remember(self._residents[node.id])
+                node_folders.remember(self._residents[node.id])
         return list(nodes)
 
     def nodes(self, *, run: str | None = None, key_name: str | None = None) -> list[Node]:
@@ -129,7 +132,7 @@ class HostsProvider(Provider):
             for error in roll.errors.values():
                 if isinstance(error, PassphraseNeeded):
                     raise error
-            if not (nodes or any(place["provider"] == self.name for place in saved_places(run))):
+            if not (nodes or any(place["provider"] == self.name for place in saved_locations(run))):
                 Problems(roll.errors.values()).raise_all()  # "No such run" would be a guess.
         self._has_listed = True
         for message in dict.fromkeys(str(error) for host, error in roll.errors.items() if host not in self._told):
@@ -147,8 +150,8 @@ class HostsProvider(Provider):
         def clear(shell: Shell) -> None:
             with problems.noted():
                 cancel_jobs([shell])
-                registry.remove(shell)
-                registry.forget(shell.node)
+                node_folders.remove(shell)
+                node_folders.forget(shell.node)
 
         with ExitStack() as stack:
             shells = [
@@ -181,15 +184,15 @@ class HostsProvider(Provider):
         return listed_hosts(self._settings)
 
     @cached_property
-    def _checks(self) -> Checks:
+    def _checks(self) -> HostsPreflight:
         self.report(Phase("Looking at the hosts"))
         self._has_listed = True
-        checks = Checks(self._settings, self._reach, self._listed, self._searched(self.run.run))
+        checks = HostsPreflight(self._settings, self._reach, self._listed, self._searched(self.run.run))
         self._told.update(checks.roll.errors)
         return checks
 
-    def _seat(self) -> Seating:
-        self._seating = self._checks.seat(self.slots)
+    def _placement(self) -> HostAssignment:
+        self._seating = self._checks.placement(self.slots)
         self._residents.update(self._checks.roll.residents)
         self._residents.update((resident.node.id, resident) for resident in self._seating.wanted)
         return self._seating
@@ -197,20 +200,20 @@ class HostsProvider(Provider):
     def _host_of(self, node: Node) -> Destination | None:
         """Also of a node that another provider object found. None if it has been released since."""
         if node.id not in self._residents:
-            self._residents = {**{each.node.id: each for each in registry.remembered()}, **self._residents}
+            self._residents = {**{each.node.id: each for each in node_folders.remembered()}, **self._residents}
         return self._residents[node.id].host if node.id in self._residents else None
 
     def _searched(self, run: str | None) -> list[Destination]:
         """Also where an earlier launch put the run, so that a new list hides no node."""
-        earlier = (each.host for each in registry.remembered() if each.node.run == run)
+        earlier = (each.host for each in node_folders.remembered() if each.node.run == run)
         return list(dict.fromkeys([*self._listed, *earlier]))
 
     def _abandon(self, nodes: Sequence[Node]) -> NodeError:
         run, place = str(nodes[0].run), self.place()
         for node in nodes:
-            registry.forget(node)
-        if not any(each.node.run == run for each in registry.remembered()):
-            forget_place(run, place)
+            node_folders.forget(node)
+        if not any(each.node.run == run for each in node_folders.remembered()):
+            forget_location(run, place)
         hosts = ",".join(dict.fromkeys(str(self._residents[node.id].host) for node in nodes))
         flags = [f"--{name}={place[name]}" for name in ("jump_host", "ssh_key_path") if place[name]]
         flags.append(f"--owner={nodes[0].owner}")

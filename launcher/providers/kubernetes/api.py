@@ -16,11 +16,11 @@ from urllib.parse import urlencode
 
 import tenacity
 
+from launcher.concurrency import in_parallel, retrying
 from launcher.errors import CloudError, SettingsError, import_extra
 from launcher.providers.base import NotSetUp
 from launcher.providers.kubernetes.manifests import GROUPS, Object
 from launcher.settings.groups import KubernetesSettings
-from launcher.waiting import in_parallel, retrying
 
 IN_CLUSTER = "in-cluster"
 OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from launcher.core import Slot, gpus_seen, split_name
 from launcher.errors import Problems, SettingsError
-from launcher.records.home import FORMAT
 from launcher.settings.groups import KubernetesSettings, RunSettings
+from launcher.state.home import FORMAT
+from launcher.types import Slot, gpus_seen, split_name
 
 Object = dict[str, Any]
 POLICIES = "networkpolicies"

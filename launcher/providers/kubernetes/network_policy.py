@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from launcher.errors import CloudError
 from launcher.providers.kubernetes.api import Api, ApiError
-from launcher.providers.kubernetes.census import OURS
 from launcher.providers.kubernetes.manifests import POLICIES, Object, owner_references
+from launcher.providers.kubernetes.snapshot import OURS
 
 
 def owned_by(jobs: Sequence[Object], policy: Object) -> Object:

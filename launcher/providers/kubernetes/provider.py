@@ -11,23 +11,13 @@ from importlib.resources import files
 from typing import Any
 
 from launcher.bundled import ami_file
-from launcher.core import Leftover, Node, split_name
+from launcher.concurrency import Interrupt, in_parallel
 from launcher.errors import CloudError, NodeError, NodeLost, SettingsError, command_hint
 from launcher.events import Alert, Event, Listener, Note
-from launcher.providers.base import Offer, Provider, node_names
+from launcher.providers.base import Provider, ProviderPlan, node_names
 from launcher.providers.idle import IdleSwitch, why_halted
-from launcher.providers.kubernetes import manifests, network_policy, sizing, troubles
+from launcher.providers.kubernetes import manifests, network_policy, pod_status, sizing
 from launcher.providers.kubernetes.api import ROLE_ADVICE, Api, ApiError
-from launcher.providers.kubernetes.census import (
-    JOB,
-    OURS,
-    SHAPE,
-    Census,
-    is_finished,
-    note,
-    region_of,
-    selector,
-)
 from launcher.providers.kubernetes.manifests import (
     OWNER,
     RUN,
@@ -38,10 +28,20 @@ from launcher.providers.kubernetes.manifests import (
     owner_references,
     role_sizes,
 )
+from launcher.providers.kubernetes.snapshot import (
+    JOB,
+    OURS,
+    SHAPE,
+    NamespaceSnapshot,
+    is_finished,
+    note,
+    region_of,
+    selector,
+)
 from launcher.providers.kubernetes.starting import Start
 from launcher.remote.shell import Shell
 from launcher.settings.groups import Settings
-from launcher.waiting import Interrupt, in_parallel
+from launcher.types import Leftover, Node, split_name
 
 PERMISSIONS = {
     "jobs": ["create", "list", "patch", "delete"],
@@ -89,13 +89,13 @@ class KubernetesProvider(Provider):
         wants_one = asked.device == "gpu" or asked.gpu_fraction or pods.gpu_resource or pods.gpu_units
         return 0 if asked.device == "cpu" else asked.num_gpus or int(bool(wants_one))
 
-    def plan(self) -> Offer:
+    def plan(self) -> ProviderPlan:
         manifests.check(self._settings.kubernetes)
         self._check_permissions()
         self._needs_policy = not self.run.allow_open_ports
         policy = self._manifests.network_policy()
         has_policy = network_policy.create(self._api, policy, is_needed=self._needs_policy, dryRun="All")
-        census, sizes = Census(self._api, self._name), role_sizes(self.slots)
+        census, sizes = NamespaceSnapshot(self._api, self._name), role_sizes(self.slots)
         self._switch.keep_deadline(_deadlines(census))
         self._switch.check_kept_deadline()
         existing = {node.name: node for node in census.nodes()}
@@ -120,11 +120,11 @@ class KubernetesProvider(Provider):
             requests.append(policy)
         else:
             remarks.append(NO_POLICY)
-        return Offer(reused=reused, spare=list(existing.values()), requests=requests, remarks=remarks)
+        return ProviderPlan(reused=reused, spare=list(existing.values()), requests=requests, remarks=remarks)
 
     def acquire(self, job: str | None, kept: Sequence[Node]) -> list[Node]:
         self._added = set()
-        census = Census(self._api, self._name)
+        census = NamespaceSnapshot(self._api, self._name)
         self._switch.keep_deadline(_deadlines(census))
         start = Start(self._api, self._name, census, self._settings, self.report)
         jobs = [self._grow(census, role, size) for role, size in role_sizes(self.slots).items()]
@@ -157,7 +157,7 @@ class KubernetesProvider(Provider):
         jobs = self._api.find("jobs", labelSelector=selector(self._name))
         if not all(note(job, DEADLINE) for job in jobs):
             self._switch.read_deadlines(shells, self.interrupt)
-        in_parallel(begin, shells, impatient=self.interrupt)
+        in_parallel(begin, shells, fail_fast=self.interrupt)
         deadline = str(self._switch.limits.deadline)
         for job in jobs:
             if note(job, DEADLINE) != deadline:
@@ -165,17 +165,19 @@ class KubernetesProvider(Provider):
                 self._api.call("PATCH", "jobs", job["metadata"]["name"], body=change)
 
     def nodes(self, *, run: str | None = None, key_name: str | None = None) -> list[Node]:
-        return [] if key_name else [node for node in Census(self._api).nodes() if run in (None, node.run)]
+        return [] if key_name else [node for node in NamespaceSnapshot(self._api).nodes() if run in (None, node.run)]
 
     def losses(self, nodes: Sequence[Node]) -> dict[str, NodeLost]:
         pods = {pod["metadata"]["name"]: pod for pod in self._api.find("pods", labelSelector=selector())}
         for node in nodes:
-            if loss := troubles.loss(node.name, pods.get(node.id)):
+            if loss := pod_status.loss(node.name, pods.get(node.id)):
                 self._losses.setdefault(node.id, loss)
         return {node.id: self._losses[node.id] for node in nodes if node.id in self._losses}
 
     def diagnose(self, shell: Shell) -> NodeLost | None:
-        return troubles.out_of_memory(shell.node.name) if self._ran_out_of_memory(shell) else why_halted(shell, SCRATCH)
+        return (
+            pod_status.out_of_memory(shell.node.name) if self._ran_out_of_memory(shell) else why_halted(shell, SCRATCH)
+        )
 
     def release(self, nodes: Sequence[Node]) -> None:
         sizing.end(self._api, nodes)
@@ -242,7 +244,7 @@ class KubernetesProvider(Provider):
         end = command_hint("terminate", f"--run={self.run.run}")
         return SettingsError(f"Run {self.run.run} {what}.\nPick another name with --run, or end it first: {end}")
 
-    def _usable_job(self, census: Census, role: str, size: int) -> Object | None:
+    def _usable_job(self, census: NamespaceSnapshot, role: str, size: int) -> Object | None:
         """A Job never brings back a rank that has ended by itself, so it has to shrink below that one first."""
         if not (job := census.job(role)) or is_finished(job):
             return None
@@ -263,7 +265,7 @@ class KubernetesProvider(Provider):
             metadata["labels"].update(OURS)
         return job
 
-    def _grow(self, census: Census, role: str, size: int) -> Object | None:
+    def _grow(self, census: NamespaceSnapshot, role: str, size: int) -> Object | None:
         job = self._usable_job(census, role, size)
         have = sum(split_name(node.name)[0] == role for node in census.nodes()) if job else 0
         if have >= size:
@@ -281,7 +283,7 @@ class KubernetesProvider(Provider):
         return job
 
 
-def _deadlines(census: Census) -> list[int]:
+def _deadlines(census: NamespaceSnapshot) -> list[int]:
     """Those of the Jobs that still have pods."""
     notes = (note(job, DEADLINE) for job in census.jobs if not is_finished(job))
     return [int(text) for text in notes if text.isdecimal()]

@@ -13,7 +13,7 @@ from typing import Any
 import tenacity
 import websocket
 
-from launcher.core import Node
+from launcher.concurrency import poll, retrying
 from launcher.errors import NodeError
 from launcher.events import Alert
 from launcher.providers.base import Provider
@@ -21,7 +21,7 @@ from launcher.providers.kubernetes.api import Api, ApiError
 from launcher.providers.kubernetes.manifests import CONTAINER, ENTER_HOME
 from launcher.remote.shell import CHUNK, ConnectionDropped, Sink, Size, Terminal
 from launcher.remote.standby import StandbyShell, printf_format
-from launcher.waiting import poll, retrying
+from launcher.types import Node
 
 PROTOCOL = "v5.channel.k8s.io"
 """The first that can close a command's input."""

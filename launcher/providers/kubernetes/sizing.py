@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
-from launcher.core import Node, split_name
+from launcher.concurrency import in_parallel, poll
 from launcher.errors import CloudError
-from launcher.providers.kubernetes import troubles
+from launcher.providers.kubernetes import pod_status
 from launcher.providers.kubernetes.api import Api
-from launcher.providers.kubernetes.census import Census, completed_indexes
 from launcher.providers.kubernetes.manifests import Object, object_name
-from launcher.waiting import in_parallel, poll
+from launcher.providers.kubernetes.snapshot import NamespaceSnapshot, completed_indexes
+from launcher.types import Node, split_name
 
 ENDING_SECONDS = 90
 
@@ -32,12 +32,12 @@ def await_shrinking(api: Api, name: str, sizes: Mapping[str, int]) -> None:
     left: list[str] = []
 
     def is_surplus(pod: Object) -> bool:
-        role, rank = split_name(troubles.name_of(pod))
+        role, rank = split_name(pod_status.name_of(pod))
         # A Job that stays keeps the record of its ended pods.
-        return role in sizes and rank >= sizes[role] and not (sizes[role] and troubles.state_of(pod) == "terminated")
+        return role in sizes and rank >= sizes[role] and not (sizes[role] and pod_status.state_of(pod) == "terminated")
 
     def has_shrunk() -> bool:
-        census = Census(api, name)
+        census = NamespaceSnapshot(api, name)
         left[:] = [pod["metadata"]["name"] for pod in census.pods if is_surplus(pod)]
         jobs = {role: job for role in sizes if (job := census.job(role))}
         return not left and all(max(completed_indexes(job), default=-1) < sizes[role] for role, job in jobs.items())
@@ -48,7 +48,7 @@ def await_shrinking(api: Api, name: str, sizes: Mapping[str, int]) -> None:
 
 def _end_ranks(api: Api, name: str, doomed: set[str]) -> None:
     """A higher rank that has never had a job goes with them."""
-    census, sizes = Census(api, name), {}
+    census, sizes = NamespaceSnapshot(api, name), {}
     staying = [split_name(node.name) for node in census.nodes() if node.job and node.name not in doomed]
     for role, lowest in sorted(map(split_name, doomed), reverse=True):
         sizes[role] = max([lowest, *(rank + 1 for each, rank in staying if each == role)])

@@ -4,15 +4,15 @@ import math
 import time
 from collections.abc import Sequence
 
-from launcher.core import Node
+from launcher.concurrency import Interrupt, poll
 from launcher.events import Alert, Listener, Phase
-from launcher.providers.kubernetes import troubles
+from launcher.providers.kubernetes import pod_status
 from launcher.providers.kubernetes.api import Api
-from launcher.providers.kubernetes.census import Census
 from launcher.providers.kubernetes.manifests import Object
-from launcher.providers.kubernetes.patience import Patience
+from launcher.providers.kubernetes.pending_pods import PendingPodPolicy
+from launcher.providers.kubernetes.snapshot import NamespaceSnapshot
 from launcher.settings.groups import Settings
-from launcher.waiting import Interrupt, poll
+from launcher.types import Node
 
 EVENT_SECONDS = 1
 
@@ -20,10 +20,10 @@ EVENT_SECONDS = 1
 class Start:
     """Create it before the pods are asked for: what has gone wrong until then is no news."""
 
-    def __init__(self, api: Api, name: str, before: Census, settings: Settings, report: Listener) -> None:
+    def __init__(self, api: Api, name: str, before: NamespaceSnapshot, settings: Settings, report: Listener) -> None:
         self._api, self._name, self._report = api, name, report
         limits = (settings.limits.wait_for_capacity, settings.job.start_timeout)
-        self._patience = Patience(*limits, lambda text: report(Alert(text)))
+        self._patience = PendingPodPolicy(*limits, lambda text: report(Alert(text)))
         self._old_pods = {pod["metadata"]["name"] for pod in before.pods} - {node.id for node in before.nodes()}
         self._old_events = {_identity(each) for each in self._warnings()} if before.jobs else set()
         self._events_read = time.monotonic()
@@ -32,10 +32,10 @@ class Start:
         running: dict[str, Node] = {}
 
         def all_run() -> bool:
-            census = Census(self._api, self._name)
+            census = NamespaceSnapshot(self._api, self._name)
             pods = {pod["metadata"]["name"]: pod for pod in census.pods}
             for node in kept:
-                if loss := troubles.loss(node.name, pods.get(node.id)):
+                if loss := pod_status.loss(node.name, pods.get(node.id)):
                     raise loss
             running.clear()
             running.update((node.name, node) for node in census.nodes() if node.state == "running")
@@ -48,16 +48,16 @@ class Start:
         poll(all_run, math.inf, interrupt, pause=max(0.1, len(names) / 200))
         return [running[name] for name in names]
 
-    def _judge(self, census: Census, missing: Sequence[str]) -> None:
+    def _judge(self, census: NamespaceSnapshot, missing: Sequence[str]) -> None:
         pods = [pod for pod in census.pods if pod["metadata"]["name"] not in self._old_pods]
         for pod in pods:
-            if (name := troubles.name_of(pod)) in missing and (loss := troubles.loss(name, pod)):
+            if (name := pod_status.name_of(pod)) in missing and (loss := pod_status.loss(name, pod)):
                 raise loss
         news = []
         if time.monotonic() - self._events_read > EVENT_SECONDS:
             self._events_read = time.monotonic()
             news = [each for each in self._warnings() if _identity(each) not in self._old_events]
-        self._patience.judge(census.jobs, [pod for pod in pods if troubles.name_of(pod) in missing], news)
+        self._patience.judge(census.jobs, [pod for pod in pods if pod_status.name_of(pod) in missing], news)
 
     def _warnings(self) -> list[Object]:
         return self._api.find("events", fieldSelector="type=Warning")

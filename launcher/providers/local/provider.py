@@ -10,17 +10,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from launcher.core import Node, plural, split_name
+from launcher.concurrency import Interrupt
 from launcher.errors import DamagedFile, SettingsError
 from launcher.events import Alert, Listener
-from launcher.providers.base import Offer, Provider, node_names
+from launcher.providers.base import Provider, ProviderPlan, node_names
 from launcher.providers.local import machine
-from launcher.records.home import launcher_home, read_document, write_document
-from launcher.records.job_record import JobRecord
 from launcher.remote.job_folder import cancel_jobs
 from launcher.remote.process import ProcessShell
 from launcher.settings.groups import RunSettings
-from launcher.waiting import Interrupt
+from launcher.state.home import launcher_home, read_document, write_document
+from launcher.state.job_record import JobRecord
+from launcher.types import Node, plural, split_name
 
 SHARED_LIBRARIES_MIB = 300
 
@@ -39,7 +39,7 @@ class LocalProvider(Provider):
     def gpus_per_worker(self) -> int:
         return len(self._gpus) // self.run.num_workers
 
-    def plan(self) -> Offer:
+    def plan(self) -> ProviderPlan:
         slots = self.slots
         needed = SHARED_LIBRARIES_MIB + sum(slot.memory_mib for slot in slots)
         if needed > (available := machine.available_memory_mib()):
@@ -49,7 +49,7 @@ class LocalProvider(Provider):
             )
         existing = {node.name: node for node in self.own_nodes()}
         reused = [existing.pop(name) for name in node_names(slots) if name in existing]
-        return Offer(reused=reused, spare=list(existing.values()))
+        return ProviderPlan(reused=reused, spare=list(existing.values()))
 
     def acquire(self, job: str | None, kept: Sequence[Node]) -> list[Node]:
         self._created = []

@@ -1,0 +1,1 @@
+"""The Python interface: launch, Cluster, Job, attach, status, exec and terminate."""

@@ -1,0 +1,152 @@
+"""Threads and waits that Ctrl-C can end.
+
+Work runs off the main thread, so that an interrupt never lands inside a call that spends money.
+The main thread turns it into an event, which the work looks at whenever it waits.
+"""
+
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterable
+from concurrent.futures import Future
+from typing import Any, Generic, TypeVar
+
+import tenacity
+
+Item = TypeVar("Item")
+Value = TypeVar("Value")
+
+
+class Interrupted(Exception):
+    """Unwinds work whose caller gave up on it."""
+
+
+class Interrupt(threading.Event):
+    def check(self) -> None:
+        self.sleep(0)
+
+    def sleep(self, seconds: float) -> None:
+        if self.wait(seconds):
+            raise Interrupted
+
+
+def retrying(seconds: float, interrupt: Interrupt | None, *, longest_pause: float, **rules: Any) -> Any:
+    """Tenacity with short first pauses, a deadline and a sleep that can be interrupted."""
+    defaults = {
+        "stop": tenacity.stop_after_delay(seconds),
+        "wait": tenacity.wait_exponential(multiplier=0.1, max=longest_pause) + tenacity.wait_random(0, 0.05),
+        "sleep": (interrupt or Interrupt()).sleep,
+        "reraise": True,
+    }
+    return tenacity.Retrying(**{**defaults, **rules})
+
+
+def poll(done: Callable[[], bool], seconds: float, interrupt: Interrupt | None, *, pause: float) -> bool:
+    """Whether `done()` came true in time."""
+    rules = {"retry": tenacity.retry_if_not_result(bool), "retry_error_callback": lambda _: False}
+    return bool(retrying(seconds, interrupt, longest_pause=pause, **rules)(done))
+
+
+def in_parallel(
+    work: Callable[[Item], Value],
+    items: Iterable[Item],
+    *,
+    fail_fast: Interrupt | None = None,
+    timeout: float = math.inf,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> list[Value]:
+    """Run `work` on all items at once, and return the values in order or raise the first error.
+
+    It waits for every item. With `impatient` it leaves the rest behind at the first error or interrupt,
+    and after `timeout` seconds with TimeoutError.
+    """
+    finished: queue.SimpleQueue[tuple[int, Any, Exception | None]] = queue.SimpleQueue()
+
+    def run(index: int, item: Item) -> None:
+        try:
+            finished.put((index, work(item), None))
+        except Exception as error:
+            finished.put((index, None, error))
+
+    threads = [threading.Thread(target=run, args=pair, daemon=True) for pair in enumerate(items)]
+    progress(0, len(threads))
+    for thread in threads:
+        thread.start()
+    values: dict[int, Value] = {}
+    errors = []
+    deadline = time.monotonic() + timeout
+    while len(values) < len(threads):
+        if fail_fast:
+            fail_fast.check()
+        if time.monotonic() > deadline:
+            raise TimeoutError
+        try:
+            index, values[index], error = finished.get(timeout=0.1)
+        except queue.Empty:
+            continue
+        if error and fail_fast:
+            raise error
+        if error:
+            errors.append(error)
+        elif not errors:
+            progress(len(values), len(threads))
+    if errors:
+        raise errors[0]
+    return [values[index] for index in range(len(threads))]
+
+
+class Once:
+    """Does the work under each key once. Whoever asks meanwhile or later gets its value or its error."""
+
+    def __init__(self) -> None:
+        self._outcomes: dict[Hashable, Future[Any]] = {}
+
+    def __call__(self, key: Hashable, work: Callable[[], Value]) -> Value:
+        own: Future[Value] = Future()
+        outcome: Future[Value] = self._outcomes.setdefault(key, own)
+        if outcome is own:
+            try:
+                own.set_result(work())
+            except Exception as error:
+                own.set_exception(error)
+        return outcome.result()
+
+
+class Background(Generic[Value]):
+    """Work on a thread of its own. The interpreter waits for it, so its clean-up always runs."""
+
+    def __init__(self, work: Callable[[], Value], interrupt: Interrupt) -> None:
+        self._finished = threading.Event()
+        self._interrupt = interrupt
+        self._error: BaseException | None = None
+        threading.Thread(target=self._run, args=[work]).start()
+
+    def _run(self, work: Callable[[], Value]) -> None:
+        try:
+            self._value = work()
+        except BaseException as error:
+            self._error = error
+        finally:
+            self._finished.set()
+
+    @property
+    def is_done(self) -> bool:
+        return self._finished.is_set()
+
+    def wait(self) -> Value:
+        """The work's value or error. Ctrl-C interrupts the work, and is raised once that has cleaned up."""
+        try:
+            self._await_end()
+        except KeyboardInterrupt:
+            self._interrupt.set()
+            self._await_end()
+            raise
+        if self._error:
+            raise self._error
+        return self._value
+
+    def _await_end(self) -> None:
+        # In short waits: a signal that the kernel hands to another thread does not wake this one.
+        while not self._finished.wait(0.2):
+            pass

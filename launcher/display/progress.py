@@ -1,0 +1,146 @@
+"""Events as they happen: a live status line on a terminal, one output in Jupyter, plain lines anywhere else."""
+
+import sys
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+from launcher.display.notebook import CellOutput, jupyter_shell
+from launcher.display.text import printable
+from launcher.events import Alert, Event, Note, Output, Phase
+
+COUNT_SECONDS = 10
+"""The least time between two plain lines about one phase."""
+PATIENCE_SECONDS = 1
+MOST_WAITING_LINES = 2000
+LONGEST_SHOWN = 2000
+
+
+class Progress:
+    """A Listener that never raises or blocks for long: a closed or paused terminal must not hold up a job."""
+
+    def __init__(self, *, quiet: bool = False, live: bool = False) -> None:
+        self._quiet = quiet
+        self._screen = _Screen(live=live and not quiet)
+        self._cell = CellOutput(shell) if (shell := jupyter_shell()) else None
+        self._lock = threading.Lock()
+        self._waiting: deque[Event | None] = deque()
+        self._idle = threading.Event()
+        self._idle.set()
+        self._stuck = False
+        self._phase: Phase | None = None
+        self._skipped = 0
+
+    def __call__(self, event: Event) -> None:
+        if self._quiet and not isinstance(event, Alert):
+            return
+        if isinstance(event, Output) and len(event.line) > LONGEST_SHOWN:
+            event = Output(event.task, f"{event.line[:LONGEST_SHOWN]} (cut short here)")
+        with self._lock:
+            if event == self._phase:
+                return
+            if isinstance(event, Phase):
+                self._phase = event
+            if self._cell:
+                self._cell.show(event)
+                return
+            if isinstance(event, Output) and len(self._waiting) >= MOST_WAITING_LINES:
+                self._skipped += 1
+                return
+            self._enqueue(event)
+        # Usually this keeps the event in order with what its sender prints next.
+        if not (isinstance(event, Output) or self._stuck):
+            self._stuck = not self._idle.wait(PATIENCE_SECONDS)
+
+    def stay_in_this_cell(self) -> None:
+        """For work that may have nothing to report until a later cell of the notebook runs."""
+        if self._cell:
+            self._cell.open()
+
+    def flush(self) -> None:
+        """Show all that is waiting, and take the status line away until the next phase."""
+        with self._lock:
+            self._enqueue(None)
+        self._idle.wait()
+
+    def _enqueue(self, event: Event | None) -> None:
+        if self._skipped:
+            self._waiting.append(Note(f"({self._skipped} lines came too fast to show. The logs have them.)"))
+            self._skipped = 0
+        self._waiting.append(event)
+        if self._idle.is_set():
+            self._idle.clear()
+            threading.Thread(target=self._show_waiting, daemon=False).start()
+
+    def _show_waiting(self) -> None:
+        while True:
+            with self._lock:
+                if not self._waiting:
+                    self._stuck = False
+                    self._idle.set()
+                    return
+                event = self._waiting.popleft()
+            with suppress(Exception, SystemExit):  # rich exits on a broken pipe.
+                self._screen.show(event)
+
+
+class _Screen:
+    def __init__(self, *, live: bool) -> None:
+        self._bar = _make_bar() if live and sys.stderr.isatty() else None
+        self._title = ""
+        self._count_printed = 0.0
+
+    def show(self, event: Event | None) -> None:
+        match event:
+            case Phase():
+                self._show_phase(event)
+            case Output(task, line):
+                self._print(f"{task} | {line}")
+            case Note(text):
+                self._print(text)
+            case Alert(text):
+                self._print(text, "yellow")
+            case None if self._bar and self._bar.live.is_started:
+                self._bar.stop()
+
+    def _show_phase(self, phase: Phase) -> None:
+        is_new, self._title = phase.title != self._title, phase.title
+        count = f"{phase.done}/{phase.total}" if phase.total else ""
+        if self._bar:
+            if is_new:
+                self._print(phase.title, "bold")
+                for task in self._bar.task_ids:
+                    self._bar.remove_task(task)
+                self._bar.add_task(phase.title, total=phase.total or None, count=count)
+                self._bar.start()
+            self._bar.update(self._bar.task_ids[0], completed=phase.done, count=count)
+        elif is_new or phase.done == phase.total or time.monotonic() - self._count_printed > COUNT_SECONDS:
+            self._count_printed = time.monotonic()
+            self._print(f"{phase.title} {count}".rstrip())
+
+    def _print(self, text: str, style: str | None = None) -> None:
+        if self._bar:
+            self._bar.console.print(printable(text), style=style, markup=False, emoji=False, soft_wrap=True)
+        else:
+            print(printable(text), file=sys.stderr, flush=True)
+
+
+def _make_bar() -> Any:
+    from rich import console, progress
+
+    screen = console.Console(stderr=True, highlight=False)
+    if not screen.is_interactive:
+        return None
+    return progress.Progress(
+        progress.SpinnerColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(20),
+        progress.TextColumn("{task.fields[count]}"),
+        progress.TimeElapsedColumn(),
+        console=screen,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )

@@ -1,0 +1,133 @@
+"""`export`: from settings to the objects, and to YAML that says how to use them. Nothing here calls a cluster."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import yaml
+
+from launcher.concurrency import Interrupt
+from launcher.display.text import printable
+from launcher.errors import Problems, SettingsError
+from launcher.events import Alert, Listener, Note
+from launcher.export import jobs
+from launcher.export.bundle import Bundle
+from launcher.export.credentials import refuse_credentials
+from launcher.export.tekton import Pipeline
+from launcher.planning.plans import Plan, make_plan
+from launcher.providers.kubernetes.manifests import NAME, Object, object_name
+from launcher.settings.groups import RunSettings, Settings
+from launcher.settings.load import load_settings, some_values
+from launcher.sweeps.cells import expand
+from launcher.sweeps.preflight import checked_cells
+
+
+class Export(NamedTuple):
+    objects: list[Object]
+    remarks: list[str]
+
+    def to_yaml(self) -> str:
+        header = "".join(f"# {line}\n" for line in printable("\n".join(self.remarks)).splitlines())
+        return header + yaml.dump_all(self.objects, Dumper=_Dumper, sort_keys=False, width=10**6).rstrip("\n")
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+_Dumper.add_representer(
+    str, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, "|" if "\n" in text else None)
+)
+
+
+def kubernetes(keywords: Mapping[str, Any], report: Listener) -> Export:
+    plan, bundle = _plan(load_settings(_for_pods(keywords)), report), Bundle()
+    name = _name([plan])
+    objects = jobs.objects(plan, name, bundle, name, {})
+    objects.append(bundle.config_map({"name": name, "labels": {NAME: name}}))  # Last, because nobody reads it.
+    remarks = [
+        plan.workload.summary,
+        *(f"  {task}: {line}" for task, line in plan.commands.items()),
+        *_port_remarks([plan]),
+        "Start it with `kubectl apply -f FILE`, and remove it with `kubectl delete -f FILE`. Once its pods have ended:",
+        f"  kubectl logs --selector={NAME}={name} --tail=-1 --prefix >job.log && launcher report job.log",
+    ]
+    return _export(objects, remarks, [plan], report)
+
+
+def tekton(keywords: Mapping[str, Any], sweep: str | None, builder_image: str | None, report: Listener) -> Export:
+    keywords = _for_pods(keywords)
+    named = some_values({name: keywords.get(name) for name in ("run", "config")}, ["run"])
+    expansion = expand(sweep or {"run": RunSettings.run, **named}, keywords)
+    plans: dict[Settings, Plan] = {}
+    cells, problems = [], Problems()
+    for cell in checked_cells(expansion, report, Interrupt(), offline=True):
+        if cell.unrun.failure:
+            report(Alert(f"Left out {cell}: {cell.unrun.failure.message}"))
+            continue
+        with problems.noted():
+            settings = replace(cell.settings, run=replace(cell.settings.run, run=expansion.name))
+            if settings not in plans:
+                plans[settings] = _plan(settings, report if not plans else lambda _: None)
+            cells.append((plans[settings], cell.values))
+    problems.raise_all()
+    if not cells:
+        raise SettingsError("No cell is left to export.")
+    if not builder_image and any("@" not in str(each.kubernetes.image) for each in plans):
+        report(Note("--image names a tag, which may move between cells or runs. A digest (NAME@sha256:...) cannot."))
+    name = _name([plan for plan, _ in cells], "tekton", builder_image)
+    remarks = [
+        *_port_remarks(list(plans.values())),
+        "Start it with `kubectl apply -f FILE`, and remove it with `kubectl delete -f FILE`. Once it has ended:",
+        f"  kubectl logs --selector=tekton.dev/pipelineRun={name} --tail=-1 >sweep.log && launcher report sweep.log",
+    ]
+    return _export(Pipeline(name, cells, builder_image).objects(), remarks, list(plans.values()), report)
+
+
+def _port_remarks(plans: Sequence[Plan]) -> list[str]:
+    if any(plan.settings.run.allow_open_ports for plan in plans):
+        return ["With --allow_open_ports there is no NetworkPolicy: any pod may reach the tasks and give them orders."]
+    return ["A NetworkPolicy keeps other pods from the tasks. First check: kubectl auth can-i create networkpolicies"]
+
+
+def _for_pods(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    if keywords.get("provider") not in (None, "kubernetes"):
+        raise SettingsError(f"An export runs on Kubernetes. Leave out --provider={keywords['provider']}.")
+    return {**keywords, "provider": "kubernetes"}
+
+
+def _plan(settings: Settings, report: Listener) -> Plan:
+    problems = Problems()
+    with problems.noted():
+        jobs.check(settings)
+    with problems.noted():
+        plan = make_plan(settings, report, Interrupt(), offline=True)
+        refuse_credentials(plan.settings)
+    problems.raise_all()
+    return plan
+
+
+def _name(plans: Sequence[Plan], *more: object) -> str:
+    """Another for other settings or files, or an earlier Job and its result would pass for this one's."""
+    bundle = Bundle()
+    for upload in dict.fromkeys(each for plan in plans for each in plan.transfers.uploads):
+        bundle.add_upload(upload)
+    return object_name(plans[0].run, [plan.settings for plan in plans], bundle.digest, *more)
+
+
+def _export(objects: list[Object], remarks: list[str], plans: Sequence[Plan], report: Listener) -> Export:
+    settings = plans[0].settings
+    if len({(plan.settings.job.env, plan.settings.kubernetes.namespace) for plan in plans}) > 1:
+        raise SettingsError("The cells of an export must have the same env and namespace.")
+    if namespace := settings.kubernetes.namespace:
+        for each in objects:
+            each["metadata"]["namespace"] = namespace
+    if settings.job.env:
+        words = ["kubectl", "create", "secret", "generic", jobs.secret_name(settings)]
+        words += [f"--namespace={namespace}"] * bool(namespace)
+        command = " ".join([shlex.join(words), *(f"--from-literal={name}=VALUE" for name, _ in settings.job.env)])
+        remarks.append(f"The values of --env are not in the manifests. First run: {command}")
+        report(Alert(remarks[-1]))
+    return Export(objects, remarks)

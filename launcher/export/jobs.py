@@ -1,0 +1,81 @@
+"""A plan as a Service and Jobs."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+from launcher.errors import SettingsError
+from launcher.export.bundle import ARCHIVE, FOLDER, Bundle
+from launcher.planning.plans import Plan, task_environment
+from launcher.providers.kubernetes import manifests
+from launcher.providers.kubernetes.manifests import Manifests, Object, literal, object_name, role_sizes
+from launcher.settings.groups import LimitSettings, Settings, changed_settings
+from launcher.types import is_s3
+
+CARRIED = ("workload", "setup", "start_timeout", "stall_timeout")
+"""Of the job's settings."""
+
+
+def check(settings: Settings) -> None:
+    job, asked = settings.job, settings.benchmark
+    needs_launcher = {
+        **{name: getattr(job, name) for name in ("download", "output", "resume", "detach")},
+        "inference": job.workload == "triton",
+        "a data_dir in S3": is_s3(asked.data_dir),
+        "batch_size=auto": asked.batch_size == "auto",
+        "halve_on_oom": asked.halve_on_oom,
+        "idle_minutes": settings.limits.idle_minutes not in (0, LimitSettings.idle_minutes),
+    }
+    if refused := [name for name, is_given in needs_launcher.items() if is_given]:
+        raise SettingsError(
+            f"An export cannot do {', '.join(refused)}. Leave that out (a --volume can hold data and results), "
+            "or launch with --provider=kubernetes."
+        )
+    manifests.check(settings.kubernetes)
+
+
+def secret_name(settings: Settings) -> str:
+    """Of the Secret with the values of `env`, which no manifest holds."""
+    return f"{object_name(settings.run.run)}-env"
+
+
+def objects(plan: Plan, name: str, bundle: Bundle, config_map: str, cell: Mapping[str, Any]) -> list[Object]:
+    """The pods find the bundle, to which this adds, in the ConfigMap of that name."""
+    settings, sizes = plan.settings, role_sizes(plan.workload.slots)
+    groups = (settings.run, settings.command, settings.benchmark)
+    values = {each: asdict(group)[each] for group in groups for each in changed_settings(group)}
+    values.update((each, getattr(settings.job, each)) for each in changed_settings(settings.job) if each in CARRIED)
+    order = {
+        "settings": values,
+        "gpus": plan.provider.gpus_per_worker(),
+        "cell": cell,
+        "env": [each for each, _ in settings.job.env],
+        "uploads": list(map(bundle.add_upload, plan.transfers.uploads)),
+        "referee": f"{name}-{next(iter(sizes))}-0.{name}",
+    }
+    start = replace(task_environment(plan), secrets=()).script(f'exec "$job_python" {ARCHIVE} in_pod', {})
+    command = ["sh", "-c", f'{manifests.ENTER_HOME} && exec "$(command -v bash || echo sh)" {bundle.add_script(start)}']
+    secrets = [
+        {"name": each, "valueFrom": {"secretKeyRef": {"name": secret_name(settings), "key": each}}}
+        for each, _ in settings.job.env
+    ]
+    made = Manifests(name, settings.run, settings.kubernetes, plan.workload.slots)
+
+    def job_of(role: str) -> Object:
+        env = [
+            {"name": "EXPORTED_JOB", "value": literal(json.dumps({**order, "role": role}))},
+            manifests.own_field("POD_IP", "status.podIP"),
+            *secrets,
+        ]
+        # With a plain backoffLimit or a deadline of its own, a Job would delete its pods, and their logs with them.
+        rules = {"backoffLimitPerIndex": 0}
+        job = made.job(role, {"command": command, "env": env}, rules, f"configmap:{config_map}:{FOLDER}:ro")
+        if hours := settings.limits.max_hours:
+            job["spec"]["template"]["spec"]["activeDeadlineSeconds"] = math.ceil(hours * 3600)
+        return job
+
+    # First, so that a pipeline which may not make the policy starts no pod.
+    policies = [] if settings.run.allow_open_ports else [made.network_policy()]
+    return [*policies, made.service(), *map(job_of, sizes)]

@@ -1,0 +1,187 @@
+"""Cells as Tekton's Tasks, a Pipeline and a PipelineRun. Each cell starts the Jobs of `export kubernetes`."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+from launcher.errors import SettingsError
+from launcher.export import jobs
+from launcher.export.bundle import ARCHIVE, FOLDER, Bundle
+from launcher.export.coordinator import unrun
+from launcher.images import container
+from launcher.planning.plans import Plan
+from launcher.providers.kubernetes.manifests import NAME, POLICIES, Object, literal, object_name
+from launcher.sweeps.cells import describe_values
+
+PERMISSIONS = [
+    {"apiGroups": ["batch"], "resources": ["jobs"], "verbs": ["create", "list", "delete"]},
+    {"apiGroups": [""], "resources": ["services"], "verbs": ["create", "list", "delete"]},
+    {"apiGroups": [""], "resources": ["pods", "events"], "verbs": ["list"]},
+    {"apiGroups": [""], "resources": ["pods/log"], "verbs": ["get"]},
+]
+POLICY_PERMISSION = {"apiGroups": ["networking.k8s.io"], "resources": [POLICIES], "verbs": ["create", "list", "delete"]}
+THIS_RUN = "$(context.pipelineRun.name)"
+NO_LIMIT = "0s"
+"""In place of Tekton's 60 minutes."""
+STEP_SCRIPT = f'#!/bin/sh\nexec python3 {ARCHIVE} pipeline_steps "$@"\n'
+BUILD_SCRIPT = """#!/bin/sh
+set -eu
+repository=$1 tag=$2 result=$3
+shift 3
+context=$(mktemp -d)
+cp -L "$CONTEXT"/* "$context"
+buildah build --tag "$repository:$tag" "$@" "$context"
+buildah push --digestfile "$context/digest" "$repository:$tag"
+printf '%s@%s' "$repository" "$(cat "$context/digest")" >"$result"
+"""
+
+
+class Pipeline:
+    """With a `builder_image`, which has buildah, it first builds the cells' image."""
+
+    def __init__(self, name: str, cells: Sequence[tuple[Plan, Mapping[str, Any]]], builder_image: str | None) -> None:
+        self._name, self._cells, self._builder_image = name, cells, builder_image
+        self._images = [str(plan.settings.kubernetes.image) for plan, _ in cells]
+        self._settings = cells[0][0].settings
+        self._has_policies = not all(plan.settings.run.allow_open_ports for plan, _ in cells)
+        if builder_image:
+            if len(set(self._images)) > 1:
+                raise SettingsError("--builder_image builds one image, but the cells name several.")
+            self._images = ["$(tasks.build.results.image)"] * len(cells)
+
+    def objects(self) -> list[Object]:
+        name, bundle = self._name, Bundle()
+        orders = [self._order(number, *cell, bundle) for number, cell in enumerate(self._cells, 1)]
+        run = {
+            "pipelineRef": {"name": name},
+            "timeouts": {"pipeline": NO_LIMIT},
+            "taskRunTemplate": {"serviceAccountName": name, "podTemplate": {"imagePullSecrets": self._pull_secrets}},
+        }
+        return [
+            *self._account(),
+            bundle.config_map(self._metadata(name)),
+            *orders,
+            *(self._build_objects() if self._builder_image else []),
+            *self._tasks(),
+            self._object("tekton.dev/v1", "Pipeline", name, spec=self._pipeline()),
+            self._object("tekton.dev/v1", "PipelineRun", name, spec=run),
+        ]
+
+    @property
+    def _pull_secrets(self) -> list[Object]:
+        return [{"name": each} for each in self._settings.kubernetes.pull_secret]
+
+    def _metadata(self, name: str) -> Object:
+        return {"name": name, "labels": {NAME: self._name}}
+
+    def _object(self, version: str, kind: str, name: str, **content: Any) -> Object:
+        return {"apiVersion": version, "kind": kind, "metadata": self._metadata(name), **content}
+
+    def _account(self) -> list[Object]:
+        name, rbac = self._name, "rbac.authorization.k8s.io"
+        binding = {
+            "subjects": [{"kind": "ServiceAccount", "name": name}],
+            "roleRef": {"apiGroup": rbac, "kind": "Role", "name": name},
+        }
+        rules = [*PERMISSIONS, POLICY_PERMISSION] if self._has_policies else PERMISSIONS
+        return [
+            self._object("v1", "ServiceAccount", name, secrets=self._pull_secrets),  # The build pushes with these.
+            self._object(f"{rbac}/v1", "Role", name, rules=rules),
+            self._object(f"{rbac}/v1", "RoleBinding", name, **binding),
+        ]
+
+    def _order(self, number: int, plan: Plan, values: Mapping[str, Any], bundle: Bundle) -> Object:
+        name = object_name(f"cell-{number}", self._name)
+        order = {
+            "name": name,
+            "title": describe_values(values) or plan.workload.summary,
+            "unrun": unrun(plan.workload, plan.run, values).to_dict(),
+            "first": plan.nodes[0],
+            "wait_for_capacity": plan.settings.limits.wait_for_capacity,
+            "start_timeout": plan.settings.job.start_timeout,
+            "objects": jobs.objects(plan, name, bundle, self._name, values),
+        }
+        return self._object("v1", "ConfigMap", f"{self._name}-cell-{number}", data={"cell.json": json.dumps(order)})
+
+    def _task(self, name: str, step: Object, mounts: Mapping[str, str], **spec: Any) -> Object:
+        """`mounts` gives the ConfigMap for each folder."""
+        volumes = [(f"files-{number}", *each) for number, each in enumerate(mounts.items())]
+        step = {"name": name, **step, "volumeMounts": [{"name": own, "mountPath": path} for own, path, _ in volumes]}
+        spec.update(steps=[step], volumes=[{"name": own, "configMap": {"name": source}} for own, _, source in volumes])
+        return self._object("tekton.dev/v1", "Task", f"{self._name}-{name}", spec=spec)
+
+    def _tasks(self) -> list[Object]:
+        def step(*arguments: str) -> Object:
+            no_gpu = [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]
+            return {"image": "$(params.image)", "script": STEP_SCRIPT, "args": list(arguments), "env": no_gpu}
+
+        def texts(*names: str) -> list[Object]:
+            return [{"name": each, "type": "string"} for each in names]
+
+        programs = {FOLDER: self._name}
+        results = ("throughput", "summary")
+        made = ["jobs", "services", POLICIES] if self._has_policies else ["jobs", "services"]
+        return [
+            self._task(
+                "benchmark",
+                step("cell", "/cell/cell.json", "$(params.image)", "$(params.run)", *map(_result_path, results)),
+                {**programs, "/cell": "$(params.cell)"},
+                params=texts("image", "run", "cell"),
+                results=texts(*results),
+            ),
+            self._task(
+                "report",
+                step("report", "$(params.summaries[*])"),
+                programs,
+                params=[*texts("image"), {"name": "summaries", "type": "array"}],
+            ),
+            self._task("clean", step("clean", "$(params.run)", *made), programs, params=texts("image", "run")),
+        ]
+
+    def _build_objects(self) -> list[Object]:
+        accelerator = "nvidia" if any(plan.gpus for plan, _ in self._cells) else "cpu"
+        options = container.build_options(self._settings.image, accelerator)
+        destination = container.destination(str(self._settings.kubernetes.image), self._settings.image, accelerator)
+        variables = {"CONTEXT": "/context", "STORAGE_DRIVER": "vfs", "BUILDAH_ISOLATION": "chroot"}
+        step = {
+            "image": self._builder_image,
+            "script": BUILD_SCRIPT,
+            "args": [*destination, _result_path("image"), *map(literal, options)],
+            "env": [{"name": name, "value": value} for name, value in variables.items()],
+            "securityContext": {"capabilities": {"add": ["SETFCAP"]}},
+        }
+        context = self._object("v1", "ConfigMap", f"{self._name}-context", data=container.context_files())
+        mounts = {variables["CONTEXT"]: context["metadata"]["name"]}
+        return [context, self._task("build", step, mounts, results=[{"name": "image", "type": "string"}])]
+
+    def _pipeline(self) -> Object:
+        def use(name: str, **params: Any) -> Object:
+            task = re.sub(r"cell-\d+", "benchmark", name)
+            values = [{"name": key, "value": value} for key, value in params.items()]
+            return {"name": name, "taskRef": {"name": f"{self._name}-{task}"}, "timeout": NO_LIMIT, "params": values}
+
+        names = [f"cell-{number}" for number in range(1, len(self._cells) + 1)]
+        tasks = [use("build")] if self._builder_image else []
+        tasks += [
+            use(name, image=image, run=THIS_RUN, cell=f"{self._name}-{name}")
+            for name, image in zip(names, self._images, strict=True)
+        ]
+        tasks.append(use("report", image=self._images[0], summaries=[_result(name, "summary") for name in names]))
+        # One after another, or they would spoil each other's figures.
+        for earlier, task in pairwise(tasks):
+            task["runAfter"] = [earlier["name"]]
+        return {
+            "tasks": tasks,
+            "finally": [use("clean", image=self._images[0], run=THIS_RUN)],
+            "results": [{"name": f"{name}-throughput", "value": _result(name, "throughput")} for name in names],
+        }
+
+
+def _result(task: str, name: str) -> str:
+    return f"$(tasks.{task}.results.{name})"
+
+
+def _result_path(name: str) -> str:
+    return f"$(results.{name}.path)"

@@ -1,0 +1,1 @@
+"""Get nodes ready for a job."""

@@ -1,0 +1,225 @@
+"""Get each node ready for a job: its image, uploads, setup, the patch, a look at its Python, and S3."""
+
+import posixpath
+import shlex
+import tempfile
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from importlib.resources import files as package_files
+from pathlib import Path
+
+from launcher.concurrency import Interrupted, Once, in_parallel
+from launcher.errors import LauncherError
+from launcher.events import Alert, Note
+from launcher.jobs.checkpoints.program import program_files
+from launcher.jobs.fleet import Fleet
+from launcher.jobs.prepare.node_probe import PROGRAMS, NodeProbe
+from launcher.jobs.prepare.patching import PatchOutcome, patch_sources
+from launcher.jobs.prepare.setup_steps import SetupStep, run_setup_step
+from launcher.jobs.transfer.s3_sync import Storage
+from launcher.jobs.transfer.uploads import Sender
+from launcher.planning.plans import Plan, task_environment
+from launcher.planning.transfers import HOME
+from launcher.remote import files
+from launcher.remote.lease import Lease
+from launcher.remote.shell import Completed
+from launcher.state.job_record import JobRecord
+from launcher.types import gpus_seen, plural
+from launcher.workloads.base import NodeFacts, SourcePatch
+
+PHASE = "Preparing nodes"
+
+
+class Preparer:
+    """`attempt` is the folder for the logs of its steps."""
+
+    def __init__(self, plan: Plan, fleet: Fleet, record: JobRecord, attempt: int) -> None:
+        self._plan = plan
+        self._fleet = fleet
+        self._record = record
+        self._attempt = attempt
+        self._report = plan.provider.report
+        self._environment = task_environment(plan)
+        self._storage = Storage(plan, record)
+        self._preparation = plan.workload.preparation()
+        self._cleanups = ExitStack()
+        self._once = Once()
+        self._turns: dict[str | None, threading.Lock] = {}
+
+    def close(self) -> None:
+        self._cleanups.close()
+
+    def begin(self, lease: Lease) -> None:
+        """Do on one node what `prepare` will need, up to the first step that runs as a task on all."""
+        with suppress(Exception):  # `prepare` raises it.
+            self._unpack(lease)
+            if self._image_script(lease) or self._preparation.setup:
+                return
+            self._send(lease)
+            if not self._plan.settings.job.setup:
+                self._mend(lease)
+                self._facts(lease)
+
+    def prepare(self) -> dict[str, NodeFacts]:
+        """The facts of each node, by id."""
+        leases = self._leases
+        self._fleet.each(self._unpack, leases)
+        self._set_up_image()
+        self._install_tools()
+        self._set_up(self._upload())
+        self._mend_all()
+        try:
+            facts = self._fleet.each(self._facts, leases, PHASE)
+        except Exception:
+            with suppress(LauncherError, Interrupted):  # A probe may hang; the first error is the one to tell.
+                in_parallel(lambda lease: lease.folder.stop(lease.holder), leases)
+            raise
+        for name, phase, command in [
+            ("output", "Checking the output in S3", self._storage.check_command),
+            ("data", "Staging data from S3", self._storage.stage_command),
+        ]:
+            self._run(
+                SetupStep(
+                    name=name, phase=phase, command=command, environment=self._environment, failure_kind="storage_error"
+                )
+            )
+        return {lease.folder.shell.node.id: found for lease, found in zip(leases, facts, strict=True)}
+
+    @property
+    def _leases(self) -> list[Lease]:
+        return [self._fleet.leases[node.name] for node in self._fleet.nodes]
+
+    def _run(self, chore: SetupStep) -> None:
+        run_setup_step(chore, self._plan, self._record, self._attempt, self._leases)
+
+    def _turn(self, lease: Lease) -> threading.Lock:
+        """Nodes at one address share their files, so they take turns at changing them."""
+        return self._turns.setdefault(lease.folder.shell.node.private_address, threading.Lock())
+
+    def _unpack(self, lease: Lease) -> None:
+        def pack() -> bytes:
+            payload = package_files("launcher").joinpath("payload")
+            programs = {name: (payload / name).read_bytes() for name in PROGRAMS}
+            if self._preparation.checkpoint_nodes:
+                programs.update(program_files())
+            return files.archive_of({**self._preparation.files, **programs})
+
+        self._once(("unpack", lease), lambda: files.unpack(lease.folder.shell, lease.path, self._once("pack", pack)))
+
+    def _set_up_image(self) -> None:
+        chore = SetupStep(
+            name="image",
+            phase="Installing TensorFlow and the benchmark",
+            command=self._image_script,
+            environment=replace(self._environment, python="python3", activate=None, folder=HOME),
+            failure_kind="setup_failed",
+            advice="The same command again goes on from there.",
+            once_for="",
+            undoes=("image", "setup"),
+        )
+        self._run(chore)
+
+    def _image_script(self, lease: Lease) -> str | None:
+        is_wanted = any(slot.needs_tensorflow for slot in self._plan.workload.slots)
+        return self._plan.provider.setup_script(lease.folder.shell.node) if is_wanted else None
+
+    def _install_tools(self) -> None:
+        chore = SetupStep(
+            name="tools",
+            phase=f"Installing what {self._plan.workload.name} needs",
+            command=lambda _: self._preparation.setup,
+            environment=replace(self._environment, python="python3", activate=None, folder=HOME),
+            failure_kind="setup_failed",
+        )
+        self._run(chore)
+
+    def _senders(self) -> list[Sender]:
+        uploads = self._plan.transfers.uploads
+        return self._once("senders", lambda: [Sender(upload, self._scratch(), uploads) for upload in uploads])
+
+    def _scratch(self) -> Path:
+        return Path(self._cleanups.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+
+    def _send(self, lease: Lease) -> None:
+        def send() -> None:
+            with self._turn(lease):
+                for sender in self._senders():
+                    sender.send(lease.folder.shell)
+
+        self._once(("send", lease), send)
+
+    def _upload(self) -> list[Sender]:
+        if senders := self._senders():
+            self._fleet.each(self._send, self._leases, "Uploading")
+        for sender in senders:
+            for event in sender.outcome():
+                self._report(event)
+        return senders
+
+    def _set_up(self, senders: Sequence[Sender]) -> None:
+        # The marks of finished setups on the nodes are digests of this text.
+        script = " && ".join(f'"$0" -ec {shlex.quote(each)}' for each in self._plan.settings.job.setup)
+        # So that `pip install -r requirements.txt` runs again when that file changes.
+        named = [
+            checksum.sha256
+            for sender in senders
+            for name, checksum in sender.checksums.items()
+            if posixpath.basename(name) in script
+        ]
+        chore = SetupStep(
+            name="setup",
+            phase="Running the setup",
+            command=lambda _: script,
+            steps=self._plan.settings.job.setup,
+            environment=replace(self._environment, may_be_missing=True),
+            failure_kind="setup_failed",
+            advice="Mend --setup, and launch again.",
+            once_for=repr([self._environment.python, self._environment.activate, self._environment.folder, named]),
+            undoes=("setup",),
+        )
+        self._run(chore)
+
+    def _mend(self, lease: Lease) -> PatchOutcome | None:
+        def mend(patch: SourcePatch) -> PatchOutcome:
+            folder = self._plan.transfers.from_home(patch.folder)
+            with self._turn(lease):
+                return patch_sources(lease.folder.shell, patch._replace(folder=folder))
+
+        patch = self._preparation.patch
+        return self._once(("mend", lease), lambda: mend(patch)) if patch else None
+
+    def _mend_all(self) -> None:
+        name = self._plan.workload.name
+        if self._preparation.patch:
+            for outcome, count in Counter(filter(None, self._fleet.each(self._mend, self._leases))).items():
+                text = f"{name} on {plural(count, 'node')}: {outcome}"
+                self._report(Alert(text) if outcome.skipped else Note(text))
+        elif self._preparation.needs_python:
+            self._report(Note(f"{name} is already compatible: nothing to patch"))
+
+    def _facts(self, lease: Lease) -> NodeFacts:
+        facts = self._once(("examine", lease), lambda: self._examine(lease))
+        staged, has_output = self._storage.staged_folder(lease), bool(self._plan.settings.job.output)
+        return replace(facts, staged_data=staged, has_output=has_output)
+
+    def _examine(self, lease: Lease) -> NodeFacts:
+        node, preparation, seconds = lease.folder.shell.node, self._preparation, self._plan.settings.job.start_timeout
+        look = NodeProbe(
+            node=node.name,
+            kind=node.type,
+            address=str(node.private_address),
+            folder=lease.path,
+            gpus=gpus_seen(self._plan.workload.slots, node.name),
+            preparation=preparation,
+        )
+        script = replace(self._environment, may_be_missing=not preparation.needs_python).script(look.script, {})
+        try:
+            (done,) = in_parallel(lease.folder.run, [script], timeout=seconds)
+        except TimeoutError:
+            done = Completed(1, b"", f"It gave no answer within {seconds:g} s (--start_timeout).")
+        facts = look.facts(done.exit_code, done.stdout, done.stderr)
+        baseline = self._plan.provider_plan.baseline_gbit.get(node.type)
+        return replace(facts, hardware={**facts.hardware, "baseline_gbit": baseline}) if baseline else facts

@@ -1,0 +1,1 @@
+"""Move a job's files: uploads, downloads and S3."""

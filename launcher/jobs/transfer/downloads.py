@@ -1,0 +1,208 @@
+"""Download what a job made, with or without its supervisor. Each node's copy is kept under downloads/<node>/."""
+
+import posixpath
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from launcher.concurrency import in_parallel
+from launcher.errors import NodeLost, Problems, StorageError
+from launcher.jobs.checkpoints.downloading import CheckpointDownload
+from launcher.jobs.transfer.local_copies import place_file
+from launcher.jobs.transfer.unfetched import BEGAN
+from launcher.planning.plans import Plan
+from launcher.remote import files
+from launcher.remote.job_folder import JobFolder
+from launcher.remote.shell import Shell
+from launcher.state.home import explained_file_errors, read_document, write_document
+from launcher.state.job_record import JobRecord
+from launcher.state.result import Result
+from launcher.types import Node
+from launcher.workloads.base import CHECKPOINTS, TABLES
+
+OWN_CHECKPOINTS = f"<{CHECKPOINTS}>"
+"""Stands for a node's checkpoints among a result's pending downloads."""
+OWN_TABLES = f"<{TABLES}>"
+
+
+def wanted_downloads(plan: Plan) -> dict[str, list[str]]:
+    preparation = plan.workload.preparation()
+    wanted = {node: list(dict.fromkeys(remote for remote, _ in plan.transfers.downloads)) for node in plan.nodes}
+    for node in preparation.checkpoint_nodes:
+        wanted[node].append(OWN_CHECKPOINTS)
+    if preparation.leaves_tables:
+        wanted[plan.nodes[0]].append(OWN_TABLES)
+    return {node: paths for node, paths in wanted.items() if paths}
+
+
+def shown(remote: str) -> str:
+    return remote.replace("/./", "/")
+
+
+def jobs_with_downloads_on(run: str, nodes: Sequence[Node]) -> list[Result]:
+    """Return the jobs that have yet to download from these nodes some path that a later job could write to."""
+    ids, jobs = {node.id for node in nodes}, []
+    for _, result in JobRecord.history(run):
+        names = [node["name"] for node in result.nodes if node["id"] in ids]
+        if {path for name in names for path in result.pending_downloads.get(name, [])} - {OWN_CHECKPOINTS, OWN_TABLES}:
+            jobs.append(result)
+    return jobs
+
+
+class Downloads:
+    """A job's downloads on this computer, as its downloads.json lists them."""
+
+    def __init__(self, record: JobRecord, remotes: Iterable[str] = ()) -> None:
+        self._record = record
+        stored = read_document(record.folder / "downloads.json") or {}
+        self.places: dict[str, str] = stored.get("places") or _places(remotes)
+        """Where each is kept, below a node's folder."""
+        self.written: dict[str, dict[str, list[str]]] = stored.get("written", {})
+        """By remote path and node, the files that the job wrote, from the folder that the path is in."""
+        self.placed: list[str] = stored.get("placed", [])
+        """The REMOTE:LOCAL pairs that are done, so that a later fetch does not write to LOCAL again."""
+
+    def save(self) -> None:
+        if self.places:
+            document = {"places": self.places, "written": self.written, "placed": self.placed}
+            write_document(self._record.folder / "downloads.json", document)
+
+    def fetch(self, shell: Shell, remote: str, *, only_written: bool) -> None:
+        node, folder = shell.node.name, self.folder(shell.node.name, remote)
+        changes = files.changes(shell, remote, since=f"{JobFolder(shell, self._record.job).path}/{BEGAN}")
+        for name in changes.folders:
+            (folder / name).mkdir(parents=True, exist_ok=True)
+        files.fetch(shell, remote, folder)
+        self.written.setdefault(remote, {})[node] = changes.files
+        if only_written:
+            written = {folder / name for name in changes.files}
+            for match in self.matches(node, remote):
+                for path in [match, *match.rglob("*")]:
+                    if path.is_file() and path not in written:
+                        path.unlink()
+
+    def folder(self, node: str, remote: str) -> Path:
+        """Return the folder here that stands for the one which `remote` is in."""
+        place = self._place(node, remote)
+        return place if posixpath.basename(remote) == "." else place.parent
+
+    def matches(self, node: str, remote: str) -> list[Path]:
+        place = self._place(node, remote)
+        if place.exists():
+            return [place]
+        return sorted(path for path in place.parent.glob("*") if fnmatchcase(path.name, place.name))
+
+    def _place(self, node: str, remote: str) -> Path:
+        return self._record.folder / "downloads" / node / self.places[remote]
+
+
+def fetch_downloads(record: JobRecord, result: Result, shells: Sequence[Shell], problems: Problems) -> Result:
+    """Fetch what these nodes have pending of a job that has ended. What fails stays pending, and stops nothing else."""
+    pending = {node: list(paths) for node, paths in result.pending_downloads.items()}
+    ids = {node["id"] for node in result.nodes}
+    holders = [shell for shell in shells if shell.node.id in ids and shell.node.name in pending]
+    if result.status == "running" or not holders:
+        return result
+    remotes = dict.fromkeys(remote for paths in pending.values() for remote in paths)
+    remotes = dict.fromkeys(remote for remote in remotes if remote not in (OWN_CHECKPOINTS, OWN_TABLES))
+    downloads = Downloads(record, remotes)
+
+    def fetch_all(shell: Shell) -> None:
+        for remote in [remote for remote in pending[shell.node.name] if remote != OWN_CHECKPOINTS]:
+            with problems.noted(), suppress(NodeLost), explained_file_errors():
+                if remote == OWN_TABLES:
+                    files.fetch(shell, f"{JobFolder(shell, record.job).path}/{TABLES}/*.csv", record.folder)
+                else:  # The cells of a sweep share their nodes, so an older file is another cell's.
+                    downloads.fetch(shell, remote, only_written=bool(result.cell))
+                pending[shell.node.name].remove(remote)
+
+    in_parallel(fetch_all, holders)
+    awaited = [node for node, paths in pending.items() if OWN_CHECKPOINTS in paths]
+    if keepers := [shell for shell in holders if shell.node.name in awaited]:
+        with problems.noted(), suppress(NodeLost), explained_file_errors():
+            CheckpointDownload(record, result.output).fetch(keepers, awaited)
+            for shell in keepers:
+                pending[shell.node.name].remove(OWN_CHECKPOINTS)
+
+    result = replace(result, pending_downloads={node: paths for node, paths in pending.items() if paths})
+    kept, missing = [], list(result.missing_downloads)
+    for remote in remotes:
+        fetched = [node["name"] for node in result.nodes if remote not in pending.get(node["name"], [])]
+        found = [str(path) for node in fetched for path in downloads.matches(node, remote)]
+        kept += found
+        if not found and len(fetched) == len(result.nodes) and result.status == "succeeded":
+            missing.append(remote)
+    placed = _write_local_copies(record, result, downloads, problems) if result.status == "succeeded" else []
+    with problems.noted():
+        downloads.save()
+    return replace(
+        result, downloads=list(dict.fromkeys([*placed, *result.downloads, *kept])), missing_downloads=missing
+    )
+
+
+def _write_local_copies(record: JobRecord, result: Result, downloads: Downloads, problems: Problems) -> list[str]:
+    """Copy the files that the job wrote to each LOCAL. Only this computer's own record can name one, never a node's."""
+    placed: list[str] = []
+    for text in (record.read_launch() or {}).get("download", []):
+        remote, _, local = text.partition(":")
+        node = _first_writer(result, downloads, remote) if local and text not in downloads.placed else None
+        if not node:
+            continue
+        folder = downloads.folder(node, remote)
+        written = [folder / name for name in downloads.written[remote][node]]
+        for match in downloads.matches(node, remote):
+            target = Path(local)
+            is_pattern = posixpath.basename(remote) not in (match.name, ".")
+            if is_pattern or (match.is_file() and (target.is_dir() or local.endswith("/"))):
+                target /= match.name
+            own = [path for path in written if path.is_relative_to(match) and path.is_file()]
+            own = [path for path in own if not _is_in_git_folder(target / path.relative_to(match))]
+            try:
+                if match.is_dir():
+                    target.mkdir(parents=True, exist_ok=True)
+                edits = [place_file(path, target / path.relative_to(match), record, result) for path in own]
+            except OSError as error:
+                problems.append(StorageError(f"Could not copy {match} to {target}: {error}."))
+                continue
+            if own or match.is_dir():
+                placed += map(str, [target, *filter(None, edits)])
+        downloads.placed.append(text)
+    return placed
+
+
+def _is_in_git_folder(path: Path) -> bool:
+    """A `git init` on the node must not replace the user's history."""
+    return any(folder.name == ".git" and folder.exists() for folder in [path, *path.parents])
+
+
+def _first_writer(result: Result, downloads: Downloads, remote: str) -> str | None:
+    """Return None while an earlier node may have written the file: another rank's must not pass for its."""
+    fetched = downloads.written.get(remote, {})
+    for node in (node["name"] for node in result.nodes):
+        if remote in result.pending_downloads.get(node, []):
+            return None
+        if fetched.get(node):
+            return str(node)
+    return next((node for node in fetched if downloads.matches(node, remote)), None)
+
+
+def _places(remotes: Iterable[str]) -> dict[str, str]:
+    """Keep each under its own path. If paths such as `m.txt` and `../m.txt` would meet, say where they start."""
+    parts = {}
+    for remote in remotes:
+        given = posixpath.normpath(remote.partition("/./")[2] or remote)
+        path = posixpath.normpath(f"/{given.removeprefix('~')}").lstrip("/")  # This drops every `..`.
+        start = "_root" if given.startswith("/") else "_home" if given.startswith("~") else ""
+        parts[remote] = (posixpath.join(start, *["_parent"] * given.split("/").count("..")), path)
+    places = {}
+    for remote, (start, path) in parts.items():
+        meets_another = any(start != other_start and _overlap(path, other) for other_start, other in parts.values())
+        places[remote] = posixpath.join(start, path) if meets_another else path
+    return places
+
+
+def _overlap(first: str, second: str) -> bool:
+    pairs = zip(filter(None, first.split("/")), filter(None, second.split("/")), strict=False)
+    return all(one == other or set(one + other) & set("*?[") for one, other in pairs)

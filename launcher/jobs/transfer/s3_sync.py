@@ -1,0 +1,104 @@
+"""The nodes' own traffic with S3, through payload/s3.py: data in, and logs out."""
+
+import hashlib
+import posixpath
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+
+from launcher.concurrency import in_parallel
+from launcher.errors import StorageError
+from launcher.planning.plans import Plan, data_readers, task_environment
+from launcher.remote.job_folder import JobFolder
+from launcher.remote.lease import Lease
+from launcher.remote.shell import Shell
+from launcher.state.job_record import JobRecord
+from launcher.state.output import job_output
+from launcher.types import NEVER, Task, is_s3, split_name
+
+
+class Storage:
+    """Its commands are shell text for a task of the node."""
+
+    def __init__(self, plan: Plan, record: JobRecord) -> None:
+        job = plan.settings.job
+        self._plan = plan
+        self._record = record
+        self._data = plan.settings.benchmark.data_dir if is_s3(plan.settings.benchmark.data_dir) else None
+        self.output = job_output(job.output, record) if job.output and is_s3(job.output) else None
+        """The job's place in S3, if it has one."""
+
+    def staged_folder(self, lease: Lease) -> str | None:
+        """It outlasts the job, and keeps the URL's words: tf_cnn_benchmarks tells the data set by them."""
+        if not self._data:
+            return None
+        url = self._data.rstrip("/")
+        name = f"{re.sub(r'[^A-Za-z0-9]+', '_', url[5:])[-100:]}-{hashlib.sha256(url.encode()).hexdigest()[:8]}"
+        return posixpath.normpath(f"{lease.path}/../../data/{name}")
+
+    def stage_command(self, lease: Lease) -> str | None:
+        readers, name = data_readers(self._plan), lease.folder.shell.node.name
+        if not (self._data and name in readers):
+            return None
+        share = (str(readers.index(name)), str(len(readers))) if self._plan.settings.job.share_data else ("0", "1")
+        return _command(lease, "stage", self._data, str(self.staged_folder(lease)), *share)
+
+    def check_command(self, lease: Lease) -> str | None:
+        """Return the command that writes a first object, to show that the node may."""
+        return _command(lease, "push", lease.path, self.output, "no") if self.output else None
+
+    def start_s3_sync(self, attempt: int, leases: Sequence[Lease], sidecars: Mapping[str, str]) -> None:
+        """`sidecars` names the task that sends each node's checkpoints."""
+        is_all = not (self._plan.transfers.downloads or self._plan.workload.preparation().leaves_tables)
+
+        def start(lease: Lease) -> None:
+            node = lease.folder.shell.node.name
+            names = [slot.name for slot in self._plan.workload.slots if slot.node == node]
+            awaited = [f"attempt-{attempt}/{name}" for name in filter(None, [*names, sidecars.get(node)])]
+            script = self._script(lease.folder.shell, "carry", "yes" if is_all else "no", *awaited)
+            task = Task(name=setup_step_name("courier", node), node=node, argv=(), kind="sidecar", progress=NEVER)
+            lease.folder.start(lease.holder, attempt, task, script, ())
+
+        in_parallel(start, leases if self.output else [], fail_fast=self._plan.provider.interrupt)
+
+    def flush(self, shells: Sequence[Shell]) -> None:
+        def push(shell: Shell) -> None:
+            done = self.flushing_folder(shell).run(self._script(shell, "finish"))
+            if done.exit_code:
+                raise StorageError(str(shell.failed("send its last output to S3", done.exit_code, done.stderr)))
+
+        in_parallel(push, shells if self.output else [])
+
+    def flushing_folder(self, shell: Shell) -> JobFolder:
+        """It has a name of its own, or a `cancel` that is still stopping the job would end its scripts too."""
+        return JobFolder(shell, f"{self._record.job}-flush")
+
+    def in_job_environment(self, shell: Shell, command: str) -> str:
+        """Return a script in which `command` has the job's $job_python and credentials, and its $own_folder."""
+        folder = shlex.quote(JobFolder(shell, self._record.job).path)
+        if region := _in_region(shell):
+            command = f"export {region}\n{command}"
+        # The script starts in the node's home, and the environment may then leave it.
+        return f'own_folder="$PWD"/{folder}\n{task_environment(self._plan).script(command, {})}'
+
+    def _script(self, shell: Shell, verb: str, *more: str) -> str:
+        arguments = shlex.join([str(self.output), "yes" if self._is_first(shell) else "no", *more])
+        command = f'exec "$job_python" -u "$own_folder/s3.py" {verb} "$own_folder" {arguments}'
+        return self.in_job_environment(shell, command)
+
+    def _is_first(self, shell: Shell) -> bool:
+        return shell.node.name == self._plan.nodes[0]
+
+
+def setup_step_name(what: str, node: str) -> str:
+    role, index = split_name(node)
+    return f"{what}_{role}/{index}"
+
+
+def _command(lease: Lease, *arguments: str) -> str:
+    return f"{_in_region(lease.folder.shell)} {shlex.join(['python', f'{lease.path}/s3.py', *arguments])}"
+
+
+def _in_region(shell: Shell) -> str:
+    """A private subnet may reach no endpoint but its region's."""
+    return f"AWS_DEFAULT_REGION=${{AWS_DEFAULT_REGION:-{shlex.quote(shell.node.region)}}}" if shell.node.region else ""

@@ -1,0 +1,74 @@
+"""Which nodes hold output that exists nowhere else: by this computer's records, and by the marks on the nodes."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from contextlib import suppress
+
+from launcher.concurrency import Interrupted, in_parallel
+from launcher.errors import LauncherError
+from launcher.remote.job_folder import JobFolder, node_folder
+from launcher.remote.shell import Shell
+from launcher.state.job_record import JobRecord
+from launcher.state.result import Result
+
+BEGAN = "began"
+"""A file in a job's folder on a node. What has changed after it was written by the job."""
+UNFETCHED = "unfetched"
+"""A file there for as long as the job's output is not safe. The idle switch and other computers go by it."""
+SPARE_COPIES = ("checkpoint-sync/copies", "checkpoint-sync/spares")
+UNMARK_SECONDS = 10
+
+
+def nodes_with_missing_output(result: Result) -> set[str]:
+    """Return the ids of the nodes that have logs, downloads or checkpoints which this computer lacks."""
+    names = {task.node for task in result.tasks if not task.log_complete} | result.pending_downloads.keys()
+    return {node["id"] for node in result.nodes if node["name"] in names}
+
+
+def nodes_with_misnamed_output(result: Result, history: Sequence[Result]) -> set[str]:
+    """Return the ids of the nodes on which a download that was not found may have another name.
+
+    A later job that gets all its downloads there has put that right, unless it is another cell of a sweep.
+    """
+    ids = {node["id"] for node in result.nodes} if result.missing_downloads else set()
+    for later in history:
+        is_later = (later.started or "") > (result.started or "")
+        got_all = later.status == "succeeded" and later.downloads and not later.missing_downloads
+        if is_later and got_all and later.cell in ({}, result.cell):
+            ids -= {node["id"] for node in later.nodes}
+    return ids
+
+
+def mark_unfetched(folder: JobFolder) -> None:
+    script = f"cd {shlex.quote(folder.path)} && {{ [ -e {BEGAN} ] || : >{BEGAN}; }} && : >{UNFETCHED}"
+    folder.shell.check("mark the job's output", script)
+
+
+def marked_jobs(shell: Shell) -> list[str]:
+    """Return the jobs whose output the node says is not safe."""
+    script = f"cd {shlex.quote(node_folder(shell.node))}/jobs 2>/dev/null && ls -d */{UNFETCHED} 2>/dev/null; :"
+    return re.findall(rf"(?m)^(\w[\w-]*)/{UNFETCHED}$", shell.check("look for output", script).decode(errors="replace"))
+
+
+def unmark_fetched(run: str, jobs: Sequence[str], shells: Sequence[Shell]) -> None:
+    """Remove the marks of those jobs whose output is all here, and the spare copies of their checkpoints.
+
+    A mark that stays does no harm to the output, so nothing is raised.
+    """
+    history = [result for _, result in JobRecord.history(run)]
+    ended = [result for result in history if result.job in jobs and result.status != "running"]
+    holders = {job.job: nodes_with_missing_output(job) | nodes_with_misnamed_output(job, history) for job in ended}
+
+    def unmark(shell: Shell) -> None:
+        folders = [
+            shlex.quote(JobFolder(shell, str(result.job)).path)
+            for result in ended
+            if shell.node.id in {node["id"] for node in result.nodes} - holders[result.job]
+        ]
+        paths = [f"{folder}/{name}" for folder in folders for name in (UNFETCHED, *SPARE_COPIES)]
+        if paths:
+            shell.check("mark the output as fetched", f"rm -rf {' '.join(paths)}")
+
+    with suppress(LauncherError, Interrupted, TimeoutError):
+        in_parallel(unmark, shells, timeout=UNMARK_SECONDS)

@@ -1,0 +1,88 @@
+"""A report's table and lists, as the terminal and the page both show them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from launcher.reporting.entries import Entry
+from launcher.reporting.groups import SERIES, SIZE, Group, label, shown, varying
+from launcher.types import dollars
+
+HEADINGS = {"batch_size": "batch", "tensorflow": "TensorFlow", "variable_update": "update", "ps_type": "ps type"}
+FIGURES: dict[str, Callable[[Group], str | None]] = {
+    "images/sec": lambda group: f"{group.mean:,.2f}" if group.mean else "-",
+    "stdev": lambda group: None if group.stdev is None else f"{group.stdev:,.2f}",
+    "p50 ms": lambda group: f"{value:,.2f}" if (value := group.latency("p50_ms")) else None,
+    "p99 ms": lambda group: f"{value:,.2f}" if (value := group.latency("p99_ms")) else None,
+    "runs": lambda group: str(group.repeats),
+    "speed-up": lambda group: f"{group.speedup:.2f}" if group.speedup else None,
+    "efficiency": lambda group: f"{group.efficiency:.0%}" if group.efficiency else None,
+    "$/million": lambda group: dollars(price) if (price := group.dollars_per_million_images) else None,
+    "note": lambda group: group.trouble,
+}
+
+
+class Overview(NamedTuple):
+    common: str
+    """What holds for every row."""
+    header: list[str]
+    rows: list[list[str]]
+    lists: dict[str, list[str]]
+    """By title."""
+
+
+def overview(groups: Sequence[Group]) -> Overview:
+    entries = [entry for group in groups for entry in group.entries]
+    groups = [each for each in groups if each.first.source != "telemetry"]
+    differing = varying(groups, (*SERIES, *SIZE))
+    names = [name for name in (*SERIES, *SIZE) if name in (*differing, "model", "devices")]
+    if all(each.first.workers in (None, 1, each.first.devices) for each in groups) and "workers" in names:
+        names.remove("workers" if any(each.first.workers != each.first.devices for each in groups) else "devices")
+    columns = {HEADINGS.get(name, name): [_cell(each.first, name) for each in groups] for name in names}
+    columns.update((title, [figure(each) or "" for each in groups]) for title, figure in FIGURES.items())
+    columns = {title: cells for title, cells in columns.items() if any(cells)}
+    lists = {
+        "Without a result": list(dict.fromkeys(_without_result(entries, names))),
+        "Findings": [f"{_name(each, names)}: {finding.message}" for each in entries for finding in each.findings],
+        "GPU readings": [line for each in entries if each.source == "telemetry" for line in _readings(each)],
+    }
+    return Overview(
+        label(groups[0].first, [name for name in SERIES if name not in names]) if groups else "",
+        list(columns),
+        [list(row) for row in zip(*columns.values(), strict=True)],
+        {title: lines for title, lines in lists.items() if lines},
+    )
+
+
+def _cell(entry: Entry, name: str) -> str:
+    if name == "model" and not entry.model:
+        return "command" if "command" in entry.options else "-" if entry.workload == "triton" else entry.path
+    return "" if name == "ps_type" and not entry.ps_type else shown(entry, name)
+
+
+def _name(entry: Entry, names: Sequence[str]) -> str:
+    return label(entry, names) if entry.source in ("job", "table") else entry.path
+
+
+def _without_result(entries: Sequence[Entry], names: Sequence[str]) -> Iterator[str]:
+    for entry in entries:
+        if failure := entry.failure:
+            where = f" ({entry.path})" * (
+                entry.source == "job" and bool(entry.path) and not entry.path.endswith(".json")
+            )
+            evidence = "".join(f"\n  | {line}" for line in failure.lines[-1:] if failure.kind != "bogus_result")
+            yield f"{_name(entry, names)}: {failure.message}{where}{evidence}"
+        elif entry.status == "incomplete" and entry.source == "log":
+            yield f"{entry.path}: It ends before a total, and shows no error."
+
+
+def _readings(entry: Entry) -> Iterator[str]:
+    forms = {
+        "peak_temperature": "up to {:g} °C",
+        "utilisation": "{:.0f}% busy",
+        "peak_memory_mib": "up to {:,.0f} MiB",
+        "power_w": "{:.0f} W",
+        "clock_mhz": "{:.0f} MHz",
+    }
+    for gpu in entry.gpus:
+        known = [entry.system, *(form.format(gpu[name]) for name, form in forms.items() if name in gpu)]
+        yield f"{entry.path}, GPU {gpu['number']}: {', '.join(filter(None, known))}"

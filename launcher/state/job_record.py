@@ -1,0 +1,141 @@
+"""A job's folder on this computer: `runs/<run>/<job>/` with `result.json` and the logs."""
+
+import secrets
+import threading
+from collections.abc import Mapping
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from launcher.errors import DamagedFile, SettingsError, TakenOver, command_hint
+from launcher.state.home import explained_file_errors, launcher_home, read_document, write_document
+from launcher.state.job_lock import JobLock
+from launcher.state.result import Result, parse_result
+
+_WRITING = threading.RLock()
+
+
+@dataclass(frozen=True)
+class JobRecord:
+    run: str
+    job: str
+    folder: Path
+
+    @classmethod
+    def new(cls, run: str) -> "JobRecord":
+        return cls.named(run, f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}")
+
+    @classmethod
+    def named(cls, run: str, job: str) -> "JobRecord":
+        return cls(run, job, launcher_home() / "runs" / run / job)
+
+    @classmethod
+    def history(cls, run: str, *, strict: bool = False) -> list[tuple["JobRecord", Result]]:
+        """The run's jobs, newest first. Unless `strict`, a record that cannot be read blocks no launch or teardown."""
+        jobs = []
+        for path in launcher_home().glob(f"runs/{run}/*/result.json"):
+            record = cls.named(run, path.parent.name)
+            with nullcontext() if strict else suppress(SettingsError):
+                if result := record.read(strict=True):
+                    jobs.append((record, result))
+        return sorted(jobs, key=lambda job: job[1].started or "", reverse=True)
+
+    def log_path(self, attempt: int, task: str) -> Path:
+        return self.folder / f"attempt-{attempt}" / f"{task}.log"
+
+    def read(self, *, strict: bool = False) -> Result | None:
+        """Return the job's result. Unless `strict`, a damaged one counts as missing, since its nodes have a copy."""
+        path = self.folder / "result.json"
+        with nullcontext() if strict else suppress(DamagedFile):
+            if document := read_document(path):
+                return _parse_stored(path, document)
+        return None
+
+    def write(self, result: Result) -> None:
+        """Store the result, unless a concluded one is stored that knows more."""
+        with _WRITING:
+            self.check_lock()
+            stored = self.read()
+            if not (stored and _is_staler(result, stored)):
+                write_document(self.folder / "result.json", result.to_dict())
+
+    def read_launch(self) -> dict[str, Any] | None:
+        """Return the settings that a later attempt needs, if this computer launched the job and can read them."""
+        with suppress(DamagedFile):
+            settings = (read_document(self.folder / "launch.json") or {}).get("settings")
+            return settings if isinstance(settings, dict) else None
+        return None
+
+    def write_launch(self, settings: Mapping[str, Any]) -> None:
+        write_document(self.folder / "launch.json", {"settings": settings})
+
+    def request_cancel(self) -> None:
+        """Reaches a supervisor on this computer even while its job has no nodes."""
+        with explained_file_errors():
+            (self.folder / ".cancel").touch()
+
+    def is_cancel_requested(self) -> bool:
+        return (self.folder / ".cancel").exists()
+
+    def lock(self) -> JobLock:
+        """Mark the job as supervised until the returned lock is closed or this process ends, or raise RunBusy."""
+        self._lock.acquire()
+        return self._lock
+
+    def unlock(self) -> None:
+        self._lock.close()
+
+    def revoke_lock(self) -> None:
+        """Take the job from its supervisor, which can then write nothing more to this record."""
+        self._lock.revoke()
+
+    def check_lock(self) -> None:
+        """Raise TakenOver if the lock that was taken through this object has been revoked."""
+        if self._lock.was_revoked():
+            raise TakenOver(
+                f"Another launcher took over job {self.job} while this one was suspended.\n"
+                f"For the rest of the logs and the result: {command_hint('attach', self.run)}"
+            )
+
+    def is_supervised(self) -> bool:
+        """Return whether a process on this computer holds the lock, even a suspended one."""
+        return self._lock.is_held()
+
+    def is_suspended(self) -> bool:
+        return self._lock.is_suspended()
+
+    def supervisor_pid(self) -> int | None:
+        return self._lock.holder()
+
+    @cached_property
+    def _lock(self) -> JobLock:
+        return JobLock(self.folder)
+
+
+def _parse_stored(path: Path, document: dict[str, Any]) -> Result:
+    """Parse a result, and check the fields that finding and ending its nodes rely on."""
+    try:
+        result = parse_result(document)
+        names = [node[key] for node in result.nodes for key in ("id", "name")]
+        if not all(isinstance(text, str) for text in (result.status, result.started or "", *names)):
+            raise TypeError("a name is not text")
+        if not (isinstance(result.attempts, int) and isinstance(result.pending_downloads, dict)):
+            raise TypeError("a field has the wrong type")
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise DamagedFile.at(path, error) from error
+    return result
+
+
+def _is_staler(result: Result, stored: Result) -> bool:
+    if stored.status == "running":
+        return False
+    if stored.status == "succeeded":
+        return result.status != "succeeded"
+    if result.attempts != stored.attempts:
+        return result.attempts < stored.attempts
+    # A job that was given up while a node was out of reach may turn out to be running still.
+    is_in_doubt = stored.status == "failed" and not all(task.log_complete for task in stored.tasks)
+    return result.status == "running" and not is_in_doubt

@@ -1,0 +1,193 @@
+"""The outcome of a job: one shape for Python, `--json` and `result.json`."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any, Literal
+
+from launcher.errors import reworded
+from launcher.settings.masking import Variables, mask, mask_settings
+from launcher.state.home import FORMAT, check_format
+from launcher.types import Failure, Finding, Node, Rates
+
+if TYPE_CHECKING:
+    import pandas
+
+Status = Literal["running", "succeeded", "failed", "cancelled", "interrupted", "skipped", "planned"]
+"""The last two are for cells of a sweep that have no job."""
+RESULT_MARK = "launcher-result: "
+"""Stands before the record in the log of an exported pod."""
+TUNING = ("TF_", "XLA_", "CUDA_", "NCCL_", "OMP_", "KMP_", "MKL_", "ONEDNN_", "PYTORCH_", "TORCH_")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskResult:
+    name: str
+    node: str = ""
+    exit_code: int | None
+    """None while the task runs, and when the launcher stopped it."""
+    images_per_sec: float | None
+    """The task's own rate."""
+    log: str
+    log_complete: bool = True
+    """False while the node may hold output that the local log lacks."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """A job's record. A rate that is not known is None, never 0."""
+
+    format: int = FORMAT
+    run: str | None = None
+    job: str | None = None
+    status: Status
+    attempts: int = 0
+    images_per_sec: float | None = None
+    """The whole cluster's rate."""
+    failure: Failure | None = None
+    tasks: list[TaskResult] = field(default_factory=list)
+    """The tasks of the last attempt."""
+    retried: list[Failure] = field(default_factory=list)
+    """What ended each earlier attempt."""
+    provider: str | None = None
+    region: str | None = None
+    owner: str | None = None
+    workload: str | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    """The benchmark's settings as they ran, defaults filled in."""
+    gpus: int = 0
+    nodes: list[dict[str, Any]] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=dict)
+    started: str | None = None
+    seconds: float | None = None
+    hourly_cost: float | None = None
+    """Of the job's nodes, in US dollars."""
+    cost: float | None = None
+    """What they cost during `seconds`."""
+    billing_nodes: int | None = None
+    """How many of the run's nodes still cost money when the launch ended."""
+    downloads: list[str] = field(default_factory=list)
+    """The files and folders that were brought home."""
+    pending_downloads: dict[str, list[str]] = field(default_factory=dict)
+    """The paths that are still to be brought home, by node."""
+    missing_downloads: list[str] = field(default_factory=list)
+    """The paths that no node had after the job succeeded. Its nodes are kept, as the files may have another name."""
+    output: str | None = None
+    """This job's place under the `output` setting."""
+    hardware: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By node."""
+    telemetry: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By node, summed up over the timed steps."""
+    findings: list[Finding] = field(default_factory=list)
+    copies: dict[str, Any] | None = None
+    """Their scores, and how long they ran together."""
+    tuning: dict[str, str] = field(default_factory=dict)
+    """A digest of each `env` variable that tunes TensorFlow or its libraries. It keeps unlike jobs apart."""
+    measurements: list[dict[str, Any]] = field(default_factory=list)
+    """Of inference: one for each model, batch size and concurrency that was finished."""
+    cell: dict[str, Any] = field(default_factory=dict)
+    """In a sweep, the settings that set this job apart."""
+
+    def __post_init__(self) -> None:
+        """Mask the credentials in URLs, whatever made the result: an earlier release stored them."""
+        for name, value in _masked_fields(self, ()).items():
+            object.__setattr__(self, name, value)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The document that `--json` prints."""
+        document: dict[str, Any] = json.loads(json.dumps(asdict(self)))
+        return document
+
+    def steps(self) -> "pandas.DataFrame":
+        """A row for each step line in the logs, of every task and attempt. Needs pandas."""
+        from launcher.display.steps import steps_frame
+
+        return steps_frame(self)
+
+    def __repr__(self) -> str:
+        rate = "" if self.images_per_sec is None else f", {self.images_per_sec:.2f} {rate_name(self)}"
+        why = f" ({self.failure.kind})" if self.failure else ""
+        return f"<Result of job {self.job} of run {self.run}: {self.status}{why}{rate}>"
+
+    def _repr_html_(self) -> str:
+        from launcher.display.tables import result_tables
+
+        return result_tables(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunStatus:
+    run: str
+    owner: str | None
+    provider: str
+    region: str | None
+    nodes: list[Node]
+    job: Result | None
+    """The latest job that this computer started on these nodes."""
+    supervised: bool
+    """Whether a launcher on this computer is following that job now."""
+    hourly_cost: float | None = None
+    leftovers: list[str] = field(default_factory=list)
+    """What is left of a run that has no nodes."""
+
+
+def without_secrets(result: Result, env: Variables) -> Result:
+    """Return the result with the values of `env` masked too."""
+    return replace(result, **_masked_fields(result, env))
+
+
+def _masked_fields(result: Result, env: Variables) -> dict[str, Any]:
+    def masked(failure: Failure) -> Failure:
+        return reworded(failure, lambda text: mask(text, env))
+
+    return {
+        "settings": mask_settings(result.settings, env),
+        "cell": mask_settings(result.cell, env),
+        "failure": result.failure and masked(result.failure),
+        "retried": list(map(masked, result.retried)),
+    }
+
+
+def rate_name(result: Result) -> str:
+    """A command's throughput is in a unit of its own."""
+    return "throughput" if result.settings.get("command") else "images/sec"
+
+
+def parse_result(document: dict[str, Any]) -> Result:
+    def known(shape: type, values: dict[str, Any]) -> dict[str, Any]:
+        # Later releases may add fields within a format.
+        return {each.name: values[each.name] for each in fields(shape) if each.name in values}
+
+    def failure(values: dict[str, Any]) -> Failure:
+        return Failure(**{**known(Failure, values), "lines": tuple(values.get("lines", ()))})
+
+    nested = {
+        "failure": document["failure"] and failure(document["failure"]),
+        "retried": [failure(each) for each in document.get("retried", [])],
+        "findings": [Finding(**known(Finding, each)) for each in document.get("findings", [])],
+        "tasks": [TaskResult(**known(TaskResult, task)) for task in document["tasks"]],
+    }
+    return Result(**{**known(Result, document), **nested})
+
+
+def results_in_log(text: str) -> Iterator[Result]:
+    """A line that was cut off is left out."""
+    for found in re.finditer(f"{RESULT_MARK}(.*)", text):
+        with suppress(ValueError, KeyError, TypeError, AttributeError):
+            document, _ = json.JSONDecoder().raw_decode(found[1])
+            check_format(document, "A result in the log")
+            yield parse_result(document)
+
+
+def with_rates(result: Result, rates: Rates) -> Result:
+    tasks = [replace(task, images_per_sec=rates.tasks.get(task.name)) for task in result.tasks]
+    return replace(result, status="succeeded", images_per_sec=rates.cluster, tasks=tasks)
+
+
+def tuning_of(env: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """The digests are too short to confirm a guess at a secret."""
+    digests = ((name, hashlib.sha256(value.encode(errors="replace")).hexdigest()) for name, value in env)
+    return {name: f"#{digest[:4]}" for name, digest in digests if name.startswith(TUNING)}

@@ -1,0 +1,229 @@
+"""The plain data that every layer shares."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import astuple, dataclass, field, replace
+from datetime import datetime
+from typing import Literal, NamedTuple
+
+
+@dataclass(frozen=True, kw_only=True)
+class Node:
+    """One machine. `run` is None for an instance that the launcher did not start."""
+
+    id: str
+    provider: str
+    run: str | None
+    owner: str | None
+    name: str
+    state: str
+    type: str
+    launched: datetime
+    region: str | None = None
+    zone: str | None = None
+    subnet: str | None = None
+    image: str | None = None
+    key_name: str | None = None
+    public_address: str | None = None
+    private_address: str | None = None
+    reason: str | None = None
+    """Why the node stopped or ended, in the provider's words."""
+    bills: bool = False
+    hourly_cost: float | None = None
+    """In US dollars, as it was when the node was created."""
+    spot: bool = False
+    security_groups: tuple[str, ...] = ()
+    placement_group: str | None = None
+    instance_profile: str | None = None
+    job: str | None = None
+    """The latest job that was given this node, where the provider keeps that."""
+    setup_for: str | None = None
+    """For a node that booted a bare image, the accelerator that it must be set up for."""
+    identity: str | None = None
+    """Who its owner is to the cloud, which tells two people with one user name apart."""
+    token_digest: str | None = None
+    """The SHA-256 of the token by which it proves itself at a first login."""
+    deadline: int | None = None
+    """The Unix time at which `max_hours` powers it off, or 0 for never. None if the provider does not know."""
+
+    @property
+    def ended(self) -> bool:
+        return self.state in ("shutting-down", "terminated")
+
+    @property
+    def asleep(self) -> bool:
+        return self.state in ("stopping", "stopped")
+
+    def terminated(self) -> "Node":
+        return replace(self, state="terminated", bills=False)
+
+
+class Leftover(NamedTuple):
+    """Something other than a node that was made for a run."""
+
+    run: str
+    owner: str | None
+    description: str
+
+
+class Traffic(NamedTuple):
+    """What a task receives in each training step of the whole job. It sends as much."""
+
+    bytes: float
+    images: int
+
+
+TaskKind = Literal["main", "service", "sidecar"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Slot:
+    """A workload's request for room to run one task."""
+
+    name: str
+    node: str
+    kind: TaskKind = "main"
+    gpus: int = 0
+    memory_mib: int = 0
+    """A lower bound, for providers whose nodes share one machine."""
+    listens: bool = False
+    """Whether the task opens a port that takes orders from anyone."""
+    traffic: Traffic | None = None
+    beside: str | None = None
+    """The slot, on another node, whose machine and GPUs this one shares."""
+    gpu_fraction: float | None = None
+    disk_gb: int = 0
+    """On top of the image's own."""
+    in_container: bool = False
+    needs_tensorflow: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """One process of a job.
+
+    A `main` task must finish, a `service` must stay up until it is stopped, and a `sidecar` decides nothing.
+    """
+
+    name: str
+    node: str
+    argv: tuple[str, ...]
+    kind: TaskKind
+    env: Mapping[str, str] = field(default_factory=dict)
+    port: int | None = None
+    """The task is ready once this port answers."""
+    after: tuple[str, ...] = ()
+    """Tasks that must be ready before this one starts."""
+    progress: str | None = None
+    """An extended regular expression for the lines that show a main task at work. Without one, living is working."""
+
+
+NEVER = "^$ never"
+"""As a task's pattern of progress, it keeps the idle switch from taking the task for work."""
+
+
+class FailureKind(NamedTuple):
+    retry: bool
+    exit_code: int
+
+
+# Causes come before their symptoms: when several tasks fail together, the earliest kind here is reported.
+FAILURE_KINDS = {
+    "bad_settings": FailureKind(False, 2),
+    "run_busy": FailureKind(False, 3),
+    "cloud_error": FailureKind(False, 3),
+    "node_lost": FailureKind(False, 3),
+    "node_reclaimed": FailureKind(True, 3),
+    "spot_interruption": FailureKind(True, 3),
+    "node_error": FailureKind(False, 3),
+    "storage_error": FailureKind(False, 3),
+    "setup_failed": FailureKind(False, 1),
+    "oom": FailureKind(False, 1),
+    "server_died": FailureKind(False, 1),
+    "py2_error": FailureKind(False, 1),
+    "py3_error": FailureKind(False, 1),
+    "fatal_environment_error": FailureKind(False, 1),
+    "fatal_flag_error": FailureKind(False, 1),
+    "bogus_result": FailureKind(False, 1),
+    "port_in_use": FailureKind(True, 1),
+    "inference_error": FailureKind(False, 1),
+    "stale_ps": FailureKind(True, 1),
+    "task_died": FailureKind(True, 1),
+    "retryable_endpoint_failure": FailureKind(True, 1),
+    "hang_waiting_for_peer": FailureKind(True, 1),
+    "hang_silent": FailureKind(True, 1),
+    "internal_error": FailureKind(False, 1),
+}
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why an attempt or a job failed. `lines` are the log lines that show it."""
+
+    kind: str
+    task: str | None
+    message: str
+    lines: tuple[str, ...] = ()
+
+    @property
+    def precedence(self) -> tuple[int, bool]:
+        return list(FAILURE_KINDS).index(self.kind), isinstance(self, OwnError)
+
+    def __str__(self) -> str:
+        return "\n".join([self.message, *(f"  | {line}" for line in self.lines)])
+
+
+class OwnError(Failure):
+    """A user's command failed by itself, and not for a lost node, peer or port, or by a signal.
+
+    That only decides about the next attempt. A record keeps it as a plain Failure, to which it is equal.
+    """
+
+    __hash__ = Failure.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Failure) and astuple(self) == astuple(other)
+
+
+class Rates(NamedTuple):
+    cluster: float | None
+    tasks: Mapping[str, float]
+    warning: str | None = None
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A reason why a job was slow, or why its rate may mislead. `subject` is a task or a node."""
+
+    kind: str
+    subject: str
+    message: str
+
+
+def is_s3(path: str | None) -> bool:
+    return bool(path and path.lower().startswith("s3://"))
+
+
+def split_name(name: str) -> tuple[str, int]:
+    """The role and index of a node or task name such as `worker/3`."""
+    role, _, index = name.partition("/")
+    return role, int(index or 0)
+
+
+def gpus_seen(slots: Sequence[Slot], node: str) -> int:
+    """By the tasks of that node."""
+    owners = {slot.beside or slot.name for slot in slots if slot.node == node}
+    return sum(slot.gpus for slot in slots if slot.name in owners)
+
+
+def hourly_cost(nodes: Iterable[Node]) -> float | None:
+    """What those that bill cost together. None if a price is not known."""
+    prices = [node.hourly_cost for node in nodes if node.bills]
+    return None if None in prices else round(sum(filter(None, prices)), 6)
+
+
+def dollars(amount: float) -> str:
+    return f"${amount:,.2f}" if amount >= 0.1 else f"${amount:.4f}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {'copie' if noun == 'copy' else noun}s"

@@ -1,0 +1,1 @@
+"""What tf_cnn_benchmarks and the bundled cnn benchmark share."""

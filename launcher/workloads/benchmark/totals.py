@@ -1,0 +1,54 @@
+"""From the workers' logs to one cluster figure that can be trusted.
+
+Each worker's step rate is its own, but its `total images/sec` is its estimate for the whole cluster.
+So the totals of a cluster are never added. They are checked against what the step rates imply.
+"""
+
+from collections.abc import Sequence
+
+from launcher.types import Failure, Rates
+from launcher.workloads.benchmark.log import BenchmarkLog
+
+ROUNDING = 0.05
+"""Step rates are printed with one decimal."""
+
+
+def cluster_rates(logs: Sequence[BenchmarkLog], *, synchronous: bool) -> Rates | Failure:
+    """The first log's total, if every log bears it out."""
+    for log in logs:
+        if failure := log.check_finished():
+            return failure
+    steps = {log.task: log.last_step.images_per_sec for log in logs if log.last_step}
+    for log in logs:
+        # In lockstep every worker has the same rate, and its own was timed over the same span as its total.
+        rates = [steps[log.task]] * len(logs) if synchronous else list(steps.values())
+        if failure := check_total(log, rates):
+            return failure
+    assert logs[0].total
+    return Rates(logs[0].total, {task: rate for task, rate in steps.items() if rate > 0})
+
+
+def summed_rates(logs: Sequence[BenchmarkLog]) -> Rates | Failure:
+    """For copies, which know nothing of each other."""
+    scores = {}
+    for log in logs:
+        if isinstance(alone := cluster_rates([log], synchronous=True), Failure):
+            return alone
+        scores[log.task] = alone.cluster or 0
+    return Rates(round(sum(scores.values()), 2), scores)
+
+
+def check_total(log: BenchmarkLog, step_rates: Sequence[float]) -> Failure | None:
+    """Whether the total of a finished log fits the step rates of all tasks that train."""
+    total, step = log.total, log.last_step
+    assert total and step
+    implied = sum(step_rates)
+    slack = ROUNDING * len(step_rates)
+    seconds = step.step * (log.device_batch or 1) / (step.images_per_sec + ROUNDING)
+    # The two clocks may disagree by a step at each end. Time between steps can only lower the total,
+    # and weighs most in very short runs. Either bound catches a factor of 2 in a run of some length.
+    above = 1.25 + 2 / step.step
+    below = min(3, 1.5 + 2 / step.step + 0.5 / seconds)
+    if (implied - slack) / below <= total <= (implied + slack) * above:
+        return None
+    return log.bogus_total(f"The step rates imply {implied:.1f}. Some revisions miscount; very short runs are noisy.")

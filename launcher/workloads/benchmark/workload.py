@@ -1,0 +1,277 @@
+"""What tf_cnn_benchmarks and the bundled benchmark share: settings, cluster layout, flags and output."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from launcher.errors import SettingsError
+from launcher.settings.groups import BenchmarkSettings, RunSettings
+from launcher.types import Failure, Rates, Slot, Task, TaskKind, Traffic, plural, split_name
+from launcher.workloads.base import NodeFacts, Placement, Preparation
+from launcher.workloads.benchmark.batch_sizes import batch_for_memory
+from launcher.workloads.benchmark.log import PROGRESS, BenchmarkLog
+from launcher.workloads.benchmark.model_sizes import model_bytes
+from launcher.workloads.benchmark.totals import cluster_rates, summed_rates
+
+CLUSTER_FLAGS = ("job_name", "task_index", "ps_hosts", "worker_hosts", "controller_host")
+MODES_WITH_PS = ("parameter_server", "distributed_replicated")
+SINGLE_NODE_MODES = ("parameter_server", "replicated", "independent")
+TENSORFLOW_MIB = 320
+"""What one more TensorFlow process costs, libraries shared."""
+BIG_MODEL = re.compile(r"resnet_?(50|101|152)|vgg|inception|xception|convnext|nasnet", re.IGNORECASE)
+BIG_MODEL_MIB, BIG_MODEL_MIB_PER_IMAGE = 300, 50
+COPIES_SHARE = 0.8
+"""Of a GPU's memory. Each process needs some more, which TensorFlow does not count."""
+
+
+class Benchmark(ABC):
+    """A Workload. `gpus` is how many a worker's node has."""
+
+    name: str
+    small_model: str
+    awaits_services = False
+    """Whether the program waits for them by itself, so that all tasks can load TensorFlow at the same time."""
+
+    def __init__(self, run: RunSettings, asked: BenchmarkSettings, gpus: int) -> None:
+        self.num_workers = run.num_workers
+        self.colocate_ps = run.colocate_ps
+        self.copies_share_a_node = run.copies_share_a_node
+        self.asked = asked
+        for name in CLUSTER_FLAGS:
+            if self.passed_flag(name) is not None:
+                raise SettingsError(f"The launcher sets --{name} itself. Use --num_workers and --num_ps.")
+        if self.passed_flag("flagfile") is not None:
+            raise SettingsError("--flagfile could change settings unseen. Give its flags after -- instead.")
+        self.synchronous = (self.passed_flag("cross_replica_sync") or "true").lower() in ("true", "t", "1")
+        self.copies = asked.copies
+        if self.copies > 1 and (
+            run.num_workers > 1 or run.num_ps or asked.variable_update not in (None, *SINGLE_NODE_MODES)
+        ):
+            raise SettingsError(
+                "Copies are independent and share one node. Leave out the cluster's settings, or --copies."
+            )
+        self.mode, self.num_ps = self._choose_mode(0 if self.copies > 1 else run.num_ps)
+        self.on_gpu = asked.device == "gpu" if asked.device else gpus > 0
+        self.devices = asked.num_gpus or (max(gpus, 1) if self.on_gpu and self.copies == 1 else 1)
+        if self.on_gpu and self.devices > gpus:
+            raise SettingsError(
+                f"The job needs {plural(self.devices, 'GPU')} for each worker, but there are {gpus}. "
+                "Change --num_gpus or the workers' machines, or use --device=cpu."
+            )
+        self.model = asked.model or ("resnet50" if self.on_gpu else self.small_model)
+        self.batch_size = asked.batch_size if isinstance(asked.batch_size, int) else 64 if self.on_gpu else 32
+        self._awaits_memory = asked.batch_size == "auto"
+        self.halves = asked.halve_on_oom or self._awaits_memory
+        self.gpu_fraction = asked.gpu_fraction or (round(COPIES_SHARE / self.copies, 4) if self.copies > 1 else None)
+        if self.copies * (self.gpu_fraction or 0) > 1.0001:
+            raise SettingsError(
+                f"{self.copies} copies cannot each have {self.gpu_fraction} of a GPU. Lower --gpu_fraction."
+            )
+        if not self.on_gpu:
+            self.gpu_fraction = None
+        self.num_batches = asked.num_batches
+        if not (self.num_batches or self.passed_flag("num_epochs")):
+            self.num_batches = 1000 if self.on_gpu else 50
+
+    @abstractmethod
+    def check(self) -> None: ...
+
+    @abstractmethod
+    def preparation(self) -> Preparation: ...
+
+    @abstractmethod
+    def program(self, node: NodeFacts) -> list[str]:
+        """The interpreter's arguments that name the program."""
+
+    @abstractmethod
+    def own_flags(self, node: NodeFacts) -> dict[str, Any]: ...
+
+    def meeting_flags(self, index: int, first_copy: str) -> dict[str, Any]:
+        """Those that make copies begin their timed steps together."""
+        return {}
+
+    @abstractmethod
+    def environment(self, node: NodeFacts) -> dict[str, str]: ...
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        filled = replace(
+            self.asked,
+            model=self.model,
+            batch_size="auto" if self._awaits_memory else self.batch_size,
+            halve_on_oom=self.halves,
+            gpu_fraction=self.gpu_fraction,
+            num_batches=self.num_batches,
+            device="gpu" if self.on_gpu else "cpu",
+            num_gpus=self.devices,
+        )
+        cluster = {"num_workers": self.num_workers, "num_ps": self.num_ps, "colocate_ps": self.colocate_ps}
+        return {**asdict(filled), **cluster, "variable_update": self.mode, "workload_args": list(filled.workload_args)}
+
+    @property
+    def uploads(self) -> Sequence[str]:
+        return ()
+
+    @property
+    def summary(self) -> str:
+        mode = self.mode if self.synchronous else f"asynchronous {self.mode}"
+        devices = plural(self.devices, "GPU" if self.on_gpu else "CPU device")
+        whose = f"for each of {self.copies} copies" if self.copies > 1 else f"per worker, {mode}"
+        return f"{self.name}: {self.model}, batch {self.settings['batch_size']} x {devices} {whose}"
+
+    @property
+    def slots(self) -> list[Slot]:
+        listens = bool(self.num_ps) or self.mode not in SINGLE_NODE_MODES
+        worker_mib = TENSORFLOW_MIB
+        if BIG_MODEL.search(self.model) and not (self.on_gpu or self.asked.forward_only):
+            worker_mib += BIG_MODEL_MIB + BIG_MODEL_MIB_PER_IMAGE * self.batch_size * self.devices
+        gpus = self.devices if self.on_gpu else 0
+        first = Slot(name="copy/0", node="copy/0", gpus=gpus, memory_mib=worker_mib, gpu_fraction=self.gpu_fraction)
+        if self.copies > 1:  # The first asks for the GPUs that all share.
+            names = (f"copy/{index}" for index in range(1, self.copies))
+            copies = [first, *(replace(first, name=name, node=name, gpus=0, beside=first.name) for name in names)]
+            return [replace(slot, node="worker/0") for slot in copies] if self.copies_share_a_node else copies
+        # Under a controller the workers only serve, as a ps does otherwise.
+        controlled = self.mode == "distributed_all_reduce"
+        kind: TaskKind = "service" if controlled else "main"
+        slots = [
+            replace(first, name=name, node=name, kind=kind, listens=listens)
+            for name in (f"worker/{index}" for index in range(self.num_workers))
+        ]
+        if controlled:
+            slots.insert(0, Slot(name="controller/0", node="worker/0", memory_mib=TENSORFLOW_MIB))
+        return [*slots, *map(self._ps_slot, range(self.num_ps))]
+
+    def fit(self, nodes: Sequence[NodeFacts]) -> None:
+        sizes = [gpu["memory_mib"] for node in nodes for gpu in node.hardware.get("gpus", [])]
+        if self._awaits_memory and sizes and all(sizes):
+            self.batch_size = batch_for_memory(self.model, min(sizes) * (self.gpu_fraction or 1), self.asked.precision)
+        self._awaits_memory = False
+
+    def avoid(self, failure: Failure) -> str | None:
+        if not (failure.kind == "oom" and self.halves and self.batch_size > 1):
+            return None
+        self.batch_size //= 2
+        return f"Trying batch size {self.batch_size}."
+
+    def tasks(self, placements: Sequence[Placement]) -> list[Task]:
+        hosts: dict[str, list[str]] = {}
+        for placement in placements:
+            hosts.setdefault(split_name(placement.slot.name)[0], []).append(
+                f"{placement.node.address}:{placement.port}"
+            )
+        spec = {
+            "controller_host" if role == "controller" else f"{role}_hosts": ",".join(addresses)
+            for role, addresses in hosts.items()
+        }
+        services = tuple(placement.slot.name for placement in placements if placement.slot.kind == "service")
+        return [self._task(placement, spec, services) for placement in placements]
+
+    def reader(self, task: str) -> BenchmarkLog:
+        return BenchmarkLog(task)
+
+    def rates(self, readers: Mapping[str, BenchmarkLog]) -> Rates | Failure:
+        if self.copies > 1:
+            return summed_rates(list(readers.values()))
+        return cluster_rates(list(readers.values()), synchronous=self.synchronous)
+
+    def passed_flag(self, name: str) -> str | None:
+        """The value of a flag after `--`; the last one counts, as it does for the benchmark."""
+        value = None
+        for word in self.asked.workload_args:
+            flag, has_value, text = word.lstrip("-").partition("=")
+            if word.startswith("-") and flag in (name, f"no{name}"):
+                value = text if has_value else str(flag == name)
+        return value
+
+    def exchanged_bytes(self) -> float | None:
+        """What a worker sends in each step, if that is known."""
+        return model_bytes(self.model)
+
+    def _ps_slot(self, index: int) -> Slot:
+        name = f"ps/{index}"
+        # In every step each worker sends this ps its share of the gradients, and gets as many weights back.
+        size, images = self.exchanged_bytes(), self.num_workers * self.devices * self.batch_size
+        return Slot(
+            name=name,
+            node=f"worker/{index % self.num_workers}" if self.colocate_ps else name,
+            kind="service",
+            memory_mib=TENSORFLOW_MIB,
+            listens=True,
+            traffic=Traffic(size * self.num_workers / self.num_ps, images) if size else None,
+        )
+
+    def _task(self, placement: Placement, spec: Mapping[str, str], services: tuple[str, ...]) -> Task:
+        slot = placement.slot
+        role, index = split_name(slot.name)
+        flags: dict[str, Any] = {
+            "model": self.model,
+            "batch_size": "<auto>" if self._awaits_memory else self.batch_size,
+            "num_batches": self.num_batches,
+            "num_warmup_batches": self.asked.num_warmup_batches,
+            "device": "gpu" if self.on_gpu else "cpu",
+            "num_gpus": self.devices,
+            "variable_update": self.mode,
+            **self.own_flags(placement.node),
+        }
+        if self.num_batches and self.num_batches < 20:  # Or the last step line would lag far behind the total.
+            flags["display_every"] = 1
+        if slot.listens or role == "controller":
+            flags.update(job_name=role, task_index=index, **spec)
+        if role == "copy":
+            flags.update(self.meeting_flags(index, spec["copy_hosts"].partition(",")[0]))
+        env = self.environment(placement.node)
+        if self.on_gpu and role in ("worker", "copy"):
+            flags["gpu_memory_frac_for_testing"] = self.gpu_fraction
+        else:
+            env["CUDA_VISIBLE_DEVICES"] = ""
+        words = [f"--{name}={value}" for name, value in flags.items() if value is not None]
+        # In a collective, the others call worker 0 as they start and report an endpoint failure if it is late.
+        first = ("worker/0",) if self.mode == "collective_all_reduce" else services
+        confine = (
+            (f"{placement.node.folder}/confine.py", placement.node.address)
+            if slot.listens and placement.confined
+            else ()
+        )
+        return Task(
+            name=slot.name,
+            node=slot.node,
+            argv=(
+                placement.node.python,
+                "-u",
+                *confine,
+                *self.program(placement.node),
+                *words,
+                *self.asked.workload_args,
+            ),
+            env=env,
+            kind=slot.kind,
+            port=placement.port if slot.name in first else None,
+            after=() if slot.name in first or (services and self.awaits_services) else first,
+            progress=PROGRESS if slot.kind == "main" else None,
+        )
+
+    def _choose_mode(self, asked_ps: int | None) -> tuple[str, int]:
+        replicate = self.synchronous and asked_ps != 0
+        mode = self.asked.variable_update or ("distributed_replicated" if replicate else "parameter_server")
+        num_ps = int(mode in MODES_WITH_PS) if asked_ps is None else asked_ps
+        if num_ps and mode not in MODES_WITH_PS:
+            raise SettingsError(f"variable_update={mode} has no parameter servers. Leave out --num_ps={num_ps}.")
+        if self.num_workers > 1 and mode in ("replicated", "independent"):
+            raise SettingsError(
+                f"variable_update={mode} runs on one node, but num_workers is {self.num_workers}. "
+                "Use distributed_replicated for a cluster."
+            )
+        if not num_ps and mode in MODES_WITH_PS and (self.num_workers > 1 or mode not in SINGLE_NODE_MODES):
+            raise SettingsError(
+                f"variable_update={mode} with {plural(self.num_workers, 'worker')} needs a parameter server. "
+                "Raise --num_ps, or choose an all-reduce mode with --variable_update."
+            )
+        if not self.synchronous and mode != "parameter_server":
+            raise SettingsError(
+                f"variable_update={mode} is always synchronous. "
+                "Use --variable_update=parameter_server with --cross_replica_sync=false."
+            )
+        return mode, num_ps

@@ -1,0 +1,126 @@
+"""The bundled benchmark in payload/cnn, which is pushed to the nodes."""
+
+import hashlib
+import symtable
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from launcher.errors import JobFailed, SettingsError
+from launcher.settings.groups import BenchmarkSettings, RunSettings, changed_settings, names_a_file
+from launcher.types import Failure
+from launcher.workloads.base import NodeFacts, Preparation
+from launcher.workloads.benchmark.workload import MODES_WITH_PS, Benchmark
+
+MODES = (*MODES_WITH_PS, "replicated", "collective_all_reduce")
+PACKAGE = "launcher_cnn"
+"""Its name on the nodes, which must leave `cnn` free for a module of the user's."""
+SETTINGS_AS_FLAGS = ("precision", "xla", "forward_only", "optimizer", "data_dir", "distortions")
+
+
+class Cnn(Benchmark):
+    name = "cnn"
+    small_model = "tiny"
+    awaits_services = True
+
+    def __init__(self, run: RunSettings, asked: BenchmarkSettings, gpus: int) -> None:
+        super().__init__(run, asked, gpus)
+        self._model_file, _, self._function = self.model.rpartition(":")
+        self._file_on_node = f".launcher-model/{run.run}/{Path(self._model_file).name.replace(':', '_')}"
+
+    def check(self) -> None:
+        from launcher.workloads.cnn.flags import check_flags  # pydantic is slow to import.
+
+        if names_a_file(self.model):
+            self._check_model_file()
+        self._check_settings()
+        check_flags(self.asked.workload_args)
+
+    @property
+    def uploads(self) -> Sequence[str]:
+        return [f"{self._model_path}:{self._file_on_node}"] if self._model_file else []
+
+    def preparation(self) -> Preparation:
+        sources = files("launcher").joinpath("payload").joinpath("cnn").iterdir()
+        package = {f"{PACKAGE}/{each.name}": each.read_bytes() for each in sources if each.name.endswith(".py")}
+        door = f"from {PACKAGE}.__main__ import main\n\nmain()\n".encode()
+        digest = hashlib.sha256(b"".join(package[name] for name in sorted(package))).hexdigest()
+        savers = [self.slots[0].node] if self._saves else []
+        return Preparation(
+            files={**package, "run_cnn.py": door}, revision=f"cnn-{digest[:12]}", checkpoint_nodes=savers
+        )
+
+    def program(self, node: NodeFacts) -> list[str]:
+        python, keras = node.versions.get("python", "3.10"), node.versions.get("keras", "3")
+        if [int(part) for part in python.split(".")[:2]] < [3, 10] or keras.startswith(("1.", "2.")):
+            message = (
+                f"The cnn workload needs Python 3.10 or newer and Keras 3, but {node.python} is Python {python} "
+                f"with Keras {node.versions.get('keras', 'missing')}. Choose another with --activate or --python."
+            )
+            raise JobFailed(Failure("fatal_environment_error", None, message))
+        return [f"{node.folder}/run_cnn.py"]
+
+    def own_flags(self, node: NodeFacts) -> dict[str, Any]:
+        asked = self.asked
+        flags = {name: getattr(asked, name) for name in changed_settings(asked) if name in SETTINGS_AS_FLAGS}
+        flags["data_dir"] = node.data_folder(asked.data_dir)
+        if self._model_file:
+            flags["model"] = f"{self._file_on_node}:{self._function}"
+        if self._saves:
+            flags["train_dir"] = node.checkpoints
+            if node.has_output:
+                flags["keras_weights_file"] = f"{node.checkpoints}/model.weights.h5"
+        return flags
+
+    def meeting_flags(self, index: int, first_copy: str) -> dict[str, Any]:
+        address = f"127.0.0.1:{first_copy.rpartition(':')[2]}" if self.copies_share_a_node else first_copy
+        return {"copies": self.copies, "copy_index": index, "meeting": address}
+
+    def environment(self, node: NodeFacts) -> dict[str, str]:
+        return {"KERAS_BACKEND": "tensorflow", "TF_USE_LEGACY_KERAS": "0"}
+
+    def exchanged_bytes(self) -> float | None:
+        return None if self.asked.forward_only else super().exchanged_bytes()
+
+    @property
+    def _saves(self) -> bool:
+        return self.copies == 1 and not self.asked.forward_only
+
+    @property
+    def _model_path(self) -> Path:
+        return Path(self._model_file).expanduser().absolute()
+
+    def _check_model_file(self) -> None:
+        if not (self._model_file.endswith(".py") and self._function.isidentifier()):
+            raise SettingsError(f"model={self.model} must have the form FILE.py:FUNCTION, such as net.py:build.")
+        path = self._model_path
+        try:
+            source = path.read_bytes().decode("utf-8-sig", "replace")
+            names = symtable.symtable(source, str(path), "exec").get_identifiers()
+        except OSError as error:
+            raise SettingsError(f"model={self.model}: cannot read {path}: {error.strerror}.") from error
+        except (SyntaxError, ValueError) as error:
+            raise SettingsError(f"model={self.model}: {path} is not valid Python: {error}.") from error
+        if self._function not in names and "import *" not in source:
+            raise SettingsError(f"model={self.model}: {path} has no function {self._function}.")
+
+    def _check_settings(self) -> None:
+        asked = self.asked
+        unsupported = {
+            f"variable_update={self.mode}": self.mode not in MODES,
+            "optimizer=rmsprop": asked.optimizer == "rmsprop",
+            f"data_name={asked.data_name}": asked.data_name and not (asked.data_name == "imagenet" and asked.data_dir),
+            f"benchmarks_dir={asked.benchmarks_dir}": "benchmarks_dir" in changed_settings(asked),
+        }
+        if refused := [name for name, applies in unsupported.items() if applies]:
+            raise SettingsError(
+                f"The cnn workload does not support {', '.join(refused)}. "
+                "tf_cnn_benchmarks does: use --workload=tf_cnn_benchmarks with a checkout at --benchmarks_dir."
+            )
+        if asked.distortions and not asked.data_dir:
+            raise SettingsError("distortions needs --data_dir: synthetic data is not distorted.")
+        if asked.forward_only and asked.optimizer != "sgd":
+            raise SettingsError(f"forward_only does not train. Leave out --optimizer={asked.optimizer}.")
+        if not self.synchronous and (asked.forward_only or not self.num_ps):
+            raise SettingsError("--cross_replica_sync=false needs a parameter server, and no --forward_only.")

@@ -1,0 +1,1 @@
+"""Any shell command, run on every node."""

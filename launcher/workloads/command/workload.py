@@ -1,0 +1,140 @@
+"""Any shell command, on every node, with the cluster described in its environment."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from launcher.errors import SettingsError
+from launcher.settings.groups import Settings, changed_settings
+from launcher.settings.masking import mask
+from launcher.types import Failure, Rates, Slot, Task, split_name
+from launcher.workloads.base import NodeFacts, Placement, Preparation
+from launcher.workloads.command.log import CommandLog
+
+BENCHMARK_SETTINGS_USED = ("device", "num_gpus", "data_dir")
+LONGEST_SHOWN = 80
+
+
+class Command:
+    """A Workload. `gpus` is how many a worker's node has."""
+
+    name = "command"
+    uploads: Sequence[str] = ()
+
+    def __init__(self, settings: Settings, gpus: int) -> None:
+        run, asked, benchmark = settings.run, settings.command, settings.benchmark
+        if not (asked.command and asked.command.strip()):
+            raise SettingsError("The command workload needs --command.")
+        self._gpus = 0 if benchmark.device == "cpu" else benchmark.num_gpus or max(gpus, benchmark.device == "gpu")
+        if self._gpus > gpus:
+            raise SettingsError(
+                f"Each worker has {gpus} GPUs, not {self._gpus}. Change --num_gpus or the workers' machines."
+            )
+        try:
+            self._metric = re.compile(asked.metric) if asked.metric else None
+        except re.error as error:
+            raise SettingsError(f"metric is not a regular expression: {error}.") from error
+        self._run, self._asked, self._benchmark, self._command = run, asked, benchmark, asked.command
+        self._env = settings.job.env
+
+    @property
+    def summary(self) -> str:
+        # Masked first, because a secret that is cut short is no longer recognised.
+        return f"command: {first_words(mask(self._command, self._env))}"
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        run = self._run
+        cluster = {"num_workers": run.num_workers, "num_ps": run.num_ps or 0, "colocate_ps": run.colocate_ps}
+        used = {name: getattr(self._benchmark, name) for name in BENCHMARK_SETTINGS_USED}
+        return {**asdict(self._asked), **cluster, **used, "num_gpus": self._gpus or used["num_gpus"]}
+
+    @property
+    def slots(self) -> list[Slot]:
+        run = self._run
+        slots = [Slot(name=f"worker/{each}", node=f"worker/{each}", gpus=self._gpus) for each in range(run.num_workers)]
+        for index in range(run.num_ps or 0):
+            node = f"worker/{index % run.num_workers}" if run.colocate_ps else f"ps/{index}"
+            slots.append(Slot(name=f"ps/{index}", node=node, kind="service"))
+        return slots
+
+    def check(self) -> None:
+        harmless = (*BENCHMARK_SETTINGS_USED, "benchmarks_dir")
+        if refused := [name for name in changed_settings(self._benchmark) if name not in harmless]:
+            names = ", ".join(refused).replace("workload_args", "what follows --")
+            raise SettingsError(f"A command is not given {names}. Put its own flags into --command.")
+
+    def preparation(self) -> Preparation:
+        nodes = list(dict.fromkeys(slot.node for slot in self.slots))
+        return Preparation(needs_python=False, checkpoint_nodes=nodes)
+
+    def fit(self, nodes: Sequence[NodeFacts]) -> None:
+        pass
+
+    def avoid(self, failure: Failure) -> None:
+        return None
+
+    def tasks(self, placements: Sequence[Placement]) -> list[Task]:
+        cluster: dict[str, list[str]] = {}
+        for placement in placements:
+            cluster.setdefault(split_name(placement.slot.name)[0], []).append(
+                f"{placement.node.address}:{placement.port}"
+            )
+        return [
+            Task(
+                name=placement.slot.name,
+                node=placement.slot.node,
+                kind=placement.slot.kind,
+                argv=shell_argv(self._command, placement.node.folder, placement.node.address),
+                env={name: str(value) for name, value in self._variables(placement, placements[0], cluster).items()},
+            )
+            for placement in placements
+        ]
+
+    def reader(self, task: str) -> CommandLog:
+        return CommandLog(task, self._metric, has_peers=len(self.slots) > 1)
+
+    def rates(self, readers: Mapping[str, CommandLog]) -> Rates:
+        own = {name: reader.rate for name, reader in readers.items() if reader.rate}
+        first = next(iter(readers.values()))
+        if not self._metric or first.rate:
+            return Rates(first.rate, own)
+        if first.is_cut:
+            return Rates(None, own, f"The job has no throughput: a full disk cost {first.task} some of its output.")
+        why = "matched nothing" if first.last_match is None else f"last matched {first.last_match!r}, which is no rate,"
+        return Rates(None, own, f"The job has no throughput: --metric {why} in the output of {first.task}.")
+
+    def _variables(self, placement: Placement, master: Placement, cluster: Mapping[str, list[str]]) -> dict[str, Any]:
+        role, index = split_name(placement.slot.name)
+        torchrun = {"MASTER_ADDR": master.node.address, "MASTER_PORT": master.port, "NNODES": self._run.num_workers}
+        variables: dict[str, Any] = {
+            "TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": role, "index": index}}),
+            "LAUNCHER_ROLE": role,
+            "LAUNCHER_INDEX": index,
+            "LAUNCHER_CHECKPOINT_DIR": placement.node.checkpoints,
+        }
+        if role == "worker":
+            torchrun.update(NODE_RANK=index, NPROC_PER_NODE=self._gpus or self._benchmark.num_gpus or 1)
+            # For a script that is started without torchrun, which sets these anew for each of its processes.
+            variables.update(RANK=index, WORLD_SIZE=self._run.num_workers, LOCAL_RANK=0)
+        if role != "worker" or self._benchmark.device == "cpu":
+            variables["CUDA_VISIBLE_DEVICES"] = ""
+        elif self._benchmark.num_gpus:
+            variables["LAUNCHER_GPU_LIMIT"] = self._gpus
+        if data := placement.node.data_folder(self._benchmark.data_dir):
+            variables["LAUNCHER_DATA_DIR"] = data
+        # torchrun takes each of its options from a variable with this prefix.
+        return {**variables, **torchrun, **{f"PET_{name}": value for name, value in torchrun.items()}}
+
+
+def shell_argv(command: str | Sequence[str], job_folder: str, address: str) -> tuple[str, ...]:
+    """Several commands run in turn, each in a shell of its own, until one fails."""
+    commands = [command] if isinstance(command, str) else command
+    return "sh", f"{job_folder}/run_command.sh", address, *commands
+
+
+def first_words(command: str) -> str:
+    line = command.strip().splitlines()[0][:LONGEST_SHOWN]
+    return line if line == command.strip() else f"{line} ..."

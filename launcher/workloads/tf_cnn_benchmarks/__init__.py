@@ -1,0 +1,1 @@
+"""tf_cnn_benchmarks, from a checkout on the nodes."""

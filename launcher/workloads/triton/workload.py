@@ -1,0 +1,213 @@
+"""Inference: Triton and the client in payload/infer, on one node."""
+
+import os
+import re
+import shlex
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from importlib.resources import files
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from launcher.errors import Problems, SettingsError, import_extra
+from launcher.settings.groups import CLIENT_HOME, CLIENT_PYTHON, ON_NODE, TRITON_IMAGE, Settings, changed_settings
+from launcher.settings.sources import did_you_mean
+from launcher.types import NEVER, Failure, Rates, Slot, Task, is_s3, plural
+from launcher.workloads.base import TABLES, NodeFacts, Placement, Preparation
+from launcher.workloads.command.workload import shell_argv
+from launcher.workloads.triton.log import ClientLog, ServerLog
+
+PACKAGE = "launcher_infer"
+BENCHMARK_SETTINGS_USED = ("device", "num_gpus", "num_batches", "num_warmup_batches")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+URL = re.compile(r"(?:(https?|grpcs?)://)?[\w.-]+:\d+/?")
+DISK_GB = 60
+"""For Triton's image, packed and unpacked, and for the decoded images."""
+
+
+class Triton:
+    """A Workload. `gpus` is how many the node has."""
+
+    name = "triton"
+
+    def __init__(self, settings: Settings, gpus: int) -> None:
+        self._all, self._asked, benchmark = settings, settings.infer, settings.benchmark
+        self._is_local = settings.run.provider == "local"
+        uses_gpus = not (self._asked.url or benchmark.device == "cpu")
+        self._gpus = benchmark.num_gpus or max(gpus, benchmark.device == "gpu") if uses_gpus else 0
+        if self._gpus > gpus:
+            raise SettingsError(f"The node has {plural(gpus, 'GPU')}, not {self._gpus}. Change --num_gpus or its type.")
+        scheme = (self._asked.url or "").partition("://")[0]
+        self._protocol = self._asked.protocol or ("grpc" if scheme in ("grpc", "grpcs") else "http")
+        in_container = not (self._asked.url or self._asked.server_command)
+        self._image = settings.kubernetes.image or TRITON_IMAGE if in_container else None
+
+    @property
+    def summary(self) -> str:
+        asked = self._asked
+        where = f"at {asked.url}" if asked.url else f"on {plural(self._gpus, 'GPU') if self._gpus else 'the CPU'}"
+        return f"triton: {', '.join(asked.models) or 'every model'} {where}, over {self._protocol}"
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        used = {name: getattr(self._all.benchmark, name) for name in BENCHMARK_SETTINGS_USED}
+        filled = {
+            "protocol": self._protocol,
+            "num_gpus": self._gpus or None,
+            "image": self._all.kubernetes.image or self._image,
+        }
+        return {**asdict(self._asked), **used, **filled}
+
+    @property
+    def slots(self) -> list[Slot]:
+        client = Slot(name="client/0", node="worker/0", needs_tensorflow=False)
+        server = Slot(
+            name="server/0",
+            node="worker/0",
+            kind="service",
+            gpus=self._gpus,
+            disk_gb=DISK_GB if self._image else 0,
+            in_container=bool(self._image),
+            needs_tensorflow=False,
+        )
+        return [client] if self._asked.url else [client, server]
+
+    @property
+    def uploads(self) -> list[str]:
+        sources = {name: self._source(name) for name in ("model_repository", "images")}
+        return [f"{path}:{self._target(name)}" for name, path in sources.items() if path and not self._is_local]
+
+    def check(self) -> None:
+        problems = Problems()
+        for check in (self._check_server, self._check_numbers, self._check_repository, self._check_images):
+            with problems.noted():
+                check()
+        problems.raise_all()
+
+    def preparation(self) -> Preparation:
+        sources = {each.name: each for each in files("launcher").joinpath("payload").joinpath("infer").iterdir()}
+        package = {f"{PACKAGE}/{name}": each.read_bytes() for name, each in sources.items() if each.is_file()}
+        calls: list[tuple[object, ...]] = [("client", CLIENT_HOME)] * (self._all.job.python == CLIENT_PYTHON)
+        calls += [("pull", self._image, self._gpus, "no" if self._is_local else "yes")] * bool(self._image)
+        script = sources["node.sh"].read_text()
+        return Preparation(
+            files={**package, "run_infer.py": f"from {PACKAGE}.__main__ import main\n\nmain()\n".encode()},
+            needs_python=False,
+            setup=" && ".join(shlex.join(["bash", "-c", script, "node.sh", *map(str, each)]) for each in calls),
+            leaves_tables=True,
+        )
+
+    def fit(self, nodes: Sequence[NodeFacts]) -> None:
+        pass
+
+    def avoid(self, failure: Failure) -> None:
+        return None
+
+    def tasks(self, placements: Sequence[Placement]) -> list[Task]:
+        return [self._client(placements[0], placements[-1].port), *map(self._server, placements[1:])]
+
+    def reader(self, task: str) -> ClientLog | ServerLog:
+        return ClientLog(task) if task == "client/0" else ServerLog(task)
+
+    def rates(self, readers: Mapping[str, ClientLog]) -> Rates:
+        """Several measurements have no one rate."""
+        measurements = readers["client/0"].measurements
+        return Rates(measurements[0]["images_per_sec"] if len(measurements) == 1 else None, {})
+
+    def _client(self, placement: Placement, port: int) -> Task:
+        asked, benchmark, job, node = self._asked, self._all.benchmark, self._all.job, placement.node
+        flags = {
+            "url": asked.url or f"127.0.0.1:{port}",
+            "owns_server": int(not asked.url),
+            "protocol": self._protocol,
+            "models": asked.models,
+            "batch_sizes": asked.batch_sizes or [1],
+            "concurrency": asked.concurrency or [1],
+            "images": node.staged_data or self._place("images", node),
+            **{name: getattr(asked, name) for name in ("scaling", "classes", "passes")},
+            **{name: getattr(benchmark, name) for name in ("num_batches", "num_warmup_batches")},
+            **{name: getattr(job, name) for name in ("start_timeout", "stall_timeout")},
+            "tables": f"{node.folder}/{TABLES}",
+        }
+        lists = {name: value if isinstance(value, list | tuple) else [value] for name, value in flags.items()}
+        words = [f"--{name}={each}" for name in lists for each in dict.fromkeys(lists[name]) if each is not None]
+        command = shlex.join(["exec", "python", f"{node.folder}/run_infer.py", *words])
+        argv = shell_argv(command, node.folder, node.address)
+        return Task(name=placement.slot.name, node=placement.slot.node, kind="main", argv=argv)
+
+    def _server(self, placement: Placement) -> Task:
+        repository, protocol = str(self._place("model_repository", placement.node)), self._protocol
+        flags = [
+            "--model-control-mode=explicit",
+            f"--{protocol}-address=127.0.0.1",
+            f"--{protocol}-port={placement.port}",
+            f"--allow-{'grpc' if protocol == 'http' else 'http'}=false",
+            "--allow-metrics=false",
+            "--exit-timeout-secs=1",
+        ]
+        variables = " ".join(name for name, _ in self._all.job.env)
+        how = ("contain", self._image, variables) if self._image else ("serve", str(self._asked.server_command))
+        argv = ("bash", f"{placement.node.folder}/{PACKAGE}/node.sh", *how, str(self._gpus), repository, *flags)
+        # It waits without a word, so it must not keep the idle switch from ending the node.
+        return Task(name=placement.slot.name, node=placement.slot.node, kind="service", argv=argv, progress=NEVER)
+
+    def _source(self, name: str) -> Path | None:
+        """If it is on this computer."""
+        text = getattr(self._asked, name)
+        return Path(text).expanduser().resolve() if text and not (is_s3(text) or text.startswith(ON_NODE)) else None
+
+    def _target(self, name: str) -> str:
+        source = self._source(name)
+        return f"~/.launcher-infer/{self._all.run.run}/{name}/{source.name.replace(':', '_') if source else ''}"
+
+    def _place(self, name: str, node: NodeFacts) -> str | None:
+        if source := self._source(name):
+            return str(source) if self._is_local else node.expand(self._target(name))
+        text = getattr(self._asked, name)
+        return text and node.expand(text.removeprefix(ON_NODE).rstrip("/"))
+
+    def _check_server(self) -> None:
+        asked, run = self._asked, self._all.run
+        if not (asked.url or asked.model_repository):
+            raise SettingsError("Give --model_repository, or --url for a server that already runs.")
+        if asked.url and (asked.model_repository or asked.server_command):
+            raise SettingsError("--url measures a server that runs. Leave out --model_repository and --server_command.")
+        if asked.url and not URL.fullmatch(asked.url):
+            raise SettingsError(f"url={asked.url} must have the form [http|https|grpc|grpcs://]HOST:PORT.")
+        harmless = (*BENCHMARK_SETTINGS_USED, "benchmarks_dir", *["data_dir"] * is_s3(asked.images))
+        refused = [name for name in changed_settings(self._all.benchmark) if name not in harmless]
+        refused += ["num_workers"] * (run.num_workers > 1) + ["num_ps"] * bool(run.num_ps)
+        if refused:
+            raise SettingsError(f"Inference does not use {', '.join(refused)}. It has --models and --batch_sizes.")
+        if self._is_local and self._all.job.python == sys.executable and not find_spec("tritonclient"):
+            import_extra("tritonclient", "Inference on this computer", "tritonclient[http,grpc]", "pillow")
+
+    def _check_numbers(self) -> None:
+        for name, most in {"batch_sizes": 65536, "concurrency": 256}.items():
+            if wrong := [each for each in getattr(self._asked, name) if not 1 <= each <= most]:
+                raise SettingsError(f"{name} cannot have {wrong[0]}: each must be from 1 to {most}.")
+        if self._asked.scaling != "NONE" and not self._asked.images:
+            raise SettingsError(f"scaling={self._asked.scaling} needs IMAGES: synthetic input is not scaled.")
+
+    def _check_repository(self) -> None:
+        if not (folder := self._source("model_repository")):
+            return
+        known = sorted(each.name for each in folder.glob("*/") if each.is_dir() and each.name[0] != ".")
+        if not known:
+            raise SettingsError(
+                f"model_repository={self._asked.model_repository}: there is no model's folder in {folder}."
+            )
+        for name in (each for each in self._asked.models if each not in known):
+            hint = did_you_mean(name, known)
+            raise SettingsError(f"There is no model {name} in {folder}.{hint} It has: {', '.join(known)}.")
+
+    def _check_images(self) -> None:
+        if not (path := self._source("images")) or path.is_file():
+            return
+        if not path.is_dir():
+            raise SettingsError(f"There is no file or folder {path}. IMAGES may also be s3://BUCKET/PREFIX.")
+        names = (name for _, _, names in os.walk(path, followlinks=True) for name in names)
+        if not any(name.lower().endswith(IMAGE_SUFFIXES) for name in names):
+            raise SettingsError(f"There is no image in {path}: no file there ends in {', '.join(IMAGE_SUFFIXES)}.")

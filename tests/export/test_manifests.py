@@ -1,0 +1,122 @@
+"""What is printed. test_on_a_cluster.py runs it."""
+
+import base64
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from tests.helpers import cli, install_program
+from tests.rigs import tekton
+
+
+def export(*words):
+    done = cli("export", *words, "--image=registry.example/bench:1")
+    assert done.returncode == 0, done.stderr
+    return list(yaml.safe_load_all(done.stdout))
+
+
+def pod_specs(objects):
+    jobs = (each["spec"] for each in objects if each["kind"] == "Job")
+    return {job["template"]["metadata"]["labels"]["launcher/role"]: job["template"]["spec"] for job in jobs}
+
+
+def test_each_role_asks_for_what_it_uses():
+    pods = pod_specs(
+        export(
+            *("kubernetes", "--num_workers=2", "--num_gpus=4", "--gpu_resource=nvidia.com/mig-1g.5gb", "--cpu=8"),
+            *("--memory=64Gi", "--ps_memory=4Gi", "--node_selector=pool=a", "--pull_secret=login"),
+            *("--toleration=gpu", "--toleration=team=ml:NoSchedule", "--volume=pvc:imagenet:/data:ro"),
+        )
+    )
+    assert {role: pod["containers"][0]["resources"] for role, pod in pods.items()} == {
+        "worker": {"requests": {"cpu": "8"}, "limits": {"memory": "64Gi", "nvidia.com/mig-1g.5gb": 4}},
+        "ps": {"requests": {"cpu": "8"}, "limits": {"memory": "4Gi"}},
+    }
+    for pod in pods.values():
+        assert (pod["nodeSelector"], pod["imagePullSecrets"]) == ({"pool": "a"}, [{"name": "login"}])
+        assert pod["tolerations"] == [
+            {"key": "gpu", "operator": "Exists"},
+            {"key": "team", "operator": "Equal", "value": "ml", "effect": "NoSchedule"},
+        ]
+        assert {"name": "volume-2", "persistentVolumeClaim": {"claimName": "imagenet"}} in pod["volumes"]
+        assert {"name": "volume-2", "mountPath": "/data", "readOnly": True} in pod["containers"][0]["volumeMounts"]
+
+
+def test_another_upload_gives_other_names(tmp_path):
+    names = []
+    for text in ("print(1)", "print(1)", "print(2)"):
+        (tmp_path / "train.py").write_text(text)
+        names.append(export("kubernetes", "--command=true", f"--upload={tmp_path}/train.py")[0]["metadata"]["name"])
+    assert names[0] == names[1] != names[2]
+
+
+def test_no_secret_is_printed():
+    done = cli("export", "kubernetes", "--image=x", "--command=true", "--env=TOKEN=hunter2")
+    assert "hunter2" not in done.stdout + done.stderr
+    assert "secretKeyRef" in done.stdout and "--from-literal=TOKEN=VALUE" in done.stderr
+
+
+def test_what_needs_the_launcher_is_refused_by_name(tmp_path):
+    (tmp_path / "large").write_bytes(os.urandom(200_000))
+    for flag, words in [
+        ("--download=out", "cannot do download"),
+        ("--batch_size=auto", "batch_size=auto"),
+        (f"--upload={tmp_path}/large", "too large"),
+        ("--provider=ec2", "Leave out --provider=ec2"),
+    ]:
+        done = cli("export", "kubernetes", "--image=x", flag)
+        assert (done.returncode, done.stdout) == (2, "") and words in done.stderr
+
+
+def test_the_archive_needs_nothing_but_python(tmp_path):
+    (tmp_path / "a.zip").write_bytes(base64.b64decode(export("kubernetes")[-1]["binaryData"]["programs.zip"]))
+    program = "import sys; sys.path.insert(0, 'a.zip'); import launcher.export.in_pod, launcher.bundled.patches"
+    subprocess.run([sys.executable, "-I", "-S", "-c", program], cwd=tmp_path, check=True)
+    words = [sys.executable, "-I", "-S", "a.zip", "pipeline_steps", "report", '["a", "succeeded, 5 images/sec"]']
+    assert subprocess.check_output(words, cwd=tmp_path, text=True) == "a  succeeded, 5 images/sec\n"
+
+
+@pytest.mark.parametrize("build", [[], ["--builder_image=builder"]])
+def test_a_pipeline_has_gpus_only_in_the_cells_that_use_them(tmp_path, build):
+    (tmp_path / "sweep.yaml").write_text("matrix: {device: [cpu, gpu]}\n")
+    objects = export("tekton", f"--sweep={tmp_path}/sweep.yaml", *build)
+    tekton.check_references(objects)
+    assert "nvidia.com" not in json.dumps(tekton.by_kind(objects, "Task"))
+    maps = [each["data"] for each in tekton.by_kind(objects, "ConfigMap").values()]
+    cells = [json.loads(each["cell.json"]) for each in maps if "cell.json" in each]
+    limits = {
+        each["title"]: pod_specs(each["objects"])["worker"]["containers"][0]["resources"]["limits"] for each in cells
+    }
+    assert limits == {"device=cpu": {}, "device=gpu": {"nvidia.com/gpu": 1}}
+
+
+def test_a_command_is_exported_on_one_to_three_gpus():
+    objects = export("tekton", "--command=torchrun train.py", "--max_gpus=3")
+    tekton.check_references(objects)
+    maps = [each["data"] for each in tekton.by_kind(objects, "ConfigMap").values()]
+    pods = [pod_specs(json.loads(each["cell.json"])["objects"])["worker"] for each in maps if "cell.json" in each]
+    assert [pod["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] for pod in pods] == [3, 2, 1]
+
+
+def test_the_build_step_hands_on_the_digest_of_what_it_pushed(tmp_path):
+    objects = export("tekton", "--builder_image=builder", "--num_gpus=1", "--extra_script=echo $HOME")
+    (context,) = (each["data"] for each in objects if "Dockerfile" in each.get("data", {}))
+    for name, text in context.items():
+        (tmp_path / "context").mkdir(exist_ok=True)
+        (tmp_path / "context" / name).write_text(text)
+    buildah = f"""echo "$@" >>{tmp_path}/calls; for last; do :; done
+        if [ "$1" = build ]; then ls "$last" >>{tmp_path}/calls; else printf sha256:abc >"$3"; fi"""
+    install_program(tmp_path / "bin", "buildah", buildah)
+    (step,) = next(each for name, each in tekton.by_kind(objects, "Task").items() if "-build" in name)["spec"]["steps"]
+    arguments = [each.replace("$$", "$") for each in tekton.fill(step["args"], {"results.image.path": "result"})]
+    env = {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}", "CONTEXT": "context", "TMPDIR": str(tmp_path)}
+    subprocess.run(["sh", "-c", step["script"], "script", *arguments], cwd=tmp_path, env=env, check=True)
+    assert (tmp_path / "result").read_text() == "registry.example/bench@sha256:abc"
+    for words in ("--tag registry.example/bench:1", "ACCELERATOR=nvidia", "EXTRA_SCRIPT=echo $HOME", "Dockerfile"):
+        assert words in (tmp_path / "calls").read_text()
+    (pipeline,) = tekton.by_kind(objects, "Pipeline").values()
+    assert {"name": "image", "value": "$(tasks.build.results.image)"} in pipeline["spec"]["tasks"][1]["params"]

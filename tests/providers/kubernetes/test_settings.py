@@ -1,0 +1,65 @@
+"""What needs no cluster."""
+
+import json
+
+import pytest
+import yaml
+
+import launcher
+from launcher.providers.kubernetes import pod_status
+from launcher.providers.kubernetes.provider import PERMISSIONS
+from tests.helpers import REPOSITORY
+
+
+def test_the_role_has_what_a_launch_checks_for_and_no_more():
+    role = yaml.safe_load((REPOSITORY / "docs/kubernetes-role.yaml").read_text())
+    assert {rule["resources"][0]: rule["verbs"] for rule in role["rules"]} == {
+        **PERMISSIONS,
+        "networkpolicies": ["create"],
+    }
+
+
+def test_wrong_settings_are_reported_together():
+    with pytest.raises(launcher.SettingsError) as raised:
+        launcher.plan(provider="kubernetes", memory="16", cpu="four", volume=["/data"], toleration=["a=b:Never"])
+    for words in ("need --image", "memory=16 must", "cpu=four must", "volume=/data must", "toleration=a=b:Never must"):
+        assert words in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"), [(None, "There is no kubeconfig"), ("a: [", "Cannot use"), ("", "Cannot use")]
+)
+def test_a_kubeconfig_that_is_of_no_use_is_named(tmp_path, text, words):
+    if text is not None:
+        (tmp_path / "config").write_text(text)
+    with pytest.raises(launcher.SettingsError, match=f"{words}.*{tmp_path}/config"):
+        launcher.plan(provider="kubernetes", image="x", kubeconfig=str(tmp_path / "config"))
+
+
+def test_a_cluster_that_does_not_answer_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("launcher.providers.kubernetes.api.OFFLINE_SECONDS", 0)
+    config = {
+        "clusters": [{"name": "c", "cluster": {"server": "https://127.0.0.1:9"}}],
+        "contexts": [{"name": "x", "context": {"cluster": "c"}}],
+    }
+    (tmp_path / "config").write_text(json.dumps(config))
+    with pytest.raises(launcher.CloudError, match=r"Cannot reach https://127\.0\.0\.1:9"):
+        launcher.status(kubeconfig=str(tmp_path / "config"), context="x")
+
+
+@pytest.mark.parametrize(
+    ("status", "kind", "words"),
+    [
+        ({"reason": "Evicted", "message": "The node was low on resource: memory."}, "node_lost", "--memory"),
+        ({"reason": "Evicted", "message": "The node was low on resource: ephemeral-storage."}, "node_lost", "--volume"),
+        (
+            {"containerStatuses": [{"name": "node", "state": {"terminated": {"reason": "OOMKilled"}}}]},
+            "oom",
+            "--memory",
+        ),
+    ],
+)
+def test_ends_that_the_test_cluster_cannot_cause(status, kind, words):
+    pod = {"metadata": {}, "spec": {"containers": [{"name": "node"}]}, "status": {"phase": "Failed", **status}}
+    failure = pod_status.loss("worker/0", pod).failure
+    assert failure.kind == kind and words in failure.message
