@@ -26,12 +26,12 @@ __all__ = [
 
 if TYPE_CHECKING:
     from launcher.api.cluster import Cluster, Job, attach, infer, launch, plan
+    from launcher.api.result import Result
     from launcher.api.runs import status
     from launcher.api.terminate import terminate
     from launcher.errors import CloudError, JobFailed, LauncherError, RunBusy, SettingsError
     from launcher.planning.plans import Plan
     from launcher.reporting.report import Report, report
-    from launcher.state.result import Result
     from launcher.sweeps.runner import sweep
 else:
     # The same names, each loaded at its first use, so that `import launcher` stays quick however the package grows.
@@ -42,7 +42,7 @@ else:
         "errors": ("CloudError", "JobFailed", "LauncherError", "RunBusy", "SettingsError"),
         "planning.plans": ("Plan",),
         "reporting.report": ("Report", "report"),
-        "state.result": ("Result",),
+        "api.result": ("Result",),
         "sweeps.runner": ("sweep",),
     }
 

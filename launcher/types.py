@@ -5,6 +5,9 @@ from dataclasses import astuple, dataclass, field, replace
 from datetime import datetime
 from typing import Literal, NamedTuple
 
+NodeKind = Literal["machine", "container", "this computer"]
+"""What a provider's nodes are. A container has only the GPUs that it asks for."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Node:
@@ -87,6 +90,8 @@ class Slot:
     """A lower bound, for providers whose nodes share one machine."""
     listens: bool = False
     """Whether the task opens a port that takes orders from anyone."""
+    may_listen: bool = False
+    """Whether the task is the user's program, which may open any port."""
     traffic: Traffic | None = None
     beside: str | None = None
     """The slot, on another node, whose machine and GPUs this one shares."""

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from launcher import SettingsError
 from launcher.cli.arguments import parse
 from launcher.display.text import printable
+from launcher.planning.load import load_settings, schema
 from launcher.providers.ec2.instances import exactly
 from launcher.providers.local.provider import this_computer
 from launcher.remote import files
 from launcher.remote.job_folder import Environment
-from launcher.settings.groups import DECLARATIONS, RUN_NAME
-from launcher.settings.load import load_settings
+from launcher.settings.groups import RUN_NAME
 from launcher.state.logs import LONGEST_LINE, WHOLE_ENDING, LineSplitter
 from launcher.workloads.benchmark.log import BenchmarkLog
 
@@ -60,7 +60,7 @@ def test_all_four_spellings_give_the_same_settings(tmp_path, values, encoding, n
 
 
 @settings(max_examples=150)
-@given(st.sampled_from(sorted(DECLARATIONS)), ANYTHING)
+@given(st.sampled_from(sorted(schema())), ANYTHING)
 def test_any_value_is_taken_or_refused_by_name(name, value):
     try:
         assert hash(load_settings({name: value}))  # Frozen all the way down.

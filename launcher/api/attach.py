@@ -26,16 +26,15 @@ from launcher.jobs.recovery import conclude, open_shells
 from launcher.jobs.supervisor import Supervisor
 from launcher.jobs.transfer.downloads import fetch_downloads
 from launcher.jobs.transfer.unfetched import nodes_with_missing_output
+from launcher.planning.load import locating_names, locating_values
 from launcher.planning.plans import recorded_workload
 from launcher.providers.shared_home import own_jobs
 from launcher.remote.job_folder import JobFolder
 from launcher.remote.shell import Shell
-from launcher.settings.groups import LOCATING
-from launcher.settings.load import locating_values
 from launcher.state.job_record import JobRecord
 from launcher.state.locations import save_location
 from launcher.state.logs import LONGEST_LINE, LineSplitter
-from launcher.state.result import Result
+from launcher.state.result import JobResult
 from launcher.types import Node
 
 WATCH_SECONDS = 1
@@ -61,7 +60,7 @@ class Attachment:
         self._tail = _Tail(self.record, report)
 
     @property
-    def result(self) -> Result:
+    def result(self) -> JobResult:
         if self._supervisor:
             return self._supervisor.result
         result = self.record.read() or self._found_result
@@ -70,7 +69,7 @@ class Attachment:
     def created(self) -> list[Node]:
         return self._supervisor.created() if self._supervisor else []
 
-    def run(self) -> Result:
+    def run(self) -> JobResult:
         job = self.record.job
         while self._watch():
             self._find(job)
@@ -109,11 +108,11 @@ class Attachment:
                 self._seen = {record.job: result for record, result in history}
                 return
 
-    def _history(self, wanted: str | None) -> list[tuple[JobRecord, Result]]:
+    def _history(self, wanted: str | None) -> list[tuple[JobRecord, JobResult]]:
         jobs = own_jobs(JobRecord.history(self._run), locating_values(self._keywords))
         return [(record, result) for record, result in jobs if wanted in (None, record.job) and self._is_meant(result)]
 
-    def _find_among(self, history: list[tuple[JobRecord, Result]], wanted: str | None) -> None:
+    def _find_among(self, history: list[tuple[JobRecord, JobResult]], wanted: str | None) -> None:
         self._remote: tuple[runs.NodesAt, takeover.FoundJob] | None = None
         if supervised := next((job for job in history if job[0].is_supervised()), None):
             self.record, self._found_result = supervised
@@ -128,11 +127,11 @@ class Attachment:
         if (
             place
             and not is_settled
-            and (job := takeover.find_job(place.provider, nodes))
+            and (job := takeover.find_job(place.provider, self._report, self.interrupt, nodes))
             and wanted in (None, job.record.job)
         ):
             self._remote, self.record, self._found_result = (place, job), job.record, job.result
-            save_location(self._run, place.provider.place())
+            save_location(self._run, place.provider.location())
         elif local:
             self.record, self._found_result = local
             if local[1].status == "running":
@@ -150,13 +149,13 @@ class Attachment:
             )
         if place:
             try:
-                takeover.fetch_earlier_jobs(place.provider, nodes, self.record.job)
+                takeover.fetch_earlier_jobs(place.provider, self._report, nodes, self.record.job)
             except LauncherError as error:
                 self._report(Alert(f"The last output of an earlier job could not be fetched. {error}"))
         if not (self._remote or found.problems):
             self._billing = sum(node.bills for node in place.provider.own_nodes()) if place else 0
 
-    def _is_meant(self, result: Result) -> bool:
+    def _is_meant(self, result: JobResult) -> bool:
         asked = {name: self._keywords.get(name) for name in ("provider", "region", "owner")}
         asked["owner"] = asked["owner"] and asked["owner"].partition("@aws:")[0]
         pairs = ((value, getattr(result, name)) for name, value in asked.items())
@@ -216,8 +215,8 @@ class Attachment:
                 return self._watch_lease_holder(shells, had_ended=fetched.result.status != "running")
             if any(takeover.is_outdated(job.result, shell) for shell in shells[:1]):
                 return True
-            locating = {name: value for name, value in place.values.items() if name in LOCATING}
-            plan, adopted = takeover.plan_takeover(job, fetched, place.provider, locating)
+            locating = {name: value for name, value in place.values.items() if name in locating_names()}
+            plan, adopted = takeover.plan_takeover(job, fetched, locating, self._report, self.interrupt)
             stored = self.record.read()
         supervisor = Supervisor(plan, adopted)
         if self.record.read() != stored:  # The lock was free for a moment.
@@ -273,7 +272,7 @@ class _Tail:
         self._report = report
         self._attempt = 0
 
-    def show(self, result: Result) -> None:
+    def show(self, result: JobResult) -> None:
         if not result.tasks:
             return
         task = result.tasks[0].name
@@ -291,7 +290,7 @@ class _Tail:
                         self._report(Output(task, line))
 
 
-def _choose_place(found: runs.Search, latest: Result | None) -> runs.NodesAt | None:
+def _choose_place(found: runs.Search, latest: JobResult | None) -> runs.NodesAt | None:
     places = {frozenset(node.id for node in place.own_nodes): place for place in found.places if place.own_nodes}
     for ids, place in places.items():
         if len(places) == 1 or (latest and ids & {node["id"] for node in latest.nodes}):
@@ -301,7 +300,7 @@ def _choose_place(found: runs.Search, latest: Result | None) -> runs.NodesAt | N
     return None
 
 
-def _latest_on(nodes: list[Node], history: list[tuple[JobRecord, Result]]) -> tuple[JobRecord, Result] | None:
+def _latest_on(nodes: list[Node], history: list[tuple[JobRecord, JobResult]]) -> tuple[JobRecord, JobResult] | None:
     """This computer's latest job on these nodes. If there are none, preferably one that had any."""
     if not nodes:
         return max(history, key=lambda job: bool(job[1].nodes), default=None)
@@ -309,7 +308,7 @@ def _latest_on(nodes: list[Node], history: list[tuple[JobRecord, Result]]) -> tu
     return next((job for job in history if marks & {job[0].job, *(each["id"] for each in job[1].nodes)}), None)
 
 
-def _is_settled(result: Result, nodes: list[Node], wanted: str | None) -> bool:
+def _is_settled(result: JobResult, nodes: list[Node], wanted: str | None) -> bool:
     """Whether the nodes have nothing to add to this computer's record, so that none need be started."""
     if not nodes:
         return result.status != "running"

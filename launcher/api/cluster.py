@@ -9,6 +9,7 @@ from typing import Any
 from launcher.api.attach import Attachment
 from launcher.api.detach import supervise
 from launcher.api.exec import CommandOutput, run_everywhere
+from launcher.api.result import Result
 from launcher.concurrency import Background, Interrupt, Interrupted, poll
 from launcher.display.progress import Progress
 from launcher.display.summaries import still_billing
@@ -20,12 +21,12 @@ from launcher.jobs.journal import recorded_error
 from launcher.jobs.rescue import rescue_output
 from launcher.jobs.supervisor import Supervision
 from launcher.jobs.termination import end_nodes, end_run
+from launcher.planning.load import load_settings, locating_values, with_defaults
 from launcher.planning.plans import Plan, make_plan
 from launcher.providers.base import Provider
-from launcher.providers.registry import choose_provider
-from launcher.settings.load import load_settings, locating_values, with_defaults
+from launcher.providers.registry import create_provider
 from launcher.state.logs import read_log
-from launcher.state.result import Result
+from launcher.state.result import JobResult
 from launcher.types import Node, plural
 
 IDENTIFYING = ("run", "owner", "provider", "region", "profile", "kubeconfig", "context", "namespace")
@@ -67,7 +68,8 @@ class Job:
         self._supervision.cancel()
         with suppress(LauncherError):
             self._work.wait()
-        return self._await_record() if self._supervision.result.status == "running" else self._supervision.result
+        result = self._supervision.result
+        return self._await_record() if result.status == "running" else Result.of(result)
 
     def __repr__(self) -> str:
         result = self._latest()
@@ -76,7 +78,7 @@ class Job:
     def _repr_html_(self) -> str:
         return result_tables(self._latest())
 
-    def _latest(self) -> Result:
+    def _latest(self) -> JobResult:
         """What this computer knows now. Of a detached job, only the record on disk knows the end."""
         with suppress(LauncherError):
             result = self._supervision.result
@@ -86,17 +88,20 @@ class Job:
     def _await_record(self) -> Result:
         record = self._supervision.record
         poll(lambda: not record.is_supervised(), math.inf, None, pause=0.2)
-        return record.read() or self._supervision.result
+        return Result.of(record.read() or self._supervision.result)
 
     def _run(self) -> Result:
         try:
-            return self._supervision.run()
+            return Result.of(self._supervision.run())
+        except LauncherError as failure:
+            failure.result = failure.result and Result.of(failure.result)
+            raise
         except Interrupted:
             # The caller who pressed Ctrl-C gets KeyboardInterrupt; this is for any later `wait`.
             if self._supervision.result.status == "running":
-                return self._supervision.result
+                return Result.of(self._supervision.result)
             error = JobCancelled()
-            error.result = self._supervision.result
+            error.result = Result.of(self._supervision.result)
             raise error from None
         finally:
             result = self._supervision.result
@@ -119,14 +124,15 @@ class Cluster:
 
     def up(self) -> "Cluster":
         """Reuse or create the nodes, and return once all of them answer."""
-        fleet = Fleet(plan(**self._settings))
+        planned = plan(**self._settings)
+        fleet = Fleet(planned)
         self._fleets.append(fleet)
 
         def bring_up() -> None:
             with closing(fleet):
                 fleet.bring_up(None)
 
-        Background(bring_up, fleet.provider.interrupt).wait()
+        Background(bring_up, planned.interrupt).wait()
         return self
 
     def start(self, **settings: Any) -> Job:
@@ -180,15 +186,19 @@ class Cluster:
             provider = self._provider()
             if whole_run:
                 with suppress(CloudError):  # The nodes that are known here can end without a listing.
-                    created = rescue_output(provider, provider.run.run, provider.own_nodes(), force=force)
-            if ended := (end_run if whole_run else end_nodes)(provider, created, force=force):
-                provider.report(Note(f"Terminated {plural(len(ended), 'node')}."))
+                    created = rescue_output(provider, self._report, provider.run, provider.own_nodes(), force=force)
+            if ended := (end_run if whole_run else end_nodes)(provider, self._report, created, force=force):
+                self._report(Note(f"Terminated {plural(len(ended), 'node')}."))
         self._fleets, self._jobs = [], []
         return ended
 
+    @property
+    def _report(self) -> Progress:
+        return Progress(quiet=locating_values(self._settings).get("quiet", False))
+
     def _provider(self) -> Provider:
         settings = with_defaults(locating_values(self._settings))  # No other setting may block a teardown.
-        return choose_provider(settings, Progress(quiet=settings.job.quiet), Interrupt())
+        return create_provider(settings, Progress(quiet=settings.job.quiet), Interrupt())
 
 
 def launch(**settings: Any) -> Result:

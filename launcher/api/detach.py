@@ -19,10 +19,10 @@ from launcher.errors import LauncherError
 from launcher.events import Event, Listener
 from launcher.jobs.supervisor import Supervision, Supervisor
 from launcher.planning.plans import make_plan
-from launcher.providers.registry import choose_provider
+from launcher.providers.registry import create_provider
 from launcher.settings.groups import Settings
 from launcher.state.job_record import JobRecord
-from launcher.state.result import Result
+from launcher.state.result import JobResult
 from launcher.types import Node
 
 
@@ -32,7 +32,7 @@ def supervise(settings: Settings, report: Listener) -> Supervision:
 
 
 class _Answer(NamedTuple):
-    result: Result | None
+    result: JobResult | None
     created: list[Node]
     error: BaseException | None
 
@@ -40,7 +40,7 @@ class _Answer(NamedTuple):
 class Detached:
     """A Supervision whose `run` returns while the job goes on."""
 
-    result: Result
+    result: JobResult
 
     def __init__(self, settings: Settings, report: Listener) -> None:
         self.interrupt = Interrupt()
@@ -67,10 +67,10 @@ class Detached:
         )
         if not (replacements := latest - first):
             return self._created
-        nodes = choose_provider(self._settings, self._report, Interrupt()).own_nodes()
+        nodes = create_provider(self._settings, self._report, Interrupt()).own_nodes()
         return [*self._created, *(node for node in nodes if node.id in replacements)]
 
-    def run(self) -> Result:
+    def run(self) -> JobResult:
         def pass_on_interrupt() -> None:
             poll(lambda: self.interrupt.is_set() or answered.is_set(), float("inf"), None, pause=0.1)
             if self.interrupt.is_set():
@@ -102,7 +102,7 @@ class Detached:
                 self._report(message)
         except (OSError, EOFError, pickle.UnpicklingError) as error:
             raise LauncherError("The launcher's background process has died. `status` shows what it left.") from error
-        self.result, self._created = message.result or Result(status="failed"), message.created
+        self.result, self._created = message.result or JobResult(status="failed"), message.created
         if message.error:
             raise message.error
 

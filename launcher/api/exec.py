@@ -92,7 +92,7 @@ def capture(command: UserCommand, stdin: Iterable[bytes] = ()) -> CommandOutput:
 def run_everywhere(provider: Provider, command: str) -> list[CommandOutput]:
     if outputs := run_on(provider, list(_by_name(provider.own_nodes()).values()), command, capture):
         return outputs
-    raise CloudError(f"Run {provider.run.run} has no running nodes {provider.where}. Call up() first.")
+    raise CloudError(f"Run {provider.run} has no running nodes {provider.location()}. Call up() first.")
 
 
 def _by_name(nodes: Sequence[Node]) -> dict[str, Node]:

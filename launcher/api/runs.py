@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from launcher.api.result import Result
 from launcher.concurrency import Interrupt, in_parallel
 from launcher.display.progress import Progress
 from launcher.errors import CloudError, LauncherError, Problems, SettingsError, command_hint
@@ -12,10 +13,11 @@ from launcher.events import Alert, Listener
 from launcher.jobs.cancellation import cancel_run, request_cancel
 from launcher.jobs.recovery import fetch_missing_logs, open_shells
 from launcher.jobs.transfer.unfetched import nodes_with_missing_output
+from launcher.planning.load import locating_values, stored_values, with_defaults
 from launcher.providers.base import UNREACHABLE, NotSetUp, Provider
-from launcher.providers.registry import choose_provider
+from launcher.providers.registry import PROVIDERS, create_provider
 from launcher.providers.shared_home import own_jobs, stored_launch, without_foreign_profile
-from launcher.settings.load import locating_values, with_defaults
+from launcher.settings.groups import RunSettings
 from launcher.state.home import launcher_home
 from launcher.state.job_record import JobRecord
 from launcher.state.locations import saved_locations
@@ -35,7 +37,7 @@ class NodesAt(NamedTuple):
 
     @property
     def own_nodes(self) -> list[Node]:
-        return [node for node in self.nodes if node.owner == self.provider.run.owner]
+        return [node for node in self.nodes if node.owner == self.provider.owner]
 
 
 @dataclass
@@ -54,7 +56,7 @@ class Search:
 
     @property
     def where(self) -> str:
-        names = list(dict.fromkeys(place.provider.where for place in self.places))
+        names = list(dict.fromkeys(place.provider.location().description for place in self.places))
         return " or ".join(names) if len(names) < 5 else f"in any of the {len(names)} places searched"
 
     def raise_errors(self) -> None:
@@ -76,40 +78,43 @@ def search(
     """
     values = {**({} if interrupt else {"start_timeout": REACH_SECONDS}), **locating_values(keywords)}
     explicit = {name: values[name] for name, value in keywords.items() if value is not None and name in values}
-    if explicit.get("hosts"):
-        explicit.setdefault("provider", "hosts")
-    if explicit.keys() & {"kubeconfig", "context", "namespace"}:
-        explicit.setdefault("provider", "kubernetes")
+    default = PROVIDERS[RunSettings.provider]
+    for spec in PROVIDERS.values():
+        if spec is not default and any(explicit.get(name) for name in spec.located_by):
+            explicit.setdefault("provider", spec.name)
+    selecting = ["provider", *(name for spec in PROVIDERS.values() for name in spec.region_settings)]
     unreadable = Problems()
-    places = saved_locations(run, unreadable)
+    places = saved_locations(run, unreadable, lambda saved: stored_values(saved, "where the run was launched"))
     if unreadable:
         advice = "Nodes in a place that is not searched need --region, --profile, --context or --hosts."
         report(Alert("\n".join([*map(str, unreadable), advice])))
         places += _places_of_jobs(run)
-    places = [
-        place
-        for place in places
-        if all(explicit.get(name) in (None, place.get(name)) for name in ("provider", "region", "context", "namespace"))
-    ]
+    places = [place for place in places if all(explicit.get(name) in (None, place.get(name)) for name in selecting)]
     if not run:  # A saved owner is good for its own run alone.
         places = [{name: value for name, value in place.items() if name != "owner"} for place in places]
-    guesses: list[dict[str, Any]] = [{"provider": "ec2"}] if key_name else [{}, {"provider": "local"}]
+    guesses: list[dict[str, Any]]
+    if key_name:
+        guesses = [{"provider": spec.name} for spec in PROVIDERS.values() if spec.has_setting("key_name")]
+    else:
+        guesses = [{}, *({"provider": spec.name} for spec in PROVIDERS.values() if spec.node_kind == "this computer")]
     result = Search(run, key_name)
     candidates: dict[tuple[Any, ...], NodesAt] = {}
 
     def consider(settings: dict[str, Any], *, is_guess: bool = False) -> None:
-        provider = choose_provider(with_defaults(settings), report, interrupt or Interrupt())
+        spec = PROVIDERS[settings.get("provider", default.name)]
+        provider = create_provider(with_defaults(settings), report, interrupt or Interrupt())
         try:
-            if provider.name == "ec2" or not key_name:
-                candidates.setdefault(provider.scope(), NodesAt(provider, settings, []))
+            if spec.has_setting("key_name") or not key_name:
+                location = provider.location()
+                candidates.setdefault((*location.key.values(), *location.route), NodesAt(provider, settings, []))
         except LauncherError as error:
             # Someone who works only locally need not have an account, but a run that is unknown here may be there.
             if (
                 isinstance(error, NotSetUp)
                 and is_guess
-                and not ("provider" in values or (run and not _ran_outside_ec2(run)))
+                and not ("provider" in values or (run and not _ran_elsewhere(run, spec.name)))
             ):
-                report(Alert(f"EC2 was not searched. {str(error).splitlines()[0]}"))
+                report(Alert(f"{spec} was not searched. {str(error).splitlines()[0]}"))
             else:
                 result.problems.append(error)
 
@@ -117,14 +122,21 @@ def search(
         try:
             return place._replace(nodes=place.provider.nodes(run=run, key_name=key_name))
         except CloudError as error:
-            return CloudError(f"{place.provider.where.capitalize()}: {error}") if len(candidates) > 2 else error
+            return (
+                CloudError(f"{place.provider.location().description.capitalize()}: {error}")
+                if len(candidates) > 2
+                else error
+            )
         except LauncherError as error:
             return error
 
     for place in places if run and places and not (all_regions or unreadable) else [*places, *guesses]:
         consider({**values, **without_foreign_profile(place), **explicit}, is_guess=not place and not all_regions)
     if all_regions:
-        accounts = {each.values.get("profile"): each for each in candidates.values() if each.provider.name == "ec2"}
+        accounts = {
+            (found.values.get("provider", default.name), found.values.get("profile")): found
+            for found in candidates.values()
+        }
         for account in accounts.values():
             with result.problems.noted():
                 for region in account.provider.regions():
@@ -142,13 +154,14 @@ def run_statuses(found: Search) -> list[RunStatus]:
     statuses = {key: _run_status(list(nodes)) for key, nodes in groupby(found.nodes, _run_of)}
 
     def add_leftovers(provider: Provider) -> None:
-        region = provider.region
+        location = provider.location()
+        name, region = location.settings["provider"], location.region
         with found.problems.noted():
             for run, owner, description in provider.leftovers(found.run):
                 empty = RunStatus(
-                    run=run, owner=owner, provider=provider.name, region=region, nodes=[], job=None, supervised=False
+                    run=run, owner=owner, provider=name, region=region, nodes=[], job=None, supervised=False
                 )
-                status = statuses.setdefault((run, provider.name, region or "", owner or ""), empty)
+                status = statuses.setdefault((run, name, region or "", owner or ""), empty)
                 if not status.nodes and description not in status.leftovers:
                     status.leftovers.append(description)
 
@@ -169,11 +182,11 @@ def cancel(run: str, keywords: Mapping[str, Any], report: Listener) -> set[str]:
     found = search(keywords, report, run=run)
     jobs: set[str] = set()
     for place in found.places:
-        requested = request_cancel(place.provider, run)
+        requested = request_cancel(place.provider, report, run)
         # A job that is still waiting for its nodes needs no word through them.
         has_begun = any(result.tasks for record, result in JobRecord.history(run) if record.job in requested)
         with open_shells(place.provider, place.own_nodes if has_begun or not requested else []) as shells:
-            jobs |= cancel_run(place.provider, run, shells, requested)
+            jobs |= cancel_run(place.provider, report, run, shells, requested)
         if missed := ", ".join(node.name for node in place.own_nodes if node.state == UNREACHABLE):
             again = command_hint("cancel", run)
             found.problems.append(CloudError(f"Tasks may still run on {missed}, out of reach. Repeat later: {again}"))
@@ -232,7 +245,7 @@ def _run_status(nodes: list[Node]) -> RunStatus:
         provider=first.provider,
         region=first.region,
         nodes=nodes,
-        job=result,
+        job=result and Result.of(result),
         supervised=bool(record and record.is_supervised() and not record.is_suspended()),
         hourly_cost=hourly_cost(nodes),
     )
@@ -244,19 +257,19 @@ def _places_of_jobs(run: str | None) -> list[dict[str, Any]]:
     for folder in launcher_home().glob(f"runs/{run or '*'}"):
         for record, result in JobRecord.history(folder.name):
             place = {"provider": result.provider}
-            if result.provider == "ec2":
-                place.update(region=result.region, profile=stored_launch(record).get("s3_profile"))
-            elif result.provider == "kubernetes":
-                context, _, namespace = str(result.region).rpartition("/")
-                place.update(context=context, namespace=namespace)
+            if spec := PROVIDERS.get(str(result.provider)):
+                parts = (result.region or "").rsplit("/", len(spec.region_settings) - 1)
+                place.update(zip(spec.region_settings, parts, strict=False))
+                if "profile" in spec.located_by:
+                    place["profile"] = stored_launch(record).get("s3_profile")
             place = {name: value for name, value in place.items() if value}
             if place not in places:
                 places.append(place)
     return places
 
 
-def _ran_outside_ec2(run: str) -> bool:
-    return any(result.provider != "ec2" for _, result in JobRecord.history(run))
+def _ran_elsewhere(run: str, provider: str) -> bool:
+    return any(result.provider != provider for _, result in JobRecord.history(run))
 
 
 def _run_of(node: Node) -> tuple[str, ...]:

@@ -12,8 +12,8 @@ from launcher.events import Alert, Listener
 from launcher.jobs.cancellation import close_records
 from launcher.jobs.rescue import rescue_output
 from launcher.jobs.termination import Scope, end_nodes
+from launcher.planning.load import locating_values
 from launcher.providers.base import Provider
-from launcher.settings.load import locating_values
 from launcher.types import Node
 
 
@@ -64,7 +64,7 @@ class Teardown:
         return ended
 
     def _choose(self, provider: Provider, nodes: list[Node]) -> list[Node]:
-        owner = provider.run.owner
+        owner = provider.owner
         return [
             node for node in nodes if (self._all_owners or node.owner == owner if node.run else self._include_untagged)
         ]
@@ -74,14 +74,16 @@ class Teardown:
         runs = list(filter(None, {None if key_name else wanted, *(node.run for node in nodes)}))
         rescued = [node for node in nodes if not node.run]
         for run in runs:
-            rescued += rescue_output(provider, run, [node for node in nodes if node.run == run], force=self._force)
+            rescued += rescue_output(
+                provider, self._report, run, [node for node in nodes if node.run == run], force=self._force
+            )
 
         def late_nodes() -> list[Node]:
             listed = self._choose(provider, provider.nodes(run=wanted, key_name=key_name))
             return [node for node in listed if node.run and node.id not in self._chosen]
 
-        scope = Scope(wanted, key_name, None if self._all_owners else provider.run.owner)
-        ended = end_nodes(provider, rescued, more=late_nodes, scope=scope, force=self._force)
+        scope = Scope(wanted, key_name, None if self._all_owners else provider.owner)
+        ended = end_nodes(provider, self._report, rescued, more=late_nodes, scope=scope, force=self._force)
         for run in runs:
             close_records(provider, run, ended_nodes={node.id for node in ended})
         return ended

@@ -11,7 +11,7 @@ from launcher.cli.output import Console
 from launcher.concurrency import Background
 from launcher.display.text import printable, table
 from launcher.errors import INTERRUPTED_EXIT_CODE, Problems, SettingsError, command_hint
-from launcher.state.result import Result
+from launcher.state.result import JobResult
 from launcher.types import plural
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def build(arguments: Arguments, console: Console) -> None:
     if options.engine or arguments.settings["image"]:
         raise SettingsError("--image and --engine are for a container image. Add --container.")
     work = Build(arguments.settings, report)
-    so_far = Result(run=work.run, status="running")
+    so_far = JobResult(run=work.run, status="running")
     with interruptible(work.interrupt, lambda: so_far, console, report, "Stopping and cleaning up."):
         image = Background(work.carry_out, work.interrupt).wait()
     console.result(asdict(image), f"export AMI={image.id}")

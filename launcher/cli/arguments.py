@@ -2,13 +2,32 @@
 
 import argparse
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import Field, fields
+from dataclasses import fields
 from itertools import pairwise
 from typing import Any, NamedTuple, NoReturn
 
 from launcher.errors import SettingsError, command_hint
-from launcher.settings.groups import BUILDING, DECLARATIONS, FIELDS, INFERRING, LOCATING, SweepSettings
+from launcher.images import BUILD_SETTINGS
+from launcher.planning.load import locating_names, schema
+from launcher.providers.ec2.settings import RecipeSettings
+from launcher.settings.declaration import Declaration, schema_of
+from launcher.settings.groups import SweepSettings, TaskSettings
 from launcher.settings.sources import did_you_mean
+from launcher.workloads.benchmark.settings import BenchmarkSettings
+from launcher.workloads.command.settings import CommandSettings
+from launcher.workloads.triton.settings import InferSettings
+
+NOT_FOR_INFER = ("workload", "num_workers", "num_ps", "colocate_ps", "ps_type", "ps_cpu", "ps_memory", "resume")
+INFERRING = (
+    *(
+        name
+        for name, declaration in schema().items()
+        if declaration.group not in (RecipeSettings, CommandSettings, BenchmarkSettings, TaskSettings)
+        and name not in NOT_FOR_INFER
+    ),
+    *("device", "num_gpus", "num_batches", "num_warmup_batches"),
+)
+FIELDS = {**schema(), **schema_of([SweepSettings])}
 
 
 class Command(NamedTuple):
@@ -23,25 +42,25 @@ class Command(NamedTuple):
 
 
 COMMANDS = {
-    "launch": Command("get or reuse nodes, run a job, stream its logs and print the result", tuple(DECLARATIONS)),
-    "plan": Command("make a launch's checks and show its price and requests, changing nothing", tuple(DECLARATIONS)),
+    "launch": Command("get or reuse nodes, run a job, stream its logs and print the result", tuple(schema())),
+    "plan": Command("make a launch's checks and show its price and requests, changing nothing", tuple(schema())),
     "status": Command(
         "list runs, their nodes and their latest job",
-        LOCATING,
+        locating_names(),
         {"all_regions": "look in every region of the account"},
         takes_run=True,
     ),
     "attach": Command(
-        "follow a run's job to its result, taking over if its launcher has gone", LOCATING, takes_run=True
+        "follow a run's job to its result, taking over if its launcher has gone", locating_names(), takes_run=True
     ),
     "logs": Command(
-        "print a log of a run's latest job", LOCATING, {"follow": "go on until the job ends"}, takes_run=True
+        "print a log of a run's latest job", locating_names(), {"follow": "go on until the job ends"}, takes_run=True
     ),
-    "cancel": Command("end a run's job and keep its nodes", LOCATING, takes_run=True),
-    "ssh": Command("open a shell on a node, or run a command on one or all", LOCATING, takes_run=True),
+    "cancel": Command("end a run's job and keep its nodes", locating_names(), takes_run=True),
+    "ssh": Command("open a shell on a node, or run a command on one or all", locating_names(), takes_run=True),
     "terminate": Command(
         "end the nodes of a run, of a key pair, or of both at once",
-        (*LOCATING, "key_name"),
+        (*locating_names(), "key_name"),
         {
             "dry_run": "only list them",
             "force": "end nodes even if they hold output that was not downloaded",
@@ -50,7 +69,7 @@ COMMANDS = {
         },
         takes_run=True,
     ),
-    "sweep": Command("run a matrix of jobs on reused nodes, or what is missing of it", tuple(DECLARATIONS)),
+    "sweep": Command("run a matrix of jobs on reused nodes, or what is missing of it", tuple(schema())),
     "infer": Command("measure the throughput and latency of models on Triton", INFERRING),
     "report": Command(
         "compare jobs, sweeps and logs in tables, CSV and charts",
@@ -58,13 +77,13 @@ COMMANDS = {
     ),
     "ami build": Command(
         "build an image with TensorFlow and the benchmark, for nodes like --worker_type or for pods",
-        BUILDING,
+        BUILD_SETTINGS,
         {"container": "build a container image here, and push it to --image or else to ECR"},
     ),
     "ami list": Command("list the images that were built", ("region", "profile")),
     "ami delete": Command("delete built images, and their snapshots", ("region", "profile")),
-    "export kubernetes": Command("print manifests that run a job without the launcher", tuple(DECLARATIONS)),
-    "export tekton": Command("print a Tekton pipeline that runs a job or a sweep", tuple(DECLARATIONS)),
+    "export kubernetes": Command("print manifests that run a job without the launcher", tuple(schema())),
+    "export tekton": Command("print a Tekton pipeline that runs a job or a sweep", tuple(schema())),
     "patch": Command("mend a tensorflow/benchmarks checkout in place"),
 }
 USAGES = {
@@ -226,7 +245,7 @@ def _explain_unknown(words: list[str], name: str) -> str:
 
 
 def _with_flags(names: Iterable[str]) -> list[str]:
-    return [name for name in names if DECLARATIONS[name].field.metadata["flag"]]
+    return [name for name in names if schema()[name].flag]
 
 
 def _build_parser(name: str) -> _Parser:
@@ -258,7 +277,7 @@ def _build_parser(name: str) -> _Parser:
     if name in SWEEPING:
         section = parser.add_argument_group(SweepSettings.__doc__)
         for each in SWEEPING[name]:
-            _add_setting(section, FIELDS[each], FIELDS[each].metadata["help"])
+            _add_setting(section, FIELDS[each], FIELDS[each].purpose)
     if name == "report":
         purpose = "a job, sweep, log or folder of them, or the name of a sweep or run"
         parser.add_argument("paths", nargs="+", metavar="PATH", help=purpose)
@@ -266,14 +285,14 @@ def _build_parser(name: str) -> _Parser:
         parser.add_argument(f"--{flag}", **details)
     sections: dict[str, Any] = {}
     for setting in sorted(_with_flags(command.settings), key=lambda each: not _leads(each, name)):
-        declaration = DECLARATIONS[setting]
-        title = "Most used" if _leads(setting, name) else str(declaration.group.type.__doc__)
+        declaration = schema()[setting]
+        title = "Most used" if _leads(setting, name) else str(declaration.group.__doc__)
         title = title if command.describes_a_launch or name == "infer" else "Settings"
         if title not in sections:
             sections[title] = parser.add_argument_group(title)
         aliases = SHORT_FLAGS.get(setting, ()) if name == "infer" else ()
         other_help = OTHER_HELP.get(setting) if command.takes_run else None
-        _add_setting(sections[title], declaration.field, other_help or declaration.help, *aliases)
+        _add_setting(sections[title], declaration, other_help or declaration.help, *aliases)
     general = parser.add_argument_group("General")
     if command.settings:
         general.add_argument("--config", metavar="FILE", help="a YAML file of settings")
@@ -284,11 +303,10 @@ def _build_parser(name: str) -> _Parser:
 
 
 def _leads(setting: str, command: str) -> bool:
-    group, declared = DECLARATIONS[setting]
-    return group.name == "infer" if command == "infer" else bool(declared.metadata["common"])
+    return schema()[setting].group is InferSettings if command == "infer" else schema()[setting].common
 
 
-def _add_setting(section: Any, declared: "Field[Any]", help: str, *aliases: str) -> None:
+def _add_setting(section: Any, declared: Declaration, help: str, *aliases: str) -> None:
     details: dict[str, Any] = {"metavar": declared.name.rpartition("_")[2].upper()}
     if declared.name in BOOLEANS:
         details = {"nargs": "?", "metavar": "BOOL"}

@@ -12,11 +12,11 @@ from launcher.cli.output import Console
 from launcher.concurrency import Interrupt
 from launcher.display.summaries import list_nodes, summarise_plan, summarise_run
 from launcher.display.text import printable
-from launcher.errors import INTERRUPTED_EXIT_CODE, JobFailed, SettingsError, command_hint
+from launcher.errors import INTERRUPTED_EXIT_CODE, JobFailed, Problems, SettingsError, command_hint
 from launcher.events import Listener
 from launcher.jobs.prepare.patching import patch_sources
+from launcher.planning.load import load_settings, locating_values
 from launcher.planning.plans import make_plan
-from launcher.settings.load import load_settings, locating_values
 from launcher.state.locations import saved_locations
 from launcher.types import Failure, plural
 from launcher.workloads.tf_cnn_benchmarks.workload import ENTRY_POINT, SUBFOLDER, source_patch
@@ -118,7 +118,7 @@ def _despite_bad_config(arguments: Arguments, console: Console, *, needs_saved_p
         locating_values(arguments.settings)
     except SettingsError as error:
         run = locating_values(without_file.settings).get("run")  # This raises if the mistake is not the file's.
-        if needs_saved_place and not (run and len(saved_locations(run)) == 1):
+        if needs_saved_place and not (run and len(saved_locations(run, Problems())) == 1):
             raise SettingsError(
                 f"{error}\nTo go on without the file, add --config={os.devnull}, --run, and any --region or --profile."
             ) from error

@@ -17,9 +17,9 @@ from launcher.display.summaries import still_billing, summarise_result
 from launcher.errors import INTERRUPTED_EXIT_CODE, LauncherError, command_hint
 from launcher.events import Alert, Listener
 from launcher.jobs.supervisor import Supervision
-from launcher.settings.load import load_settings
+from launcher.planning.load import load_settings
 from launcher.state.job_record import JobRecord
-from launcher.state.result import Result
+from launcher.state.result import JobResult
 
 
 def launch(arguments: Arguments, console: Console) -> None:
@@ -55,7 +55,7 @@ def _see_through(
 @contextmanager
 def interruptible(
     interrupt: Interrupt,
-    result: Callable[[], Result],
+    result: Callable[[], JobResult],
     console: Console,
     report: Listener,
     on_interrupt: str,
@@ -94,7 +94,7 @@ def interruptible(
             signal.signal(number, signal.SIG_DFL)
 
 
-def _record_interruption(latest: Result) -> None:
+def _record_interruption(latest: JobResult) -> None:
     """Conclude the record of the job that this process supervises. `latest` may be newer than what is stored."""
     for record, stored in JobRecord.history(str(latest.run)):
         if stored.status == "running" and record.supervisor_pid() == os.getpid():
@@ -102,5 +102,5 @@ def _record_interruption(latest: Result) -> None:
                 record.write(_interrupted(latest if latest.job == record.job else stored))
 
 
-def _interrupted(result: Result) -> Result:
+def _interrupted(result: JobResult) -> JobResult:
     return replace(result, status="interrupted") if result.status == "running" else result

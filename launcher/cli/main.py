@@ -12,9 +12,9 @@ from pkgutil import resolve_name
 from launcher.cli.arguments import Arguments, HelpWanted, parse
 from launcher.cli.output import Console
 from launcher.errors import INTERRUPTED_EXIT_CODE, LauncherError, PassphraseNeeded, command_hint
-from launcher.settings.load import some_values
+from launcher.planning.load import some_values
 from launcher.settings.masking import Variables, mask
-from launcher.state.result import Result
+from launcher.state.result import JobResult
 
 # By name, so that --help loads none of them. Each takes Arguments and a Console, and may return an exit code.
 HANDLERS = {
@@ -62,7 +62,7 @@ def _run(words: list[str], console: Console, *, debug: bool) -> int:
         console.lines(str(wanted).splitlines(), flush=False)
         return 0
     except KeyboardInterrupt:
-        console.result(Result(status="interrupted").to_dict(), None)
+        console.result(JobResult(status="interrupted").to_dict(), None)
         console.say(f"Interrupted. To see what is running: {command_hint('status')}")
         return INTERRUPTED_EXIT_CODE
     except Exception as raised:
@@ -73,7 +73,7 @@ def _run(words: list[str], console: Console, *, debug: bool) -> int:
         if not isinstance(error, LauncherError):
             error = LauncherError(f"Unexpected {raised!r}. This is a bug in the launcher; --debug shows where.")
         error.reword(lambda text: mask(text, env))
-        console.result(Result(status="failed", failure=error.failure).to_dict(), None)
+        console.result(JobResult(status="failed", failure=error.failure).to_dict(), None)
         console.say(f"Error: {error}")
         return error.exit_code
 

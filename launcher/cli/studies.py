@@ -10,7 +10,7 @@ from launcher.concurrency import Background
 from launcher.display.summaries import describe_outcome
 from launcher.display.text import printable, table
 from launcher.errors import SettingsError, command_hint
-from launcher.state.result import Result
+from launcher.state.result import JobResult
 from launcher.types import dollars, plural
 
 if TYPE_CHECKING:
@@ -27,8 +27,8 @@ def sweep(arguments: Arguments, console: Console) -> int:
         console.result([each.to_dict() for each in work.results], _list_cells(work))
         return 0
 
-    def so_far() -> Result:
-        return Result(status="running", run=work.current_run)
+    def so_far() -> JobResult:
+        return JobResult(status="running", run=work.current_run)
 
     try:
         with interruptible(work.interrupt, so_far, console, listener, "Stopping, and ending the sweep's nodes."):

@@ -9,14 +9,14 @@ from launcher.errors import import_extra
 from launcher.planning.plans import recorded_workload
 from launcher.state.job_record import JobRecord
 from launcher.state.logs import read_attempt
-from launcher.state.result import Result, TaskResult
+from launcher.state.result import JobResult, TaskResult
 from launcher.workloads.base import Step, step_in
 
 if TYPE_CHECKING:
     import pandas
 
 
-def steps_frame(result: Result) -> "pandas.DataFrame":
+def steps_frame(result: JobResult) -> "pandas.DataFrame":
     import_extra("pandas", "steps()")
     import pandas
 
@@ -24,7 +24,7 @@ def steps_frame(result: Result) -> "pandas.DataFrame":
     return pandas.DataFrame(_rows(result), columns=list(columns)).astype(columns)
 
 
-def _rows(result: Result) -> Iterator[tuple[object, ...]]:
+def _rows(result: JobResult) -> Iterator[tuple[object, ...]]:
     if not result.tasks:
         return
     workload = recorded_workload(result)
@@ -35,7 +35,7 @@ def _rows(result: Result) -> Iterator[tuple[object, ...]]:
                 yield task.name, attempt, *step
 
 
-def _lines(result: Result, attempt: int, task: TaskResult) -> Iterator[str]:
+def _lines(result: JobResult, attempt: int, task: TaskResult) -> Iterator[str]:
     record = JobRecord(str(result.run), str(result.job), Path(task.log).parents[2])
     if attempt < result.attempts and not record.log_path(attempt, task.name).exists():
         return iter(())  # Another computer followed that attempt, on a node that has gone.

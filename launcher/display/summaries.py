@@ -11,22 +11,23 @@ from typing import Any
 from launcher.display.text import duration, printable, table
 from launcher.errors import command_hint
 from launcher.planning.plans import Plan
+from launcher.providers.registry import PROVIDERS
 from launcher.state.job_record import JobRecord
-from launcher.state.result import Result, RunStatus, TaskResult, rate_name
+from launcher.state.result import JobResult, RunStatus, TaskResult, rate_name
 from launcher.types import Node, dollars, plural
 from launcher.workloads.command.workload import first_words
 
 MOST_DOWNLOADS_LISTED = 8
 
 
-def shown_rate(result: Result, rate: float | None) -> str | None:
+def shown_rate(result: JobResult, rate: float | None) -> str | None:
     """A command's is not rounded: in its unit, all of it may lie beyond two decimals."""
     if rate is None:
         return None
     return str(rate) if result.settings.get("command") else f"{rate:.2f}"
 
 
-def result_facts(result: Result) -> dict[str, str]:
+def result_facts(result: JobResult) -> dict[str, str]:
     """Those that are known, by label. The terminal and notebooks show the same."""
     settings, rate, facts = result.settings, shown_rate(result, result.images_per_sec), {}
     if command := settings.get("command"):
@@ -81,7 +82,7 @@ def _copies_facts(copies: Mapping[str, Any]) -> dict[str, str]:
     return {"spread": spread, "overlap": overlap}
 
 
-def summarise_result(result: Result) -> str:
+def summarise_result(result: JobResult) -> str:
     rows = []
     for label, fact in result_facts(result).items():
         rows += [[label * (not number), line] for number, line in enumerate(fact.splitlines())]
@@ -91,7 +92,7 @@ def summarise_result(result: Result) -> str:
     return printable("\n\n".join(parts + [table(measurement_rows(result), "  ")] * bool(result.measurements)))
 
 
-def measurement_rows(result: Result) -> list[list[str]]:
+def measurement_rows(result: JobResult) -> list[list[str]]:
     """With their header. Latencies are of a whole batch."""
     percentiles = ("p50", "p90", "p95", "p99")
     rows = [
@@ -112,7 +113,7 @@ def measurement_rows(result: Result) -> list[list[str]]:
     return rows
 
 
-def _score(result: Result, task: TaskResult) -> str:
+def _score(result: JobResult, task: TaskResult) -> str:
     gpus = result.hardware.get(task.node, {}).get("gpus", []) if result.copies else []
     return " on ".join([str(task.images_per_sec), *filter(None, [", ".join(map(describe_gpu, gpus))])])
 
@@ -121,7 +122,7 @@ def describe_gpu(gpu: Mapping[str, Any]) -> str:
     return f"{gpu['name'] or 'GPU'} ({gpu.get('uuid') or gpu['number']})"
 
 
-def describe_outcome(result: Result) -> str:
+def describe_outcome(result: JobResult) -> str:
     if result.images_per_sec:
         return f"{shown_rate(result, result.images_per_sec)} {rate_name(result)}"
     if result.measurements and not result.failure:
@@ -131,7 +132,7 @@ def describe_outcome(result: Result) -> str:
     return result.status
 
 
-def still_billing(result: Result) -> str | None:
+def still_billing(result: JobResult) -> str | None:
     """What the user must know on leaving: what still costs money, and how to end it."""
     run = str(result.run)
     end = f"To end the run: {command_hint('terminate', f'--run={run}')}"
@@ -183,7 +184,8 @@ def summarise_run(status: RunStatus) -> str:
         lines.append(f"  Job {job.job}: {state}")
     if status.nodes:
         lines.append(list_nodes(status.nodes, with_run=False))
-    end = command_hint("terminate", f"--run={status.run}", *[f"--region={status.region}"] * (status.provider == "ec2"))
+    region = [f"--region={status.region}"] if "region" in PROVIDERS[status.provider].located_by else []
+    end = command_hint("terminate", f"--run={status.run}", *region)
     if stopped := sum(node.asleep for node in status.nodes):
         lines.append(f"  The disks of {plural(stopped, 'stopped node')} still bill. To end the run: {end}")
     if status.leftovers:

@@ -5,13 +5,13 @@ from typing import Any
 
 from launcher.display import markup
 from launcher.display.summaries import measurement_rows, result_facts, shown_rate, still_billing
-from launcher.state.result import Result, rate_name
+from launcher.state.result import JobResult, rate_name
 from launcher.types import plural
 
 NODE_COLUMNS = ("name", "id", "type", "zone", "public_address", "private_address")
 
 
-def result_tables(result: Result) -> str:
+def result_tables(result: JobResult) -> str:
     tasks = [(task.name, task.node, task.exit_code, shown_rate(result, task.images_per_sec)) for task in result.tasks]
     header, *measurements = measurement_rows(result)
     return markup.page(
@@ -24,7 +24,7 @@ def result_tables(result: Result) -> str:
     )
 
 
-def cluster_tables(settings: dict[str, object], nodes: Sequence[Mapping[str, Any]], jobs: Sequence[Result]) -> str:
+def cluster_tables(settings: dict[str, object], nodes: Sequence[Mapping[str, Any]], jobs: Sequence[JobResult]) -> str:
     seen = f"{plural(len(nodes), 'node')} when last seen" if nodes else "no nodes known here"
     rows = [
         (job.job, job.workload, job.settings.get("model"), job.status, shown_rate(job, job.images_per_sec))

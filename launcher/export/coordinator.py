@@ -19,7 +19,7 @@ from typing import Any
 
 from launcher.errors import JobFailed
 from launcher.settings.groups import JobSettings
-from launcher.state.result import Result, TaskResult, with_rates
+from launcher.state.result import JobResult, TaskResult, with_rates
 from launcher.telemetry.copies import with_copies
 from launcher.types import Failure
 from launcher.workloads.base import Workload, step_in
@@ -43,9 +43,9 @@ def messages(link: socket.socket) -> Iterator[Message]:
         yield from map(json.loads, link.makefile("rb"))
 
 
-def unrun(workload: Workload, run: str, cell: Mapping[str, Any]) -> Result:
+def unrun(workload: Workload, run: str, cell: Mapping[str, Any]) -> JobResult:
     """What is known before the job."""
-    return Result(
+    return JobResult(
         status="planned",
         run=run,
         attempts=1,
@@ -58,7 +58,7 @@ def unrun(workload: Workload, run: str, cell: Mapping[str, Any]) -> Result:
 
 
 class Coordinator:
-    def __init__(self, workload: Workload, limits: JobSettings, result: Result) -> None:
+    def __init__(self, workload: Workload, limits: JobSettings, result: JobResult) -> None:
         self._workload, self._limits, self._result = workload, limits, result
         self._nodes = list(dict.fromkeys(slot.node for slot in workload.slots))
         self._readers = {slot.name: workload.reader(slot.name) for slot in workload.slots}
@@ -160,7 +160,7 @@ class Coordinator:
             self._progressed = now
         return reader.alarm() if task in self._mains else None
 
-    def _described(self, began: datetime) -> Result:
+    def _described(self, began: datetime) -> JobResult:
         facts: Mapping[str, Message] = {node: self._facts[node] for node in self._nodes if node in self._facts}
         return replace(
             self._result,

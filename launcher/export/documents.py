@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import yaml
@@ -15,10 +14,11 @@ from launcher.export import jobs
 from launcher.export.bundle import Bundle
 from launcher.export.credentials import refuse_credentials
 from launcher.export.tekton import Pipeline
+from launcher.planning.load import load_settings, some_values
 from launcher.planning.plans import Plan, make_plan
 from launcher.providers.kubernetes.manifests import NAME, Object, object_name
+from launcher.providers.kubernetes.settings import KubernetesSettings
 from launcher.settings.groups import RunSettings, Settings
-from launcher.settings.load import load_settings, some_values
 from launcher.sweeps.cells import expand
 from launcher.sweeps.preflight import checked_cells
 
@@ -68,14 +68,14 @@ def tekton(keywords: Mapping[str, Any], sweep: str | None, builder_image: str | 
             report(Alert(f"Left out {cell}: {cell.unrun.failure.message}"))
             continue
         with problems.noted():
-            settings = replace(cell.settings, run=replace(cell.settings.run, run=expansion.name))
+            settings = cell.settings.replace(run=expansion.name)
             if settings not in plans:
                 plans[settings] = _plan(settings, report if not plans else lambda _: None)
             cells.append((plans[settings], cell.values))
     problems.raise_all()
     if not cells:
         raise SettingsError("No cell is left to export.")
-    if not builder_image and any("@" not in str(each.kubernetes.image) for each in plans):
+    if not builder_image and any("@" not in str(each.of(KubernetesSettings).image) for each in plans):
         report(Note("--image names a tag, which may move between cells or runs. A digest (NAME@sha256:...) cannot."))
     name = _name([plan for plan, _ in cells], "tekton", builder_image)
     remarks = [
@@ -119,9 +119,9 @@ def _name(plans: Sequence[Plan], *more: object) -> str:
 
 def _export(objects: list[Object], remarks: list[str], plans: Sequence[Plan], report: Listener) -> Export:
     settings = plans[0].settings
-    if len({(plan.settings.job.env, plan.settings.kubernetes.namespace) for plan in plans}) > 1:
+    if len({(plan.settings.job.env, plan.settings.of(KubernetesSettings).namespace) for plan in plans}) > 1:
         raise SettingsError("The cells of an export must have the same env and namespace.")
-    if namespace := settings.kubernetes.namespace:
+    if namespace := settings.of(KubernetesSettings).namespace:
         for each in objects:
             each["metadata"]["namespace"] = namespace
     if settings.job.env:

@@ -19,12 +19,12 @@ from launcher.errors import JobFailed, LauncherError
 from launcher.export import coordinator
 from launcher.jobs.prepare.node_probe import NodeProbe
 from launcher.providers.kubernetes.manifests import SCRATCH
-from launcher.settings.load import with_defaults
-from launcher.state.result import RESULT_MARK, Result, parse_result, rate_name, tuning_of
+from launcher.settings.groups import COMMON_GROUPS, JobSettings, Settings
+from launcher.state.result import RESULT_MARK, JobResult, parse_result, rate_name, tuning_of
 from launcher.types import Failure, Task, gpus_seen
 from launcher.workloads.base import NodeFacts, Placement, SourcePatch
 from launcher.workloads.command.workload import shell_argv
-from launcher.workloads.registry import WORKLOADS
+from launcher.workloads.registry import WORKLOADS, create_workload
 
 FOLDER = Path(SCRATCH, "jobs", "export")
 LONGEST_LINE = 64 * 1024
@@ -33,13 +33,14 @@ LONGEST_LINE = 64 * 1024
 class Pod:
     def __init__(self, order: Mapping[str, Any]) -> None:
         self._order = order
-        self._settings = with_defaults(order["settings"])
-        self._workload = WORKLOADS[self._settings.job.workload](self._settings, order["gpus"])
+        groups = (*COMMON_GROUPS, *WORKLOADS[order["settings"].get("workload", JobSettings.workload)].settings)
+        self._settings = Settings.build(groups, order["settings"], "container")
+        self._workload = create_workload(self._settings, order["gpus"])
         self._node = f"{order['role']}/{os.environ['JOB_COMPLETION_INDEX']}"
         self._address = os.environ["POD_IP"]
         self._sending = threading.Lock()
 
-    def run(self) -> Result:
+    def run(self) -> JobResult:
         host = self._order["referee"]
         if self._node == self._workload.slots[0].node:
             unrun = coordinator.unrun(self._workload, self._settings.run.run, self._order["cell"])

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from launcher.errors import SettingsError
@@ -11,15 +11,19 @@ from launcher.export.bundle import ARCHIVE, FOLDER, Bundle
 from launcher.planning.plans import Plan, task_environment
 from launcher.providers.kubernetes import manifests
 from launcher.providers.kubernetes.manifests import Manifests, Object, literal, object_name, role_sizes
-from launcher.settings.groups import LimitSettings, Settings, changed_settings
+from launcher.providers.kubernetes.settings import KubernetesSettings
+from launcher.settings.declaration import names_in
+from launcher.settings.groups import LimitSettings, RunSettings, Settings, TaskSettings
 from launcher.types import is_s3
+from launcher.workloads.benchmark.settings import BenchmarkSettings
+from launcher.workloads.registry import WORKLOADS
 
 CARRIED = ("workload", "setup", "start_timeout", "stall_timeout")
 """Of the job's settings."""
 
 
 def check(settings: Settings) -> None:
-    job, asked = settings.job, settings.benchmark
+    job, asked = settings.job, settings.of(BenchmarkSettings)
     needs_launcher = {
         **{name: getattr(job, name) for name in ("download", "output", "resume", "detach")},
         "inference": job.workload == "triton",
@@ -33,7 +37,7 @@ def check(settings: Settings) -> None:
             f"An export cannot do {', '.join(refused)}. Leave that out (a --volume can hold data and results), "
             "or launch with --provider=kubernetes."
         )
-    manifests.check(settings.kubernetes)
+    manifests.check(settings.of(KubernetesSettings))
 
 
 def secret_name(settings: Settings) -> str:
@@ -44,9 +48,8 @@ def secret_name(settings: Settings) -> str:
 def objects(plan: Plan, name: str, bundle: Bundle, config_map: str, cell: Mapping[str, Any]) -> list[Object]:
     """The pods find the bundle, to which this adds, in the ConfigMap of that name."""
     settings, sizes = plan.settings, role_sizes(plan.workload.slots)
-    groups = (settings.run, settings.command, settings.benchmark)
-    values = {each: asdict(group)[each] for group in groups for each in changed_settings(group)}
-    values.update((each, getattr(settings.job, each)) for each in changed_settings(settings.job) if each in CARRIED)
+    carried = (*names_in(RunSettings, TaskSettings, *WORKLOADS[plan.workload.name].settings), *CARRIED)
+    values = {name: value for name, value in settings.changed().items() if name in carried}
     order = {
         "settings": values,
         "gpus": plan.provider.gpus_per_worker(),
@@ -61,7 +64,7 @@ def objects(plan: Plan, name: str, bundle: Bundle, config_map: str, cell: Mappin
         {"name": each, "valueFrom": {"secretKeyRef": {"name": secret_name(settings), "key": each}}}
         for each, _ in settings.job.env
     ]
-    made = Manifests(name, settings.run, settings.kubernetes, plan.workload.slots)
+    made = Manifests(name, settings.run, settings.of(KubernetesSettings), plan.workload.slots)
 
     def job_of(role: str) -> Object:
         env = [

@@ -25,7 +25,7 @@ from launcher.errors import CloudError, LauncherError
 from launcher.providers.kubernetes import pod_status
 from launcher.providers.kubernetes.manifests import CONTAINER, GROUPS, NAME, RESOURCES, Object, object_name
 from launcher.providers.kubernetes.pending_pods import PendingPodPolicy
-from launcher.state.result import RESULT_MARK, Result, parse_result, rate_name, results_in_log
+from launcher.state.result import RESULT_MARK, JobResult, parse_result, rate_name, results_in_log
 
 ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 PIPELINE_RUN = "launcher/pipeline-run"
@@ -91,7 +91,7 @@ def cell(manifests: str, image: str, pipeline_run: str, throughput_file: str, su
     Path(summary_file).write_text(json.dumps([order["title"][:LONGEST_SUMMARY], outcome[:LONGEST_SUMMARY]]))
 
 
-def _run(order: Object, image: str, pipeline_run: str) -> Result:
+def _run(order: Object, image: str, pipeline_run: str) -> JobResult:
     selector = f"labelSelector={NAME}={order['name']}"
     jobs = [each for each in order["objects"] if each["kind"] == "Job"]
     for job in jobs:
@@ -102,7 +102,7 @@ def _run(order: Object, image: str, pipeline_run: str) -> Result:
         call("POST", RESOURCES[each["kind"]], body=each)
     pods = _await_start(selector, sum(job["spec"]["completions"] for job in jobs), order)
     first = next(pod for pod in pods if pod_status.name_of(pod) == order["first"])
-    results: list[Result] = []
+    results: list[JobResult] = []
     for pod in [first, *(each for each in pods if each is not first)]:
         for line in _log(pod):
             results += results_in_log(line)

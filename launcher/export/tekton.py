@@ -12,7 +12,9 @@ from launcher.export.bundle import ARCHIVE, FOLDER, Bundle
 from launcher.export.coordinator import unrun
 from launcher.images import container
 from launcher.planning.plans import Plan
+from launcher.providers.ec2.settings import RecipeSettings
 from launcher.providers.kubernetes.manifests import NAME, POLICIES, Object, literal, object_name
+from launcher.providers.kubernetes.settings import KubernetesSettings
 from launcher.sweeps.cells import describe_values
 
 PERMISSIONS = [
@@ -43,7 +45,7 @@ class Pipeline:
 
     def __init__(self, name: str, cells: Sequence[tuple[Plan, Mapping[str, Any]]], builder_image: str | None) -> None:
         self._name, self._cells, self._builder_image = name, cells, builder_image
-        self._images = [str(plan.settings.kubernetes.image) for plan, _ in cells]
+        self._images = [str(plan.settings.of(KubernetesSettings).image) for plan, _ in cells]
         self._settings = cells[0][0].settings
         self._has_policies = not all(plan.settings.run.allow_open_ports for plan, _ in cells)
         if builder_image:
@@ -71,7 +73,7 @@ class Pipeline:
 
     @property
     def _pull_secrets(self) -> list[Object]:
-        return [{"name": each} for each in self._settings.kubernetes.pull_secret]
+        return [{"name": each} for each in self._settings.of(KubernetesSettings).pull_secret]
 
     def _metadata(self, name: str) -> Object:
         return {"name": name, "labels": {NAME: self._name}}
@@ -142,8 +144,10 @@ class Pipeline:
 
     def _build_objects(self) -> list[Object]:
         accelerator = "nvidia" if any(plan.gpus for plan, _ in self._cells) else "cpu"
-        options = container.build_options(self._settings.image, accelerator)
-        destination = container.destination(str(self._settings.kubernetes.image), self._settings.image, accelerator)
+        options = container.build_options(self._settings.of(RecipeSettings), accelerator)
+        destination = container.destination(
+            str(self._settings.of(KubernetesSettings).image), self._settings.of(RecipeSettings), accelerator
+        )
         variables = {"CONTEXT": "/context", "STORAGE_DRIVER": "vfs", "BUILDAH_ISOLATION": "chroot"}
         step = {
             "image": self._builder_image,

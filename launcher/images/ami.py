@@ -5,28 +5,31 @@ import secrets
 import shlex
 from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from launcher.bundled import ami_file
 from launcher.concurrency import Interrupt, Interrupted
 from launcher.errors import CloudError, JobCancelled, JobFailed, SettingsError, command_hint
 from launcher.events import Alert, Listener, Note, Phase
+from launcher.images import BUILD_SETTINGS
 from launcher.jobs.supervisor import Supervisor
 from launcher.jobs.termination import end_run
-from launcher.planning.plans import Plan, make_plan, with_extra_script
+from launcher.planning.load import check_limits, some_values, with_defaults
+from launcher.planning.local_files import read_scripts
+from launcher.planning.plans import Plan, make_plan
 from launcher.providers.ec2 import images, instances, recipe
 from launcher.providers.ec2.api import Aws
 from launcher.providers.ec2.catalog import Catalog
 from launcher.providers.ec2.images import Image
-from launcher.settings.groups import BUILDING, CommandSettings, ImageSettings, Settings
-from launcher.settings.guards import check_limits, refuse_sweep_variables
-from launcher.settings.load import some_values, with_defaults
+from launcher.providers.ec2.settings import Ec2Settings, RecipeSettings
+from launcher.settings.groups import Settings
+from launcher.settings.guards import refuse_sweep_variables
 from launcher.types import Failure, Node
 
 
 def account(keywords: Mapping[str, Any]) -> Aws:
-    return Aws.connect(with_defaults(some_values(keywords, ("region", "profile"))).ec2)
+    return Aws.connect(with_defaults(some_values(keywords, ("region", "profile"))).aws)
 
 
 def find_built(aws: Aws, ids: list[str]) -> list[Image]:
@@ -47,19 +50,21 @@ class Build:
         self.run = f"ami-build-{secrets.token_hex(3)}"
         self._report = report
         job = {"run": self.run, "workload": "command", "max_attempts": 1}
-        settings = with_defaults({**some_values(keywords, BUILDING), **job, "image": None})
+        settings = with_defaults({**some_values(keywords, BUILD_SETTINGS), **job, "image": None})
         refuse_sweep_variables()
         check_limits(settings)
-        self._settings = replace(settings, image=with_extra_script(settings.image))
-        self._steady = Aws.connect(settings.ec2)
+        self._settings = settings.replace(
+            extra_script=read_scripts("extra_script", settings.of(RecipeSettings).extra_script)
+        )
+        self._steady = Aws.connect(settings.aws)
         self._aws = replace(self._steady, interrupt=self.interrupt)
 
     def carry_out(self) -> Image:
-        catalog, options = Catalog(self._aws), self._settings.image
-        kind = catalog.require(self._settings.ec2.worker_type)
+        catalog, options = Catalog(self._aws), self._settings.of(RecipeSettings)
+        kind = catalog.require(self._settings.of(Ec2Settings).worker_type)
         base = Image.of(catalog.image(images.base_image(self._aws, kind, options)))
         digest = recipe.digest(options, kind.accelerator)
-        disk_gb = self._settings.ec2.disk_gb or base.size_gb + images.SETUP_GB
+        disk_gb = self._settings.of(Ec2Settings).disk_gb or base.size_gb + images.SETUP_GB
         name = f"launcher-{kind.accelerator}-{digest}-{base.id}-{disk_gb}gb"
         for earlier in images.built_images(self._aws):
             if earlier.name == name and earlier.state in ("available", "pending"):
@@ -70,17 +75,17 @@ class Build:
             if earlier.name == name:
                 images.delete(self._aws, earlier)
         script = recipe.setup_script(
-            options, kind.accelerator, check_device=self._settings.benchmark.device or ("gpu" if kind.gpus else "cpu")
+            options, kind.accelerator, check_device=self._settings.task.device or ("gpu" if kind.gpus else "cpu")
         )
         plan = make_plan(self._builder_settings(base, disk_gb, script), self._report, self.interrupt)
         pinned = re.findall(r"(?m)^tensorflow==(\S+)", ami_file("constraints.txt"))
         tags = {
-            **dict(self._settings.ec2.tags),
+            **dict(self._settings.of(Ec2Settings).tags),
             "Name": name,
             instances.FORMAT: "1",
-            instances.OWNER: plan.provider.run.owner,
+            instances.OWNER: plan.provider.owner,
             images.RECIPE: digest,
-            images.DEFAULT_RECIPE: str(options == ImageSettings()).lower(),
+            images.DEFAULT_RECIPE: str(options == RecipeSettings()).lower(),
             images.BASE: base.id,
             images.ACCELERATOR: kind.accelerator,
             images.TENSORFLOW: options.tensorflow_version or pinned[0],
@@ -88,10 +93,8 @@ class Build:
         return self._build(plan, name, tags)
 
     def _builder_settings(self, base: Image, disk_gb: int, script: str) -> Settings:
-        settings = self._settings
-        ec2 = replace(settings.ec2, ami=base.id, disk_gb=disk_gb)
-        job = replace(settings.job, python="python3")
-        return replace(settings, ec2=ec2, job=job, image=ImageSettings(), command=CommandSettings(script))
+        bare_image = asdict(RecipeSettings())
+        return self._settings.replace(**bare_image, ami=base.id, disk_gb=disk_gb, python="python3", command=script)
 
     def _build(self, plan: Plan, name: str, tags: Mapping[str, str]) -> Image:
         supervisor = Supervisor(plan)
@@ -107,7 +110,7 @@ class Build:
                 self._discard(name)
                 raise
         finally:
-            if end_run(plan.provider, supervisor.created(), force=True):
+            if end_run(plan.provider, self._report, supervisor.created(), force=True):
                 self._report(Note("Terminated the builder."))
             supervisor.record.write(replace(supervisor.result, billing_nodes=0))
 

@@ -15,10 +15,12 @@ from typing import Any
 from launcher.bundled import ami_file
 from launcher.errors import CloudError, SettingsError
 from launcher.events import Listener, Note, Output, Phase
-from launcher.planning.plans import with_extra_script
+from launcher.images import BUILD_SETTINGS
+from launcher.planning.load import some_values, with_defaults
+from launcher.planning.local_files import read_scripts
 from launcher.providers.ec2 import recipe
-from launcher.settings.groups import BUILDING, ImageSettings, Settings
-from launcher.settings.load import some_values, with_defaults
+from launcher.providers.ec2.settings import RecipeSettings
+from launcher.settings.groups import ContainerSettings, Settings
 from launcher.settings.masking import names_with_secrets
 
 ENGINES = ("docker", "podman")
@@ -33,7 +35,7 @@ def context_files() -> dict[str, str]:
     return {name: ami_file(name) for name in ("Dockerfile", "setup.sh", "constraints.txt")}
 
 
-def build_options(settings: ImageSettings, accelerator: str) -> list[str]:
+def build_options(settings: RecipeSettings, accelerator: str) -> list[str]:
     """Those that docker, podman and buildah share."""
     values = {"accelerator": accelerator, **{name: getattr(settings, name) for name in RECIPE}}
     if names := names_with_secrets(values):
@@ -45,7 +47,7 @@ def build_options(settings: ImageSettings, accelerator: str) -> list[str]:
     return ["--platform=linux/amd64", *arguments]
 
 
-def destination(image: str, settings: ImageSettings, accelerator: str) -> tuple[str, str]:
+def destination(image: str, settings: RecipeSettings, accelerator: str) -> tuple[str, str]:
     """The repository and the tag, which names the recipe unless it is given. A digest is that of an earlier build."""
     if not (found := REFERENCE.fullmatch(image.partition("@sha256:")[0])):
         raise SettingsError(f"image={image} cannot be pushed to. It must have the form REGISTRY/NAME[:TAG].")
@@ -54,14 +56,16 @@ def destination(image: str, settings: ImageSettings, accelerator: str) -> tuple[
 
 def build(keywords: Mapping[str, Any], engine: str | None, report: Listener) -> str:
     """Returns the image by its digest."""
-    values = some_values(keywords, BUILDING)
+    values = some_values(keywords, BUILD_SETTINGS)
     if ignored := [name for name in values if name not in USED]:
         report(Note(f"Ignored, because they are for an AMI: {', '.join(ignored)}"))
-    settings = with_defaults(values)
-    options, accelerator = with_extra_script(settings.image), "cpu" if settings.benchmark.device == "cpu" else "nvidia"
+    settings = with_defaults({**values, "extra_script": read_scripts("extra_script", values.get("extra_script"))})
+    options, accelerator = settings.of(RecipeSettings), "cpu" if settings.task.device == "cpu" else "nvidia"
     if not (engine := next(filter(shutil.which, [engine] if engine else ENGINES), None)):
         raise SettingsError(f"--container needs {' or '.join(ENGINES)} on PATH. Install one, or check --engine.")
-    repository, tag = destination(settings.kubernetes.image or _own_repository(settings), options, accelerator)
+    repository, tag = destination(
+        settings.of(ContainerSettings).image or _own_repository(settings), options, accelerator
+    )
     # Before the build, so that a refusal comes at once. A login lasts twelve hours.
     if found := ECR.fullmatch(repository):
         password = _prepare_ecr(settings, *found.groups(), report=report)
@@ -87,7 +91,7 @@ def _own_repository(settings: Settings) -> str:
     from launcher.providers.ec2.api import Aws
 
     try:
-        (access,) = Aws.connect(settings.ec2).call("ecr:GetAuthorizationToken")["authorizationData"]
+        (access,) = Aws.connect(settings.aws).call("ecr:GetAuthorizationToken")["authorizationData"]
     except NotSetUp as error:
         reason = str(error).splitlines()[0]
         raise SettingsError(f"{reason}\nSet up AWS to push to ECR, or name another registry with --image.") from error
@@ -98,7 +102,7 @@ def _prepare_ecr(settings: Settings, account: str, region: str, name: str, *, re
     """Creates the repository if it is missing, and returns the password."""
     from launcher.providers.ec2.api import Aws, AwsError
 
-    aws = Aws.connect(replace(settings.ec2, region=region))
+    aws = Aws.connect(replace(settings.aws, region=region))
     try:
         aws.call("ecr:DescribeRepositories", registryId=account, repositoryNames=[name])
     except AwsError as error:

@@ -9,7 +9,7 @@ from launcher.jobs.transfer.s3_sync import setup_step_name
 from launcher.planning.plans import Plan, recorded_workload
 from launcher.state.job_record import JobRecord
 from launcher.state.logs import LONGEST_LINE, read_attempt
-from launcher.state.result import Result
+from launcher.state.result import JobResult
 from launcher.telemetry.copies import with_copies
 from launcher.telemetry.findings import Watched, bottlenecks, gpu_trouble, nan_loss
 from launcher.telemetry.samples import Sample, read_samples
@@ -40,7 +40,7 @@ def sampler_tasks(plan: Plan, attempt: int, facts: Mapping[str, NodeFacts] | Non
 class Recording:
     """The last attempt of a job, from the files in its record's folder. What is missing there is left out."""
 
-    def __init__(self, record: JobRecord, result: Result) -> None:
+    def __init__(self, record: JobRecord, result: JobResult) -> None:
         self._record = record
         self._result = result
         self._first_samples = list(self._read(result.tasks[0].node))
@@ -74,7 +74,7 @@ class Recording:
         return read_samples(self._record.log_path(self._result.attempts, setup_step_name("telemetry", node)))
 
 
-def assessed(record: JobRecord, result: Result, thermal_threshold: float) -> Result:
+def assessed(record: JobRecord, result: JobResult, thermal_threshold: float) -> JobResult:
     """With its telemetry summed up and its findings. Samples that make no sense must not cost a job its result."""
     if result.tasks and isinstance(reader := recorded_workload(result).reader(result.tasks[0].name), ClientLog):
         for line in read_attempt(record, result.attempts, result.tasks[0].name):
@@ -85,7 +85,7 @@ def assessed(record: JobRecord, result: Result, thermal_threshold: float) -> Res
     return result
 
 
-def _assessed(record: JobRecord, result: Result, thermal_threshold: float) -> Result:
+def _assessed(record: JobRecord, result: JobResult, thermal_threshold: float) -> JobResult:
     recording, is_command = Recording(record, result), bool(result.settings.get("command"))
     copies = [task.name for task in result.tasks if split_name(task.name)[0] == "copy"]
     has_steps = not is_command or result.settings.get("metric")

@@ -60,8 +60,8 @@ class Attempt:
         self._policy = policy
         self._start_timeout = plan.settings.job.start_timeout
         self._leases = leases
-        self._report = plan.provider.report
-        self._interrupt = plan.provider.interrupt
+        self._report = plan.report
+        self._interrupt = plan.interrupt
         self._stopping = False
         self._everyone = [
             Follower(

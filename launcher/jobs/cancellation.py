@@ -12,14 +12,14 @@ from launcher.providers.base import Provider
 from launcher.remote.job_folder import cancel_jobs
 from launcher.remote.shell import Shell
 from launcher.state.job_record import JobRecord
-from launcher.state.result import Result, Status
+from launcher.state.result import JobResult, Status
 
 SUPERVISOR_EXIT_SECONDS = 20
 COPYING_SECONDS = 600
 SILENT_SECONDS = 3
 
 
-def request_cancel(provider: Provider, run: str) -> set[str]:
+def request_cancel(provider: Provider, report: Listener, run: str) -> set[str]:
     """Tell the run's supervisors on this computer to end their jobs, which may have no nodes yet. Return the jobs.
 
     A suspended supervisor cannot act, so its job is taken from it.
@@ -30,21 +30,23 @@ def request_cancel(provider: Provider, run: str) -> set[str]:
             jobs.add(record.job)
             with suppress(SettingsError):  # The mark on the nodes reaches it too.
                 record.request_cancel()
-        _take_over_if_suspended(record, provider.report)
+        _take_over_if_suspended(record, report)
     return jobs
 
 
-def cancel_run(provider: Provider, run: str, shells: Sequence[Shell], requested: Set[str]) -> set[str]:
+def cancel_run(
+    provider: Provider, report: Listener, run: str, shells: Sequence[Shell], requested: Set[str]
+) -> set[str]:
     """End the run's job, bring the local records up to date, and return the names of the jobs ended."""
     jobs, problems = set(requested), Problems()
     with problems.noted():  # Trouble with one node must not cost the logs of the others.
         if shells:
-            provider.report(Phase(f"Stopping any job of run {run}"))
+            report(Phase(f"Stopping any job of run {run}"))
         jobs |= cancel_jobs(shells)
     for record, result in _jobs_at(provider, run):
         # One that has concluded its job may still be fetching the results.
         if record.job in jobs or result.status != "running":
-            _await_supervisor(record, result, provider.report)
+            _await_supervisor(record, result, report)
     with problems.noted():
         fetch_missing_logs(provider, run, shells, cancelled=jobs)
     close_records(provider, run, cancelled=jobs)
@@ -69,7 +71,7 @@ def close_records(
                 record.write(replace(result, status=status))
 
 
-def _jobs_at(provider: Provider, run: str) -> Iterator[tuple[JobRecord, Result]]:
+def _jobs_at(provider: Provider, run: str) -> Iterator[tuple[JobRecord, JobResult]]:
     for record, result in JobRecord.history(run):
         if provider.owns_job(record, result):
             yield record, result
@@ -82,7 +84,7 @@ def _take_over_if_suspended(record: JobRecord, report: Listener) -> None:
             record.revoke_lock()
 
 
-def _await_supervisor(record: JobRecord, result: Result, report: Listener) -> None:
+def _await_supervisor(record: JobRecord, result: JobResult, report: Listener) -> None:
     """Give a supervisor on this computer the time to finish its record and fetch the job's files."""
 
     def has_stopped_working() -> bool:

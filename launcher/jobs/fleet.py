@@ -15,6 +15,7 @@ from launcher.jobs.earlier_jobs import settle_earlier_jobs
 from launcher.jobs.prepare.early import EarlyPrepare
 from launcher.jobs.termination import end_nodes
 from launcher.planning.plans import Plan
+from launcher.providers.base import PartlyAcquired
 from launcher.remote.job_folder import JobFolder, Spared
 from launcher.remote.lease import Lease
 from launcher.remote.shell import NoShell, Shell
@@ -30,6 +31,8 @@ LOSER_SECONDS = 10
 class Fleet:
     def __init__(self, plan: Plan) -> None:
         self.provider = plan.provider
+        self._plan = plan
+        self._report = plan.report
         self.nodes: list[Node] = []
         """Those in use. A lost one is missing until it has been replaced."""
         self.was_up = False
@@ -53,27 +56,31 @@ class Fleet:
         _raise_descriptor_limit()
         lead = next((node for node in self._offer.reused if node.state == "running"), None)
         if job and lead and not self.was_up:
-            provider.report(Phase("Checking that the run is free"))
+            self._report(Phase("Checking that the run is free"))
             self._lease_all([lead], job)
-        save_location(provider.run.run, provider.place())
+        save_location(provider.run, provider.location())
+        try:
+            nodes, created, are_booting = provider.acquire(self._offer, job, self.nodes)
+        except PartlyAcquired as partly:
+            self._roll_back(job, partly.created, partly.doubt)
+            raise partly.cause from partly.cause.__cause__
         head_start = None
         try:
-            nodes = provider.acquire(job, self.nodes)
             shells = [self._shell(node) for node in nodes]
-            is_new = not (self.was_up or self._known) and len(provider.created()) == len(nodes)
-            if job and is_new and provider.boots:
+            is_new = not (self.was_up or self._known) and len(created) == len(nodes)
+            if job and is_new and are_booting:
                 leases = [Lease(JobFolder(shell, job), self._holder) for shell in shells]
                 head_start = EarlyPrepare(leases, provider.set_limits, on_early)
             self.each(lambda shell: shell.connect(), shells, "Connecting")
-            self.leases.update(head_start.taken(provider.interrupt) if head_start else {})
+            self.leases.update(head_start.taken(self._plan.interrupt) if head_start else {})
         except BaseException:
             if head_start:
                 head_start.give_up()
-            self._roll_back(job)
+            self._roll_back(job, created)
             raise
         self._known.update((node.id, node) for node in nodes)
         is_first, self.was_up, self.nodes = not self.was_up, True, nodes
-        self.created += provider.created()
+        self.created += created
         if job:
             try:
                 self._lease_all(nodes, job)
@@ -84,7 +91,7 @@ class Fleet:
         if not (head_start and head_start.has_set_limits):
             provider.set_limits(shells)
         if is_first and (self._offer.reused or self._offer.spare):
-            settle_earlier_jobs(provider, job, shells, self._offer.spare)
+            settle_earlier_jobs(self._plan, job, shells)
 
     def adopt(self, job: str) -> None:
         """Lease the nodes of a job that is under way. Those that have ended since are stood in for."""
@@ -129,9 +136,9 @@ class Fleet:
 
         def progress(done: int, total: int) -> None:
             if phase:
-                self.provider.report(Phase(phase, done, total))
+                self._report(Phase(phase, done, total))
 
-        return in_parallel(work, items, fail_fast=self.provider.interrupt, progress=progress)
+        return in_parallel(work, items, fail_fast=self._plan.interrupt, progress=progress)
 
     def running_shells(self) -> list[Shell]:
         return [self._shell(node) for node in self.nodes if node.state == "running"]
@@ -148,21 +155,22 @@ class Fleet:
         def others() -> list[Node]:
             return [node for node in self.provider.own_nodes() if (node.job or "").rpartition("-")[0] <= job]
 
-        ended = end_nodes(self.provider, self.nodes, more=others)
+        ended = end_nodes(self.provider, self._report, self.nodes, more=others)
         self._known, self.created = {}, []
-        self.provider.report(Note(f"Terminated {plural(len(ended), 'node')}."))
+        self._report(Note(f"Terminated {plural(len(ended), 'node')}."))
 
     def count_billing(self) -> int:
         try:
             nodes = [node for node in self.provider.own_nodes() if node.bills]
         except LauncherError as error:
             if nodes := [node for node in self._known.values() if node.bills]:
-                self.provider.report(Alert(f"{error}\n{self.provider.how_to_end(nodes)}"))
+                self._report(Alert(f"{error}\n{self.provider.how_to_end(nodes)}"))
         return len(nodes)
 
     def _shell(self, node: Node) -> Shell:
         if node.id not in self._shells:
-            self._shells[node.id] = self.provider.shell(node)
+            gpus = sum(slot.gpus for slot in self._offer.slots if slot.node == node.name)
+            self._shells[node.id] = self.provider.shell(node, gpus)
         return self._shells[node.id]
 
     def _lease_all(self, nodes: Sequence[Node], job: str) -> None:
@@ -179,24 +187,25 @@ class Fleet:
         self._has_won = True
         # The loser may have a head start on the others, and is about to give that up.
         is_busy = tenacity.retry_if_exception(lambda error: type(error) is RunBusy)
-        outwait = retrying(LOSER_SECONDS, self.provider.interrupt, longest_pause=1, retry=is_busy)
+        outwait = retrying(LOSER_SECONDS, self._plan.interrupt, longest_pause=1, retry=is_busy)
         self.each(lambda node: outwait.copy()(lease, node, "nothing"), due)
 
-    def _roll_back(self, job: str | None) -> None:
+    def _roll_back(self, job: str | None, created: list[Node], doubt: LauncherError | None = None) -> None:
         provider = self.provider
         try:
-            created = provider.created()
+            if doubt:
+                raise doubt
             self._known.update((node.id, node) for node in created)
             with suppress(CloudError):  # A second launch may have begun its job on them meanwhile.
                 taken = {node.id for node in provider.own_nodes() if node.job not in (None, job)} if created else set()
                 created = [node for node in created if node.id not in taken]
             if created:
-                provider.report(Alert(f"Rolling back the {plural(len(created), 'node')} that this launch created."))
-            for node in end_nodes(provider, created, force=True):
+                self._report(Alert(f"Rolling back the {plural(len(created), 'node')} that this launch created."))
+            for node in end_nodes(provider, self._report, created, force=True):
                 del self._known[node.id]
         except LauncherError as error:
-            hint = command_hint("terminate", f"--run={provider.run.run}")
-            provider.report(Alert(f"The rollback is incomplete. {error}\nTo finish it: {hint}"))
+            hint = command_hint("terminate", f"--run={provider.run}")
+            self._report(Alert(f"The rollback is incomplete. {error}\nTo finish it: {hint}"))
 
 
 def _raise_descriptor_limit() -> None:

@@ -11,18 +11,21 @@ from typing import Any
 from launcher.concurrency import Interrupted
 from launcher.errors import JobCancelled, JobFailed, LauncherError, NodeError, TakenOver
 from launcher.jobs.analysis import assessed
+from launcher.planning.load import locating_names
 from launcher.planning.plans import Plan
+from launcher.providers.registry import PROVIDERS
 from launcher.remote.job_folder import JobFolder
 from launcher.remote.shell import Shell
+from launcher.settings.groups import JobSettings, LimitSettings, TelemetrySettings
 from launcher.settings.masking import mask, mask_settings
 from launcher.state.home import check_format
 from launcher.state.job_record import JobRecord
 from launcher.state.output import job_output
-from launcher.state.result import Result, parse_result, tuning_of, with_rates, without_secrets
+from launcher.state.result import JobResult, parse_result, tuning_of, with_rates, without_secrets
 from launcher.types import Failure, Node, Rates, hourly_cost
 
-NOT_KEPT = ("region", "profile", "kubeconfig", "context", "namespace", "quiet", "detach", "env")
-"""Secrets, and what holds on one computer only."""
+NOT_KEPT = ("detach", "env")
+"""Secrets, and what holds on one computer only, as the settings that locate the run do too."""
 NODE_FIELDS = ("name", "id", "type", "zone", "image", "public_address", "private_address")
 
 
@@ -32,7 +35,7 @@ class Journal:
     def __init__(
         self,
         plan: Plan,
-        adopted: Result | None = None,
+        adopted: JobResult | None = None,
         ended: datetime | None = None,
         launch: Mapping[str, Any] | None = None,
     ) -> None:
@@ -42,13 +45,13 @@ class Journal:
         self._nodes: Sequence[Node] | None = None
         self._thermal_threshold = plan.settings.telemetry.thermal_threshold
         self.record = JobRecord.named(plan.run, str(adopted.job)) if adopted else JobRecord.new(plan.run)
-        self.result = adopted or Result(
+        self.result = adopted or JobResult(
             run=self.record.run,
             job=self.record.job,
             status="running",
-            provider=plan.provider.name,
-            region=plan.provider.region,
-            owner=plan.provider.run.owner,
+            provider=plan.settings.run.provider,
+            region=plan.provider.location().region,
+            owner=plan.provider.owner,
             workload=plan.workload.name,
             settings=dict(plan.workload.settings),
             gpus=plan.gpus,
@@ -109,28 +112,30 @@ class Journal:
             self.result = replace(result, status="failed", failure=error.failure)
         self.result = assessed(self.record, self.result, self._thermal_threshold)
 
-    def _metered(self) -> Result:
+    def _metered(self) -> JobResult:
         return metered(self.result, self._ended or datetime.now(timezone.utc), self._nodes)
 
 
 def _stored_settings(plan: Plan) -> dict[str, Any]:
     settings, transfers = plan.settings, plan.transfers
-    groups = (settings.ec2, settings.image, settings.kubernetes, settings.limits, settings.job, settings.telemetry)
+    kept = (*PROVIDERS[settings.run.provider].settings, LimitSettings, JobSettings, TelemetrySettings)
+    groups: list[Any] = [settings.of(group) for group in kept]
+    not_kept = (*locating_names(), *NOT_KEPT)
     return {
-        **{name: value for group in groups for name, value in asdict(group).items() if name not in NOT_KEPT},
+        **{name: value for group in groups for name, value in asdict(group).items() if name not in not_kept},
         "workdir": transfers.workdir,
         "upload": [f"{source}:{target}" for source, target, _ in transfers.uploads],
         "data_uploads": [f"{source}:{target}" for source, target, is_data in transfers.uploads if is_data],
         "download": [":".join(filter(None, each)) for each in transfers.downloads],
         "allow_open_ports": settings.run.allow_open_ports,
-        "identity": plan.provider.identity,
-        "identity_profile": plan.provider.place().get("profile"),
-        "s3_profile": settings.ec2.profile,
+        "identity": plan.provider_plan.identity,
+        "identity_profile": plan.provider.location().settings.get("profile"),
+        "s3_profile": settings.aws.profile,
         "env_names": [name for name, _ in settings.job.env],
     }
 
 
-def read_job(shell: Shell, job: str = "") -> tuple[Result, Mapping[str, Any] | None] | None:
+def read_job(shell: Shell, job: str = "") -> tuple[JobResult, Mapping[str, Any] | None] | None:
     """What was published of that job, or of the node's latest: its record with this computer's paths, and settings."""
     if not (text := JobFolder(shell, job).describe()):
         return None
@@ -157,12 +162,12 @@ def read_job(shell: Shell, job: str = "") -> tuple[Result, Mapping[str, Any] | N
     return replace(result, **place, tasks=tasks, billing_nodes=None, downloads=[]), launch
 
 
-def advance(result: Result) -> tuple[str, int, bool]:
+def advance(result: JobResult) -> tuple[str, int, bool]:
     """Puts records in order: by job, and within one job by how far it had come."""
     return result.started or "", result.attempts, result.status != "running"
 
 
-def metered(result: Result, until: datetime, nodes: Sequence[Node] | None = None) -> Result:
+def metered(result: JobResult, until: datetime, nodes: Sequence[Node] | None = None) -> JobResult:
     """Carry the time and the cost forward: for `nodes`, each since it started, or else at the recorded price."""
     started = datetime.fromisoformat(str(result.started))
     since = started + timedelta(seconds=result.seconds or 0)
@@ -173,7 +178,7 @@ def metered(result: Result, until: datetime, nodes: Sequence[Node] | None = None
     return replace(result, seconds=round((until - started).total_seconds(), 2), cost=cost)
 
 
-def recorded_error(result: Result) -> JobFailed | None:
+def recorded_error(result: JobResult) -> JobFailed | None:
     """What to raise for a job that has ended."""
     if result.status == "succeeded":
         return None

@@ -22,7 +22,7 @@ from launcher.settings.groups import TelemetrySettings
 from launcher.state.job_record import JobRecord
 from launcher.state.logs import read_attempt, start_log, write_log
 from launcher.state.output import deliver
-from launcher.state.result import Result, TaskResult, with_rates
+from launcher.state.result import JobResult, TaskResult, with_rates
 from launcher.types import Failure, Node
 
 ASIDE_END_SECONDS = 5
@@ -80,14 +80,14 @@ def fetch_missing_logs(
     problems.raise_all()
 
 
-def _has_ended(provider: Provider, run: str, result: Result) -> bool:
+def _has_ended(provider: Provider, run: str, result: JobResult) -> bool:
     """Whether each task has ended, or has gone with its node."""
     names = {task.node for task in result.tasks if not task.log_complete}
     ids = {node["id"] for node in result.nodes if node["name"] in names}
     return not (ids and any(node.id in ids and not node.ended for node in provider.nodes(run=run)))
 
 
-def bring_results_home(record: JobRecord, result: Result, shells: Sequence[Shell]) -> None:
+def bring_results_home(record: JobRecord, result: JobResult, shells: Sequence[Shell]) -> None:
     """The downloads and the output of a job that has ended without a supervisor here."""
     problems = Problems()
     record.write(result := fetch_downloads(record, result, shells, problems))
@@ -108,7 +108,7 @@ def _learn_of_job(record: JobRecord, shell: Shell, *, is_marked: bool) -> None:
             record.write(published)
 
 
-def fetch_job(record: JobRecord, result: Result, shells: Sequence[Shell]) -> tuple[Result, datetime]:
+def fetch_job(record: JobRecord, result: JobResult, shells: Sequence[Shell]) -> tuple[JobResult, datetime]:
     """Fetch the logs of all attempts. Returns the result with its tasks brought up to date, and their last activity."""
     for attempt, task in product(range(1, result.attempts + 1), result.tasks):
         start_log(record.log_path(attempt, task.name))
@@ -163,7 +163,7 @@ def fetch_logs(record: JobRecord, folder: JobFolder) -> dict[tuple[int, str], Ta
     return tasks
 
 
-def conclude(result: Result, ended: datetime, *, was_cancelled: bool = False) -> Result:
+def conclude(result: JobResult, ended: datetime, *, was_cancelled: bool = False) -> JobResult:
     """A job that finished without a supervisor still gets its figure."""
     result = metered(result, ended)
     workload = recorded_workload(result)

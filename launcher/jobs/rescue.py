@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from launcher.concurrency import in_parallel
 from launcher.errors import LauncherError
-from launcher.events import Alert, Note
+from launcher.events import Alert, Listener, Note
 from launcher.jobs.cancellation import cancel_run, request_cancel
 from launcher.jobs.recovery import open_shells
 from launcher.jobs.transfer.unfetched import nodes_with_missing_output
@@ -19,7 +19,7 @@ COURTESY_SECONDS = 3
 CONNECT_SECONDS = 60
 
 
-def rescue_output(provider: Provider, run: str, nodes: Sequence[Node], *, force: bool) -> list[Node]:
+def rescue_output(provider: Provider, report: Listener, run: str, nodes: Sequence[Node], *, force: bool) -> list[Node]:
     """Return the nodes as they are afterwards. It raises nothing: `end_nodes` keeps those that it could not clear.
 
     If forced, it only tells the job's supervisor that the end is meant.
@@ -32,23 +32,23 @@ def rescue_output(provider: Provider, run: str, nodes: Sequence[Node], *, force:
         answering.append(shell)
 
     try:
-        requested = request_cancel(provider, run)
+        requested = request_cancel(provider, report, run)
         if force:
             _mark_cancelled(provider, nodes)
             return list(nodes)
         at_stake = _at_stake(run, nodes)
-        by_id.update((node.id, node) for node in _wake(provider, [node for node in at_stake if node.asleep]))
+        by_id.update((node.id, node) for node in _wake(provider, report, [node for node in at_stake if node.asleep]))
         with open_shells(provider, list(by_id.values())) as shells:
             seconds = CONNECT_SECONDS if at_stake else COURTESY_SECONDS
             try:
                 in_parallel(connect, shells, timeout=seconds)
             except (LauncherError, TimeoutError) as error:
                 if at_stake:
-                    provider.report(Alert(str(error) or f"A node of run {run} did not answer within {seconds} s."))
-            for job in cancel_run(provider, run, list(answering), requested):
-                provider.report(Note(f"Cancelled job {job}."))
+                    report(Alert(str(error) or f"A node of run {run} did not answer within {seconds} s."))
+            for job in cancel_run(provider, report, run, list(answering), requested):
+                report(Note(f"Cancelled job {job}."))
     except Exception as error:  # Not even a bug in this may keep the other nodes billing.
-        provider.report(Alert(f"The last output of run {run} could not be fetched. {error}"))
+        report(Alert(f"The last output of run {run} could not be fetched. {error}"))
     return list(by_id.values())
 
 
@@ -59,14 +59,14 @@ def _at_stake(run: str, nodes: Sequence[Node]) -> list[Node]:
     return [node for node in nodes if node.id in ids or node.job not in known]
 
 
-def _wake(provider: Provider, nodes: Sequence[Node]) -> list[Node]:
+def _wake(provider: Provider, report: Listener, nodes: Sequence[Node]) -> list[Node]:
     if not nodes:
         return []
-    provider.report(Alert(f"Starting {plural(len(nodes), 'stopped node')} to download output. --force skips this."))
+    report(Alert(f"Starting {plural(len(nodes), 'stopped node')} to download output. --force skips this."))
     try:
         return provider.wake(nodes)
     except LauncherError as error:
-        provider.report(Alert(str(error)))
+        report(Alert(str(error)))
         return []
 
 

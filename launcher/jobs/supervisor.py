@@ -35,10 +35,11 @@ from launcher.jobs.transfer.downloads import wanted_downloads
 from launcher.jobs.transfer.s3_sync import Storage
 from launcher.jobs.transfer.unfetched import mark_unfetched
 from launcher.planning.plans import Plan
+from launcher.providers.base import TaskNetwork
 from launcher.remote.job_folder import JobFolder
 from launcher.state.job_record import JobRecord
 from launcher.state.output import deliver
-from launcher.state.result import Result, TaskResult
+from launcher.state.result import JobResult, TaskResult
 from launcher.types import Failure, Node, Rates, Task
 from launcher.workloads.base import NodeFacts, Placement
 
@@ -58,12 +59,12 @@ class Supervision(Protocol):
     def record(self) -> JobRecord: ...
 
     @property
-    def result(self) -> Result: ...
+    def result(self) -> JobResult: ...
 
     def created(self) -> list[Node]:
         """The nodes that it has added to the run."""
 
-    def run(self) -> Result:
+    def run(self) -> JobResult:
         """The result, unless the job failed. Then it raises Interrupted, or an error that carries the result."""
 
     def cancel(self) -> None: ...
@@ -72,7 +73,7 @@ class Supervision(Protocol):
 class Takeover(NamedTuple):
     """A job that another launcher began."""
 
-    result: Result
+    result: JobResult
     ended: datetime | None
     """When its work ended, if it has."""
     launch: Mapping[str, Any] | None
@@ -83,13 +84,13 @@ class Supervisor:
     """Creating one locks the job's local record; `run` does everything else."""
 
     def __init__(self, plan: Plan, adoption: Takeover | None = None) -> None:
-        self.interrupt = plan.provider.interrupt
+        self.interrupt = plan.interrupt
         self.tasks_run = threading.Event()
         self._plan = plan
         self._adoption = adoption
         self._fleet = Fleet(plan)
         self._journal = Journal(plan, adoption.result, adoption.ended, adoption.launch) if adoption else Journal(plan)
-        self._report = plan.provider.report
+        self._report = plan.report
         self._cancelled = False
         self._attempt: Attempt | None = None
         self._facts: dict[str, NodeFacts] = {}
@@ -102,7 +103,7 @@ class Supervisor:
         return self._journal.record
 
     @property
-    def result(self) -> Result:
+    def result(self) -> JobResult:
         return self._journal.result
 
     def created(self) -> list[Node]:
@@ -112,7 +113,7 @@ class Supervisor:
         self._cancelled = True
         self.interrupt.set()
 
-    def run(self) -> Result:
+    def run(self) -> JobResult:
         collector = Collector(self._plan, self._fleet, self._journal)
         with self._lock:
             with closing(self._fleet), self._minding_cancels():
@@ -177,13 +178,15 @@ class Supervisor:
             sleep=self.interrupt.sleep,
             before_sleep=self._announce_retry,
         )
-        with self._plan.provider.task_network() as enter:
-            return retrying(self._try, enter)
+        with self._plan.provider.task_network(self._plan.provider_plan) as network:
+            return retrying(self._try, network)
 
-    def _try(self, enter: Sequence[str]) -> Rates:
+    def _try(self, network: TaskNetwork) -> Rates:
         try:
-            self._attempt = self._adopt_attempt() if self._adoption and not self._attempt else self._next_attempt()
-            rates = self._plan.workload.rates(self._attempt.run(enter, self.tasks_run.set, self._lets_go))
+            self._attempt = (
+                self._adopt_attempt() if self._adoption and not self._attempt else self._next_attempt(network)
+            )
+            rates = self._plan.workload.rates(self._attempt.run(network.prefix, self.tasks_run.set, self._lets_go))
             if isinstance(rates, Failure):
                 raise JobFailed(rates)
             if rates.warning:
@@ -209,7 +212,7 @@ class Supervisor:
         self._list_logs(attempt)
         return attempt
 
-    def _next_attempt(self) -> Attempt:
+    def _next_attempt(self, network: TaskNetwork) -> Attempt:
         plan, fleet, slots = self._plan, self._fleet, self._plan.workload.slots
         with closing(Preparer(plan, fleet, self.record, len(self.result.retried) + 1)) as preparer:
             if len(fleet.nodes) < len(plan.nodes):
@@ -222,11 +225,11 @@ class Supervisor:
                 self._facts = preparer.prepare()
         facts = {node.name: self._facts[node.id] for node in fleet.nodes}
         plan.workload.fit(list(facts.values()))
-        checkpoints = CheckpointSync(plan, self.record, fleet, facts, self.result.attempts + 1)
+        checkpoints = CheckpointSync(plan, network, self.record, fleet, facts, self.result.attempts + 1)
         checkpoints.restore()
-        ports = plan.provider.ports(len(slots))
+        ports = network.ports(len(slots))
         placements = [
-            Placement(slot=slot, node=facts[slot.node], port=port, confined=plan.provider.confines_servers)
+            Placement(slot=slot, node=facts[slot.node], port=port, confined=network.confines_servers)
             for slot, port in zip(slots, ports, strict=True)
         ]
         self._attempt = self._attempt_of(self.result.attempts + 1, plan.workload.tasks(placements), facts)

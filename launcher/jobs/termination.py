@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 from launcher.concurrency import in_parallel
 from launcher.errors import CloudError, LauncherError, Problems, StorageError, command_hint
-from launcher.events import Note
+from launcher.events import Listener, Note
 from launcher.jobs.transfer.downloads import shown
 from launcher.jobs.transfer.unfetched import marked_jobs, nodes_with_misnamed_output, nodes_with_missing_output
 from launcher.providers.base import Provider
 from launcher.providers.shared_home import is_location_in_use
 from launcher.state.job_record import JobRecord
 from launcher.state.locations import forget_location
-from launcher.state.result import Result
+from launcher.state.result import JobResult
 from launcher.types import Node, plural
 
 ANSWER_SECONDS = 20
@@ -31,7 +31,7 @@ class Reason(NamedTuple):
     """Why a node is kept."""
 
     text: str
-    misnamed_by: Result | None = None
+    misnamed_by: JobResult | None = None
     """The job whose download was not found."""
 
 
@@ -80,6 +80,7 @@ def _ask(provider: Provider, node: Node) -> str | None:
 
 def end_nodes(
     provider: Provider,
+    report: Listener,
     nodes: Sequence[Node],
     *,
     more: Callable[[], list[Node]] = list,
@@ -92,7 +93,7 @@ def end_nodes(
     can before it raises. Without a `scope` it tidies the provider's own run, and gives way to another launch of it.
     Returns the nodes.
     """
-    run, key_name, owner = scope or (provider.run.run, None, provider.run.owner)
+    run, key_name, owner = scope or (provider.run, None, provider.owner)
     problems = Problems()
     handled: dict[str, Node] = {}
     kept: dict[Node, Reason] = {}
@@ -104,7 +105,7 @@ def end_nodes(
             provider.release([node for node in nodes if node not in kept])
         with problems.noted():
             for removed in provider.tidy(run=run, key_name=key_name, owner=owner, spare_launches=not scope):
-                provider.report(Note(f"Removed {removed}."))
+                report(Note(f"Removed {removed}."))
         nodes = []
         # Listed last: a failed listing must not save the known nodes, and very new ones show up late.
         with problems.noted():
@@ -116,16 +117,16 @@ def end_nodes(
     problems.raise_all(CloudError)
     for name in filter(None, {run, *(node.run for node in handled.values())}):
         if not is_location_in_use(provider, name):
-            forget_location(name, provider.place())
+            forget_location(name, provider.location())
     return [node.terminated() for node in handled.values()]
 
 
-def end_run(provider: Provider, known: Sequence[Node], *, force: bool = False) -> list[Node]:
+def end_run(provider: Provider, report: Listener, known: Sequence[Node], *, force: bool = False) -> list[Node]:
     """End all nodes of the provider's run."""
-    return end_nodes(provider, known, more=provider.own_nodes, force=force)
+    return end_nodes(provider, report, known, more=provider.own_nodes, force=force)
 
 
-def how_to_find_output(result: Result) -> str:
+def how_to_find_output(result: JobResult) -> str:
     workers = sum(node["name"].startswith("worker/") for node in result.nodes)
     size = f"--num_workers={workers} --num_ps={len(result.nodes) - workers}"
     return (

@@ -6,14 +6,15 @@ from launcher.providers.base import ProviderPlan
 from launcher.settings.groups import Settings
 from launcher.state.output import S3Refusal, s3_client, split_url
 from launcher.types import is_s3
+from launcher.workloads.triton.settings import InferSettings
 
 WRONG_NAME = ("NoSuchBucket", "InvalidBucketName", "ParamValidationError")
 
 
 def urls_of(settings: Settings) -> dict[str, str]:
     given = {
-        "images" if settings.infer.images else "data_dir": settings.benchmark.data_dir,
-        "model_repository": settings.infer.model_repository,
+        "images" if settings.of(InferSettings).images else "data_dir": settings.task.data_dir,
+        "model_repository": settings.of(InferSettings).model_repository,
         "output": settings.job.output,
         "resume": settings.job.resume,
     }
@@ -21,28 +22,25 @@ def urls_of(settings: Settings) -> dict[str, str]:
 
 
 def check_nodes_have_credentials(settings: Settings, provider_plan: ProviderPlan) -> None:
-    has_profile = settings.ec2.instance_profile or any(
-        node.instance_profile for node in [*provider_plan.reused, *provider_plan.spare]
-    )
     has_keys = any(name.startswith("AWS_") for name, _ in settings.job.env)
-    if settings.run.provider == "ec2" and (urls := urls_of(settings)) and not (has_profile or has_keys):
+    if provider_plan.no_s3_access and (urls := urls_of(settings)) and not has_keys:
         raise SettingsError(
             f"The nodes need access to {' and '.join(urls.values())}, and your credentials are never copied to them.\n"
-            "Give --instance_profile, with a role that may use the bucket."
+            f"{provider_plan.no_s3_access}"
         )
 
 
 def bucket_problems(settings: Settings, report: Listener) -> list[LauncherError]:
     problems: list[LauncherError] = []
     urls = urls_of(settings)
-    if settings.infer.models and (repository := urls.pop("model_repository", None)):
-        urls.update((f"model {name}", f"{repository.rstrip('/')}/{name}") for name in settings.infer.models)
+    if settings.of(InferSettings).models and (repository := urls.pop("model_repository", None)):
+        urls.update((f"model {name}", f"{repository.rstrip('/')}/{name}") for name in settings.of(InferSettings).models)
     for name, url in urls.items():
         bucket, prefix = split_url(f"{url.rstrip('/')}/checkpoints" if name == "resume" else url)
         # A job that lost its first node may have only the nodes' own copies.
         searched = prefix.removesuffix("s/") if name == "resume" else prefix
         try:
-            with s3_client(settings.ec2.profile, settings.ec2.region) as client:
+            with s3_client(settings.aws.profile, settings.aws.region) as client:
                 is_empty = not client.list_objects_v2(Bucket=bucket, Prefix=searched, MaxKeys=1).get("Contents")
             if is_empty and name != "output":
                 problems.append(SettingsError(f"{name}={url}: there is nothing under s3://{bucket}/{prefix}."))

@@ -2,20 +2,21 @@
 
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from datetime import datetime
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from launcher.concurrency import Interrupt
-from launcher.errors import NodeLost, SettingsError, command_hint
+from launcher.errors import LauncherError, NodeLost, SettingsError, command_hint
 from launcher.events import Event, Listener
 from launcher.remote.shell import Shell
-from launcher.settings.groups import RunSettings
+from launcher.settings.groups import Settings
 from launcher.state.job_record import JobRecord
-from launcher.state.locations import IDENTITY
-from launcher.state.result import Result
+from launcher.state.locations import Location
+from launcher.state.result import JobResult
 from launcher.types import Leftover, Node, Slot
 
 TASK_PORTS = range(20000, 32000)
@@ -34,8 +35,9 @@ class NoSuchType(SettingsError):
 
 @dataclass(frozen=True, kw_only=True)
 class ProviderPlan:
-    """How a provider would serve a job."""
+    """How a provider would serve a job: what `plan` returns and `acquire` takes."""
 
+    slots: Sequence[Slot]
     reused: list[Node]
     spare: list[Node] = field(default_factory=list)
     """The run's other nodes."""
@@ -47,73 +49,119 @@ class ProviderPlan:
     """What it would send to get the missing nodes."""
     remarks: list[Event] = field(default_factory=list)
     """What the user should know before going on."""
+    identity: str | None = None
+    """Who the run's owner is to the cloud, where that tells two people with one user name apart."""
+    no_s3_access: str | None = None
+    """What to tell the user, if the nodes are known to have no access to S3."""
+
+
+class Acquired(NamedTuple):
+    nodes: list[Node]
+    """All running, in the slots' order."""
+    created: list[Node]
+    """Those of them that are new."""
+    are_booting: bool = False
+    """Whether the new ones take their time to answer."""
+
+
+class PartlyAcquired(Exception):
+    """Raised by `acquire` in place of `cause`, so that the caller can end the nodes that were created before it."""
+
+    def __init__(self, cause: BaseException, created: list[Node], doubt: LauncherError | None = None) -> None:
+        self.cause = cause
+        self.created = created
+        self.doubt = doubt
+        """Why it is not known whether there are more."""
+
+
+@contextmanager
+def reporting_created(list_created: Callable[[], list[Node]]) -> Iterator[None]:
+    """Turn any error of the block into PartlyAcquired."""
+    try:
+        yield
+    except BaseException as cause:
+        try:
+            created = list_created()
+        except LauncherError as doubt:
+            raise PartlyAcquired(cause, [], doubt) from cause
+        raise PartlyAcquired(cause, created) from cause
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskNetwork:
+    """The network in which a job's tasks run."""
+
+    prefix: tuple[str, ...] = ()
+    """A command that leads into it."""
+    confines_servers: bool = False
+    """Whether a server must answer only on the interface that has its node's address."""
+    is_port_free: Callable[[int], bool] = lambda port: True
+
+    def ports(self, count: int) -> list[int]:
+        """Return other ports each time, so that no task ever talks to a server left from an earlier attempt."""
+        shuffled = random.SystemRandom().sample(TASK_PORTS, len(TASK_PORTS))
+        return sorted(islice(filter(self.is_port_free, shuffled), count))
 
 
 class Provider(ABC):
-    """Serves one launch or one command. Which nodes exist is known from the provider alone."""
+    """Where nodes come from. A provider must have the abstract methods, and overrides the others as it needs.
 
-    name: str
-    boots = False
-    """Whether new nodes take their time to answer."""
-    confines_servers = False
-    """Whether, inside `task_network`, a benchmark must tie its servers to the interface of its node's address."""
+    Creating one calls nothing. Which nodes exist is known from the provider alone.
+    """
 
-    def __init__(self, run: RunSettings, report: Listener, interrupt: Interrupt) -> None:
-        self.run = run
-        self.report = report
-        self.interrupt = interrupt
-        self.slots: Sequence[Slot] = ()
-        """What the job needs. Set before `plan` or `acquire`."""
-
-    @property
-    @abstractmethod
-    def where(self) -> str:
-        """For messages, such as "in us-east-1"."""
+    def __init__(self, settings: Settings, report: Listener, interrupt: Interrupt, began: datetime) -> None:
+        self.run = settings.run.run
+        self.owner = settings.run.owner
+        self._settings = settings
+        self._report = report
+        self._interrupt = interrupt
 
     @abstractmethod
-    def place(self) -> dict[str, Any]:
-        """The settings that lead a later command back here. No secrets."""
-
-    @property
-    def region(self) -> str | None:
-        """That of its nodes and of the results of their jobs."""
-        return self.place().get("region")
-
-    @property
-    def identity(self) -> str | None:
-        """Who the run's owner is to the cloud, where that tells two people with one user name apart."""
-        return None
-
-    def owns_job(self, record: JobRecord, result: Result) -> bool:
-        """Whether a job that this computer knows was launched in this place, by this owner."""
-        return (result.provider, result.region, result.owner) == (self.name, self.region, self.run.owner)
-
-    def scope(self) -> tuple[Any, ...]:
-        """Providers with equal scopes list the same nodes, so only one need be asked."""
-        place = self.place()
-        return tuple(place.get(name) for name in IDENTITY)
-
-    def regions(self) -> list[str]:
-        """Those that the account can use, if the provider has any."""
-        return []
+    def location(self) -> Location:
+        """Return where this provider's nodes are, and how to get back there."""
 
     @abstractmethod
-    def gpus_per_worker(self) -> int: ...
+    def gpus_per_worker(self) -> int:
+        """Return how many GPUs a worker's node has."""
 
     @abstractmethod
-    def plan(self) -> ProviderPlan:
-        """Check that the slots can be had, changing nothing. Raises all problems at once."""
+    def plan(self, slots: Sequence[Slot]) -> ProviderPlan:
+        """Check that the slots can be had, changing nothing. Raise all problems at once."""
 
     @abstractmethod
-    def acquire(self, job: str | None, kept: Sequence[Node]) -> list[Node]:
-        """Reuse, restart or create the slots' nodes, and return them running, in the slots' order.
+    def acquire(self, plan: ProviderPlan, job: str | None, kept: Sequence[Node]) -> Acquired:
+        """Reuse, restart or create the nodes for the plan's slots. Raise PartlyAcquired if some may be left over.
 
         `kept` are in use already. If one of them has gone, that is raised and not made good.
         """
 
     @abstractmethod
-    def created(self) -> list[Node]:
-        """The nodes that the latest `acquire` created and that were not released, even if it then failed."""
+    def nodes(self, *, run: str | None = None, key_name: str | None = None) -> list[Node]:
+        """Return every owner's nodes that have not ended. Given a key alone, also machines that we did not launch.
+
+        A node's `owner` equals this provider's only if it is ours: another person with that name gets a longer one.
+        """
+
+    @abstractmethod
+    def release(self, nodes: Sequence[Node]) -> None:
+        """End the nodes and verify it. Raise CloudError, naming those that live on."""
+
+    @abstractmethod
+    def shell(self, node: Node, gpus: int = 0) -> Shell:
+        """Return a Shell that has not connected yet. `gpus` is the job's share, where nodes share a machine's GPUs."""
+
+    def own_nodes(self) -> list[Node]:
+        """Return the nodes of this run and owner."""
+        return [node for node in self.nodes(run=self.run) if node.owner == self.owner]
+
+    def owns_job(self, record: JobRecord, result: JobResult) -> bool:
+        """Return whether a job that this computer knows was launched in this location, by this owner."""
+        here = (self._settings.run.provider, self.location().region, self.owner)
+        return (result.provider, result.region, result.owner) == here
+
+    def regions(self) -> list[str]:
+        """Return the regions that the account can use, if the provider has any."""
+        return []
 
     def wake(self, nodes: Sequence[Node]) -> list[Node]:
         """Return these nodes running, and create none."""
@@ -126,64 +174,36 @@ class Provider(ABC):
         """Tell nodes that can power themselves off when to do so."""
 
     def setup_script(self, node: Node) -> str | None:
-        """The shell script that makes up for what this node's image lacks."""
+        """Return the shell script that makes up for what this node's image lacks."""
         return None
 
-    @abstractmethod
-    def nodes(self, *, run: str | None = None, key_name: str | None = None) -> list[Node]:
-        """Every owner's nodes that have not ended. Given a key alone, also machines that we did not launch.
-
-        A node's `owner` equals `self.run.owner` only if it is ours: a namesake's gets a longer name.
-        """
+    def task_network(self, plan: ProviderPlan) -> AbstractContextManager[TaskNetwork]:
+        """Return the network for the plan's tasks, which lasts until the context ends."""
+        return nullcontext(TaskNetwork())
 
     def losses(self, nodes: Sequence[Node]) -> dict[str, NodeLost]:
-        """Why each of these nodes that has stopped or ended did so, by id."""
-        present = {node.id for node in self.nodes(run=self.run.run)}
+        """Return why each of these nodes that has stopped or ended did so, by id."""
+        present = {node.id for node in self.nodes(run=self.run)}
         return {node.id: NodeLost(f"{node.name} is gone.") for node in nodes if node.id not in present}
 
     def diagnose(self, shell: Shell) -> NodeLost | None:
-        """After a task has failed: whether this node, which still runs, is to blame."""
+        """After a task has failed, return an error if this node, which still runs, is to blame."""
         return None
 
-    @abstractmethod
-    def release(self, nodes: Sequence[Node]) -> None:
-        """End the nodes and verify it. Raises CloudError, naming those that live on."""
-
     def how_to_end(self, nodes: Sequence[Node]) -> str:
-        """For when the launcher cannot."""
-        return f"To end them: {command_hint('terminate', f'--run={self.run.run}')}"
+        """Tell the user how to end these nodes, for when the launcher cannot."""
+        return f"To end them: {command_hint('terminate', f'--run={self.run}')}"
 
     def leftovers(self, run: str | None) -> list[Leftover]:
-        """All that was made for that run, or for any, besides nodes."""
+        """Return all that was made for that run, or for any, besides nodes."""
         return []
 
     def tidy(self, *, run: str | None, key_name: str | None, owner: str | None, spare_launches: bool) -> list[str]:
         """Remove the leftovers of matching runs that have no nodes, and name them.
 
-        With `spare_launches`, not those of a run to which another launch is adding nodes.
+        With `spare_launches`, keep those of a run to which another launch is adding nodes.
         """
         return []
-
-    @abstractmethod
-    def shell(self, node: Node) -> Shell:
-        """A Shell that has not connected yet."""
-
-    @contextmanager
-    def task_network(self) -> Iterator[tuple[str, ...]]:
-        """A command prefix that leads into the network where the tasks run."""
-        yield ()
-
-    def ports(self, count: int) -> list[int]:
-        """Other ports each time, so that no task ever talks to a server left from an earlier attempt."""
-        shuffled = random.SystemRandom().sample(TASK_PORTS, len(TASK_PORTS))
-        return sorted(islice(filter(self.port_is_free, shuffled), count))
-
-    def port_is_free(self, port: int) -> bool:
-        return True
-
-    def own_nodes(self) -> list[Node]:
-        """The nodes of this run and owner."""
-        return [node for node in self.nodes(run=self.run.run) if node.owner == self.run.owner]
 
 
 def node_names(slots: Sequence[Slot]) -> list[str]:

@@ -1,33 +1,23 @@
-"""From settings to a Provider. Each is imported only when chosen, because their libraries load slowly."""
+"""The providers, by name. A new one is a folder with a `SPEC`, and one entry here."""
 
 from datetime import datetime, timezone
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
 
-from launcher.concurrency import Interrupt
-from launcher.events import Listener
-from launcher.providers.base import Provider
+from launcher.providers import ec2, hosts, kubernetes, local
 from launcher.settings.groups import Settings
 
+if TYPE_CHECKING:
+    from launcher.concurrency import Interrupt
+    from launcher.events import Listener
+    from launcher.providers.base import Provider
 
-def choose_provider(
-    settings: Settings, report: Listener, interrupt: Interrupt, began: datetime | None = None
-) -> Provider:
-    """`began` is the time of the launch, from which `max_hours` counts."""
-    if settings.run.provider == "local":
-        from launcher.providers.local.provider import LocalProvider
+PROVIDERS = {spec.name: spec for spec in (ec2.SPEC, local.SPEC, hosts.SPEC, kubernetes.SPEC)}
 
-        return LocalProvider(settings.run, report, interrupt)
 
-    if settings.run.provider == "hosts":
-        from launcher.providers.hosts.provider import HostsProvider
-
-        return HostsProvider(settings, report, interrupt)
-
-    began = began or datetime.now(timezone.utc)
-    if settings.run.provider == "kubernetes":
-        from launcher.providers.kubernetes.provider import KubernetesProvider
-
-        return KubernetesProvider(settings, report, interrupt, began)
-
-    from launcher.providers.ec2.provider import Ec2Provider
-
-    return Ec2Provider(settings, report, interrupt, began)
+def create_provider(
+    settings: Settings, report: "Listener", interrupt: "Interrupt", began: datetime | None = None
+) -> "Provider":
+    """Return the provider that the settings name. `began` is the time of the launch, from which `max_hours` counts."""
+    provider_class: type[Provider] = resolve_name(PROVIDERS[settings.run.provider].provider)
+    return provider_class(settings, report, interrupt, began or datetime.now(timezone.utc))

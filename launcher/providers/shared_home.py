@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 from launcher.errors import LauncherError
 from launcher.providers.base import Provider
-from launcher.settings.groups import Ec2Settings
+from launcher.settings.groups import AwsSettings
 from launcher.state.job_record import JobRecord
-from launcher.state.result import Result
+from launcher.state.result import JobResult
 
 if TYPE_CHECKING:
     from launcher.providers.ec2.identity import Caller
 
-Job = tuple[JobRecord, Result]
+Job = tuple[JobRecord, JobResult]
 
 
 def without_foreign_profile(saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -37,7 +37,7 @@ def own_jobs(jobs: Sequence[Job], values: Mapping[str, Any]) -> list[Job]:
         saved = without_foreign_profile({"region": region, "profile": saved_profile})
         return _caller(region, values.get("profile") or saved.get("profile"))
 
-    def is_own(record: JobRecord, result: Result) -> bool:
+    def is_own(record: JobRecord, result: JobResult) -> bool:
         launch = stored_launch(record)
         if not launch.get("identity") or values.get("owner"):
             return True
@@ -49,7 +49,7 @@ def own_jobs(jobs: Sequence[Job], values: Mapping[str, Any]) -> list[Job]:
 
 def is_location_in_use(provider: Provider, run: str) -> bool:
     """Whether the run has nodes of ours, or of a namesake who launched here and so has the same saved place."""
-    name = provider.run.owner
+    name = provider.owner
     used_here = {node["id"] for _, result in JobRecord.history(run) if result.owner == name for node in result.nodes}
     return any(node.owner == name or node.id in used_here for node in provider.nodes(run=run))
 
@@ -68,6 +68,6 @@ def _caller(region: str | None, profile: str | None) -> "Caller | None":
     from launcher.providers.ec2.identity import find_caller
 
     try:
-        return find_caller(Aws.connect(Ec2Settings(region=region, profile=profile)).brief)
+        return find_caller(Aws.connect(AwsSettings(region=region, profile=profile)).brief)
     except LauncherError:
         return None

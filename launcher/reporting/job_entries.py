@@ -6,8 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from launcher.providers.registry import PROVIDERS
 from launcher.reporting.entries import Entry
-from launcher.state.result import Result
+from launcher.state.result import JobResult
 from launcher.telemetry.findings import gpu_trouble
 from launcher.telemetry.usage import GpuUsage
 from launcher.types import split_name
@@ -22,7 +23,7 @@ HAVE_COLUMNS = (
 )
 
 
-def job_entries(path: Path | str, result: Result, thermal_threshold: float | None) -> Iterator[Entry]:
+def job_entries(path: Path | str, result: JobResult, thermal_threshold: float | None) -> Iterator[Entry]:
     """One, but for inference: one for each measurement, and one more if the job did not get to its end."""
     entry, settings = _entry(path, result, thermal_threshold), result.settings
     if "protocol" in settings:
@@ -46,7 +47,7 @@ def job_entries(path: Path | str, result: Result, thermal_threshold: float | Non
         yield entry
 
 
-def _entry(path: Path | str, result: Result, thermal_threshold: float | None) -> Entry:
+def _entry(path: Path | str, result: JobResult, thermal_threshold: float | None) -> Entry:
     settings = {**result.cell, **result.settings}
     options = {name: settings[name] for name, usual in OPTIONS.items() if settings.get(name, usual) != usual}
     options.update((name, settings[name]) for name in MORE_OPTIONS if settings.get(name))
@@ -58,7 +59,9 @@ def _entry(path: Path | str, result: Result, thermal_threshold: float | None) ->
     options.update((name, value) for name, value in result.cell.items() if name not in told and value is not None)
     workers, batch = settings.get("num_workers"), settings.get("batch_size")
     devices, batch = workers and workers * (settings.get("num_gpus") or 1), None if batch == "auto" else batch
-    types = {split_name(node["name"])[0]: node.get("type") for node in result.nodes} if result.provider == "ec2" else {}
+    provider = PROVIDERS.get(str(result.provider))
+    has_types = provider and provider.has_setting("worker_type")
+    types = {split_name(node["name"])[0]: node.get("type") for node in result.nodes} if has_types else {}
     is_benchmark = not settings.get("command")
     entry = Entry(
         path=str(path),
@@ -91,7 +94,7 @@ def _entry(path: Path | str, result: Result, thermal_threshold: float | None) ->
     return entry if thermal_threshold is None else _judged_anew(entry, result, thermal_threshold)
 
 
-def _system(result: Result, instance_type: str | None) -> str | None:
+def _system(result: JobResult, instance_type: str | None) -> str | None:
     if instance_type:
         return instance_type + " (CPU)" * (result.settings.get("device") == "cpu" and instance_type[0] in "gp")
     workers = [machine for name, machine in result.hardware.items() if split_name(name)[0] == "worker"]
@@ -99,13 +102,13 @@ def _system(result: Result, instance_type: str | None) -> str | None:
     return " + ".join(sorted(gpus or {machine["cpu"] for machine in workers if "cpu" in machine})) or None
 
 
-def _gpus(result: Result) -> Iterator[dict[str, Any]]:
+def _gpus(result: JobResult) -> Iterator[dict[str, Any]]:
     for node, usage in result.telemetry.items():
         names = {gpu["number"]: gpu["name"] for gpu in result.hardware.get(node, {}).get("gpus", [])}
         yield from ({"node": node, "name": names.get(gpu["number"]), **gpu} for gpu in usage["gpus"])
 
 
-def _judged_anew(entry: Entry, result: Result, threshold: float) -> Entry:
+def _judged_anew(entry: Entry, result: JobResult, threshold: float) -> Entry:
     findings = [each for each in entry.findings if each.kind not in ("hot_gpu", "throttled_gpu")]
     for node, usage in result.telemetry.items():
         gpus = [GpuUsage(**{name: gpu[name] for name in GpuUsage.__annotations__}) for gpu in usage["gpus"]]

@@ -18,14 +18,14 @@ from launcher.reporting.overview import overview
 from launcher.reporting.sources import Reader
 from launcher.reporting.spreadsheets import tidy_csv, wide_csvs
 from launcher.settings.groups import TelemetrySettings
-from launcher.state.result import Result
+from launcher.state.result import JobResult
 from launcher.types import dollars, plural
 
 if TYPE_CHECKING:
     from launcher.reporting.charts import Chart
 
 FilePath = str | os.PathLike[str]
-Source = FilePath | Result | Iterable["Source"]
+Source = FilePath | JobResult | Iterable["Source"]
 MOST_LISTED = 50
 
 
@@ -151,7 +151,7 @@ def report(
 
 
 def _read(source: Source, reader: Reader, threshold: float | None) -> Iterator[Entry]:
-    if isinstance(source, Result):
+    if isinstance(source, JobResult):
         folder = Path(source.tasks[0].log).parents[2] if source.tasks else ""
         yield from job_entries(folder, source, threshold)
     elif isinstance(source, str | os.PathLike):

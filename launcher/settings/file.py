@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import SettingsError
-from launcher.settings.groups import DECLARATIONS, Pairs
+from launcher.settings.declaration import Declaration, Pairs, Schema
 from launcher.settings.guards import SWEEP_SETTINGS, misplaced_sweep_setting
 from launcher.settings.sources import Given, did_you_mean
 
@@ -15,12 +15,14 @@ MOST_KIB = 64
 DEEPEST_NESTING = 8
 
 
-def from_file(path: FilePath) -> dict[str, Given]:
-    values = {name: given(name, node, origin) for name, node, origin in entries(path, compose(path))}
+def from_file(schema: Schema, path: FilePath) -> dict[str, Given]:
+    values = {name: given(schema[name], node, origin) for name, node, origin in entries(schema, path, compose(path))}
     return {name: each for name, each in values.items() if each.value is not None}
 
 
-def entries(path: FilePath, mapping: Any, more_keys: Collection[str] = ()) -> Iterator[tuple[str, Any, str]]:
+def entries(
+    schema: Schema, path: FilePath, mapping: Any, more_keys: Collection[str] = ()
+) -> Iterator[tuple[str, Any, str]]:
     """The name, node and origin of each setting in a YAML mapping."""
     if mapping is None or mapping.tag.endswith(":null"):
         return
@@ -32,28 +34,28 @@ def entries(path: FilePath, mapping: Any, more_keys: Collection[str] = ()) -> It
         name = key.value.lstrip("-").replace("-", "_") if key.id == "scalar" else "like this"
         if name in SWEEP_SETTINGS and name not in more_keys:
             raise SettingsError(f"{origin}: {misplaced_sweep_setting(name)}")
-        if name not in DECLARATIONS and name not in more_keys:
-            raise SettingsError(
-                f"{origin}: there is no setting {name}.{did_you_mean(name, [*DECLARATIONS, *more_keys])}"
-            )
+        if name not in schema and name not in more_keys:
+            raise SettingsError(f"{origin}: there is no setting {name}.{did_you_mean(name, [*schema, *more_keys])}")
         if name in lines:
             raise SettingsError(f"{origin}: {name} is given twice, first in line {lines[name]}.")
         lines[name] = key.start_mark.line + 1
         yield name, node, origin
 
 
-def given(name: str, node: Any, origin: str) -> Given:
+def given(declaration: Declaration, node: Any, origin: str) -> Given:
     """Scalars stay text until their setting's type is known, so `run: 010` is "010"."""
-    return Given(None if node.tag.endswith(":null") else _value(name, node, origin), origin)
+    return Given(None if node.tag.endswith(":null") else _value(declaration, node, origin), origin)
 
 
-def _value(name: str, node: Any, origin: str) -> Any:
+def _value(declaration: Declaration, node: Any, origin: str) -> Any:
+    name = declaration.name
+
     def text(item: Any) -> str:
         if item.id != "scalar":
             raise SettingsError(f"{origin}: {name} must be a plain value or a list of them.")
         return str(item.value)
 
-    if node.id == "mapping" and DECLARATIONS[name].field.type is Pairs:
+    if node.id == "mapping" and declaration.type is Pairs:
         pairs = {text(key): text(item) for key, item in node.value}
         if len(pairs) < len(node.value):
             raise SettingsError(f"{origin}: a key of {name} is given twice.")

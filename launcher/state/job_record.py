@@ -13,7 +13,7 @@ from typing import Any
 from launcher.errors import DamagedFile, SettingsError, TakenOver, command_hint
 from launcher.state.home import explained_file_errors, launcher_home, read_document, write_document
 from launcher.state.job_lock import JobLock
-from launcher.state.result import Result, parse_result
+from launcher.state.result import JobResult, parse_result
 
 _WRITING = threading.RLock()
 
@@ -33,7 +33,7 @@ class JobRecord:
         return cls(run, job, launcher_home() / "runs" / run / job)
 
     @classmethod
-    def history(cls, run: str, *, strict: bool = False) -> list[tuple["JobRecord", Result]]:
+    def history(cls, run: str, *, strict: bool = False) -> list[tuple["JobRecord", JobResult]]:
         """The run's jobs, newest first. Unless `strict`, a record that cannot be read blocks no launch or teardown."""
         jobs = []
         for path in launcher_home().glob(f"runs/{run}/*/result.json"):
@@ -46,7 +46,7 @@ class JobRecord:
     def log_path(self, attempt: int, task: str) -> Path:
         return self.folder / f"attempt-{attempt}" / f"{task}.log"
 
-    def read(self, *, strict: bool = False) -> Result | None:
+    def read(self, *, strict: bool = False) -> JobResult | None:
         """Return the job's result. Unless `strict`, a damaged one counts as missing, since its nodes have a copy."""
         path = self.folder / "result.json"
         with nullcontext() if strict else suppress(DamagedFile):
@@ -54,7 +54,7 @@ class JobRecord:
                 return _parse_stored(path, document)
         return None
 
-    def write(self, result: Result) -> None:
+    def write(self, result: JobResult) -> None:
         """Store the result, unless a concluded one is stored that knows more."""
         with _WRITING:
             self.check_lock()
@@ -115,7 +115,7 @@ class JobRecord:
         return JobLock(self.folder)
 
 
-def _parse_stored(path: Path, document: dict[str, Any]) -> Result:
+def _parse_stored(path: Path, document: dict[str, Any]) -> JobResult:
     """Parse a result, and check the fields that finding and ending its nodes rely on."""
     try:
         result = parse_result(document)
@@ -129,7 +129,7 @@ def _parse_stored(path: Path, document: dict[str, Any]) -> Result:
     return result
 
 
-def _is_staler(result: Result, stored: Result) -> bool:
+def _is_staler(result: JobResult, stored: JobResult) -> bool:
     if stored.status == "running":
         return False
     if stored.status == "succeeded":

@@ -1,52 +1,72 @@
 """Where each run was launched, so that later commands need only its name.
 
-One name can have nodes in several places at once, on a laptop and in two regions, say.
-Each place has a file of its own, so a new launch never hides an earlier one.
+One name can have nodes in several locations at once, on a laptop and in two regions, say.
+Each location has a file of its own, so a new launch never hides an earlier one.
 """
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from launcher.errors import DamagedFile, Problems, SettingsError
-from launcher.settings.load import stored_values
 from launcher.state.home import launcher_home, read_document, write_document
 
-IDENTITY = ("provider", "region", "profile", "owner", "context", "namespace")
-ALWAYS_HASHED = 4
-"""The later ones count only where they are set, so that the files of earlier releases keep their names."""
+KEY_SETTINGS = ("provider", "region", "profile", "owner")
+"""Their values, in this order, are part of a stored file's name."""
 
 
-def save_location(run: str, settings: Mapping[str, Any]) -> None:
-    write_document(_path(run, settings), {"settings": settings})
+@dataclass(frozen=True, kw_only=True)
+class Location:
+    """Where a provider keeps its nodes."""
+
+    description: str
+    """For messages, such as "in us-east-1"."""
+    settings: dict[str, Any]
+    """The settings that lead a later command back here, with `provider` and `owner`. No secrets."""
+    region: str | None = None
+    """The `region` of its nodes, and of the results of their jobs."""
+    key_settings: tuple[str, ...] = KEY_SETTINGS
+    """The settings that tell it from the run's other locations. A provider may add to the usual ones."""
+    route: tuple[Hashable, ...] = ()
+    """Whatever else decides which nodes a listing finds."""
+
+    def __str__(self) -> str:
+        return self.description
+
+    @property
+    def key(self) -> dict[str, Any]:
+        return {name: self.settings.get(name) for name in self.key_settings}
 
 
-def forget_location(run: str, settings: Mapping[str, Any]) -> None:
+def save_location(run: str, location: Location) -> None:
+    write_document(_path(run, location), {"settings": location.settings})
+
+
+def forget_location(run: str, location: Location) -> None:
     with suppress(OSError):  # One that stays only makes later commands look there too.
-        _path(run, settings).unlink(missing_ok=True)
+        _path(run, location).unlink(missing_ok=True)
 
 
-def saved_locations(run: str | None, unreadable: Problems | None = None) -> list[dict[str, Any]]:
-    """Return the settings that reach each place of `run`, or of every run. Add what is damaged to `unreadable`."""
-    places, problems = [], Problems() if unreadable is None else unreadable
+def saved_locations(
+    run: str | None, unreadable: Problems, parse: Callable[[Mapping[str, Any]], dict[str, Any]] = dict
+) -> list[dict[str, Any]]:
+    """Return the settings that reach each location of `run`, or of every run. Add what is damaged to `unreadable`."""
+    locations = []
     for path in sorted(launcher_home().glob(f"runs/{run or '*'}/place-*.json")):
-        with problems.noted():
+        with unreadable.noted():
             if document := read_document(path):
-                places.append(_parse(path, document))
-    return places
+                try:
+                    settings = parse(document["settings"])
+                    locations.append({**settings, "provider": settings["provider"]})
+                except (KeyError, AttributeError, TypeError, ValueError, SettingsError) as error:
+                    raise DamagedFile.at(path, error) from error
+    return locations
 
 
-def _parse(path: Path, document: Mapping[str, Any]) -> dict[str, Any]:
-    try:
-        place = stored_values(document["settings"], "where the run was launched")
-        return {**place, "provider": place["provider"]}
-    except (KeyError, AttributeError, SettingsError) as error:
-        raise DamagedFile.at(path, error) from error
-
-
-def _path(run: str, settings: Mapping[str, Any]) -> Path:
-    values = [settings.get(name) for name in IDENTITY]
-    digest = hashlib.sha256(repr([*values[:ALWAYS_HASHED], *filter(None, values[ALWAYS_HASHED:])]).encode()).hexdigest()
+def _path(run: str, location: Location) -> Path:
+    values = [value for name, value in location.key.items() if value or name in KEY_SETTINGS]
+    digest = hashlib.sha256(repr(values).encode()).hexdigest()
     return launcher_home() / "runs" / run / f"place-{digest[:8]}.json"

@@ -8,7 +8,7 @@ from pathlib import Path
 from launcher.errors import SettingsError
 from launcher.state.home import explained_file_errors
 from launcher.state.job_record import JobRecord
-from launcher.state.result import Result, TaskResult
+from launcher.state.result import JobResult, TaskResult
 
 LONGEST_LINE = 64 * 1024
 WHOLE_ENDING = 1024
@@ -80,7 +80,7 @@ def setup_step_logs(record: JobRecord) -> dict[str, int]:
     return {f"{path.parent.name}/{path.stem}": int(path.parents[1].name.removeprefix("attempt-")) for path in paths}
 
 
-def find_task(result: Result, name: str | None) -> TaskResult | None:
+def find_task(result: JobResult, name: str | None) -> TaskResult | None:
     """None while the job has no tasks yet."""
     if not result.tasks:
         return None

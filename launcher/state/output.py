@@ -10,7 +10,7 @@ from typing import Any
 from launcher.errors import StorageError
 from launcher.state.home import FORMAT
 from launcher.state.job_record import JobRecord
-from launcher.state.result import Result
+from launcher.state.result import JobResult
 from launcher.types import is_s3
 
 DELIVERED = ("attempt-*/**/*", "downloads/**/*", "checkpoints/**/*", "checkpoints-by-node/**/*", "*.csv", "result.json")
@@ -49,7 +49,7 @@ def s3_client(profile: str | None, region: str | None) -> Iterator[Any]:
         raise refusal from error
 
 
-def deliver(record: JobRecord, result: Result) -> None:
+def deliver(record: JobRecord, result: JobResult) -> None:
     """Copy the folder of a job that has ended. The result goes last, so that whoever sees it finds the rest."""
     # A record that came from a node must not be able to choose a folder here.
     place = result.output if is_s3(result.output) else _own_place(record)

@@ -6,15 +6,12 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from launcher.errors import reworded
 from launcher.settings.masking import Variables, mask, mask_settings
 from launcher.state.home import FORMAT, check_format
 from launcher.types import Failure, Finding, Node, Rates
-
-if TYPE_CHECKING:
-    import pandas
 
 Status = Literal["running", "succeeded", "failed", "cancelled", "interrupted", "skipped", "planned"]
 """The last two are for cells of a sweep that have no job."""
@@ -37,7 +34,7 @@ class TaskResult:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Result:
+class JobResult:
     """A job's record. A rate that is not known is None, never 0."""
 
     format: int = FORMAT
@@ -101,21 +98,10 @@ class Result:
         document: dict[str, Any] = json.loads(json.dumps(asdict(self)))
         return document
 
-    def steps(self) -> "pandas.DataFrame":
-        """A row for each step line in the logs, of every task and attempt. Needs pandas."""
-        from launcher.display.steps import steps_frame
-
-        return steps_frame(self)
-
     def __repr__(self) -> str:
         rate = "" if self.images_per_sec is None else f", {self.images_per_sec:.2f} {rate_name(self)}"
         why = f" ({self.failure.kind})" if self.failure else ""
         return f"<Result of job {self.job} of run {self.run}: {self.status}{why}{rate}>"
-
-    def _repr_html_(self) -> str:
-        from launcher.display.tables import result_tables
-
-        return result_tables(self)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,7 +111,7 @@ class RunStatus:
     provider: str
     region: str | None
     nodes: list[Node]
-    job: Result | None
+    job: JobResult | None
     """The latest job that this computer started on these nodes."""
     supervised: bool
     """Whether a launcher on this computer is following that job now."""
@@ -134,12 +120,12 @@ class RunStatus:
     """What is left of a run that has no nodes."""
 
 
-def without_secrets(result: Result, env: Variables) -> Result:
+def without_secrets(result: JobResult, env: Variables) -> JobResult:
     """Return the result with the values of `env` masked too."""
     return replace(result, **_masked_fields(result, env))
 
 
-def _masked_fields(result: Result, env: Variables) -> dict[str, Any]:
+def _masked_fields(result: JobResult, env: Variables) -> dict[str, Any]:
     def masked(failure: Failure) -> Failure:
         return reworded(failure, lambda text: mask(text, env))
 
@@ -151,12 +137,12 @@ def _masked_fields(result: Result, env: Variables) -> dict[str, Any]:
     }
 
 
-def rate_name(result: Result) -> str:
+def rate_name(result: JobResult) -> str:
     """A command's throughput is in a unit of its own."""
     return "throughput" if result.settings.get("command") else "images/sec"
 
 
-def parse_result(document: dict[str, Any]) -> Result:
+def parse_result(document: dict[str, Any]) -> JobResult:
     def known(shape: type, values: dict[str, Any]) -> dict[str, Any]:
         # Later releases may add fields within a format.
         return {each.name: values[each.name] for each in fields(shape) if each.name in values}
@@ -170,10 +156,10 @@ def parse_result(document: dict[str, Any]) -> Result:
         "findings": [Finding(**known(Finding, each)) for each in document.get("findings", [])],
         "tasks": [TaskResult(**known(TaskResult, task)) for task in document["tasks"]],
     }
-    return Result(**{**known(Result, document), **nested})
+    return JobResult(**{**known(JobResult, document), **nested})
 
 
-def results_in_log(text: str) -> Iterator[Result]:
+def results_in_log(text: str) -> Iterator[JobResult]:
     """A line that was cut off is left out."""
     for found in re.finditer(f"{RESULT_MARK}(.*)", text):
         with suppress(ValueError, KeyError, TypeError, AttributeError):
@@ -182,7 +168,7 @@ def results_in_log(text: str) -> Iterator[Result]:
             yield parse_result(document)
 
 
-def with_rates(result: Result, rates: Rates) -> Result:
+def with_rates(result: JobResult, rates: Rates) -> JobResult:
     tasks = [replace(task, images_per_sec=rates.tasks.get(task.name)) for task in result.tasks]
     return replace(result, status="succeeded", images_per_sec=rates.cluster, tasks=tasks)
 

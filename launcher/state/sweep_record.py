@@ -9,7 +9,7 @@ from typing import IO, Any
 from launcher.errors import RunBusy
 from launcher.state.home import explained_file_errors, launcher_home, read_document, write_document
 from launcher.state.job_record import JobRecord
-from launcher.state.result import Result, parse_result
+from launcher.state.result import JobResult, parse_result
 
 SWEEP_FILE = "sweep.json"
 
@@ -43,7 +43,7 @@ class SweepRecord:
             self.folder / SWEEP_FILE, {name: value for name, value in vars(self).items() if name != "folder"}
         )
 
-    def outcome(self, key: str) -> tuple[JobRecord | None, Result | None]:
+    def outcome(self, key: str) -> tuple[JobRecord | None, JobResult | None]:
         """The job's own record is newer, if it is still there. The copy here lets the folder travel alone."""
         if not (document := read_document(self.folder / "cells" / f"{key}.json")):
             return None, None
@@ -54,12 +54,12 @@ class SweepRecord:
         own = record.read() if copy.job and copy.status != "skipped" else None
         return record if own else None, replace(own or copy, cell=self.cells.get(key, copy.cell))
 
-    def outcomes(self) -> Iterator[tuple[JobRecord | None, Result]]:
+    def outcomes(self) -> Iterator[tuple[JobRecord | None, JobResult]]:
         for record, result in map(self.outcome, self.cells):
             if result:
                 yield record, result
 
-    def write_outcome(self, key: str, result: Result) -> None:
+    def write_outcome(self, key: str, result: JobResult) -> None:
         write_document(self.folder / "cells" / f"{key}.json", result.to_dict())
 
     def lock(self) -> IO[bytes]:

@@ -5,28 +5,30 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from launcher.errors import Problems, SettingsError
-from launcher.settings.groups import DECLARATIONS, Settings, SweepSettings, changed_settings, names_a_file
-from launcher.settings.load import comparable, load_group, load_settings, some_values
+from launcher.planning.load import comparable, load_settings, schema, some_values
+from launcher.providers.registry import PROVIDERS
+from launcher.settings.declaration import names_in, schema_of
+from launcher.settings.groups import AccessSettings, LimitSettings, Settings, SweepSettings, TelemetrySettings
 from launcher.settings.masking import mask_settings
 from launcher.settings.sources import Given, sweep_variables
-from launcher.state.result import Result
+from launcher.settings.validation import validate
+from launcher.state.result import JobResult
 from launcher.sweeps.lambda_config import read_lambda_config
 from launcher.sweeps.matrix import MOST_CELLS, Layer, Matrix, read_matrix
+from launcher.workloads.benchmark.settings import BenchmarkSettings, names_a_file
 
 SweepSource = str | os.PathLike[str] | Mapping[str, Any]
 SAME_FOR_ALL = ("run", "owner", "down", "quiet")
 SIZES = ("num_workers", "num_ps", "num_gpus", "repeat")
-CLUSTER_GROUPS = ("ec2", "image", "hosts", "kubernetes", "access")
-"""Cells that differ in these, or in the provider, cannot share nodes."""
 PART_OF_A_POD = ("device", "num_gpus", "gpu_fraction", "copies")
 NO_PART_OF_A_RESULT = (
-    *(name for name, each in DECLARATIONS.items() if each.group.name in ("limits", "access", "telemetry")),
+    *names_in(LimitSettings, AccessSettings, TelemetrySettings),
     *(*SAME_FOR_ALL, "key_name", "security_group", "tags", "wait_for_capacity", "output", "profile"),
     *("max_attempts", "max_interruptions", "start_timeout", "stall_timeout", "allow_open_ports"),
 )
@@ -41,7 +43,7 @@ class Cell:
     """What sets it apart."""
     settings: Settings
     nodes: list[str] = field(default_factory=list)
-    unrun: Result = field(default_factory=lambda: Result(status="planned"))
+    unrun: JobResult = field(default_factory=lambda: JobResult(status="planned"))
 
     @property
     def run(self) -> str:
@@ -74,7 +76,7 @@ def expand(source: SweepSource, keywords: Mapping[str, Any]) -> Expansion:
     own = {each.name: Given(keywords.pop(each.name), "") for each in fields(SweepSettings) if each.name in keywords}
     matrix, stem = _read(source, keywords)
     in_file = {{"repeats": "runs"}.get(name, name): given for name, given in matrix.options.items()}
-    options = load_group(SweepSettings, {**in_file, **sweep_variables(), **own})
+    options = SweepSettings(**validate(schema_of([SweepSettings]), {**in_file, **sweep_variables(), **own}))
     if matrix.is_lambdas or options.min_gpus or options.max_gpus:
         _add_gpu_counts(matrix, options)
     default_name = _run_name(stem if stem.startswith("sweep") else f"sweep-{stem}", [])
@@ -130,11 +132,14 @@ def _cells(layers: list[Layer], loaded: list[Settings]) -> Iterator[Cell]:
         if len(distinct.get(name, [])) > 1:
             raise SettingsError(f"{name} must be the same for all cells.")
 
+    # Cells that differ in these, or in the provider, cannot share nodes.
+    provider_groups = [group for provider in PROVIDERS.values() for group in provider.settings]
+    cluster_settings = set(names_in(*provider_groups)) - set(names_in(LimitSettings))
     env = list(dict.fromkeys(variable for settings in loaded for variable in settings.job.env))
 
     def shown(name: str, value: Any) -> Any:
         number = f"#{distinct[name].index(value) + 1}"
-        if DECLARATIONS[name].field.metadata["secret"]:
+        if schema()[name].secret:
             return number
         if isinstance(value, tuple):
             value = " ".join(part if isinstance(part, str) else "=".join(part) for part in value)
@@ -148,11 +153,11 @@ def _cells(layers: list[Layer], loaded: list[Settings]) -> Iterator[Cell]:
             each
             for name, each in values.items()
             if name == "provider"
-            or DECLARATIONS[name].group.name in CLUSTER_GROUPS
-            or (name in PART_OF_A_POD and settings.run.provider == "kubernetes")
+            or name in cluster_settings
+            or (name in PART_OF_A_POD and settings.node_kind == "container")
         ]
-        run = replace(settings.run, run=_run_name(settings.run.run, places))
-        yield Cell(key=_key(settings, values), values=values, settings=replace(settings, run=run))
+        run = _run_name(settings.run.run, places)
+        yield Cell(key=_key(settings, values), values=values, settings=settings.replace(run=run))
 
 
 def _run_name(name: str, places: list[Any]) -> str:
@@ -165,12 +170,11 @@ def _run_name(name: str, places: list[Any]) -> str:
 
 def _key(settings: Settings, values: Mapping[str, Any]) -> str:
     """Of the settings that are not at their default, so that it stays the same when a release adds one."""
-    groups = (getattr(settings, each.name) for each in fields(settings))
-    changed = {name: asdict(group)[name] for group in groups for name in changed_settings(group)}
+    changed = settings.changed()
     deciding = {name: value for name, value in changed.items() if name not in NO_PART_OF_A_RESULT or name in values}
     if "env" in deciding:
         deciding["env"] = _slow_digest(json.dumps(deciding["env"]))
-    if settings.job.upload or settings.job.setup or names_a_file(settings.benchmark.model or ""):
+    if settings.job.upload or settings.job.setup or names_a_file(settings.of(BenchmarkSettings).model or ""):
         deciding["folder"] = str(Path.cwd())
     return hashlib.sha256(json.dumps(deciding, sort_keys=True).encode()).hexdigest()[:16]
 

@@ -9,9 +9,8 @@ from math import prod
 from typing import Any
 
 from launcher.errors import SettingsError
+from launcher.planning.load import comparable, schema
 from launcher.settings import file
-from launcher.settings.groups import DECLARATIONS
-from launcher.settings.load import comparable
 from launcher.settings.sources import Given
 
 Layer = dict[str, Given]
@@ -67,32 +66,35 @@ def read_matrix(source: str | os.PathLike[str] | Mapping[str, Any]) -> Matrix:
         return list(node.value)
 
     def choices(name: str, node: Any, origin: str) -> list[Given]:
-        return [file.given(name, each, origin) for each in (items(node, name) if node.id == "sequence" else [node])]
+        return [
+            file.given(schema()[name], each, origin)
+            for each in (items(node, name) if node.id == "sequence" else [node])
+        ]
 
     def add_axis(name: str, node: Any, origin: str) -> None:
         if name in axes:
             raise SettingsError(f"{origin}: {name} has two lists of values.")
         axes[name] = [{name: each} for each in choices(name, node, origin)]
 
-    for name, node, origin in file.entries(path, file.compose(path, content), OWN_KEYS):
+    for name, node, origin in file.entries(schema(), path, file.compose(path, content), OWN_KEYS):
         if name == "matrix":
-            for entry in file.entries(path, node):
+            for entry in file.entries(schema(), path, node):
                 add_axis(*entry)
         elif name == "cells":
-            rows = (file.entries(path, each) for each in items(node, name))
-            axes[name] = [{entry[0]: file.given(*entry) for entry in row} for row in rows]
+            rows = (file.entries(schema(), path, each) for each in items(node, name))
+            axes[name] = [{key: file.given(schema()[key], value, at) for key, value, at in row} for row in rows]
         elif name == "exclude":
             for each in items(node, name):
-                rule = {entry[0]: choices(*entry) for entry in file.entries(path, each)}
+                rule = {entry[0]: choices(*entry) for entry in file.entries(schema(), path, each)}
                 matrix.exclusions.append(
                     (f"{file.origin_of(path, each.start_mark)}, column {each.start_mark.column + 1}", rule)
                 )
         elif name in OWN_KEYS:
             matrix.options[name] = Given(node.value if node.id == "scalar" else "a list", origin)
-        elif node.id == "sequence" and not DECLARATIONS[name].is_list:
+        elif node.id == "sequence" and not schema()[name].is_list:
             add_axis(name, node, origin)
         else:
-            matrix.common[name] = file.given(name, node, origin)
+            matrix.common[name] = file.given(schema()[name], node, origin)
     for name in (name for cell in axes.get("cells", []) for name in cell if name in axes):
         raise SettingsError(f"{path}: {name} is both in the matrix and in a cell. Give it in one of them.")
     if not (axes or matrix.common or matrix.options):

@@ -10,9 +10,8 @@ from launcher.errors import command_hint
 from launcher.events import Alert, Listener, Note
 from launcher.jobs.termination import NodesKept, end_nodes, end_run
 from launcher.providers.base import Provider
-from launcher.providers.registry import choose_provider
+from launcher.providers.registry import create_provider
 from launcher.settings.groups import Settings
-from launcher.state.locations import IDENTITY
 from launcher.state.sweep_record import SweepRecord
 from launcher.types import Node, plural
 
@@ -88,9 +87,9 @@ class SweepNodes:
             ours = [node for node in nodes if node.name not in needed and node.id not in foreign]
             try:
                 if not needed and len(ours) == len(nodes):
-                    ended = end_run(provider, ours)
+                    ended = end_run(provider, self._report, ours)
                 else:
-                    ended = end_nodes(provider, ours) if ours else []
+                    ended = end_nodes(provider, self._report, ours) if ours else []
             except NodesKept:
                 self.count(run)
                 raise
@@ -107,9 +106,9 @@ class SweepNodes:
             record.write()
 
     def _place(self, run: str) -> dict[str, str]:
-        return {name: value for name, value in self._provider(run).place().items() if name in IDENTITY and value}
+        return {name: value for name, value in self._provider(run).location().key.items() if value}
 
     def _provider(self, run: str) -> Provider:
         if run not in self._providers:
-            self._providers[run] = choose_provider(self._settings[run], self._report, Interrupt())
+            self._providers[run] = create_provider(self._settings[run], self._report, Interrupt())
         return self._providers[run]

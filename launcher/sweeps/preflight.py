@@ -12,14 +12,17 @@ from launcher.errors import LauncherError, PassphraseNeeded, Problems, SettingsE
 from launcher.events import Alert, Event, Listener, Phase
 from launcher.planning.plans import make_plan
 from launcher.providers.base import node_names
-from launcher.providers.registry import choose_provider
-from launcher.settings.groups import Settings, names_a_file
+from launcher.providers.kubernetes.settings import KubernetesSettings
+from launcher.providers.registry import PROVIDERS, create_provider
+from launcher.settings.groups import Settings
 from launcher.settings.sources import did_you_mean
-from launcher.state.result import Result, without_secrets
+from launcher.state.result import JobResult, without_secrets
 from launcher.sweeps.cells import Cell, Expansion
 from launcher.types import Failure
 from launcher.workloads.benchmark.model_names import MODELS, has_model
-from launcher.workloads.registry import WORKLOADS
+from launcher.workloads.benchmark.settings import BenchmarkSettings, names_a_file
+from launcher.workloads.command.settings import CommandSettings
+from launcher.workloads.registry import create_workload
 
 
 def checked_cells(expansion: Expansion, report: Listener, interrupt: Interrupt, *, offline: bool = False) -> list[Cell]:
@@ -55,13 +58,13 @@ def checked_cells(expansion: Expansion, report: Listener, interrupt: Interrupt, 
     ]
 
 
-def skipped(unrun: Result, why: str) -> Result:
+def skipped(unrun: JobResult, why: str) -> JobResult:
     return replace(unrun, status="skipped", failure=Failure("no_such_model", None, why))
 
 
 def unknown_price(provider: str) -> SettingsError:
     """The refusal of a sweep with `max_cost` whose nodes have no price."""
-    if provider != "ec2":
+    if not PROVIDERS[provider].has_prices:
         return SettingsError(f"max_cost cannot be checked: --provider={provider} has no prices. Leave it out.")
     return SettingsError(
         "max_cost cannot be checked, because the price of a node is not known.\n"
@@ -81,15 +84,15 @@ class _Checker:
 
     def check(self, cell: Cell) -> Cell:
         settings = cell.settings
-        asked, name = settings.benchmark, settings.job.workload
+        asked, name = settings.of(BenchmarkSettings), settings.job.workload
         gpus = self._once(
             (cell.run, settings.run.num_workers, asked.device, asked.num_gpus),
-            lambda: choose_provider(settings, self._warn, self._interrupt).gpus_per_worker(),
+            lambda: create_provider(settings, self._warn, self._interrupt).gpus_per_worker(),
         )
         if self._is_lambdas and name == "tf_cnn_benchmarks":
             settings = _as_lambda_runs_it(settings, on_gpu=gpus > 0 and asked.device != "cpu")
-        workload = WORKLOADS[name](settings, gpus)
-        unrun = Result(
+        workload = create_workload(settings, gpus)
+        unrun = JobResult(
             status="planned",
             run=cell.run,
             provider=settings.run.provider,
@@ -104,10 +107,10 @@ class _Checker:
         needs = tuple((slot.node, slot.gpus, slot.memory_mib) for slot in workload.slots)
         others = (
             settings.run,
-            settings.kubernetes,
+            settings.of(KubernetesSettings),
             settings.job,
             settings.limits,
-            settings.command,
+            settings.of(CommandSettings),
             asked.data_dir,
             asked.copies,
         )
@@ -138,13 +141,11 @@ def _why_lacking(workload: str, model: str) -> str:
 
 
 def _as_lambda_runs_it(settings: Settings, *, on_gpu: bool) -> Settings:
-    asked = settings.benchmark
+    asked = settings.of(BenchmarkSettings)
     flags = ["--all_reduce_spec=nccl"] * (on_gpu and asked.variable_update == "replicated")
     flags += ["--nodistort_color_in_yiq"] * asked.distortions
     data_name = asked.data_name or ("coco" if asked.model == "ssd300" else "imagenet" if asked.data_dir else None)
-    return replace(
-        settings, benchmark=replace(asked, data_name=data_name, workload_args=(*flags, *asked.workload_args))
-    )
+    return settings.replace(data_name=data_name, workload_args=(*flags, *asked.workload_args))
 
 
 def _refusal(why: str, cells: Sequence[Cell], total: int) -> SettingsError:
@@ -157,7 +158,7 @@ def _variables_left_behind(cells: Sequence[Cell]) -> Iterator[Alert]:
     """Lambda's scripts, for one, are told to use XLA by such a variable."""
     passed = {name for cell in cells for name, _ in cell.settings.job.env}
     left = sorted(name for name in os.environ if name.startswith("TF_") and name not in passed)
-    if left and any(cell.settings.run.provider != "local" for cell in cells):
+    if left and any(cell.settings.node_kind != "this computer" for cell in cells):
         flags = " ".join(f"--env={name}" for name in left)
         yield Alert(f"Set here, but not on the nodes: {', '.join(left)}. To pass that on, add {flags}")
 

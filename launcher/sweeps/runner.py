@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from statistics import median
 from typing import Any
 
 from launcher.api import runs
 from launcher.api.attach import Attachment
+from launcher.api.result import Result
 from launcher.concurrency import Background, Interrupt, Interrupted
 from launcher.display.progress import Progress
 from launcher.display.summaries import describe_outcome
@@ -16,17 +17,19 @@ from launcher.errors import CloudError, JobCancelled, LauncherError, Problems, R
 from launcher.events import Alert, Event, Listener, Note, Phase
 from launcher.jobs.supervisor import Supervisor
 from launcher.jobs.termination import NodesKept
+from launcher.planning.load import locating_names, locating_values
 from launcher.planning.plans import Plan, make_plan
-from launcher.settings.groups import LOCATING, Settings
-from launcher.settings.load import locating_values
+from launcher.providers.registry import PROVIDERS
+from launcher.settings.groups import Settings
 from launcher.state.job_record import JobRecord
-from launcher.state.result import Result
+from launcher.state.result import JobResult
 from launcher.state.sweep_record import SweepRecord
 from launcher.sweeps.budget import Budget
 from launcher.sweeps.cells import Cell, SweepSource, expand
 from launcher.sweeps.nodes import SweepNodes
 from launcher.sweeps.preflight import checked_cells, skipped, unknown_price
 from launcher.types import FAILURE_KINDS, dollars, plural
+from launcher.workloads.benchmark.settings import BenchmarkSettings
 
 
 class Sweep:
@@ -52,7 +55,7 @@ class Sweep:
         )
 
     @property
-    def results(self) -> list[Result]:
+    def results(self) -> list[JobResult]:
         return list(self._results.values())
 
     @property
@@ -124,8 +127,8 @@ class Sweep:
         cells = (
             [] if self.options.fresh else [each for each in self._waiting if self._results[each.key].job == record.job]
         )
-        values = {name: value for group in asdict(self._runs[record.run]).values() for name, value in group.items()}
-        keywords = {name: values[name] for name in LOCATING if values[name]}
+        values = self._runs[record.run].values()
+        keywords = {name: values[name] for name in locating_names() if values[name]}
         self._heading = f"Taking up job {record.job}"
         try:
             if cells and has_tasks:
@@ -144,7 +147,7 @@ class Sweep:
             if self._reread(cell).status == "succeeded":
                 self._conclude(cell, self._results[cell.key])
 
-    def _reread(self, cell: Cell) -> Result:
+    def _reread(self, cell: Cell) -> JobResult:
         self._results[cell.key] = self.record.outcome(cell.key)[1] or cell.unrun
         return self._results[cell.key]
 
@@ -158,7 +161,7 @@ class Sweep:
             self._estate.enter(cell.run)
             plan = make_plan(self._settings_for(cell), self._relay, self.interrupt)
             if self.options.max_cost and not _has_prices(plan):
-                raise unknown_price(plan.provider.name)
+                raise unknown_price(plan.settings.run.provider)
             supervisor = Supervisor(replace(plan, cell=cell.values))
             self._store(cell, supervisor.result)
             self.record.latest_job = supervisor.record.job
@@ -179,14 +182,14 @@ class Sweep:
         self._conclude(cell, result)
         self._release(cell.run)
 
-    def _note_missing_output(self, result: Result, error: LauncherError) -> None:
+    def _note_missing_output(self, result: JobResult, error: LauncherError) -> None:
         self._listener(Alert(str(error)))
         self._left_output_behind = True
         if not result.pending_downloads:  # Those are in the job's own record until someone has fetched them.
             self.record.missing_output[str(result.job)] = str(error)
             self._estate.save()
 
-    def _why_incomplete(self, result: Result) -> str | None:
+    def _why_incomplete(self, result: JobResult) -> str | None:
         """Say what is missing of the output of a job that succeeded."""
         if result.status == "succeeded" and result.pending_downloads:
             attach = command_hint("attach", str(result.run))
@@ -204,21 +207,25 @@ class Sweep:
 
     def _settings_for(self, cell: Cell) -> Settings:
         settings = cell.settings
-        benchmark, limits = settings.benchmark, settings.limits
+        benchmark, limits = settings.of(BenchmarkSettings), settings.limits
         # The first success decides, so that repeats and sizes can be compared.
-        alike = (each for each in self.cells if each.kind == cell.kind and each.settings.benchmark.batch_size == "auto")
+        alike = (
+            each
+            for each in self.cells
+            if each.kind == cell.kind and each.settings.of(BenchmarkSettings).batch_size == "auto"
+        )
         found = (self._results[each.key] for each in alike)
         if benchmark.batch_size == "auto" and (earlier := next((each for each in found if each.images_per_sec), None)):
-            benchmark = replace(benchmark, batch_size=earlier.settings["batch_size"], halve_on_oom=True)
+            settings = settings.replace(batch_size=earlier.settings["batch_size"], halve_on_oom=True)
         if limits.max_hours:
-            limits = replace(limits, max_hours=max(limits.max_hours - self._limits.hours, 1e-3))
-        return replace(settings, benchmark=benchmark, limits=limits, job=replace(settings.job, down=False))
+            settings = settings.replace(max_hours=max(limits.max_hours - self._limits.hours, 1e-3))
+        return settings.replace(down=False)
 
-    def _store(self, cell: Cell, result: Result) -> None:
+    def _store(self, cell: Cell, result: JobResult) -> None:
         self._results[cell.key] = result
         self.record.write_outcome(cell.key, result)
 
-    def _conclude(self, cell: Cell, result: Result) -> None:
+    def _conclude(self, cell: Cell, result: JobResult) -> None:
         self._store(cell, result)
         self._waiting.remove(cell)
         line = f"{self._count(0)} {cell}: {describe_outcome(result)}{self._outlook()}"
@@ -251,7 +258,7 @@ class Sweep:
         problems.raise_all()
 
     def _count_nodes(self) -> None:
-        if (run := self.current_run) in self.record.runs and self._runs[run].run.provider == "ec2":
+        if (run := self.current_run) in self.record.runs and PROVIDERS[self._runs[run].run.provider].has_prices:
             nodes = self._estate.count(run)
             if self.options.max_cost and any(node.bills and not node.hourly_cost for node in nodes):
                 self._limits.stop(f"--max_cost={self.options.max_cost:g}, because the price of a node is not known")
@@ -288,7 +295,7 @@ def _has_prices(plan: Plan) -> bool:
     return plan.hourly_cost is not None and all(node.hourly_cost for node in in_use)
 
 
-def is_settled(result: Result) -> bool:
+def is_settled(result: JobResult) -> bool:
     """Trouble with the cloud or a node says nothing about the cell."""
     if result.status == "failed" and result.failure and result.failure.kind in FAILURE_KINDS:
         return FAILURE_KINDS[result.failure.kind].exit_code == 1
@@ -303,11 +310,11 @@ def sweep(file: SweepSource, **settings: Any) -> list[Result]:
     """Run what is missing of a sweep, and return a Result for each cell. `file` may also be its content, as a dict."""
     work = Sweep(file, settings, progress := Progress(quiet=is_quiet(settings)))
     if work.options.dry_run:
-        return work.results
+        return list(map(Result.of, work.results))
     try:
         Background(work.run, work.interrupt).wait()
     except Interrupted:  # Not by Ctrl-C, which is a KeyboardInterrupt here.
         raise JobCancelled from None
     if work.why_stopped:
         progress(Alert(f"The sweep stopped at {work.why_stopped}."))
-    return work.results
+    return list(map(Result.of, work.results))

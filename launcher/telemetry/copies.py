@@ -5,13 +5,13 @@ from dataclasses import replace
 from statistics import stdev
 from typing import Any
 
-from launcher.state.result import Result
+from launcher.state.result import JobResult
 from launcher.types import Finding
 
 ENOUGH_OVERLAP = 0.8
 
 
-def with_copies(result: Result, spans: Sequence[tuple[float, float]]) -> Result:
+def with_copies(result: JobResult, spans: Sequence[tuple[float, float]]) -> JobResult:
     """`spans` are the times of each copy's first and last step, where they are known."""
     copies = _copies([task.images_per_sec for task in result.tasks if task.images_per_sec], spans)
     return replace(result, copies=copies, findings=[*_little_overlap(copies), *_several_gpus(result)])
@@ -36,7 +36,7 @@ def _little_overlap(copies: Mapping[str, Any]) -> Iterator[Finding]:
         yield Finding("little_overlap", "copy/0", message)
 
 
-def _several_gpus(result: Result) -> Iterator[Finding]:
+def _several_gpus(result: JobResult) -> Iterator[Finding]:
     sets = {tuple(gpu.get("uuid") for gpu in machine.get("gpus", [])) for machine in result.hardware.values()}
     if len(sets) > 1:
         message = "The copies did not all get the same GPU, so their sum is not what one GPU can do."

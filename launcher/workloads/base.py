@@ -1,9 +1,11 @@
 """The Workload seam."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
+from launcher.settings.groups import Settings
 from launcher.types import Failure, Rates, Slot, Task
 
 LogLevel = Literal["noise", "normal", "news", "error"]
@@ -132,40 +134,53 @@ def step_in(line: str, reader: LogReader) -> Step | None:
     return None if reader.last_step is before else reader.last_step
 
 
-class Workload(Protocol):
-    name: str
+class Workload(ABC):
+    """What runs on the nodes. It does no I/O there: it describes, and the supervisor acts."""
+
+    def __init__(self, settings: Settings, gpus: int) -> None:
+        """`gpus` is how many a worker's node has."""
+        self.name = settings.job.workload
 
     @property
+    @abstractmethod
     def summary(self) -> str:
         """One line for the user: what will run."""
 
     @property
+    @abstractmethod
     def settings(self) -> Mapping[str, Any]:
         """What it runs with, defaults filled in, for the record."""
 
     @property
+    @abstractmethod
     def slots(self) -> Sequence[Slot]:
         """The first slot's task is the one whose output is shown."""
 
     @property
     def uploads(self) -> Sequence[str]:
         """Files of this computer that it needs on the nodes, as LOCAL:REMOTE."""
+        return ()
 
-    def check(self) -> None:
+    def check(self) -> None:  # noqa: B027
         """Refuses what a new job could not run. A job on record is read without it."""
 
+    @abstractmethod
     def preparation(self) -> Preparation: ...
 
-    def fit(self, nodes: Sequence[NodeFacts]) -> None:
+    def fit(self, nodes: Sequence[NodeFacts]) -> None:  # noqa: B027
         """Settle what depends on the machines, before the first attempt."""
 
     def avoid(self, failure: Failure) -> str | None:
         """Change its settings so that the next attempt may not fail in this way, and say how. None if it cannot."""
+        return None
 
+    @abstractmethod
     def tasks(self, placements: Sequence[Placement]) -> list[Task]:
         """One task for each seat, in order."""
 
+    @abstractmethod
     def reader(self, task: str) -> LogReader: ...
 
+    @abstractmethod
     def rates(self, readers: Mapping[str, Any]) -> Rates | Failure:
         """What the readers of the main tasks add up to, once all have exited with 0."""

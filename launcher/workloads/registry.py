@@ -1,17 +1,24 @@
-"""From settings to a Workload. The number is that of a worker's GPUs."""
+"""The workloads, by name. A new one is a folder with a `SPEC`, and one entry here."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
+from pkgutil import resolve_name
+from typing import Any
 
 from launcher.settings.groups import Settings
+from launcher.types import NodeKind
+from launcher.workloads import cnn, command, tf_cnn_benchmarks, triton
 from launcher.workloads.base import Workload
-from launcher.workloads.cnn.workload import Cnn
-from launcher.workloads.command.workload import Command
-from launcher.workloads.tf_cnn_benchmarks.workload import TfCnnBenchmarks
-from launcher.workloads.triton.workload import Triton
 
-WORKLOADS: dict[str, Callable[[Settings, int], Workload]] = {
-    TfCnnBenchmarks.name: lambda settings, gpus: TfCnnBenchmarks(settings.run, settings.benchmark, gpus),
-    Cnn.name: lambda settings, gpus: Cnn(settings.run, settings.benchmark, gpus),
-    Command.name: Command,
-    Triton.name: Triton,
-}
+WORKLOADS = {spec.name: spec for spec in (tf_cnn_benchmarks.SPEC, cnn.SPEC, command.SPEC, triton.SPEC)}
+
+
+def default_workload(values: Mapping[str, Any], node_kind: NodeKind) -> str:
+    """Return tf_cnn_benchmarks, unless this computer would need a checkout of it that nobody has named."""
+    needs_checkout = node_kind == "this computer" and "benchmarks_dir" not in values
+    return cnn.SPEC.name if needs_checkout else tf_cnn_benchmarks.SPEC.name
+
+
+def create_workload(settings: Settings, gpus: int) -> Workload:
+    """Return the workload that the settings name, for workers that have `gpus` GPUs each."""
+    workload_class: type[Workload] = resolve_name(WORKLOADS[settings.job.workload].workload)
+    return workload_class(settings, gpus)

@@ -10,7 +10,7 @@ import pytest
 import launcher
 from launcher.api import runs
 from launcher.state.job_record import JobRecord
-from launcher.state.result import Result
+from launcher.state.result import JobResult
 from tests.helpers import cli, eventually, finish, job_of, job_processes, kill_at_once, log_containing, start_cli
 
 
@@ -143,7 +143,7 @@ def test_an_attach_that_is_overtaken_while_it_searches_keeps_the_others_result(l
 )
 def test_a_concluded_record_gives_way_only_to_one_that_knows_more(stored, later, is_kept):
     record = JobRecord.new("default")
-    first, second = (Result(status=status, attempts=attempts) for status, attempts in (stored, later))
+    first, second = (JobResult(status=status, attempts=attempts) for status, attempts in (stored, later))
     record.write(first)
     record.write(second)
     assert record.read() == (first if is_kept else second)

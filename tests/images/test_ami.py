@@ -9,7 +9,7 @@ import pytest
 
 import launcher
 from launcher.providers.ec2 import recipe
-from launcher.settings.groups import ImageSettings
+from launcher.providers.ec2.settings import RecipeSettings
 from tests.helpers import cli, eventually, finish, start_cli
 from tests.rigs.mirror import OLDER_TENSORFLOW, PINS
 
@@ -133,9 +133,9 @@ def test_a_plain_launch_takes_only_an_image_of_the_default_recipe(account):
         account.client.create_tags(Resources=made[-1:], Tags=listed)
         return made[-1]
 
-    default = recipe.digest(ImageSettings(), "nvidia")
+    default = recipe.digest(RecipeSettings(), "nvidia")
     try:
-        scripted = register(bare, recipe.digest(ImageSettings(extra_script="true"), "nvidia"))
+        scripted = register(bare, recipe.digest(RecipeSettings(extra_script="true"), "nvidia"))
         rebased = register(own_base, default)
         assert planned_image(account)["ImageId"] == bare
         assert planned_image(account, extra_script="true")["ImageId"] == scripted

@@ -3,7 +3,7 @@
 import pytest
 
 import launcher
-from launcher.settings.load import load_settings
+from launcher.planning.load import load_settings
 from launcher.sweeps.cells import expand
 from tests.helpers import cli
 

@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 
 from launcher import SettingsError
-from launcher.settings.groups import DECLARATIONS
-from launcher.settings.load import load_settings
+from launcher.planning.load import load_settings, schema
+from launcher.providers.ec2.settings import Ec2Settings
+from launcher.workloads.benchmark.settings import BenchmarkSettings
 from tests.helpers import REPOSITORY
 
 
@@ -16,10 +17,10 @@ def test_keywords_beat_the_environment_which_beats_the_file(tmp_path, monkeypatc
     monkeypatch.setenv("LAUNCHER_NUM_PS", "3")
     monkeypatch.setenv("AMI", "from-variable")
     settings = load_settings({"config": config, "num_workers": 4})
-    assert (settings.run.num_workers, settings.run.num_ps, settings.benchmark.model) == (4, 3, "vgg16")
-    assert settings.ec2.ami == "from-variable"
+    assert (settings.run.num_workers, settings.run.num_ps, settings.of(BenchmarkSettings).model) == (4, 3, "vgg16")
+    assert settings.of(Ec2Settings).ami == "from-variable"
     monkeypatch.setenv("LAUNCHER_AMI", "prefixed")
-    assert load_settings({}).ec2.ami == "prefixed"
+    assert load_settings({}).of(Ec2Settings).ami == "prefixed"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -27,7 +28,7 @@ def test_file_values_take_their_settings_type(tmp_path, encoding):
     config = tmp_path / "job.yaml"
     config.write_text('run: 010\r\nnum_workers: "8"\r\ndown: yes\r\nzone:\r\nupload: [a:b, c:d]\r\n', encoding)
     settings = load_settings({"config": config})
-    assert (settings.run.run, settings.run.num_workers, settings.ec2.zone) == ("010", 8, None)
+    assert (settings.run.run, settings.run.num_workers, settings.of(Ec2Settings).zone) == ("010", 8, None)
     assert (settings.job.down, settings.job.upload) == (True, ("a:b", "c:d"))
 
 
@@ -79,7 +80,7 @@ def test_run_names_are_safe_in_paths_and_filters(run):
 
 def test_benchmark_flags_that_are_settings_become_settings():
     words = "--model vgg16 -batch_size=8 --noxla --forward_only --use_fp16 --nocross_replica_sync --momentum 0.5"
-    benchmark = load_settings({"workload_args": words, "xla": True}).benchmark
+    benchmark = load_settings({"workload_args": words, "xla": True}).of(BenchmarkSettings)
     assert (benchmark.model, benchmark.batch_size, benchmark.precision) == ("vgg16", 8, "fp16")
     assert (benchmark.xla, benchmark.forward_only) == (False, True)
     assert benchmark.workload_args == ("--nocross_replica_sync", "--momentum", "0.5")
@@ -100,5 +101,5 @@ def test_naming_hosts_beats_a_weaker_provider(monkeypatch, hosts):
 
 def test_the_reference_page_matches_the_declarations():
     page = (REPOSITORY / "docs/settings.md").read_text()
-    expected = [f"| `{name}` | {declaration.help} |" for name, declaration in DECLARATIONS.items()]
+    expected = [f"| `{name}` | {declaration.help} |" for name, declaration in schema().items()]
     assert re.findall(r"^\| `\w+` \|.*", page, re.MULTILINE) == expected

@@ -6,11 +6,12 @@ import shutil
 import pytest
 
 import launcher
+from launcher.errors import Problems
+from launcher.planning.load import stored_values
 from launcher.planning.plans import recorded_workload
 from launcher.providers.ec2.images import Image
 from launcher.providers.ec2.instances import as_node
 from launcher.remote.keys import pair_name
-from launcher.settings.load import stored_values
 from launcher.state.home import computer_id
 from launcher.state.job_record import JobRecord
 from launcher.state.locations import saved_locations
@@ -82,7 +83,7 @@ def test_a_place_and_a_local_node_open(home):
     node = {"id": "local-1", "run": "old", "owner": "me", "name": "ps/2", "launched": "2026-12-25T10:15:00+00:00"}
     store(home / "runs/old/place-1.json", {"format": 1, "settings": place})
     store(home / "local/local-1/node.json", {"format": 1, **node})
-    assert saved_locations("old") == [place]
+    assert saved_locations("old", Problems(), lambda saved: stored_values(saved, "")) == [place]
     assert [each.name for each in launcher.terminate(run="old")] == ["ps/2"]
 
 

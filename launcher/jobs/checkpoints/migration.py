@@ -12,7 +12,7 @@ from launcher.payload.checkpoints.merging import CHECKPOINTS, SYNC
 from launcher.remote.job_folder import JobFolder, node_folder
 from launcher.remote.shell import Shell
 from launcher.state.job_record import JobRecord
-from launcher.state.result import Result
+from launcher.state.result import JobResult
 
 
 def unmigrated_jobs(shell: Shell) -> list[str]:
@@ -24,7 +24,7 @@ def unmigrated_jobs(shell: Shell) -> list[str]:
     return re.findall(rf"(?m)^(\w[\w-]*)/{CHECKPOINTS}$", answer)
 
 
-def migrate_checkpoints(record: JobRecord, result: Result, shells: Sequence[Shell]) -> Result:
+def migrate_checkpoints(record: JobRecord, result: JobResult, shells: Sequence[Shell]) -> JobResult:
     """Make the checkpoints of such a job pending downloads, once. The caller holds the record's lock."""
     own = [shell for shell in shells if shell.node.id in {node["id"] for node in result.nodes}]
     holders = [shell for shell, jobs in zip(own, in_parallel(unmigrated_jobs, own), strict=True) if record.job in jobs]

@@ -27,6 +27,7 @@ from launcher.payload.checkpoints.merging import (
     view_of,
 )
 from launcher.planning.plans import Plan
+from launcher.providers.base import TaskNetwork
 from launcher.remote import files
 from launcher.remote.job_folder import JobFolder
 from launcher.remote.shell import Shell
@@ -41,12 +42,21 @@ PHASE = "Sharing the checkpoints"
 class CheckpointSync:
     """The checkpoints of one attempt. Files go from node to node or through S3, never by way of this computer."""
 
-    def __init__(self, plan: Plan, record: JobRecord, fleet: Fleet, facts: Mapping[str, NodeFacts], attempt: int):
+    def __init__(
+        self,
+        plan: Plan,
+        network: TaskNetwork,
+        record: JobRecord,
+        fleet: Fleet,
+        facts: Mapping[str, NodeFacts],
+        attempt: int,
+    ):
         self._plan = plan
         self._fleet = fleet
         self._facts = facts
         self._attempt = attempt
-        self._report = plan.provider.report
+        self._report = plan.report
+        self._network = network
         self._storage = Storage(plan, record)
         self._resume = plan.settings.job.resume
         self._nodes = list(plan.workload.preparation().checkpoint_nodes)
@@ -211,7 +221,7 @@ class CheckpointSync:
         ]
 
     def _peers(self, taken: Sequence[int] = ()) -> dict[str, Any]:
-        ports = sorted(set(self._plan.provider.ports(len(self._nodes) + len(taken))) - set(taken))[: len(self._nodes)]
+        ports = sorted(set(self._network.ports(len(self._nodes) + len(taken))) - set(taken))[: len(self._nodes)]
         addresses = {node: (self._facts[node].address, port) for node, port in zip(self._nodes, ports, strict=True)}
         return {"addresses": addresses, "token": secrets.token_hex(16)}
 

@@ -41,7 +41,7 @@ class Preparer:
         self._fleet = fleet
         self._record = record
         self._attempt = attempt
-        self._report = plan.provider.report
+        self._report = plan.report
         self._environment = task_environment(plan)
         self._storage = Storage(plan, record)
         self._preparation = plan.workload.preparation()

@@ -52,7 +52,7 @@ def run_setup_step(chore: SetupStep, plan: Plan, record: JobRecord, attempt: int
     commands = {lease: command for lease in leases if (command := chore.command(lease))}
     by_node = {lease.folder.shell.node.name: lease for lease in leases}
     by_machine: dict[str | None, list[Task]] = {}
-    for task in filter(None, in_parallel(due_task, commands, fail_fast=plan.provider.interrupt)):
+    for task in filter(None, in_parallel(due_task, commands, fail_fast=plan.interrupt)):
         by_machine.setdefault(by_node[task.node].folder.shell.node.private_address, []).append(task)
 
     def reader(task: str) -> SetupStepLog:
@@ -61,7 +61,7 @@ def run_setup_step(chore: SetupStep, plan: Plan, record: JobRecord, attempt: int
         )
 
     if by_machine:
-        plan.provider.report(Note(f"Logs of the next step: {record.folder}/attempt-{attempt}/{chore.name}_*"))
+        plan.report(Note(f"Logs of the next step: {record.folder}/attempt-{attempt}/{chore.name}_*"))
     # Nodes on one machine take turns, as they may install into the same place.
     for wave in zip_longest(*by_machine.values()):
         tasks = list(filter(None, wave))

@@ -27,7 +27,7 @@ class Collector:
         self._plan = plan
         self._fleet = fleet
         self._journal = journal
-        self._report = plan.provider.report
+        self._report = plan.report
 
     def collect(self, *, is_adopted: bool) -> None:
         record, problems = self._journal.record, Problems()

@@ -18,7 +18,7 @@ from launcher.remote.job_folder import JobFolder
 from launcher.remote.shell import Shell
 from launcher.state.home import explained_file_errors, read_document, write_document
 from launcher.state.job_record import JobRecord
-from launcher.state.result import Result
+from launcher.state.result import JobResult
 from launcher.types import Node
 from launcher.workloads.base import CHECKPOINTS, TABLES
 
@@ -41,7 +41,7 @@ def shown(remote: str) -> str:
     return remote.replace("/./", "/")
 
 
-def jobs_with_downloads_on(run: str, nodes: Sequence[Node]) -> list[Result]:
+def jobs_with_downloads_on(run: str, nodes: Sequence[Node]) -> list[JobResult]:
     """Return the jobs that have yet to download from these nodes some path that a later job could write to."""
     ids, jobs = {node.id for node in nodes}, []
     for _, result in JobRecord.history(run):
@@ -98,7 +98,7 @@ class Downloads:
         return self._record.folder / "downloads" / node / self.places[remote]
 
 
-def fetch_downloads(record: JobRecord, result: Result, shells: Sequence[Shell], problems: Problems) -> Result:
+def fetch_downloads(record: JobRecord, result: JobResult, shells: Sequence[Shell], problems: Problems) -> JobResult:
     """Fetch what these nodes have pending of a job that has ended. What fails stays pending, and stops nothing else."""
     pending = {node: list(paths) for node, paths in result.pending_downloads.items()}
     ids = {node["id"] for node in result.nodes}
@@ -142,7 +142,7 @@ def fetch_downloads(record: JobRecord, result: Result, shells: Sequence[Shell], 
     )
 
 
-def _write_local_copies(record: JobRecord, result: Result, downloads: Downloads, problems: Problems) -> list[str]:
+def _write_local_copies(record: JobRecord, result: JobResult, downloads: Downloads, problems: Problems) -> list[str]:
     """Copy the files that the job wrote to each LOCAL. Only this computer's own record can name one, never a node's."""
     placed: list[str] = []
     for text in (record.read_launch() or {}).get("download", []):
@@ -177,7 +177,7 @@ def _is_in_git_folder(path: Path) -> bool:
     return any(folder.name == ".git" and folder.exists() for folder in [path, *path.parents])
 
 
-def _first_writer(result: Result, downloads: Downloads, remote: str) -> str | None:
+def _first_writer(result: JobResult, downloads: Downloads, remote: str) -> str | None:
     """Return None while an earlier node may have written the file: another rank's must not pass for its."""
     fetched = downloads.written.get(remote, {})
     for node in (node["name"] for node in result.nodes):

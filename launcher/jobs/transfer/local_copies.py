@@ -7,10 +7,10 @@ from datetime import datetime
 from pathlib import Path
 
 from launcher.state.job_record import JobRecord
-from launcher.state.result import Result
+from launcher.state.result import JobResult
 
 
-def place_file(source: Path, target: Path, record: JobRecord, result: Result) -> Path | None:
+def place_file(source: Path, target: Path, record: JobRecord, result: JobResult) -> Path | None:
     """Replace `target` at once. A file that was edited since the job began stays beside it, and is returned.
 
     An older one moves into the job's folder, under `replaced/`.

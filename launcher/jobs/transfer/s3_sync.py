@@ -24,7 +24,7 @@ class Storage:
         job = plan.settings.job
         self._plan = plan
         self._record = record
-        self._data = plan.settings.benchmark.data_dir if is_s3(plan.settings.benchmark.data_dir) else None
+        self._data = plan.settings.task.data_dir if is_s3(plan.settings.task.data_dir) else None
         self.output = job_output(job.output, record) if job.output and is_s3(job.output) else None
         """The job's place in S3, if it has one."""
 
@@ -59,7 +59,7 @@ class Storage:
             task = Task(name=setup_step_name("courier", node), node=node, argv=(), kind="sidecar", progress=NEVER)
             lease.folder.start(lease.holder, attempt, task, script, ())
 
-        in_parallel(start, leases if self.output else [], fail_fast=self._plan.provider.interrupt)
+        in_parallel(start, leases if self.output else [], fail_fast=self._plan.interrupt)
 
     def flush(self, shells: Sequence[Shell]) -> None:
         def push(shell: Shell) -> None:

@@ -10,7 +10,7 @@ from launcher.errors import LauncherError
 from launcher.remote.job_folder import JobFolder, node_folder
 from launcher.remote.shell import Shell
 from launcher.state.job_record import JobRecord
-from launcher.state.result import Result
+from launcher.state.result import JobResult
 
 BEGAN = "began"
 """A file in a job's folder on a node. What has changed after it was written by the job."""
@@ -20,13 +20,13 @@ SPARE_COPIES = ("checkpoint-sync/copies", "checkpoint-sync/spares")
 UNMARK_SECONDS = 10
 
 
-def nodes_with_missing_output(result: Result) -> set[str]:
+def nodes_with_missing_output(result: JobResult) -> set[str]:
     """Return the ids of the nodes that have logs, downloads or checkpoints which this computer lacks."""
     names = {task.node for task in result.tasks if not task.log_complete} | result.pending_downloads.keys()
     return {node["id"] for node in result.nodes if node["name"] in names}
 
 
-def nodes_with_misnamed_output(result: Result, history: Sequence[Result]) -> set[str]:
+def nodes_with_misnamed_output(result: JobResult, history: Sequence[JobResult]) -> set[str]:
     """Return the ids of the nodes on which a download that was not found may have another name.
 
     A later job that gets all its downloads there has put that right, unless it is another cell of a sweep.

@@ -1,1 +1,17 @@
 """Nodes as EC2 instances, known by their tags alone."""
+
+from launcher.providers.ec2.settings import Ec2Settings, RecipeSettings
+from launcher.providers.spec import ProviderSpec
+from launcher.settings.groups import AccessSettings, LimitSettings
+
+SPEC = ProviderSpec(
+    name="ec2",
+    title="EC2",
+    provider="launcher.providers.ec2.provider:Ec2Provider",
+    settings=(Ec2Settings, RecipeSettings, LimitSettings, AccessSettings),
+    default_owner=lambda: "",  # The provider takes the user name, and adds the caller's AWS identity.
+    located_by=("region", "profile"),
+    region_settings=("region",),
+    has_prices=True,
+    powers_off=True,
+)

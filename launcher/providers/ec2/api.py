@@ -23,7 +23,7 @@ from launcher.concurrency import Interrupt, retrying
 from launcher.errors import CloudError, SettingsError
 from launcher.events import Alert, Listener
 from launcher.providers.base import NotSetUp
-from launcher.settings.groups import Ec2Settings
+from launcher.settings.groups import AwsSettings
 
 CONSISTENCY_SECONDS = 60
 """How long EC2 may deny that something new exists."""
@@ -71,7 +71,7 @@ def _shared_loader() -> Loader:
 
 
 class _Session:
-    def __init__(self, settings: Ec2Settings) -> None:
+    def __init__(self, settings: AwsSettings) -> None:
         self.clock_offset = 0.0
         self._clients: dict[tuple[str, bool], Any] = {}
         self._lock = threading.Lock()
@@ -111,7 +111,7 @@ class Aws:
     is_brief: bool = False
 
     @classmethod
-    def connect(cls, settings: Ec2Settings) -> "Aws":
+    def connect(cls, settings: AwsSettings) -> "Aws":
         return cls(_Session(settings))
 
     @property

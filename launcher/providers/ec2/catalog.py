@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from launcher.errors import SettingsError
 from launcher.providers.base import NoSuchType
 from launcher.providers.ec2.api import Aws
-from launcher.settings.groups import Ec2Settings
+from launcher.providers.ec2.settings import Ec2Settings
 from launcher.types import split_name
 
 SUCCESSORS = {

@@ -11,7 +11,7 @@ from launcher.providers.ec2 import instances, recipe
 from launcher.providers.ec2.api import CONSISTENCY_SECONDS, Aws
 from launcher.providers.ec2.catalog import InstanceType
 from launcher.providers.ec2.instances import exactly, tags_of
-from launcher.settings.groups import ImageSettings
+from launcher.providers.ec2.settings import RecipeSettings
 
 RECIPE, BASE, ACCELERATOR, TENSORFLOW = (f"launcher:{name}" for name in ("recipe", "base", "accelerator", "tensorflow"))
 DEFAULT_RECIPE = "launcher:default_recipe"
@@ -65,9 +65,9 @@ def built_images(aws: Aws) -> list[Image]:
     return sorted(map(Image.of, found), key=lambda image: (image.created, image.id), reverse=True)
 
 
-def newest_built(aws: Aws, kind: InstanceType, settings: ImageSettings) -> Image | None:
+def newest_built(aws: Aws, kind: InstanceType, settings: RecipeSettings) -> Image | None:
     """The newest that was built with exactly these settings. Another may run a colleague's script or base image."""
-    digest, is_default = recipe.digest(settings, kind.accelerator), settings == ImageSettings()
+    digest, is_default = recipe.digest(settings, kind.accelerator), settings == RecipeSettings()
 
     def has_recipe(image: Image) -> bool:
         if is_default and image.has_default_recipe:  # Also that of another version of the setup script.
@@ -81,7 +81,7 @@ def newest_built(aws: Aws, kind: InstanceType, settings: ImageSettings) -> Image
     return next(filter(has_recipe, fitting), None)
 
 
-def base_image(aws: Aws, kind: InstanceType, settings: ImageSettings) -> str:
+def base_image(aws: Aws, kind: InstanceType, settings: RecipeSettings) -> str:
     if kind.accelerator not in ("cpu", "nvidia"):
         raise SettingsError(f"The setup script has no TensorFlow for the GPUs of {kind.name}. Give your own AMI.")
     if settings.base_ami:

@@ -11,8 +11,9 @@ from launcher.providers.ec2.catalog import type_name
 from launcher.providers.ec2.node_diff import NodeDiff
 from launcher.providers.ec2.owners import run_tags
 from launcher.providers.ec2.prices import Prices
+from launcher.providers.ec2.settings import Ec2Settings
 from launcher.providers.ec2.subnets import Reservation, Subnet
-from launcher.settings.groups import Ec2Settings, RunSettings
+from launcher.settings.groups import RunSettings
 from launcher.types import Slot, split_name
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from launcher.errors import SettingsError, command_hint
 from launcher.providers.ec2.catalog import type_name
-from launcher.settings.groups import Ec2Settings
+from launcher.providers.ec2.settings import Ec2Settings
 from launcher.types import Node, plural, split_name
 
 

@@ -16,6 +16,7 @@ from launcher.providers.ec2.instances import exactly
 from launcher.providers.ec2.launch_spec import LaunchSpec
 from launcher.providers.ec2.node_diff import NodeDiff
 from launcher.providers.ec2.prices import Prices, look_up_prices
+from launcher.providers.ec2.settings import Ec2Settings, RecipeSettings
 from launcher.providers.ec2.ssh_access import SshAccess
 from launcher.providers.ec2.subnets import Reservation, Subnet
 from launcher.remote.keys import Identity
@@ -34,14 +35,14 @@ class Ec2Preflight:
     ) -> None:
         self._aws = aws
         self._all = settings
-        self._settings = settings.ec2
+        self._settings = settings.of(Ec2Settings)
         self._catalog = catalog
         self._reach = reach
         self._roster = roster
         self._report = report
         self._problems = Problems()
-        self._new = [type_name(settings.ec2, name) for name in roster.missing]
-        self._key_name = settings.ec2.key_name or (roster.model.key_name if roster.model else None)
+        self._new = [type_name(settings.of(Ec2Settings), name) for name in roster.missing]
+        self._key_name = settings.of(Ec2Settings).key_name or (roster.model.key_name if roster.model else None)
         self._identity: Identity | None = None
         self._types: list[InstanceType] = []
         self._image: dict[str, Any] = {}
@@ -118,8 +119,11 @@ class Ec2Preflight:
         ami, self._is_bare = (model.image, bool(model.setup_for)) if model else (self._settings.ami, False)
         if not ami:
             kind = self._catalog.require(self._settings.worker_type)
-            built = images.newest_built(self._aws, kind, self._all.image)
-            ami, self._is_bare = built.id if built else images.base_image(self._aws, kind, self._all.image), not built
+            built = images.newest_built(self._aws, kind, self._all.of(RecipeSettings))
+            ami, self._is_bare = (
+                built.id if built else images.base_image(self._aws, kind, self._all.of(RecipeSettings)),
+                not built,
+            )
         self._image = self._catalog.image(ami)
 
     def _find_types(self) -> None:

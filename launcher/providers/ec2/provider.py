@@ -7,12 +7,11 @@ from dataclasses import asdict, replace
 from datetime import datetime
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
 from launcher.concurrency import Interrupt
 from launcher.errors import CloudError, NodeLost, command_hint
 from launcher.events import Alert, Event, Listener, Note
-from launcher.providers.base import Provider, ProviderPlan, node_names
+from launcher.providers.base import Acquired, Provider, ProviderPlan, node_names, reporting_created
 from launcher.providers.ec2 import bandwidth, claim, groups, idle, instances, leftovers, recipe, termination
 from launcher.providers.ec2.api import Aws, optional
 from launcher.providers.ec2.capacity import Acquisition
@@ -23,27 +22,27 @@ from launcher.providers.ec2.launch_spec import LaunchSpec
 from launcher.providers.ec2.node_diff import NodeDiff
 from launcher.providers.ec2.owners import Owner, Ownership
 from launcher.providers.ec2.preflight import Ec2Preflight
+from launcher.providers.ec2.settings import Ec2Settings, RecipeSettings
 from launcher.providers.ec2.ssh_access import SshAccess
 from launcher.providers.ec2.starting import Starter
 from launcher.providers.idle import IdleSwitch, why_halted
 from launcher.providers.shared_home import stored_launch
 from launcher.remote.keys import forget_host_key
 from launcher.remote.shell import Shell
-from launcher.settings.groups import Settings, changed_settings
+from launcher.settings.declaration import changed_settings
+from launcher.settings.groups import Settings
 from launcher.state.job_record import JobRecord
-from launcher.state.result import Result
-from launcher.types import Leftover, Node, dollars, plural
+from launcher.state.locations import Location
+from launcher.state.result import JobResult
+from launcher.types import Leftover, Node, Slot, dollars, plural
 
 
 class Ec2Provider(Provider):
-    name = "ec2"
-    boots = True
-
     def __init__(self, settings: Settings, report: Listener, interrupt: Interrupt, began: datetime) -> None:
         self._ownership = Ownership(settings.run.owner, lambda: find_caller(self._steady).identity)
-        super().__init__(replace(settings.run, owner=self._ownership.name), report, interrupt)
-        self._settings = settings
-        self._switch = IdleSwitch(settings.limits, began, "spot" if settings.ec2.spot else "on-demand")
+        super().__init__(settings, report, interrupt, began)
+        self.owner = self._ownership.name
+        self._switch = IdleSwitch(settings.limits, began, "spot" if settings.of(Ec2Settings).spot else "on-demand")
         self._planned_nodes: list[Node] = []
         """The run's nodes, stopped ones too, until they have been tagged with this launch's deadline."""
         self._blueprint: LaunchSpec | None = None
@@ -51,17 +50,13 @@ class Ec2Provider(Provider):
         """Listings may show these as running for a while yet."""
         self._created_earlier: set[str] = set()
 
-    @property
-    def where(self) -> str:
-        return f"in {self._steady.region}"
-
-    def place(self) -> dict[str, Any]:
+    def location(self) -> Location:
         access = self._settings.access
-        return {
-            "provider": self.name,
-            "owner": self._settings.run.owner or self.run.owner,
+        settings = {
+            "provider": "ec2",
+            "owner": self._settings.run.owner or self.owner,
             "region": self._steady.region,
-            "profile": self._settings.ec2.profile or ambient_profile(),
+            "profile": self._settings.aws.profile or ambient_profile(),
             **{
                 name: value
                 for name, value in asdict(access).items()
@@ -69,34 +64,33 @@ class Ec2Provider(Provider):
             },
             "ssh_key_path": access.ssh_key_path and str(Path(access.ssh_key_path).expanduser().absolute()),
         }
+        return Location(description=f"in {self._steady.region}", settings=settings, region=self._steady.region)
 
-    @property
-    def identity(self) -> str | None:
-        return self._ownership.identity(self.run.run)
-
-    def owns_job(self, record: JobRecord, result: Result) -> bool:
-        owner = Owner(self.run.owner, stored_launch(record).get("identity"))
+    def owns_job(self, record: JobRecord, result: JobResult) -> bool:
+        owner = Owner(self.owner, stored_launch(record).get("identity"))
         return super().owns_job(record, result) and self._ownership.owns(record.run, owner)
 
     def regions(self) -> list[str]:
         return sorted(each["RegionName"] for each in self._aws.listing("ec2:DescribeRegions", "Regions"))
 
     def gpus_per_worker(self) -> int:
-        return self._catalog.require(self._settings.ec2.worker_type).gpus
+        return self._catalog.require(self._settings.of(Ec2Settings).worker_type).gpus
 
-    def plan(self) -> ProviderPlan:
-        settings, roster = self._settings.ec2, NodeDiff.of(self.own_nodes(), node_names(self.slots))
+    def plan(self, slots: Sequence[Slot]) -> ProviderPlan:
+        settings, roster = self._settings.of(Ec2Settings), NodeDiff.of(self.own_nodes(), node_names(slots))
         self._switch.keep_deadline(node.deadline for node in roster.existing)
         self._switch.check_kept_deadline()
         self._planned_nodes = roster.existing
-        blueprint = self._make_blueprint(roster, self.report)
+        blueprint = self._make_blueprint(roster, slots, self._report)
         site = blueprint.sites[0]
-        remarks, ceiling = list(self._remarks(blueprint)), None
-        with optional(self.report, "The ceiling that the ps put on images/sec is not known."):
-            ceiling = bandwidth.report_ceiling(self._catalog, settings.ps_type, self.slots, remarks.append)
-        types = map(self._catalog.require, {type_name(settings, name) for name in node_names(self.slots)})
+        remarks, ceiling = list(self._remarks(blueprint, slots)), None
+        with optional(self._report, "The ceiling that the ps put on images/sec is not known."):
+            ceiling = bandwidth.report_ceiling(self._catalog, settings.ps_type, slots, remarks.append)
+        types = map(self._catalog.require, {type_name(settings, name) for name in node_names(slots)})
         key_name, own_group = blueprint.key_name or "<a key pair to be made>", f"<{groups.group_name(blueprint.run)}>"
+        has_profile = settings.instance_profile or any(node.instance_profile for node in roster.existing)
         return ProviderPlan(
+            slots=slots,
             reused=roster.reused,
             spare=roster.spare,
             hourly_cost=blueprint.hourly_cost(site),
@@ -106,11 +100,14 @@ class Ec2Provider(Provider):
             if roster.missing
             else [],
             remarks=remarks,
+            identity=self._ownership.identity(self.run),
+            no_s3_access=None if has_profile else "Give --instance_profile, with a role that may use the bucket.",
         )
 
-    def acquire(self, job: str | None, kept: Sequence[Node]) -> list[Node]:
-        names = node_names(self.slots)
-        self._created_earlier.update(node.id for node in self.created())
+    def acquire(self, plan: ProviderPlan, job: str | None, kept: Sequence[Node]) -> Acquired:
+        slots = plan.slots
+        names = node_names(slots)
+        self._created_earlier.update(node.id for node in self._created())
 
         def list_roster() -> NodeDiff:
             listed = {node.id: node for node in self.own_nodes()}
@@ -127,17 +124,19 @@ class Ec2Provider(Provider):
             aws=self._aws,
             starter=self._starter,
             reach=self._reach,
-            report=self.report,
+            report=self._report,
             job=job,
             deadline=deadline,
             timeout=self._settings.job.start_timeout,
             list_roster=list_roster,
-            make_blueprint=partial(self._make_blueprint, report=_ignore),
-            roll_back=lambda: self.release(self.created()),
+            make_blueprint=partial(self._make_blueprint, slots=slots, report=_ignore),
+            roll_back=lambda: self.release(self._created()),
         )
-        return sorted(acquisition.run(wait_seconds), key=lambda node: names.index(node.name))
+        with reporting_created(self._created):
+            nodes = sorted(acquisition.run(wait_seconds), key=lambda node: names.index(node.name))
+            return Acquired(nodes, self._created(), are_booting=True)
 
-    def created(self) -> list[Node]:
+    def _created(self) -> list[Node]:
         return [node for node in self._starter.created() if node.id not in self._ended | self._created_earlier]
 
     def wake(self, nodes: Sequence[Node]) -> list[Node]:
@@ -149,7 +148,7 @@ class Ec2Provider(Provider):
                 groups.set_tags(self._aws.brief, ids, {instances.JOB: job})
 
     def set_limits(self, shells: Sequence[Shell]) -> None:
-        idle.set_limits(shells, self._switch, self.report, self.interrupt)
+        idle.set_limits(shells, self._switch, self._report, self._interrupt)
         nodes = [*self._planned_nodes, *(shell.node for shell in shells)]
         self._planned_nodes = []
         idle.tag_deadline(self._aws, nodes, self._switch.limits.deadline)
@@ -158,7 +157,7 @@ class Ec2Provider(Provider):
         return why_halted(shell, idle.SWITCH_FOLDER) if shell.node.spot else None
 
     def setup_script(self, node: Node) -> str | None:
-        return node.setup_for and recipe.setup_script(self._settings.image, node.setup_for)
+        return node.setup_for and recipe.setup_script(self._settings.of(RecipeSettings), node.setup_for)
 
     def nodes(self, *, run: str | None = None, key_name: str | None = None) -> list[Node]:
         filters = [exactly("instance-state-name", "pending", "running", "stopping", "stopped")]
@@ -176,7 +175,7 @@ class Ec2Provider(Provider):
         return {node.id: instances.lost(node) for node in gone}
 
     def release(self, nodes: Sequence[Node]) -> None:
-        ended, error = termination.terminate(self._steady, nodes, self.report) if nodes else (set(), None)
+        ended, error = termination.terminate(self._steady, nodes, self._report) if nodes else (set(), None)
         self._ended |= ended
         for node_id in ended:
             forget_host_key(node_id)
@@ -204,24 +203,24 @@ class Ec2Provider(Provider):
         def has_nodes(name: str, whose: Owner) -> bool:
             return any(Owner.of(node) == whose for node in self.nodes(run=name))
 
-        return leftovers.remove(self._steady, run, is_wanted, has_nodes, self.report)
+        return leftovers.remove(self._steady, run, is_wanted, has_nodes, self._report)
 
-    def shell(self, node: Node) -> Shell:
+    def shell(self, node: Node, gpus: int = 0) -> Shell:
         return self._reach.shell(node)
 
-    def _remarks(self, blueprint: LaunchSpec) -> Iterator[Event]:
-        settings, roster, site = self._settings.ec2, blueprint.roster, blueprint.sites[0]
+    def _remarks(self, blueprint: LaunchSpec, slots: Sequence[Slot]) -> Iterator[Event]:
+        settings, roster, site = self._settings.of(Ec2Settings), blueprint.roster, blueprint.sites[0]
         if (cost := blueprint.hourly_cost(site)) is not None:
             market = f"at today's spot prices in {site.zone}" if settings.spot else "on demand"
             yield Note(f"The run's instances cost {dollars(cost)} an hour {market}.")
-        if not roster.existing and (namesakes := self._ownership.namesakes(self.run.run)):
+        if not roster.existing and (namesakes := self._ownership.namesakes(self.run)):
             yield Alert(
-                f"A run {self.run.run} of another AWS identity exists, and is left alone. "
+                f"A run {self.run} of another AWS identity exists, and is left alone. "
                 f"If it is yours, reach it with --owner={namesakes[0]}"
             )
         if spare := [node for node in roster.spare if node.bills]:
             yield Alert(f"Not used by this job, and still billing: {plural(len(spare), 'more node')} of the run.")
-        if blueprint.setup_for and any(slot.needs_tensorflow for slot in self.slots):
+        if blueprint.setup_for and any(slot.needs_tensorflow for slot in slots):
             yield Alert(
                 f"Each new node boots the bare image {blueprint.image['ImageId']} and then installs TensorFlow.\n"
                 f"An image makes this faster: {command_hint('ami', 'build', f'--worker_type={settings.worker_type}')}"
@@ -231,7 +230,7 @@ class Ec2Provider(Provider):
                 f"Using {blueprint.image['ImageId']}, the newest image from `ami build` for {settings.worker_type}."
             )
         is_ready_made = settings.ami or (roster.model and not roster.model.setup_for)
-        if is_ready_made and (unused := list(changed_settings(self._settings.image))):
+        if is_ready_made and (unused := list(changed_settings(self._settings.of(RecipeSettings)))):
             yield Alert(f"Ignored, because the nodes' image is given: {', '.join(unused)}")
         yield from self._switch.remarks()
         if settings.spot:
@@ -240,22 +239,22 @@ class Ec2Provider(Provider):
         if roster.reused and unapplied:
             yield Note(f"Nodes that exist already are not given {' or '.join(unapplied)}.")
 
-    def _make_blueprint(self, roster: NodeDiff, report: Listener) -> LaunchSpec:
+    def _make_blueprint(self, roster: NodeDiff, slots: Sequence[Slot], report: Listener) -> LaunchSpec:
         if not (self._blueprint and self._blueprint.roster.has_same_nodes(roster)):
-            owner = self._ownership.for_new_nodes(self.run.run, roster.existing)
-            settings = replace(self._settings, run=replace(self.run, owner=str(owner)))
+            owner = self._ownership.for_new_nodes(self.run, roster.existing)
+            settings = self._settings.replace(owner=str(owner))
             checks = Ec2Preflight(self._aws, settings, self._catalog, self._reach, roster, report)
             user_data = idle.user_data(self._switch.limits, self._settings.access.ssh_user)
-            self._blueprint = replace(checks.blueprint(user_data), slots=self.slots)
+            self._blueprint = replace(checks.blueprint(user_data), slots=slots)
         return self._blueprint
 
     @cached_property
     def _steady(self) -> Aws:
-        return Aws.connect(self._settings.ec2)
+        return Aws.connect(self._settings.of(Ec2Settings))
 
     @cached_property
     def _aws(self) -> Aws:
-        return replace(self._steady, interrupt=self.interrupt)
+        return replace(self._steady, interrupt=self._interrupt)
 
     @cached_property
     def _catalog(self) -> Catalog:
@@ -264,12 +263,12 @@ class Ec2Provider(Provider):
     @cached_property
     def _reach(self) -> SshAccess:
         return SshAccess(
-            self._steady, self._settings.access, self._settings.job.start_timeout, self.report, self.interrupt
+            self._steady, self._settings.access, self._settings.job.start_timeout, self._report, self._interrupt
         )
 
     @cached_property
     def _starter(self) -> Starter:
-        return Starter(self._aws, self._steady, self.report, self._ended)
+        return Starter(self._aws, self._steady, self._report, self._ended)
 
 
 def _ignore(event: Event) -> None:

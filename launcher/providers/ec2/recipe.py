@@ -5,10 +5,10 @@ import shlex
 from dataclasses import asdict
 
 from launcher.bundled import ami_file
-from launcher.settings.groups import ImageSettings
+from launcher.providers.ec2.settings import RecipeSettings
 
 
-def setup_script(settings: ImageSettings, accelerator: str, *, check_device: str = "cpu") -> str:
+def setup_script(settings: RecipeSettings, accelerator: str, *, check_device: str = "cpu") -> str:
     """Needs no other file."""
     options = {**asdict(settings), "accelerator": accelerator, "check_device": check_device}
     options["constraints"] = ami_file("constraints.txt").strip()
@@ -18,6 +18,6 @@ def setup_script(settings: ImageSettings, accelerator: str, *, check_device: str
     return "\n".join(["# ami/setup.sh", *assignments, ami_file("setup.sh")])
 
 
-def digest(settings: ImageSettings, accelerator: str) -> str:
+def digest(settings: RecipeSettings, accelerator: str) -> str:
     """Of all but the base image."""
     return hashlib.sha256(setup_script(settings, accelerator).encode()).hexdigest()[:16]

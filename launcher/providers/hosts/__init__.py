@@ -1,1 +1,14 @@
 """Machines that the user already has, reached over SSH and never powered off."""
+
+from launcher.providers.hosts.settings import HostsSettings
+from launcher.providers.spec import ProviderSpec
+from launcher.settings.groups import AccessSettings
+
+SPEC = ProviderSpec(
+    name="hosts",
+    provider="launcher.providers.hosts.provider:HostsProvider",
+    settings=(HostsSettings, AccessSettings),
+    defaults=lambda values: {"ssh_user": "", "ssh_port": 0},  # Left to the host's entry and to ssh_config.
+    implies=lambda values: {"provider": "hosts"} if "hosts" in values else {},
+    located_by=("hosts",),
+)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from launcher.errors import Problems, SettingsError
+from launcher.providers.hosts.settings import HostsSettings
 from launcher.remote.ssh_config import Destination
 from launcher.settings.groups import Settings
 
@@ -18,7 +19,7 @@ MOST_MISTAKES_SHOWN = 10
 def listed_hosts(settings: Settings) -> list[Destination]:
     """In order. `ssh_user` and `ssh_port` fill in what an entry leaves out."""
     hosts, problems, access = [], Problems(), settings.access
-    for item in settings.hosts.hosts:
+    for item in settings.of(HostsSettings).hosts:
         for text, origin in _entries(item):
             # A bare number is a count from another tool's format, although it would resolve to an address.
             if (host := Destination.parse(text)) and not host.host.isdecimal():

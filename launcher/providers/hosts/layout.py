@@ -8,7 +8,7 @@ from launcher.errors import SettingsError
 from launcher.events import Alert
 from launcher.providers.hosts.machine import Machine
 from launcher.remote.ssh_config import Destination
-from launcher.settings.groups import BenchmarkSettings
+from launcher.settings.groups import TaskSettings
 from launcher.types import plural, split_name
 
 
@@ -31,7 +31,7 @@ def listed_twice(group: str) -> SettingsError:
     return SettingsError(f"A host is listed twice, as {group}. List it once: its one worker uses all its GPUs.")
 
 
-def gpu_problems(workers: Mapping[Destination, Machine], benchmark: BenchmarkSettings) -> Iterator[SettingsError]:
+def gpu_problems(workers: Mapping[Destination, Machine], benchmark: TaskSettings) -> Iterator[SettingsError]:
     """A job must never fall back to the CPUs unasked."""
     if benchmark.device == "cpu":
         return

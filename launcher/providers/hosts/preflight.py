@@ -15,7 +15,8 @@ from launcher.providers.hosts.machine import examine
 from launcher.providers.hosts.node_folders import HostedNode
 from launcher.providers.hosts.ssh_access import HostConnector
 from launcher.remote.ssh_config import Destination
-from launcher.settings.groups import Settings, changed_settings
+from launcher.settings.declaration import changed_settings
+from launcher.settings.groups import Settings
 from launcher.types import Node, Slot, plural
 
 EXAMINE_SECONDS = 90
@@ -50,8 +51,8 @@ class HostsPreflight:
     def gpus_per_worker(self) -> int:
         """If a worker's host is at fault, a figure that lets `seat` be the one to say so."""
         counts = [len(machine.gpus) for machine in self._workers.values()]
-        is_at_fault = not counts or any(layout.gpu_problems(self._workers, self._settings.benchmark))
-        return self._settings.benchmark.num_gpus or 1 if is_at_fault else min(counts)
+        is_at_fault = not counts or any(layout.gpu_problems(self._workers, self._settings.task))
+        return self._settings.task.num_gpus or 1 if is_at_fault else min(counts)
 
     def placement(self, slots: Sequence[Slot]) -> HostAssignment:
         names = node_names(slots)
@@ -63,7 +64,7 @@ class HostsPreflight:
                 raise error
         machines = {host: self.machines[host] for host in used if host not in self._errors}
         problems += map(layout.listed_twice, layout.alike(machines, lambda host: machines[host].login))
-        problems += layout.gpu_problems(self._workers, self._settings.benchmark)
+        problems += layout.gpu_problems(self._workers, self._settings.task)
         with problems.noted():
             self._check_lead(names[0], hosts[names[0]])
         problems.raise_all()
@@ -76,14 +77,14 @@ class HostsPreflight:
         ids = {each.node.id for each in wanted}
         reused = [each.node for each in wanted if each.node.id in self.roll.residents]
         spare = [each.node for each in self._own if each.node.id not in ids]
-        return HostAssignment(wanted, ProviderPlan(reused=reused, spare=spare, remarks=remarks))
+        return HostAssignment(wanted, ProviderPlan(slots=slots, reused=reused, spare=spare, remarks=remarks))
 
     def check_ports(self, slots: Sequence[Slot], seating: HostAssignment) -> list[Event]:
         """Refuse a job whose ports would be open to the internet. Return what the user should know about them."""
         addresses = {resident.host: str(resident.node.private_address) for resident in seating.wanted}
         if any(slot.listens for slot in slots):
             return self._check_servers(addresses)
-        if not self._settings.command.command or self._settings.run.allow_open_ports:
+        if not any(slot.may_listen for slot in slots) or self._settings.run.allow_open_ports:
             return []
         if not (exposed := self._exposed(dict.fromkeys(addresses))):
             return []

@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from dataclasses import replace
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from launcher.concurrency import Interrupt, in_parallel
 from launcher.errors import (
@@ -20,7 +20,7 @@ from launcher.errors import (
     command_hint,
 )
 from launcher.events import Alert, Listener, Phase
-from launcher.providers.base import UNREACHABLE, Provider, ProviderPlan
+from launcher.providers.base import UNREACHABLE, Acquired, Provider, ProviderPlan, TaskNetwork, reporting_created
 from launcher.providers.hosts import node_folders
 from launcher.providers.hosts.host_list import as_setting, listed_hosts
 from launcher.providers.hosts.inventory import CENSUS_SECONDS, call_roll
@@ -31,81 +31,72 @@ from launcher.remote.job_folder import JobFolder, cancel_jobs
 from launcher.remote.shell import NoShell, Shell
 from launcher.remote.ssh_config import Destination
 from launcher.settings.groups import Settings
-from launcher.state.locations import forget_location, saved_locations
-from launcher.types import Node
+from launcher.state.locations import Location, forget_location, saved_locations
+from launcher.types import Node, Slot
 
 MOST_HOSTS_NAMED = 4
 RELEASE_SECONDS = 60
 
 
 class HostsProvider(Provider):
-    name = "hosts"
-
-    def __init__(self, settings: Settings, report: Listener, interrupt: Interrupt) -> None:
-        super().__init__(settings.run, report, interrupt)
-        self.confines_servers = not settings.run.allow_open_ports
-        self._settings = settings
+    def __init__(self, settings: Settings, report: Listener, interrupt: Interrupt, began: datetime) -> None:
+        super().__init__(settings, report, interrupt, began)
         self._reach = HostConnector(settings.access, settings.job.start_timeout, report)
         self._residents: dict[str, HostedNode] = {}
         self._seating: HostAssignment | None = None
-        self._created: list[Node] = []
         self._has_listed = False
         self._told: set[Destination] = set()
 
-    @property
-    def where(self) -> str:
+    def _describe_hosts(self) -> str:
         if not self._listed:
             return "on your own machines, of which --hosts names none"
         more = len(self._listed) - MOST_HOSTS_NAMED
         return f"on {', '.join(map(str, self._listed[:MOST_HOSTS_NAMED]))}{f' and {more} more' * (more > 0)}"
 
-    def place(self) -> dict[str, Any]:
+    def location(self) -> Location:
         access = self._settings.access
-        return {
-            "provider": self.name,
-            "owner": self.run.owner,
-            "hosts": [as_setting(host) for host in self._searched(self.run.run)],
+        settings = {
+            "provider": "hosts",
+            "owner": self.owner,
+            "hosts": [as_setting(host) for host in self._searched(self.run)],
             "jump_host": access.jump_host,
             "ssh_key_path": access.ssh_key_path and str(Path(access.ssh_key_path).expanduser().absolute()),
         }
-
-    def scope(self) -> tuple[Any, ...]:
-        access = self._settings.access
-        return (*super().scope(), *self._listed, access.jump_host, access.ssh_key_path)
+        route = (*self._listed, access.jump_host, access.ssh_key_path)
+        return Location(description=self._describe_hosts(), settings=settings, route=route)
 
     def gpus_per_worker(self) -> int:
         return self._checks.gpus_per_worker()
 
-    def plan(self) -> ProviderPlan:
-        seating = self._placement()
+    def plan(self, slots: Sequence[Slot]) -> ProviderPlan:
+        seating = self._placement(slots)
         return replace(
             seating.provider_plan,
-            remarks=[*seating.provider_plan.remarks, *self._checks.check_ports(self.slots, seating)],
+            remarks=[*seating.provider_plan.remarks, *self._checks.check_ports(slots, seating)],
         )
 
-    def acquire(self, job: str | None, kept: Sequence[Node]) -> list[Node]:
+    def acquire(self, plan: ProviderPlan, job: str | None, kept: Sequence[Node]) -> Acquired:
+        slots = plan.slots
         for loss in self.losses(kept).values() if kept else ():
             raise loss
-        seating = self._seating or self._placement()
+        seating = self._seating or self._placement(slots)
         wanted, reused = seating.wanted, seating.provider_plan.reused
-        self._created = []
+        created: list[Node] = []
 
         def register(host: Destination, shell: Shell) -> None:
             for each in (each for each in wanted if each.host == host):
                 node_folders.register(shell, each)
                 if each.node not in (*reused, *kept):
-                    self._created.append(each.node)
+                    created.append(each.node)
 
-        _, errors = self._reach.visit((each.host for each in wanted), register, CENSUS_SECONDS)
-        Problems(errors.values()).raise_all()
-        return [each.node for each in wanted]
-
-    def created(self) -> list[Node]:
-        return self._created
+        with reporting_created(created.copy):
+            _, errors = self._reach.visit((each.host for each in wanted), register, CENSUS_SECONDS)
+            Problems(errors.values()).raise_all()
+        return Acquired([each.node for each in wanted], created)
 
     def wake(self, nodes: Sequence[Node]) -> list[Node]:
         """A job must not be taken over with a part out of sight, because that part would count as lost."""
-        run = self.run.run
+        run = self.run
         way_out = f"If it is gone for good, this stops the rest and fetches its logs: {command_hint('cancel', run)}"
         if names := ", ".join(node.name for node in nodes if node.state == UNREACHABLE):
             raise NodeError(f"Out of reach: {names}. The job is left as it is; try again later.\n{way_out}")
@@ -115,7 +106,7 @@ class HostsProvider(Provider):
                 for each in job["nodes"] if job["status"] == "running" else ():
                     if each["id"] not in self._residents:
                         raise NodeError(
-                            f"The job's {each['name']}, at {each['public_address']}, was not found {self.where}. "
+                            f"The job's {each['name']}, at {each['public_address']}, was not found {self.location()}. "
                             f"The job is left as it is; name all its machines with --hosts.\n{way_out}"
                         )
         for node in nodes:
@@ -132,11 +123,11 @@ class HostsProvider(Provider):
             for error in roll.errors.values():
                 if isinstance(error, PassphraseNeeded):
                     raise error
-            if not (nodes or any(place["provider"] == self.name for place in saved_locations(run))):
+            if not (nodes or any(place["provider"] == "hosts" for place in saved_locations(run, Problems()))):
                 Problems(roll.errors.values()).raise_all()  # "No such run" would be a guess.
         self._has_listed = True
         for message in dict.fromkeys(str(error) for host, error in roll.errors.items() if host not in self._told):
-            self.report(Alert(message))
+            self._report(Alert(message))
         self._told.update(roll.errors)
         return nodes
 
@@ -165,17 +156,20 @@ class HostsProvider(Provider):
                 in_parallel(clear, shells, timeout=RELEASE_SECONDS)
             except TimeoutError:
                 problems.append(NodeError(f"A host stopped answering. {self.how_to_end(nodes)}"))
-        self._created = [node for node in self._created if node.id not in hosts]
         if stranded := [node for node in nodes if hosts[node.id] in errors]:
             problems.append(self._abandon(stranded))
         problems.raise_all(CloudError)
 
-    def shell(self, node: Node) -> Shell:
+    def shell(self, node: Node, gpus: int = 0) -> Shell:
         if not (host := self._host_of(node)):
             return NoShell(node, NodeLost(f"{node.name} is gone."))
-        return self._reach.shell(node, host, self.interrupt)
+        return self._reach.shell(node, host, self._interrupt)
 
-    def port_is_free(self, port: int) -> bool:
+    def task_network(self, plan: ProviderPlan) -> AbstractContextManager[TaskNetwork]:
+        confines = not self._settings.run.allow_open_ports
+        return nullcontext(TaskNetwork(confines_servers=confines, is_port_free=self._is_port_free))
+
+    def _is_port_free(self, port: int) -> bool:
         """As it was at the start of the launch."""
         return not (self._seating and any(port in each.taken_ports for each in self._checks.machines.values()))
 
@@ -185,14 +179,14 @@ class HostsProvider(Provider):
 
     @cached_property
     def _checks(self) -> HostsPreflight:
-        self.report(Phase("Looking at the hosts"))
+        self._report(Phase("Looking at the hosts"))
         self._has_listed = True
-        checks = HostsPreflight(self._settings, self._reach, self._listed, self._searched(self.run.run))
+        checks = HostsPreflight(self._settings, self._reach, self._listed, self._searched(self.run))
         self._told.update(checks.roll.errors)
         return checks
 
-    def _placement(self) -> HostAssignment:
-        self._seating = self._checks.placement(self.slots)
+    def _placement(self, slots: Sequence[Slot]) -> HostAssignment:
+        self._seating = self._checks.placement(slots)
         self._residents.update(self._checks.roll.residents)
         self._residents.update((resident.node.id, resident) for resident in self._seating.wanted)
         return self._seating
@@ -209,13 +203,13 @@ class HostsProvider(Provider):
         return list(dict.fromkeys([*self._listed, *earlier]))
 
     def _abandon(self, nodes: Sequence[Node]) -> NodeError:
-        run, place = str(nodes[0].run), self.place()
+        run, place = str(nodes[0].run), self.location()
         for node in nodes:
             node_folders.forget(node)
         if not any(each.node.run == run for each in node_folders.remembered()):
             forget_location(run, place)
         hosts = ",".join(dict.fromkeys(str(self._residents[node.id].host) for node in nodes))
-        flags = [f"--{name}={place[name]}" for name in ("jump_host", "ssh_key_path") if place[name]]
+        flags = [f"--{name}={place.settings[name]}" for name in ("jump_host", "ssh_key_path") if place.settings[name]]
         flags.append(f"--owner={nodes[0].owner}")
         return NodeError(
             f"{hosts} could not be reached, so the folders and any tasks of {', '.join(node.name for node in nodes)} "

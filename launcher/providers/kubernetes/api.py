@@ -20,7 +20,7 @@ from launcher.concurrency import in_parallel, retrying
 from launcher.errors import CloudError, SettingsError, import_extra
 from launcher.providers.base import NotSetUp
 from launcher.providers.kubernetes.manifests import GROUPS, Object
-from launcher.settings.groups import KubernetesSettings
+from launcher.providers.kubernetes.settings import KubernetesSettings
 
 IN_CLUSTER = "in-cluster"
 OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")

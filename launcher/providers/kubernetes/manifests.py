@@ -8,7 +8,8 @@ from dataclasses import asdict
 from typing import Any
 
 from launcher.errors import Problems, SettingsError
-from launcher.settings.groups import KubernetesSettings, RunSettings
+from launcher.providers.kubernetes.settings import KubernetesSettings
+from launcher.settings.groups import RunSettings
 from launcher.state.home import FORMAT
 from launcher.types import Slot, gpus_seen, split_name
 

@@ -8,13 +8,12 @@ from datetime import datetime
 from functools import cached_property
 from http import HTTPStatus
 from importlib.resources import files
-from typing import Any
 
 from launcher.bundled import ami_file
 from launcher.concurrency import Interrupt, in_parallel
 from launcher.errors import CloudError, NodeError, NodeLost, SettingsError, command_hint
 from launcher.events import Alert, Event, Listener, Note
-from launcher.providers.base import Provider, ProviderPlan, node_names
+from launcher.providers.base import Acquired, Provider, ProviderPlan, node_names, reporting_created
 from launcher.providers.idle import IdleSwitch, why_halted
 from launcher.providers.kubernetes import manifests, network_policy, pod_status, sizing
 from launcher.providers.kubernetes.api import ROLE_ADVICE, Api, ApiError
@@ -28,6 +27,7 @@ from launcher.providers.kubernetes.manifests import (
     owner_references,
     role_sizes,
 )
+from launcher.providers.kubernetes.settings import KubernetesSettings
 from launcher.providers.kubernetes.snapshot import (
     JOB,
     OURS,
@@ -41,7 +41,8 @@ from launcher.providers.kubernetes.snapshot import (
 from launcher.providers.kubernetes.starting import Start
 from launcher.remote.shell import Shell
 from launcher.settings.groups import Settings
-from launcher.types import Leftover, Node, split_name
+from launcher.state.locations import KEY_SETTINGS, Location
+from launcher.types import Leftover, Node, Slot, split_name
 
 PERMISSIONS = {
     "jobs": ["create", "list", "patch", "delete"],
@@ -58,88 +59,89 @@ JOB_RULES = {"backoffLimit": 1000, "ttlSecondsAfterFinished": 24 * 3600}
 
 
 class KubernetesProvider(Provider):
-    name = "kubernetes"
-
     def __init__(self, settings: Settings, report: Listener, interrupt: Interrupt, began: datetime) -> None:
-        super().__init__(settings.run, report, interrupt)
-        self._settings = settings
+        super().__init__(settings, report, interrupt, began)
         self._switch = IdleSwitch(settings.limits, began, "pod")
-        self._name = object_name(self.run.run, self.run.owner)
+        self._name = object_name(self.run, self.owner)
         self._added: set[str] = set()
         self._needs_policy = False
         """Only a planned job does. One that is taken over goes on without it rather than lose its retries."""
         self._losses: dict[str, NodeLost] = {}
         """The first word on each, because the cause goes with the pod."""
 
-    @property
-    def where(self) -> str:
-        return f"in namespace {self._api.namespace} of {self._api.context}"
-
-    @property
-    def region(self) -> str:
-        return region_of(self._api)
-
-    def place(self) -> dict[str, Any]:
+    def location(self) -> Location:
         found = {name: getattr(self._api, name) for name in ("kubeconfig", "context", "namespace")}
-        return {"provider": self.name, "owner": self.run.owner, **found}
+        return Location(
+            description=f"in namespace {self._api.namespace} of {self._api.context}",
+            settings={"provider": "kubernetes", "owner": self.owner, **found},
+            region=region_of(self._api),
+            key_settings=(*KEY_SETTINGS, "context", "namespace"),
+        )
 
     def gpus_per_worker(self) -> int:
         """A pod has what it asks for."""
-        asked, pods = self._settings.benchmark, self._settings.kubernetes
+        asked, pods = self._settings.task, self._settings.of(KubernetesSettings)
         wants_one = asked.device == "gpu" or asked.gpu_fraction or pods.gpu_resource or pods.gpu_units
         return 0 if asked.device == "cpu" else asked.num_gpus or int(bool(wants_one))
 
-    def plan(self) -> ProviderPlan:
-        manifests.check(self._settings.kubernetes)
+    def plan(self, slots: Sequence[Slot]) -> ProviderPlan:
+        manifests.check(self._settings.of(KubernetesSettings))
         self._check_permissions()
-        self._needs_policy = not self.run.allow_open_ports
-        policy = self._manifests.network_policy()
+        self._needs_policy = not self._settings.run.allow_open_ports
+        policy = self._manifests(slots).network_policy()
         has_policy = network_policy.create(self._api, policy, is_needed=self._needs_policy, dryRun="All")
-        census, sizes = NamespaceSnapshot(self._api, self._name), role_sizes(self.slots)
+        census, sizes = NamespaceSnapshot(self._api, self._name), role_sizes(slots)
         self._switch.keep_deadline(_deadlines(census))
         self._switch.check_kept_deadline()
         existing = {node.name: node for node in census.nodes()}
         requests = []
         for role, size in sizes.items():
             if job := self._usable_job(census, role, size):
-                self._check_shape(role, job)
+                self._check_shape(slots, role, job)
             else:
-                requests.append(self._job(role))
+                requests.append(self._job(slots, role))
         for request in requests:
             try:
                 self._api.create("jobs", request, dryRun="All")
             except ApiError as error:
                 raise SettingsError(str(error)) if error.status == HTTPStatus.UNPROCESSABLE_ENTITY else error from None
         remarks: list[Event] = list(self._switch.remarks())
-        if not (self.gpus_per_worker() or self._settings.benchmark.device):
+        if not (self.gpus_per_worker() or self._settings.task.device):
             remarks.append(Note("The pods ask for no GPU. For GPUs, give --num_gpus."))
-        reused = [existing.pop(name) for name in node_names(self.slots) if name in existing]
+        reused = [existing.pop(name) for name in node_names(slots) if name in existing]
         if requests:
-            requests.append(self._manifests.service())
+            requests.append(self._manifests(slots).service())
         if has_policy:
             requests.append(policy)
         else:
             remarks.append(NO_POLICY)
-        return ProviderPlan(reused=reused, spare=list(existing.values()), requests=requests, remarks=remarks)
+        return ProviderPlan(
+            slots=slots, reused=reused, spare=list(existing.values()), requests=requests, remarks=remarks
+        )
 
-    def acquire(self, job: str | None, kept: Sequence[Node]) -> list[Node]:
+    def acquire(self, plan: ProviderPlan, job: str | None, kept: Sequence[Node]) -> Acquired:
         self._added = set()
+        with reporting_created(self._created):
+            nodes = self._start_pods(plan.slots, kept)
+        return Acquired(nodes, [node for node in nodes if node.name in self._added])
+
+    def _start_pods(self, slots: Sequence[Slot], kept: Sequence[Node]) -> list[Node]:
         census = NamespaceSnapshot(self._api, self._name)
         self._switch.keep_deadline(_deadlines(census))
-        start = Start(self._api, self._name, census, self._settings, self.report)
-        jobs = [self._grow(census, role, size) for role, size in role_sizes(self.slots).items()]
-        service = self._manifests.service()
+        start = Start(self._api, self._name, census, self._settings, self._report)
+        jobs = [self._grow(slots, census, role, size) for role, size in role_sizes(slots).items()]
+        service = self._manifests(slots).service()
         service["metadata"]["labels"].update(OURS)
         service["metadata"]["ownerReferences"] = owner_references([job for job in jobs if job])
         self._api.create("services", service)
         owners = self._api.find("jobs", labelSelector=selector(self._name))  # Another launch may have made some.
-        policy = network_policy.owned_by(owners, self._manifests.network_policy())
+        policy = network_policy.owned_by(owners, self._manifests(slots).network_policy())
         is_open = owners and not network_policy.create(self._api, policy, is_needed=self._needs_policy)
-        if is_open and not self.run.allow_open_ports:  # With it, the plan has said so.
-            self.report(NO_POLICY)
-        return start.finish(node_names(self.slots), kept, self.interrupt)
+        if is_open and not self._settings.run.allow_open_ports:  # With it, the plan has said so.
+            self._report(NO_POLICY)
+        return start.finish(node_names(slots), kept, self._interrupt)
 
-    def created(self) -> list[Node]:
+    def _created(self) -> list[Node]:
         return [node for node in self.own_nodes() if node.name in self._added] if self._added else []
 
     def assign(self, nodes: Sequence[Node], job: str) -> None:
@@ -156,8 +158,8 @@ class KubernetesProvider(Provider):
 
         jobs = self._api.find("jobs", labelSelector=selector(self._name))
         if not all(note(job, DEADLINE) for job in jobs):
-            self._switch.read_deadlines(shells, self.interrupt)
-        in_parallel(begin, shells, fail_fast=self.interrupt)
+            self._switch.read_deadlines(shells, self._interrupt)
+        in_parallel(begin, shells, fail_fast=self._interrupt)
         deadline = str(self._switch.limits.deadline)
         for job in jobs:
             if note(job, DEADLINE) != deadline:
@@ -204,18 +206,17 @@ class KubernetesProvider(Provider):
                 removed.append(f"{kind[:-1].capitalize()} {each['metadata']['name']}")
         return removed
 
-    def shell(self, node: Node) -> Shell:
+    def shell(self, node: Node, gpus: int = 0) -> Shell:
         from launcher.providers.kubernetes.shell import PodShell  # It needs the extra.
 
-        return PodShell(node, self._api, self, self._settings.job.start_timeout)
+        return PodShell(node, self._api, self, self._settings.job.start_timeout, self._report, self._interrupt)
 
     @cached_property
     def _api(self) -> Api:
-        return Api(self._settings.kubernetes)
+        return Api(self._settings.of(KubernetesSettings))
 
-    @property
-    def _manifests(self) -> Manifests:
-        return Manifests(self._name, self.run, self._settings.kubernetes, self.slots)
+    def _manifests(self, slots: Sequence[Slot]) -> Manifests:
+        return Manifests(self._name, self._settings.run, self._settings.of(KubernetesSettings), slots)
 
     def _ran_out_of_memory(self, shell: Shell) -> bool:
         """Whether the kernel has killed a process in the pod since this was last asked."""
@@ -232,17 +233,17 @@ class KubernetesProvider(Provider):
         needs = [(verb, resource) for resource, verbs in PERMISSIONS.items() for verb in verbs]
         answers = in_parallel(lambda need: self._api.allows(*need), needs)
         if denied := [" ".join(need) for need, allowed in zip(needs, answers, strict=True) if not allowed]:
-            raise CloudError(f"Permission denied {self.where}: you may not {', '.join(denied)}.\n{ROLE_ADVICE}")
+            raise CloudError(f"Permission denied {self.location()}: you may not {', '.join(denied)}.\n{ROLE_ADVICE}")
 
-    def _check_shape(self, role: str, job: Object) -> None:
-        has, wanted = json.loads(note(job, SHAPE)), json.loads(json.dumps(self._manifests.shape(role)))
+    def _check_shape(self, slots: Sequence[Slot], role: str, job: Object) -> None:
+        has, wanted = json.loads(note(job, SHAPE)), json.loads(json.dumps(self._manifests(slots).shape(role)))
         if changes := [name for name in {**has, **wanted} if has.get(name) != wanted.get(name)]:
             differences = "; ".join(f"{name} is {has.get(name)}, not {wanted.get(name)}" for name in changes)
             raise self._mismatch(f"has {role} pods whose {differences}")
 
     def _mismatch(self, what: str) -> SettingsError:
-        end = command_hint("terminate", f"--run={self.run.run}")
-        return SettingsError(f"Run {self.run.run} {what}.\nPick another name with --run, or end it first: {end}")
+        end = command_hint("terminate", f"--run={self.run}")
+        return SettingsError(f"Run {self.run} {what}.\nPick another name with --run, or end it first: {end}")
 
     def _usable_job(self, census: NamespaceSnapshot, role: str, size: int) -> Object | None:
         """A Job never brings back a rank that has ended by itself, so it has to shrink below that one first."""
@@ -254,23 +255,23 @@ class KubernetesProvider(Provider):
             raise self._mismatch(f"cannot get {role}/{gap} back, which has ended by itself while higher ranks live")
         return job if ranks else None
 
-    def _job(self, role: str) -> Object:
+    def _job(self, slots: Sequence[Slot], role: str) -> Object:
         script = f"{manifests.ENTER_HOME} || exit\n{_script('pod.sh')}"
         command = ["sh", "-c", script, f"{SCRATCH}/pod", ami_file("idle_switch.sh"), *map(str, self._switch.limits)]
         program = {"command": command, "env": [manifests.own_field("POD_NAME", "metadata.name")]}
-        job = self._manifests.job(role, program, JOB_RULES)
+        job = self._manifests(slots).job(role, program, JOB_RULES)
         job["metadata"]["annotations"][DEADLINE] = str(self._switch.limits.deadline)
-        job["metadata"]["annotations"][SHAPE] = json.dumps(self._manifests.shape(role))
+        job["metadata"]["annotations"][SHAPE] = json.dumps(self._manifests(slots).shape(role))
         for metadata in (job["metadata"], job["spec"]["template"]["metadata"]):
             metadata["labels"].update(OURS)
         return job
 
-    def _grow(self, census: NamespaceSnapshot, role: str, size: int) -> Object | None:
+    def _grow(self, slots: Sequence[Slot], census: NamespaceSnapshot, role: str, size: int) -> Object | None:
         job = self._usable_job(census, role, size)
         have = sum(split_name(node.name)[0] == role for node in census.nodes()) if job else 0
         if have >= size:
             return job
-        self.interrupt.check()
+        self._interrupt.check()
         if (old := census.job(role)) and (not job or old["spec"]["completions"] > have):
             sizing.resize(self._api, old, have)
             sizing.await_shrinking(self._api, self._name, {role: have})
@@ -278,7 +279,7 @@ class KubernetesProvider(Provider):
         self._added |= added  # Before the call, whose answer may get lost.
         if job:
             sizing.resize(self._api, job, size)
-        elif not (job := self._api.create("jobs", self._job(role))):
+        elif not (job := self._api.create("jobs", self._job(slots, role))):
             self._added -= added  # They are another launch's.
         return job
 

@@ -13,9 +13,9 @@ from typing import Any
 import tenacity
 import websocket
 
-from launcher.concurrency import poll, retrying
+from launcher.concurrency import Interrupt, poll, retrying
 from launcher.errors import NodeError
-from launcher.events import Alert
+from launcher.events import Alert, Listener
 from launcher.providers.base import Provider
 from launcher.providers.kubernetes.api import Api, ApiError
 from launcher.providers.kubernetes.manifests import CONTAINER, ENTER_HOME
@@ -39,9 +39,12 @@ KILLED = 137
 class PodShell(StandbyShell):
     """A pod that has been entered before is given up after `timeout` seconds."""
 
-    def __init__(self, node: Node, api: Api, provider: Provider, timeout: float) -> None:
+    def __init__(
+        self, node: Node, api: Api, provider: Provider, timeout: float, report: Listener, interrupt: Interrupt
+    ) -> None:
         super().__init__(node)
         self._api, self._provider, self._timeout = api, provider, timeout
+        self._report, self._interrupt = report, interrupt
         self._has_entered = False
         self._streams: weakref.WeakSet[_ExecStream] = weakref.WeakSet()
         self._given_up: NodeError | None = None
@@ -81,14 +84,12 @@ class PodShell(StandbyShell):
         def announce(state: tenacity.RetryCallState) -> None:
             if state.attempt_number == 1 and state.outcome:
                 cause = str(state.outcome.exception()).splitlines()[0]
-                self._provider.report(Alert(f"The pod of {self.node.name} is out of reach. Trying on. {cause}"))
+                self._report(Alert(f"The pod of {self.node.name} is out of reach. Trying on. {cause}"))
 
         passes = tenacity.retry_if_exception(lambda error: isinstance(error, ApiError) and error.is_transient)
         seconds = self._timeout if self._has_entered else min(self._timeout, FIRST_ENTRY_SECONDS)
         try:
-            link = retrying(seconds, self._provider.interrupt, longest_pause=2, retry=passes, before_sleep=announce)(
-                knock
-            )
+            link = retrying(seconds, self._interrupt, longest_pause=2, retry=passes, before_sleep=announce)(knock)
         except ApiError as error:
             advice = "\nThe launcher needs Kubernetes 1.31 or newer." * ("protocol" in str(error))
             self._given_up = NodeError(f"Cannot enter the pod of {self.node.name}. {error}{advice}")

@@ -1,1 +1,12 @@
 """Nodes as folders on this computer."""
+
+import sys
+
+from launcher.providers.spec import ProviderSpec
+
+SPEC = ProviderSpec(
+    name="local",
+    provider="launcher.providers.local.provider:LocalProvider",
+    defaults=lambda values: {} if "activate" in values else {"python": sys.executable},
+    node_kind="this computer",
+)

@@ -10,37 +10,28 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from launcher.concurrency import Interrupt
 from launcher.errors import DamagedFile, SettingsError
-from launcher.events import Alert, Listener
-from launcher.providers.base import Provider, ProviderPlan, node_names
+from launcher.events import Alert
+from launcher.providers.base import Acquired, Provider, ProviderPlan, TaskNetwork, node_names, reporting_created
 from launcher.providers.local import machine
 from launcher.remote.job_folder import cancel_jobs
 from launcher.remote.process import ProcessShell
-from launcher.settings.groups import RunSettings
 from launcher.state.home import launcher_home, read_document, write_document
 from launcher.state.job_record import JobRecord
-from launcher.types import Node, plural, split_name
+from launcher.state.locations import Location
+from launcher.types import Node, Slot, plural, split_name
 
 SHARED_LIBRARIES_MIB = 300
 
 
 class LocalProvider(Provider):
-    name = "local"
-    where = "on this computer"
-
-    def __init__(self, run: RunSettings, report: Listener, interrupt: Interrupt) -> None:
-        super().__init__(run, report, interrupt)
-        self._created: list[Node] = []
-
-    def place(self) -> dict[str, Any]:
-        return {"provider": self.name, "owner": self.run.owner}
+    def location(self) -> Location:
+        return Location(description="on this computer", settings={"provider": "local", "owner": self.owner})
 
     def gpus_per_worker(self) -> int:
-        return len(self._gpus) // self.run.num_workers
+        return len(self._gpus) // self._settings.run.num_workers
 
-    def plan(self) -> ProviderPlan:
-        slots = self.slots
+    def plan(self, slots: Sequence[Slot]) -> ProviderPlan:
         needed = SHARED_LIBRARIES_MIB + sum(slot.memory_mib for slot in slots)
         if needed > (available := machine.available_memory_mib()):
             raise SettingsError(
@@ -49,15 +40,17 @@ class LocalProvider(Provider):
             )
         existing = {node.name: node for node in self.own_nodes()}
         reused = [existing.pop(name) for name in node_names(slots) if name in existing]
-        return ProviderPlan(reused=reused, spare=list(existing.values()))
+        return ProviderPlan(slots=slots, reused=reused, spare=list(existing.values()))
 
-    def acquire(self, job: str | None, kept: Sequence[Node]) -> list[Node]:
-        self._created = []
-        existing = {node.name: node for node in self.own_nodes()}
-        return [existing.get(name) or self._create(name) for name in node_names(self.slots)]
-
-    def created(self) -> list[Node]:
-        return self._created
+    def acquire(self, plan: ProviderPlan, job: str | None, kept: Sequence[Node]) -> Acquired:
+        nodes = {node.name: node for node in self.own_nodes()}
+        names, created = node_names(plan.slots), list[Node]()
+        with reporting_created(created.copy):
+            for name in names:
+                if name not in nodes:
+                    nodes[name] = self._create(name)
+                    created.append(nodes[name])
+        return Acquired([nodes[name] for name in names], created)
 
     def nodes(self, *, run: str | None = None, key_name: str | None = None) -> list[Node]:
         paths = [] if key_name else launcher_home().glob("local/*/node.json")
@@ -73,36 +66,33 @@ class LocalProvider(Provider):
                 (folder / "node.json").unlink(missing_ok=True)
             except OSError as error:
                 stays = f"it stays listed because {folder} cannot be removed: {error.strerror}"
-                self.report(Alert(f"The tasks of {node.name} are stopped, but {stays}."))
+                self._report(Alert(f"The tasks of {node.name} are stopped, but {stays}."))
             else:
                 shutil.rmtree(folder, ignore_errors=True)
 
-    def shell(self, node: Node) -> ProcessShell:
+    def shell(self, node: Node, gpus: int = 0) -> ProcessShell:
         # Without the login's id, tasks stay in it: the launcher does not make this computer's user linger.
         env = {name: value for name, value in os.environ.items() if name != "XDG_SESSION_ID"}
-        if gpus := sum(slot.gpus for slot in self.slots if slot.node == node.name):
+        if gpus:
             first = split_name(node.name)[1] * gpus
             env["CUDA_VISIBLE_DEVICES"] = ",".join(self._gpus[first : first + gpus])
         return ProcessShell(node, _folder(node.id), env)
 
     @contextmanager
-    def task_network(self) -> Iterator[tuple[str, ...]]:
-        if not any(slot.listens for slot in self.slots):
-            yield ()
+    def task_network(self, plan: ProviderPlan) -> Iterator[TaskNetwork]:
+        if not any(slot.listens for slot in plan.slots):
+            yield TaskNetwork(is_port_free=machine.port_is_free)
             return
         with machine.private_network() as prefix:
-            self.confines_servers = prefix is None and not self.run.allow_open_ports
-            if prefix is None and self.run.allow_open_ports:
-                self.report(
+            confines = prefix is None and not self._settings.run.allow_open_ports
+            if prefix is None and self._settings.run.allow_open_ports:
+                self._report(
                     Alert(
                         "With --allow_open_ports, TensorFlow's servers will listen on every interface "
                         "and take orders from anyone: stay behind a firewall."
                     )
                 )
-            yield prefix or ()
-
-    def port_is_free(self, port: int) -> bool:
-        return machine.port_is_free(port)
+            yield TaskNetwork(prefix=prefix or (), confines_servers=confines, is_port_free=machine.port_is_free)
 
     @cached_property
     def _gpus(self) -> list[str]:
@@ -110,17 +100,16 @@ class LocalProvider(Provider):
 
     def _create(self, name: str) -> Node:
         # Derived, not random, so that two launches at once make the same node and then meet at its lease.
-        key = repr([str(launcher_home()), self.run.owner, self.run.run, name])
+        key = repr([str(launcher_home()), self.owner, self.run, name])
         document = {
             "id": f"local-{hashlib.sha256(key.encode()).hexdigest()[:12]}",
-            "run": self.run.run,
-            "owner": self.run.owner,
+            "run": self.run,
+            "owner": self.owner,
             "name": name,
             "launched": datetime.now(timezone.utc).isoformat(),
         }
         write_document(_folder(document["id"]) / "node.json", document)
-        self._created.append(_node(document))
-        return self._created[-1]
+        return _node(document)
 
 
 def this_computer(folder: Path) -> ProcessShell:

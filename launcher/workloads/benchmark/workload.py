@@ -1,18 +1,19 @@
 """What tf_cnn_benchmarks and the bundled benchmark share: settings, cluster layout, flags and output."""
 
 import re
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
 from launcher.errors import SettingsError
-from launcher.settings.groups import BenchmarkSettings, RunSettings
+from launcher.settings.groups import Settings
 from launcher.types import Failure, Rates, Slot, Task, TaskKind, Traffic, plural, split_name
-from launcher.workloads.base import NodeFacts, Placement, Preparation
+from launcher.workloads.base import NodeFacts, Placement, Workload
 from launcher.workloads.benchmark.batch_sizes import batch_for_memory
 from launcher.workloads.benchmark.log import PROGRESS, BenchmarkLog
 from launcher.workloads.benchmark.model_sizes import model_bytes
+from launcher.workloads.benchmark.settings import BenchmarkSettings
 from launcher.workloads.benchmark.totals import cluster_rates, summed_rates
 
 CLUSTER_FLAGS = ("job_name", "task_index", "ps_hosts", "worker_hosts", "controller_host")
@@ -26,18 +27,18 @@ COPIES_SHARE = 0.8
 """Of a GPU's memory. Each process needs some more, which TensorFlow does not count."""
 
 
-class Benchmark(ABC):
-    """A Workload. `gpus` is how many a worker's node has."""
-
-    name: str
+class Benchmark(Workload):
     small_model: str
     awaits_services = False
     """Whether the program waits for them by itself, so that all tasks can load TensorFlow at the same time."""
 
-    def __init__(self, run: RunSettings, asked: BenchmarkSettings, gpus: int) -> None:
+    def __init__(self, settings: Settings, gpus: int) -> None:
+        super().__init__(settings, gpus)
+        run, asked = settings.run, settings.of(BenchmarkSettings)
+        self.resume = settings.job.resume
         self.num_workers = run.num_workers
         self.colocate_ps = run.colocate_ps
-        self.copies_share_a_node = run.copies_share_a_node
+        self.copies_share_a_node = settings.node_kind != "container"
         self.asked = asked
         for name in CLUSTER_FLAGS:
             if self.passed_flag(name) is not None:
@@ -75,11 +76,9 @@ class Benchmark(ABC):
         if not (self.num_batches or self.passed_flag("num_epochs")):
             self.num_batches = 1000 if self.on_gpu else 50
 
-    @abstractmethod
-    def check(self) -> None: ...
-
-    @abstractmethod
-    def preparation(self) -> Preparation: ...
+    def check(self) -> None:
+        if self.copies > 1 and self.resume:
+            raise SettingsError("Copies keep no checkpoints, so they cannot resume.")
 
     @abstractmethod
     def program(self, node: NodeFacts) -> list[str]:
@@ -109,10 +108,6 @@ class Benchmark(ABC):
         )
         cluster = {"num_workers": self.num_workers, "num_ps": self.num_ps, "colocate_ps": self.colocate_ps}
         return {**asdict(filled), **cluster, "variable_update": self.mode, "workload_args": list(filled.workload_args)}
-
-    @property
-    def uploads(self) -> Sequence[str]:
-        return ()
 
     @property
     def summary(self) -> str:

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import JobFailed, SettingsError
-from launcher.settings.groups import BenchmarkSettings, RunSettings, changed_settings, names_a_file
+from launcher.settings.declaration import changed_settings
+from launcher.settings.groups import Settings
 from launcher.types import Failure
 from launcher.workloads.base import NodeFacts, Preparation
+from launcher.workloads.benchmark.settings import names_a_file
 from launcher.workloads.benchmark.workload import MODES_WITH_PS, Benchmark
 
 MODES = (*MODES_WITH_PS, "replicated", "collective_all_reduce")
@@ -20,18 +22,18 @@ SETTINGS_AS_FLAGS = ("precision", "xla", "forward_only", "optimizer", "data_dir"
 
 
 class Cnn(Benchmark):
-    name = "cnn"
     small_model = "tiny"
     awaits_services = True
 
-    def __init__(self, run: RunSettings, asked: BenchmarkSettings, gpus: int) -> None:
-        super().__init__(run, asked, gpus)
+    def __init__(self, settings: Settings, gpus: int) -> None:
+        super().__init__(settings, gpus)
         self._model_file, _, self._function = self.model.rpartition(":")
-        self._file_on_node = f".launcher-model/{run.run}/{Path(self._model_file).name.replace(':', '_')}"
+        self._file_on_node = f".launcher-model/{settings.run.run}/{Path(self._model_file).name.replace(':', '_')}"
 
     def check(self) -> None:
         from launcher.workloads.cnn.flags import check_flags  # pydantic is slow to import.
 
+        super().check()
         if names_a_file(self.model):
             self._check_model_file()
         self._check_settings()

@@ -7,24 +7,23 @@ from dataclasses import asdict
 from typing import Any
 
 from launcher.errors import SettingsError
-from launcher.settings.groups import Settings, changed_settings
+from launcher.settings.declaration import changed_settings
+from launcher.settings.groups import Settings
 from launcher.settings.masking import mask
-from launcher.types import Failure, Rates, Slot, Task, split_name
-from launcher.workloads.base import NodeFacts, Placement, Preparation
+from launcher.types import Rates, Slot, Task, split_name
+from launcher.workloads.base import Placement, Preparation, Workload
+from launcher.workloads.benchmark.settings import BenchmarkSettings
 from launcher.workloads.command.log import CommandLog
+from launcher.workloads.command.settings import CommandSettings
 
 BENCHMARK_SETTINGS_USED = ("device", "num_gpus", "data_dir")
 LONGEST_SHOWN = 80
 
 
-class Command:
-    """A Workload. `gpus` is how many a worker's node has."""
-
-    name = "command"
-    uploads: Sequence[str] = ()
-
+class Command(Workload):
     def __init__(self, settings: Settings, gpus: int) -> None:
-        run, asked, benchmark = settings.run, settings.command, settings.benchmark
+        super().__init__(settings, gpus)
+        run, asked, benchmark = settings.run, settings.of(CommandSettings), settings.task
         if not (asked.command and asked.command.strip()):
             raise SettingsError("The command workload needs --command.")
         self._gpus = 0 if benchmark.device == "cpu" else benchmark.num_gpus or max(gpus, benchmark.device == "gpu")
@@ -37,6 +36,7 @@ class Command:
         except re.error as error:
             raise SettingsError(f"metric is not a regular expression: {error}.") from error
         self._run, self._asked, self._benchmark, self._command = run, asked, benchmark, asked.command
+        self._settings = settings
         self._env = settings.job.env
 
     @property
@@ -54,27 +54,24 @@ class Command:
     @property
     def slots(self) -> list[Slot]:
         run = self._run
-        slots = [Slot(name=f"worker/{each}", node=f"worker/{each}", gpus=self._gpus) for each in range(run.num_workers)]
+        slots = [
+            Slot(name=f"worker/{each}", node=f"worker/{each}", gpus=self._gpus, may_listen=True)
+            for each in range(run.num_workers)
+        ]
         for index in range(run.num_ps or 0):
             node = f"worker/{index % run.num_workers}" if run.colocate_ps else f"ps/{index}"
-            slots.append(Slot(name=f"ps/{index}", node=node, kind="service"))
+            slots.append(Slot(name=f"ps/{index}", node=node, kind="service", may_listen=True))
         return slots
 
     def check(self) -> None:
         harmless = (*BENCHMARK_SETTINGS_USED, "benchmarks_dir")
-        if refused := [name for name in changed_settings(self._benchmark) if name not in harmless]:
+        if refused := [name for name in changed_settings(self._settings.of(BenchmarkSettings)) if name not in harmless]:
             names = ", ".join(refused).replace("workload_args", "what follows --")
             raise SettingsError(f"A command is not given {names}. Put its own flags into --command.")
 
     def preparation(self) -> Preparation:
         nodes = list(dict.fromkeys(slot.node for slot in self.slots))
         return Preparation(needs_python=False, checkpoint_nodes=nodes)
-
-    def fit(self, nodes: Sequence[NodeFacts]) -> None:
-        pass
-
-    def avoid(self, failure: Failure) -> None:
-        return None
 
     def tasks(self, placements: Sequence[Placement]) -> list[Task]:
         cluster: dict[str, list[str]] = {}

@@ -5,8 +5,8 @@ from functools import lru_cache
 from typing import Any
 
 from launcher.errors import SettingsError
-from launcher.settings.groups import names_a_file
 from launcher.workloads.base import NodeFacts, Preparation, SourcePatch
+from launcher.workloads.benchmark.settings import names_a_file
 from launcher.workloads.benchmark.workload import Benchmark
 
 SUBFOLDER = "scripts/tf_cnn_benchmarks"
@@ -15,10 +15,12 @@ ALL_REDUCE_SPECS = {"distributed_all_reduce": "pscpu", "collective_all_reduce": 
 
 
 class TfCnnBenchmarks(Benchmark):
-    name = "tf_cnn_benchmarks"
     small_model = "lenet"
 
     def check(self) -> None:
+        super().check()
+        if self.resume:
+            raise SettingsError("tf_cnn_benchmarks cannot resume. The cnn workload and commands can.")
         refused = ["precision=bf16"] * (self.asked.precision == "bf16")
         refused += [f"model={self.model}"] * names_a_file(self.model)
         if refused:

@@ -12,12 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import Problems, SettingsError, import_extra
-from launcher.settings.groups import CLIENT_HOME, CLIENT_PYTHON, ON_NODE, TRITON_IMAGE, Settings, changed_settings
+from launcher.settings.declaration import changed_settings
+from launcher.settings.groups import ON_NODE, ContainerSettings, Settings
 from launcher.settings.sources import did_you_mean
-from launcher.types import NEVER, Failure, Rates, Slot, Task, is_s3, plural
-from launcher.workloads.base import TABLES, NodeFacts, Placement, Preparation
+from launcher.types import NEVER, Rates, Slot, Task, is_s3, plural
+from launcher.workloads.base import TABLES, NodeFacts, Placement, Preparation, Workload
+from launcher.workloads.benchmark.settings import BenchmarkSettings
 from launcher.workloads.command.workload import shell_argv
 from launcher.workloads.triton.log import ClientLog, ServerLog
+from launcher.workloads.triton.settings import CLIENT_HOME, CLIENT_PYTHON, TRITON_IMAGE, InferSettings
 
 PACKAGE = "launcher_infer"
 BENCHMARK_SETTINGS_USED = ("device", "num_gpus", "num_batches", "num_warmup_batches")
@@ -27,14 +30,11 @@ DISK_GB = 60
 """For Triton's image, packed and unpacked, and for the decoded images."""
 
 
-class Triton:
-    """A Workload. `gpus` is how many the node has."""
-
-    name = "triton"
-
+class Triton(Workload):
     def __init__(self, settings: Settings, gpus: int) -> None:
-        self._all, self._asked, benchmark = settings, settings.infer, settings.benchmark
-        self._is_local = settings.run.provider == "local"
+        super().__init__(settings, gpus)
+        self._all, self._asked, benchmark = settings, settings.of(InferSettings), settings.of(BenchmarkSettings)
+        self._is_local = settings.node_kind == "this computer"
         uses_gpus = not (self._asked.url or benchmark.device == "cpu")
         self._gpus = benchmark.num_gpus or max(gpus, benchmark.device == "gpu") if uses_gpus else 0
         if self._gpus > gpus:
@@ -42,7 +42,7 @@ class Triton:
         scheme = (self._asked.url or "").partition("://")[0]
         self._protocol = self._asked.protocol or ("grpc" if scheme in ("grpc", "grpcs") else "http")
         in_container = not (self._asked.url or self._asked.server_command)
-        self._image = settings.kubernetes.image or TRITON_IMAGE if in_container else None
+        self._image = settings.of(ContainerSettings).image or TRITON_IMAGE if in_container else None
 
     @property
     def summary(self) -> str:
@@ -52,11 +52,11 @@ class Triton:
 
     @property
     def settings(self) -> dict[str, Any]:
-        used = {name: getattr(self._all.benchmark, name) for name in BENCHMARK_SETTINGS_USED}
+        used = {name: getattr(self._all.of(BenchmarkSettings), name) for name in BENCHMARK_SETTINGS_USED}
         filled = {
             "protocol": self._protocol,
             "num_gpus": self._gpus or None,
-            "image": self._all.kubernetes.image or self._image,
+            "image": self._all.of(ContainerSettings).image or self._image,
         }
         return {**asdict(self._asked), **used, **filled}
 
@@ -99,12 +99,6 @@ class Triton:
             leaves_tables=True,
         )
 
-    def fit(self, nodes: Sequence[NodeFacts]) -> None:
-        pass
-
-    def avoid(self, failure: Failure) -> None:
-        return None
-
     def tasks(self, placements: Sequence[Placement]) -> list[Task]:
         return [self._client(placements[0], placements[-1].port), *map(self._server, placements[1:])]
 
@@ -117,7 +111,7 @@ class Triton:
         return Rates(measurements[0]["images_per_sec"] if len(measurements) == 1 else None, {})
 
     def _client(self, placement: Placement, port: int) -> Task:
-        asked, benchmark, job, node = self._asked, self._all.benchmark, self._all.job, placement.node
+        asked, benchmark, job, node = self._asked, self._all.of(BenchmarkSettings), self._all.job, placement.node
         flags = {
             "url": asked.url or f"127.0.0.1:{port}",
             "owns_server": int(not asked.url),
@@ -177,7 +171,7 @@ class Triton:
         if asked.url and not URL.fullmatch(asked.url):
             raise SettingsError(f"url={asked.url} must have the form [http|https|grpc|grpcs://]HOST:PORT.")
         harmless = (*BENCHMARK_SETTINGS_USED, "benchmarks_dir", *["data_dir"] * is_s3(asked.images))
-        refused = [name for name in changed_settings(self._all.benchmark) if name not in harmless]
+        refused = [name for name in changed_settings(self._all.of(BenchmarkSettings)) if name not in harmless]
         refused += ["num_workers"] * (run.num_workers > 1) + ["num_ps"] * bool(run.num_ps)
         if refused:
             raise SettingsError(f"Inference does not use {', '.join(refused)}. It has --models and --batch_sizes.")

@@ -13,10 +13,10 @@ import paramiko
 import pytest
 
 import launcher
+from launcher.planning.load import load_settings
 from launcher.providers.hosts.host_list import listed_hosts
 from launcher.remote import connections
 from launcher.remote.ssh_config import Destination, find_hops, resolve
-from launcher.settings.load import load_settings
 from tests.helpers import (
     ENDLESS,
     cli,

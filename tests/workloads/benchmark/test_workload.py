@@ -2,17 +2,16 @@ import pytest
 
 from launcher import JobFailed, SettingsError
 from launcher.payload.cnn.flags import build_parser, parse_flags
-from launcher.settings.groups import DECLARATIONS
-from launcher.settings.load import load_settings
+from launcher.planning.load import load_settings, schema
 from launcher.workloads.base import NodeFacts, Placement
 from launcher.workloads.benchmark.workload import CLUSTER_FLAGS
 from launcher.workloads.cnn.flags import FLAGS
-from launcher.workloads.registry import WORKLOADS
+from launcher.workloads.registry import create_workload
 
 
 def workload(gpus=0, **keywords):
     settings = load_settings(keywords)
-    chosen = WORKLOADS[settings.job.workload](settings, gpus)
+    chosen = create_workload(settings, gpus)
     chosen.check()
     return chosen
 
@@ -182,7 +181,7 @@ def test_cnn_refuses_before_any_node_is_started(keywords, message):
 
 
 def test_the_launcher_knows_exactly_the_flags_of_the_cnn_program():
-    set_for_it = {*DECLARATIONS, *CLUSTER_FLAGS, "meeting", "copy_index", "gpu_memory_frac_for_testing"}
+    set_for_it = {*schema(), *CLUSTER_FLAGS, "meeting", "copy_index", "gpu_memory_frac_for_testing"}
     assert vars(build_parser().parse_args([])).keys() - set_for_it == FLAGS.keys()
 
 

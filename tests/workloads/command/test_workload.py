@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import launcher
-from launcher.settings.load import with_defaults
+from launcher.planning.load import with_defaults
 from launcher.workloads.command.log import CommandLog
 from launcher.workloads.command.workload import Command
 from tests.helpers import REPOSITORY, cli, job_processes
@@ -85,7 +85,7 @@ def test_a_metric_is_a_rate_or_unknown_with_a_warning(metric, lines, rate):
     ("settings", "message"),
     [
         ({"command": "true", "metric": "("}, "not a regular expression"),
-        ({"command": "true", "batch_size": 4, "workload_args": "--x"}, "not given batch_size, what follows --"),
+        ({"command": "true", "batch_size": 4, "workload_args": "--x"}, "not given what follows --, batch_size"),
         ({"command": "true", "workload": "cnn"}, "cnn workload does not use command"),
         ({"metric": "x"}, "does not use metric"),
         ({"workload": "command"}, "needs --command"),

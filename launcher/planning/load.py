@@ -1,0 +1,141 @@
+"""Load the settings of all registered providers and workloads. Keywords beat the environment, which beats the file."""
+
+import os
+from collections.abc import Collection, Mapping
+from functools import cache
+from typing import Any
+
+from launcher.errors import Problems, SettingsError
+from launcher.providers.registry import PROVIDERS
+from launcher.providers.spec import ProviderSpec
+from launcher.settings import guards, sources
+from launcher.settings.declaration import Schema, names_in, schema_of
+from launcher.settings.file import from_file
+from launcher.settings.groups import COMMON_GROUPS, AccessSettings, LimitSettings, RunSettings, Settings
+from launcher.settings.owner import user_name
+from launcher.settings.sources import Given, Layer
+from launcher.settings.validation import validate
+from launcher.workloads.registry import WORKLOADS, default_workload
+
+
+def schema() -> Schema:
+    """Return every setting of a launch, by name."""
+    return _schema(_groups(), tuple(PROVIDERS), tuple(WORKLOADS))
+
+
+def locating_names() -> tuple[str, ...]:
+    """Return the settings that lead to the nodes of an existing run."""
+    located_by = (name for provider in PROVIDERS.values() for name in provider.located_by)
+    return ("run", "provider", "owner", *located_by, *names_in(AccessSettings), "quiet")
+
+
+def load_settings(keywords: Mapping[str, Any], *, below: Layer | None = None, above: Layer | None = None) -> Settings:
+    """Merge and check the settings. `keywords` may name a YAML file under `config`.
+
+    A sweep adds a layer just `below` the environment and one `above` it, where None takes a value away.
+    """
+    settings = with_defaults(validate(schema(), _merge(keywords, below, above)))
+    if below is None:
+        guards.refuse_sweep_variables()
+    check_limits(settings)
+    return settings
+
+
+def comparable(name: str, given: Given) -> Any:
+    """Return the typed value, which is the same for `2` and `"2"`."""
+    return None if given.value is None else validate(schema(), {name: given})[name]
+
+
+def locating_values(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what a command about an existing run needs. A mistake in any other setting must not block a teardown."""
+    return some_values(keywords, (*locating_names(), "key_name"))
+
+
+def some_values(keywords: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    return validate(schema(), {name: given for name, given in _merge(keywords).items() if name in names})
+
+
+def stored_values(values: Mapping[str, Any], origin: str) -> dict[str, Any]:
+    """Check settings that came back from JSON. A later release may have stored some that this one does not know."""
+    known = schema()
+    stored = validate(
+        known, {name: Given(value, origin) for name, value in values.items() if name in known and value is not None}
+    )
+    # The user name was the default owner. Taken as a given one, it would reach the nodes of others with that name.
+    if stored.get("owner") == user_name():
+        stored["owner"] = _provider_of(stored).default_owner()
+    return stored
+
+
+def with_defaults(values: Mapping[str, Any]) -> Settings:
+    """Add the workload's and the provider's defaults to checked values."""
+    provider = _provider_of(values)
+    workload = WORKLOADS[values.get("workload") or default_workload(values, provider.node_kind)]
+    defaults = {"workload": workload.name, "owner": provider.default_owner()}
+    defaults |= workload.defaults(values, provider.node_kind) | provider.defaults(values)
+    return Settings.build(_groups(), {**defaults, **values}, provider.node_kind)
+
+
+def check_limits(settings: Settings) -> None:
+    """Refuse the limits on spending that the provider cannot enforce."""
+    limits, provider, problems = settings.limits, PROVIDERS[settings.run.provider], Problems()
+    if limits.max_hourly_cost is not None and not provider.has_prices:
+        why = f"--provider={provider.name} has no prices"
+        problems.append(SettingsError(f"--max_hourly_cost cannot be checked: {why}. Leave it out."))
+    for name in ("max_hours", "idle_minutes"):
+        if not provider.powers_off and getattr(limits, name) not in (0, getattr(LimitSettings, name)):
+            why = f"--provider={provider.name} never powers a machine off"
+            problems.append(SettingsError(f"--{name} cannot be enforced: {why}. Leave it out, or give --{name}=0."))
+    with problems.noted():
+        guards.refuse_misspelt_limits(schema())
+    problems.raise_all()
+
+
+def _provider_of(values: Mapping[str, Any]) -> ProviderSpec:
+    return PROVIDERS[values.get("provider", RunSettings.provider)]
+
+
+def _groups() -> tuple[type, ...]:
+    registered = [spec.settings for registry in (PROVIDERS, WORKLOADS) for spec in registry.values()]
+    return tuple(dict.fromkeys(group for groups in (COMMON_GROUPS, *registered) for group in groups))
+
+
+@cache
+def _schema(groups: tuple[type, ...], providers: tuple[str, ...], workloads: tuple[str, ...]) -> Schema:
+    return schema_of(groups, {"provider": providers, "workload": workloads})
+
+
+def _merge(keywords: Mapping[str, Any], below: Layer | None = None, above: Layer | None = None) -> dict[str, Given]:
+    keywords = dict(keywords)
+    config = keywords.pop("config", None) or os.environ.get("LAUNCHER_CONFIG")
+    merged: dict[str, Given] = {}
+    for layer in (
+        from_file(schema(), config) if config else {},
+        below or {},
+        sources.from_environment(schema()),
+        above or {},
+        sources.from_keywords(schema(), keywords),
+    ):
+        present = {name: given for name, given in layer.items() if given.value is not None}
+        merged = {name: given for name, given in merged.items() if name not in layer}
+        merged.update(_with_implied(_with_workload_args(present)))
+    return merged
+
+
+def _with_workload_args(layer: dict[str, Given]) -> dict[str, Given]:
+    """Take the settings out of what follows `--`."""
+    for workload in WORKLOADS.values():
+        if workload.settings_in_args and "workload_args" in layer:
+            found, rest = workload.settings_in_args(comparable("workload_args", layer["workload_args"]))
+            layer = {**layer, **found, "workload_args": Given(rest, "")}
+    return layer
+
+
+def _with_implied(layer: dict[str, Given]) -> dict[str, Given]:
+    """Add the provider or workload that the layer implies, so that it beats one from a weaker layer."""
+    values = {name: given.value for name, given in layer.items()}
+    implied: dict[str, str] = {}
+    for registry in (WORKLOADS, PROVIDERS):
+        for spec in registry.values():
+            implied |= spec.implies(values)
+    return {**{name: Given(value, "") for name, value in implied.items()}, **layer}

@@ -1,0 +1,39 @@
+"""What a provider tells the registry: all that the rest of the launcher may know without loading it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from launcher.settings.declaration import names_in
+from launcher.settings.owner import user_name
+from launcher.types import NodeKind
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProviderSpec:
+    name: str
+    """The value of --provider."""
+    provider: str
+    """Its Provider class, as `module:Class`. It is imported only when chosen, because cloud libraries load slowly."""
+    title: str = ""
+    """Its name in messages, if that is not `--provider=NAME`."""
+    settings: tuple[type, ...] = ()
+    """The groups that it honours. With any other provider they are ignored, with a note."""
+    defaults: Callable[[Mapping[str, Any]], dict[str, Any]] = lambda values: {}
+    default_owner: Callable[[], str] = user_name
+    implies: Callable[[Mapping[str, Any]], dict[str, str]] = lambda values: {}
+    """Given the values from one source, returns the `provider` if they choose this one."""
+    located_by: tuple[str, ...] = ()
+    """Its settings that lead to an existing run."""
+    region_settings: tuple[str, ...] = ()
+    """Those among them whose values, joined with slashes, are the `region` of a node or a result."""
+    node_kind: NodeKind = "machine"
+    has_prices: bool = False
+    powers_off: bool = False
+    """Whether its nodes can end themselves, for `idle_minutes` and `max_hours`."""
+
+    def __str__(self) -> str:
+        return self.title or f"--provider={self.name}"
+
+    def has_setting(self, name: str) -> bool:
+        return name in names_in(*self.settings)

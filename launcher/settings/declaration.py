@@ -1,0 +1,94 @@
+"""How a setting is declared. Its flag, variable, YAML key, keyword, help and reference all come from that."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, get_args, get_origin
+
+Pairs = tuple[tuple[str, str], ...]
+"""Given as KEY=VALUE, or as a mapping."""
+PathKind = Literal["script", "data", "on_node"]
+"""A `script` may name a local file, which is then read. `data` is local, in S3 or on the node."""
+
+
+def setting(
+    default: Any,
+    help: str,
+    *,
+    env: str | None = None,
+    common: bool = False,
+    flag: bool = True,
+    secret: bool = False,
+    commas: bool = False,
+    path: PathKind | None = None,
+    **limits: Any,
+) -> Any:
+    """Declare a setting, as a field of a frozen dataclass whose docstring is its heading in --help.
+
+    `env` is a variable read besides LAUNCHER_<NAME>, `common` puts it first in --help, a `secret` is never shown
+    or stored, a list with `commas` may be comma-separated, and `limits` are pydantic's constraints.
+    A default of None leaves the choice to the code that the help text describes.
+    """
+    options = {"env": env, "common": common, "flag": flag, "secret": secret, "commas": commas, "path": path}
+    return field(default=default, metadata={"purpose": help, "limits": limits, **options}, repr=not secret)
+
+
+@dataclass(frozen=True, eq=False)
+class Declaration:
+    """A setting as `setting` declared it, with its name, type and group."""
+
+    name: str
+    type: Any
+    default: Any
+    group: Any
+    purpose: str
+    limits: Mapping[str, Any]
+    env: str | None
+    common: bool
+    flag: bool
+    secret: bool
+    commas: bool
+    path: PathKind | None
+
+    @property
+    def variables(self) -> list[str]:
+        """The environment variables that set it, the stronger first."""
+        return [name for name in (f"LAUNCHER_{self.name.upper()}", self.env) if name]
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        literals = [option for option in (self.type, *get_args(self.type)) if get_origin(option) is Literal]
+        return get_args(literals[0]) if literals else ()
+
+    @property
+    def help(self) -> str:
+        """The declared text, with the choices, the default and the variable of its own."""
+        details = [", ".join(self.choices), self.default and f"default {self.default}", self.env and f"${self.env}"]
+        return f"{self.purpose} ({'; '.join(filter(None, details))})" if any(details) else self.purpose
+
+    @property
+    def is_list(self) -> bool:
+        return isinstance(self.default, tuple)
+
+
+Schema = Mapping[str, Declaration]
+"""Settings by name."""
+
+
+def schema_of(groups: Iterable[Any], choices: Mapping[str, Sequence[str]] = {}) -> Schema:
+    """Return the settings of these groups. One that a group inherits belongs to the first group that has it."""
+    schema: dict[str, Declaration] = {}
+    for group in groups:
+        for declared in fields(group):
+            name = declared.name
+            annotation = Literal[tuple(choices[name])] if name in choices else declared.type
+            schema.setdefault(name, Declaration(name, annotation, declared.default, group, **declared.metadata))
+    return schema
+
+
+def names_in(*groups: Any) -> tuple[str, ...]:
+    return tuple(declared.name for group in groups for declared in fields(group))
+
+
+def changed_settings(group: Any) -> list[str]:
+    """Return the names in a group whose value is not the default."""
+    return [declared.name for declared in fields(group) if getattr(group, declared.name) != declared.default]
