@@ -67,7 +67,7 @@ def commit(folder: Folder, request: Request) -> None:
     restoring.commit(folder, request["set_aside"])
 
 
-def provider_plan(folder: Folder, request: Request) -> None:
+def offer(folder: Folder, request: Request) -> None:
     """Fill a folder with links to the files that the launcher wants, so that it can fetch them in one go."""
     outbox = folder.job_folder / SYNC / "outbox"
     restoring.remove(outbox)
@@ -117,7 +117,7 @@ def peers_in(request: Request) -> Peers:
 
 
 def main() -> None:
-    verbs = [describe, describe_earlier_job, serve, build_draft, commit, provider_plan, keep_copies, send_the_rest]
+    verbs = [describe, describe_earlier_job, serve, build_draft, commit, offer, keep_copies, send_the_rest]
     by_name: Dict[str, Callable[[Folder, Request], None]] = {verb.__name__: verb for verb in verbs}
     job_folder, request = Path(sys.argv[0]).absolute().parent, json.load(sys.stdin)
     try:
