@@ -1,0 +1,154 @@
+"""The settings as typed keywords, for editors and notebooks. A test keeps them in step with the declarations."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypedDict, TypeVar, get_args
+
+from launcher.planning.load import schema
+from launcher.settings.file import FilePath
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Strings = str | Sequence[str]
+Integers = int | str | Sequence[int]
+Paths = FilePath | Sequence[FilePath]
+KeyValues = Mapping[str, object] | str | Sequence[str | tuple[str, str]]
+
+
+def show_keywords(function: Function) -> Function:
+    """Spell out `**settings: Unpack[...]` in the function's signature, for `help()` and Jupyter's completion."""
+    signature = inspect.signature(function)
+    *parameters, rest = signature.parameters.values()
+    declared = schema()
+    for name, annotation in get_args(rest.annotation)[0].__annotations__.items():
+        default = declared[name].default if name in declared else None
+        parameters.append(inspect.Parameter(name, rest.KEYWORD_ONLY, default=default, annotation=annotation))
+    function.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    return function
+
+
+class LocatingKeywords(TypedDict, total=False):
+    config: FilePath | None
+    provider: str
+    owner: str
+    region: str | None
+    profile: str | None
+    hosts: Paths
+    kubeconfig: FilePath | None
+    context: str | None
+    namespace: str | None
+    ssh_key_path: FilePath | None
+    ssh_key_passphrase: str | None
+    ssh_user: str
+    ssh_port: int
+    ssh_from: Strings
+    address_service: str
+    private_ip: bool
+    jump_host: str | None
+    host_keys: Literal["verify", "strict", "pin"]
+    quiet: bool
+
+
+class InferKeywords(LocatingKeywords, total=False):
+    run: str
+    num_workers: int
+    num_ps: int | None
+    colocate_ps: bool
+    allow_open_ports: bool
+    image: str | None
+    idle_minutes: float
+    max_hours: float | None
+    max_hourly_cost: float | None
+    wait_for_capacity: float
+    workload: str
+    down: bool
+    detach: bool
+    upload: Paths
+    setup: Paths
+    env: KeyValues
+    download: Paths
+    output: FilePath | None
+    resume: FilePath | None
+    share_data: bool
+    python: FilePath | None
+    activate: FilePath | None
+    max_attempts: int | None
+    max_interruptions: int
+    start_timeout: float
+    stall_timeout: float | None
+    device: Literal["gpu", "cpu"] | None
+    num_gpus: int | None
+    gpu_fraction: float | None
+    data_dir: FilePath | None
+    workload_args: Strings
+    telemetry: bool
+    sample_seconds: float
+    thermal_threshold: float
+    worker_type: str
+    ps_type: str
+    ami: str | None
+    key_name: str | None
+    security_group: str | None
+    zone: str | None
+    subnet: str | None
+    spot: bool
+    placement_group: bool | str
+    capacity_reservation: str | None
+    disk_gb: int | None
+    instance_profile: str | None
+    tags: KeyValues
+    base_ami: str | None
+    tensorflow_version: str | None
+    benchmarks_repo: str | None
+    benchmarks_commit: str | None
+    extra_script: FilePath | None
+    cpu: str | None
+    memory: str | None
+    ps_cpu: str | None
+    ps_memory: str | None
+    gpu_resource: str | None
+    gpu_units: int | None
+    node_selector: KeyValues
+    toleration: Strings
+    volume: Strings
+    pull_secret: Strings
+    service_account: str | None
+    model: str | None
+    batch_size: int | Literal["auto"] | None
+    halve_on_oom: bool
+    num_batches: int | None
+    num_warmup_batches: int
+    variable_update: str | None
+    precision: Literal["fp32", "fp16", "bf16"]
+    xla: bool
+    forward_only: bool
+    optimizer: Literal["sgd", "momentum", "rmsprop", "adam"]
+    data_name: str | None
+    distortions: bool
+    copies: int
+    benchmarks_dir: FilePath
+    command: str | None
+    metric: str | None
+    model_repository: FilePath | None
+    models: Strings
+    batch_sizes: Integers
+    concurrency: Integers
+    scaling: Literal["NONE", "INCEPTION", "VGG"]
+    classes: int
+    passes: int
+    protocol: Literal["http", "grpc"] | None
+    url: str | None
+    server_command: str | None
+
+
+class LaunchKeywords(InferKeywords, total=False):
+    images: FilePath | None
+
+
+class SweepKeywords(LaunchKeywords, total=False):
+    runs: int
+    min_gpus: int | None
+    max_gpus: int | None
+    max_cost: float | None
+    dry_run: bool
+    retry_failed: bool
+    fresh: bool

@@ -1,0 +1,60 @@
+"""The keywords that editors and notebooks see are the declared settings."""
+
+import inspect
+import typing
+
+import pytest
+from typing_extensions import Unpack
+
+from launcher.api import keywords
+from launcher.planning.load import locating_names, schema
+from launcher.settings.declaration import Pairs, schema_of
+from launcher.settings.groups import SweepSettings
+
+ACCEPTED_FOR = {
+    str: ["FilePath"],
+    str | None: ["FilePath | None"],
+    tuple[str, ...]: ["Strings", "Paths"],
+    tuple[int, ...]: ["Integers"],
+    Pairs: ["KeyValues"],
+}
+"""By declared type, the annotations that also cover the other forms in which a value may be given."""
+
+
+def annotations_for(declared):
+    """Return the source text of the annotations that suit a setting, the likeliest first."""
+    written = inspect.formatannotation(declared.type).replace("NoneType", "None")
+    if declared.is_list:
+        return ACCEPTED_FOR[declared.type]
+    if len(declared.choices) > 4 or declared.name in ("provider", "workload"):  # Too long, or open to additions.
+        return ["str | None" if declared.default is None else "str"]
+    return [written, *ACCEPTED_FOR.get(declared.type, [])]
+
+
+@pytest.mark.parametrize("typed_dict", ["LocatingKeywords", "InferKeywords", "LaunchKeywords", "SweepKeywords"])
+def test_the_keywords_match_the_declarations(typed_dict):
+    declarations = {**schema(), **schema_of([SweepSettings])}
+    names = {
+        "LocatingKeywords": set(locating_names()) - {"run"},
+        "InferKeywords": set(schema()) - {"images"},
+        "LaunchKeywords": set(schema()),
+        "SweepKeywords": set(declarations),
+    }[typed_dict]
+    present = getattr(keywords, typed_dict).__annotations__
+    namespace = {**vars(typing), **vars(keywords)}
+    changes = [f"remove `{name}`" for name in present.keys() - names - {"config"}]
+    for name in sorted(names):
+        suitable = annotations_for(declarations[name])
+        if present.get(name) not in [eval(text, namespace) for text in suitable]:
+            changes.append(f"write `{name}: {suitable[0]}`")
+    assert not changes, f"In {typed_dict} of launcher/api/keywords.py, {'; '.join(changes)}"
+
+
+def test_the_signature_lists_the_keywords_and_the_call_is_unchanged():
+    @keywords.show_keywords
+    def function(first, **settings: Unpack[keywords.LaunchKeywords]):
+        return settings
+
+    parameters = inspect.signature(function).parameters
+    assert (next(iter(parameters)), parameters["num_workers"].default, "settings" in parameters) == ("first", 1, False)
+    assert function(1, num_worker=2) == {"num_worker": 2}
