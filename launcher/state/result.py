@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict, cast
 
 from launcher.errors import reworded
 from launcher.settings.masking import Variables, mask, mask_settings
@@ -18,6 +18,112 @@ Status = Literal["running", "succeeded", "failed", "cancelled", "interrupted", "
 RESULT_MARK = "launcher-result: "
 """Stands before the record in the log of an exported pod."""
 TUNING = ("TF_", "XLA_", "CUDA_", "NCCL_", "OMP_", "KMP_", "MKL_", "ONEDNN_", "PYTORCH_", "TORCH_")
+
+
+# The parts of a result are TypedDicts, because users index them as they do the JSON. docs/formats.md has the fields.
+class NodeRecord(TypedDict):
+    name: str
+    id: str
+    type: str
+    zone: str | None
+    image: str | None
+    public_address: str | None
+    private_address: str | None
+
+
+class GpuHardware(TypedDict):
+    number: int
+    uuid: str | None
+    name: str | None
+    memory_mib: float | None
+
+
+class Hardware(TypedDict, total=False):
+    """What a node is made of. It is empty for a node without Python 3."""
+
+    machine: str
+    kernel: str
+    cpu: str
+    cores: int
+    memory_mib: int
+    driver: str | None
+    gpus: list[GpuHardware]
+    baseline_gbit: float
+
+
+class GpuUsage(TypedDict):
+    """A GPU's samples, as means and peaks."""
+
+    number: int
+    samples: int
+    peak_temperature: float | None
+    peak_memory_mib: float | None
+    utilisation: float | None
+    power_w: float | None
+    clock_mhz: float | None
+    max_clock_mhz: float | None
+    throttling: dict[str, float]
+    """The share of the samples that gave each reason."""
+
+
+class TaskUsage(TypedDict):
+    samples: int
+    running: float
+    """How many cores it used, on average."""
+    waiting: float
+    """How many of its threads were waiting for a core, on average."""
+    stopped: float
+    """The share of the samples in which a signal had it stopped."""
+
+
+class NodeUsage(TypedDict):
+    """A node's samples, as the means and peaks that findings rest on."""
+
+    samples: int
+    cpu_percent: float | None
+    peak_memory_mib: float | None
+    received_mbit: float | None
+    sent_mbit: float | None
+    gpus: list[GpuUsage]
+    tasks: dict[str, TaskUsage]
+    queue_samples: int
+    unsent: dict[str, float]
+    """By peer, the share of the samples in which the network had yet to deliver data to it."""
+    unread: float
+    """The share of the samples in which data had arrived that no task had read."""
+    is_timed: bool
+    """Whether the samples are those of the timed steps, rather than of the whole attempt."""
+
+
+class Copies(TypedDict):
+    """The scores of a benchmark's copies, and how long they ran together."""
+
+    scores: list[float]
+    sum: float
+    stdev: float
+    overlap_seconds: float | None
+    longest_seconds: float | None
+
+
+class Measurement(TypedDict):
+    """The throughput and latency of one model at one batch size and concurrency."""
+
+    model: str
+    batch_size: int
+    concurrency: int
+    images_per_sec: float
+    stdev: float | None
+    p50_ms: float
+    p90_ms: float
+    p95_ms: float
+    p99_ms: float
+    passes: int
+    images: int
+    seconds: float
+    server_images: int | None
+    requests_per_batch: int
+    input: str
+    runs_on: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,6 +224,11 @@ class RunStatus:
     hourly_cost: float | None = None
     leftovers: list[str] = field(default_factory=list)
     """What is left of a run that has no nodes."""
+
+
+def node_record(node: Node) -> NodeRecord:
+    """Return what a result keeps of a node."""
+    return cast(NodeRecord, {name: getattr(node, name) for name in NodeRecord.__annotations__})
 
 
 def without_secrets(result: JobResult, env: Variables) -> JobResult:
