@@ -27,6 +27,12 @@ class ProviderSpec:
     """Its settings that lead to an existing run."""
     region_settings: tuple[str, ...] = ()
     """Those among them whose values, joined with slashes, are the `region` of a node or a result."""
+    regions: Callable[[Mapping[str, Any]], list[str]] = lambda values: []
+    """Given the values that lead to an account, returns the regions that it can use."""
+    usable_settings: Callable[[Mapping[str, Any]], dict[str, Any]] = dict
+    """Given a location's saved settings, returns them without those that would act as another person."""
+    caller_identity: Callable[[Mapping[str, Any]], str | None] = lambda values: None
+    """Given the values that lead to an account, returns who the user is there, if that is known."""
     node_kind: NodeKind = "machine"
     has_prices: bool = False
     powers_off: bool = False

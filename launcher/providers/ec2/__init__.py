@@ -1,5 +1,6 @@
 """Nodes as EC2 instances, known by their tags alone."""
 
+from launcher.providers.ec2 import account
 from launcher.providers.ec2.settings import Ec2Settings, RecipeSettings
 from launcher.providers.spec import ProviderSpec
 from launcher.settings.groups import AccessSettings, LimitSettings
@@ -12,6 +13,9 @@ SPEC = ProviderSpec(
     default_owner=lambda: "",  # The provider takes the user name, and adds the caller's AWS identity.
     located_by=("region", "profile"),
     region_settings=("region",),
+    regions=account.regions,
+    usable_settings=account.without_foreign_profile,
+    caller_identity=account.caller_identity,
     has_prices=True,
     powers_off=True,
 )

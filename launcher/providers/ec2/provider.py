@@ -13,10 +13,10 @@ from launcher.errors import CloudError, NodeLost, command_hint
 from launcher.events import Alert, Event, Listener, Note
 from launcher.providers.base import Acquired, Provider, ProviderPlan, node_names, reporting_created
 from launcher.providers.ec2 import bandwidth, claim, groups, idle, instances, leftovers, recipe, termination
+from launcher.providers.ec2.account import ambient_profile, find_caller
 from launcher.providers.ec2.api import Aws, optional
 from launcher.providers.ec2.capacity import Acquisition
 from launcher.providers.ec2.catalog import Catalog, type_name
-from launcher.providers.ec2.identity import ambient_profile, find_caller
 from launcher.providers.ec2.instances import exactly
 from launcher.providers.ec2.launch_spec import LaunchSpec
 from launcher.providers.ec2.node_diff import NodeDiff

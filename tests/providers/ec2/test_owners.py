@@ -6,7 +6,7 @@ import pytest
 
 import launcher
 from launcher.providers.ec2 import groups
-from launcher.providers.ec2.identity import identity_of
+from launcher.providers.ec2.account import identity_of
 from tests.helpers import ENDLESS, cli, log_containing, script
 
 NO_STS = [{"action": "GetCallerIdentity", "code": "RegionDisabledException"}]
