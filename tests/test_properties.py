@@ -16,7 +16,7 @@ from launcher.providers.local.provider import this_computer
 from launcher.remote import files
 from launcher.remote.job_folder import Environment
 from launcher.settings.groups import RUN_NAME
-from launcher.state.logs import LONGEST_LINE, WHOLE_ENDING, LineSplitter
+from launcher.state.lines import LONGEST_LINE, WHOLE_ENDING, LineSplitter
 from launcher.workloads.benchmark.log import BenchmarkLog
 
 settings.register_profile(
