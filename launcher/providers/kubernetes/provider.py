@@ -151,7 +151,7 @@ class KubernetesProvider(Provider):
 
         in_parallel(annotate, nodes)
 
-    def set_limits(self, shells: Sequence[Shell]) -> None:
+    def set_limits(self, shells: Sequence[Shell], spare: Sequence[Node] = ()) -> None:
         def begin(shell: Shell) -> None:
             self._switch.write(shell)
             self._ran_out_of_memory(shell)  # So that what was killed before is not held against this job.
