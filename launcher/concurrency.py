@@ -19,10 +19,12 @@ Value = TypeVar("Value")
 
 
 class Interrupted(Exception):
-    """Unwinds work whose caller gave up on it."""
+    """The caller has given up on this work."""
 
 
 class Interrupt(threading.Event):
+    """Once this event is set, `check` and `sleep` raise Interrupted."""
+
     def check(self) -> None:
         self.sleep(0)
 
@@ -32,7 +34,7 @@ class Interrupt(threading.Event):
 
 
 def retrying(seconds: float, interrupt: Interrupt | None, *, longest_pause: float, **rules: Any) -> Any:
-    """Tenacity with short first pauses, a deadline and a sleep that can be interrupted."""
+    """Return a tenacity.Retrying with short first pauses, a deadline and a sleep that can be interrupted."""
     defaults = {
         "stop": tenacity.stop_after_delay(seconds),
         "wait": tenacity.wait_exponential(multiplier=0.1, max=longest_pause) + tenacity.wait_random(0, 0.05),
@@ -42,10 +44,10 @@ def retrying(seconds: float, interrupt: Interrupt | None, *, longest_pause: floa
     return tenacity.Retrying(**{**defaults, **rules})
 
 
-def poll(done: Callable[[], bool], seconds: float, interrupt: Interrupt | None, *, pause: float) -> bool:
-    """Whether `done()` came true in time."""
-    rules = {"retry": tenacity.retry_if_not_result(bool), "retry_error_callback": lambda _: False}
-    return bool(retrying(seconds, interrupt, longest_pause=pause, **rules)(done))
+def poll(probe: Callable[[], Value], seconds: float, interrupt: Interrupt | None, *, pause: float) -> Any:
+    """Return the first true value of `probe()`, or its last value when the time is up."""
+    rules = {"retry": tenacity.retry_if_not_result(bool), "retry_error_callback": lambda state: state.outcome.result()}
+    return retrying(seconds, interrupt, longest_pause=pause, **rules)(probe)
 
 
 def in_parallel(
@@ -58,7 +60,7 @@ def in_parallel(
 ) -> list[Value]:
     """Run `work` on all items at once, and return the values in order or raise the first error.
 
-    It waits for every item. With `impatient` it leaves the rest behind at the first error or interrupt,
+    It waits for every item. With `fail_fast` it leaves the rest behind at the first error or interrupt,
     and after `timeout` seconds with TimeoutError.
     """
     finished: queue.SimpleQueue[tuple[int, Any, Exception | None]] = queue.SimpleQueue()
@@ -97,7 +99,7 @@ def in_parallel(
 
 
 class Once:
-    """Does the work under each key once. Whoever asks meanwhile or later gets its value or its error."""
+    """Do the work for a key only once. Whoever asks meanwhile or later gets its value or its error."""
 
     def __init__(self) -> None:
         self._outcomes: dict[Hashable, Future[Any]] = {}
@@ -114,7 +116,7 @@ class Once:
 
 
 class Background(Generic[Value]):
-    """Work on a thread of its own. The interpreter waits for it, so its clean-up always runs."""
+    """Run work on a thread of its own. The interpreter waits for it, so its clean-up always runs."""
 
     def __init__(self, work: Callable[[], Value], interrupt: Interrupt) -> None:
         self._finished = threading.Event()
@@ -135,7 +137,7 @@ class Background(Generic[Value]):
         return self._finished.is_set()
 
     def wait(self) -> Value:
-        """The work's value or error. Ctrl-C interrupts the work, and is raised once that has cleaned up."""
+        """Return the work's value or raise its error. Ctrl-C interrupts the work, and is raised after its clean-up."""
         try:
             self._await_end()
         except KeyboardInterrupt:

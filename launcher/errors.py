@@ -56,7 +56,7 @@ class PassphraseNeeded(SettingsError):
 
 
 class CloudError(LauncherError):
-    """Trouble with the cloud, the network or a node."""
+    """The cloud, the network or a node has failed."""
 
     kind = "cloud_error"
 
@@ -137,13 +137,14 @@ class Problems(list[LauncherError]):
 
     @contextmanager
     def noted(self) -> Iterator[None]:
+        """Collect the error that the block raises, if any, and go on."""
         try:
             yield
         except LauncherError as error:
             self.append(error)
 
     def raise_all(self, combined: type[LauncherError] | None = None) -> None:
-        """Unless the class is given, wrong input comes before trouble with the cloud."""
+        """Raise the errors as one, if there are any. Default class: SettingsError if one is that, else CloudError."""
         parts = {str(part): part for error in self for part in error.parts or [error]}
         if len(parts) > 1:
             wrong_input = any(isinstance(part, SettingsError) for part in parts.values())
@@ -160,16 +161,17 @@ def reworded(failure: Failure, change: Callable[[str], str]) -> Failure:
     return replace(failure, message=change(failure.message), lines=tuple(map(change, failure.lines)))
 
 
-def import_extra(package: str, user: str, *requirements: str) -> ModuleType:
-    """One that not every installation has. `user` is what needs it, and `requirements` are what to install."""
+def import_extra(package: str, needed_by: str, *requirements: str) -> ModuleType:
+    """Import an optional package, or say that `needed_by` needs it and how to install `requirements`."""
     try:
         return import_module(package)
     except ImportError as error:
         install = shlex.join([sys.executable, "-m", "pip", "install", *(requirements or [package])])
-        raise SettingsError(f"{user} needs {package}, which cannot be imported ({error}). Run: {install}") from error
+        message = f"{needed_by} needs {package}, which cannot be imported ({error}). Run: {install}"
+        raise SettingsError(message) from error
 
 
 def command_hint(*words: str) -> str:
-    """A launcher command that can be pasted into the user's shell, whether or not it is on PATH."""
+    """Return a launcher command that can be pasted into the user's shell, whether or not it is on PATH."""
     program = ["launcher"] if shutil.which("launcher") else [sys.executable, "-m", "launcher"]
     return shlex.join([*program, *words])

@@ -23,6 +23,8 @@ class Alert:
     """A note that is shown even with `quiet`."""
 
     text: str
+    repeats: bool = False
+    """Whether it is news every time, so that a sweep shows it again for a later cell."""
 
 
 @dataclass(frozen=True)
