@@ -10,7 +10,7 @@ ISOLATION = isolate()
 refuse_other_connections()
 
 import launcher  # noqa: E402
-from launcher.remote import connections  # noqa: E402
+from launcher.remote.ssh import connection  # noqa: E402
 from tests.helpers import REPOSITORY, forget_settings, make_checkout  # noqa: E402
 from tests.rigs import kubernetes  # noqa: E402
 from tests.rigs.simulated_ec2 import SimulatedEc2, upstream_program, why_unavailable  # noqa: E402
@@ -121,7 +121,7 @@ def k8s(cluster, monkeypatch):
 def quick_links(monkeypatch):
     """In this process, a silent link is given up in seconds."""
     for name, seconds in {"PING_SECONDS": 0.5, "DEAD_LINK_SECONDS": 2, "TRY_SECONDS": 2}.items():
-        monkeypatch.setattr(connections, name, seconds)
+        monkeypatch.setattr(connection, name, seconds)
 
 
 @pytest.fixture(params=["local", "ec2"])

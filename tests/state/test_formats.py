@@ -11,7 +11,7 @@ from launcher.planning.load import stored_values
 from launcher.planning.plans import recorded_workload
 from launcher.providers.ec2.images import Image
 from launcher.providers.ec2.instances import as_node
-from launcher.remote.keys import pair_name
+from launcher.remote.ssh.keys import pair_name
 from launcher.state.home import computer_id
 from launcher.state.job_record import JobRecord
 from launcher.state.locations import saved_locations

@@ -6,7 +6,7 @@ from functools import partial
 import paramiko
 
 from launcher.providers.ec2.api import Aws
-from launcher.remote.keys import parse_public_key
+from launcher.remote.ssh.host_keys import parse_public_key
 from launcher.types import Node
 
 BLOCK = re.compile(r"BEGIN SSH HOST KEY KEYS(.*?)END SSH HOST KEY KEYS", re.DOTALL)

@@ -9,8 +9,7 @@ from launcher.concurrency import poll
 from launcher.errors import NodeError
 from launcher.providers.ec2 import console, login_token
 from launcher.providers.ec2.api import Aws, AwsError
-from launcher.remote import keys
-from launcher.remote.host_key_policy import Pin
+from launcher.remote.ssh.host_keys import Pin, is_pinned_unchecked
 from launcher.types import Node
 
 CONSOLE_SECONDS = 300
@@ -86,5 +85,5 @@ class ConsolePin(Pin):
                 self.pin(printed)
             return bool(printed)
 
-        if not self.expected() or keys.is_pinned_unchecked(self._node.id):
+        if not self.expected() or is_pinned_unchecked(self._node.id):
             self._verifier.await_proof(self._node, is_proven)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from launcher.errors import CloudError, PassphraseNeeded, SettingsError
 from launcher.providers.ec2 import instances
 from launcher.providers.ec2.api import Aws
-from launcher.remote import keys
+from launcher.remote.ssh import keys
 from launcher.settings.groups import AccessSettings
 
 

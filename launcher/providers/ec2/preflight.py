@@ -19,7 +19,7 @@ from launcher.providers.ec2.prices import Prices, look_up_prices
 from launcher.providers.ec2.settings import Ec2Settings, RecipeSettings
 from launcher.providers.ec2.ssh_access import SshAccess
 from launcher.providers.ec2.subnets import Reservation, Subnet
-from launcher.remote.keys import Identity
+from launcher.remote.ssh.keys import Identity
 from launcher.settings.groups import Settings
 from launcher.types import dollars, plural
 

@@ -27,8 +27,8 @@ from launcher.providers.ec2.ssh_access import SshAccess
 from launcher.providers.ec2.starting import Starter
 from launcher.providers.idle import IdleSwitch, why_halted
 from launcher.providers.shared_home import stored_launch
-from launcher.remote.keys import forget_host_key
 from launcher.remote.shell import Shell
+from launcher.remote.ssh.host_keys import forget_host_key
 from launcher.settings.declaration import changed_settings
 from launcher.settings.groups import Settings
 from launcher.state.job_record import JobRecord

@@ -15,10 +15,10 @@ from launcher.providers.ec2 import firewall, groups, instances, key_pairs
 from launcher.providers.ec2.api import OFFLINE, Aws, AwsError
 from launcher.providers.ec2.host_keys import ConsolePin, TokenPin, Verifier
 from launcher.providers.ec2.owners import Owner
-from launcher.remote import keys
-from launcher.remote.connections import LINK_ERRORS, JumpHostPool, describe
-from launcher.remote.host_key_policy import Pin
-from launcher.remote.ssh import Login, SshShell
+from launcher.remote.ssh import keys
+from launcher.remote.ssh.connection import LINK_ERRORS, JumpHostPool, describe
+from launcher.remote.ssh.host_keys import Pin
+from launcher.remote.ssh.shell import Login, SshShell
 from launcher.settings.groups import AccessSettings
 from launcher.types import Node
 

@@ -8,7 +8,7 @@ from launcher.events import Alert, Event
 from launcher.providers.base import TASK_PORTS
 from launcher.providers.hosts.machine import Machine
 from launcher.providers.hosts.ssh_access import HostConnector, ask
-from launcher.remote.ssh_config import Destination
+from launcher.remote.ssh.config import Destination
 
 PROBE_SECONDS = 20
 

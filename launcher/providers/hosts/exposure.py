@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from launcher.errors import SettingsError
 from launcher.providers.base import TASK_PORTS
 from launcher.providers.hosts.machine import Machine
-from launcher.remote.ssh_config import Destination, Endpoint
+from launcher.remote.ssh.config import Destination, Endpoint
 
 LOOPBACK = "127.0.0.1"
 PROBE_SECONDS = 2

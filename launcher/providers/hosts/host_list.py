@@ -8,7 +8,7 @@ from pathlib import Path
 
 from launcher.errors import Problems, SettingsError
 from launcher.providers.hosts.settings import HostsSettings
-from launcher.remote.ssh_config import Destination
+from launcher.remote.ssh.config import Destination
 from launcher.settings.groups import Settings
 
 MPI_SLOTS = re.compile(r"\s(max[-_])?slots\s*=\s*\d+", re.IGNORECASE)

@@ -9,7 +9,7 @@ from launcher.providers.hosts import node_folders
 from launcher.providers.hosts.node_folders import HostedNode, HostSnapshot
 from launcher.providers.hosts.ssh_access import HostConnector
 from launcher.remote.shell import Shell
-from launcher.remote.ssh_config import Destination
+from launcher.remote.ssh.config import Destination
 
 CENSUS_SECONDS = 30
 

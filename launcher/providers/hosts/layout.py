@@ -7,7 +7,7 @@ from itertools import chain, cycle
 from launcher.errors import SettingsError
 from launcher.events import Alert
 from launcher.providers.hosts.machine import Machine
-from launcher.remote.ssh_config import Destination
+from launcher.remote.ssh.config import Destination
 from launcher.settings.groups import TaskSettings
 from launcher.types import plural, split_name
 

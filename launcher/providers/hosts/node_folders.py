@@ -16,7 +16,7 @@ from launcher.providers.hosts.ssh_access import ask
 from launcher.remote import files
 from launcher.remote.job_folder import node_folder
 from launcher.remote.shell import Shell
-from launcher.remote.ssh_config import Destination
+from launcher.remote.ssh.config import Destination
 from launcher.settings.groups import RUN_NAME
 from launcher.state.home import FORMAT, check_format, launcher_home, read_document, write_document
 from launcher.types import Node

@@ -14,7 +14,7 @@ from launcher.providers.hosts.inventory import call_roll
 from launcher.providers.hosts.machine import examine
 from launcher.providers.hosts.node_folders import HostedNode
 from launcher.providers.hosts.ssh_access import HostConnector
-from launcher.remote.ssh_config import Destination
+from launcher.remote.ssh.config import Destination
 from launcher.settings.declaration import changed_settings
 from launcher.settings.groups import Settings
 from launcher.types import Node, Slot, plural

@@ -29,7 +29,7 @@ from launcher.providers.hosts.preflight import HostAssignment, HostsPreflight
 from launcher.providers.hosts.ssh_access import HostConnector
 from launcher.remote.job_folder import JobFolder, cancel_jobs
 from launcher.remote.shell import NoShell, Shell
-from launcher.remote.ssh_config import Destination
+from launcher.remote.ssh.config import Destination
 from launcher.settings.groups import Settings
 from launcher.state.locations import Location, forget_location, saved_locations
 from launcher.types import Node, Slot

@@ -18,13 +18,13 @@ import paramiko
 from launcher.concurrency import Interrupt, in_parallel
 from launcher.errors import LauncherError, NodeError, SettingsError, command_hint
 from launcher.events import Alert, Listener
-from launcher.remote import ssh_config
-from launcher.remote.connections import JumpHostPool, describe
-from launcher.remote.host_key_policy import KnownHosts
-from launcher.remote.keyring import Keyring
 from launcher.remote.shell import Shell
-from launcher.remote.ssh import Login, SshShell
-from launcher.remote.ssh_config import Destination, Endpoint
+from launcher.remote.ssh import config
+from launcher.remote.ssh.config import Destination, Endpoint
+from launcher.remote.ssh.connection import JumpHostPool, describe
+from launcher.remote.ssh.host_keys import KnownHosts
+from launcher.remote.ssh.keys import Keyring
+from launcher.remote.ssh.shell import Login, SshShell
 from launcher.settings.groups import AccessSettings
 from launcher.types import Node
 
@@ -46,7 +46,7 @@ class HostConnector:
         self._failures: dict[Destination, tuple[float, LauncherError]] = {}
 
     def endpoint(self, host: Destination) -> Endpoint:
-        return ssh_config.resolve(host, self._links.hops(host.host))
+        return config.resolve(host, self._links.hops(host.host))
 
     def shell(self, node: Node, host: Destination, interrupt: Interrupt) -> SshShell:
         endpoint = self.endpoint(host)
@@ -54,7 +54,7 @@ class HostConnector:
             address=endpoint.address,
             port=endpoint.port,
             user=endpoint.user,
-            credentials=partial(self._links.keyring.login, endpoint),
+            credentials=self._links.keyring.for_host(endpoint),
             trust=KnownHosts(endpoint, str(host)),
             links=self._links,
             hops=endpoint.hops,

@@ -15,8 +15,8 @@ import pytest
 import launcher
 from launcher.planning.load import load_settings
 from launcher.providers.hosts.host_list import listed_hosts
-from launcher.remote import connections
-from launcher.remote.ssh_config import Destination, find_hops, resolve
+from launcher.remote.ssh import connection
+from launcher.remote.ssh.config import Destination, find_hops, resolve
 from tests.helpers import (
     ENDLESS,
     cli,
@@ -358,7 +358,7 @@ def test_another_computer_attaches_given_all_the_hosts(machines, home, monkeypat
 @pytest.mark.slow
 @pytest.mark.namespaces
 def test_a_link_that_drops_during_a_job_is_waited_for(machines, ec2, home, quick_links, monkeypatch):
-    monkeypatch.setattr(connections, "OWN_MACHINE_SECONDS", 1)
+    monkeypatch.setattr(connection, "OWN_MACHINE_SECONDS", 1)
     (a,) = machines(1)
     job = launcher.Cluster(hosts=str(a)).start(workload_args=WAITS)
     log = log_containing(home, "worker/0", "waiting for a signal")
@@ -371,7 +371,7 @@ def test_a_link_that_drops_during_a_job_is_waited_for(machines, ec2, home, quick
 
 @pytest.mark.slow
 def test_a_host_that_is_off_hides_no_run_and_can_be_forgotten(machines, ec2, monkeypatch, capsys):
-    monkeypatch.setattr(connections, "OWN_MACHINE_SECONDS", 1)
+    monkeypatch.setattr(connection, "OWN_MACHINE_SECONDS", 1)
     a, b = machines(2)
     launcher.Cluster(run="well", hosts=str(a)).up()
     launcher.launch(run="hit", hosts=names(a, b), detach=True, workload_args=WAITS)

@@ -2,35 +2,37 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Protocol
 
-import fabric
 import paramiko
 import tenacity
 
 from launcher.concurrency import Interrupt, retrying
 from launcher.errors import LauncherError, NodeError
-from launcher.remote.connections import (
+from launcher.remote.shell import CHUNK, ConnectionDropped, Sink, Size, Terminal
+from launcher.remote.ssh.config import Hops
+from launcher.remote.ssh.connection import (
     DEAD_LINK_SECONDS,
     LINK_ERRORS,
-    Hops,
+    Connection,
     JumpHostPool,
     close_quietly,
     describe,
-    log_in,
 )
-from launcher.remote.host_key_policy import HostKeyPolicy
-from launcher.remote.shell import CHUNK, ConnectionDropped, Sink, Size, Terminal
+from launcher.remote.ssh.host_keys import HostKeyPolicy
+from launcher.remote.ssh.keys import KeySource
 from launcher.remote.standby import StandbyShell
 from launcher.types import Node
 
 REJECTED_KEY_SECONDS = 90
 """A booting machine rejects keys for a while. After this long, the key or the user is wrong."""
-KNOCK_SECONDS, MOST_KNOCKS_PER_SECOND = 0.1, 500
-"""How often a booting machine is tried, and all of them together. Every node bills while the last is waited for."""
+BOOT_POLL_SECONDS = 0.1
+"""How often a booting machine is tried. Every node bills while the last is waited for."""
+MOST_TRIES_PER_SECOND = 500
+"""The limit for all booting machines together."""
 MOST_CHANNELS = 8
 """sshd allows ten on a connection, and frees them a little late."""
 OUTPUT_BEGINS = b"launcher-output-begins\n"
@@ -38,11 +40,12 @@ OUTPUT_BEGINS = b"launcher-output-begins\n"
 
 @dataclass(frozen=True, kw_only=True)
 class Login:
+    """Where and how to log in to one node, and for how many seconds to try."""
+
     address: str
     port: int
     user: str
-    credentials: Callable[[], AbstractContextManager[dict[str, Any]]]
-    """Gives the arguments for paramiko's `connect`."""
+    credentials: KeySource
     trust: HostKeyPolicy
     links: JumpHostPool
     hops: Hops
@@ -51,37 +54,26 @@ class Login:
 
 
 class ConnectPolicy(Protocol):
-    """What the provider knows about reaching a node. The first two methods raise if trying is of no use."""
+    """The provider's part in connecting to a node. The first two methods raise if trying is of no use."""
 
     def before_connecting(self, node: Node, *, again: bool) -> None: ...
 
     def after_failed_try(self, node: Node, seconds: float, error: BaseException, *, again: bool) -> bool:
-        """Whether this computer is online, so that the silence is the node's."""
+        """Return whether this computer is online, so that the silence is the node's."""
 
     def explain(self, node: Node, login: Login, error: BaseException) -> LauncherError:
-        """What to raise when the time is up."""
-
-
-@dataclass
-class _Connection:
-    opened: fabric.Connection
-    channels: list[paramiko.Channel] = field(default_factory=list)
-
-    def has_room(self) -> bool:
-        self.channels = [channel for channel in self.channels if not channel.closed]
-        return len(self.channels) < MOST_CHANNELS
+        """Return the error to raise when the time is up."""
 
 
 class SshShell(StandbyShell):
-    def __init__(self, node: Node, login: Login, interrupt: Interrupt, guide: ConnectPolicy) -> None:
+    def __init__(self, node: Node, login: Login, interrupt: Interrupt, policy: ConnectPolicy) -> None:
         super().__init__(node)
         self._login = login
         self._interrupt = interrupt
-        self._guide = guide
+        self._policy = policy
         self._lock = threading.Lock()
-        self._connections: list[_Connection] = []
+        self._connections: list[tuple[Connection, list[paramiko.Channel]]] = []
         self._has_connected = False
-        self._rejected_since: float | None = None
         self._given_up: NodeError | None = None
 
     def connect(self) -> None:
@@ -91,7 +83,7 @@ class SshShell(StandbyShell):
     def stream(self, command: str, errors: Sink | None = None) -> "_SshStream":
         channel = self._open_channel()
         with _link(self.node):
-            # The marker parts our output from whatever the user's shell start-up files print.
+            # The marker separates our output from whatever the user's shell start-up files print.
             channel.exec_command(f"echo {OUTPUT_BEGINS.decode().strip()}; {command}")
         return _SshStream(channel, self.node, errors, has_marker=True)
 
@@ -113,73 +105,80 @@ class SshShell(StandbyShell):
 
     def _open_channel(self) -> paramiko.Channel:
         with self._lock:
-            connection = self._connection()
+            connection, channels = self._connection()
             with _link(self.node):
-                channel: paramiko.Channel = connection.opened.transport.open_session(timeout=DEAD_LINK_SECONDS * 2)
-            connection.channels.append(channel)
+                channel: paramiko.Channel = connection.transport.open_session(timeout=DEAD_LINK_SECONDS * 2)
+            channels.append(channel)
         return channel
 
     def _hang_up(self) -> None:
-        close_quietly(*(each.opened.client for each in self._connections))
+        close_quietly(*(connection for connection, _ in self._connections))
         self._login.links.leave(self)
 
-    def _connection(self) -> _Connection:
-        """Usually there is one. A node with many tasks gets more."""
+    def _connection(self) -> tuple[Connection, list[paramiko.Channel]]:
+        """Return a connection with room for a channel, and its channels. Only a node with many tasks needs two."""
         if self._given_up:
             raise self._given_up
-        self._connections = [each for each in self._connections if each.opened.is_connected]
-        if not any(each.has_room() for each in self._connections):
-            try:
-                self._connections.append(_Connection(self._connect_patiently()))
-            except NodeError as error:
-                self._given_up = error
-                raise
-            finally:
-                if self._given_up:  # Also if it was closed while it connected.
-                    self._hang_up()
-        return next(each for each in self._connections if each.has_room())
+        self._connections = [pair for pair in self._connections if pair[0].is_connected]
+        for connection, channels in self._connections:
+            channels[:] = [channel for channel in channels if not channel.closed]
+            if len(channels) < MOST_CHANNELS:
+                return connection, channels
+        try:
+            self._connections.append((self._connect_with_retries(), []))
+        except NodeError as error:
+            self._given_up = error
+            raise
+        finally:
+            if self._given_up:  # Also if it was closed while it connected.
+                self._hang_up()
+        return self._connections[-1]
 
-    def _connect_patiently(self) -> fabric.Connection:
-        self._guide.before_connecting(self.node, again=self._has_connected)
+    def _connect_with_retries(self) -> Connection:
+        self._policy.before_connecting(self.node, again=self._has_connected)
         self._login.trust.before_login()
-        self._rejected_since = None
+        rejected_since: float | None = None
         since = time.monotonic()
 
         def is_hopeless(_: tenacity.RetryCallState) -> bool:
-            now, rejected = time.monotonic(), self._rejected_since
-            return now - since > self._login.timeout or (rejected is not None and now - rejected > REJECTED_KEY_SECONDS)
+            now = time.monotonic()
+            return now - since > self._login.timeout or now - (rejected_since or now) > REJECTED_KEY_SECONDS
 
         def after(state: tenacity.RetryCallState) -> None:
-            nonlocal since
+            nonlocal since, rejected_since
             error = state.outcome and state.outcome.exception()
             assert error
             rejected = isinstance(error, paramiko.AuthenticationException)
-            self._rejected_since = (self._rejected_since or time.monotonic()) if rejected else None
+            rejected_since = (rejected_since or time.monotonic()) if rejected else None
             seconds = state.seconds_since_start or 0
-            online = self._guide.after_failed_try(self.node, seconds, error, again=self._has_connected)
+            online = self._policy.after_failed_try(self.node, seconds, error, again=self._has_connected)
             if self._has_connected and not online:  # The job goes on, however long this computer is cut off.
                 since = time.monotonic()
 
         def pause(state: tenacity.RetryCallState) -> float:
-            if self._has_connected or self._rejected_since:  # sshd may punish haste after a rejected key.
+            if self._has_connected or rejected_since:  # sshd may punish haste after a rejected key.
                 return tenacity.wait_exponential(multiplier=0.1, max=1)(state)
-            return max(KNOCK_SECONDS, self._login.links.user_count / MOST_KNOCKS_PER_SECOND)
+            return max(BOOT_POLL_SECONDS, self._login.links.user_count / MOST_TRIES_PER_SECOND)
 
         rules = {"retry": tenacity.retry_if_exception_type(LINK_ERRORS), "stop": is_hopeless, "after": after}
+        repeat = retrying(0, self._interrupt, longest_pause=0, wait=pause, **rules)
         try:
-            connection = retrying(0, self._interrupt, longest_pause=0, wait=pause, **rules)(self._try_to_connect)
+            connection: Connection = repeat(self._try_to_connect)
         except LINK_ERRORS as error:
-            raise self._guide.explain(self.node, self._login, error) from error
+            raise self._policy.explain(self.node, self._login, error) from error
         self._has_connected = True
         return connection
 
-    def _try_to_connect(self) -> fabric.Connection:
+    def _try_to_connect(self) -> Connection:
         if self._given_up:
             raise self._given_up
         login = self._login
-        link = login.links.open(login.hops, login.address, login.port, login.jump_key, self)
-        with login.credentials() as credentials:
-            return log_in(link, login.user, credentials, login.trust)
+        gateway = login.links.gateway(login.hops, login.jump_key, self)
+        connection = Connection(
+            login.address, login.port, login.user, login.credentials, login.trust, gateway, login.links.tcp_seconds
+        )
+        connection.open()
+        return connection
 
 
 def _dropped(node: Node) -> ConnectionDropped:
@@ -195,7 +194,7 @@ def _link(node: Node) -> Iterator[None]:
 
 
 class _SshStream:
-    """A raw channel: fabric's `run` garbles multi-byte text and keeps all output in memory."""
+    """A command on a raw channel, because fabric's `run` garbles multi-byte text and keeps all output in memory."""
 
     def __init__(self, channel: paramiko.Channel, node: Node, errors: Sink | None, *, has_marker: bool) -> None:
         self._channel = channel

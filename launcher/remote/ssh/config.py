@@ -1,4 +1,7 @@
-"""What the user's ~/.ssh/config says about a host."""
+"""Look a host up in the user's ~/.ssh/config, with paramiko's reader.
+
+`ssh -G` cannot serve: it prints a list of known_hosts files without quotes, and the ssh program may be missing.
+"""
 
 import getpass
 import glob
@@ -11,6 +14,7 @@ from typing import NamedTuple
 
 import paramiko
 
+from launcher import text_files
 from launcher.errors import SettingsError
 
 DESTINATION = re.compile(
@@ -38,8 +42,14 @@ class Destination(NamedTuple):
         return cls(parts["user"] or "", parts["ipv6"] or parts["name"], int(parts["port"] or 0))
 
     def __str__(self) -> str:
-        host = f"[{self.host}]" if ":" in self.host else self.host
-        return f"{f'{self.user}@' if self.user else ''}{host}{f':{self.port}' if self.port else ''}"
+        text = f"[{self.host}]" if ":" in self.host else self.host
+        if self.user:
+            text = f"{self.user}@{text}"
+        return f"{text}:{self.port}" if self.port else text
+
+
+Hops = tuple[Destination, ...]
+"""The jump hosts on the way to a host, in order."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,20 +64,25 @@ class Endpoint:
     known_hosts: tuple[Path, ...]
     known_as: str
     """Its name in those files."""
-    hops: tuple[Destination, ...]
+    hops: Hops
     needs_proxy_command: bool
 
     @property
     def ssh_command(self) -> str:
-        """With which the user can log in by hand."""
+        """The command with which the user can log in by hand."""
         user, host, port = self.given
-        jump = ["-J", ",".join(map(str, self.hops))] if self.hops else []
-        return shlex.join(["ssh", *jump, *(["-p", str(port)] if port else []), f"{user}@{host}" if user else host])
+        words = ["ssh"]
+        if self.hops:
+            words += ["-J", ",".join(map(str, self.hops))]
+        if port:
+            words += ["-p", str(port)]
+        return shlex.join([*words, f"{user}@{host}" if user else host])
 
 
-def resolve(given: Destination, hops: tuple[Destination, ...], *, lenient: bool = False) -> Endpoint:
+def resolve(given: Destination, hops: Hops, *, lenient: bool = False) -> Endpoint:
     options = _options(given.host, lenient)
-    address, port_text = options["hostname"], str(given.port or options.get("port", 22))
+    address = options["hostname"]
+    port_text = str(given.port or options.get("port", 22))
     if not (port_text.isdecimal() and 0 < (port := int(port_text)) < 65536):
         raise SettingsError(f"~/.ssh/config gives {given.host} the port {port_text}, which cannot be.")
     user = given.user or options.get("user") or getpass.getuser()
@@ -78,11 +93,11 @@ def resolve(given: Destination, hops: tuple[Destination, ...], *, lenient: bool 
         address=address,
         port=port,
         user=user,
-        key_files=tuple(Path(each).expanduser() for each in options.get("identityfile", [])),
+        key_files=tuple(Path(path).expanduser() for path in options.get("identityfile", [])),
         known_hosts=tuple(
-            Path(re.sub("%(.)", lambda token: tokens.get(token[1], token[0]), each)).expanduser()
+            Path(re.sub("%(.)", lambda token: tokens.get(token[1], token[0]), path)).expanduser()
             for name, default in KNOWN_HOSTS.items()
-            for each in shlex.split(options.get(name, default))
+            for path in shlex.split(options.get(name, default))
         ),
         known_as=(options.get("hostkeyalias") or (address if port == 22 else f"[{address}]:{port}")).lower(),
         hops=hops,
@@ -90,12 +105,12 @@ def resolve(given: Destination, hops: tuple[Destination, ...], *, lenient: bool 
     )
 
 
-def find_hops(host: str, jump_host: str | None, *, lenient: bool = False) -> tuple[Destination, ...]:
-    """The jump hosts on the way: `jump_host` or else its ProxyJump, after those that lead to the first of them."""
+def find_hops(host: str, jump_host: str | None, *, lenient: bool = False) -> Hops:
+    """Return `jump_host` or else the host's ProxyJump, after the jump hosts that lead to the first of those."""
     hops: list[Destination] = []
     jump = jump_host or _options(host, lenient).get("proxyjump")
     while jump and jump.lower() != "none":
-        earlier = [hop for each in jump.split(",") if (hop := Destination.parse(each.strip()))]
+        earlier = [hop for text in jump.split(",") if (hop := Destination.parse(text.strip()))]
         if len(earlier) <= jump.count(","):
             raise SettingsError(f"The jump host {jump!r} must have the form [USER@]HOST[:PORT].")
         if {hop.host for hop in hops} & {hop.host for hop in earlier}:  # As under `Host *`, which matches it too.
@@ -106,7 +121,7 @@ def find_hops(host: str, jump_host: str | None, *, lenient: bool = False) -> tup
 
 
 def _options(host: str, lenient: bool) -> paramiko.SSHConfigDict:
-    """If `lenient`, a file that cannot be read counts as empty."""
+    """Return the options for a host. If `lenient`, a file that cannot be read counts as empty."""
     path = Path.home() / ".ssh/config"
     try:
         return paramiko.SSHConfig.from_text("\n".join(_lines(path, host, "Host *", 0))).lookup(host)
@@ -117,10 +132,12 @@ def _options(host: str, lenient: bool) -> paramiko.SSHConfigDict:
 
 
 def _lines(path: Path, host: str, section: str, depth: int) -> Iterator[str]:
-    """A file as paramiko needs it, which knows neither Include nor comments after values."""
+    """Yield a file's lines for paramiko, which knows neither Include nor comments after values."""
     if depth > DEEPEST_INCLUDE:
         raise ValueError(f"{path} includes itself")
-    for raw in path.read_text("utf-8-sig", "replace").splitlines() if path.is_file() else []:
+    if not path.is_file():
+        return
+    for raw in text_files.decode(path.read_bytes()).splitlines():
         line = re.sub(r"(^|\s)#.*", "", raw).strip()
         keyword, value = [*re.split(r"[\s=]+", line, maxsplit=1), ""][:2]
         if keyword.lower() in ("host", "match"):

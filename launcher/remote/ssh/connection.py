@@ -1,0 +1,233 @@
+"""SSH connections to nodes and jump hosts. fabric logs in and tunnels; this adds host key checks and keepalives."""
+
+import hashlib
+import ipaddress
+import logging
+import re
+import socket
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+import fabric
+import paramiko
+from paramiko.packet import Packetizer
+
+from launcher.errors import LauncherError
+from launcher.remote.ssh import config
+from launcher.remote.ssh.config import Endpoint, Hops
+from launcher.remote.ssh.host_keys import HostKeyPolicy, KnownHosts, Pin
+from launcher.remote.ssh.keys import Identity, KeyAuthentication, Keyring, KeySource
+from launcher.settings.groups import AccessSettings
+
+TRY_SECONDS = 10
+OWN_MACHINE_SECONDS = 5
+"""The TCP timeout for the user's own machines. Commands wait this long for one that is switched off."""
+PING_SECONDS = 12
+"""The silence after which a keepalive is sent. A node whose lease is being renewed is never silent for so long."""
+DEAD_LINK_SECONDS = 30
+LINK_ERRORS = (OSError, EOFError, paramiko.SSHException)
+
+# Without a handler, logging prints paramiko's traceback for every banner error of a booting machine.
+logging.getLogger("paramiko").addHandler(logging.NullHandler())
+
+
+class Connection(fabric.Connection):  # type: ignore[misc]
+    """A connection that checks the host key before it logs in, and closes itself when the link goes silent."""
+
+    __setattr__ = object.__setattr__  # invoke would store new attributes in its configuration.
+
+    def __init__(
+        self,
+        address: str,
+        port: int,
+        user: str,
+        keys: KeySource,
+        policy: HostKeyPolicy,
+        gateway: "JumpHost | None",
+        tcp_seconds: float,
+    ) -> None:
+        options = {
+            "auth_strategy": KeyAuthentication(user, keys),
+            "transport_factory": self._make_transport,
+            "channel_timeout": tcp_seconds,  # For the tunnels that fabric opens through a jump host.
+        }
+        no_files = fabric.Config(lazy=True)  # config.py has read ssh_config, with the Include that fabric lacks.
+        super().__init__("unset", user, port, no_files, gateway, connect_timeout=TRY_SECONDS, connect_kwargs=options)
+        self.host = address  # The constructor would take a mistyped HostName for USER@HOST:PORT.
+        self.client.set_missing_host_key_policy(policy)  # fabric's default accepts any host key.
+        self._policy = policy
+        self._tcp_seconds = tcp_seconds
+
+    def open(self) -> None:
+        """Log in, or raise one of LINK_ERRORS or a LauncherError."""
+        try:
+            if not self.gateway:
+                self.connect_kwargs["sock"] = self._open_socket()
+            super().open()
+            self.transport.sock.settimeout(PING_SECONDS)  # paramiko would poll it ten times a second.
+            threading.Thread(target=_close_when_silent, args=[self.transport], daemon=True).start()
+            self._policy.logged_in(self.transport)
+        except BaseException:
+            close_quietly(self.client)
+            raise
+
+    def _open_socket(self) -> socket.socket:
+        """Connect directly. paramiko would try no second address after a timeout, and would hide why it failed."""
+        try:
+            link = socket.create_connection((self.host, self.port), self._tcp_seconds)
+        except UnicodeError as error:
+            raise socket.gaierror(socket.EAI_NONAME, "that is no host name") from error
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return link
+
+    def _make_transport(self, sock: Any, **options: Any) -> paramiko.Transport:
+        transport = _Transport(sock, packetizer_class=_Packetizer, **options)
+        known = {key.get_name() for key in self._policy.expected()}
+        security = transport.get_security_options()
+        security.key_types = sorted(
+            security.key_types, key=lambda name: re.sub("^rsa-.*", "ssh-rsa", name) not in known
+        )
+        security.ciphers = sorted(security.ciphers, key=lambda name: "gcm" not in name)  # Twice as fast, for logs.
+        return transport
+
+
+class JumpHost(Connection):
+    """A gateway that many threads share. fabric calls `open` for each tunnel, which logs in again if need be."""
+
+    def __init__(self, hop: Endpoint, keyring: Keyring, *arguments: Any) -> None:
+        super().__init__(hop.address, hop.port, hop.user, *arguments)
+        self._hop = hop
+        self._keyring = keyring
+        self._lock = threading.Lock()
+        self._failure: tuple[float, Exception] | None = None
+
+    def open(self) -> None:
+        asked = time.monotonic()
+        if self.gateway:
+            self.gateway.open()  # First, so that its failure is not blamed on this jump host.
+        with self._lock:
+            if self._failure and self._failure[0] > asked:  # One failed try answers for all who waited for it.
+                raise self._failure[1]
+            try:
+                if not self.is_connected:
+                    super().open()
+            except (*LINK_ERRORS, LauncherError) as error:
+                self._failure = (time.monotonic(), self._explain(error))
+                raise self._failure[1]  # noqa: B904
+
+    def _explain(self, error: Exception) -> Exception:
+        if isinstance(error, paramiko.AuthenticationException):
+            return self._keyring.rejection(self._hop, f"The jump host {self._hop.given}")
+        if isinstance(error, LINK_ERRORS):
+            return OSError(f"the jump host {self._hop.given} does not answer ({describe(error)})")
+        return error
+
+
+class JumpHostPool:
+    """Gives all nodes one connection to a jump host, whose sshd would drop many at once.
+
+    On the way to the user's `own_machines`, ssh_config must be readable and known_hosts must have every jump host.
+    Other nodes can do without both, but `--host_keys=strict` also needs known_hosts.
+    """
+
+    def __init__(self, access: AccessSettings, *, own_machines: bool = False) -> None:
+        self.keyring = Keyring(access)
+        self.tcp_seconds = OWN_MACHINE_SECONDS if own_machines else TRY_SECONDS
+        self._access = access
+        self._lenient = not own_machines
+        self._users: set[object] = set()
+        self._jump_hosts: dict[tuple[Hops, paramiko.PKey | None], JumpHost] = {}
+
+    @property
+    def user_count(self) -> int:
+        return len(self._users)
+
+    def hops(self, host: str) -> Hops:
+        return config.find_hops(host, self._access.jump_host, lenient=self._lenient)
+
+    def gateway(self, hops: Hops, key: paramiko.PKey | None, user: object) -> JumpHost | None:
+        """Return the last of the jump hosts, which try `key` first. They stay connected until every `user` has left."""
+        self._users.add(user)
+        if not hops:
+            return None
+        if (hops, key) not in self._jump_hosts:
+            hop = config.resolve(hops[-1], hops[:-1], lenient=self._lenient)
+            keys = self.keyring.for_host(hop, key)
+            previous = self.gateway(hops[:-1], key, user)
+            jump_host = JumpHost(hop, self.keyring, keys, self._policy(hop), previous, self.tcp_seconds)
+            self._jump_hosts.setdefault((hops, key), jump_host)  # Another thread may have been quicker.
+        return self._jump_hosts[hops, key]
+
+    def leave(self, user: object) -> None:
+        self._users.discard(user)
+        if not self._users:
+            close_quietly(*reversed(list(self._jump_hosts.values())))
+
+    def source_address(self, address: str, identity: Identity | None) -> str:
+        """Return the address that a node at this private address sees us come from, or raise one of LINK_ERRORS."""
+        user = object()
+        try:
+            gateway = self.gateway(self.hops(address), identity.key if identity else None, user)
+            if not gateway:
+                with socket.socket(type=socket.SOCK_DGRAM) as probe:
+                    probe.connect((address, 22))  # This only picks a route, and sends nothing.
+                    return str(probe.getsockname()[0])
+            gateway.open()
+            command = f"PATH=$PATH:/usr/sbin:/sbin ip route get {ipaddress.ip_address(address)}"
+            route = gateway.client.exec_command(command, timeout=TRY_SECONDS)[1].read().decode(errors="replace")
+        finally:
+            self.leave(user)
+        if not (found := re.search(r"\bsrc ([\d.]+)", route)):
+            raise OSError("the jump host does not tell its address")
+        return found[1]
+
+    def _policy(self, hop: Endpoint) -> HostKeyPolicy:
+        whose = f"the jump host {hop.given}"
+        known_hosts = KnownHosts(hop, whose)
+        if known_hosts.expected() or not self._lenient or self._access.host_keys == "strict":
+            return known_hosts
+        return Pin(f"jump-{hashlib.sha256(hop.known_as.encode()).hexdigest()[:12]}", whose)
+
+
+class _Packetizer(Packetizer):
+    last_heard = 0.0
+
+    def read_message(self) -> tuple[int, paramiko.Message]:
+        message = super().read_message()
+        self.last_heard = time.monotonic()
+        return message
+
+
+class _Transport(paramiko.Transport):
+    def close(self) -> None:
+        if isinstance(self.sock, socket.socket):
+            with suppress(OSError):  # This wakes the thread that reads, which keeps the socket open.
+                self.sock.shutdown(socket.SHUT_RDWR)
+        super().close()
+
+
+def _close_when_silent(transport: Any) -> None:
+    """Close the transport once a keepalive goes unanswered. TCP notices that late, and never beyond a jump host."""
+    while transport.is_active():
+        if (wait := transport.packetizer.last_heard + PING_SECONDS - time.monotonic()) > 0:
+            transport.join(wait)
+            continue
+        deadline = threading.Timer(DEAD_LINK_SECONDS, close_quietly, [transport])
+        deadline.daemon = True
+        deadline.start()
+        with suppress(*LINK_ERRORS):
+            transport.global_request("keepalive@openssh.com")
+        deadline.cancel()
+
+
+def close_quietly(*connections: Any) -> None:
+    """Close them and ignore link errors. Closing a tunnel writes to its jump host, which may have gone."""
+    for connection in connections:
+        with suppress(*LINK_ERRORS):
+            connection.close()
+
+
+def describe(error: BaseException | None) -> str:
+    return str(getattr(error, "strerror", None) or error or "").rstrip(".") or type(error).__name__

@@ -1,0 +1,254 @@
+"""Choose the private keys to log in with: from --ssh_key_path, ssh_config, the agent or the launcher's own file."""
+
+import copy
+import hashlib
+import io
+import os
+import threading
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import paramiko
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
+
+from launcher.errors import LauncherError, NodeError, PassphraseNeeded, SettingsError
+from launcher.remote.ssh.config import Endpoint
+from launcher.settings.groups import AccessSettings
+from launcher.state.home import launcher_home, write_once
+
+PAIR_PREFIX = "launcher-"
+DEFAULT_KEYS = ("id_ed25519", "id_ecdsa", "id_rsa")
+_KEY_CLASSES: dict[Any, type[paramiko.PKey]] = {
+    rsa.RSAPrivateKey: paramiko.RSAKey,
+    ed25519.Ed25519PrivateKey: paramiko.Ed25519Key,
+    ec.EllipticCurvePrivateKey: paramiko.ECDSAKey,
+}
+Keys = Generator[paramiko.PKey, None, None]
+KeySource = Callable[[], Keys]
+"""Yields the keys for one login, the likeliest first, because sshd hangs up after a few wrong ones."""
+
+
+class Identity(NamedTuple):
+    """The key of a key pair: `key` from a file, else the agent's key with `public` (base64), else any of its keys."""
+
+    description: str
+    key: paramiko.PKey | None
+    public: str | None
+
+    def keys(self) -> Keys:
+        if self.key:
+            yield self.key
+            return
+        with _agent() as agent_keys:
+            yield from (key for key in agent_keys if self.public in (None, key.get_base64()))
+
+    def login(self) -> Keys:
+        return self.keys()
+
+
+class Keyring:
+    """The user's keys. Each file is read once, because decrypting is slow by design."""
+
+    def __init__(self, access: AccessSettings) -> None:
+        self._given = access.ssh_key_path
+        self._passphrase = access.ssh_key_passphrase
+        self._lock = threading.Lock()
+        self._files: dict[Path, paramiko.PKey | SettingsError | None] = {}
+
+    def for_key_pair(self, key_name: str | None, public: str | None) -> Identity:
+        """Return the key that opens nodes with this key pair, whose public half is `public` if that is known."""
+        path = self._given
+        key = self._load(Path(path).expanduser()) if path else None
+        if isinstance(key, SettingsError):
+            raise key
+        if key and public not in (None, key.get_base64()):
+            raise SettingsError(
+                f"{path} is not the private key of the key pair {key_name}.\n"
+                "Point SSH_KEY_PATH at that pair's key, or KEY_NAME at this key's pair."
+            )
+        if key:
+            return Identity(f"the key {path}", key, key.get_base64())
+        if (own := own_identity()) and key_name == pair_name(str(own.public)):
+            return own
+        in_agent = Identity("the SSH agent's key", None, public)
+        if list(in_agent.keys()):
+            return in_agent
+        if path:
+            raise _encrypted(path)
+        advice = "Set SSH_KEY_PATH (or --ssh_key_path), or add the key to your agent with ssh-add."
+        if str(key_name).startswith(PAIR_PREFIX):
+            advice += (
+                " A key that the launcher made is ~/.launcher/keys/id_ed25519 on the computer that launched the run."
+            )
+        raise SettingsError(f"There is no private key for the key pair {key_name}.\n{advice}")
+
+    def for_host(self, endpoint: Endpoint, first: paramiko.PKey | None = None) -> KeySource:
+        """Return the keys that the ssh program would try on a host, after `first`."""
+
+        def keys() -> Keys:
+            named, defaults = self._paths(endpoint)
+            publics = {_public_half(path) for path in named + defaults}
+            if first:
+                yield first
+            yield from self._from_files(named)
+            with _agent() as agent_keys:
+                yield from sorted(agent_keys, key=lambda key: key.get_base64() not in publics)
+            yield from self._from_files(defaults)
+
+        return keys
+
+    def rejection(self, endpoint: Endpoint, whose: str) -> LauncherError:
+        """Return the error to raise when a host has accepted none of the keys from `for_host`."""
+        named, defaults = self._paths(endpoint)
+        found = {path: self._load(path) for path in named + defaults}
+        with _agent() as agent_keys:
+            in_agent = [key.get_base64() for key in agent_keys]
+        for path, key in found.items():
+            if key is None and _public_half(path) not in in_agent:
+                return _encrypted(path)
+        tried = [str(path) for path, key in found.items() if isinstance(key, paramiko.PKey)]
+        if in_agent:
+            tried.append(f"{len(in_agent)} in the agent")
+        unusable = [str(key) for key in found.values() if isinstance(key, SettingsError)]
+        if self._passphrase and unusable and not tried:  # A typing mistake says nothing about the machine.
+            return PassphraseNeeded("\n".join(unusable))
+        lines = [
+            f"{whose} rejects every key for the user {endpoint.user} ({', '.join(tried) or 'there is none to try'}).",
+            *unusable,
+            "Name the user as USER@HOST, and the key with --ssh_key_path, IdentityFile in ~/.ssh/config or ssh-add. "
+            f"This has to work without a password: {endpoint.ssh_command}",
+        ]
+        return NodeError("\n".join(lines))
+
+    def _paths(self, endpoint: Endpoint) -> tuple[list[Path], list[Path]]:
+        """Return the key files that were named, and the default ones."""
+        given = [Path(self._given).expanduser()] if self._given else []
+        if configured := [path for path in endpoint.key_files if path.is_file()]:
+            return given + configured, []
+        return given, [path for name in DEFAULT_KEYS if (path := Path.home() / ".ssh" / name).is_file()]
+
+    def _from_files(self, paths: list[Path]) -> Iterator[paramiko.PKey]:
+        for path in paths:
+            if isinstance(key := self._load(path), paramiko.PKey):
+                yield key
+                with suppress(OSError, ValueError):
+                    certified = copy.copy(key)
+                    certified.load_certificate(Path(f"{path}-cert.pub").read_text())
+                    yield certified
+
+    def _load(self, path: Path) -> paramiko.PKey | SettingsError | None:
+        """Return the key, or why it is unusable, or None if it needs a passphrase."""
+        with self._lock:
+            if path not in self._files:
+                try:
+                    self._files[path] = _load_private_key(path, self._passphrase)
+                except SettingsError as error:
+                    self._files[path] = error
+            return self._files[path]
+
+
+class KeyAuthentication(NamedTuple):
+    """An `auth_strategy` that tries keys in turn. paramiko's own takes the first of two factors for a login."""
+
+    user: str
+    keys: KeySource
+
+    def authenticate(self, transport: paramiko.Transport) -> None:
+        tried = set()
+        with closing(self.keys()) as keys:
+            for key in keys:
+                blob = key.public_blob.key_blob if key.public_blob else key.asbytes()
+                if blob not in tried:
+                    tried.add(blob)
+                    with suppress(paramiko.SSHException, EOFError):
+                        transport.auth_publickey(self.user, key)
+                if transport.is_authenticated():
+                    return
+                if len(tried) == 1 and not transport.is_active():  # sshd does not hang up after one wrong key.
+                    raise EOFError("the connection broke")
+        raise paramiko.AuthenticationException("no key is accepted")
+
+
+def find_identity(access: AccessSettings, key_name: str | None, public: str | None) -> Identity:
+    return Keyring(access).for_key_pair(key_name, public)
+
+
+def own_key_path() -> Path:
+    return launcher_home() / "keys" / "id_ed25519"
+
+
+def make_own_key() -> None:
+    """Make the key for users who name none, unless it exists. One serves all runs of this computer."""
+    if not own_key_path().exists():
+        write_once(own_key_path(), _as_openssh(ed25519.Ed25519PrivateKey.generate()))
+
+
+def own_identity() -> Identity | None:
+    # Path.exists raises if the folder cannot be entered.
+    key = _load_private_key(own_key_path(), None) if os.access(own_key_path(), os.F_OK) else None
+    return Identity(f"the key {own_key_path()}", key, key.get_base64()) if key else None
+
+
+def pair_name(public: str) -> str:
+    """Derive a key pair's name from its key, so that a pair of this name is the right one, whoever made it first."""
+    return f"{PAIR_PREFIX}{hashlib.sha256(public.encode()).hexdigest()[:16]}"
+
+
+@contextmanager
+def _agent() -> Iterator[Sequence[paramiko.PKey]]:
+    """Yield the agent's keys, which sign until the context ends. Threads cannot share a connection to the agent."""
+    with ExitStack() as stack:
+        keys: Sequence[paramiko.PKey] = ()
+        with suppress(paramiko.SSHException):
+            keys = stack.enter_context(closing(paramiko.Agent())).get_keys()
+        yield keys
+
+
+def _encrypted(path: Path | str) -> PassphraseNeeded:
+    return PassphraseNeeded(
+        f"The key {path} is encrypted.\nAdd it to your agent with ssh-add, or set LAUNCHER_SSH_KEY_PASSPHRASE."
+    )
+
+
+def _public_half(path: Path) -> str | None:
+    """Return the base64 of a key file's .pub file. IdentityFile may name that file, to pick a key of the agent's."""
+    with suppress(OSError, IndexError, ValueError):
+        return Path(f"{str(path).removesuffix('.pub')}.pub").read_text().split()[1]
+    return None
+
+
+def _load_private_key(path: Path, passphrase: str | None) -> paramiko.PKey | None:
+    """Return the key, or None if it is encrypted and there is no passphrase. paramiko alone cannot read PKCS#8."""
+    try:
+        data = path.read_bytes().replace(b"\r\n", b"\n")
+    except OSError as error:
+        raise SettingsError(f"Cannot read the SSH key {path}: {error.strerror}. Check SSH_KEY_PATH.") from error
+    openssh = b"BEGIN OPENSSH PRIVATE KEY" in data
+    load: Any = serialization.load_ssh_private_key if openssh else serialization.load_pem_private_key
+    try:
+        key = load(data, None)
+    except (TypeError, ValueError, UnsupportedAlgorithm) as error:
+        if not isinstance(error, TypeError) and "password" not in str(error):
+            raise SettingsError(
+                f"{path} is not a private key in OpenSSH or PEM format. "
+                "SSH_KEY_PATH must name the private key, not a .pub or .ppk file."
+            ) from error
+        if not passphrase:
+            return None
+        try:
+            key = load(data, passphrase.encode())
+        except ValueError as wrong:
+            raise SettingsError(f"The passphrase does not open {path}.") from wrong
+    for kind, key_class in _KEY_CLASSES.items():
+        if isinstance(key, kind):
+            return key_class.from_private_key(io.StringIO(_as_openssh(key).decode()))
+    raise SettingsError(f"{path} is not an RSA, Ed25519 or ECDSA key.")
+
+
+def _as_openssh(key: Any) -> bytes:
+    form = (serialization.Encoding.PEM, serialization.PrivateFormat.OpenSSH, serialization.NoEncryption())
+    return bytes(key.private_bytes(*form))
