@@ -15,7 +15,7 @@ from launcher.providers.registry import PROVIDERS
 from launcher.state.job_record import JobRecord
 from launcher.state.result import JobResult, RunStatus, TaskResult, rate_name
 from launcher.types import Node, dollars, plural
-from launcher.workloads.command.workload import first_words
+from launcher.workloads.command import first_words
 
 MOST_DOWNLOADS_LISTED = 8
 

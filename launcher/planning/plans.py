@@ -23,7 +23,7 @@ from launcher.settings.declaration import changed_settings, names_in
 from launcher.settings.groups import MAX_NODES, RunSettings, Settings
 from launcher.settings.masking import mask
 from launcher.state.result import JobResult
-from launcher.types import Node, Slot, is_s3, plural, split_name
+from launcher.types import Node, Slot, plural, split_name
 from launcher.workloads.base import NodeFacts, Placement, Workload
 from launcher.workloads.registry import WORKLOADS, create_workload
 
@@ -85,7 +85,7 @@ class Plan:
                 versions={},
                 has_output=bool(self.settings.job.output),
             )
-            if is_s3(self.settings.task.data_dir):
+            if self.workload.staged_data:
                 facts = replace(facts, staged_data="<data>")
             return Placement(slot=slot, node=facts, port=TASK_PORTS[self.workload.slots.index(slot)])
 
@@ -109,6 +109,7 @@ def make_plan(settings: Settings, report: Listener, interrupt: Interrupt, *, off
         raise SettingsError(f"A run has at most {MAX_NODES} nodes, not {total}. Lower --num_workers or --num_ps.")
     settings = with_local_files(settings, problems)
     more_uploads: list[str] = []
+    urls = storage.s3_urls(settings, {})
     with problems.noted():
         _check_workload_choice(settings)
     for note in _foreign_settings(settings):
@@ -124,15 +125,16 @@ def make_plan(settings: Settings, report: Listener, interrupt: Interrupt, *, off
         with problems.noted():
             workload = create_workload(settings, gpus)
             slots = workload.slots
+            urls = storage.s3_urls(settings, workload.s3_inputs)
             workload.check()
             more_uploads += workload.uploads
         provider_plan = ProviderPlan(slots=slots, reused=[]) if offline else provider.plan(slots)
-        storage.check_nodes_have_credentials(settings, provider_plan)
+        storage.check_nodes_have_credentials(settings, urls, provider_plan)
     moved = transfers.plan_transfers(run.run, settings.job, more_uploads, problems)
     with problems.noted():
         for alert in upload_alerts(moved.uploads):
             report(alert)
-    problems += [] if offline else storage.bucket_problems(settings, report)
+    problems += [] if offline else storage.bucket_problems(settings, urls, report)
     problems.raise_all()
     plan = Plan(settings, provider, workload, moved, provider_plan, began, report, interrupt)
     for event in [] if offline else [Note(_describe_cluster(plan, gpus * run.num_workers)), *provider_plan.remarks]:

@@ -1,16 +1,21 @@
-"""The Workload seam."""
+"""The Workload base class, and the data that it exchanges with the supervisor."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol
+from importlib.resources import files
+from typing import Any, NamedTuple
 
 from launcher.settings.groups import Settings
-from launcher.types import Failure, Rates, Slot, Task
+from launcher.state.result import JobResult
+from launcher.types import Failure, Rates, Slot, Task, is_s3, split_name
+from launcher.workloads.logs import LogLevel as LogLevel
+from launcher.workloads.logs import LogReader as LogReader
+from launcher.workloads.logs import Step as Step
+from launcher.workloads.logs import step_in as step_in
 
-LogLevel = Literal["noise", "normal", "news", "error"]
-"""Normal lines are shown of the first task alone."""
-CHECKPOINTS, TABLES = "checkpoints", "tables"
+CHECKPOINTS = "checkpoints"
+TABLES = "tables"
 
 
 class SourcePatch(NamedTuple):
@@ -21,8 +26,22 @@ class SourcePatch(NamedTuple):
     """A file that must be in the folder."""
     if_missing: str
     """What to tell the user when it is not."""
-    mend: Callable[[bytes, str], tuple[bytes, list[str]]]
-    """Source and file name in; the mended source and the rules that applied out. Raises SyntaxError."""
+    fix: Callable[[bytes, str], tuple[bytes, list[str]]]
+    """Takes a source and its file name, and returns the fixed source and the rules that applied. Raises SyntaxError."""
+
+    @property
+    def mend(self) -> Callable[[bytes, str], tuple[bytes, list[str]]]:
+        return self.fix
+
+
+class Probe(NamedTuple):
+    """A Python program that checks that a node's framework works and sees the GPUs. payload/probe.py is one."""
+
+    framework: str
+    program: str
+    """Its name in `Preparation.files`."""
+    arguments: Sequence[str] = ()
+    """These follow the number of GPUs wanted and the path of a file in which it may cache its answer."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,16 +49,16 @@ class Preparation:
     """What each node needs before the first attempt."""
 
     files: Mapping[str, bytes] = field(default_factory=dict)
-    """Put into the job's folder."""
+    """These are put into the job's folder."""
     patch: SourcePatch | None = None
-    needs_python: bool = True
-    """Whether to check that Python runs, and that TensorFlow sees the GPUs."""
+    probe: Probe | None = None
+    """Without one, a node needs no Python."""
     setup: str = ""
     """A shell command that installs what the tasks need. It runs in the home, and is quick if it has nothing to do."""
     leaves_tables: bool = False
-    """Whether the first task writes CSV files into TABLES in the job's folder, which then come home."""
+    """Whether the first task writes CSV files into TABLES in the job's folder, which are then downloaded."""
     revision: str | None = None
-    """Of the program, unless that is a git checkout on the node."""
+    """The program's version, unless it is a git checkout on the node."""
     checkpoint_nodes: Sequence[str] = ()
     """The nodes whose tasks may write into CHECKPOINTS in the job's folder."""
 
@@ -58,13 +77,13 @@ class NodeFacts:
     """A Python 3, if it has one."""
     hardware: Mapping[str, Any] = field(default_factory=dict)
     staged_data: str | None = None
-    """The folder with this node's share of a `data_dir` in S3."""
+    """The folder with this node's share of `Workload.staged_data`."""
     has_output: bool = False
     """Whether the job has an `output`."""
 
     @property
     def checkpoints(self) -> str:
-        """A folder that lasts through the job's attempts."""
+        """The folder that lasts through the job's attempts."""
         return f"{self.folder}/{CHECKPOINTS}"
 
     def expand(self, path: str) -> str:
@@ -85,102 +104,122 @@ class Placement:
     """Whether a server must answer only on the interface that has its node's address."""
 
 
-class Step(NamedTuple):
-    """One report of a rate. What a workload does not print is NaN."""
-
-    step: int
-    images_per_sec: float
-    uncertainty: float
-    jitter: float
-    loss: float
-
-
-class LogReader(Protocol):
-    """Reads one task's output line by line, in bounded memory."""
-
-    started: bool
-    """Whether start-up is over. Until then `start_timeout` applies, afterwards `stall_timeout`."""
-    last_step: Step | None
-    """A new object for each line that reports one."""
-
-    @property
-    def progress(self) -> int | None:
-        """Grows with each line that shows the work advancing. None if any output does."""
-
-    @property
-    def last_lines(self) -> tuple[str, ...]: ...
-
-    def feed(self, line: str) -> LogLevel: ...
-
-    def skippable(self, data: bytes, start: int) -> int:
-        """The end of the whole lines, from `start` on, that can tell it nothing once it has read those after them."""
-
-    def alarm(self) -> Failure | None:
-        """A failure that the output proves, even if the process lives on."""
-
-    def check_finished(self) -> Failure | None:
-        """What is wrong with the output of a main task that has exited with 0, judged by itself."""
-
-    def explain_exit(self, exit_code: int | None) -> Failure | None:
-        """What is wrong with a service that has ended, or a main task that failed. It may have left no exit code."""
-
-    def explain_silence(self, seconds: float) -> Failure: ...
-
-
-def step_in(line: str, reader: LogReader) -> Step | None:
-    """Feeds the reader, and returns the step that this line reports."""
-    before = reader.last_step
-    reader.feed(line)
-    return None if reader.last_step is before else reader.last_step
-
-
 class Workload(ABC):
-    """What runs on the nodes. It does no I/O there: it describes, and the supervisor acts."""
+    """What runs on the nodes. It does no I/O there: it describes, and the supervisor acts.
+
+    Only `tasks` is required. By default each worker runs one task, which is judged by its exit code.
+    """
+
+    reports_loss = False
+    """Whether its steps have a loss, so that a NaN is worth a finding."""
+    has_comparable_rates = False
+    """Whether its tasks share one piece of work, so that a slower one holds up the others."""
 
     def __init__(self, settings: Settings, gpus: int) -> None:
         """`gpus` is how many a worker's node has."""
         self.name = settings.job.workload
+        self.given = settings
+        self.gpus = gpus
 
     @property
-    @abstractmethod
     def summary(self) -> str:
-        """One line for the user: what will run."""
+        """One line for the user that says what will run."""
+        return self.name
 
     @property
-    @abstractmethod
     def settings(self) -> Mapping[str, Any]:
-        """What it runs with, defaults filled in, for the record."""
+        """The settings for the job's record, with defaults filled in."""
+        return {"num_workers": self.given.run.num_workers}
 
     @property
-    @abstractmethod
     def slots(self) -> Sequence[Slot]:
-        """The first slot's task is the one whose output is shown."""
+        """The tasks that need a node. The first one's output is shown."""
+        names = [f"worker/{index}" for index in range(self.given.run.num_workers)]
+        return [Slot(name=name, node=name, gpus=self.gpus) for name in names]
 
     @property
     def uploads(self) -> Sequence[str]:
-        """Files of this computer that it needs on the nodes, as LOCAL:REMOTE."""
+        """The files of this computer that it needs on the nodes, as LOCAL:REMOTE."""
         return ()
 
-    def check(self) -> None:  # noqa: B027
-        """Refuses what a new job could not run. A job on record is read without it."""
+    @property
+    def staged_data(self) -> str | None:
+        """The URL in S3 that the nodes copy to their disks before the first attempt."""
+        return self.given.task.data_dir if is_s3(self.given.task.data_dir) else None
 
-    @abstractmethod
-    def preparation(self) -> Preparation: ...
+    @property
+    def s3_inputs(self) -> Mapping[str, str]:
+        """The URLs in S3 that it reads besides `data_dir`, by the name that messages give them."""
+        return {}
+
+    @property
+    def step_tasks(self) -> Sequence[str]:
+        """The tasks whose steps mark the timed part of the job."""
+        return [self.slots[0].name]
+
+    def check(self) -> None:  # noqa: B027
+        """Raise SettingsError if a new job could not run. A recorded job is read without this check."""
+
+    def preparation(self) -> Preparation:
+        return Preparation()
 
     def fit(self, nodes: Sequence[NodeFacts]) -> None:  # noqa: B027
-        """Settle what depends on the machines, before the first attempt."""
+        """Choose the settings that depend on the machines, before the first attempt."""
+
+    def remedy(self, failure: Failure) -> str | None:
+        """Say what change may avoid this failure in the next attempt, if any. This changes nothing."""
+        return None
+
+    def apply_remedy(self, failure: Failure) -> None:  # noqa: B027
+        """Make the change that `remedy` has described."""
 
     def avoid(self, failure: Failure) -> str | None:
-        """Change its settings so that the next attempt may not fail in this way, and say how. None if it cannot."""
-        return None
+        if remedy := self.remedy(failure):
+            self.apply_remedy(failure)
+        return remedy
 
     @abstractmethod
     def tasks(self, placements: Sequence[Placement]) -> list[Task]:
-        """One task for each seat, in order."""
+        """Return one task for each placement, in order."""
 
-    @abstractmethod
-    def reader(self, task: str) -> LogReader: ...
+    def reader(self, task: str) -> LogReader:
+        return LogReader(task)
 
-    @abstractmethod
     def rates(self, readers: Mapping[str, Any]) -> Rates | Failure:
-        """What the readers of the main tasks add up to, once all have exited with 0."""
+        """Return the job's rate from the readers of its main tasks, once all have exited with 0."""
+        own = {task: reader.last_step.images_per_sec for task, reader in readers.items() if reader.last_step}
+        return Rates(sum(own.values()) if len(own) == len(readers) else None, own)
+
+    def extend_result(
+        self, result: JobResult, read_log: Callable[[str], Iterable[str]], spans: Sequence[tuple[float, float]]
+    ) -> JobResult:
+        """Return the result of a job that has ended, in any way, with this workload's own parts and findings added.
+
+        `read_log` yields a task's lines. `spans` has the times of the first and last step of the `step_tasks`.
+        """
+        return result
+
+
+def addresses_by_role(placements: Sequence[Placement]) -> dict[str, list[str]]:
+    """Return HOST:PORT of every task, such as {"worker": [...], "ps": [...]}."""
+    addresses: dict[str, list[str]] = {}
+    for placement in placements:
+        role, _ = split_name(placement.slot.name)
+        addresses.setdefault(role, []).append(f"{placement.node.address}:{placement.port}")
+    return addresses
+
+
+def shell_argv(command: str | Sequence[str], job_folder: str, address: str) -> tuple[str, ...]:
+    """Return a task's argv for a shell command. Several run in turn, each in a shell of its own, until one fails."""
+    commands = [command] if isinstance(command, str) else command
+    return "sh", f"{job_folder}/run_command.sh", address, *commands
+
+
+def payload_package(folder: str, package: str) -> dict[str, bytes]:
+    """Return the files of payload/FOLDER as a package of that name, for `Preparation.files`."""
+    sources = files("launcher").joinpath("payload").joinpath(folder).iterdir()
+    return {f"{package}/{file.name}": file.read_bytes() for file in sources if file.name.endswith((".py", ".sh"))}
+
+
+def main_script(package: str) -> bytes:
+    return f"from {package}.__main__ import main\n\nmain()\n".encode()

@@ -2,12 +2,16 @@
 
 from collections.abc import Mapping
 from pkgutil import resolve_name
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from launcher.settings.groups import Settings
 from launcher.types import NodeKind
 from launcher.workloads import cnn, command, tf_cnn_benchmarks, triton
-from launcher.workloads.base import Workload
+from launcher.workloads.spec import ResultView
+
+if TYPE_CHECKING:
+    from launcher.state.result import JobResult
+    from launcher.workloads.base import Workload
 
 WORKLOADS = {spec.name: spec for spec in (tf_cnn_benchmarks.SPEC, cnn.SPEC, command.SPEC, triton.SPEC)}
 
@@ -18,7 +22,13 @@ def default_workload(values: Mapping[str, Any], node_kind: NodeKind) -> str:
     return cnn.SPEC.name if needs_checkout else tf_cnn_benchmarks.SPEC.name
 
 
-def create_workload(settings: Settings, gpus: int) -> Workload:
+def create_workload(settings: Settings, gpus: int) -> "Workload":
     """Return the workload that the settings name, for workers that have `gpus` GPUs each."""
     workload_class: type[Workload] = resolve_name(WORKLOADS[settings.job.workload].workload)
     return workload_class(settings, gpus)
+
+
+def view_of(result: "JobResult") -> ResultView:
+    """Return the view of a result, also of one whose workload only a later release has."""
+    spec = WORKLOADS.get(str(result.workload))
+    return spec.view(result) if spec else ResultView(result)

@@ -1,11 +1,74 @@
 """What a workload tells the registry: all that the rest of the launcher may know without loading it."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
+from launcher.settings.groups import Settings
 from launcher.settings.sources import Layer
-from launcher.types import NodeKind
+from launcher.types import Failure, NodeKind
+
+if TYPE_CHECKING:
+    from launcher.state.result import JobResult
+
+
+class ResultView:
+    """How a job's result is shown. It needs only the record, whose settings may be masked or missing."""
+
+    rate_name = "images/sec"
+    model_placeholder = "-"
+    """What a report shows as the model of a job that has none."""
+    report_options: Mapping[str, Any] = {}
+    """The settings that keep jobs apart in a report, each with the value that is not worth showing."""
+    tables_note = ""
+    """What to tell the user about the CSV files beside the logs."""
+
+    def __init__(self, result: "JobResult") -> None:
+        self.result = result
+        self.settings = result.settings
+
+    def format_rate(self, rate: float) -> str:
+        return f"{rate:.2f}"
+
+    def title(self) -> str | None:
+        """Return one line that says what ran."""
+        return self.result.workload
+
+    def rate_facts(self, rate: float) -> dict[str, str]:
+        """Return the lines about the job's rate, by label."""
+        return {self.rate_name: f"{self.format_rate(rate)} for the whole cluster"}
+
+    def table(self) -> list[list[str]]:
+        """Return the rows, header first, of a table that follows the facts."""
+        return []
+
+    def report_fields(self) -> dict[str, Any]:
+        """Return the `mode`, `data` and `system` of the job's row in a report, where known."""
+        return {}
+
+
+class SweepRules:
+    """What a sweep asks about the cells of a workload."""
+
+    def key_extras(self, settings: Settings) -> dict[str, Any]:
+        """Return what a cell's stored key holds besides the settings. A change here orphans stored results."""
+        return {}
+
+    def skip_reason(self, settings: Settings) -> str | None:
+        """Return why the cell is skipped without a launch. Raise SettingsError if it is a mistake."""
+        return None
+
+    def skip_reason_after(self, failure: Failure) -> str | None:
+        """Return why a cell that ended in this way counts as skipped, and not as failed."""
+        return None
+
+    def carry_over(self, settings: Settings, earlier: "JobResult") -> Settings:
+        """Return the settings with the choices of the first comparable cell that succeeded."""
+        return settings
+
+    def for_lambda_config(self, settings: Settings, gpus: int) -> Settings:
+        """Return the settings as Lambda's benchmark scripts would run them, on workers with this many GPUs."""
+        return settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,3 +86,9 @@ class WorkloadSpec:
     """How a user asks for it. If this is set, its first group of settings is refused for any other workload."""
     settings_in_args: Callable[[Iterable[str]], tuple[Layer, tuple[str, ...]]] | None = None
     """Splits what follows `--` into settings and the program's own flags."""
+    cannot_export: Callable[[Settings], list[str]] = lambda settings: []
+    """Names what these settings ask for that needs a launcher to follow the job."""
+    payload: tuple[str, ...] = ()
+    """The folders of payload/ that its preparation reads, which an export must carry."""
+    view: type[ResultView] = ResultView
+    sweep_rules: SweepRules = field(default_factory=SweepRules)

@@ -1,4 +1,4 @@
-"""A look at a node: its hardware through payload/sampler.py, and its Python through payload/probe.py."""
+"""Probe a node: its hardware with payload/sampler.py, and its Python with the workload's probe."""
 
 import json
 import re
@@ -10,9 +10,6 @@ from launcher.errors import JobFailed
 from launcher.telemetry.samples import hardware
 from launcher.types import Failure, plural
 from launcher.workloads.base import NodeFacts, Preparation
-
-PROGRAMS = ("closed_pipes.sh", "confine.py", "probe.py", "run_command.sh", "s3.py", "sampler.py")
-"""Those of payload/ that every job has in its folder."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,34 +23,33 @@ class NodeProbe:
 
     @property
     def script(self) -> str:
-        """It needs $job_python."""
+        """The shell script to run on the node. It needs $job_python."""
         sampler = f"-I -S {shlex.quote(f'{self.folder}/sampler.py')} 2>/dev/null"
         commands = ['echo "launcher-home $HOME"', f'"$job_python" {sampler} || python3 {sampler} || :']
-        if self.preparation.needs_python:
-            # The memo lies above the job folders, so that a node's GPUs are checked once and not for every job.
-            arguments = [f"{self.folder}/probe.py", str(self.gpus), f"{self.folder}/../../gpus-seen"]
-            arguments += [self.preparation.patch.folder] if self.preparation.patch else []
-            commands.append(f'exec "$job_python" {shlex.join(arguments)}')
+        if probe := self.preparation.probe:
+            # The cache lies above the job folders, so that a node's GPUs are checked once and not for every job.
+            program = [f"{self.folder}/{probe.program}", str(self.gpus), f"{self.folder}/../../gpus-seen"]
+            commands.append(f'exec "$job_python" {shlex.join([*program, *probe.arguments])}')
         return "; ".join(commands)
 
     def facts(self, exit_code: int, stdout: bytes, stderr: str) -> NodeFacts:
-        """If the workload needs Python, raises unless that runs and TensorFlow sees the GPUs that the job needs."""
+        """Read the script's output. Raise JobFailed if the workload's probe failed or saw too few GPUs."""
         lines = tuple(line[:400] for line in stderr.splitlines() if line.strip())[-8:]
         if exit_code:
             message = (
                 f"The Python environment of {self.node} does not work. "
-                "Mend it, or choose another with --activate or --python."
+                "Fix it, or choose another with --activate or --python."
             )
             raise JobFailed(Failure("fatal_environment_error", self.node, message, lines))
         said = dict(re.findall(r"launcher-(home|hardware|probe) (.*)", stdout.decode(errors="replace")))
         found: dict[str, Any] = {"python": "python", "versions": {}}
-        if self.preparation.needs_python:
+        if probe := self.preparation.probe:
             found = json.loads(said["probe"])
             if found["gpus"] < self.gpus:
                 message = (
-                    f"TensorFlow sees {found['gpus']} of the {plural(self.gpus, 'GPU')} that {self.node} ({self.kind}) "
-                    f"should have, and would silently measure the CPU: {found['gpu_problem']}.\n"
-                    f"Mend the environment of {found['python']}, or measure the CPU on purpose with --device=cpu."
+                    f"{probe.framework} sees {found['gpus']} of the {plural(self.gpus, 'GPU')} that {self.node} "
+                    f"({self.kind}) should have, and would silently measure the CPU: {found['gpu_problem']}.\n"
+                    f"Fix the environment of {found['python']}, or measure the CPU on purpose with --device=cpu."
                 )
                 raise JobFailed(Failure("fatal_environment_error", self.node, message, lines))
         described = json.loads(said.get("hardware", "{}"))

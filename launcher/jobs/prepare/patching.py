@@ -37,7 +37,7 @@ def patch_sources(shell: Shell, patch: SourcePatch) -> PatchOutcome:
     for name, source in sorted(sources.items()):
         try:
             with _PARSING:
-                mended, rules = patch.mend(source.content, name)
+                mended, rules = patch.fix(source.content, name)
         except SyntaxError as error:
             skipped.append(f"{name}, which Python 3 cannot compile (line {error.lineno}: {error.msg})")
             continue

@@ -16,7 +16,7 @@ from launcher.errors import LauncherError
 from launcher.events import Alert, Note
 from launcher.jobs.checkpoints.program import program_files
 from launcher.jobs.fleet import Fleet
-from launcher.jobs.prepare.node_probe import PROGRAMS, NodeProbe
+from launcher.jobs.prepare.node_probe import NodeProbe
 from launcher.jobs.prepare.patching import PatchOutcome, patch_sources
 from launcher.jobs.prepare.setup_steps import SetupStep, run_setup_step
 from launcher.jobs.transfer.s3_sync import Storage
@@ -31,6 +31,8 @@ from launcher.types import gpus_seen, plural
 from launcher.workloads.base import NodeFacts, SourcePatch
 
 PHASE = "Preparing nodes"
+PROGRAMS = ("closed_pipes.sh", "confine.py", "run_command.sh", "s3.py", "sampler.py")
+"""The files of payload/ that every job has in its folder."""
 
 
 class Preparer:
@@ -197,8 +199,6 @@ class Preparer:
             for outcome, count in Counter(filter(None, self._fleet.each(self._mend, self._leases))).items():
                 text = f"{name} on {plural(count, 'node')}: {outcome}"
                 self._report(Alert(text) if outcome.skipped else Note(text))
-        elif self._preparation.needs_python:
-            self._report(Note(f"{name} is already compatible: nothing to patch"))
 
     def _facts(self, lease: Lease) -> NodeFacts:
         facts = self._once(("examine", lease), lambda: self._examine(lease))
@@ -215,7 +215,7 @@ class Preparer:
             gpus=gpus_seen(self._plan.workload.slots, node.name),
             preparation=preparation,
         )
-        script = replace(self._environment, may_be_missing=not preparation.needs_python).script(look.script, {})
+        script = replace(self._environment, may_be_missing=not preparation.probe).script(look.script, {})
         try:
             (done,) = in_parallel(lease.folder.run, [script], timeout=seconds)
         except TimeoutError:

@@ -14,9 +14,9 @@ from launcher.planning.plans import Plan
 from launcher.remote.job_folder import Environment
 from launcher.remote.lease import Lease
 from launcher.state.job_record import JobRecord
-from launcher.types import Task
-from launcher.workloads.command.log import SetupStepLog
-from launcher.workloads.command.workload import shell_argv
+from launcher.types import Failure, Task
+from launcher.workloads.base import shell_argv
+from launcher.workloads.logs import TailReader, describe_exit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +34,17 @@ class SetupStep:
     """If given, a node skips a command that has succeeded there together with this text."""
     undoes: Sequence[str] = ()
     """The chores that a node must do again after this one."""
+
+
+class SetupStepLog(TailReader):
+    def __init__(self, task: str, kind: str, advice: str) -> None:
+        super().__init__(task)
+        self._kind = kind
+        self._advice = advice
+
+    def explain_exit(self, exit_code: int | None) -> Failure:
+        message = f"{self.task} {describe_exit(exit_code)}. {self._advice}"
+        return Failure(self._kind, self.task, message, self.last_lines)
 
 
 def run_setup_step(chore: SetupStep, plan: Plan, record: JobRecord, attempt: int, leases: Sequence[Lease]) -> None:

@@ -6,12 +6,11 @@ Every failure there exits with 1 or hangs, so the text has to tell them apart.
 import math
 import re
 import signal
-from collections import deque
-from contextlib import suppress
 from typing import NamedTuple
 
 from launcher.types import Failure
-from launcher.workloads.base import LogLevel, Step
+from launcher.workloads.logs import ERROR, LogLevel, LogReader, Step, describe_exit
+from launcher.workloads.logs import LONGEST_EVIDENCE as LONGEST_EVIDENCE
 
 NUMBER = r"(-?(?:\d+\.?\d*|nan|inf))"
 STEP = re.compile(rf"(?<![\d.])(\d+)\s+images/sec: {NUMBER} \+/- {NUMBER} \(jitter = {NUMBER}\)\s+{NUMBER}")
@@ -20,7 +19,6 @@ DEVICE_BATCH = re.compile(rf"\s+{NUMBER} per device")
 MILESTONE = re.compile(r"Running warm up|Done warm up|Waiting for other replicas")
 PROGRESS = f"images/sec: |{MILESTONE.pattern}"
 WAITING = re.compile(r"still waiting for response from worker: /job:(\w+)/replica:\d+/task:(\d+)")
-ERROR = re.compile(r"Traceback \(most recent|[\w.]*(Error|Exception): |FATAL |[EF]\d{4} |\S+ \S+: [EF] ")
 NOISE = re.compile(
     r"I\d{4} |\S+ \S+: I tensorflow|INFO:tensorflow:|WARNING: All log messages before absl"
     r"|To enable the following instructions|W\d{4} .*(ABORTED: Cleanup|deprecation\.py|need a 'logdir')"
@@ -28,7 +26,6 @@ NOISE = re.compile(
     r"|\S+: UserWarning: .* is deprecated"
 )
 NOISE_WITH_A_SECOND_LINE = re.compile(r"Instructions for updating:|\S+: UserWarning: .* is deprecated")
-LONGEST_EVIDENCE = 400
 SEARCHED_ENDS = 2000
 """Of a very long line, only this much at each end is read."""
 ENDPOINT_FAILURE = "retryable_endpoint_failure"
@@ -39,14 +36,14 @@ class FailurePattern(NamedTuple):
     pattern: str
     message: str
     certain: bool = False
-    """Proves a failure by itself. The others only explain an exit: healthy imports print tracebacks too."""
+    """Whether it proves a failure by itself. The others only explain an exit: healthy imports print tracebacks too."""
     only_at_start: bool = False
     says_why: bool = False
-    """The rest of the line is written for the user, and names the file at fault."""
+    """Whether the rest of the line is written for the user, and names the file at fault."""
 
 
 # When a log shows several, the earliest here is the cause.
-SIGNS = [
+FAILURE_PATTERNS = [
     FailurePattern("fatal_flag_error", r"FATAL Bad data: ", "cannot use its data.", certain=True, says_why=True),
     FailurePattern("fatal_flag_error", r"FATAL Bad model: ", "cannot use its model.", certain=True, says_why=True),
     FailurePattern("fatal_flag_error", r"FATAL Bad checkpoint: ", "cannot resume.", certain=True, says_why=True),
@@ -117,7 +114,7 @@ SIGNS = [
         "fatal_environment_error",
         r"^(ImportError|ModuleNotFoundError|SyntaxError|IndentationError)|^AttributeError: module |can't open file"
         r"|cannot open shared object file|TensorFlow sees fewer than|Could not activate the environment",
-        "cannot run in this Python environment. Mend it, or choose another with --activate or --python.",
+        "cannot run in this Python environment. Fix it, or choose another with --activate or --python.",
     ),
     FailurePattern(
         "fatal_environment_error",
@@ -133,41 +130,35 @@ SIGNS = [
         only_at_start=True,
     ),
 ]
-PATTERNS = [re.compile(sign.pattern) for sign in SIGNS]
-ANY_SIGN = re.compile("|".join(sign.pattern for sign in SIGNS))
+ANY_FAILURE = re.compile("|".join(known.pattern for known in FAILURE_PATTERNS))
 
 
-class BenchmarkLog:
-    """A LogReader."""
+class BenchmarkLog(LogReader):
+    progress: int
 
     def __init__(self, task: str) -> None:
-        self.task = task
+        super().__init__(task)
         self.started = False
         self.progress = 0
         self.step_rows = 0
-        self.last_step: Step | None = None
         self.total: float | None = None
         self.device_batch: float | None = None
-        self._evidence: dict[int, str] = {}
+        self._evidence: dict[FailurePattern, str] = {}
         self._awaited: str | None = None
-        self._tail: deque[str] = deque(maxlen=8)
         self._in_traceback = False
         self._noise_continues = False
 
     def feed(self, line: str) -> LogLevel:
         if len(line) > 2 * SEARCHED_ENDS:
             line = f"{line[:SEARCHED_ENDS].rpartition(' ')[0]} ... {line[-SEARCHED_ENDS:]}"
-        lost_peer = any(SIGNS[index].kind == ENDPOINT_FAILURE for index in self._evidence)
+        lost_peer = any(known.kind == ENDPOINT_FAILURE for known in self._evidence)
         progress = self.progress
         level = self._read(line)
         if lost_peer and self.progress == progress:  # TensorFlow goes on to say so dozens of times.
             level = "noise"
         if level != "noise":
-            self._tail.append(line[:LONGEST_EVIDENCE])
+            self._recent.append(line[:LONGEST_EVIDENCE])
         return level
-
-    def skippable(self, data: bytes, start: int) -> int:
-        return start
 
     def alarm(self) -> Failure | None:
         # After its total, a task may well notice that its peers have left.
@@ -198,20 +189,14 @@ class BenchmarkLog:
                 "Check that task's log, and that the nodes can reach each other."
             )
             return Failure("hang_waiting_for_peer", self.task, message, self.last_lines[-1:])
-        what, limit = ("made no progress for", "stall") if self.started else ("did not start within", "start")
-        message = f"{self.task} {what} {seconds:g} s. If it is just slow, raise --{limit}_timeout."
-        return Failure("hang_silent", self.task, message, self.last_lines)
-
-    @property
-    def last_lines(self) -> tuple[str, ...]:
-        return tuple(self._tail)
+        return super().explain_silence(seconds)
 
     def _read(self, line: str) -> LogLevel:
         if self._read_progress(line):
             self.started = True
             self.progress += 1
             self._awaited = None
-            self._evidence = {index: line for index, line in self._evidence.items() if SIGNS[index].certain}
+            self._evidence = {known: line for known, line in self._evidence.items() if known.certain}
             return "normal"
         if found := WAITING.search(line):
             self._awaited = f"{found[1]}/{found[2]}"
@@ -220,14 +205,16 @@ class BenchmarkLog:
             self.device_batch = float(found[1])
         is_error = bool(ERROR.match(line)) or self._in_traceback
         self._in_traceback = line.startswith("Traceback") or (self._in_traceback and line.startswith(" "))
-        if ANY_SIGN.search(line):
-            for index, pattern in enumerate(PATTERNS):
-                if pattern.search(line) and not (self.started and SIGNS[index].only_at_start):
-                    self._evidence.setdefault(index, line)
-                    is_error = is_error or SIGNS[index].certain
+        if ANY_FAILURE.search(line):
+            for known in FAILURE_PATTERNS:
+                if re.search(known.pattern, line) and not (self.started and known.only_at_start):
+                    self._evidence.setdefault(known, line)
+                    is_error = is_error or known.certain
         is_noise = self._noise_continues or NOISE.match(line) or NOISE_WITH_A_SECOND_LINE.match(line)
         self._noise_continues = bool(NOISE_WITH_A_SECOND_LINE.match(line))
-        return "error" if is_error else "noise" if is_noise else "normal"
+        if is_error:
+            return "error"
+        return "noise" if is_noise else "normal"
 
     def _read_progress(self, line: str) -> bool:
         # Searched, not matched: a line of stderr may have been cut off just ahead of it.
@@ -241,20 +228,13 @@ class BenchmarkLog:
         return bool(found)
 
     def _failure(self, *, only_certain: bool) -> Failure | None:
-        for index, line in sorted(dict(self._evidence).items()):
-            sign = SIGNS[index]
-            if sign.says_why:
-                return Failure(sign.kind, self.task, f"{self.task} {sign.message} {PATTERNS[index].split(line)[-1]}")
-            if sign.certain or not only_certain:
-                return Failure(sign.kind, self.task, f"{self.task} {sign.message}", (line[:LONGEST_EVIDENCE],))
+        evidence = self._evidence  # Another thread may be feeding lines.
+        for known in FAILURE_PATTERNS:
+            if known not in evidence:
+                continue
+            line, message = evidence[known], f"{self.task} {known.message}"
+            if known.says_why:
+                return Failure(known.kind, self.task, f"{message} {re.split(known.pattern, line)[-1]}")
+            if known.certain or not only_certain:
+                return Failure(known.kind, self.task, message, (line[:LONGEST_EVIDENCE],))
         return None
-
-
-def describe_exit(exit_code: int | None) -> str:
-    if exit_code is None:
-        return "vanished without an exit code: it was killed, or its node restarted"
-    if exit_code == 128 + signal.SIGKILL:
-        return "was killed (SIGKILL), by someone or by the kernel for lack of memory"
-    with suppress(ValueError):
-        return f"was ended by {signal.Signals(exit_code - 128).name}"
-    return f"exited with code {exit_code}"

@@ -2,14 +2,17 @@
 
 import re
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
+from importlib.resources import files
 from typing import Any
 
 from launcher.errors import SettingsError
 from launcher.settings.groups import Settings
+from launcher.state.result import JobResult
+from launcher.telemetry.copies import with_copies
 from launcher.types import Failure, Rates, Slot, Task, TaskKind, Traffic, plural, split_name
-from launcher.workloads.base import NodeFacts, Placement, Workload
+from launcher.workloads.base import NodeFacts, Placement, Preparation, Probe, Workload, addresses_by_role
 from launcher.workloads.benchmark.batch_sizes import batch_for_memory
 from launcher.workloads.benchmark.log import PROGRESS, BenchmarkLog
 from launcher.workloads.benchmark.model_sizes import model_bytes
@@ -28,6 +31,7 @@ COPIES_SHARE = 0.8
 
 
 class Benchmark(Workload):
+    reports_loss = True
     small_model: str
     awaits_services = False
     """Whether the program waits for them by itself, so that all tasks can load TensorFlow at the same time."""
@@ -47,6 +51,7 @@ class Benchmark(Workload):
             raise SettingsError("--flagfile could change settings unseen. Give its flags after -- instead.")
         self.synchronous = (self.passed_flag("cross_replica_sync") or "true").lower() in ("true", "t", "1")
         self.copies = asked.copies
+        self.has_comparable_rates = self.copies == 1
         if self.copies > 1 and (
             run.num_workers > 1 or run.num_ps or asked.variable_update not in (None, *SINGLE_NODE_MODES)
         ):
@@ -139,27 +144,28 @@ class Benchmark(Workload):
             slots.insert(0, Slot(name="controller/0", node="worker/0", memory_mib=TENSORFLOW_MIB))
         return [*slots, *map(self._ps_slot, range(self.num_ps))]
 
+    @property
+    def step_tasks(self) -> Sequence[str]:
+        return [slot.name for slot in self.slots] if self.copies > 1 else super().step_tasks
+
     def fit(self, nodes: Sequence[NodeFacts]) -> None:
         sizes = [gpu["memory_mib"] for node in nodes for gpu in node.hardware.get("gpus", [])]
         if self._awaits_memory and sizes and all(sizes):
             self.batch_size = batch_for_memory(self.model, min(sizes) * (self.gpu_fraction or 1), self.asked.precision)
         self._awaits_memory = False
 
-    def avoid(self, failure: Failure) -> str | None:
-        if not (failure.kind == "oom" and self.halves and self.batch_size > 1):
-            return None
+    def remedy(self, failure: Failure) -> str | None:
+        if failure.kind == "oom" and self.halves and self.batch_size > 1:
+            return f"Trying batch size {self.batch_size // 2}."
+        return None
+
+    def apply_remedy(self, failure: Failure) -> None:
         self.batch_size //= 2
-        return f"Trying batch size {self.batch_size}."
 
     def tasks(self, placements: Sequence[Placement]) -> list[Task]:
-        hosts: dict[str, list[str]] = {}
-        for placement in placements:
-            hosts.setdefault(split_name(placement.slot.name)[0], []).append(
-                f"{placement.node.address}:{placement.port}"
-            )
         spec = {
             "controller_host" if role == "controller" else f"{role}_hosts": ",".join(addresses)
-            for role, addresses in hosts.items()
+            for role, addresses in addresses_by_role(placements).items()
         }
         services = tuple(placement.slot.name for placement in placements if placement.slot.kind == "service")
         return [self._task(placement, spec, services) for placement in placements]
@@ -171,6 +177,14 @@ class Benchmark(Workload):
         if self.copies > 1:
             return summed_rates(list(readers.values()))
         return cluster_rates(list(readers.values()), synchronous=self.synchronous)
+
+    def extend_result(
+        self, result: JobResult, read_log: Callable[[str], Iterable[str]], spans: Sequence[tuple[float, float]]
+    ) -> JobResult:
+        if self.copies == 1 or not result.images_per_sec:
+            return result
+        extended = with_copies(result, spans)
+        return replace(extended, findings=[*result.findings, *extended.findings])
 
     def passed_flag(self, name: str) -> str | None:
         """The value of a flag after `--`; the last one counts, as it does for the benchmark."""
@@ -270,3 +284,10 @@ class Benchmark(Workload):
                 "Use --variable_update=parameter_server with --cross_replica_sync=false."
             )
         return mode, num_ps
+
+
+def with_tensorflow_probe(preparation: Preparation) -> Preparation:
+    """Add the probe, which also reports the git commit of the sources that are patched."""
+    source = files("launcher").joinpath("payload").joinpath("probe.py").read_bytes()
+    probe = Probe("TensorFlow", "probe.py", [preparation.patch.folder] if preparation.patch else [])
+    return replace(preparation, files={**preparation.files, probe.program: source}, probe=probe)

@@ -6,6 +6,7 @@ from launcher.workloads.benchmark.settings import (
     from_workload_args,
     names_a_file,
 )
+from launcher.workloads.benchmark.spec import BenchmarkSweepRules, BenchmarkView, cannot_export
 from launcher.workloads.spec import WorkloadSpec
 
 SPEC = WorkloadSpec(
@@ -15,4 +16,8 @@ SPEC = WorkloadSpec(
     defaults=benchmark_defaults,
     implies=lambda values: {"workload": "cnn"} if names_a_file(str(values.get("model"))) else {},
     settings_in_args=from_workload_args,
+    cannot_export=cannot_export,
+    payload=("cnn",),
+    view=BenchmarkView,
+    sweep_rules=BenchmarkSweepRules(),
 )

@@ -3,7 +3,6 @@
 import hashlib
 import symtable
 from collections.abc import Sequence
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +10,9 @@ from launcher.errors import JobFailed, SettingsError
 from launcher.settings.declaration import changed_settings
 from launcher.settings.groups import Settings
 from launcher.types import Failure
-from launcher.workloads.base import NodeFacts, Preparation
+from launcher.workloads.base import NodeFacts, Preparation, main_script, payload_package
 from launcher.workloads.benchmark.settings import names_a_file
-from launcher.workloads.benchmark.workload import MODES_WITH_PS, Benchmark
+from launcher.workloads.benchmark.workload import MODES_WITH_PS, Benchmark, with_tensorflow_probe
 
 MODES = (*MODES_WITH_PS, "replicated", "collective_all_reduce")
 PACKAGE = "launcher_cnn"
@@ -44,14 +43,14 @@ class Cnn(Benchmark):
         return [f"{self._model_path}:{self._file_on_node}"] if self._model_file else []
 
     def preparation(self) -> Preparation:
-        sources = files("launcher").joinpath("payload").joinpath("cnn").iterdir()
-        package = {f"{PACKAGE}/{each.name}": each.read_bytes() for each in sources if each.name.endswith(".py")}
-        door = f"from {PACKAGE}.__main__ import main\n\nmain()\n".encode()
+        package = payload_package("cnn", PACKAGE)
         digest = hashlib.sha256(b"".join(package[name] for name in sorted(package))).hexdigest()
-        savers = [self.slots[0].node] if self._saves else []
-        return Preparation(
-            files={**package, "run_cnn.py": door}, revision=f"cnn-{digest[:12]}", checkpoint_nodes=savers
+        preparation = Preparation(
+            files={**package, "run_cnn.py": main_script(PACKAGE)},
+            revision=f"cnn-{digest[:12]}",
+            checkpoint_nodes=[self.slots[0].node] if self._saves else [],
         )
+        return with_tensorflow_probe(preparation)
 
     def program(self, node: NodeFacts) -> list[str]:
         python, keras = node.versions.get("python", "3.10"), node.versions.get("keras", "3")

@@ -1,7 +1,33 @@
 """Any shell command, run on every node."""
 
+from types import MappingProxyType
+
 from launcher.workloads.command.settings import CommandSettings
-from launcher.workloads.spec import WorkloadSpec
+from launcher.workloads.spec import ResultView, WorkloadSpec
+
+LONGEST_SHOWN = 80
+
+
+def first_words(command: str) -> str:
+    line = command.strip().splitlines()[0][:LONGEST_SHOWN]
+    return line if line == command.strip() else f"{line} ..."
+
+
+class CommandView(ResultView):
+    rate_name = "throughput"
+    model_placeholder = "command"
+    report_options = MappingProxyType({"command": None, "metric": None})
+
+    def format_rate(self, rate: float) -> str:
+        return str(rate)  # In the command's own unit, all its digits may lie beyond two decimals.
+
+    def title(self) -> str | None:
+        command = self.settings.get("command")
+        return command and f"command, {first_words(command)}"
+
+    def rate_facts(self, rate: float) -> dict[str, str]:
+        return {self.rate_name: f"{rate}, worker/0's last match"}
+
 
 SPEC = WorkloadSpec(
     name="command",
@@ -10,4 +36,5 @@ SPEC = WorkloadSpec(
     defaults=lambda values, node_kind: {"stall_timeout": None},
     implies=lambda values: {"workload": "command"} if "command" in values else {},
     chosen_with="--command",
+    view=CommandView,
 )

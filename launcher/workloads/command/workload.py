@@ -11,22 +11,23 @@ from launcher.settings.declaration import changed_settings
 from launcher.settings.groups import Settings
 from launcher.settings.masking import mask
 from launcher.types import Rates, Slot, Task, split_name
-from launcher.workloads.base import Placement, Preparation, Workload
+from launcher.workloads.base import Placement, Preparation, Workload, addresses_by_role
+from launcher.workloads.base import shell_argv as shell_argv
 from launcher.workloads.benchmark.settings import BenchmarkSettings
+from launcher.workloads.command import first_words
 from launcher.workloads.command.log import CommandLog
 from launcher.workloads.command.settings import CommandSettings
 
-BENCHMARK_SETTINGS_USED = ("device", "num_gpus", "data_dir")
-LONGEST_SHOWN = 80
+TASK_SETTINGS_USED = ("device", "num_gpus", "data_dir")
 
 
 class Command(Workload):
     def __init__(self, settings: Settings, gpus: int) -> None:
         super().__init__(settings, gpus)
-        run, asked, benchmark = settings.run, settings.of(CommandSettings), settings.task
+        run, asked, task = settings.run, settings.of(CommandSettings), settings.task
         if not (asked.command and asked.command.strip()):
             raise SettingsError("The command workload needs --command.")
-        self._gpus = 0 if benchmark.device == "cpu" else benchmark.num_gpus or max(gpus, benchmark.device == "gpu")
+        self._gpus = 0 if task.device == "cpu" else task.num_gpus or max(gpus, task.device == "gpu")
         if self._gpus > gpus:
             raise SettingsError(
                 f"Each worker has {gpus} GPUs, not {self._gpus}. Change --num_gpus or the workers' machines."
@@ -35,50 +36,50 @@ class Command(Workload):
             self._metric = re.compile(asked.metric) if asked.metric else None
         except re.error as error:
             raise SettingsError(f"metric is not a regular expression: {error}.") from error
-        self._run, self._asked, self._benchmark, self._command = run, asked, benchmark, asked.command
-        self._settings = settings
-        self._env = settings.job.env
+        self._run = run
+        self._task_settings = task
+        self._command = asked.command
 
     @property
     def summary(self) -> str:
         # Masked first, because a secret that is cut short is no longer recognised.
-        return f"command: {first_words(mask(self._command, self._env))}"
+        return f"command: {first_words(mask(self._command, self.given.job.env))}"
 
     @property
     def settings(self) -> dict[str, Any]:
         run = self._run
         cluster = {"num_workers": run.num_workers, "num_ps": run.num_ps or 0, "colocate_ps": run.colocate_ps}
-        used = {name: getattr(self._benchmark, name) for name in BENCHMARK_SETTINGS_USED}
-        return {**asdict(self._asked), **cluster, **used, "num_gpus": self._gpus or used["num_gpus"]}
+        used = {name: getattr(self._task_settings, name) for name in TASK_SETTINGS_USED}
+        return {**asdict(self.given.of(CommandSettings)), **cluster, **used, "num_gpus": self._gpus or used["num_gpus"]}
 
     @property
     def slots(self) -> list[Slot]:
         run = self._run
         slots = [
-            Slot(name=f"worker/{each}", node=f"worker/{each}", gpus=self._gpus, may_listen=True)
-            for each in range(run.num_workers)
+            Slot(name=f"worker/{index}", node=f"worker/{index}", gpus=self._gpus, may_listen=True)
+            for index in range(run.num_workers)
         ]
         for index in range(run.num_ps or 0):
             node = f"worker/{index % run.num_workers}" if run.colocate_ps else f"ps/{index}"
             slots.append(Slot(name=f"ps/{index}", node=node, kind="service", may_listen=True))
         return slots
 
+    @property
+    def step_tasks(self) -> Sequence[str]:
+        return super().step_tasks if self._metric else []
+
     def check(self) -> None:
-        harmless = (*BENCHMARK_SETTINGS_USED, "benchmarks_dir")
-        if refused := [name for name in changed_settings(self._settings.of(BenchmarkSettings)) if name not in harmless]:
+        harmless = (*TASK_SETTINGS_USED, "benchmarks_dir")
+        if refused := [name for name in changed_settings(self.given.of(BenchmarkSettings)) if name not in harmless]:
             names = ", ".join(refused).replace("workload_args", "what follows --")
             raise SettingsError(f"A command is not given {names}. Put its own flags into --command.")
 
     def preparation(self) -> Preparation:
         nodes = list(dict.fromkeys(slot.node for slot in self.slots))
-        return Preparation(needs_python=False, checkpoint_nodes=nodes)
+        return Preparation(checkpoint_nodes=nodes)
 
     def tasks(self, placements: Sequence[Placement]) -> list[Task]:
-        cluster: dict[str, list[str]] = {}
-        for placement in placements:
-            cluster.setdefault(split_name(placement.slot.name)[0], []).append(
-                f"{placement.node.address}:{placement.port}"
-            )
+        cluster = addresses_by_role(placements)
         return [
             Task(
                 name=placement.slot.name,
@@ -113,25 +114,14 @@ class Command(Workload):
             "LAUNCHER_CHECKPOINT_DIR": placement.node.checkpoints,
         }
         if role == "worker":
-            torchrun.update(NODE_RANK=index, NPROC_PER_NODE=self._gpus or self._benchmark.num_gpus or 1)
+            torchrun.update(NODE_RANK=index, NPROC_PER_NODE=self._gpus or self._task_settings.num_gpus or 1)
             # For a script that is started without torchrun, which sets these anew for each of its processes.
             variables.update(RANK=index, WORLD_SIZE=self._run.num_workers, LOCAL_RANK=0)
-        if role != "worker" or self._benchmark.device == "cpu":
+        if role != "worker" or self._task_settings.device == "cpu":
             variables["CUDA_VISIBLE_DEVICES"] = ""
-        elif self._benchmark.num_gpus:
+        elif self._task_settings.num_gpus:
             variables["LAUNCHER_GPU_LIMIT"] = self._gpus
-        if data := placement.node.data_folder(self._benchmark.data_dir):
+        if data := placement.node.data_folder(self._task_settings.data_dir):
             variables["LAUNCHER_DATA_DIR"] = data
         # torchrun takes each of its options from a variable with this prefix.
         return {**variables, **torchrun, **{f"PET_{name}": value for name, value in torchrun.items()}}
-
-
-def shell_argv(command: str | Sequence[str], job_folder: str, address: str) -> tuple[str, ...]:
-    """Several commands run in turn, each in a shell of its own, until one fails."""
-    commands = [command] if isinstance(command, str) else command
-    return "sh", f"{job_folder}/run_command.sh", address, *commands
-
-
-def first_words(command: str) -> str:
-    line = command.strip().splitlines()[0][:LONGEST_SHOWN]
-    return line if line == command.strip() else f"{line} ..."

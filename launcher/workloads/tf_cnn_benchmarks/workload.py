@@ -7,7 +7,7 @@ from typing import Any
 from launcher.errors import SettingsError
 from launcher.workloads.base import NodeFacts, Preparation, SourcePatch
 from launcher.workloads.benchmark.settings import names_a_file
-from launcher.workloads.benchmark.workload import Benchmark
+from launcher.workloads.benchmark.workload import Benchmark, with_tensorflow_probe
 
 SUBFOLDER = "scripts/tf_cnn_benchmarks"
 ENTRY_POINT = "tf_cnn_benchmarks.py"
@@ -21,9 +21,11 @@ class TfCnnBenchmarks(Benchmark):
         super().check()
         if self.resume:
             raise SettingsError("tf_cnn_benchmarks cannot resume. The cnn workload and commands can.")
-        refused = ["precision=bf16"] * (self.asked.precision == "bf16")
-        refused += [f"model={self.model}"] * names_a_file(self.model)
-        if refused:
+        unsupported = {
+            "precision=bf16": self.asked.precision == "bf16",
+            f"model={self.model}": names_a_file(self.model),
+        }
+        if refused := [name for name, applies in unsupported.items() if applies]:
             raise SettingsError(
                 f"tf_cnn_benchmarks does not support {', '.join(refused)}. The bundled benchmark does: --workload=cnn"
             )
@@ -33,7 +35,7 @@ class TfCnnBenchmarks(Benchmark):
             "Point --benchmarks_dir at a checkout of tensorflow/benchmarks, push one with --upload, "
             "or leave it out and use the bundled benchmark: --workload=cnn"
         )
-        return Preparation(patch=source_patch(self._folder, advice))
+        return with_tensorflow_probe(Preparation(patch=source_patch(self._folder, advice)))
 
     def program(self, node: NodeFacts) -> list[str]:
         return [posixpath.join(node.expand(self._folder), ENTRY_POINT)]

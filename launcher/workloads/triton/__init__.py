@@ -1,13 +1,53 @@
 """Inference on a Triton server."""
 
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
-from launcher.settings.groups import ContainerSettings
+from launcher.settings.groups import ContainerSettings, Settings
 from launcher.types import NodeKind, is_s3
 from launcher.workloads.benchmark.settings import BenchmarkSettings
-from launcher.workloads.spec import WorkloadSpec
+from launcher.workloads.spec import ResultView, SweepRules, WorkloadSpec
 from launcher.workloads.triton.settings import CLIENT_PYTHON, TRITON_IMAGE, InferSettings
+
+CASE_COLUMNS = ("model", "runs_on", "batch_size", "requests_per_batch", "concurrency")
+FIGURE_COLUMNS = ("images_per_sec", "p50_ms", "p90_ms", "p95_ms", "p99_ms")
+HEADER = ("MODEL", "ON", "BATCH", "REQUESTS", "CONCURRENCY", "IMAGES/SEC", "P50 MS", "P90 MS", "P95 MS", "P99 MS")
+
+
+class TritonView(ResultView):
+    report_options = MappingProxyType({"protocol": None})
+    tables_note = "each *_Throughput.csv holds seconds per image"
+
+    def title(self) -> str | None:
+        if not (settings := self.settings):
+            return None
+        source = settings["images"] or "synthetic input"
+        return f"triton at {settings['url'] or self.result.provider}, over {settings['protocol']}, {source}"
+
+    def rate_facts(self, rate: float) -> dict[str, str]:
+        return {}  # The table has it.
+
+    def table(self) -> list[list[str]]:
+        rows = []
+        for measurement in self.result.measurements:
+            case = [str(measurement[name] or "-") for name in CASE_COLUMNS]
+            rows.append(case + [f"{measurement[name]:.2f}" for name in FIGURE_COLUMNS])
+        return [list(HEADER), *rows] if rows else []
+
+    def report_fields(self) -> dict[str, Any]:
+        return {
+            "mode": "inference",
+            "data": "real" if self.settings.get("images") else "synthetic",
+            "system": self.settings.get("url"),
+        }
+
+
+class _SweepRules(SweepRules):
+    def key_extras(self, settings: Settings) -> dict[str, Any]:
+        # Release 0.1.0 passed images in S3 as `data_dir`, so the keys that it stored have both.
+        images = settings.of(InferSettings).images
+        return {"data_dir": images} if is_s3(images) else {}
 
 
 def _defaults(values: Mapping[str, Any], node_kind: NodeKind) -> dict[str, Any]:
@@ -34,4 +74,8 @@ SPEC = WorkloadSpec(
     defaults=_defaults,
     implies=_implies,
     chosen_with="`infer`",
+    cannot_export=lambda settings: ["inference"],
+    payload=("infer",),
+    view=TritonView,
+    sweep_rules=_SweepRules(),
 )

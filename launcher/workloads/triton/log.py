@@ -6,20 +6,18 @@ from contextlib import suppress
 from typing import Any
 
 from launcher.types import Failure
-from launcher.workloads.base import LogLevel
-from launcher.workloads.benchmark.log import describe_exit
-from launcher.workloads.command.log import CommandLog
+from launcher.workloads.logs import LogLevel, LogReader, TailReader, describe_exit
 
 MARK = "launcher-measurement: "
 HARMLESS = re.compile("CudaDriverHelper|pinned system memory|CUDA memory pool")
 NEWS = re.compile(r"Started \w+Service|successfully (un)?loaded")
 
 
-class ClientLog(CommandLog):
+class ClientLog(LogReader):
     def __init__(self, task: str) -> None:
         super().__init__(task)
         self.measurements: list[dict[str, Any]] = []
-        self._last_word: str | None = None
+        self._fatal_message: str | None = None
 
     def feed(self, line: str) -> LogLevel:
         if line.startswith(MARK):
@@ -27,16 +25,13 @@ class ClientLog(CommandLog):
                 self.measurements.append(json.loads(line.removeprefix(MARK)))
             return "noise"
         if line.startswith("FATAL "):
-            self._last_word = line.removeprefix("FATAL ")
+            self._fatal_message = line.removeprefix("FATAL ")
             return "noise"
         return super().feed(line)
 
-    def skippable(self, data: bytes, start: int) -> int:
-        return start
-
     def explain_exit(self, exit_code: int | None) -> Failure:
-        if self._last_word:
-            return Failure("inference_error", self.task, self._last_word)
+        if self._fatal_message:
+            return Failure("inference_error", self.task, self._fatal_message)
         return Failure("inference_error", self.task, f"{self.task} {describe_exit(exit_code)}.", self.last_lines)
 
     def explain_silence(self, seconds: float) -> Failure:
@@ -44,7 +39,7 @@ class ClientLog(CommandLog):
         return Failure("inference_error", self.task, message, self.last_lines)
 
 
-class ServerLog(CommandLog):
+class ServerLog(TailReader):
     def feed(self, line: str) -> LogLevel:
         if HARMLESS.search(line):
             return "noise"
@@ -55,5 +50,5 @@ class ServerLog(CommandLog):
         lines = self.last_lines
         if any("already in use" in line for line in lines):
             return Failure("port_in_use", self.task, f"{self.task} could not open its port.", lines)
-        advice = " Check --server_command." * (exit_code in (126, 127))
+        advice = " Check --server_command." if exit_code in (126, 127) else ""
         return Failure("server_died", self.task, f"Triton ({self.task}) {describe_exit(exit_code)}.{advice}", lines)

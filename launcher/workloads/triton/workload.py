@@ -4,9 +4,8 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
-from importlib.resources import files
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -15,10 +14,19 @@ from launcher.errors import Problems, SettingsError, import_extra
 from launcher.settings.declaration import changed_settings
 from launcher.settings.groups import ON_NODE, ContainerSettings, Settings
 from launcher.settings.sources import did_you_mean
+from launcher.state.result import JobResult
 from launcher.types import NEVER, Rates, Slot, Task, is_s3, plural
-from launcher.workloads.base import TABLES, NodeFacts, Placement, Preparation, Workload
+from launcher.workloads.base import (
+    TABLES,
+    NodeFacts,
+    Placement,
+    Preparation,
+    Workload,
+    main_script,
+    payload_package,
+    shell_argv,
+)
 from launcher.workloads.benchmark.settings import BenchmarkSettings
-from launcher.workloads.command.workload import shell_argv
 from launcher.workloads.triton.log import ClientLog, ServerLog
 from launcher.workloads.triton.settings import CLIENT_HOME, CLIENT_PYTHON, TRITON_IMAGE, InferSettings
 
@@ -27,13 +35,14 @@ BENCHMARK_SETTINGS_USED = ("device", "num_gpus", "num_batches", "num_warmup_batc
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 URL = re.compile(r"(?:(https?|grpcs?)://)?[\w.-]+:\d+/?")
 DISK_GB = 60
-"""For Triton's image, packed and unpacked, and for the decoded images."""
+"""This holds Triton's image, packed and unpacked, and the decoded images."""
 
 
 class Triton(Workload):
     def __init__(self, settings: Settings, gpus: int) -> None:
         super().__init__(settings, gpus)
-        self._all, self._asked, benchmark = settings, settings.of(InferSettings), settings.of(BenchmarkSettings)
+        self._asked = settings.of(InferSettings)
+        benchmark = settings.of(BenchmarkSettings)
         self._is_local = settings.node_kind == "this computer"
         uses_gpus = not (self._asked.url or benchmark.device == "cpu")
         self._gpus = benchmark.num_gpus or max(gpus, benchmark.device == "gpu") if uses_gpus else 0
@@ -52,11 +61,11 @@ class Triton(Workload):
 
     @property
     def settings(self) -> dict[str, Any]:
-        used = {name: getattr(self._all.of(BenchmarkSettings), name) for name in BENCHMARK_SETTINGS_USED}
+        used = {name: getattr(self.given.of(BenchmarkSettings), name) for name in BENCHMARK_SETTINGS_USED}
         filled = {
             "protocol": self._protocol,
             "num_gpus": self._gpus or None,
-            "image": self._all.of(ContainerSettings).image or self._image,
+            "image": self.given.of(ContainerSettings).image or self._image,
         }
         return {**asdict(self._asked), **used, **filled}
 
@@ -79,6 +88,20 @@ class Triton(Workload):
         sources = {name: self._source(name) for name in ("model_repository", "images")}
         return [f"{path}:{self._target(name)}" for name, path in sources.items() if path and not self._is_local]
 
+    @property
+    def staged_data(self) -> str | None:
+        return self._asked.images if is_s3(self._asked.images) else None
+
+    @property
+    def s3_inputs(self) -> dict[str, str]:
+        asked = self._asked
+        paths = {"images": asked.images}
+        if asked.models and asked.model_repository:
+            paths.update({f"model {name}": f"{asked.model_repository.rstrip('/')}/{name}" for name in asked.models})
+        else:
+            paths["model_repository"] = asked.model_repository
+        return {name: path for name, path in paths.items() if path and is_s3(path)}
+
     def check(self) -> None:
         problems = Problems()
         for check in (self._check_server, self._check_numbers, self._check_repository, self._check_images):
@@ -87,15 +110,16 @@ class Triton(Workload):
         problems.raise_all()
 
     def preparation(self) -> Preparation:
-        sources = {each.name: each for each in files("launcher").joinpath("payload").joinpath("infer").iterdir()}
-        package = {f"{PACKAGE}/{name}": each.read_bytes() for name, each in sources.items() if each.is_file()}
-        calls: list[tuple[object, ...]] = [("client", CLIENT_HOME)] * (self._all.job.python == CLIENT_PYTHON)
-        calls += [("pull", self._image, self._gpus, "no" if self._is_local else "yes")] * bool(self._image)
-        script = sources["node.sh"].read_text()
+        package = payload_package("infer", PACKAGE)
+        node_sh = ["bash", "-c", package[f"{PACKAGE}/node.sh"].decode(), "node.sh"]
+        setup = []
+        if self.given.job.python == CLIENT_PYTHON:
+            setup.append([*node_sh, "client", CLIENT_HOME])
+        if self._image:
+            setup.append([*node_sh, "pull", self._image, str(self._gpus), "no" if self._is_local else "yes"])
         return Preparation(
-            files={**package, "run_infer.py": f"from {PACKAGE}.__main__ import main\n\nmain()\n".encode()},
-            needs_python=False,
-            setup=" && ".join(shlex.join(["bash", "-c", script, "node.sh", *map(str, each)]) for each in calls),
+            files={**package, "run_infer.py": main_script(PACKAGE)},
+            setup=" && ".join(map(shlex.join, setup)),
             leaves_tables=True,
         )
 
@@ -106,12 +130,21 @@ class Triton(Workload):
         return ClientLog(task) if task == "client/0" else ServerLog(task)
 
     def rates(self, readers: Mapping[str, ClientLog]) -> Rates:
-        """Several measurements have no one rate."""
+        """Return a rate only if there is exactly one measurement."""
         measurements = readers["client/0"].measurements
         return Rates(measurements[0]["images_per_sec"] if len(measurements) == 1 else None, {})
 
+    def extend_result(
+        self, result: JobResult, read_log: Callable[[str], Iterable[str]], spans: Sequence[tuple[float, float]]
+    ) -> JobResult:
+        client = ClientLog("client/0")
+        for line in read_log(client.task):
+            client.feed(line)
+        return replace(result, measurements=client.measurements)
+
     def _client(self, placement: Placement, port: int) -> Task:
-        asked, benchmark, job, node = self._asked, self._all.of(BenchmarkSettings), self._all.job, placement.node
+        asked, node = self._asked, placement.node
+        benchmark = self.given.of(BenchmarkSettings)
         flags = {
             "url": asked.url or f"127.0.0.1:{port}",
             "owns_server": int(not asked.url),
@@ -119,20 +152,24 @@ class Triton(Workload):
             "models": asked.models,
             "batch_sizes": asked.batch_sizes or [1],
             "concurrency": asked.concurrency or [1],
-            "images": node.staged_data or self._place("images", node),
-            **{name: getattr(asked, name) for name in ("scaling", "classes", "passes")},
-            **{name: getattr(benchmark, name) for name in ("num_batches", "num_warmup_batches")},
-            **{name: getattr(job, name) for name in ("start_timeout", "stall_timeout")},
+            "images": node.staged_data or self._path_on_node("images", node),
+            "scaling": asked.scaling,
+            "classes": asked.classes,
+            "passes": asked.passes,
+            "num_batches": benchmark.num_batches,
+            "num_warmup_batches": benchmark.num_warmup_batches,
+            "start_timeout": self.given.job.start_timeout,
+            "stall_timeout": self.given.job.stall_timeout,
             "tables": f"{node.folder}/{TABLES}",
         }
         lists = {name: value if isinstance(value, list | tuple) else [value] for name, value in flags.items()}
-        words = [f"--{name}={each}" for name in lists for each in dict.fromkeys(lists[name]) if each is not None]
+        words = [f"--{name}={item}" for name in lists for item in dict.fromkeys(lists[name]) if item is not None]
         command = shlex.join(["exec", "python", f"{node.folder}/run_infer.py", *words])
         argv = shell_argv(command, node.folder, node.address)
         return Task(name=placement.slot.name, node=placement.slot.node, kind="main", argv=argv)
 
     def _server(self, placement: Placement) -> Task:
-        repository, protocol = str(self._place("model_repository", placement.node)), self._protocol
+        repository, protocol = str(self._path_on_node("model_repository", placement.node)), self._protocol
         flags = [
             "--model-control-mode=explicit",
             f"--{protocol}-address=127.0.0.1",
@@ -141,46 +178,51 @@ class Triton(Workload):
             "--allow-metrics=false",
             "--exit-timeout-secs=1",
         ]
-        variables = " ".join(name for name, _ in self._all.job.env)
+        variables = " ".join(name for name, _ in self.given.job.env)
         how = ("contain", self._image, variables) if self._image else ("serve", str(self._asked.server_command))
         argv = ("bash", f"{placement.node.folder}/{PACKAGE}/node.sh", *how, str(self._gpus), repository, *flags)
-        # It waits without a word, so it must not keep the idle switch from ending the node.
+        # It waits silently, so it must not keep the idle switch from ending the node.
         return Task(name=placement.slot.name, node=placement.slot.node, kind="service", argv=argv, progress=NEVER)
 
     def _source(self, name: str) -> Path | None:
-        """If it is on this computer."""
+        """Return the path that the setting names, if it is on this computer."""
         text = getattr(self._asked, name)
         return Path(text).expanduser().resolve() if text and not (is_s3(text) or text.startswith(ON_NODE)) else None
 
     def _target(self, name: str) -> str:
         source = self._source(name)
-        return f"~/.launcher-infer/{self._all.run.run}/{name}/{source.name.replace(':', '_') if source else ''}"
+        return f"~/.launcher-infer/{self.given.run.run}/{name}/{source.name.replace(':', '_') if source else ''}"
 
-    def _place(self, name: str, node: NodeFacts) -> str | None:
+    def _path_on_node(self, name: str, node: NodeFacts) -> str | None:
         if source := self._source(name):
             return str(source) if self._is_local else node.expand(self._target(name))
         text = getattr(self._asked, name)
         return text and node.expand(text.removeprefix(ON_NODE).rstrip("/"))
 
     def _check_server(self) -> None:
-        asked, run = self._asked, self._all.run
+        asked, run = self._asked, self.given.run
         if not (asked.url or asked.model_repository):
             raise SettingsError("Give --model_repository, or --url for a server that already runs.")
         if asked.url and (asked.model_repository or asked.server_command):
             raise SettingsError("--url measures a server that runs. Leave out --model_repository and --server_command.")
         if asked.url and not URL.fullmatch(asked.url):
             raise SettingsError(f"url={asked.url} must have the form [http|https|grpc|grpcs://]HOST:PORT.")
-        harmless = (*BENCHMARK_SETTINGS_USED, "benchmarks_dir", *["data_dir"] * is_s3(asked.images))
-        refused = [name for name in changed_settings(self._all.of(BenchmarkSettings)) if name not in harmless]
-        refused += ["num_workers"] * (run.num_workers > 1) + ["num_ps"] * bool(run.num_ps)
+        harmless = [*BENCHMARK_SETTINGS_USED, "benchmarks_dir"]
+        if self.given.task.data_dir == self.staged_data:  # Release 0.1.0 stored a job's images in S3 as both.
+            harmless.append("data_dir")
+        refused = [name for name in changed_settings(self.given.of(BenchmarkSettings)) if name not in harmless]
+        if run.num_workers > 1:
+            refused.append("num_workers")
+        if run.num_ps:
+            refused.append("num_ps")
         if refused:
             raise SettingsError(f"Inference does not use {', '.join(refused)}. It has --models and --batch_sizes.")
-        if self._is_local and self._all.job.python == sys.executable and not find_spec("tritonclient"):
+        if self._is_local and self.given.job.python == sys.executable and not find_spec("tritonclient"):
             import_extra("tritonclient", "Inference on this computer", "tritonclient[http,grpc]", "pillow")
 
     def _check_numbers(self) -> None:
         for name, most in {"batch_sizes": 65536, "concurrency": 256}.items():
-            if wrong := [each for each in getattr(self._asked, name) if not 1 <= each <= most]:
+            if wrong := [number for number in getattr(self._asked, name) if not 1 <= number <= most]:
                 raise SettingsError(f"{name} cannot have {wrong[0]}: each must be from 1 to {most}.")
         if self._asked.scaling != "NONE" and not self._asked.images:
             raise SettingsError(f"scaling={self._asked.scaling} needs IMAGES: synthetic input is not scaled.")
@@ -188,14 +230,14 @@ class Triton(Workload):
     def _check_repository(self) -> None:
         if not (folder := self._source("model_repository")):
             return
-        known = sorted(each.name for each in folder.glob("*/") if each.is_dir() and each.name[0] != ".")
+        known = sorted(path.name for path in folder.glob("*/") if path.is_dir() and path.name[0] != ".")
         if not known:
             raise SettingsError(
                 f"model_repository={self._asked.model_repository}: there is no model's folder in {folder}."
             )
-        for name in (each for each in self._asked.models if each not in known):
-            hint = did_you_mean(name, known)
-            raise SettingsError(f"There is no model {name} in {folder}.{hint} It has: {', '.join(known)}.")
+        if unknown := [name for name in self._asked.models if name not in known]:
+            hint = did_you_mean(unknown[0], known)
+            raise SettingsError(f"There is no model {unknown[0]} in {folder}.{hint} It has: {', '.join(known)}.")
 
     def _check_images(self) -> None:
         if not (path := self._source("images")) or path.is_file():

@@ -1,4 +1,4 @@
-"""The errors in a command's output, which tell its own mistakes from a lost peer or a killed rank."""
+"""Find the exceptions in a task's output, to tell its own mistakes from a lost peer or a killed rank."""
 
 import re
 import signal
@@ -31,12 +31,12 @@ class Raised(NamedTuple):
     line_number: int
 
 
-class Errors:
-    """Follows the tracebacks of each rank by itself, because those of one node are printed into each other."""
+class Tracebacks:
+    """Follows the tracebacks of each rank by itself, because the ranks of one node interleave their lines."""
 
     def __init__(self) -> None:
         self.rank_exit_code: int | None = None
-        """That of the rank which torchrun names as the root cause. A signal is negative."""
+        """The exit code of the rank that torchrun names as the root cause. A signal is negative."""
         self._line_number = 0
         self._latest: dict[str, Raised] = {}
         self._in_traceback: set[str] = set()
@@ -75,7 +75,7 @@ class Errors:
 
     @property
     def own(self) -> Raised | None:
-        """The first of them that neither a lost peer nor a killed child explains."""
+        """The first exception that neither a lost peer nor a killed child explains."""
         for raised in self.raised:
             both = f"{raised.first_of_chain}\n{raised.text}"
             if not (re.search(LOST_PEER, raised.first_of_chain) or CHILD_KILLED.search(both)):
@@ -86,7 +86,7 @@ class Errors:
         return self._line_number - raised.line_number
 
     def signal_number(self, exit_code: int) -> int | None:
-        """The signal that ended the command, or the rank that failed first."""
+        """Return the signal that ended the command, or the rank that failed first."""
         if 128 < exit_code < 128 + signal.NSIG:
             return exit_code - 128
         if self.rank_exit_code and self.rank_exit_code < 0:

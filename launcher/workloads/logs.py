@@ -1,0 +1,118 @@
+"""The base classes for reading a task's output, live or from its log."""
+
+import re
+import signal
+from collections import deque
+from contextlib import suppress
+from typing import Literal, NamedTuple
+
+from launcher.types import Failure
+from launcher.workloads.tracebacks import RANK, RECENT_LINES, Tracebacks
+
+LogLevel = Literal["noise", "normal", "news", "error"]
+"""Noise is never shown, normal lines are shown for the first task only, and news and errors for every task."""
+ERROR = re.compile(r"Traceback \(most recent|[\w.]*(Error|Exception): |FATAL |[EF]\d{4} |\S+ \S+: [EF] ")
+LONGEST_EVIDENCE = 400
+LOG_CUT = "launcher: lines are missing from this log, because the node's disk was full."
+"""remote/job_folder.sh adds this line."""
+LINES_KEPT_WHEN_SKIPPING = 3 * RECENT_LINES
+"""This leaves room for blank lines, and for the start of a traceback."""
+
+
+class Step(NamedTuple):
+    """One report of a rate. What a workload does not print is NaN."""
+
+    step: int
+    images_per_sec: float
+    uncertainty: float = float("nan")
+    jitter: float = float("nan")
+    loss: float = float("nan")
+
+
+class LogReader:
+    """Reads one task's output line by line, in bounded memory.
+
+    By itself it judges a task by its exit code. To report a rate, extend `feed` and set `last_step`.
+    """
+
+    started = True
+    """Whether start-up is over. Until then `start_timeout` applies, afterwards `stall_timeout`."""
+    progress: int | None = None
+    """The number of lines that showed the work advancing, or None if any output counts."""
+
+    def __init__(self, task: str) -> None:
+        self.task = task
+        self.last_step: Step | None = None
+        self.is_cut = False
+        """Whether a full disk cost the log some lines."""
+        self._recent: deque[str] = deque(maxlen=RECENT_LINES)
+        self._tracebacks = Tracebacks()
+
+    @property
+    def last_lines(self) -> tuple[str, ...]:
+        return tuple(self._recent)[-8:]
+
+    @property
+    def seconds_to_exit(self) -> float:
+        """How long to wait for this main task's exit after another has lost a peer, as it may be the cause."""
+        return 0
+
+    def feed(self, line: str) -> LogLevel:
+        """Read the next line, and return how to show it."""
+        if line == LOG_CUT:
+            self.is_cut = True
+            return "error"
+        # A progress bar redraws its line after a carriage return.
+        if last := line.rpartition("\r")[2][:LONGEST_EVIDENCE].rstrip():
+            self._recent.append(last)
+        in_traceback = self._tracebacks.feed(last)
+        return "error" if in_traceback or ERROR.match(RANK.sub("", last, count=1)) else "normal"
+
+    def skippable(self, data: bytes, start: int) -> int:
+        """Return the offset up to which the lines from `start` need not be fed, given that the rest will be."""
+        return start
+
+    def alarm(self) -> Failure | None:
+        """Return a failure that the output proves, even if the process still runs."""
+        return None
+
+    def check_finished(self) -> Failure | None:
+        """Return what is wrong with the output of a main task that has exited with 0."""
+        return None
+
+    def explain_exit(self, exit_code: int | None) -> Failure | None:
+        """Return why a main task failed or a service ended. A killed task may have left no exit code."""
+        return Failure("task_died", self.task, f"{self.task} {describe_exit(exit_code)}.", self.last_lines)
+
+    def explain_silence(self, seconds: float) -> Failure:
+        """Return the failure for a task that has run into `start_timeout` or `stall_timeout`."""
+        what, limit = ("made no progress for", "stall") if self.started else ("did not start within", "start")
+        message = f"{self.task} {what} {seconds:g} s. If it is just slow, raise --{limit}_timeout."
+        return Failure("hang_silent", self.task, message, self.last_lines)
+
+
+class TailReader(LogReader):
+    """Needs only the last lines, so it keeps up with a task that floods its log."""
+
+    def skippable(self, data: bytes, start: int) -> int:
+        before, *kept = data.rsplit(b"\n", LINES_KEPT_WHEN_SKIPPING)
+        if sum(bool(line.strip()) for line in kept) <= RECENT_LINES:
+            return start
+        return max(len(before) + 1, start)
+
+
+def step_in(line: str, reader: LogReader) -> Step | None:
+    """Feed the reader, and return the step that this line reports."""
+    before = reader.last_step
+    reader.feed(line)
+    return None if reader.last_step is before else reader.last_step
+
+
+def describe_exit(exit_code: int | None) -> str:
+    if exit_code is None:
+        return "vanished without an exit code: it was killed, or its node restarted"
+    if exit_code == 128 + signal.SIGKILL:
+        return "was killed (SIGKILL), by someone or by the kernel for lack of memory"
+    with suppress(ValueError):
+        return f"was ended by {signal.Signals(exit_code - 128).name}"
+    return f"exited with code {exit_code}"
