@@ -46,6 +46,10 @@ class Cell:
     unrun: JobResult = field(default_factory=lambda: JobResult(status="planned"))
 
     @property
+    def planned(self) -> JobResult:
+        return self.unrun
+
+    @property
     def run(self) -> str:
         return self.settings.run.run
 

@@ -289,6 +289,11 @@ class Sweep:
             self._listener(event)
 
 
+def plan_sweep(source: SweepSource, keywords: Mapping[str, Any], report: Listener) -> Sweep:
+    """Check every cell, with its provider too, and return the sweep. This changes nothing."""
+    return Sweep(source, keywords, report)
+
+
 def _has_prices(plan: Plan) -> bool:
     """Whether the cost of the plan's nodes can be counted. One that exists has the price that it was created with."""
     in_use = [*plan.reused, *(node for node in plan.provider_plan.spare if node.bills)]
