@@ -16,8 +16,6 @@ class ResultView:
     """How a job's result is shown. It needs only the record, whose settings may be masked or missing."""
 
     rate_name = "images/sec"
-    model_placeholder = "-"
-    """What a report shows as the model of a job that has none."""
     report_options: Mapping[str, Any] = {}
     """The settings that keep jobs apart in a report, each with the value that is not worth showing."""
     tables_note = ""
@@ -43,7 +41,7 @@ class ResultView:
         return []
 
     def report_fields(self) -> dict[str, Any]:
-        """Return the `mode`, `data` and `system` of the job's row in a report, where known."""
+        """Return the `mode`, `data`, `system` and further `options` of the job's row in a report, where known."""
         return {}
 
 

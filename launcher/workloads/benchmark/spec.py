@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 
 
 class BenchmarkView(ResultView):
-    report_options = MappingProxyType({"optimizer": "sgd", "xla": False, "copies": 1, "data_name": None})
+    report_options = MappingProxyType(
+        {"optimizer": "sgd", "xla": False, "copies": 1, "colocate_ps": False, "gpu_fraction": None, "data_name": None}
+    )
 
     def title(self) -> str | None:
         if "batch_size" not in self.settings:

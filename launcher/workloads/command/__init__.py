@@ -15,8 +15,7 @@ def first_words(command: str) -> str:
 
 class CommandView(ResultView):
     rate_name = "throughput"
-    model_placeholder = "command"
-    report_options = MappingProxyType({"command": None, "metric": None})
+    report_options = MappingProxyType({"colocate_ps": False, "gpu_fraction": None, "command": None, "metric": None})
 
     def format_rate(self, rate: float) -> str:
         return str(rate)  # In the command's own unit, all its digits may lie beyond two decimals.

@@ -16,7 +16,7 @@ HEADER = ("MODEL", "ON", "BATCH", "REQUESTS", "CONCURRENCY", "IMAGES/SEC", "P50 
 
 
 class TritonView(ResultView):
-    report_options = MappingProxyType({"protocol": None})
+    report_options = MappingProxyType({"gpu_fraction": None})
     tables_note = "each *_Throughput.csv holds seconds per image"
 
     def title(self) -> str | None:
@@ -40,6 +40,7 @@ class TritonView(ResultView):
             "mode": "inference",
             "data": "real" if self.settings.get("images") else "synthetic",
             "system": self.settings.get("url"),
+            "options": {"protocol": self.settings.get("protocol")},
         }
 
 
