@@ -1,1 +1,1 @@
-"""The Python interface: launch, Cluster, Job, attach, status, exec and terminate."""
+"""What users do, one module for each verb. The command line and the public Python names are built on these."""

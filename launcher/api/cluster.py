@@ -1,118 +1,33 @@
-"""The Python interface to launching. It only delegates."""
+"""`Cluster`: a run's nodes, kept for several jobs."""
 
-import math
-from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import asdict
 from typing import Any
 
-from launcher.api.attach import Attachment
-from launcher.api.detach import supervise
+from launcher.api.attach import attach
 from launcher.api.exec import CommandOutput, run_everywhere
-from launcher.api.result import Result
-from launcher.concurrency import Background, Interrupt, Interrupted, poll
-from launcher.display.progress import Progress
-from launcher.display.summaries import still_billing
-from launcher.display.tables import cluster_tables, result_tables
-from launcher.errors import CloudError, JobCancelled, LauncherError, SettingsError, command_hint
-from launcher.events import Alert, Note, Phase
+from launcher.api.job import Job
+from launcher.api.launch import infer, launch, plan, start_job
+from launcher.api.search import progress_for
+from launcher.concurrency import Background, Interrupt
+from launcher.display.tables import cluster_tables
+from launcher.errors import CloudError, SettingsError
+from launcher.events import Listener, Note
 from launcher.jobs.fleet import Fleet
-from launcher.jobs.journal import recorded_error
-from launcher.jobs.rescue import rescue_output
-from launcher.jobs.supervisor import Supervision
-from launcher.jobs.termination import end_nodes, end_run
-from launcher.planning.load import load_settings, locating_values, with_defaults
-from launcher.planning.plans import Plan, make_plan
+from launcher.jobs.termination import end_nodes, end_run, rescue_output
+from launcher.planning.load import locating_values, with_defaults
 from launcher.providers.base import Provider
 from launcher.providers.registry import create_provider
-from launcher.state.logs import read_log
-from launcher.state.result import JobResult
 from launcher.types import Node, plural
 
+__all__ = ["Cluster", "Job", "attach", "infer", "launch", "plan"]
 IDENTIFYING = ("run", "owner", "provider", "region", "profile", "kubeconfig", "context", "namespace")
 DISPLAYED = (*IDENTIFYING, "config", "num_workers", "num_ps", "worker_type", "ps_type", "spot")
 """Any other keyword may hold a secret, even a misspelt one."""
 
 
-class Job:
-    """A job under way, from `Cluster.start` or `attach`. Python waits for it before exiting, unless it is detached."""
-
-    def __init__(self, supervision: Supervision, progress: Progress) -> None:
-        self._supervision = supervision
-        self._progress = progress
-        self._known = supervision.result
-        progress.stay_in_this_cell()
-        self._work = Background(self._run, supervision.interrupt)
-
-    @property
-    def id(self) -> str:
-        return self._supervision.record.job
-
-    def logs(self, task: str | None = None, *, follow: bool = False) -> Iterator[str]:
-        """A task's lines so far, worker 0's unless named. With `follow`, all its lines until the job ends."""
-        record = self._supervision.record
-        return read_log(record, task, follow=follow, is_live=lambda: not self._work.is_done or record.is_supervised())
-
-    def wait(self) -> Result:
-        """The result. Raises JobFailed if the job failed or was cancelled. Ctrl-C stops a job that was started here."""
-        if (result := self._work.wait()).status != "running":
-            return result
-        if (result := self._await_record()).status == "running":
-            raise CloudError(f"The job's supervisor has gone. To go on: {command_hint('attach', str(result.run))}")
-        if error := recorded_error(result):
-            raise error
-        return result
-
-    def cancel(self) -> Result:
-        """Stop the job's tasks if they still run, and return its result, whatever that is."""
-        self._supervision.cancel()
-        with suppress(LauncherError):
-            self._work.wait()
-        result = self._supervision.result
-        return self._await_record() if result.status == "running" else Result.of(result)
-
-    def __repr__(self) -> str:
-        result = self._latest()
-        return f"<Job {result.job} of run {result.run}: {result.status}>"
-
-    def _repr_html_(self) -> str:
-        return result_tables(self._latest())
-
-    def _latest(self) -> JobResult:
-        """What this computer knows now. Of a detached job, only the record on disk knows the end."""
-        with suppress(LauncherError):
-            result = self._supervision.result
-            self._known = (result.status == "running" and self._supervision.record.read()) or result
-        return self._known
-
-    def _await_record(self) -> Result:
-        record = self._supervision.record
-        poll(lambda: not record.is_supervised(), math.inf, None, pause=0.2)
-        return Result.of(record.read() or self._supervision.result)
-
-    def _run(self) -> Result:
-        try:
-            return Result.of(self._supervision.run())
-        except LauncherError as failure:
-            failure.result = failure.result and Result.of(failure.result)
-            raise
-        except Interrupted:
-            # The caller who pressed Ctrl-C gets KeyboardInterrupt; this is for any later `wait`.
-            if self._supervision.result.status == "running":
-                return Result.of(self._supervision.result)
-            error = JobCancelled()
-            error.result = Result.of(self._supervision.result)
-            raise error from None
-        finally:
-            result = self._supervision.result
-            why = f". {result.failure.message}" if result.failure else ""
-            self._progress(Phase(f"Job {result.job}: {result.status}{why}"))
-            if billing := still_billing(result):
-                self._progress(Alert(billing))
-
-
 class Cluster:
-    """A run's nodes, for several jobs. Takes the same keywords as `launch`; the constructor does nothing.
+    """A run's nodes, for several jobs. It takes the same keywords as `launch`; the constructor does nothing.
 
     As a context manager it brings the nodes up, and on exit ends its jobs and the nodes that it created.
     """
@@ -139,7 +54,7 @@ class Cluster:
         """Check the settings, which add to the cluster's, then start a job without waiting for it."""
         if fixed := [name for name in IDENTIFYING if name in settings]:
             raise SettingsError(f"A job cannot change its cluster's {', '.join(fixed)}. Give that to Cluster().")
-        job = _start({**self._settings, **settings})
+        job = start_job({**self._settings, **settings})
         self._jobs.append(job)
         return job
 
@@ -148,7 +63,7 @@ class Cluster:
         return run_everywhere(self._provider(), command)
 
     def terminate(self, *, force: bool = False) -> list[Node]:
-        """End this cluster's jobs and all the run's nodes, whoever created them. Returns the nodes.
+        """End this cluster's jobs and all the run's nodes, whoever created them, and return the nodes.
 
         Output is downloaded first, and a node whose output cannot be is kept, unless `force` is given.
         """
@@ -182,52 +97,22 @@ class Cluster:
         created = [node for fleet in self._fleets for node in fleet.created]
         created += [node for job in self._jobs for node in job._supervision.created()]
         ended = []
-        if created or whole_run:
+        if whole_run:
             provider = self._provider()
-            if whole_run:
-                with suppress(CloudError):  # The nodes that are known here can end without a listing.
-                    created = rescue_output(provider, self._report, provider.run, provider.own_nodes(), force=force)
-            if ended := (end_run if whole_run else end_nodes)(provider, self._report, created, force=force):
-                self._report(Note(f"Terminated {plural(len(ended), 'node')}."))
+            with suppress(CloudError):  # The nodes that are known here can end without a listing.
+                created = rescue_output(provider, self._report, provider.run, provider.own_nodes(), force=force)
+            ended = end_run(provider, self._report, created, force=force)
+        elif created:
+            ended = end_nodes(self._provider(), self._report, created)
+        if ended:
+            self._report(Note(f"Terminated {plural(len(ended), 'node')}."))
         self._fleets, self._jobs = [], []
         return ended
 
     @property
-    def _report(self) -> Progress:
-        return Progress(quiet=locating_values(self._settings).get("quiet", False))
+    def _report(self) -> Listener:
+        return progress_for(self._settings)
 
     def _provider(self) -> Provider:
         settings = with_defaults(locating_values(self._settings))  # No other setting may block a teardown.
-        return create_provider(settings, Progress(quiet=settings.job.quiet), Interrupt())
-
-
-def launch(**settings: Any) -> Result:
-    """Get or reuse the nodes, run one job and return its result. The keywords are the command line's flags.
-
-    With `detach` it returns once the tasks run, and the result's status is `running`.
-    """
-    return _start(settings)._work.wait()
-
-
-def infer(images: Any = None, **settings: Any) -> Result:
-    """Measure models on Triton. The keywords are the flags of `launcher infer`; the result has `measurements`."""
-    return launch(**{**settings, "images": images, "workload": "triton"})
-
-
-def plan(**settings: Any) -> Plan:
-    """Make every check that a launch would, and change nothing."""
-    loaded = load_settings(settings)
-    return make_plan(loaded, Progress(quiet=loaded.job.quiet), Interrupt())
-
-
-def attach(run: str, **settings: Any) -> Job:
-    """The run's latest job, from any computer. It is supervised from here if its launcher has gone."""
-    keywords = {**settings, "run": run}
-    progress = Progress(quiet=locating_values(keywords).get("quiet", False))
-    return Job(Attachment(run, keywords, progress), progress)
-
-
-def _start(keywords: Mapping[str, Any]) -> Job:
-    settings = load_settings(keywords)
-    progress = Progress(quiet=settings.job.quiet)
-    return Job(supervise(settings, progress), progress)
+        return create_provider(settings, self._report, Interrupt())

@@ -17,7 +17,7 @@ from launcher.display.progress import Progress
 from launcher.display.summaries import still_billing
 from launcher.errors import LauncherError
 from launcher.events import Event, Listener
-from launcher.jobs.supervisor import Supervision, Supervisor
+from launcher.jobs.supervisor import Supervision, create_supervisor
 from launcher.planning.plans import make_plan
 from launcher.providers.registry import create_provider
 from launcher.settings.groups import Settings
@@ -28,7 +28,15 @@ from launcher.types import Node
 
 def supervise(settings: Settings, report: Listener) -> Supervision:
     """Check a launch, and return what will carry it out."""
-    return Detached(settings, report) if settings.job.detach else Supervisor(make_plan(settings, report, Interrupt()))
+    if not settings.job.detach:
+        return create_supervisor(make_plan(settings, report, Interrupt()))
+    program = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import _serve; _serve()"
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    process = subprocess.Popen([sys.executable, "-c", program], start_new_session=True, **pipes)
+    threading.Thread(target=process.wait, daemon=True).start()
+    detached = Detached(process, settings, report)
+    detached.check_settings()
+    return detached
 
 
 class _Answer(NamedTuple):
@@ -40,19 +48,18 @@ class _Answer(NamedTuple):
 class Detached:
     """A Supervision whose `run` returns while the job goes on."""
 
-    result: JobResult
-
-    def __init__(self, settings: Settings, report: Listener) -> None:
+    def __init__(self, process: subprocess.Popen[bytes], settings: Settings, report: Listener) -> None:
         self.interrupt = Interrupt()
+        self.result = JobResult(status="failed")
         self._created: list[Node] = []
+        self._process = process
         self._settings = settings
         self._report = report
-        program = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import _serve; _serve()"
-        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        self._process = subprocess.Popen([sys.executable, "-c", program], start_new_session=True, **pipes)
-        threading.Thread(target=self._process.wait, daemon=True).start()
+
+    def check_settings(self) -> None:
+        """Have the background process plan the launch, and raise what it finds wrong."""
         try:
-            self._ask(settings)
+            self._ask(self._settings)
         except BaseException:
             self._hang_up()  # It has changed nothing yet, and now never will.
             raise
@@ -62,10 +69,9 @@ class Detached:
         return JobRecord.named(str(self.result.run), str(self.result.job))
 
     def created(self) -> list[Node]:
-        first, latest = (
-            {node["id"] for node in each.nodes} for each in (self.result, self.record.read() or self.result)
-        )
-        if not (replacements := latest - first):
+        latest = self.record.read() or self.result
+        replacements = {node["id"] for node in latest.nodes} - {node["id"] for node in self.result.nodes}
+        if not replacements:
             return self._created
         nodes = create_provider(self._settings, self._report, Interrupt()).own_nodes()
         return [*self._created, *(node for node in nodes if node.id in replacements)]
@@ -102,7 +108,8 @@ class Detached:
                 self._report(message)
         except (OSError, EOFError, pickle.UnpicklingError) as error:
             raise LauncherError("The launcher's background process has died. `status` shows what it left.") from error
-        self.result, self._created = message.result or JobResult(status="failed"), message.created
+        self.result = message.result or self.result
+        self._created = message.created
         if message.error:
             raise message.error
 
@@ -128,7 +135,9 @@ class _Relay:
 
     def send(self, message: object, *, last: bool = False) -> None:
         with self._lock, suppress(OSError):
-            pipe, self._pipe = self._pipe, None if last else self._pipe
+            pipe = self._pipe
+            if last:
+                self._pipe = None
             if pipe:
                 _send(pipe, message)
 
@@ -139,10 +148,12 @@ def _send(pipe: IO[bytes], message: object) -> None:
 
 
 def _serve() -> None:
-    relay, interrupt = _Relay(), Interrupt()
+    """Run the launch, as the background process."""
+    relay = _Relay()
+    interrupt = Interrupt()
     signal.signal(signal.SIGTERM, lambda *_: interrupt.set())
     try:
-        supervisor = Supervisor(make_plan(pickle.load(sys.stdin.buffer), relay, interrupt))
+        supervisor = create_supervisor(make_plan(pickle.load(sys.stdin.buffer), relay, interrupt))
     except Exception as error:
         relay.send(_Answer(None, [], _portable(error)))
         return
@@ -157,7 +168,7 @@ def _serve() -> None:
         answer(last=True)
 
     answer(last=False)
-    if not sys.stdin.buffer.read(1):  # The foreground left without giving the word.
+    if not sys.stdin.buffer.read(1):  # The foreground left without telling it to go on.
         return
     threading.Thread(target=answer_once_tasks_run, daemon=True).start()
     try:

@@ -1,11 +1,11 @@
-"""A user's command on a run's nodes, outside any job."""
+"""`exec` and `ssh`: a user's command on a run's nodes, outside any job."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from launcher.api.runs import search
+from launcher.api.search import search
 from launcher.concurrency import Interrupt, in_parallel
 from launcher.errors import CloudError, LauncherError, Problems, SettingsError, command_hint
 from launcher.events import Listener
@@ -30,26 +30,22 @@ class CommandOutput:
 def find_nodes(
     run: str, name: str | None, keywords: Mapping[str, Any], report: Listener
 ) -> tuple[Provider, list[Node]]:
-    """The run's node of that name, or all of them, in whatever state."""
+    """Return the run's node of that name, or all its nodes, in whatever state."""
     found = search(keywords, report, run=run)
-    places = {frozenset(node.id for node in place.own_nodes): place for place in found.places if place.own_nodes}
-    if not places:
+    if not (listing := found.choose_listing()):
         found.raise_errors()
-        raise SettingsError(f"You have no run {run} {found.where}. To list the runs: {command_hint('status')}")
-    if len(places) > 1:
-        raise SettingsError(f"There is a run {run} {found.where}. Choose one with --provider or --region.")
-    (place,) = places.values()
-    nodes = _by_name(place.own_nodes)
+        raise found.no_such_run()
+    nodes = _by_name(listing.own_nodes)
     if name is not None and name not in nodes:
         raise SettingsError(
             f"Run {run} has no node {name}.{did_you_mean(name, nodes)} It has {', '.join(nodes)}.\n"
             f"A command goes after --, as in: {command_hint('ssh', run, '--', 'uptime')}"
         )
-    return place.provider, [node for node in nodes.values() if name in (None, node.name)]
+    return listing.provider, [node for node in nodes.values() if name in (None, node.name)]
 
 
 def not_running(nodes: Sequence[Node]) -> CloudError | None:
-    """What to raise about those of these nodes that take no commands."""
+    """Return the error to raise if some of these nodes take no commands."""
     if not (others := [node for node in nodes if node.state != "running"]):
         return None
     states = ", ".join(f"{node.name} is {node.state}" for node in others)
@@ -61,26 +57,24 @@ def not_running(nodes: Sequence[Node]) -> CloudError | None:
 
 
 def run_on(provider: Provider, nodes: Sequence[Node], command: str, run: Callable[[UserCommand], Value]) -> list[Value]:
-    """Have `run` carry out the command on each running node. Trouble with one node stops no other; Ctrl-C stops all."""
-    problems = Problems()
+    """Have `run` carry out the command on each running node. If one fails the others go on; Ctrl-C stops all."""
 
-    def attempt(each: UserCommand) -> list[Value]:
+    def run_one(user_command: UserCommand) -> Value | LauncherError:
         try:
-            return [run(each)]
+            return run(user_command)
         except LauncherError as error:
-            problems.append(error)
-            return []
+            return error
 
     with open_shells(provider, nodes) as shells:
         commands = [UserCommand(shell, command) for shell in shells]
         try:
-            outcomes = in_parallel(attempt, commands, fail_fast=Interrupt())
+            outcomes = in_parallel(run_one, commands, fail_fast=Interrupt())
         except BaseException:
-            with suppress(TimeoutError):  # A node that is out of reach stops it when it misses the connection.
+            with suppress(TimeoutError):  # An unreachable node stops it once it notices the lost connection.
                 in_parallel(UserCommand.stop, commands, timeout=STOP_SECONDS)
             raise
-    problems.raise_all()
-    return [value for outcome in outcomes for value in outcome]
+    Problems(outcome for outcome in outcomes if isinstance(outcome, LauncherError)).raise_all()
+    return [outcome for outcome in outcomes if not isinstance(outcome, LauncherError)]
 
 
 def capture(command: UserCommand, stdin: Iterable[bytes] = ()) -> CommandOutput:
@@ -96,5 +90,5 @@ def run_everywhere(provider: Provider, command: str) -> list[CommandOutput]:
 
 
 def _by_name(nodes: Sequence[Node]) -> dict[str, Node]:
-    """In order. A name that has moved to another machine means the newer node."""
+    """Return the nodes in order. A name that has moved to another machine means the newer node."""
     return {node.name: node for node in sorted(nodes, key=lambda node: (split_name(node.name), node.launched))}

@@ -1,92 +1,19 @@
-"""Terminate by run, by key name, or by both."""
+"""`terminate`: end nodes by run, by key name, or by both."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from launcher.api.runs import search
-from launcher.display.progress import Progress
+from launcher.api.search import Search, progress_for, search
 from launcher.display.summaries import list_nodes
 from launcher.errors import SettingsError
 from launcher.events import Alert, Listener
 from launcher.jobs.cancellation import close_records
-from launcher.jobs.rescue import rescue_output
-from launcher.jobs.termination import Scope, end_nodes
+from launcher.jobs.termination import Scope, end_nodes, rescue_output
 from launcher.planning.load import locating_values
 from launcher.providers.base import Provider
 from launcher.types import Node
-
-
-class Teardown:
-    """Creating one finds the nodes; `carry_out` ends them."""
-
-    def __init__(
-        self,
-        keywords: Mapping[str, Any],
-        report: Listener,
-        *,
-        all_owners: bool,
-        include_untagged: bool,
-        force: bool = False,
-    ) -> None:
-        values = locating_values(keywords)
-        run, key_name = values.get("run"), keywords.get("key_name")
-        if not (run or key_name):
-            key_name = os.environ.get("LIMIT_TO_KEY") or values.get("key_name")
-        if not (run or key_name):
-            raise SettingsError("Say what to terminate: give --run or --key_name, or set LIMIT_TO_KEY or KEY_NAME.")
-        self.found = search(keywords, report, run=run, key_name=key_name)
-        self._force = force
-        self._all_owners = all_owners
-        self._include_untagged = include_untagged
-        self._report = report
-        self._chosen = {
-            node.id: place.provider for place in self.found.places for node in self._choose(place.provider, place.nodes)
-        }
-        self.nodes = [node for node in self.found.nodes if node.id in self._chosen]
-        spared = [node for node in self.found.nodes if node.id not in self._chosen]
-        if untagged := [node for node in spared if not node.run]:
-            why = "Spared, because the launcher did not start them (--include_untagged ends them too)"
-            report(Alert(f"{why}:\n{list_nodes(untagged)}"))
-        if foreign := [node for node in spared if node.run]:
-            why = "Spared, because they have another owner (--owner or --all_owners ends them)"
-            report(Alert(f"{why}:\n{list_nodes(foreign)}"))
-
-    def carry_out(self) -> list[Node]:
-        """Does all that it can before it raises."""
-        ended = []
-        for place in self.found.places:
-            with self.found.problems.noted():
-                ended += self._end(
-                    [node for node in self.nodes if self._chosen[node.id] is place.provider], place.provider
-                )
-        self.found.raise_errors()
-        return ended
-
-    def _choose(self, provider: Provider, nodes: list[Node]) -> list[Node]:
-        owner = provider.owner
-        return [
-            node for node in nodes if (self._all_owners or node.owner == owner if node.run else self._include_untagged)
-        ]
-
-    def _end(self, nodes: list[Node], provider: Provider) -> list[Node]:
-        wanted, key_name = self.found.run, self.found.key_name
-        runs = list(filter(None, {None if key_name else wanted, *(node.run for node in nodes)}))
-        rescued = [node for node in nodes if not node.run]
-        for run in runs:
-            rescued += rescue_output(
-                provider, self._report, run, [node for node in nodes if node.run == run], force=self._force
-            )
-
-        def late_nodes() -> list[Node]:
-            listed = self._choose(provider, provider.nodes(run=wanted, key_name=key_name))
-            return [node for node in listed if node.run and node.id not in self._chosen]
-
-        scope = Scope(wanted, key_name, None if self._all_owners else provider.owner)
-        ended = end_nodes(provider, self._report, rescued, more=late_nodes, scope=scope, force=self._force)
-        for run in runs:
-            close_records(provider, run, ended_nodes={node.id for node in ended})
-        return ended
 
 
 def terminate(
@@ -99,15 +26,101 @@ def terminate(
     force: bool = False,
     **settings: Any,
 ) -> list[Node]:
-    """End the nodes of a run, of a key pair, or of both at once, without asking. Returns them.
+    """End the nodes of a run, of a key pair, or of both at once, without asking, and return them.
 
-    With neither, the key comes from LIMIT_TO_KEY or KEY_NAME. Raises CloudError if any node lives on.
+    With neither, the key comes from LIMIT_TO_KEY or KEY_NAME. It raises CloudError if any node lives on.
     Output is downloaded first, and a node whose output cannot be is kept, unless `force` is given.
     """
     keywords = {**settings, "run": run, "key_name": key_name}
-    report = Progress(quiet=locating_values(keywords).get("quiet", False))
-    teardown = Teardown(keywords, report, all_owners=all_owners, include_untagged=include_untagged, force=force)
+    teardown = plan_teardown(keywords, progress_for(keywords), all_owners=all_owners, include_untagged=include_untagged)
     if dry_run:
         teardown.found.raise_errors()
         return teardown.nodes
-    return teardown.carry_out()
+    return teardown.carry_out(force=force)
+
+
+@dataclass(frozen=True)
+class PlannedTeardown:
+    """The nodes that `terminate` would end, to be shown before it does."""
+
+    found: Search
+    report: Listener
+    all_owners: bool
+    include_untagged: bool
+
+    @property
+    def nodes(self) -> list[Node]:
+        chosen = self._providers_by_node()
+        return [node for node in self.found.nodes if node.id in chosen]
+
+    def carry_out(self, *, force: bool = False) -> list[Node]:
+        """End the nodes and return them. Do all that can be done before raising."""
+        chosen = self._providers_by_node()
+        ended = []
+        for provider, _, _ in self.found.listings:
+            with self.found.problems.noted():
+                ended += self._end(provider, [node for node in self.nodes if chosen[node.id] is provider], force=force)
+        self.found.raise_errors()
+        return ended
+
+    def _providers_by_node(self) -> dict[str, Provider]:
+        """Return one provider for each chosen node's id, although several locations may list the node."""
+        listings = self.found.listings
+        return {node.id: provider for provider, _, nodes in listings for node in nodes if self._wants(provider, node)}
+
+    def _wants(self, provider: Provider, node: Node) -> bool:
+        if not node.run:
+            return self.include_untagged
+        return self.all_owners or node.owner == provider.owner
+
+    def _end(self, provider: Provider, nodes: list[Node], *, force: bool) -> list[Node]:
+        scope = Scope(self.found.run, self.found.key_name, None if self.all_owners else provider.owner)
+        runs = {node.run for node in nodes if node.run}
+        if scope.run and not scope.key_name:  # Its job may still be waiting for nodes.
+            runs.add(scope.run)
+        rescued = [node for node in nodes if not node.run]
+        for run in runs:
+            its_nodes = [node for node in nodes if node.run == run]
+            rescued += rescue_output(provider, self.report, run, its_nodes, force=force)
+
+        def late_nodes() -> list[Node]:
+            chosen = self._providers_by_node()
+            listed = provider.nodes(run=scope.run, key_name=scope.key_name)
+            return [node for node in listed if node.run and self._wants(provider, node) and node.id not in chosen]
+
+        ended = end_nodes(provider, self.report, rescued, more=late_nodes, scope=scope, force=force)
+        for run in runs:
+            close_records(provider, run, ended_nodes={node.id for node in ended})
+        return ended
+
+
+def plan_teardown(
+    keywords: Mapping[str, Any], report: Listener, *, all_owners: bool = False, include_untagged: bool = False
+) -> PlannedTeardown:
+    """Find the nodes to end, and report those that are spared."""
+    values = locating_values(keywords)
+    run, key_name = values.get("run"), keywords.get("key_name")
+    if not (run or key_name):
+        key_name = os.environ.get("LIMIT_TO_KEY") or values.get("key_name")
+    if not (run or key_name):
+        raise SettingsError("Say what to terminate: give --run or --key_name, or set LIMIT_TO_KEY or KEY_NAME.")
+    found = search(keywords, report, run=run, key_name=key_name)
+    teardown = PlannedTeardown(found, report, all_owners, include_untagged)
+    chosen = {node.id for node in teardown.nodes}
+    spared = [node for node in found.nodes if node.id not in chosen]
+    if untagged := [node for node in spared if not node.run]:
+        why = "Spared, because the launcher did not start them (--include_untagged ends them too)"
+        report(Alert(f"{why}:\n{list_nodes(untagged)}"))
+    if foreign := [node for node in spared if node.run]:
+        why = "Spared, because they have another owner (--owner or --all_owners ends them)"
+        report(Alert(f"{why}:\n{list_nodes(foreign)}"))
+    return teardown
+
+
+class Teardown:
+    """The former interface, until the command line calls `plan_teardown`."""
+
+    def __init__(self, keywords: Mapping[str, Any], report: Listener, *, force: bool = False, **flags: bool) -> None:
+        planned = plan_teardown(keywords, report, **flags)
+        self.found, self.nodes = planned.found, planned.nodes
+        self.carry_out: Callable[[], list[Node]] = lambda: planned.carry_out(force=force)

@@ -1,1 +1,1 @@
-"""Prepare nodes, start tasks, follow them, judge and retry. Names no role, workload or provider."""
+"""Prepare nodes, start tasks, follow them, judge and retry. Nothing here names a workload or a provider."""

@@ -2,17 +2,17 @@
 
 from collections.abc import Collection, Iterator, Sequence, Set
 from contextlib import suppress
-from dataclasses import replace
 
 from launcher.concurrency import poll
 from launcher.errors import LauncherError, Problems, SettingsError
 from launcher.events import Alert, Listener, Note, Phase
+from launcher.jobs.conclusion import conclude_abandoned
 from launcher.jobs.recovery import fetch_missing_logs
 from launcher.providers.base import Provider
 from launcher.remote.job_folder import cancel_jobs
 from launcher.remote.shell import Shell
 from launcher.state.job_record import JobRecord
-from launcher.state.result import JobResult, Status
+from launcher.state.result import JobResult
 
 SUPERVISOR_EXIT_SECONDS = 20
 COPYING_SECONDS = 600
@@ -38,8 +38,9 @@ def cancel_run(
     provider: Provider, report: Listener, run: str, shells: Sequence[Shell], requested: Set[str]
 ) -> set[str]:
     """End the run's job, bring the local records up to date, and return the names of the jobs ended."""
-    jobs, problems = set(requested), Problems()
-    with problems.noted():  # Trouble with one node must not cost the logs of the others.
+    jobs = set(requested)
+    problems = Problems()
+    with problems.noted():  # If one node fails, the logs of the others are still fetched.
         if shells:
             report(Phase(f"Stopping any job of run {run}"))
         jobs |= cancel_jobs(shells)
@@ -57,7 +58,7 @@ def cancel_run(
 def close_records(
     provider: Provider, run: str, *, cancelled: Set[str] = frozenset(), ended_nodes: Collection[str] = ()
 ) -> None:
-    """Conclude the jobs that nobody can take up: those that began no task, and those whose nodes have all ended.
+    """Conclude the jobs that nobody can take over: those that began no task, and those whose nodes have all ended.
 
     `ended_nodes` are ids. A record that cannot be written is left as it is.
     """
@@ -65,10 +66,9 @@ def close_records(
         has_nodes = any(node["id"] not in ended_nodes for node in result.nodes)
         if result.status != "running" or (result.tasks and has_nodes) or record.is_supervised():
             continue
-        status: Status = "cancelled" if record.job in cancelled or result.tasks else "interrupted"
-        with suppress(LauncherError), record.lock():
-            if record.read() == result:
-                record.write(replace(result, status=status))
+        with suppress(LauncherError):
+            was_cancelled = record.job in cancelled or result.tasks
+            conclude_abandoned(record, result, "cancelled" if was_cancelled else "interrupted")
 
 
 def _jobs_at(provider: Provider, run: str) -> Iterator[tuple[JobRecord, JobResult]]:
@@ -91,9 +91,9 @@ def _await_supervisor(record: JobRecord, result: JobResult, report: Listener) ->
         return not record.is_supervised() or record.is_suspended()
 
     if not poll(has_stopped_working, SILENT_SECONDS, None, pause=0.2):
-        patience = COPYING_SECONDS if result.pending_downloads or result.output else SUPERVISOR_EXIT_SECONDS
+        seconds = COPYING_SECONDS if result.pending_downloads or result.output else SUPERVISOR_EXIT_SECONDS
         pid = record.supervisor_pid()
         advice = f" To stop waiting: kill -9 {pid}" if pid else ""
-        report(Alert(f"Waiting up to {patience} s for the launcher of job {record.job} to fetch its output.{advice}"))
-        poll(has_stopped_working, patience, None, pause=0.2)
+        report(Alert(f"Waiting up to {seconds} s for the launcher of job {record.job} to fetch its output.{advice}"))
+        poll(has_stopped_working, seconds, None, pause=0.2)
     _take_over_if_suspended(record, report)

@@ -25,10 +25,13 @@ from launcher.types import Node, plural
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 
-LOSER_SECONDS = 10
+RIVAL_SECONDS = 10
+"""How long a launch that lost the first node gets to release the others."""
 
 
 class Fleet:
+    """The nodes of one launch, with their shells and leases."""
+
     def __init__(self, plan: Plan) -> None:
         self.provider = plan.provider
         self._plan = plan
@@ -39,7 +42,6 @@ class Fleet:
         self.created: list[Node] = []
         """What this launch added to the run and did not roll back."""
         self.leases: dict[str, Lease] = {}
-        self._offer = plan.provider_plan
         self._shells: dict[str, Shell] = {}
         self._holder = secrets.token_hex(8)
         self._has_won = False
@@ -54,32 +56,34 @@ class Fleet:
         """
         provider = self.provider
         _raise_descriptor_limit()
-        lead = next((node for node in self._offer.reused if node.state == "running"), None)
+        lead = next((node for node in self._plan.reused if node.state == "running"), None)
         if job and lead and not self.was_up:
             self._report(Phase("Checking that the run is free"))
             self._lease_all([lead], job)
         save_location(provider.run, provider.location())
         try:
-            nodes, created, are_booting = provider.acquire(self._offer, job, self.nodes)
+            nodes, created, are_booting = provider.acquire(self._plan.provider_plan, job, self.nodes)
         except PartlyAcquired as partly:
             self._roll_back(job, partly.created, partly.doubt)
             raise partly.cause from partly.cause.__cause__
-        head_start = None
+        early = None
         try:
             shells = [self._shell(node) for node in nodes]
             is_new = not (self.was_up or self._known) and len(created) == len(nodes)
             if job and is_new and are_booting:
                 leases = [Lease(JobFolder(shell, job), self._holder) for shell in shells]
-                head_start = EarlyPrepare(leases, provider.set_limits, on_early)
+                early = EarlyPrepare(leases, provider.set_limits, on_early)
             self.each(lambda shell: shell.connect(), shells, "Connecting")
-            self.leases.update(head_start.taken(self._plan.interrupt) if head_start else {})
+            if early:
+                self.leases.update(early.taken(self._plan.interrupt))
         except BaseException:
-            if head_start:
-                head_start.give_up()
+            if early:
+                early.give_up()
             self._roll_back(job, created)
             raise
         self._known.update((node.id, node) for node in nodes)
-        is_first, self.was_up, self.nodes = not self.was_up, True, nodes
+        is_first = not self.was_up
+        self.use(nodes)
         self.created += created
         if job:
             try:
@@ -88,15 +92,20 @@ class Fleet:
                 self.created = []  # The other launch is using them.
                 raise
             provider.assign(nodes, job)
-        if not (head_start and head_start.has_set_limits):
+        if not (early and early.has_set_limits):
             provider.set_limits(shells)
-        if is_first and (self._offer.reused or self._offer.spare):
+        if is_first and (self._plan.reused or self._plan.provider_plan.spare):
             settle_earlier_jobs(self._plan, job, shells)
 
-    def adopt(self, job: str) -> None:
-        """Lease the nodes of a job that is under way. Those that have ended since are stood in for."""
+    def use(self, nodes: list[Node]) -> None:
+        """Count these nodes as up, without connecting to them."""
+        self.nodes = nodes
+        self.was_up = True
+
+    def take_over(self, job: str) -> None:
+        """Lease the nodes of a job that is under way. One that has ended since gets a lease that raises its loss."""
         _raise_descriptor_limit()
-        self.nodes, self.was_up = self._offer.reused, True
+        self.use(self._plan.reused)
         ended = [node for node in self.nodes if node.ended]
         losses = self.provider.losses(ended) if ended else {}
         for node in ended:
@@ -105,7 +114,7 @@ class Fleet:
             try:
                 self._lease_all(left, job)
                 break
-            except NodeLost:  # The others' tasks must still be seen to.
+            except NodeLost:  # The others' tasks must still be stopped.
                 if not (newly_lost := self.provider.losses(left)):
                     raise
                 losses.update(newly_lost)
@@ -116,7 +125,7 @@ class Fleet:
                 self.leases[node.name] = Lease(JobFolder(NoShell(node, losses[node.id]), job), self._holder)
 
     def drop_lost(self) -> list[NodeLost]:
-        """Ask the provider which nodes have stopped or ended, and why."""
+        """Stop using the nodes that have stopped or ended, and return why each did."""
         losses = self.provider.losses(self.nodes or [lease.folder.shell.node for lease in self.leases.values()])
         self.nodes = [node for node in self.nodes if node.id not in losses]
         for name, lease in list(self.leases.items()):
@@ -129,6 +138,7 @@ class Fleet:
         return list(losses.values())
 
     def diagnose(self) -> list[NodeLost]:
+        """Return an error for each running node that is to blame for a failed task."""
         return list(filter(None, in_parallel(self.provider.diagnose, self.running_shells())))
 
     def each(self, work: Callable[[Item], Value], items: Sequence[Item], phase: str | None = None) -> list[Value]:
@@ -156,10 +166,12 @@ class Fleet:
             return [node for node in self.provider.own_nodes() if (node.job or "").rpartition("-")[0] <= job]
 
         ended = end_nodes(self.provider, self._report, self.nodes, more=others)
-        self._known, self.created = {}, []
+        self._known.clear()
+        self.created = []
         self._report(Note(f"Terminated {plural(len(ended), 'node')}."))
 
     def count_billing(self) -> int:
+        """Return how many of the run's nodes cost money. If they cannot be listed, say how to end them."""
         try:
             nodes = [node for node in self.provider.own_nodes() if node.bills]
         except LauncherError as error:
@@ -169,7 +181,7 @@ class Fleet:
 
     def _shell(self, node: Node) -> Shell:
         if node.id not in self._shells:
-            gpus = sum(slot.gpus for slot in self._offer.slots if slot.node == node.name)
+            gpus = sum(slot.gpus for slot in self._plan.provider_plan.slots if slot.node == node.name)
             self._shells[node.id] = self.provider.shell(node, gpus)
         return self._shells[node.id]
 
@@ -180,15 +192,14 @@ class Fleet:
 
         due = [node for node in nodes if node.name not in self.leases]
         # The first node decides between two launches, so that they cannot each win some.
-        # Work that goes on there is a job. Work that goes on only elsewhere is its wreck.
-        if due[:1] == nodes[:1] and not (self._has_won and self.leases):
-            self.each(lambda node: lease(node, "work"), due[:1])
-            del due[:1]
+        # An earlier job that still works there keeps the run. One that works only elsewhere is broken, and is stopped.
+        if due and due[0] == nodes[0] and not (self._has_won and self.leases):
+            self.each(lambda node: lease(node, "work"), [due.pop(0)])
         self._has_won = True
-        # The loser may have a head start on the others, and is about to give that up.
+        # The launch that lost may have leased the others early, and is about to release them.
         is_busy = tenacity.retry_if_exception(lambda error: type(error) is RunBusy)
-        outwait = retrying(LOSER_SECONDS, self._plan.interrupt, longest_pause=1, retry=is_busy)
-        self.each(lambda node: outwait.copy()(lease, node, "nothing"), due)
+        while_busy = retrying(RIVAL_SECONDS, self._plan.interrupt, longest_pause=1, retry=is_busy)
+        self.each(lambda node: while_busy.copy()(lease, node, "nothing"), due)
 
     def _roll_back(self, job: str | None, created: list[Node], doubt: LauncherError | None = None) -> None:
         provider = self.provider
@@ -196,9 +207,10 @@ class Fleet:
             if doubt:
                 raise doubt
             self._known.update((node.id, node) for node in created)
-            with suppress(CloudError):  # A second launch may have begun its job on them meanwhile.
-                taken = {node.id for node in provider.own_nodes() if node.job not in (None, job)} if created else set()
-                created = [node for node in created if node.id not in taken]
+            if created:
+                with suppress(CloudError):  # A second launch may have begun its job on them meanwhile.
+                    taken = {node.id for node in provider.own_nodes() if node.job not in (None, job)}
+                    created = [node for node in created if node.id not in taken]
             if created:
                 self._report(Alert(f"Rolling back the {plural(len(created), 'node')} that this launch created."))
             for node in end_nodes(provider, self._report, created, force=True):
@@ -209,7 +221,7 @@ class Fleet:
 
 
 def _raise_descriptor_limit() -> None:
-    """Each node takes a few descriptors, and macOS starts with 256."""
+    """Allow more open files: each node takes a few, and macOS starts with 256."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 10240 if hard == resource.RLIM_INFINITY else min(hard, 10240)
     with suppress(ValueError, OSError):

@@ -5,12 +5,13 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
-from datetime import datetime, timedelta, timezone
-from typing import Any
+from datetime import datetime, timezone
+from typing import Any, NamedTuple
 
 from launcher.concurrency import Interrupted
-from launcher.errors import JobCancelled, JobFailed, LauncherError, NodeError, TakenOver
-from launcher.jobs.analysis import assessed
+from launcher.errors import JobCancelled, LauncherError, NodeError, TakenOver
+from launcher.jobs.conclusion import Outcome, conclude
+from launcher.jobs.cost import metered
 from launcher.planning.load import locating_names
 from launcher.planning.plans import Plan
 from launcher.providers.registry import PROVIDERS
@@ -21,33 +22,40 @@ from launcher.settings.masking import mask, mask_settings
 from launcher.state.home import check_format
 from launcher.state.job_record import JobRecord
 from launcher.state.output import job_output
-from launcher.state.result import JobResult, parse_result, tuning_of, with_rates, without_secrets
-from launcher.types import Failure, Node, Rates, hourly_cost
+from launcher.state.result import JobResult, parse_result, tuning_of, without_secrets
+from launcher.types import Node, Rates, hourly_cost
 
 NOT_KEPT = ("detach", "env")
-"""Secrets, and what holds on one computer only, as the settings that locate the run do too."""
+"""These are secret or hold on one computer only. The settings that locate the run are left out too."""
 NODE_FIELDS = ("name", "id", "type", "zone", "image", "public_address", "private_address")
 
 
 class Journal:
-    """`ended` is when the work of an `adopted` job ended. The time that it then lay there is not the job's cost."""
+    """The record of a supervised job, without secrets.
+
+    `launch` has the settings that a later attempt needs, besides the result's own. `ended` is when the work of a job
+    that was taken over had ended: the time from then until the takeover is not the job's cost.
+    """
 
     def __init__(
-        self,
-        plan: Plan,
-        adopted: JobResult | None = None,
-        ended: datetime | None = None,
-        launch: Mapping[str, Any] | None = None,
+        self, plan: Plan, record: JobRecord, result: JobResult, launch: Mapping[str, Any], ended: datetime | None = None
     ) -> None:
-        self._ended = ended
         self._env = plan.settings.job.env
+        self.record = record
+        self.result = without_secrets(result, self._env)
+        self.launch = mask_settings(launch, self._env)
+        self._ended = ended
         self._opened = datetime.now(timezone.utc)
         self._nodes: Sequence[Node] | None = None
         self._thermal_threshold = plan.settings.telemetry.thermal_threshold
-        self.record = JobRecord.named(plan.run, str(adopted.job)) if adopted else JobRecord.new(plan.run)
-        self.result = adopted or JobResult(
-            run=self.record.run,
-            job=self.record.job,
+
+    @classmethod
+    def of_new_job(cls, plan: Plan) -> "Journal":
+        record = JobRecord.new(plan.run)
+        output = plan.settings.job.output
+        result = JobResult(
+            run=record.run,
+            job=record.job,
             status="running",
             provider=plan.settings.run.provider,
             region=plan.provider.location().region,
@@ -58,13 +66,13 @@ class Journal:
             tuning=tuning_of(plan.settings.job.env),
             cell=dict(plan.cell),
             started=plan.began.isoformat(timespec="microseconds"),
+            output=job_output(output, record) if output else None,
         )
-        if plan.settings.job.output and not adopted:
-            self.result = replace(self.result, output=job_output(plan.settings.job.output, self.record))
-        self.result = without_secrets(self.result, self._env)
-        stored = launch if adopted else _stored_settings(plan)
-        self.launch = stored and mask_settings(stored, self._env)
-        """With the result's own settings, all that a later attempt needs. No secrets."""
+        return cls(plan, record, result, _stored_settings(plan))
+
+    def note_result(self, result: JobResult) -> None:
+        """Replace the result in memory. The next `update` stores it."""
+        self.result = result
 
     def update(self, **changes: Any) -> None:
         """Change the result and store it. Raise TakenOver if the job is another launcher's by now."""
@@ -76,44 +84,51 @@ class Journal:
             raise
 
     def note_nodes(self, nodes: Sequence[Node]) -> None:
+        """Store the job's nodes, and count their cost from when each started."""
         if self._ended:
-            lain = self._opened - datetime.fromisoformat(str(self.result.started))
-            self.result, self._ended = replace(self._metered(), seconds=lain.total_seconds()), None
-        self.result, self._nodes = replace(self.result, hourly_cost=hourly_cost(nodes)), nodes
+            until_takeover = self._opened - datetime.fromisoformat(str(self.result.started))
+            self.result = replace(self._metered(), seconds=until_takeover.total_seconds())
+            self._ended = None
+        self._nodes = nodes
+        self.result = replace(self.result, hourly_cost=hourly_cost(nodes))
         self.result = self._metered()
         self.update(nodes=[{key: getattr(node, key) for key in NODE_FIELDS} for node in nodes])
 
     def note_survivors(self, nodes: Sequence[Node]) -> None:
-        self.result, self._nodes = self._metered(), nodes
+        """Count the cost of only these nodes from now on."""
+        self.result = self._metered()
+        self._nodes = nodes
 
     def published(self) -> bytes:
-        """For job.json. Compressed, because every node gets it and it grows with their number."""
+        """Return job.json, compressed because every node gets it and it grows with their number."""
         self.record.check_lock()
         return gzip.compress(json.dumps({**self.result.to_dict(), "launch": self.launch}).encode())
 
-    def conclude(self, outcome: Rates | Exception) -> None:
+    def conclude(self, ending: Rates | Exception) -> None:
         """Conclude the job, only in memory, so that a full disk keeps no node alive.
 
         An error is masked in place, because the caller goes on to raise it.
         """
-        if isinstance(outcome, LauncherError):
-            outcome.reword(lambda text: mask(text, self._env))
+        if isinstance(ending, LauncherError):
+            ending.reword(lambda text: mask(text, self._env))
         try:
             self.record.check_lock()
         except TakenOver:  # Its verdict and its `down` are the successor's. The next update raises this again.
             return
-        result = self._metered()
-        if isinstance(outcome, Rates):
-            self.result = with_rates(result, outcome)
-        elif isinstance(outcome, Interrupted | JobCancelled):
-            self.result = replace(result, status="interrupted" if isinstance(outcome, Interrupted) else "cancelled")
-        else:
-            error = outcome if isinstance(outcome, LauncherError) else LauncherError(repr(outcome))
-            self.result = replace(result, status="failed", failure=error.failure)
-        self.result = assessed(self.record, self.result, self._thermal_threshold)
+        self.result = conclude(self.record, self._metered(), _outcome_of(ending), self._thermal_threshold)
 
     def _metered(self) -> JobResult:
         return metered(self.result, self._ended or datetime.now(timezone.utc), self._nodes)
+
+
+def _outcome_of(ending: Rates | Exception) -> Outcome:
+    if isinstance(ending, Rates):
+        return ending
+    if isinstance(ending, Interrupted):
+        return "interrupted"
+    if isinstance(ending, JobCancelled):
+        return "cancelled"
+    return ending.failure if isinstance(ending, LauncherError) else LauncherError(repr(ending)).failure
 
 
 def _stored_settings(plan: Plan) -> dict[str, Any]:
@@ -126,7 +141,7 @@ def _stored_settings(plan: Plan) -> dict[str, Any]:
         "workdir": transfers.workdir,
         "upload": [f"{source}:{target}" for source, target, _ in transfers.uploads],
         "data_uploads": [f"{source}:{target}" for source, target, is_data in transfers.uploads if is_data],
-        "download": [":".join(filter(None, each)) for each in transfers.downloads],
+        "download": [":".join(filter(None, download)) for download in transfers.downloads],
         "allow_open_ports": settings.run.allow_open_ports,
         "identity": plan.provider_plan.identity,
         "identity_profile": plan.provider.location().settings.get("profile"),
@@ -135,19 +150,25 @@ def _stored_settings(plan: Plan) -> dict[str, Any]:
     }
 
 
-def read_job(shell: Shell, job: str = "") -> tuple[JobResult, Mapping[str, Any] | None] | None:
-    """What was published of that job, or of the node's latest: its record with this computer's paths, and settings."""
+class Published(NamedTuple):
+    """A job as a node has it: its record with this computer's paths, and its settings."""
+
+    result: JobResult
+    launch: Mapping[str, Any]
+
+
+def read_job(shell: Shell, job: str = "") -> Published | None:
+    """Return what was published of that job, or of the node's latest."""
     if not (text := JobFolder(shell, job).describe()):
         return None
     try:
         document = json.loads(text)
         check_format(document, f"The job on {shell.node.name}")
         result = parse_result(document)
-        # These names become paths here.
-        if not (
-            re.fullmatch(r"\w[\w-]*", document["job"])
-            and all(re.fullmatch(r"\w+/\d+", each.name) for each in result.tasks)
-        ):
+        # A result masks the credentials that release 0.1.0 published in its settings, but a retry needs them.
+        launch = {**document["launch"], **document["settings"]}
+        are_tasks_valid = all(re.fullmatch(r"\w+/\d+", task.name) for task in result.tasks)
+        if not (are_tasks_valid and re.fullmatch(r"\w[\w-]*", document["job"])):  # These names become paths here.
             raise ValueError("a name is not valid")
         record = JobRecord.named(str(shell.node.run), document["job"])
         tasks = [
@@ -156,33 +177,10 @@ def read_job(shell: Shell, job: str = "") -> tuple[JobResult, Mapping[str, Any] 
         ]
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise NodeError(f"The job's record on {shell.node.name} is damaged ({error}).") from error
-    place: dict[str, Any] = {"run": record.run, "region": shell.node.region, "owner": shell.node.owner}
-    # A result masks the credentials that an earlier release published, but a retry needs them.
-    launch = document.get("launch") and {**document["launch"], **document.get("settings", {})}
-    return replace(result, **place, tasks=tasks, billing_nodes=None, downloads=[]), launch
+    result = replace(result, run=record.run, region=shell.node.region, owner=shell.node.owner)
+    return Published(replace(result, tasks=tasks, billing_nodes=None, downloads=[]), launch)
 
 
-def advance(result: JobResult) -> tuple[str, int, bool]:
-    """Puts records in order: by job, and within one job by how far it had come."""
+def recency(result: JobResult) -> tuple[str, int, bool]:
+    """Return a key that orders records by job, and within one job by how far it had come."""
     return result.started or "", result.attempts, result.status != "running"
-
-
-def metered(result: JobResult, until: datetime, nodes: Sequence[Node] | None = None) -> JobResult:
-    """Carry the time and the cost forward: for `nodes`, each since it started, or else at the recorded price."""
-    started = datetime.fromisoformat(str(result.started))
-    since = started + timedelta(seconds=result.seconds or 0)
-    until = max(until, since)
-    spans = [(result.hourly_cost, since)] if nodes is None else [(each.hourly_cost, each.launched) for each in nodes]
-    added = sum((price or 0) * max((until - max(since, start)).total_seconds(), 0) / 3600 for price, start in spans)
-    cost = None if result.hourly_cost is None else round((result.cost or 0) + added, 6)
-    return replace(result, seconds=round((until - started).total_seconds(), 2), cost=cost)
-
-
-def recorded_error(result: JobResult) -> JobFailed | None:
-    """What to raise for a job that has ended."""
-    if result.status == "succeeded":
-        return None
-    ended = Failure("cancelled", None, f"The job was {result.status}.")
-    error = JobFailed(result.failure) if result.failure else JobCancelled(ended)
-    error.result = result
-    return error

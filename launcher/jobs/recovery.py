@@ -1,4 +1,4 @@
-"""What can be done for a job without being its supervisor: fetch the rest of its output, and conclude it."""
+"""Fetch the rest of a job's output without being its supervisor, and conclude the job if it has ended."""
 
 from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
@@ -9,34 +9,41 @@ from itertools import product
 
 from launcher.concurrency import in_parallel, poll
 from launcher.errors import NodeLost, Problems
-from launcher.jobs.analysis import assessed
+from launcher.events import Alert, Listener
 from launcher.jobs.checkpoints.migration import migrate_checkpoints, unmigrated_jobs
-from launcher.jobs.journal import advance, metered, read_job
+from launcher.jobs.conclusion import conclude, outcome_in_logs
+from launcher.jobs.cost import metered
+from launcher.jobs.journal import read_job, recency
 from launcher.jobs.transfer.downloads import fetch_downloads
 from launcher.jobs.transfer.unfetched import marked_jobs, nodes_with_missing_output, unmark_fetched
-from launcher.planning.plans import recorded_workload
 from launcher.providers.base import Provider
 from launcher.remote.job_folder import JobFolder, TaskState
 from launcher.remote.shell import Shell, despite_drops
-from launcher.settings.groups import TelemetrySettings
 from launcher.state.job_record import JobRecord
-from launcher.state.logs import read_attempt, start_log, write_log
+from launcher.state.logs import start_log, write_log
 from launcher.state.output import deliver
-from launcher.state.result import JobResult, TaskResult, with_rates
-from launcher.types import Failure, Node
+from launcher.state.result import JobResult, TaskResult
+from launcher.types import Node, plural
 
-ASIDE_END_SECONDS = 5
+SIDECAR_END_SECONDS = 5
 
 
 @contextmanager
 def open_shells(provider: Provider, nodes: Sequence[Node]) -> Iterator[list[Shell]]:
-    """A shell for each node that is running."""
+    """Yield a shell for each node that is running."""
     shells = [provider.shell(node) for node in nodes if node.state == "running"]
     try:
         yield shells
     finally:
         for shell in shells:
             shell.close()
+
+
+def wake_nodes(provider: Provider, report: Listener, nodes: Sequence[Node], purpose: str) -> list[Node]:
+    """Return these nodes running. Tell the user why stopped ones are started, because they then bill."""
+    if stopped := sum(node.asleep for node in nodes):
+        report(Alert(f"Starting {plural(stopped, 'stopped node')} {purpose}"))
+    return provider.wake(nodes)
 
 
 def fetch_missing_logs(
@@ -51,7 +58,9 @@ def fetch_missing_logs(
 
     A job whose record still says `running` is concluded if its tasks turn out to have ended.
     """
-    problems, marked, unmigrated = Problems(), {}, {}
+    problems = Problems()
+    marked: dict[str, Shell] = {}
+    unmigrated: dict[str, Shell] = {}
 
     def look(shell: Shell) -> None:
         with problems.noted(), suppress(NodeLost):  # Its supervisor may just have carried out `down`.
@@ -71,24 +80,26 @@ def fetch_missing_logs(
                 current = record.read() or result
                 if record.job in unmigrated:
                     current = migrate_checkpoints(record, current, shells)
-                fetched, last_active = fetch_job(record, current, shells)
-                if fetched.status == "running" and _has_ended(provider, run, fetched):
-                    fetched = conclude(fetched, last_active, was_cancelled=record.job in cancelled)
-                record.write(fetched)
-                bring_results_home(record, fetched, shells)
+                current, last_active = fetch_job(record, current, shells)
+                if current.status == "running" and _has_ended(provider, run, current):
+                    outcome = outcome_in_logs(record, current)
+                    if outcome == "interrupted" and record.job in cancelled:
+                        outcome = "cancelled"
+                    current = conclude(record, metered(current, last_active), outcome)
+                record.write(current)
+                _download_and_deliver(record, current, shells)
     unmark_fetched(run, list(marked), shells)
     problems.raise_all()
 
 
 def _has_ended(provider: Provider, run: str, result: JobResult) -> bool:
-    """Whether each task has ended, or has gone with its node."""
+    """Return whether each task has ended, or has gone with its node."""
     names = {task.node for task in result.tasks if not task.log_complete}
     ids = {node["id"] for node in result.nodes if node["name"] in names}
     return not (ids and any(node.id in ids and not node.ended for node in provider.nodes(run=run)))
 
 
-def bring_results_home(record: JobRecord, result: JobResult, shells: Sequence[Shell]) -> None:
-    """The downloads and the output of a job that has ended without a supervisor here."""
+def _download_and_deliver(record: JobRecord, result: JobResult, shells: Sequence[Shell]) -> None:
     problems = Problems()
     record.write(result := fetch_downloads(record, result, shells, problems))
     with problems.noted():
@@ -101,15 +112,19 @@ def _learn_of_job(record: JobRecord, shell: Shell, *, is_marked: bool) -> None:
     own = record.read()
     if record.is_supervised() or (own and not nodes_with_missing_output(own)):
         return
-    published, _ = read_job(shell, record.job) or (None, None)
-    if published and published.job == record.job:
-        is_unfinished = is_marked or published.status == "running" or record.folder.exists()
-        if advance(published) > advance(own) if own else is_unfinished:
-            record.write(published)
+    published = read_job(shell, record.job)
+    if not published or published.result.job != record.job:
+        return
+    if own:
+        is_wanted = recency(published.result) > recency(own)
+    else:
+        is_wanted = is_marked or published.result.status == "running" or record.folder.exists()
+    if is_wanted:
+        record.write(published.result)
 
 
 def fetch_job(record: JobRecord, result: JobResult, shells: Sequence[Shell]) -> tuple[JobResult, datetime]:
-    """Fetch the logs of all attempts. Returns the result with its tasks brought up to date, and their last activity."""
+    """Fetch the logs of all attempts. Return the result with its tasks up to date, and their last activity."""
     for attempt, task in product(range(1, result.attempts + 1), result.tasks):
         start_log(record.log_path(attempt, task.name))
     by_id = {shell.node.id: shell for shell in shells}
@@ -119,12 +134,12 @@ def fetch_job(record: JobRecord, result: JobResult, shells: Sequence[Shell]) -> 
     def fetch(name: str) -> None:
         with suppress(NodeLost):
             found[name] = fetch_logs(record, folders[name])
-            if only_asides_run(name, found[name]):  # They are about to write their last lines.
-                poll(lambda: not only_asides_run(name, folders[name].tasks()), ASIDE_END_SECONDS, None, pause=0.2)
+            if only_sidecars_run(name, found[name]):  # They are about to write their last lines.
+                poll(lambda: not only_sidecars_run(name, folders[name].tasks()), SIDECAR_END_SECONDS, None, pause=0.2)
                 found[name] = fetch_logs(record, folders[name])
 
-    def only_asides_run(node: str, states: Mapping[tuple[int, str], TaskState]) -> bool:
-        running = {key for key, each in states.items() if each.state == "running"}
+    def only_sidecars_run(node: str, states: Mapping[tuple[int, str], TaskState]) -> bool:
+        running = {key for key, known in states.items() if known.state == "running"}
         own = {(result.attempts, task.name) for task in result.tasks if task.node == node}
         return bool(running) and own <= states.keys() - running
 
@@ -136,14 +151,14 @@ def fetch_job(record: JobRecord, result: JobResult, shells: Sequence[Shell]) -> 
         return replace(task, log_complete=state != "running", exit_code=int(state) if state.isdecimal() else None)
 
     in_parallel(fetch, folders)
-    own = {task.name for task in result.tasks}  # An aside goes on writing after the work has ended.
-    times = (each.last_active for tasks in found.values() for (_, name), each in tasks.items() if name in own)
+    own = {task.name for task in result.tasks}  # A sidecar goes on writing after the work has ended.
+    times = (known.last_active for tasks in found.values() for (_, name), known in tasks.items() if name in own)
     last_active = max(times, default=0)
     return replace(result, tasks=list(map(updated, result.tasks))), datetime.fromtimestamp(last_active, timezone.utc)
 
 
 def fetch_logs(record: JobRecord, folder: JobFolder) -> dict[tuple[int, str], TaskState]:
-    """Fetch all that one node has of a job's logs. The states are from just before."""
+    """Fetch all that one node has of a job's logs, and return how its tasks stood just before."""
 
     def fetch(attempt: int, task: str, size: int) -> None:
         path = record.log_path(attempt, task)
@@ -161,22 +176,3 @@ def fetch_logs(record: JobRecord, folder: JobFolder) -> dict[tuple[int, str], Ta
     for (attempt, task), known in tasks.items():
         despite_drops(partial(fetch, attempt, task, known.log_size))
     return tasks
-
-
-def conclude(result: JobResult, ended: datetime, *, was_cancelled: bool = False) -> JobResult:
-    """A job that finished without a supervisor still gets its figure."""
-    result = metered(result, ended)
-    workload = recorded_workload(result)
-    mains = {slot.name: workload.reader(slot.name) for slot in workload.slots if slot.kind == "main"}
-    record = JobRecord.named(str(result.run), str(result.job))
-    threshold = (record.read_launch() or {}).get("thermal_threshold", TelemetrySettings.thermal_threshold)
-    if any(task.exit_code != 0 for task in result.tasks if task.name in mains):
-        return assessed(record, replace(result, status="cancelled" if was_cancelled else "interrupted"), threshold)
-    for name, reader in mains.items():
-        for line in read_attempt(record, result.attempts, name):
-            reader.feed(line)
-    rates = workload.rates(mains)
-    result = (
-        replace(result, status="failed", failure=rates) if isinstance(rates, Failure) else with_rates(result, rates)
-    )
-    return assessed(record, result, threshold)

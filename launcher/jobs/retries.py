@@ -1,17 +1,36 @@
-"""Which failures earn another attempt, and how many attempts a job has."""
+"""Which failures earn another attempt, and how many attempts a job has. Deciding changes nothing."""
 
+from collections.abc import Sequence
+
+from launcher.errors import SpotInterruption
 from launcher.settings.groups import JobSettings
 from launcher.types import FAILURE_KINDS, Failure, OwnError
 
 DEFAULT_ATTEMPTS = 3
+LONGEST_BACKOFF_SECONDS = 30
+UNCOUNTED_KINDS = (SpotInterruption.kind, "oom")
+"""Retries after these have limits of their own, and do not count toward `max_attempts`."""
 
 
-def attempt_limit(job: JobSettings) -> int:
-    return job.max_attempts or DEFAULT_ATTEMPTS
+def attempt_limit(job: JobSettings, failures: Sequence[Failure] = ()) -> int:
+    """Return the number of the last attempt that the job may make, after these failures."""
+    return (job.max_attempts or DEFAULT_ATTEMPTS) + sum(failure.kind in UNCOUNTED_KINDS for failure in failures)
 
 
 def is_retryable(failure: Failure, job: JobSettings) -> bool:
-    """A command's own error would most likely come again, so it is retried only if `max_attempts` was given."""
+    """Return whether another attempt may help. A command's own error is retried only if `max_attempts` was given."""
     if isinstance(failure, OwnError) and job.max_attempts is None:
         return False
     return FAILURE_KINDS[failure.kind].retry
+
+
+def earns_retry(failures: Sequence[Failure], job: JobSettings) -> bool:
+    """Return whether the last of a job's failures is retryable, and an attempt is left."""
+    return is_retryable(failures[-1], job) and len(failures) < attempt_limit(job, failures)
+
+
+def too_many_interruptions(failures: Sequence[Failure], job: JobSettings) -> str | None:
+    """Return what to tell the user, if the job has had more spot interruptions than it may."""
+    if sum(failure.kind == SpotInterruption.kind for failure in failures) > job.max_interruptions:
+        return f"That is more than --max_interruptions={job.max_interruptions}. Raise it, or leave out --spot."
+    return None

@@ -5,38 +5,26 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
-from datetime import datetime
-from typing import Any, NamedTuple, Protocol
-
-import tenacity
+from typing import Any, Protocol
 
 from launcher.concurrency import Interrupt, Interrupted, in_parallel
-from launcher.errors import (
-    CloudError,
-    JobCancelled,
-    JobFailed,
-    LauncherError,
-    NodeUnfit,
-    RunBusy,
-    SpotInterruption,
-    TakenOver,
-)
+from launcher.errors import CloudError, JobCancelled, JobFailed, LauncherError, NodeUnfit, RunBusy, TakenOver
 from launcher.events import Alert, Note
 from launcher.jobs.analysis import sampler_tasks
 from launcher.jobs.attempt import Attempt, TaskPolicy
 from launcher.jobs.checkpoints.sharing import CheckpointSync
+from launcher.jobs.conclusion import recorded_error
 from launcher.jobs.fleet import Fleet
-from launcher.jobs.journal import Journal, recorded_error
+from launcher.jobs.journal import Journal
 from launcher.jobs.prepare.preparer import Preparer
 from launcher.jobs.recovery import fetch_logs
-from launcher.jobs.retries import attempt_limit, is_retryable
+from launcher.jobs.retries import LONGEST_BACKOFF_SECONDS, attempt_limit, earns_retry, too_many_interruptions
 from launcher.jobs.transfer.collector import Collector
 from launcher.jobs.transfer.downloads import wanted_downloads
 from launcher.jobs.transfer.s3_sync import Storage
 from launcher.jobs.transfer.unfetched import mark_unfetched
 from launcher.planning.plans import Plan
 from launcher.providers.base import TaskNetwork
-from launcher.remote.job_folder import JobFolder
 from launcher.state.job_record import JobRecord
 from launcher.state.output import deliver
 from launcher.state.result import JobResult, TaskResult
@@ -46,12 +34,10 @@ from launcher.workloads.base import NodeFacts, Placement
 MOST_LOGS_LISTED = 32
 PUBLISH_SECONDS = 5
 WATCHER_SECONDS = 20
-FREE_OF_CHARGE = (SpotInterruption.kind, "oom")
-"""Retries after these have limits of their own, and do not count toward `max_attempts`."""
 
 
 class Supervision(Protocol):
-    """A job being seen through: by this process, by one in the background, or by attaching to it."""
+    """A job that is followed to its end: by this process, by one in the background, or by attaching to it."""
 
     interrupt: Interrupt
 
@@ -62,41 +48,38 @@ class Supervision(Protocol):
     def result(self) -> JobResult: ...
 
     def created(self) -> list[Node]:
-        """The nodes that it has added to the run."""
+        """Return the nodes that it has added to the run."""
 
     def run(self) -> JobResult:
-        """The result, unless the job failed. Then it raises Interrupted, or an error that carries the result."""
+        """Return the result. If the job fails, raise Interrupted, or an error that carries the result."""
 
     def cancel(self) -> None: ...
 
 
-class Takeover(NamedTuple):
-    """A job that another launcher began."""
-
-    result: JobResult
-    ended: datetime | None
-    """When its work ended, if it has."""
-    launch: Mapping[str, Any] | None
-    why_no_retry: str | None
+def create_supervisor(plan: Plan) -> "Supervisor":
+    """Give a new job its name and its locked record, and return its supervisor."""
+    journal = Journal.of_new_job(plan)
+    journal.record.lock()
+    return Supervisor(plan, journal)
 
 
 class Supervisor:
-    """Creating one locks the job's local record; `run` does everything else."""
+    """The Supervision that does the work. It is given a locked record, which `run` unlocks at its end."""
 
-    def __init__(self, plan: Plan, adoption: Takeover | None = None) -> None:
+    def __init__(
+        self, plan: Plan, journal: Journal | None = None, *, is_takeover: bool = False, why_no_retry: str | None = None
+    ) -> None:
         self.interrupt = plan.interrupt
         self.tasks_run = threading.Event()
         self._plan = plan
-        self._adoption = adoption
+        self._journal = journal or create_supervisor(plan)._journal
+        self._is_takeover = is_takeover
+        self._why_no_retry = why_no_retry
         self._fleet = Fleet(plan)
-        self._journal = Journal(plan, adoption.result, adoption.ended, adoption.launch) if adoption else Journal(plan)
         self._report = plan.report
         self._cancelled = False
         self._attempt: Attempt | None = None
         self._facts: dict[str, NodeFacts] = {}
-        self._remedy: str | None = None
-        """What the workload has changed after the latest failure."""
-        self._lock = self.record.lock()
 
     @property
     def record(self) -> JobRecord:
@@ -115,13 +98,13 @@ class Supervisor:
 
     def run(self) -> JobResult:
         collector = Collector(self._plan, self._fleet, self._journal)
-        with self._lock:
-            with closing(self._fleet), self._minding_cancels():
+        try:
+            with closing(self._fleet), self._watching_for_cancel():
                 error = self._run_to_conclusion()
                 is_ours = self.result.status != "running" and not isinstance(error, RunBusy)
                 error = self._carry_out(self._journal.update, error)
                 if is_ours:
-                    error = self._carry_out(lambda: collector.collect(is_adopted=bool(self._adoption)), error)
+                    error = self._carry_out(lambda: collector.collect(is_adopted=self._is_takeover), error)
             is_useless = isinstance(error, NodeUnfit) and not (self._plan.reused or self._plan.provider_plan.spare)
             wants_down = self._plan.settings.job.down or is_useless
             if wants_down and self._fleet.was_up and is_ours and not self.result.missing_downloads:
@@ -129,6 +112,8 @@ class Supervisor:
             error = self._carry_out(self._count_billing, error)
             if is_ours:
                 error = self._carry_out(self._deliver, error)
+        finally:
+            self.record.unlock()
         if isinstance(error, LauncherError):
             error.result = self.result
         if error:
@@ -147,65 +132,87 @@ class Supervisor:
         return error
 
     def _run_to_conclusion(self) -> Exception | None:
-        if self.result.status != "running":  # Adopted for what is left to do.
-            self._fleet.nodes, self._fleet.was_up = self._plan.reused, True
+        """Run and conclude the job, and return the error that ended it, if any."""
+        if self.result.status != "running":  # It was taken over only for its downloads and its `down`.
+            self._fleet.use(self._plan.reused)
             return recorded_error(self.result)
-        outcome: Rates | Exception
         try:
-            outcome = self._run_job()
+            rates = self._run_job()
         except Exception as raised:
-            outcome = JobCancelled() if self._cancelled and isinstance(raised, Interrupted) else raised
-        if not (isinstance(outcome, Exception) and self._lets_go(outcome)):
-            self._conclude(outcome)
-        return outcome if isinstance(outcome, Exception) else None
+            error = JobCancelled() if self._cancelled and isinstance(raised, Interrupted) else raised
+            if not self._leaves_job_running(error):
+                self._conclude(error)
+            return error
+        self._conclude(rates)
+        return None
 
-    def _lets_go(self, error: BaseException) -> bool:
-        """Whether the job goes on without this supervisor. Ctrl-C only ends a job that was launched here."""
-        leaving = isinstance(error, RunBusy) or (isinstance(error, Interrupted) and not self._cancelled)
-        return leaving if self._adoption else isinstance(error, TakenOver) and bool(self._attempt)
+    def _leaves_job_running(self, error: BaseException) -> bool:
+        """Return whether the job goes on without this supervisor. Ctrl-C only ends a job that was launched here."""
+        if self._is_takeover:
+            return isinstance(error, RunBusy) or (isinstance(error, Interrupted) and not self._cancelled)
+        return isinstance(error, TakenOver) and bool(self._attempt)
 
     def _run_job(self) -> Rates:
         self._report(Note(f"Job {self.record.job}, {self._plan.workload.summary}"))
         self._journal.update()
-        if self._adoption:
-            self._fleet.adopt(self.record.job)
+        if self._is_takeover:
+            self._fleet.take_over(self.record.job)
         else:
-            self.record.write_launch(self._journal.launch or {})
-        backing_off = tenacity.wait_exponential(max=30)
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(self._is_worth_retrying),
-            wait=lambda state: 0 if self._remedy else backing_off(state),
-            sleep=self.interrupt.sleep,
-            before_sleep=self._announce_retry,
-        )
+            self.record.write_launch(self._journal.launch)
+        backoff = 1
         with self._plan.provider.task_network(self._plan.provider_plan) as network:
-            return retrying(self._try, network)
+            while True:
+                try:
+                    return self._run_attempt(network)
+                except LauncherError as error:
+                    if not self._prepare_retry(error, backoff):
+                        raise
+                backoff = min(2 * backoff, LONGEST_BACKOFF_SECONDS)
 
-    def _try(self, network: TaskNetwork) -> Rates:
+    def _prepare_retry(self, error: LauncherError, backoff: float) -> bool:
+        """Return whether there is to be another attempt. If so, first change the workload's settings or wait."""
+        job = self._plan.settings.job
+        failures = [*self.result.retried, error.failure]
+        if isinstance(error, JobCancelled):
+            return False
+        remedy = self._plan.workload.avoid(error.failure)
+        if not (remedy or earns_retry(failures, job)):
+            return False
+        if why_not := too_many_interruptions(failures, job) or self._why_no_retry:
+            self._report(Alert(f"The job is not retried. {why_not}"))
+            return False
+        self._journal.update(retried=failures)
+        self._report(Alert(f"Attempt {len(failures)} failed: {error}\n{remedy or f'Retrying in {backoff:g} s.'}"))
+        self.interrupt.sleep(0 if remedy else backoff)
+        return True
+
+    def _run_attempt(self, network: TaskNetwork) -> Rates:
         try:
-            self._attempt = (
-                self._adopt_attempt() if self._adoption and not self._attempt else self._next_attempt(network)
+            is_under_way = self._is_takeover and not self._attempt
+            self._attempt = self._take_over_attempt() if is_under_way else self._next_attempt(network)
+            rates = self._plan.workload.rates(
+                self._attempt.run(network.prefix, self.tasks_run.set, self._leaves_job_running)
             )
-            rates = self._plan.workload.rates(self._attempt.run(network.prefix, self.tasks_run.set, self._lets_go))
             if isinstance(rates, Failure):
                 raise JobFailed(rates)
             if rates.warning:
                 self._report(Alert(rates.warning))
             return rates
+        except (JobCancelled, RunBusy):
+            raise
         except LauncherError as error:
-            if isinstance(error, JobCancelled | RunBusy):
-                raise
             # A node on its way down kills its tasks first, so only the provider can tell the two apart.
             losses = []
             with suppress(CloudError):
                 if losses := self._fleet.drop_lost():
                     self._journal.note_survivors(self._fleet.nodes)
-                losses += self._fleet.diagnose() if isinstance(error, JobFailed) else []
+                if isinstance(error, JobFailed):
+                    losses += self._fleet.diagnose()
             if losses:
                 raise min(losses, key=lambda loss: loss.failure.precedence) from error
             raise
 
-    def _adopt_attempt(self) -> Attempt:
+    def _take_over_attempt(self) -> Attempt:
         tasks = [Task(name=slot.name, node=slot.node, argv=(), kind=slot.kind) for slot in self._plan.workload.slots]
         attempt = self._attempt_of(self.result.attempts, tasks, None)
         attempt.adopt()
@@ -233,13 +240,12 @@ class Supervisor:
             for slot, port in zip(slots, ports, strict=True)
         ]
         self._attempt = self._attempt_of(self.result.attempts + 1, plan.workload.tasks(placements), facts)
-        versions = dict(facts[slots[0].node].versions)
         self._journal.update(
             attempts=self._attempt.number,
             tasks=self._task_results(over=False),
             settings=dict(plan.workload.settings),
-            versions=versions,
-            hardware={name: dict(each.hardware) for name, each in facts.items()},
+            versions=dict(facts[slots[0].node].versions),
+            hardware={name: dict(node.hardware) for name, node in facts.items()},
             pending_downloads=wanted_downloads(plan),
         )
         # The nodes get the record too: the job is theirs, whatever becomes of this computer.
@@ -251,78 +257,56 @@ class Supervisor:
         self._list_logs(self._attempt)
         return self._attempt
 
-    def _publish(self, **patience: Any) -> None:
+    def _publish(self, **limits: Any) -> None:
         document = self._journal.published()
-        in_parallel(lambda lease: lease.folder.publish(document), list(self._fleet.leases.values()), **patience)
+        in_parallel(lambda lease: lease.folder.publish(document), list(self._fleet.leases.values()), **limits)
 
     def _attempt_of(self, number: int, tasks: Sequence[Task], facts: Mapping[str, NodeFacts] | None) -> Attempt:
         tasks = [*tasks, *sampler_tasks(self._plan, number, facts)]
         return Attempt(number, self._plan, TaskPolicy.of_workload(self._plan), tasks, self._fleet.leases, self.record)
 
     def _list_logs(self, attempt: Attempt) -> None:
-        logs = [f"  tail -f {shlex.quote(str(each.path))}" for each in attempt.followers]
+        logs = [f"  tail -f {shlex.quote(str(follower.path))}" for follower in attempt.followers]
         if len(logs) > MOST_LOGS_LISTED:
             logs[1:-1] = [f"  ... and {len(logs) - 2} more like these"]
-        last = attempt_limit(self._plan.settings.job) + _count(self.result.retried, *FREE_OF_CHARGE)
+        last = attempt_limit(self._plan.settings.job, self.result.retried)
         self._report(Note("\n".join([f"Attempt {attempt.number} of {last}. Logs:", *logs])))
-
-    def _is_worth_retrying(self, error: BaseException) -> bool:
-        if not isinstance(error, LauncherError) or isinstance(error, JobCancelled):
-            return False
-        job, failures = self._plan.settings.job, [*self.result.retried, error.failure]
-        self._remedy = self._plan.workload.avoid(error.failure)
-        has_attempts = len(failures) - _count(failures, *FREE_OF_CHARGE) < attempt_limit(job)
-        if not (self._remedy or (is_retryable(error.failure, job) and has_attempts)):
-            return False
-        why_not = self._adoption and self._adoption.why_no_retry
-        if _count(failures, SpotInterruption.kind) > job.max_interruptions:
-            why_not = f"That is more than --max_interruptions={job.max_interruptions}. Raise it, or leave out --spot."
-        if why_not:
-            self._report(Alert(f"The job is not retried. {why_not}"))
-        return not why_not
-
-    def _announce_retry(self, state: tenacity.RetryCallState) -> None:
-        error = state.outcome and state.outcome.exception()
-        assert isinstance(error, LauncherError)
-        self._journal.update(retried=[*self.result.retried, error.failure])
-        what = f"Attempt {len(self.result.retried)}"
-        self._report(Alert(f"{what} failed: {error}\n{self._remedy or f'Retrying in {state.upcoming_sleep:g} s.'}"))
 
     def _task_results(self, *, over: bool) -> list[TaskResult]:
         assert self._attempt
         return [
             TaskResult(
-                name=each.task.name,
-                node=each.task.node,
-                exit_code=each.exit_code,
+                name=follower.task.name,
+                node=follower.task.node,
+                exit_code=follower.exit_code,
                 images_per_sec=None,
-                log=str(each.path),
-                log_complete=each.ended or (over and not each.spawned),
+                log=str(follower.path),
+                log_complete=follower.ended or (over and not follower.spawned),
             )
-            for each in self._attempt.followers
+            for follower in self._attempt.followers
         ]
 
-    def _conclude(self, outcome: Rates | Exception) -> None:
-        journal, leases = self._journal, self._fleet.leases
+    def _conclude(self, ending: Rates | Exception) -> None:
+        leases = self._fleet.leases
         if self._attempt:
-            journal.result = replace(self.result, tasks=self._task_results(over=True))
-        journal.conclude(outcome)
-        # On a node that is out of reach, the job may have done better than it seems from here. Who attaches will see.
+            self._journal.note_result(replace(self.result, tasks=self._task_results(over=True)))
+        self._journal.conclude(ending)
+        # On an unreachable node the job may have succeeded, so no failure is published. An attach will find out.
         in_doubt = any(not task.log_complete and task.node in leases for task in self.result.tasks)
         if self.result.tasks and not (in_doubt and self.result.status == "failed"):
             with suppress(LauncherError, Interrupted, TimeoutError):
                 self._publish(timeout=PUBLISH_SECONDS + len(leases) / 10)
-                watchable = [lease.folder for lease in leases.values()] if self._plan.settings.job.down else []
-                in_parallel(JobFolder.await_watcher, watchable, timeout=WATCHER_SECONDS)
+                if self._plan.settings.job.down:  # An attach elsewhere gets the time to fetch the results.
+                    in_parallel(lambda lease: lease.folder.await_watcher(), leases.values(), timeout=WATCHER_SECONDS)
 
     @contextmanager
-    def _minding_cancels(self) -> Iterator[None]:
-        """Also while the job waits for nodes."""
+    def _watching_for_cancel(self) -> Iterator[None]:
+        """Cancel the job when the user asks, also while it waits for nodes."""
 
         def watch() -> None:
             while not done.wait(0.2):
                 errors = [lease.error for lease in list(self._fleet.leases.values())]
-                if self.record.is_cancel_requested() or any(isinstance(each, JobCancelled) for each in errors):
+                if self.record.is_cancel_requested() or any(isinstance(error, JobCancelled) for error in errors):
                     self.cancel()
 
         done = threading.Event()
@@ -342,7 +326,3 @@ class Supervisor:
 
     def _count_billing(self) -> None:
         self._journal.update(billing_nodes=self._fleet.count_billing())
-
-
-def _count(failures: Sequence[Failure], *kinds: str) -> int:
-    return sum(failure.kind in kinds for failure in failures)

@@ -1,26 +1,33 @@
 """The one way that nodes are ended: by a rollback, by `down`, by a sweep, by a Cluster and by `terminate`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 from typing import NamedTuple
 
 from launcher.concurrency import in_parallel
 from launcher.errors import CloudError, LauncherError, Problems, StorageError, command_hint
-from launcher.events import Listener, Note
+from launcher.events import Alert, Listener, Note
+from launcher.jobs.cancellation import cancel_run, request_cancel
+from launcher.jobs.recovery import open_shells, wake_nodes
 from launcher.jobs.transfer.downloads import shown
 from launcher.jobs.transfer.unfetched import marked_jobs, nodes_with_misnamed_output, nodes_with_missing_output
 from launcher.providers.base import Provider
 from launcher.providers.shared_home import is_location_in_use
+from launcher.remote.job_folder import JobFolder
+from launcher.remote.shell import Shell
 from launcher.state.job_record import JobRecord
 from launcher.state.locations import forget_location
 from launcher.state.result import JobResult
 from launcher.types import Node, plural
 
 ANSWER_SECONDS = 20
+CONNECT_SECONDS = 60
+BRIEF_CONNECT_SECONDS = 3
+"""How long a node is waited for when no output depends on it."""
 
 
 class Scope(NamedTuple):
-    """Whose leftovers go. None is any."""
+    """The runs whose leftovers are removed. None matches any value."""
 
     run: str | None
     key_name: str | None
@@ -41,23 +48,32 @@ class NodesKept(StorageError):
 
 def reasons_to_keep(provider: Provider, nodes: Sequence[Node]) -> dict[Node, Reason]:
     """Return the nodes that may hold the only copy of some output, each with the reason. No such node may end."""
-    reasons, unknown = {}, []
+    reasons: dict[Node, Reason] = {}
+    unknown = []
     for run in filter(None, {node.run for node in nodes}):
         history = [result for _, result in JobRecord.history(run)]
-        known = {None, *(result.job for result in history)}
         by_id = {node.id: node for node in nodes if node.run == run and not node.ended}
         for result in history:
             for node_id in nodes_with_misnamed_output(result, history) & by_id.keys():
                 paths = ", ".join(map(shown, result.missing_downloads))
                 text = f"job {result.job} left nothing at {paths}, so it may have another name"
                 reasons[by_id[node_id]] = Reason(text, misnamed_by=result)
-            for node_id in nodes_with_missing_output(result) & by_id.keys():
-                reasons[by_id[node_id]] = Reason(f"the output of job {result.job} is not all downloaded")
-        unknown += [node for node in by_id.values() if node.job not in known and node not in reasons]
+        for node, job in _unfetched_output(history, by_id.values()).items():
+            if job:
+                reasons[node] = Reason(f"the output of job {job} is not all downloaded")
+            elif node not in reasons:
+                unknown.append(node)
     answers = in_parallel(lambda node: _ask(provider, node), unknown)
     reasons.update((node, Reason(answer)) for node, answer in zip(unknown, answers, strict=True) if answer)
     gone = _terminated_since(provider, list(reasons))
     return {node: reason for node, reason in reasons.items() if node.id not in gone}
+
+
+def _unfetched_output(history: Sequence[JobResult], nodes: Iterable[Node]) -> dict[Node, str | None]:
+    """Return the nodes that may have output to fetch, each with its job, or None if that has no record here."""
+    known = {None, *(result.job for result in history)}
+    jobs = {node_id: result.job for result in history for node_id in nodes_with_missing_output(result)}
+    return {node: jobs.get(node.id) for node in nodes if node.id in jobs or node.job not in known}
 
 
 def _terminated_since(provider: Provider, nodes: Sequence[Node]) -> set[str]:
@@ -78,6 +94,55 @@ def _ask(provider: Provider, node: Node) -> str | None:
     return f"it cannot be asked whether the output of job {node.job} was downloaded"
 
 
+def rescue_output(provider: Provider, report: Listener, run: str, nodes: Sequence[Node], *, force: bool) -> list[Node]:
+    """Cancel the job of nodes that are about to end, download what only they have, and return them as they then are.
+
+    It raises nothing: `end_nodes` keeps those that it could not clear. If forced, it only marks the job as cancelled.
+    """
+    by_id = {node.id: node for node in nodes}
+    try:
+        requested = request_cancel(provider, report, run)
+        if force:
+            _mark_cancelled(provider, nodes)
+            return list(nodes)
+        at_risk = _unfetched_output([result for _, result in JobRecord.history(run)], nodes)
+        stopped = [node for node in at_risk if node.asleep]
+        try:
+            woken = wake_nodes(provider, report, stopped, "to download output. --force skips this.")
+            by_id.update((node.id, node) for node in woken)
+        except LauncherError as error:
+            report(Alert(str(error)))
+        with open_shells(provider, list(by_id.values())) as shells:
+            answering = _connect(shells, report, run, is_needed=bool(at_risk))
+            for job in cancel_run(provider, report, run, answering, requested):
+                report(Note(f"Cancelled job {job}."))
+    except Exception as error:  # Not even a bug in this may keep the other nodes billing.
+        report(Alert(f"The last output of run {run} could not be fetched. {error}"))
+    return list(by_id.values())
+
+
+def _connect(shells: Sequence[Shell], report: Listener, run: str, *, is_needed: bool) -> list[Shell]:
+    """Return the shells that connect in time."""
+    answering: list[Shell] = []
+
+    def connect(shell: Shell) -> None:
+        shell.connect()
+        answering.append(shell)
+
+    try:
+        in_parallel(connect, shells, timeout=CONNECT_SECONDS if is_needed else BRIEF_CONNECT_SECONDS)
+    except (LauncherError, TimeoutError) as error:
+        if is_needed:
+            report(Alert(str(error) or f"A node of run {run} did not answer within {CONNECT_SECONDS} s."))
+    return list(answering)  # A copy, because a late one may still connect.
+
+
+def _mark_cancelled(provider: Provider, nodes: Sequence[Node]) -> None:
+    """Keep a supervisor on another computer from taking the end for a loss, and replacing the nodes."""
+    with suppress(LauncherError, TimeoutError), open_shells(provider, nodes) as shells:
+        in_parallel(lambda shell: JobFolder(shell, "").cancel_current(), shells, timeout=BRIEF_CONNECT_SECONDS)
+
+
 def end_nodes(
     provider: Provider,
     report: Listener,
@@ -87,11 +152,10 @@ def end_nodes(
     scope: Scope | None = None,
     force: bool = False,
 ) -> list[Node]:
-    """End `nodes`, then all that `more` lists, and remove the leftovers of runs that have none left.
+    """End `nodes`, then all that `more` lists, remove the leftovers of runs that have none left, and return them.
 
     Unless forced, it keeps those that hold the only copy of some output, and raises NodesKept. It does all that it
     can before it raises. Without a `scope` it tidies the provider's own run, and gives way to another launch of it.
-    Returns the nodes.
     """
     run, key_name, owner = scope or (provider.run, None, provider.owner)
     problems = Problems()
@@ -127,6 +191,7 @@ def end_run(provider: Provider, report: Listener, known: Sequence[Node], *, forc
 
 
 def how_to_find_output(result: JobResult) -> str:
+    """Return advice for a job whose download was not found."""
     workers = sum(node["name"].startswith("worker/") for node in result.nodes)
     size = f"--num_workers={workers} --num_ps={len(result.nodes) - workers}"
     return (

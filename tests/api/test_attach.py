@@ -111,16 +111,6 @@ def test_without_the_uploads_it_watches_but_does_not_retry(ec2, home, tmp_path):
     assert not job_processes(job)
 
 
-def test_a_job_that_kept_no_settings_gives_its_result(ec2, home):
-    """As those of the first release."""
-    job = abandon(home, "--num_ps=0")
-    on_node = ec2.job_folder(ec2.ids("worker")[0], job) / "job.json"
-    later_fields = ("launch", "region", "owner", "hourly_cost", "cost")
-    on_node.write_text(json.dumps({k: v for k, v in json.loads(on_node.read_text()).items() if k not in later_fields}))
-    let_go(job)
-    assert json.loads(cli("attach", "default", "--json", **elsewhere(home)).stdout)["images_per_sec"] == 100.5
-
-
 def test_a_job_that_another_computer_supervises_is_only_watched(ec2, home):
     job = launcher.Cluster(down=True).start(workload_args=script(HELD))
     log_containing(home, "worker/0", "waiting for a signal")

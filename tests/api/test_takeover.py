@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import launcher
-from launcher.api import runs
+from launcher.api import attach as attach_module
 from launcher.state.job_record import JobRecord
 from launcher.state.result import JobResult
 from tests.helpers import cli, eventually, finish, job_of, job_processes, kill_at_once, log_containing, start_cli
@@ -118,15 +118,15 @@ def test_an_attach_that_is_overtaken_while_it_searches_keeps_the_others_result(l
     process.kill()
     process.wait()
     open_gate()
-    survey, is_overtaken = runs.survey, threading.Event()
+    search, is_overtaken = attach_module.search, threading.Event()
 
-    def late_survey(*arguments, **options):
+    def late_search(*arguments, **options):
         if not is_overtaken.is_set():
             is_overtaken.set()
             assert cli("attach", "default").returncode == 0
-        return survey(*arguments, **options)
+        return search(*arguments, **options)
 
-    monkeypatch.setattr(runs, "survey", late_survey)
+    monkeypatch.setattr(attach_module, "search", late_search)
     assert (launcher.attach("default").wait().status, record.read().status) == ("succeeded", "succeeded")
 
 

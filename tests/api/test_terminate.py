@@ -9,7 +9,7 @@ from datetime import timedelta
 import pytest
 
 import launcher
-from launcher.api.terminate import Teardown
+from launcher.api.terminate import plan_teardown
 from launcher.providers.ec2 import instances
 from tests.helpers import REPOSITORY, cli, eventually, finish, start_cli
 
@@ -131,7 +131,7 @@ def test_a_protected_instance_shields_no_other(ec2):
 
 def test_a_vanished_instance_shields_no_other(ec2, monkeypatch):
     up(num_workers=2, num_ps=1)
-    teardown = Teardown({"run": "default"}, print, all_owners=False, include_untagged=False)
+    teardown = plan_teardown({"run": "default"}, print)
     ec2.client.terminate_instances(InstanceIds=ec2.ids("ps"))
     eventually(lambda: ec2.instances("terminated"))
     ec2.control("forget_the_past")

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import launcher
-from launcher.api.terminate import Teardown
+from launcher.api.terminate import plan_teardown
 from launcher.jobs.fleet import Fleet
 from tests.helpers import cli, eventually, finish, job_of, job_processes, log_containing, start_cli
 
@@ -117,14 +117,14 @@ def test_attach_carries_on_when_a_node_is_lost_just_as_it_takes_the_job_over(ec2
     log_containing(home, "worker/1", "began")
     process.send_signal(signal.SIGKILL)
     finish(process)
-    adopt = Fleet.adopt
+    take_over = Fleet.take_over
 
-    def lose_a_node_and_adopt(fleet, job):
+    def lose_a_node_and_take_over(fleet, job):
         ec2.control("end", instance=ec2.ids("worker")[0], reason="Server.SpotInstanceTermination")
         eventually(lambda: ec2.instances("terminated"))
-        adopt(fleet, job)
+        take_over(fleet, job)
 
-    monkeypatch.setattr(Fleet, "adopt", lose_a_node_and_adopt)
+    monkeypatch.setattr(Fleet, "take_over", lose_a_node_and_take_over)
     result = launcher.attach("default").wait()
     assert ([failure.kind for failure in result.retried], ec2.instances()) == (["spot_interruption"], [])
 
@@ -141,7 +141,7 @@ def test_terminate_keeps_a_node_whose_download_had_a_typo_until_a_job_fetches_it
 def test_a_node_that_has_gone_since_it_was_listed_is_not_called_kept(ec2):
     with pytest.raises(launcher.CloudError, match="modle"):
         launcher.launch(command="true", download="modle")
-    teardown = Teardown({"run": "default"}, print, all_owners=False, include_untagged=False)
+    teardown = plan_teardown({"run": "default"}, print)
     ec2.client.terminate_instances(InstanceIds=ec2.ids("worker"))
     eventually(lambda: ec2.instances("terminated"))
     assert (len(teardown.carry_out()), ec2.own_groups()) == (1, [])

@@ -1,0 +1,66 @@
+"""`status`: the runs that exist, each with its nodes and its latest job."""
+
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from launcher.api.result import Result
+from launcher.api.search import Listing, Search, run_key, search
+from launcher.concurrency import in_parallel
+from launcher.display.progress import Progress
+from launcher.state import result as stored
+from launcher.state.job_record import JobRecord
+from launcher.types import Node, hourly_cost
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunStatus(stored.RunStatus):
+    """One run in one location."""
+
+    job: Result | None = None
+    """The latest job that this computer started on these nodes."""
+    supervised: bool = False
+    """Whether a launcher on this computer is following that job now."""
+
+
+def status(run: str | None = None, *, all_regions: bool = False, **settings: Any) -> list[RunStatus]:
+    """Return the runs that have nodes or leftovers, or just the one named. Other owners' runs are listed too."""
+    found = search({**settings, "run": run}, Progress(quiet=True), run=run, all_regions=all_regions)
+    statuses = run_statuses(found)
+    found.raise_errors()
+    return statuses
+
+
+def run_statuses(found: Search) -> list[RunStatus]:
+    """Return the status of each run that was found. If leftovers cannot be listed, add to the search's problems."""
+    statuses = {key: _status_of(list(nodes)) for key, nodes in groupby(found.nodes, run_key)}
+
+    def add_leftovers(listing: Listing) -> None:
+        location = listing.provider.location()
+        provider, region = location.settings["provider"], location.region
+        with found.problems.noted():
+            for run, owner, description in listing.provider.leftovers(found.run):
+                empty = RunStatus(run=run, owner=owner, provider=provider, region=region, nodes=[])
+                status = statuses.setdefault((run, provider, region or "", owner or ""), empty)
+                if not status.nodes and description not in status.leftovers:
+                    status.leftovers.append(description)
+
+    in_parallel(add_leftovers, found.listings)
+    return [statuses[key] for key in sorted(statuses)]
+
+
+def _status_of(nodes: list[Node]) -> RunStatus:
+    first = nodes[0]
+    ids = {node.id for node in nodes}
+    jobs = (job for job in JobRecord.history(str(first.run)) if any(node["id"] in ids for node in job[1].nodes))
+    record, result = next(jobs, (None, None))
+    return RunStatus(
+        run=str(first.run),
+        owner=first.owner,
+        provider=first.provider,
+        region=first.region,
+        nodes=nodes,
+        job=Result.of(result) if result else None,
+        supervised=bool(record and record.is_supervised() and not record.is_suspended()),
+        hourly_cost=hourly_cost(nodes),
+    )

@@ -1,0 +1,64 @@
+"""The one way that a job gets its final status: from its supervisor, from its logs, or when it is given up."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Literal
+
+from launcher.errors import JobCancelled, JobFailed, SettingsError
+from launcher.jobs.analysis import assessed
+from launcher.planning.plans import recorded_workload
+from launcher.settings.groups import TelemetrySettings
+from launcher.state.job_record import JobRecord
+from launcher.state.logs import read_attempt
+from launcher.state.result import JobResult, with_rates
+from launcher.types import Failure, Rates
+
+Outcome = Rates | Failure | Literal["cancelled", "interrupted"]
+
+
+def with_outcome(result: JobResult, outcome: Outcome) -> JobResult:
+    """Return the result with its final status, reading no file."""
+    if isinstance(outcome, Rates):
+        return with_rates(result, outcome)
+    if isinstance(outcome, Failure):
+        return replace(result, status="failed", failure=outcome)
+    return replace(result, status=outcome)
+
+
+def conclude(record: JobRecord, result: JobResult, outcome: Outcome, threshold: float | None = None) -> JobResult:
+    """Return the result with its final status and its analysis. The thermal `threshold` defaults to the stored one."""
+    if threshold is None:
+        threshold = (record.read_launch() or {}).get("thermal_threshold", TelemetrySettings.thermal_threshold)
+    result = with_outcome(result, outcome)
+    with suppress(SettingsError):  # A job ends even if its logs cannot be read.
+        result = assessed(record, result, threshold)
+    return result
+
+
+def conclude_abandoned(record: JobRecord, result: JobResult, outcome: Outcome) -> None:
+    """Store the end of a job that nobody can take over, unless its record has changed. Raise RunBusy if it is locked."""
+    with record.lock():
+        if record.read() == result:
+            record.write(conclude(record, result, outcome))
+
+
+def outcome_in_logs(record: JobRecord, result: JobResult) -> Outcome:
+    """Return how a job ended that had no supervisor, by its exit codes and local logs."""
+    workload = recorded_workload(result)
+    readers = {slot.name: workload.reader(slot.name) for slot in workload.slots if slot.kind == "main"}
+    if any(task.exit_code != 0 for task in result.tasks if task.name in readers):
+        return "interrupted"
+    for name, reader in readers.items():
+        for line in read_attempt(record, result.attempts, name):
+            reader.feed(line)
+    return workload.rates(readers)
+
+
+def recorded_error(result: JobResult) -> JobFailed | None:
+    """Return the error to raise for a job that has ended, unless it succeeded."""
+    if result.status == "succeeded":
+        return None
+    ended = Failure("cancelled", None, f"The job was {result.status}.")
+    error = JobFailed(result.failure) if result.failure else JobCancelled(ended)
+    error.result = result
+    return error
