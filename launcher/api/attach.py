@@ -6,8 +6,11 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from typing_extensions import Unpack
+
 from launcher.api.cancel import cancel
 from launcher.api.job import Job
+from launcher.api.keywords import LocatingKeywords, show_keywords
 from launcher.api.search import Listing, progress_for, search
 from launcher.concurrency import Interrupt, poll
 from launcher.errors import (
@@ -35,8 +38,8 @@ from launcher.providers.shared_home import own_jobs
 from launcher.remote.job_folder import JobFolder
 from launcher.remote.shell import Shell
 from launcher.state.job_record import JobRecord
+from launcher.state.lines import LONGEST_LINE, LineSplitter
 from launcher.state.locations import save_location
-from launcher.state.logs import LONGEST_LINE, LineSplitter
 from launcher.state.result import JobResult
 from launcher.types import Failure, Node, Rates
 
@@ -47,7 +50,8 @@ SHOWN_BYTES = 1500
 History = list[tuple[JobRecord, JobResult]]
 
 
-def attach(run: str, **settings: Any) -> Job:
+@show_keywords
+def attach(run: str, **settings: Unpack[LocatingKeywords]) -> Job:
     """Return the run's latest job, from any computer. It is supervised from here if its launcher has gone."""
     keywords = {**settings, "run": run}
     progress = progress_for(keywords)

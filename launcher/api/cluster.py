@@ -4,9 +4,12 @@ from contextlib import closing, suppress
 from dataclasses import asdict
 from typing import Any
 
+from typing_extensions import Unpack
+
 from launcher.api.attach import attach
 from launcher.api.exec import CommandOutput, run_everywhere
 from launcher.api.job import Job
+from launcher.api.keywords import LaunchKeywords, show_keywords
 from launcher.api.launch import infer, launch, plan, start_job
 from launcher.api.search import progress_for
 from launcher.concurrency import Background, Interrupt
@@ -32,8 +35,9 @@ class Cluster:
     As a context manager it brings the nodes up, and on exit ends its jobs and the nodes that it created.
     """
 
-    def __init__(self, **settings: Any) -> None:
-        self._settings = settings
+    @show_keywords
+    def __init__(self, **settings: Unpack[LaunchKeywords]) -> None:
+        self._settings: dict[str, Any] = dict(settings)
         self._fleets: list[Fleet] = []
         self._jobs: list[Job] = []
 
@@ -50,7 +54,8 @@ class Cluster:
         Background(bring_up, planned.interrupt).wait()
         return self
 
-    def start(self, **settings: Any) -> Job:
+    @show_keywords
+    def start(self, **settings: Unpack[LaunchKeywords]) -> Job:
         """Check the settings, which add to the cluster's, then start a job without waiting for it."""
         if fixed := [name for name in IDENTIFYING if name in settings]:
             raise SettingsError(f"A job cannot change its cluster's {', '.join(fixed)}. Give that to Cluster().")

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from launcher.display.steps import steps_frame
 from launcher.display.tables import result_tables
-from launcher.state.result import JobResult
+from launcher.state.result import JobResult, rate_name
 
 if TYPE_CHECKING:
     import pandas
@@ -20,6 +20,11 @@ class Result(JobResult):
     def steps(self) -> "pandas.DataFrame":
         """Return a row for each step line in the logs, of every task and attempt. Needs pandas."""
         return steps_frame(self)
+
+    def __repr__(self) -> str:
+        rate = "" if self.images_per_sec is None else f", {self.images_per_sec:.2f} {rate_name(self)}"
+        why = f" ({self.failure.kind})" if self.failure else ""
+        return f"<Result of job {self.job} of run {self.run}: {self.status}{why}{rate}>"
 
     def _repr_html_(self) -> str:
         return result_tables(self)

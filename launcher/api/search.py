@@ -121,11 +121,14 @@ def search(
         is_optional = not (location or all_regions or "provider" in values)
         consider({**values, **without_foreign_profile(location), **explicit}, is_optional=is_optional)
     if all_regions:
-        accounts = {(type(found.provider), found.values.get("profile")): found for found in candidates.values()}
-        for account in accounts.values():
+        accounts = {
+            (found.values.get("provider", RunSettings.provider), found.values.get("profile")): found.values
+            for found in candidates.values()
+        }
+        for (provider, _), account in accounts.items():
             with problems.noted():
-                for region in account.provider.regions():
-                    consider({**account.values, "region": region})
+                for region in PROVIDERS[provider].regions(account):
+                    consider({**account, "region": region})
     answers = in_parallel(list_nodes, candidates.values())
     problems.extend(answer for answer in answers if isinstance(answer, LauncherError))
     return Search(run, key_name, [answer for answer in answers if isinstance(answer, Listing)], problems)

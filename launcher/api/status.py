@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
 
+from typing_extensions import Unpack
+
+from launcher.api.keywords import LocatingKeywords, show_keywords
 from launcher.api.result import Result
 from launcher.api.search import Listing, Search, run_key, search
 from launcher.concurrency import in_parallel
@@ -23,7 +25,10 @@ class RunStatus(stored.RunStatus):
     """Whether a launcher on this computer is following that job now."""
 
 
-def status(run: str | None = None, *, all_regions: bool = False, **settings: Any) -> list[RunStatus]:
+@show_keywords
+def status(
+    run: str | None = None, *, all_regions: bool = False, **settings: Unpack[LocatingKeywords]
+) -> list[RunStatus]:
     """Return the runs that have nodes or leftovers, or just the one named. Other owners' runs are listed too."""
     found = search({**settings, "run": run}, Progress(quiet=True), run=run, all_regions=all_regions)
     statuses = run_statuses(found)

@@ -5,6 +5,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from typing_extensions import Unpack
+
+from launcher.api.keywords import LocatingKeywords, show_keywords
 from launcher.api.search import Search, progress_for, search
 from launcher.display.summaries import list_nodes
 from launcher.errors import SettingsError
@@ -16,6 +19,7 @@ from launcher.providers.base import Provider
 from launcher.types import Node
 
 
+@show_keywords
 def terminate(
     *,
     run: str | None = None,
@@ -24,7 +28,7 @@ def terminate(
     include_untagged: bool = False,
     dry_run: bool = False,
     force: bool = False,
-    **settings: Any,
+    **settings: Unpack[LocatingKeywords],
 ) -> list[Node]:
     """End the nodes of a run, of a key pair, or of both at once, without asking, and return them.
 

@@ -36,7 +36,7 @@ def conclude(record: JobRecord, result: JobResult, outcome: Outcome, threshold: 
 
 
 def conclude_abandoned(record: JobRecord, result: JobResult, outcome: Outcome) -> None:
-    """Store the end of a job that nobody can take over, unless its record has changed. Raise RunBusy if it is locked."""
+    """Store the end of a job that nobody can take over, unless its record has changed. It may raise RunBusy."""
     with record.lock():
         if record.read() == result:
             record.write(conclude(record, result, outcome))

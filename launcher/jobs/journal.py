@@ -22,12 +22,11 @@ from launcher.settings.masking import mask, mask_settings
 from launcher.state.home import check_format
 from launcher.state.job_record import JobRecord
 from launcher.state.output import job_output
-from launcher.state.result import JobResult, parse_result, tuning_of, without_secrets
+from launcher.state.result import JobResult, node_record, parse_result, tuning_of, without_secrets
 from launcher.types import Node, Rates, hourly_cost
 
 NOT_KEPT = ("detach", "env")
 """These are secret or hold on one computer only. The settings that locate the run are left out too."""
-NODE_FIELDS = ("name", "id", "type", "zone", "image", "public_address", "private_address")
 
 
 class Journal:
@@ -92,7 +91,7 @@ class Journal:
         self._nodes = nodes
         self.result = replace(self.result, hourly_cost=hourly_cost(nodes))
         self.result = self._metered()
-        self.update(nodes=[{key: getattr(node, key) for key in NODE_FIELDS} for node in nodes])
+        self.update(nodes=[node_record(node) for node in nodes])
 
     def note_survivors(self, nodes: Sequence[Node]) -> None:
         """Count the cost of only these nodes from now on."""

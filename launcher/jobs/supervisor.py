@@ -72,7 +72,7 @@ class Supervisor:
         self.interrupt = plan.interrupt
         self.tasks_run = threading.Event()
         self._plan = plan
-        self._journal = journal or create_supervisor(plan)._journal
+        self._journal: Journal = journal or create_supervisor(plan)._journal
         self._is_takeover = is_takeover
         self._why_no_retry = why_no_retry
         self._fleet = Fleet(plan)
@@ -182,7 +182,8 @@ class Supervisor:
             self._report(Alert(f"The job is not retried. {why_not}"))
             return False
         self._journal.update(retried=failures)
-        self._report(Alert(f"Attempt {len(failures)} failed: {error}\n{remedy or f'Retrying in {backoff:g} s.'}"))
+        next_step = remedy or f"Retrying in {backoff:g} s."
+        self._report(Alert(f"Attempt {len(failures)} failed: {error}\n{next_step}", repeats=True))
         self.interrupt.sleep(0 if remedy else backoff)
         return True
 
@@ -190,9 +191,8 @@ class Supervisor:
         try:
             is_under_way = self._is_takeover and not self._attempt
             self._attempt = self._take_over_attempt() if is_under_way else self._next_attempt(network)
-            rates = self._plan.workload.rates(
-                self._attempt.run(network.prefix, self.tasks_run.set, self._leaves_job_running)
-            )
+            readers = self._attempt.run(network.prefix, self.tasks_run.set, self._leaves_job_running)
+            rates = self._plan.workload.rates(readers)
             if isinstance(rates, Failure):
                 raise JobFailed(rates)
             if rates.warning:
