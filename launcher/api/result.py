@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING
 
 from launcher.display.steps import steps_frame
 from launcher.display.tables import result_tables
-from launcher.state.result import JobResult, rate_name
+from launcher.state.result import JobResult
+from launcher.workloads.registry import view_of
 
 if TYPE_CHECKING:
     import pandas
@@ -22,7 +23,7 @@ class Result(JobResult):
         return steps_frame(self)
 
     def __repr__(self) -> str:
-        rate = "" if self.images_per_sec is None else f", {self.images_per_sec:.2f} {rate_name(self)}"
+        rate = "" if self.images_per_sec is None else f", {self.images_per_sec:.2f} {view_of(self).rate_name}"
         why = f" ({self.failure.kind})" if self.failure else ""
         return f"<Result of job {self.job} of run {self.run}: {self.status}{why}{rate}>"
 

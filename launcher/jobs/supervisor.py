@@ -175,12 +175,14 @@ class Supervisor:
         failures = [*self.result.retried, error.failure]
         if isinstance(error, JobCancelled):
             return False
-        remedy = self._plan.workload.avoid(error.failure)
+        remedy = self._plan.workload.remedy(error.failure)
         if not (remedy or earns_retry(failures, job)):
             return False
         if why_not := too_many_interruptions(failures, job) or self._why_no_retry:
             self._report(Alert(f"The job is not retried. {why_not}"))
             return False
+        if remedy:
+            self._plan.workload.apply_remedy(error.failure)
         self._journal.update(retried=failures)
         next_step = remedy or f"Retrying in {backoff:g} s."
         self._report(Alert(f"Attempt {len(failures)} failed: {error}\n{next_step}", repeats=True))
