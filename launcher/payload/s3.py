@@ -35,7 +35,7 @@ SPARE_BYTES = 2**29
 SHARE_MARK = ".launcher-share"
 IMAGE = re.compile(r"\.(jpe?g|png|bmp|gif|webp)$", re.IGNORECASE)
 SHARD = re.compile(r"(?<!\.data)-\d+-of-\d+(\.(gz|parquet|arrow|jsonl?))?$|\.tfrecords?\b|\d\.tar$")
-TROUBLE = (BotoCoreError, Boto3Error, ClientError, OSError)
+S3_ERRORS = (BotoCoreError, Boto3Error, ClientError, OSError)
 IN_ONE_PIECE = TransferConfig(multipart_threshold=2**32)
 """The parts of an upload that is cut short would stay in the bucket, unlisted and billing."""
 
@@ -59,24 +59,27 @@ def split_url(url: str) -> Tuple[str, str]:
 def list_objects(url: str) -> Iterator[Object]:
     bucket, prefix = split_url(url)
     for page in client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix):
-        for each in page.get("Contents", []):
-            parts = [part for part in each["Key"][len(prefix) :].split("/") if part not in ("", ".")]
-            if parts and ".." not in parts and not each["Key"].endswith("/"):
-                modified_ns = int(each["LastModified"].timestamp() * 1e9)
-                yield Object("/".join(parts), each["Key"], each["Size"], each["ETag"], modified_ns)
+        for item in page.get("Contents", []):
+            parts = [part for part in item["Key"][len(prefix) :].split("/") if part not in ("", ".")]
+            if parts and ".." not in parts and not item["Key"].endswith("/"):
+                modified_ns = int(item["LastModified"].timestamp() * 1e9)
+                yield Object("/".join(parts), item["Key"], item["Size"], item["ETag"], modified_ns)
 
 
 def share_of(objects: List[Object], index: int, count: int) -> List[Object]:
-    """Images and shards are dealt out in turn. All else goes to everyone, and so does a set that is too small."""
+    """Return a worker's share. Images and shards are divided in turn; small sets and other files go to all."""
     sets: Dict[str, Dict[str, List[Object]]] = defaultdict(lambda: defaultdict(list))
-    for each in objects:
-        if IMAGE.search(each.name):  # An image and its mask, in another folder, stay together.
-            sets["images"][Path(each.name).stem].append(each)
-        elif SHARD.search(each.name):
-            sets[re.sub(r"\d+", "", each.name)][each.name].append(each)
-    dealt = [list(members.values()) for members in sets.values() if len(members) >= count]
-    others = {each for hands in dealt for number, hand in enumerate(hands) if number % count != index for each in hand}
-    return [each for each in objects if each not in others]
+    for item in objects:
+        if IMAGE.search(item.name):  # An image and its mask, in another folder, stay together.
+            sets["images"][Path(item.name).stem].append(item)
+        elif SHARD.search(item.name):
+            sets[re.sub(r"\d+", "", item.name)][item.name].append(item)
+    others = set()
+    for members in sets.values():
+        for number, items in enumerate(members.values()):
+            if len(members) >= count and number % count != index:
+                others.update(items)
+    return [item for item in objects if item not in others]
 
 
 def stage(url: str, place: str, index: str, count: str) -> None:
@@ -86,19 +89,19 @@ def stage(url: str, place: str, index: str, count: str) -> None:
         sys.exit(f"There is nothing under {url}.")
     share = share_of(objects, int(index), int(count))
     known = json.loads(memo.read_text())["etags"] if memo.exists() else {}
-    current = {each.name: each.etag for each in share if known.get(each.name) == each.etag and _has(folder, each)}
+    current = {item.name: item.etag for item in share if known.get(item.name) == item.etag and _has(folder, item)}
     for path in list(folder.rglob("*"))[::-1]:
         if path.is_dir() and not any(path.iterdir()):
             path.rmdir()
         elif not path.is_dir() and str(path.relative_to(folder)) not in current:
             path.unlink()
     # Every class folder exists on every worker, so that all number the classes alike.
-    for parent in {(folder / each.name).parent for each in objects}:
+    for parent in {(folder / item.name).parent for item in objects}:
         parent.mkdir(parents=True, exist_ok=True)
     print(f"This worker's share of {url}: {len(share)} of {len(objects)} files, {len(current)} of them here already")
     # Before the copy, so that one that is cut short can go on: a file gets its name only once it is whole.
-    write_json(memo, {"format": 1, "etags": {each.name: each.etag for each in share}})
-    download(url, [each for each in share if each.name not in current], folder)
+    write_json(memo, {"format": 1, "etags": {item.name: item.etag for item in share}})
+    download(url, [item for item in share if item.name not in current], folder)
     if len(share) < len(objects):
         (folder / SHARE_MARK).touch()
 
@@ -115,7 +118,7 @@ def _has(folder: Path, wanted: Object) -> bool:
 
 
 def download(url: str, objects: List[Object], folder: Path) -> None:
-    total, free = sum(each.size for each in objects), shutil.disk_usage(str(folder)).free
+    total, free = sum(item.size for item in objects), shutil.disk_usage(str(folder)).free
     if total and total + SPARE_BYTES > free:
         sys.exit(
             f"This node needs {(total + SPARE_BYTES) / 1e9:.1f} GB for {url}, and has {free / 1e9:.1f} GB free. "
@@ -129,15 +132,15 @@ def download(url: str, objects: List[Object], folder: Path) -> None:
             done[0] += size
 
     def work() -> None:
-        for each in remaining:
+        for item in remaining:
             if failed.is_set():
                 return
             try:
-                (folder / each.name).parent.mkdir(parents=True, exist_ok=True)
-                client.download_file(bucket, each.key, str(folder / each.name), Callback=count)
-            except TROUBLE as error:
+                (folder / item.name).parent.mkdir(parents=True, exist_ok=True)
+                client.download_file(bucket, item.key, str(folder / item.name), Callback=count)
+            except S3_ERRORS as error:
                 failed.set()
-                sys.exit(explain(f"read s3://{bucket}/{each.key}", error))
+                sys.exit(explain(f"read s3://{bucket}/{item.key}", error))
 
     with ThreadPoolExecutor(THREADS) as pool:
         workers = [pool.submit(work) for _ in range(THREADS)]
@@ -175,7 +178,7 @@ def push(place: str, url: str, first: str) -> None:
 def carry(place: str, url: str, first: str, is_all: str, *tasks: str) -> None:
     folder, stopped = Path(place), threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stopped.set())
-    complaint = None
+    last_error = None
     while True:
         is_last, began = stopped.is_set(), time.monotonic()
         has_ended = all((folder / task / "exit").exists() for task in tasks)
@@ -186,10 +189,10 @@ def carry(place: str, url: str, first: str, is_all: str, *tasks: str) -> None:
                     with suppress(FileNotFoundError):
                         (folder / "unfetched").unlink()  # The idle switch may now end the node.
                 return
-        except TROUBLE as error:
-            if str(error) != complaint:
+        except S3_ERRORS as error:
+            if str(error) != last_error:
                 print(explain(f"write to {url}", error))
-            complaint = str(error)
+            last_error = str(error)
         if is_last:
             return
         # S3 cannot append, so a growing log is sent whole. This keeps that to a fifth of the time.
@@ -210,6 +213,6 @@ if __name__ == "__main__":
     verbs: Dict[str, Any] = {"stage": stage, "push": push, "finish": push, "carry": carry}
     try:
         verbs[verb](*arguments)
-    except TROUBLE as error:
-        where = next(each for each in arguments if each.lower().startswith("s3://"))
+    except S3_ERRORS as error:
+        where = next(word for word in arguments if word.lower().startswith("s3://"))
         sys.exit(explain(f"{'write to' if verb in ('push', 'finish') else 'read'} {where}", error))

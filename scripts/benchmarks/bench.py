@@ -51,5 +51,5 @@ def show(title: str, samples: Mapping[str, Sequence[float]], against: Iterable[s
     """Each median with its range, and its ratio to those named in `against`."""
     print(title)
     for name, values in samples.items():
-        ratios = [f"{median(values) / median(samples[each]):.2f} x {each}" for each in against if each != name]
+        ratios = [f"{median(values) / median(samples[other]):.2f} x {other}" for other in against if other != name]
         print(f"  {name:<24}{spread(values):<30}{', '.join(ratios)}".rstrip(), flush=True)

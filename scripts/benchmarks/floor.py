@@ -37,15 +37,15 @@ def main(count: int) -> None:
         MinCount=count,
         MaxCount=count,
     )
-    ids = [each["InstanceId"] for each in started["Instances"]]
+    ids = [instance["InstanceId"] for instance in started["Instances"]]
     while True:
         instances = ec2.describe_instances(InstanceIds=ids)["Reservations"][0]["Instances"]
-        if all(each["State"]["Name"] == "running" for each in instances):
+        if all(instance["State"]["Name"] == "running" for instance in instances):
             break
         time.sleep(PAUSE_SECONDS)
     key = paramiko.Ed25519Key.from_private_key_file(os.environ["SSH_KEY_PATH"])
     with ThreadPoolExecutor(count) as threads:
-        sys.exit(max(threads.map(lambda each: run_true(each["PublicIpAddress"], key), instances)))
+        sys.exit(max(threads.map(lambda instance: run_true(instance["PublicIpAddress"], key), instances)))
 
 
 if __name__ == "__main__":

@@ -60,5 +60,5 @@ def after_death(run: str) -> tuple[float, float]:
 if __name__ == "__main__":
     require_rig()
     for title, measure in [("the last sshd", after_boot), ("the death of a task", after_death)]:
-        firsts, lasts = zip(*(measure(f"{measure.__name__}{each}") for each in range(REPEATS)), strict=True)
+        firsts, lasts = zip(*(measure(f"{measure.__name__}{repeat}") for repeat in range(REPEATS)), strict=True)
         show(f"{NODES} nodes, seconds from {title}", {"to the first task": firsts, "to the last task": lasts})

@@ -58,7 +58,7 @@ def measure(nodes: int, repeats: int, flintrock: str | None) -> None:
         if flintrock:
             control("reset")
             seconds["Flintrock"].append(time_flintrock(flintrock, nodes))
-    show(f"{nodes} nodes, seconds", seconds, ["floor", *["new run"] * bool(flintrock)])
+    show(f"{nodes} nodes, seconds", seconds, ["floor", "new run"] if flintrock else ["floor"])
     for name, counts in calls.items():
         print(f"  {name}: {counts.total()} calls, {counts['DescribeInstances']} of them DescribeInstances")
 

@@ -37,5 +37,5 @@ def measure(count: int) -> str:
 
 
 if __name__ == "__main__":
-    for each in sys.argv[1:] or ("4000", "40000"):
-        print(measure(int(each)), flush=True)
+    for count in sys.argv[1:] or ("4000", "40000"):
+        print(measure(int(count)), flush=True)

@@ -41,10 +41,11 @@ if __name__ == "__main__":
     given = parser.parse_args()
     for name in given.models:
         upstream = [f"--benchmarks_dir={given.checkout}", f"--model={name}"]
-        upstream += ["--data_name=cifar10"] * (name == "resnet20")
+        if name == "resnet20":
+            upstream.append("--data_name=cifar10")
         rates: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-        for each in given.layouts * given.repeats:
-            rates[each][UPSTREAM].append(rate(name, each, *upstream))
-            rates[each]["cnn"].append(rate(name, each, f"--model={Path(__file__).with_name('twins.py')}:{name}"))
-        for each, samples in rates.items():
-            show(f"{name}, {each}, images/sec", samples, [UPSTREAM])
+        for layout in given.layouts * given.repeats:
+            rates[layout][UPSTREAM].append(rate(name, layout, *upstream))
+            rates[layout]["cnn"].append(rate(name, layout, f"--model={Path(__file__).with_name('twins.py')}:{name}"))
+        for layout, samples in rates.items():
+            show(f"{name}, {layout}, images/sec", samples, [UPSTREAM])

@@ -28,7 +28,7 @@ OWNER = "me"
 WORK = script({"worker/0": [["steps", 10, 0.1], ["total"]]})
 LONGER_WORK = script({"worker/0@1": [["steps", 40, 0.1], ["total"]]})
 LIVE = ("pending", "running", "stopping", "stopped")
-PATIENCE_SECONDS = 180
+TIMEOUT_SECONDS = 180
 
 
 class Trial:
@@ -111,7 +111,7 @@ class Trial:
         with subprocess.Popen(held, **pipes) as process:
             api_faults = [faults.api_fault(fault, process.pid) for fault in at_calls]
             rig.configure(faults=[*api_faults, *scenery], stale_seconds=self._stale_seconds)
-            deadline = threading.Timer(PATIENCE_SECONDS, process.kill)
+            deadline = threading.Timer(TIMEOUT_SECONDS, process.kill)
             deadline.start()
             print(file=process.stdin, flush=True)
             for line in process.stderr:
@@ -125,7 +125,7 @@ class Trial:
         self.note(f"exit code {process.returncode}")
         for timer in self._timers:
             timer.join()
-        eventually(lambda: not self._launchers(), PATIENCE_SECONDS)
+        eventually(lambda: not self._launchers(), TIMEOUT_SECONDS)
         self._said.writelines(path.read_text() for path in self._home.glob("runs/*/*/supervisor.log"))
         history = rig.control("history")
         self._report["calls"] = [call["Action"] for call in history["calls"]]

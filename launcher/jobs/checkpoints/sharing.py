@@ -2,7 +2,6 @@
 
 import secrets
 import shlex
-import tarfile
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,6 +14,7 @@ from launcher.jobs.checkpoints import program
 from launcher.jobs.checkpoints.choosing import Choice, Holdings, choose
 from launcher.jobs.fleet import Fleet
 from launcher.jobs.transfer.s3_sync import Storage, setup_step_name
+from launcher.jobs.transfer.uploads import pack
 from launcher.payload.checkpoints.folder import scan
 from launcher.payload.checkpoints.merging import (
     BY_NODE,
@@ -70,11 +70,11 @@ class CheckpointSync:
         if not self._nodes or (self._attempt == 1 and not self._resume):
             return
         if len(self._nodes) == 1 and not self._uses_s3:
-            if self._resume and not self._nodes_with_files():
+            if self._resume and not self._has_files():
                 self._upload(Path(self._resume))
             return
         if not self._has_python:
-            if self._resume or self._nodes_with_files():
+            if self._resume or self._has_files():
                 raise StorageError(
                     "The nodes need Python 3 to share their checkpoints, and without that the workers would start "
                     "from different ones. Choose an image that has it, or name it with --python."
@@ -106,7 +106,7 @@ class CheckpointSync:
         return dict(zip(self._nodes, self._fleet.each(start, self._nodes), strict=True))
 
     def _note_python(self, node: str) -> None:
-        """Whoever downloads the checkpoints may know nothing of the job's environment."""
+        """Store the path of the node's Python, for a launcher that knows nothing of the job's environment."""
         folder, python = self._folder(node), self._facts[node].plain_python or ""
         files.put(folder.shell, f"{folder.path}/{SYNC}/python", files.File(python.encode()))
 
@@ -210,15 +210,13 @@ class CheckpointSync:
         self._fleet.each(send, list(sources), "Uploading the checkpoints")
         self._fleet.each(put_in_place, list(sources))
 
-    def _nodes_with_files(self) -> list[str]:
+    def _has_files(self) -> bool:
         def has_files(node: str) -> bool:
             folder = self._folder(node)
             path = shlex.quote(f"{folder.path}/{CHECKPOINTS}")
             return bool(folder.shell.check("look for checkpoints", f"[ ! -d {path} ] || ls -A {path}"))
 
-        return [
-            node for node, found in zip(self._nodes, self._fleet.each(has_files, self._nodes), strict=True) if found
-        ]
+        return any(self._fleet.each(has_files, self._nodes))
 
     def _peers(self, taken: Sequence[int] = ()) -> dict[str, Any]:
         ports = sorted(set(self._network.ports(len(self._nodes) + len(taken))) - set(taken))[: len(self._nodes)]
@@ -254,7 +252,7 @@ def send_the_rest(plan: Plan, record: JobRecord, attempt: int, shells: Sequence[
         request = {"node": shell.node.name, "nodes": nodes, "output": storage.output, "attempt": attempt}
         script = _with_boto3(storage, shell, "send_the_rest", {**request, "publishes": shell is holders[0]})
         entry_point = shlex.quote(f"{JobFolder(shell, record.job).path}/{program.ENTRY_POINT}")
-        script = f"[ -f {entry_point} ] || exit 0\n{script}"  # Without it, the courier sends the checkpoints.
+        script = f"[ -f {entry_point} ] || exit 0\n{script}"  # A job of release 0.1.0 sends them with its logs.
         program.run(storage.flushing_folder(shell), "send its checkpoints to S3", script)
 
     in_parallel(send, holders[1:])
@@ -265,17 +263,11 @@ def _with_boto3(storage: Storage, shell: Shell, verb: str, request: Mapping[str,
     return storage.in_job_environment(shell, program.command('"$job_python"', '"$own_folder"', verb, request))
 
 
-def _pack(folder: Path, archive_path: Path) -> None:
-    """Keep the files' times and the links among them, since programs find their latest checkpoint by those."""
+def _pack(folder: Path, archive: Path) -> None:
+    """Pack the files with their times and links, since programs find their latest checkpoint by those."""
     try:
-        with tarfile.open(archive_path, "w", dereference=True) as archive:
-            for name, found in scan(folder).files.items():
-                if found.link:
-                    member = tarfile.TarInfo(name)
-                    member.type, member.linkname = tarfile.SYMTYPE, found.link
-                    archive.addfile(member)
-                else:
-                    archive.add(folder / name, name)
+        found = scan(folder).files
+        pack(archive, folder, found, {name: file.link for name, file in found.items() if file.link})
     except OSError as error:
         raise StorageError(f"Could not pack {folder} for the nodes: {error}.") from error
 

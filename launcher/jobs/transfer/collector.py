@@ -61,7 +61,7 @@ class Collector:
         self._tell_where_files_are()
 
     def _fetch_sidecar_logs(self, shell: Shell) -> None:
-        """Nobody follows these, and they say why a copy was not made."""
+        """Fetch the logs that say why a copy was not made. Nothing follows them during the job."""
         record = self._journal.record
         with suppress(LauncherError):
             fetch_logs(record, JobFolder(shell, record.job))

@@ -105,8 +105,8 @@ def fetch_downloads(record: JobRecord, result: JobResult, shells: Sequence[Shell
     holders = [shell for shell in shells if shell.node.id in ids and shell.node.name in pending]
     if result.status == "running" or not holders:
         return result
-    remotes = dict.fromkeys(remote for paths in pending.values() for remote in paths)
-    remotes = dict.fromkeys(remote for remote in remotes if remote not in (OWN_CHECKPOINTS, OWN_TABLES))
+    wanted = dict.fromkeys(remote for paths in pending.values() for remote in paths)
+    remotes = [remote for remote in wanted if remote not in (OWN_CHECKPOINTS, OWN_TABLES)]
     downloads = Downloads(record, remotes)
 
     def fetch_all(shell: Shell) -> None:
@@ -120,10 +120,10 @@ def fetch_downloads(record: JobRecord, result: JobResult, shells: Sequence[Shell
 
     in_parallel(fetch_all, holders)
     awaited = [node for node, paths in pending.items() if OWN_CHECKPOINTS in paths]
-    if keepers := [shell for shell in holders if shell.node.name in awaited]:
+    if checkpoint_holders := [shell for shell in holders if shell.node.name in awaited]:
         with problems.noted(), suppress(NodeLost), explained_file_errors():
-            CheckpointDownload(record, result.output).fetch(keepers, awaited)
-            for shell in keepers:
+            CheckpointDownload(record, result.output).fetch(checkpoint_holders, awaited)
+            for shell in checkpoint_holders:
                 pending[shell.node.name].remove(OWN_CHECKPOINTS)
 
     result = replace(result, pending_downloads={node: paths for node, paths in pending.items() if paths})
@@ -173,12 +173,12 @@ def _write_local_copies(record: JobRecord, result: JobResult, downloads: Downloa
 
 
 def _is_in_git_folder(path: Path) -> bool:
-    """A `git init` on the node must not replace the user's history."""
+    """Return whether the path is in a `.git` folder, which a `git init` on the node must not replace."""
     return any(folder.name == ".git" and folder.exists() for folder in [path, *path.parents])
 
 
 def _first_writer(result: JobResult, downloads: Downloads, remote: str) -> str | None:
-    """Return None while an earlier node may have written the file: another rank's must not pass for its."""
+    """Return the first node that wrote the path, or None while an earlier node has not been asked."""
     fetched = downloads.written.get(remote, {})
     for node in (node["name"] for node in result.nodes):
         if remote in result.pending_downloads.get(node, []):
@@ -189,17 +189,17 @@ def _first_writer(result: JobResult, downloads: Downloads, remote: str) -> str |
 
 
 def _places(remotes: Iterable[str]) -> dict[str, str]:
-    """Keep each under its own path. If paths such as `m.txt` and `../m.txt` would meet, say where they start."""
+    """Return where to keep each download. Paths that would collide, as `m.txt` and `../m.txt` do, get a prefix."""
     parts = {}
     for remote in remotes:
         given = posixpath.normpath(remote.partition("/./")[2] or remote)
         path = posixpath.normpath(f"/{given.removeprefix('~')}").lstrip("/")  # This drops every `..`.
-        start = "_root" if given.startswith("/") else "_home" if given.startswith("~") else ""
+        start = {"/": "_root", "~": "_home"}.get(given[0], "")
         parts[remote] = (posixpath.join(start, *["_parent"] * given.split("/").count("..")), path)
     places = {}
     for remote, (start, path) in parts.items():
-        meets_another = any(start != other_start and _overlap(path, other) for other_start, other in parts.values())
-        places[remote] = posixpath.join(start, path) if meets_another else path
+        collides = any(start != other_start and _overlap(path, other) for other_start, other in parts.values())
+        places[remote] = posixpath.join(start, path) if collides else path
     return places
 
 

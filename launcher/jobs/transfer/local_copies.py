@@ -15,7 +15,8 @@ def place_file(source: Path, target: Path, record: JobRecord, result: JobResult)
 
     An older one moves into the job's folder, under `replaced/`.
     """
-    target, edit = target.resolve(), None
+    target = target.resolve()
+    edit = None
     target.parent.mkdir(parents=True, exist_ok=True)
     if target.exists() and not target.is_file():
         raise IsADirectoryError(f"{target} is not a plain file")

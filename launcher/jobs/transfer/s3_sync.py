@@ -18,7 +18,7 @@ from launcher.types import NEVER, Task, is_s3, split_name
 
 
 class Storage:
-    """Its commands are shell text for a task of the node."""
+    """Builds the commands by which nodes stage data from S3 and send their logs there."""
 
     def __init__(self, plan: Plan, record: JobRecord) -> None:
         job = plan.settings.job
@@ -29,7 +29,7 @@ class Storage:
         """The job's place in S3, if it has one."""
 
     def staged_folder(self, lease: Lease) -> str | None:
-        """It outlasts the job, and keeps the URL's words: tf_cnn_benchmarks tells the data set by them."""
+        """Return the folder for the staged data. Its name keeps the URL's words, which may name the data set."""
         if not self._data:
             return None
         url = self._data.rstrip("/")
@@ -48,7 +48,9 @@ class Storage:
         return _command(lease, "push", lease.path, self.output, "no") if self.output else None
 
     def start_s3_sync(self, attempt: int, leases: Sequence[Lease], sidecars: Mapping[str, str]) -> None:
-        """`sidecars` names the task that sends each node's checkpoints."""
+        """Start the tasks that send the logs. `sidecars` names the task that sends each node's checkpoints."""
+        if not self.output:
+            return
         is_all = not (self._plan.transfers.downloads or self._plan.workload.preparation().leaves_tables)
 
         def start(lease: Lease) -> None:
@@ -56,10 +58,10 @@ class Storage:
             names = [slot.name for slot in self._plan.workload.slots if slot.node == node]
             awaited = [f"attempt-{attempt}/{name}" for name in filter(None, [*names, sidecars.get(node)])]
             script = self._script(lease.folder.shell, "carry", "yes" if is_all else "no", *awaited)
-            task = Task(name=setup_step_name("courier", node), node=node, argv=(), kind="sidecar", progress=NEVER)
+            task = Task(name=setup_step_name("s3_sync", node), node=node, argv=(), kind="sidecar", progress=NEVER)
             lease.folder.start(lease.holder, attempt, task, script, ())
 
-        in_parallel(start, leases if self.output else [], fail_fast=self._plan.interrupt)
+        in_parallel(start, leases, fail_fast=self._plan.interrupt)
 
     def flush(self, shells: Sequence[Shell]) -> None:
         def push(shell: Shell) -> None:
@@ -67,10 +69,11 @@ class Storage:
             if done.exit_code:
                 raise StorageError(str(shell.failed("send its last output to S3", done.exit_code, done.stderr)))
 
-        in_parallel(push, shells if self.output else [])
+        if self.output:
+            in_parallel(push, shells)
 
     def flushing_folder(self, shell: Shell) -> JobFolder:
-        """It has a name of its own, or a `cancel` that is still stopping the job would end its scripts too."""
+        """Return a folder for the last scripts, which a `cancel` that is still stopping the job does not end."""
         return JobFolder(shell, f"{self._record.job}-flush")
 
     def in_job_environment(self, shell: Shell, command: str) -> str:
@@ -82,12 +85,10 @@ class Storage:
         return f'own_folder="$PWD"/{folder}\n{task_environment(self._plan).script(command, {})}'
 
     def _script(self, shell: Shell, verb: str, *more: str) -> str:
-        arguments = shlex.join([str(self.output), "yes" if self._is_first(shell) else "no", *more])
+        is_first = shell.node.name == self._plan.nodes[0]
+        arguments = shlex.join([str(self.output), "yes" if is_first else "no", *more])
         command = f'exec "$job_python" -u "$own_folder/s3.py" {verb} "$own_folder" {arguments}'
         return self.in_job_environment(shell, command)
-
-    def _is_first(self, shell: Shell) -> bool:
-        return shell.node.name == self._plan.nodes[0]
 
 
 def setup_step_name(what: str, node: str) -> str:
@@ -100,5 +101,5 @@ def _command(lease: Lease, *arguments: str) -> str:
 
 
 def _in_region(shell: Shell) -> str:
-    """A private subnet may reach no endpoint but its region's."""
+    """Return the variable that names the node's region, since a private subnet may reach no other endpoint."""
     return f"AWS_DEFAULT_REGION=${{AWS_DEFAULT_REGION:-{shlex.quote(shell.node.region)}}}" if shell.node.region else ""

@@ -26,7 +26,7 @@ class Checksum(NamedTuple):
 
 
 @dataclass
-class Changes:
+class UploadSteps:
     """What an upload does on one node, by name."""
 
     send: list[str] = field(default_factory=list)
@@ -39,7 +39,7 @@ class Changes:
 
 
 class Sender:
-    """Lists and reads the source once. `scratch` is a folder for archives, which nodes that lack the same share."""
+    """Sends one upload to many nodes. Nodes that lack the same files share an archive in `scratch`."""
 
     def __init__(self, upload: Upload, scratch: Path, others: Sequence[Upload] = ()) -> None:
         self.source, self._target, self._is_data = upload
@@ -60,26 +60,26 @@ class Sender:
         }
 
     def send(self, shell: Shell) -> None:
-        place = self._locate(shell)
-        wanted = self._entries if self._is_folder else {place.name: self._entries[self.source.name]}
-        memo = Memo(shell, place.folder, [str(self.source), self._target])
-        earlier = {} if place.is_new else memo.read()
+        target = self._locate(shell)
+        wanted = self._entries if self._is_folder else {target.name: self._entries[self.source.name]}
+        memo = Memo(shell, target.folder, [str(self.source), self._target])
+        earlier = {} if target.is_new else memo.read()
         left_out = {*self._contents.ignored, *self._contents.secrets}
         # What is only left out still exists here, and on a shared disk it may be the very same file.
         spared = {name: entry for name, entry in earlier.items() if left_out & {name, *_parents(name)}}
-        _remove_unchanged(shell, place.folder, {name: earlier[name] for name in earlier.keys() - {*wanted, *spared}})
-        found = {} if place.is_new else files.survey(shell, place.folder, _with_parents(wanted))
+        _remove_unchanged(shell, target.folder, {name: earlier[name] for name in earlier.keys() - {*wanted, *spared}})
+        found = {} if target.is_new else files.survey(shell, target.folder, _with_parents(wanted))
         changes = self._compare(wanted, earlier, found, memo)
 
         if earlier.keys() & changes.send:
             # If the transfer breaks, what it leaves must not pass for a job's work and stay for good.
             memo.write({name: earlier[name] for name in earlier.keys() - set(changes.send)})
         if changes.remove:
-            files.remove(shell, place.folder, changes.remove)
+            files.remove(shell, target.folder, changes.remove)
         if changes.set_aside:
-            files.set_aside(shell, place.folder, changes.set_aside, self._suffix)
+            files.set_aside(shell, target.folder, changes.set_aside, self._suffix)
         if changes.send:
-            self._transfer(shell, place, changes.send)
+            self._transfer(shell, target, changes.send)
         if changes.send or {**spared, **wanted} != earlier:
             memo.write({**spared, **wanted})
         with self._lock:
@@ -100,25 +100,27 @@ class Sender:
             yield Alert(f"{self.source}: your files replaced others on a node, which are kept there as: {names}")
 
     def _locate(self, shell: Shell) -> files.RemoteTarget:
-        place = files.locate(shell, self._target, "" if self._is_folder else self.source.name)
-        if not (self._is_folder and place.name):
-            return place
-        obstacle = files.survey(shell, place.folder, [place.name])[place.name]
-        if not Memo(shell, place.folder, []).is_uploaded(place.name, obstacle):
+        target = files.locate(shell, self._target, "" if self._is_folder else self.source.name)
+        if not (self._is_folder and target.name):
+            return target
+        obstacle = files.survey(shell, target.folder, [target.name])[target.name]
+        if not Memo(shell, target.folder, []).is_uploaded(target.name, obstacle):
             raise NodeError(
-                f"Cannot upload the folder {self.source}: {place.folder}/{place.name} on {shell.node.name} is a file "
+                f"Cannot upload the folder {self.source}: {target.folder}/{target.name} on {shell.node.name} is a file "
                 "or a broken link. Remove it there, or choose another REMOTE."
             )
-        files.remove(shell, place.folder, [place.name])
+        files.remove(shell, target.folder, [target.name])
         return files.locate(shell, self._target, "")
 
     def _compare(
         self, wanted: Mapping[str, Entry], earlier: Mapping[str, Entry], found: Mapping[str, Entry], memo: Memo
-    ) -> Changes:
+    ) -> UploadSteps:
         """Compare what is here now, what was sent last time, and what the node has."""
         edited = [name for name in wanted if name not in earlier or earlier[name].content != wanted[name].content]
         changed_here = _with_parents(edited)
-        changes, cleared, kept = Changes(), set[str](), set[str]()
+        changes = UploadSteps()
+        cleared: set[str] = set()
+        kept: set[str] = set()
         for name in sorted(_with_parents(wanted)):  # A folder comes before what is in it.
             parents = _parents(name)
             if kept.intersection(parents):
@@ -152,14 +154,14 @@ class Sender:
             return True
         return (self._is_data and not theirs.is_link) or memo.is_uploaded(name, theirs)
 
-    def _transfer(self, shell: Shell, place: files.RemoteTarget, names: Sequence[str]) -> None:
+    def _transfer(self, shell: Shell, target: files.RemoteTarget, names: Sequence[str]) -> None:
         with explained_upload_errors(self.source):
             if self._is_folder:
                 archive = self._archive(names)
-                files.unpack(shell, place.folder, lambda: archive.open("rb"))
+                files.unpack(shell, target.folder, lambda: archive.open("rb"))
                 self.sent.update(self.checksums.keys() & names)
             else:
-                files.put_local_file(shell, posixpath.join(place.folder, place.name), self.source)
+                files.put_local_file(shell, posixpath.join(target.folder, target.name), self.source)
                 self.sent.add(self.source.name)
 
     def _archive(self, names: Sequence[str]) -> Path:
@@ -167,16 +169,21 @@ class Sender:
         with self._lock:
             if not path.exists():
                 draft = path.with_suffix(".draft")
-                with tarfile.open(draft, "w", dereference=True) as archive:
-                    for name in names:
-                        if name in self._contents.links:
-                            link = tarfile.TarInfo(name)
-                            link.type, link.linkname = tarfile.SYMTYPE, self._contents.links[name]
-                            archive.addfile(link)
-                        else:
-                            archive.add(self.source / name, name, recursive=False)
+                pack(draft, self.source, names, self._contents.links)
                 draft.replace(path)
         return path
+
+
+def pack(archive: Path, folder: Path, names: Iterable[str], links: Mapping[str, str]) -> None:
+    """Write a tar archive of these names in the folder. Only those in `links` stay links."""
+    with tarfile.open(archive, "w", dereference=True) as tar:
+        for name in names:
+            if name in links:
+                link = tarfile.TarInfo(name)
+                link.type, link.linkname = tarfile.SYMTYPE, links[name]
+                tar.addfile(link)
+            else:
+                tar.add(folder / name, name, recursive=False)
 
 
 def _remove_unchanged(shell: Shell, folder: str, gone: Mapping[str, Entry]) -> None:

@@ -85,8 +85,8 @@ def keep_copies(folder: Folder, request: Request) -> None:
 
         with suppress(FileNotFoundError):
             (job_folder / ALL_SENT).unlink()
-        duty = partial(publish, url) if folder.node == peers.nodes[0] else None
-        sidecar(BucketStore(url, folder.node)).run(duty, (job_folder / ALL_SENT).touch)
+        publishing = partial(publish, url) if folder.node == peers.nodes[0] else None
+        sidecar(BucketStore(url, folder.node)).run(publishing, (job_folder / ALL_SENT).touch)
     else:
         peers.serve(folder.node, job_folder)
         mirror = DiskStore(job_folder, neighbour(folder.node, peers, -1), peers).mirror

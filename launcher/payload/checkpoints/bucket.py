@@ -34,7 +34,7 @@ LISTING = "checkpoints.json"
 def explained(doing: str) -> Iterator[None]:
     try:
         yield
-    except s3.TROUBLE as error:
+    except s3.S3_ERRORS as error:
         raise OSError(s3.explain(doing, error)) from error
 
 
@@ -92,7 +92,7 @@ class BucketStore(Store):
     def write_index(self, index: Index) -> None:
         write_json(f"{self._url}/{SYNC}/indexes/{self._node}", index)
         unused, self._places = set(self._places) - set(index.places.values()), list(index.places.values())
-        with suppress(*s3.TROUBLE):
+        with suppress(*s3.S3_ERRORS):
             for bucket, key in map(locate, unused):
                 s3.client.delete_object(Bucket=bucket, Key=key)
 

@@ -61,7 +61,7 @@ class Peers:
 
     @contextmanager
     def open(self, node: str, path: str) -> Iterator[IO[bytes]]:
-        """Read a file of that node's job folder. All trouble is raised as OSError."""
+        """Read a file of that node's job folder. Every error is raised as OSError."""
         host, port = self._addresses[node]
         try:
             with closing(HTTPConnection(host, port, timeout=SILENT_SECONDS)) as connection:

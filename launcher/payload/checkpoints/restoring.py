@@ -18,7 +18,7 @@ from .peers import Peers
 from .stores import neighbour, receive
 
 THREADS = 8
-PATIENCE_SECONDS = 30
+RETRY_SECONDS = 30
 Sources = Dict[str, List[List[str]]]
 """By content, the nodes that have it with its path there. The node of an s3:// URL is empty."""
 
@@ -68,7 +68,7 @@ def build_draft(
 
 def download(name: str, entry: Entry, sources: List[List[str]], path: Path, folder: Folder, peers: Peers) -> str:
     """Copy a file from any of its sources, and return its SHA-256."""
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + RETRY_SECONDS
     while True:
         for node, place in sorted(sources, key=lambda source: (source[0] != folder.node, random.random())):
             try:
@@ -76,12 +76,12 @@ def download(name: str, entry: Entry, sources: List[List[str]], path: Path, fold
                     content = receive(source, path)
                 if content == entry.content or entry.content.startswith(UNHASHED):
                     return content
-                trouble = "its checksum is wrong"
+                problem = "its checksum is wrong"
             except OSError as error:
-                trouble = str(error)
+                problem = str(error)
             where = f"{node} at {peers.address(node)}" if node else place
         if time.monotonic() > deadline:
-            sys.exit(f"{name} could not be copied from {where}: {trouble}")
+            sys.exit(f"{name} could not be copied from {where}: {problem}")
         time.sleep(0.2)  # The other node's server may be starting.
 
 

@@ -17,7 +17,7 @@ TICK_SECONDS = 0.2
 
 
 class Sidecar:
-    """`tasks` are the folders of the node's tasks. `duty` is what this node does for the others, again and again."""
+    """Snapshots the folder while the node's tasks run. `tasks` are their folders."""
 
     def __init__(self, folder: Folder, store: Store, attempt: int, nodes: List[str], tasks: List[Path]) -> None:
         self._folder = folder
@@ -26,16 +26,16 @@ class Sidecar:
         self._nodes = nodes
         self._tasks = tasks
         self._recorder: Optional[Recorder] = None
-        self._complaint = ""
+        self._last_error = ""
         self._is_done = threading.Event()
 
-    def run(self, duty: Optional[Callable[[], None]], on_whole: Callable[[], None]) -> None:
-        """Return when the tasks have ended. With a duty, wait for those of all nodes."""
+    def run(self, shared_work: Optional[Callable[[], None]], on_whole: Callable[[], None]) -> None:
+        """Return when the tasks have ended. `shared_work` for other nodes is repeated until theirs have ended too."""
         hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         with suppress(ValueError, OSError):  # Each file of a save is held open.
             resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-        helper = threading.Thread(target=self._repeat, args=[duty], daemon=True)
-        if duty:
+        helper = threading.Thread(target=self._repeat, args=[shared_work], daemon=True)
+        if shared_work:
             helper.start()
         while not self._have_tasks_ended():
             self._try(lambda: self._started().look())
@@ -45,7 +45,7 @@ class Sidecar:
                 time.sleep(max(min(moment - time.time(), TICK_SECONDS), 0))
         while not self._try(partial(self._end, on_whole)):
             time.sleep(LOOK_SECONDS)
-        if duty:
+        if shared_work:
             while not all(map(self._has_ended, self._nodes)):
                 time.sleep(self._store.poll_seconds)
             self._is_done.set()
@@ -68,7 +68,7 @@ class Sidecar:
             on_whole()
 
     def _may_be_cut_short(self) -> bool:
-        """Whether a task failed just as something was written."""
+        """Return whether a task failed just as something was written."""
         failures = [task / "exit" for task in self._tasks if (task / "exit").read_text().strip() != "0"]
         times = [found.details.st_mtime for found in scan(self._folder.path).files.values()]
         return any(max(times, default=0) > failure.stat().st_mtime - SETTLE_SECONDS for failure in failures)
@@ -80,18 +80,18 @@ class Sidecar:
             return True
         return bool(index and index.has_ended)
 
-    def _repeat(self, duty: Callable[[], None]) -> None:
+    def _repeat(self, shared_work: Callable[[], None]) -> None:
         is_last = False
         while not is_last:
             is_last = self._is_done.wait(self._store.poll_seconds)
-            self._try(duty)
+            self._try(shared_work)
 
     def _try(self, work: Callable[[], object]) -> bool:
         try:
             work()
         except OSError as error:
-            if str(error) != self._complaint and not isinstance(error, (ConnectionRefusedError, FileNotFoundError)):
+            if str(error) != self._last_error and not isinstance(error, (ConnectionRefusedError, FileNotFoundError)):
                 print(f"The latest checkpoint is not copied yet: {error}", flush=True)
-            self._complaint = str(error)
+            self._last_error = str(error)
             return False
         return True

@@ -12,7 +12,7 @@ from .stores import Store
 
 SETTLE_SECONDS = 1
 """A file that was written to more recently may not be whole."""
-RESTLESS_SECONDS = 60
+KEEPS_CHANGING_SECONDS = 60
 """A file that changes for longer, such as a log, no longer holds up the others."""
 MOST_SNAPSHOTS = 3
 """Besides those that go with those of the other nodes."""
@@ -30,7 +30,7 @@ class Recorder:
         store.write_index(self._index)
 
     def look(self, settle_seconds: float = SETTLE_SECONDS) -> bool:
-        """Record what the folder holds now. Returns whether that was all of it."""
+        """Record what the folder holds now. Return whether that was all of it."""
         folder, began, earlier = self._folder, time.time(), self._latest_files()
         listed = scan(folder.path)
         files = folder.deleted(listed.files)
@@ -51,7 +51,7 @@ class Recorder:
             for name in changing:
                 del files[name]
                 if name in earlier and self._is_safe(name, earlier):
-                    if began - self._changing_since[name] < RESTLESS_SECONDS:
+                    if began - self._changing_since[name] < KEEPS_CHANGING_SECONDS:
                         return False  # Its old version would be mixed with the new ones of other files.
                     files[name] = earlier[name]
             whole = {name: source for name, source in sources.items() if name not in changing}

@@ -16,7 +16,7 @@ SPARE_BYTES = 2**28
 
 
 class Store(ABC):
-    """Holds one node's snapshots. All trouble is raised as OSError."""
+    """Holds one node's snapshots. Every error is raised as OSError."""
 
     poll_seconds = 0.5
 
@@ -36,7 +36,7 @@ class Store(ABC):
         """Replace the index, and remove the files that it does not name."""
 
     def has_room(self, size: int, next_save: int) -> bool:
-        """Whether `size` more bytes would leave the job room for its own saves."""
+        """Return whether `size` more bytes would leave the job room for its own saves."""
         return True
 
 
@@ -119,6 +119,6 @@ class DiskStore(Store):
 
 
 def neighbour(node: str, peers: Peers, step: int) -> str:
-    """The nodes form a ring, in which each keeps the snapshots of the one before it."""
+    """Return the node `step` places on in the ring, where each keeps the snapshots of the one before it."""
     ring = sorted(peers.nodes, key=node_order)
     return ring[(ring.index(node) + step) % len(ring)]

@@ -58,7 +58,7 @@ def test_a_download_that_is_not_there_keeps_the_nodes(local, capsys):
 def test_a_failed_job_gives_what_it_has(local):
     with pytest.raises(launcher.JobFailed) as raised:
         launcher.launch(command="touch early; exit 127", download=["early", "late"], down=True)
-    assert [Path(each).name for each in raised.value.result.downloads] == ["early"]
+    assert [Path(path).name for path in raised.value.result.downloads] == ["early"]
     assert not launcher.status(provider="local")
 
 

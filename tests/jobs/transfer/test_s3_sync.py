@@ -202,12 +202,15 @@ def test_a_spot_job_loses_nothing_while_the_laptop_is_closed(ec2, bucket, home):
     eventually(
         lambda: bucket.read(f"default/{job}/checkpoints/state") and bucket.read(f"default/{job}/attempt-1/worker/0.log")
     )
-    first = next(each for each in ec2.instances() if each["AmiLaunchIndex"] == 0)
+    first = next(instance for instance in ec2.instances() if instance["AmiLaunchIndex"] == 0)
     ec2.control("end", instance=first["InstanceId"], reason="Server.SpotInstanceTermination")
     eventually(lambda: len(ec2.instances()) == 1)
 
     result = launcher.attach("default").wait()
-    assert ([each.kind for each in result.retried], lines(result)[0]) == (["spot_interruption"], {"resumed from 7"})
+    assert ([failure.kind for failure in result.retried], lines(result)[0]) == (
+        ["spot_interruption"],
+        {"resumed from 7"},
+    )
     assert bucket.read(f"default/{job}/attempt-1/worker/0.log") == b"saved\n"
     assert json.loads(bucket.read(f"default/{job}/result.json")) == result.to_dict()
     assert not ec2.instances()
@@ -224,7 +227,11 @@ def test_training_goes_on_from_its_checkpoint_when_worker_0_is_lost(ec2, bucket,
     log_containing(home, "worker/0", "images/sec")
     listing = {"Bucket": "bucket", "Prefix": f"default/{job.id}/checkpoints/"}
     eventually(lambda: bucket.client.list_objects_v2(**listing)["KeyCount"])
-    first = next(each for each in ec2.instances() if each["AmiLaunchIndex"] == 0 and "worker" in each["Tags"]["Name"])
+    first = next(
+        instance
+        for instance in ec2.instances()
+        if instance["AmiLaunchIndex"] == 0 and "worker" in instance["Tags"]["Name"]
+    )
     ec2.control("end", instance=first["InstanceId"], reason="Server.SpotInstanceTermination")
     result = job.wait()
     log = Path(result.tasks[0].log).read_text()
