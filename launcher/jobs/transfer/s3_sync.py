@@ -24,7 +24,7 @@ class Storage:
         job = plan.settings.job
         self._plan = plan
         self._record = record
-        self._data = plan.settings.task.data_dir if is_s3(plan.settings.task.data_dir) else None
+        self._data = plan.workload.staged_data
         self.output = job_output(job.output, record) if job.output and is_s3(job.output) else None
         """The job's place in S3, if it has one."""
 
