@@ -49,12 +49,12 @@ def measure_memory(folder: Path, address: str, count: int) -> None:
     words = ours(f"--url={address}", "--batch_sizes=16", "--passes=1", images)
     with subprocess.Popen(words, stdout=subprocess.PIPE) as process:
         while process.poll() is None:
-            for process in psutil.process_iter(["cmdline", "memory_info"]):
+            for other in psutil.process_iter(["cmdline", "memory_info"]):
                 if any(
                     word.startswith(str(folder)) and word.endswith("run_infer.py")
-                    for word in process.info["cmdline"] or []
+                    for word in other.info["cmdline"] or []
                 ):
-                    peak = max(peak, process.info["memory_info"].rss)
+                    peak = max(peak, other.info["memory_info"].rss)
             psutil.wait_procs([psutil.Process(process.pid)], timeout=0.3)
         (found,) = json.loads(process.communicate()[0])["measurements"]
     print(f"{found['images']} images sent, {found['server_images']} counted; the client's peak was {peak / 1e6:.0f} MB")
