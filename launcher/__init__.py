@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+__version__ = "0.1.0"
 __all__ = [
     "CloudError",
     "Cluster",
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
     from launcher.sweeps.runner import sweep
 else:
     # The same names, each loaded at its first use, so that `import launcher` stays quick however the package grows.
-    _HOMES = {
+    _MODULES = {
         "api.cluster": ("Cluster", "Job", "attach", "infer", "launch", "plan"),
         "api.runs": ("status",),
         "api.terminate": ("terminate",),
@@ -47,7 +48,7 @@ else:
     }
 
     def __getattr__(name: str) -> object:
-        for module, names in _HOMES.items():
+        for module, names in _MODULES.items():
             if name in names:
                 return getattr(import_module(f"launcher.{module}"), name)
         raise AttributeError(f"module 'launcher' has no attribute {name!r}")

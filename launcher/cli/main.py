@@ -2,48 +2,31 @@
 
 import atexit
 import gc
+import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from pkgutil import resolve_name
 
-from launcher.cli.arguments import Arguments, HelpWanted, parse
-from launcher.cli.output import Console
+from launcher.cli.arguments import LAUNCHER, add_flags, parse, split_remainder
+from launcher.cli.console import Console, prepare_streams
+from launcher.cli.parser import Arguments, Help, Parser
 from launcher.errors import INTERRUPTED_EXIT_CODE, LauncherError, PassphraseNeeded, command_hint
 from launcher.planning.load import some_values
 from launcher.settings.masking import Variables, mask
 from launcher.state.result import JobResult
 
-# By name, so that --help loads none of them. Each takes Arguments and a Console, and may return an exit code.
-HANDLERS = {
-    "launch": "launching:launch",
-    "infer": "launching:infer",
-    "plan": "commands:plan",
-    "attach": "launching:attach",
-    "status": "commands:status",
-    "logs": "commands:logs",
-    "cancel": "commands:cancel",
-    "ssh": "ssh:ssh",
-    "terminate": "commands:terminate",
-    "sweep": "studies:sweep",
-    "report": "studies:report",
-    "ami build": "ami:build",
-    "ami list": "ami:list_images",
-    "ami delete": "ami:delete",
-    "export kubernetes": "export:kubernetes",
-    "export tekton": "export:tekton",
-    "patch": "commands:patch",
-}
-
 
 def main(argv: Sequence[str] | None = None) -> int:
     gc.set_threshold(50_000)  # Loading boto3 makes many objects and no garbage.
     atexit.register(gc.freeze)  # Or Python's last collection walks through all of boto3, for a quarter of a second.
+    if "_ARGCOMPLETE" in os.environ:
+        _complete()
+    prepare_streams()
     words = list(sys.argv[1:] if argv is None else argv)
     # Read ahead of the parser, so that they also apply to its errors.
-    ours = words[: words.index("--")] if "--" in words else words
+    ours, _ = split_remainder(words)
     console = Console(as_json="--json" in ours)
     try:
         exit_code = _run(words, console, debug="--debug" in ours)
@@ -53,13 +36,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     return exit_code or (console.write_error.exit_code if console.write_error else 0)
 
 
+def _complete() -> None:
+    """Answer the shell's request for tab completions, and exit."""
+    from argcomplete.finders import CompletionFinder
+
+    parser = Parser(prog=LAUNCHER.name)
+    add_flags(parser, LAUNCHER, recursively=True)
+    CompletionFinder()(parser, always_complete_options=False)
+
+
 def _run(words: list[str], console: Console, *, debug: bool) -> int:
     arguments = None
     try:
         arguments = parse(words)
-        return _dispatch(arguments, console) or 0
-    except HelpWanted as wanted:
-        console.lines(str(wanted).splitlines(), flush=False)
+        return _handle(arguments, console) or 0
+    except Help as text:
+        console.lines(str(text).splitlines(), flush=False)
         return 0
     except KeyboardInterrupt:
         console.result(JobResult(status="interrupted").to_dict(), None)
@@ -79,6 +71,7 @@ def _run(words: list[str], console: Console, *, debug: bool) -> int:
 
 
 def _given_env(arguments: Arguments | None) -> Variables:
+    """Return the variables of `env`, whose values must not be shown."""
     if arguments and "env" in arguments.settings:
         with suppress(LauncherError):
             keywords = {name: arguments.settings[name] for name in ("env", "config")}
@@ -86,12 +79,12 @@ def _given_env(arguments: Arguments | None) -> Variables:
     return ()
 
 
-def _dispatch(arguments: Arguments, console: Console) -> int | None:
-    handle: Callable[[Arguments, Console], int | None] = resolve_name(f"launcher.cli.{HANDLERS[arguments.command]}")
+def _handle(arguments: Arguments, console: Console) -> int | None:
+    handle = arguments.command.handle
+    assert handle, "parse returns no command that has subcommands"
     try:
         return handle(arguments, console)
     except PassphraseNeeded:  # It is raised before anything has changed.
         if not (passphrase := console.ask_secret("Passphrase of the SSH key: ")):
             raise
-        arguments.settings["ssh_key_passphrase"] = passphrase
-        return handle(arguments, console)
+        return handle(arguments.with_settings(ssh_key_passphrase=passphrase), console)

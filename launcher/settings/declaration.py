@@ -13,6 +13,7 @@ PathKind = Literal["script", "data", "on_node"]
 def setting(
     default: Any,
     help: str,
+    default_text: str = "",
     *,
     env: str | None = None,
     common: bool = False,
@@ -24,12 +25,13 @@ def setting(
 ) -> Any:
     """Declare a setting, as a field of a frozen dataclass whose docstring is its heading in --help.
 
-    `env` is a variable read besides LAUNCHER_<NAME>, `common` puts it first in --help, a `secret` is never shown
-    or stored, a list with `commas` may be comma-separated, and `limits` are pydantic's constraints.
-    A default of None leaves the choice to the code that the help text describes.
+    `default_text` describes a default that other code chooses. `env` is a variable read besides LAUNCHER_<NAME>,
+    `common` puts it first in --help, a `secret` is never shown or stored, a list with `commas` may be
+    comma-separated, and `limits` are pydantic's constraints.
     """
+    texts = {"purpose": help, "default_text": default_text}
     options = {"env": env, "common": common, "flag": flag, "secret": secret, "commas": commas, "path": path}
-    return field(default=default, metadata={"purpose": help, "limits": limits, **options}, repr=not secret)
+    return field(default=default, metadata={**texts, **options, "limits": limits}, repr=not secret)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +43,7 @@ class Declaration:
     default: Any
     group: Any
     purpose: str
+    default_text: str
     limits: Mapping[str, Any]
     env: str | None
     common: bool
@@ -50,9 +53,8 @@ class Declaration:
     path: PathKind | None
 
     @property
-    def variables(self) -> list[str]:
-        """The environment variables that set it, the stronger first."""
-        return [name for name in (f"LAUNCHER_{self.name.upper()}", self.env) if name]
+    def heading(self) -> str:
+        return str(self.group.__doc__)
 
     @property
     def choices(self) -> tuple[str, ...]:
@@ -61,9 +63,15 @@ class Declaration:
 
     @property
     def help(self) -> str:
-        """The declared text, with the choices, the default and the variable of its own."""
-        details = [", ".join(self.choices), self.default and f"default {self.default}", self.env and f"${self.env}"]
-        return f"{self.purpose} ({'; '.join(filter(None, details))})" if any(details) else self.purpose
+        """Return the declared text, with the choices, the default and its own variable."""
+        details = []
+        if len(self.choices) > 1:
+            details.append(f"one of: {', '.join(self.choices)}")
+        if default := self.default_text or self.default:
+            details.append(f"default: {'true' if default is True else default}")
+        if self.env:
+            details.append(f"variable: ${self.env}")
+        return f"{self.purpose} ({'; '.join(details)})" if details else self.purpose
 
     @property
     def is_list(self) -> bool:

@@ -11,19 +11,19 @@ from launcher.settings.guards import SWEEP_SETTINGS, misplaced_sweep_setting
 from launcher.settings.sources import Given, did_you_mean
 
 FilePath = str | os.PathLike[str]
-MOST_KIB = 64
-DEEPEST_NESTING = 8
+MAX_KIB = 64
+MAX_DEPTH = 8
 
 
 def from_file(schema: Schema, path: FilePath) -> dict[str, Given]:
     values = {name: given(schema[name], node, origin) for name, node, origin in entries(schema, path, compose(path))}
-    return {name: each for name, each in values.items() if each.value is not None}
+    return {name: found for name, found in values.items() if found.value is not None}
 
 
 def entries(
     schema: Schema, path: FilePath, mapping: Any, more_keys: Collection[str] = ()
 ) -> Iterator[tuple[str, Any, str]]:
-    """The name, node and origin of each setting in a YAML mapping."""
+    """Yield the name, node and origin of each setting in a YAML mapping."""
     if mapping is None or mapping.tag.endswith(":null"):
         return
     if mapping.id != "mapping":
@@ -43,7 +43,7 @@ def entries(
 
 
 def given(declaration: Declaration, node: Any, origin: str) -> Given:
-    """Scalars stay text until their setting's type is known, so `run: 010` is "010"."""
+    """Return a node's raw value. Scalars stay text until their setting's type is known, so `run: 010` is "010"."""
     return Given(None if node.tag.endswith(":null") else _value(declaration, node, origin), origin)
 
 
@@ -64,34 +64,34 @@ def _value(declaration: Declaration, node: Any, origin: str) -> Any:
 
 
 def compose(path: FilePath, content: bytes | None = None) -> Any:
-    """The root node of the file, or of the content that stands for it."""
+    """Return the root node of the file, or of the content that stands for it."""
     import yaml
 
     try:
         if content is None:
             with Path(os.path.expanduser(path)).open("rb") as file:  # noqa: PTH111
-                content = file.read(MOST_KIB * 1024 + 1)
+                content = file.read(MAX_KIB * 1024 + 1)
     except OSError as error:
         raise SettingsError(f"Cannot read the settings file {path}: {error.strerror}.") from error
-    if len(content) > MOST_KIB * 1024:
-        raise SettingsError(f"{path} is larger than {MOST_KIB} KiB, the limit for a settings file.")
+    if len(content) > MAX_KIB * 1024:
+        raise SettingsError(f"{path} is larger than {MAX_KIB} KiB, the limit for a settings file.")
     try:
         depth = 0
         for event in yaml.parse(content, yaml.SafeLoader):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > DEEPEST_NESTING:
-                raise SettingsError(
-                    f"{origin_of(path, event.start_mark)}: nested deeper than {DEEPEST_NESTING} levels."
-                )
+            if isinstance(event, yaml.CollectionStartEvent):
+                depth += 1
+            elif isinstance(event, yaml.CollectionEndEvent):
+                depth -= 1
+            if depth > MAX_DEPTH:
+                raise SettingsError(f"{origin_of(path, event.start_mark)}: nested deeper than {MAX_DEPTH} levels.")
         return yaml.compose(content, yaml.SafeLoader)
     except yaml.reader.ReaderError as error:
         line = content[: error.position].count(b"\n") + 1
         raise SettingsError(f"{path}, line {line}: {error.reason}. Save the file as UTF-8 text.") from error
     except yaml.MarkedYAMLError as error:
         began = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
-        raise SettingsError(
-            f"{origin_of(path, error.problem_mark)}: not valid YAML: {error.problem}{began}."
-        ) from error
+        origin = origin_of(path, error.problem_mark)
+        raise SettingsError(f"{origin}: not valid YAML: {error.problem}{began}.") from error
 
 
 def origin_of(path: FilePath, mark: Any) -> str:

@@ -19,46 +19,47 @@ ON_NODE = "node:"
 class RunSettings:
     """The run"""
 
-    run: str = setting("default", "name of the cluster; the same name reuses its nodes", common=True, pattern=RUN_NAME)
+    run: str = setting(
+        "default", "name of the cluster; a launch with the same name reuses its nodes", common=True, pattern=RUN_NAME
+    )
     provider: str = setting("ec2", "where the nodes come from", common=True)
     num_workers: int = setting(1, "number of workers", common=True, ge=1, le=MAX_NODES)
     num_ps: int | None = setting(
-        None, "number of parameter servers; 1 unless the workload or mode has none", common=True, ge=0, le=MAX_NODES
+        None, "number of parameter servers", "1, or 0 if the workload needs none", common=True, ge=0, le=MAX_NODES
     )
-    colocate_ps: bool = setting(False, "run the parameter servers on the workers' nodes, in turn")
-    owner: str = setting(
-        "", "whose run it is; your user name, on EC2 with your AWS identity, unless given", max_length=256
-    )
-    allow_open_ports: bool = setting(False, "run even where the tasks' ports cannot be closed to outsiders")
+    colocate_ps: bool = setting(False, "run the parameter servers on the workers' nodes, round-robin")
+    owner: str = setting("", "who owns the run", "your user name, plus your AWS identity on EC2", max_length=256)
+    allow_open_ports: bool = setting(False, "run even if the tasks' ports cannot be closed to outsiders")
 
 
 @dataclass(frozen=True)
 class AwsSettings:
     """AWS"""
 
-    region: str | None = setting(None, "AWS region; boto3's unless given")
-    profile: str | None = setting(None, "AWS profile; boto3's unless given")
+    region: str | None = setting(None, "AWS region", "from your AWS configuration")
+    profile: str | None = setting(None, "AWS profile", "from your AWS configuration")
 
 
 @dataclass(frozen=True)
 class ContainerSettings:
     """Containers"""
 
-    image: str | None = setting(None, "container image of the pods, or of Triton for `infer`")
+    image: str | None = setting(None, "container image for the pods, or for Triton with `infer`")
 
 
 @dataclass(frozen=True)
 class LimitSettings:
     """Limits on spending"""
 
-    idle_minutes: float = setting(30, "minutes after which an idle node powers off; 0 for never", ge=0, le=10**6)
+    idle_minutes: float = setting(30, "power a node off after this many idle minutes; 0 means never", ge=0, le=10**6)
     max_hours: float | None = setting(
         None,
-        "hours from the launch until the nodes power off, idle or not; 0 for never; they keep their limit unless given",
+        "power nodes off this many hours after the launch; 0 means never",
+        "keep their current limit",
         ge=0,
         le=10**5,
     )
-    max_hourly_cost: float | None = setting(None, "refuse a run that costs more US dollars an hour", ge=0)
+    max_hourly_cost: float | None = setting(None, "refuse a run that costs more than this, in US dollars an hour", ge=0)
     wait_for_capacity: float = setting(0, "minutes to keep trying while every zone, or the cluster, is full", ge=0)
 
 
@@ -67,19 +68,21 @@ class AccessSettings:
     """SSH"""
 
     ssh_key_path: str | None = setting(
-        None, "private key file; the agent's or the launcher's own unless given", env="SSH_KEY_PATH"
+        None, "private key file", "ssh-agent's key or the launcher's", env="SSH_KEY_PATH"
     )
-    ssh_key_passphrase: str | None = setting(None, "passphrase of that file; never stored", flag=False, secret=True)
+    ssh_key_passphrase: str | None = setting(
+        None, "passphrase of the private key; never stored", flag=False, secret=True
+    )
     ssh_user: str = setting("ubuntu", "login name on the nodes")
     ssh_port: int = setting(22, "SSH port of the nodes", ge=1, le=65535)
-    ssh_from: tuple[str, ...] = setting((), "address or CIDR range to admit SSH from; yours unless given; repeatable")
+    ssh_from: tuple[str, ...] = setting((), "address or CIDR range to allow SSH from; repeatable", "your address")
     address_service: str = setting(
-        "https://checkip.amazonaws.com", "URL that answers with this computer's public address", flag=False
+        "https://checkip.amazonaws.com", "URL that returns this computer's public address", flag=False
     )
-    private_ip: bool = setting(False, "connect to the nodes' private addresses")
-    jump_host: str | None = setting(None, "[USER@]HOST[:PORT] to connect through, as with ssh -J")
+    private_ip: bool = setting(False, "connect to the nodes' private IP addresses")
+    jump_host: str | None = setting(None, "[USER@]HOST[:PORT] to connect through, like ssh -J")
     host_keys: Literal["verify", "strict", "pin"] = setting(
-        "verify", "check a node's first login by its token or console output, by the console alone, or not at all"
+        "verify", "check a new node's host key by token or console output, by console output only, or not at all"
     )
 
 
@@ -88,35 +91,36 @@ class JobSettings:
     """The job"""
 
     workload: str = setting(
-        "tf_cnn_benchmarks", "what to run; the local provider runs cnn unless benchmarks_dir is given"
+        "tf_cnn_benchmarks", "what to run", "tf_cnn_benchmarks, or cnn on the local provider without benchmarks_dir"
     )
-    down: bool = setting(False, "terminate the run after the job, pass or fail", common=True)
-    detach: bool = setting(False, "return once the tasks run, and supervise them in the background")
-    upload: tuple[str, ...] = setting((), "LOCAL[:REMOTE], a file or folder to push to every node; repeatable")
+    down: bool = setting(False, "terminate the run after the job, whether it succeeds or fails", common=True)
+    detach: bool = setting(False, "return once the tasks are running, and supervise them in the background")
+    upload: tuple[str, ...] = setting((), "LOCAL[:REMOTE], a file or folder to copy to every node; repeatable")
     setup: tuple[str, ...] = setting(
-        (), "shell command, or a file with a script, to run once on each node; repeatable", path="script"
+        (), "shell command or script file to run once on each node; repeatable", path="script"
     )
     env: Pairs = setting(
-        (), "NAME=VALUE for the tasks, or NAME for its value here; never stored; repeatable", secret=True
+        (), "NAME=VALUE for the tasks, or NAME to pass on its local value; never stored; repeatable", secret=True
     )
-    download: tuple[str, ...] = setting((), "REMOTE[:LOCAL], a file or folder to fetch after the job; repeatable")
-    output: str | None = setting(None, "folder or s3://BUCKET/PREFIX that receives logs, result and checkpoints")
-    resume: str | None = setting(None, "an earlier job's place under `output`, whose checkpoints this job starts from")
-    share_data: bool = setting(True, "give each worker only its share of a data_dir in S3")
-    python: str | None = setting(None, "Python on the nodes; that of the environment found unless given")
+    download: tuple[str, ...] = setting((), "REMOTE[:LOCAL], a file or folder to download after the job; repeatable")
+    output: str | None = setting(None, "folder or s3://BUCKET/PREFIX for the logs, result and checkpoints")
+    resume: str | None = setting(None, "start from the checkpoints in this folder of an earlier job under `output`")
+    share_data: bool = setting(True, "copy only each worker's shard of a data_dir in S3")
+    python: str | None = setting(None, "Python interpreter on the nodes", "that of the environment found there")
     activate: str | None = setting(
-        None, "conda environment, virtualenv or shell command that sets up a task", path="on_node"
+        None, "conda environment, virtualenv or shell command to activate before a task", path="on_node"
     )
     max_attempts: int | None = setting(
-        None, "attempts before a job fails; unless given, 3, and a command's own error is not retried", ge=1
+        None, "attempts before a job fails", "3, with no retry after a command's own error", ge=1
     )
-    max_interruptions: int = setting(5, "spot interruptions that a job may survive, besides its attempts", ge=0)
-    start_timeout: float = setting(
-        600, "seconds each for nodes to boot, for SSH to answer and for training to begin", gt=0
+    max_interruptions: int = setting(
+        5, "spot interruptions that a job may survive; they do not count as attempts", ge=0
     )
+    start_timeout: float = setting(600, "seconds to wait for each of boot, SSH and the start of training", gt=0)
     stall_timeout: float | None = setting(
         600,
-        "seconds without a training step that count as a stall; for a command, without output and only if given",
+        "seconds without a training step, or a command's output, that count as a stall",
+        "600, but no limit for a command",
         gt=0,
     )
     quiet: bool = setting(False, "show only warnings, errors and the result")
@@ -126,15 +130,19 @@ class JobSettings:
 class TaskSettings:
     """Devices and data"""
 
-    device: Literal["gpu", "cpu"] | None = setting(None, "gpu if the instance type has one; cpu on the local provider")
-    num_gpus: int | None = setting(None, "devices per worker; all its GPUs, or one CPU device", ge=1)
+    device: Literal["gpu", "cpu"] | None = setting(
+        None, "what to compute on", "gpu if the node has one, but cpu on the local provider"
+    )
+    num_gpus: int | None = setting(None, "devices per worker", "all its GPUs, or one CPU device", ge=1)
     gpu_fraction: float | None = setting(
-        None, "share of the GPU's memory for each task; 0.8 in all for copies, unless given", gt=0, le=1
+        None, "fraction of the GPU's memory for each task", "copies share 0.8", gt=0, le=1
     )
     data_dir: str | None = setting(
-        None, "training data on the nodes, or s3://BUCKET/PREFIX; synthetic data unless given", path="on_node"
+        None, "training data: a folder on the nodes, or s3://BUCKET/PREFIX", "synthetic data", path="on_node"
     )
-    workload_args: tuple[str, ...] = setting((), "more flags for the benchmark: what follows --", flag=False)
+    workload_args: tuple[str, ...] = setting(
+        (), "extra flags for the benchmark; on the command line, what follows --", flag=False
+    )
 
 
 @dataclass(frozen=True)
@@ -142,21 +150,21 @@ class TelemetrySettings:
     """Telemetry"""
 
     telemetry: bool = setting(True, "sample every node's GPUs, CPU, memory and network")
-    sample_seconds: float = setting(1, "seconds between two samples", ge=0.1, le=3600)
-    thermal_threshold: float = setting(85, "degrees Celsius from which a GPU is reported as hot", gt=0)
+    sample_seconds: float = setting(1, "seconds between samples", ge=0.1, le=3600)
+    thermal_threshold: float = setting(85, "temperature in Celsius from which a GPU is reported as hot", gt=0)
 
 
 @dataclass(frozen=True)
 class SweepSettings:
     """The sweep"""
 
-    runs: int = setting(1, "repeats of each cell; the file's `repeats`, or 3 for Lambda's files, unless given", ge=1)
-    min_gpus: int | None = setting(None, "run each cell with every number of GPUs from this one ...", ge=1, le=1024)
-    max_gpus: int | None = setting(None, "... to this one", ge=1, le=1024)
-    max_cost: float | None = setting(None, "US dollars in all at which the sweep ends", gt=0)
+    runs: int = setting(1, "repeats of each cell", "the file's `repeats`, or 3 for Lambda's files", ge=1)
+    min_gpus: int | None = setting(None, "run each cell with every number of GPUs from this to max_gpus", ge=1, le=1024)
+    max_gpus: int | None = setting(None, "the largest number of GPUs to run each cell with", ge=1, le=1024)
+    max_cost: float | None = setting(None, "stop the sweep when it has cost this many US dollars", gt=0)
     dry_run: bool = setting(False, "check and list the cells with their prices, and launch nothing")
     retry_failed: bool = setting(False, "also run the cells that failed before")
-    fresh: bool = setting(False, "run every cell, whatever results there are")
+    fresh: bool = setting(False, "run every cell, even if it has a result")
 
 
 COMMON_GROUPS = (

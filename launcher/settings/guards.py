@@ -5,7 +5,7 @@ import os
 from launcher.errors import Problems, SettingsError
 from launcher.settings.declaration import Schema, names_in
 from launcher.settings.groups import SweepSettings
-from launcher.settings.sources import did_you_mean, sweep_variables
+from launcher.settings.sources import did_you_mean, sweep_variables, variable_for
 
 SWEEP_SETTINGS = names_in(SweepSettings)
 FOR_ONE_JOB = {
@@ -17,7 +17,7 @@ FOR_ONE_JOB = {
 def refuse_misspelt_limits(schema: Schema) -> None:
     """Refuse the variables that look like a limit but are none."""
     problems = Problems()
-    known = [f"LAUNCHER_{name.upper()}" for name in (*schema, *SWEEP_SETTINGS)]
+    known = [variable_for(name) for name in (*schema, *SWEEP_SETTINGS)]
     for variable, value in os.environ.items():
         if value and variable.startswith(("LAUNCHER_MAX_", "LAUNCHER_IDLE_")) and variable not in known:
             problems.append(SettingsError(f"${variable} is no setting.{did_you_mean(variable, known, '$')}"))
@@ -35,5 +35,5 @@ def refuse_sweep_variables() -> None:
 
 def misplaced_sweep_setting(name: str) -> str:
     """Say where a sweep's setting belongs that was found among those of a job."""
-    place = ", or at the top of the sweep's file" if name in ("runs", "max_cost") else ""
-    return f"{name} is only for `sweep`: give it as --{name}{place}.{FOR_ONE_JOB.get(name, '')}"
+    in_file = ", or at the top of the sweep's file" if name in ("runs", "max_cost") else ""
+    return f"{name} is only for `sweep`: give it as --{name}{in_file}.{FOR_ONE_JOB.get(name, '')}"

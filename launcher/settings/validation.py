@@ -1,33 +1,31 @@
 """Turn the raw values of settings into their declared types."""
 
+import os
+import re
+import shlex
+from collections.abc import Mapping
 from functools import cache
 from typing import Annotated, Any, Literal
 
 from launcher.errors import SettingsError
-from launcher.settings import sources
-from launcher.settings.declaration import Declaration, Schema
+from launcher.settings.declaration import Declaration, Pairs, Schema
 from launcher.settings.sources import Layer
 
 
 def validate(schema: Schema, given: Layer) -> dict[str, Any]:
     """Return the typed values, or raise one error that names every wrong value."""
-    import pydantic  # It loads slowly, and --help does not need it.
-
     values, problems = {}, []
     for name, (value, origin) in given.items():
-        value = sources.as_text(value)
+        declared = schema[name]
+        value = _path_as_text(value)
         try:
-            raw = sources.as_list(schema[name], value) if schema[name].is_list else value
-            values[name] = _validator(schema[name]).validate_python(raw)
+            values[name] = _validator(declared).validate_python(
+                _as_list(declared, value) if declared.is_list else value
+            )
         except ValueError as error:
-            reason = str(error)
-            if isinstance(error, pydantic.ValidationError):
-                detail = error.errors()[0]
-                reason = detail["msg"].replace("Input should", "it should")
-                if detail["type"] == "string_pattern_mismatch":
-                    reason = "use up to 64 letters, digits, '-', '_' and '.', starting with a letter or digit"
-            shown = "that" if schema[name].secret else repr(value)
-            problems.append(f"{name} cannot be {shown}{f' ({origin})' if origin else ''}: {reason}.")
+            shown = "that" if declared.secret else repr(value)
+            where = f" ({origin})" if origin else ""
+            problems.append(f"{name} cannot be {shown}{where}: {_explain(error)}.")
     if problems:
         raise SettingsError("\n".join(problems))
     return values
@@ -35,14 +33,70 @@ def validate(schema: Schema, given: Layer) -> dict[str, Any]:
 
 @cache
 def _validator(declared: Declaration) -> Any:
-    import pydantic
+    from pydantic import Field, TypeAdapter  # It loads slowly, and --help does not need it.
 
     limits = dict(declared.limits)
     if declared.type in (float, float | None):
         limits["allow_inf_nan"] = False
     elif declared.type in (str, str | None):
         limits["min_length"] = 1
-    annotation: Any = Annotated[declared.type, pydantic.Field(**limits)]
+    annotation: Any = Annotated[declared.type, Field(**limits)]
     if declared.type == int | Literal["auto"] | None:  # Its limits are for the number alone.
-        annotation = Annotated[int, pydantic.Field(**limits)] | Literal["auto"]
-    return pydantic.TypeAdapter(annotation)
+        annotation = Annotated[int, Field(**limits)] | Literal["auto"]
+    return TypeAdapter(annotation)
+
+
+def _explain(error: ValueError) -> str:
+    from pydantic import ValidationError
+
+    if not isinstance(error, ValidationError):
+        return str(error)
+    detail = error.errors()[0]
+    if detail["type"] == "string_pattern_mismatch":
+        return "use up to 64 letters, digits, '-', '_' and '.', starting with a letter or digit"
+    return detail["msg"].replace("Input should", "it should")
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _as_list(declared: Declaration, value: Any) -> Any:
+    """Return a list setting's items. A ValueError says what is wrong with the value, and never quotes it."""
+    if declared.commas:
+        items = value if isinstance(value, list | tuple) else [value]
+        return [part.strip() for item in items for part in str(item).split(",") if part.strip()]
+    if isinstance(value, str):
+        value = shlex.split(value) if declared.name == "workload_args" else [value]
+    elif isinstance(value, Mapping) and declared.type is Pairs:
+        value = [(key, str(item)) for key, item in value.items()]
+    if not isinstance(value, list | tuple):
+        return value
+    if declared.name == "env":
+        return list(map(_as_variable, value))
+    if declared.type is Pairs:
+        return [pair for item in value for pair in _as_pairs(item)]
+    return list(map(_path_as_text, value))
+
+
+def _as_variable(item: Any) -> Any:
+    parts = item.split("=", 1) if isinstance(item, str) else item
+    name = parts[0] if isinstance(parts, list | tuple) and parts else None
+    if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)):
+        raise ValueError("write NAME=VALUE or NAME, where NAME has letters, digits and '_'")
+    if len(parts) > 1:
+        return parts
+    if name not in os.environ:
+        shown = name if re.fullmatch(r"[A-Z_]+", name) else "a NAME"  # Anything else may be a pasted secret.
+        raise ValueError(f"{shown} has no value and is not set here. Export it, or write NAME=VALUE")
+    return name, os.environ[name]
+
+
+def _as_pairs(item: Any) -> list[Any]:
+    if not isinstance(item, str):
+        return [item]
+    # A comma separates two pairs only where a key follows it.
+    pairs = [text.split("=", 1) for text in re.split(r",(?=[^,=]+=)", item)]
+    if not all(len(pair) == 2 and pair[0] for pair in pairs):
+        raise ValueError("write KEY=VALUE")
+    return pairs

@@ -1,10 +1,11 @@
-import re
+from itertools import groupby
 from pathlib import Path
 
 import pytest
 
 from launcher import SettingsError
-from launcher.planning.load import load_settings, schema
+from launcher.cli.commands.launch import settings_in_reading_order
+from launcher.planning.load import load_settings
 from launcher.providers.ec2.settings import Ec2Settings
 from launcher.workloads.benchmark.settings import BenchmarkSettings
 from tests.helpers import REPOSITORY
@@ -100,6 +101,11 @@ def test_naming_hosts_beats_a_weaker_provider(monkeypatch, hosts):
 
 
 def test_the_reference_page_matches_the_declarations():
+    """If this fails, paste the tables that it prints over those in docs/settings.md."""
+    tables = ""
+    for heading, settings in groupby(settings_in_reading_order(), lambda declared: declared.heading):
+        tables += f"\n## {heading}\n\n| Setting | Meaning |\n|---|---|\n"
+        tables += "".join(f"| `{declared.name}` | {declared.help} |\n" for declared in settings)
+    print(tables)
     page = (REPOSITORY / "docs/settings.md").read_text()
-    expected = [f"| `{name}` | {declaration.help} |" for name, declaration in schema().items()]
-    assert re.findall(r"^\| `\w+` \|.*", page, re.MULTILINE) == expected
+    assert page[page.index("\n## The run") :] == tables

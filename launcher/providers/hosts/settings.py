@@ -10,5 +10,5 @@ class HostsSettings:
     """Your own machines"""
 
     hosts: tuple[str, ...] = setting(
-        (), "[USER@]HOST[:PORT] or ssh_config aliases, parted by commas, or a file of them; repeatable"
+        (), "comma-separated [USER@]HOST[:PORT] or ssh_config aliases, or a file that lists them; repeatable"
     )

@@ -24,25 +24,25 @@ class BenchmarkSettings(TaskSettings):
     """The benchmark"""
 
     model: str | None = setting(
-        None, "a name, or FILE.py:FUNCTION; resnet50 on GPUs, a small one on CPUs, unless given", common=True
+        None, "model name, or FILE.py:FUNCTION", "resnet50 on GPUs, a small model on CPUs", common=True
     )
     batch_size: int | Literal["auto"] | None = setting(
-        None, "images per device, or as many as its memory holds; 64 on GPUs, 32 on CPUs", common=True, ge=1
+        None, "images per device, or auto for as many as fit in memory", "64 on GPUs, 32 on CPUs", common=True, ge=1
     )
-    halve_on_oom: bool = setting(False, "try again with half the batch when memory runs out; auto does so")
-    num_batches: int | None = setting(None, "timed steps; 1000 on GPUs, 50 on CPUs", common=True, ge=1)
-    num_warmup_batches: int = setting(10, "steps before the timed ones", ge=0)
+    halve_on_oom: bool = setting(False, "retry with half the batch size when memory runs out; implied by auto")
+    num_batches: int | None = setting(None, "number of timed steps", "1000 on GPUs, 50 on CPUs", common=True, ge=1)
+    num_warmup_batches: int = setting(10, "number of steps before the timed ones", ge=0)
     variable_update: VariableUpdate | None = setting(
-        None, "how gradients are shared; distributed_replicated in a cluster"
+        None, "how gradients are shared", "distributed_replicated in a cluster"
     )
-    precision: Literal["fp32", "fp16", "bf16"] = setting("fp32", "precision of the computation")
+    precision: Literal["fp32", "fp16", "bf16"] = setting("fp32", "floating-point precision")
     xla: bool = setting(False, "compile with XLA")
-    forward_only: bool = setting(False, "measure inference, not training")
-    optimizer: Literal["sgd", "momentum", "rmsprop", "adam"] = setting("sgd", "the optimizer")
+    forward_only: bool = setting(False, "measure inference instead of training")
+    optimizer: Literal["sgd", "momentum", "rmsprop", "adam"] = setting("sgd", "optimizer to train with")
     data_name: str | None = setting(None, "data set, such as imagenet or cifar10")
-    distortions: bool = setting(False, "distort the images of data_dir")
-    copies: int = setting(1, "independent copies of the benchmark, at once on one node's device", ge=1, le=64)
-    benchmarks_dir: str = setting("~/git0/benchmarks", "a tensorflow/benchmarks checkout on the nodes", path="on_node")
+    distortions: bool = setting(False, "apply random distortions to the images in data_dir")
+    copies: int = setting(1, "independent copies of the benchmark that run at once on one device", ge=1, le=64)
+    benchmarks_dir: str = setting("~/git0/benchmarks", "tensorflow/benchmarks checkout on the nodes", path="on_node")
 
 
 def names_a_file(model: str) -> bool:
@@ -61,11 +61,13 @@ def from_workload_args(words: Iterable[str]) -> tuple[dict[str, Given], tuple[st
     remaining = iter(words)
     for word in remaining:
         name, has_value, value = word.lstrip("-").partition("=")
-        if not word.startswith("-") or (name not in ours and name.removeprefix("no") not in switches):
+        is_switch = name.removeprefix("no") in switches
+        if not word.startswith("-") or not (name in ours or is_switch):
             rest.append(word)
             continue
-        if name.removeprefix("no") in switches and not has_value:
-            name, value = name.removeprefix("no"), str(name in switches)
+        if is_switch and not has_value:
+            value = str(name in switches)  # absl writes --noxla for --xla=false.
+            name = name.removeprefix("no")
         elif not has_value:
             value = next(remaining, "")
         if name == "use_fp16":

@@ -9,5 +9,5 @@ from launcher.settings.declaration import setting
 class CommandSettings:
     """Your own command"""
 
-    command: str | None = setting(None, "shell command to run on every node, in place of a benchmark", common=True)
-    metric: str | None = setting(None, "regular expression whose first group is the throughput in its output")
+    command: str | None = setting(None, "shell command to run on every node instead of a benchmark", common=True)
+    metric: str | None = setting(None, "regular expression whose first group is the throughput in the output")

@@ -16,19 +16,17 @@ class InferSettings:
     """Inference"""
 
     model_repository: str | None = setting(
-        None, "Triton's models: a folder, s3://BUCKET/PREFIX or node:PATH", path="data"
+        None, "Triton model repository: a folder, s3://BUCKET/PREFIX or node:PATH", path="data"
     )
-    models: tuple[str, ...] = setting((), "those to measure, parted by commas; all unless given", commas=True)
-    batch_sizes: tuple[int, ...] = setting((), "images in a batch, parted by commas; 1 unless given", commas=True)
-    concurrency: tuple[int, ...] = setting(
-        (), "batches under way at once, parted by commas; 1 unless given", commas=True
-    )
+    models: tuple[str, ...] = setting((), "comma-separated models to measure", "all", commas=True)
+    batch_sizes: tuple[int, ...] = setting((), "comma-separated batch sizes", "1", commas=True)
+    concurrency: tuple[int, ...] = setting((), "comma-separated numbers of batches in flight", "1", commas=True)
     images: str | None = setting(
-        None, "a file, a folder, s3://BUCKET/PREFIX or node:PATH; synthetic unless given", path="data"
+        None, "input images: a file, a folder, s3://BUCKET/PREFIX or node:PATH", "synthetic", path="data"
     )
-    scaling: Literal["NONE", "INCEPTION", "VGG"] = setting("NONE", "how the pixels are scaled")
-    classes: int = setting(0, "how many top classes to show for the first images", ge=0)
-    passes: int = setting(4, "timed passes over the images", ge=1)
-    protocol: Literal["http", "grpc"] | None = setting(None, "http, or what `url` says, unless given")
-    url: str | None = setting(None, "HOST:PORT of a Triton that runs already, to measure from this computer")
-    server_command: str | None = setting(None, "an installed tritonserver, with any flags; a container unless given")
+    scaling: Literal["NONE", "INCEPTION", "VGG"] = setting("NONE", "pixel scaling")
+    classes: int = setting(0, "number of top classes to show for the first images", ge=0)
+    passes: int = setting(4, "number of timed passes over the images", ge=1)
+    protocol: Literal["http", "grpc"] | None = setting(None, "protocol of the client", "what `url` says, else http")
+    url: str | None = setting(None, "HOST:PORT of a running Triton, to measure from this computer")
+    server_command: str | None = setting(None, "command that starts an installed tritonserver", "run it in a container")

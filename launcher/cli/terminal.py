@@ -1,7 +1,6 @@
-"""`ssh`: this terminal joined to a shell on a node, or to a command on one or all."""
+"""Join this terminal to a shell on a node, or to commands that run on nodes."""
 
 import os
-import shlex
 import signal
 import sys
 import termios
@@ -9,15 +8,10 @@ import threading
 import tty
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
-from dataclasses import asdict
 
-from launcher.api import exec
-from launcher.cli.arguments import Arguments
-from launcher.cli.commands import named_run, progress
-from launcher.cli.output import Console
 from launcher.concurrency import in_parallel
 from launcher.display.text import printable
-from launcher.errors import SettingsError, command_hint
+from launcher.errors import SettingsError
 from launcher.remote.shell import CHUNK, Shell, Size
 from launcher.remote.user_command import UserCommand, feed
 from launcher.state.logs import LineSplitter
@@ -26,42 +20,12 @@ STDIN, STDOUT, STDERR = range(3)
 _WRITING = threading.Lock()
 
 
-def ssh(arguments: Arguments, console: Console) -> int:
-    run, name, words = named_run(arguments), arguments.options.node, arguments.options.words
-    wanted = name if words else name or "worker/0"
-    provider, nodes = exec.find_nodes(run, wanted, arguments.settings, progress(arguments, console))
-    skipped = exec.not_running(nodes)
-    if skipped and not any(node.state == "running" for node in nodes):
-        raise skipped
-    if not words:
-        if console.as_json or not (os.isatty(STDIN) and os.isatty(STDOUT)):
-            why = "has no output for --json" if console.as_json else "needs a terminal"
-            raise SettingsError(f"A shell {why}. To run a command: {command_hint('ssh', run, '--', 'uptime')}")
-        with closing(provider.shell(nodes[0])) as shell:
-            return _interact(shell)
-
-    command = words[0] if len(words) == 1 else shlex.join(words)
-    if console.as_json:
-        stdin = _input() if name else ()
-        outputs = exec.run_on(provider, nodes, command, lambda each: exec.capture(each, stdin))
-        console.result([asdict(each) for each in outputs], None)
-        exit_codes = [each.exit_code for each in outputs]
-    else:
-        try:
-            exit_codes = exec.run_on(provider, nodes, command, _pass_through if name else _prefix_lines)
-        except BrokenPipeError:  # As in `launcher ssh RUN -- yes | head`.
-            return 128 + signal.SIGPIPE
-    if skipped:
-        raise skipped
-    return next(filter(None, exit_codes), 0)
+def pass_through(command: UserCommand) -> int:
+    return command.run(read_input(), lambda data: _write(STDOUT, data), lambda data: _write(STDERR, data))
 
 
-def _pass_through(command: UserCommand) -> int:
-    return command.run(_input(), lambda data: _write(STDOUT, data), lambda data: _write(STDERR, data))
-
-
-def _prefix_lines(command: UserCommand) -> int:
-    output, errors = (_Prefixer(command.shell.node.name, each) for each in (STDOUT, STDERR))
+def prefix_lines(command: UserCommand) -> int:
+    output, errors = (_Prefixer(command.shell.node.name, descriptor) for descriptor in (STDOUT, STDERR))
     with closing(output), closing(errors):
         return command.run((), output.write, errors.write)
 
@@ -86,7 +50,7 @@ class _Prefixer:
             _write(self._descriptor, text.encode(sys.stdout.encoding, "backslashreplace"))
 
 
-def _interact(shell: Shell) -> int:
+def interact(shell: Shell) -> int:
     def size() -> Size:
         return Size(*os.get_terminal_size(STDOUT))
 
@@ -105,13 +69,13 @@ def _interact(shell: Shell) -> int:
             stack.callback(signal.signal, number, signal.signal(number, handler))
         stack.callback(termios.tcsetattr, STDIN, termios.TCSADRAIN, termios.tcgetattr(STDIN))
         tty.setraw(STDIN, termios.TCSADRAIN)  # Keeps what was typed ahead.
-        threading.Thread(target=feed, args=[terminal, _input()], daemon=True).start()
+        threading.Thread(target=feed, args=[terminal, read_input()], daemon=True).start()
         # Off the main thread, which has to stay awake for signals.
         return in_parallel(lambda _: show(), [terminal])[0]
 
 
-def _input() -> Iterator[bytes]:
-    """Not through sys.stdin, whose lock a waiting thread would hold when Python exits."""
+def read_input() -> Iterator[bytes]:
+    """Yield standard input. It avoids sys.stdin, whose lock a waiting thread would hold when Python exits."""
     with suppress(OSError):
         while sys.stdin and (data := os.read(STDIN, CHUNK)):
             yield data

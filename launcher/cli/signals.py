@@ -1,68 +1,46 @@
-"""The commands that supervise a job, and their signals."""
+"""Run long work so that the first Ctrl-C stops it in good order, and the second leaves at once."""
 
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from typing import TypeVar
 
-from launcher.api.attach import Attachment
-from launcher.api.detach import supervise
-from launcher.cli.arguments import Arguments
-from launcher.cli.commands import named_run, progress
-from launcher.cli.output import Console
+from launcher.cli.console import Console
 from launcher.concurrency import Background, Interrupt, Interrupted
 from launcher.display.summaries import still_billing, summarise_result
 from launcher.errors import INTERRUPTED_EXIT_CODE, LauncherError, command_hint
-from launcher.events import Alert, Listener
+from launcher.events import Alert
 from launcher.jobs.supervisor import Supervision
-from launcher.planning.load import load_settings
 from launcher.state.job_record import JobRecord
 from launcher.state.result import JobResult
 
-
-def launch(arguments: Arguments, console: Console) -> None:
-    settings = load_settings(arguments.settings)
-    report = console.progress(quiet=settings.job.quiet)
-    _see_through(supervise(settings, report), console, report, "Stopping and cleaning up.")
+Value = TypeVar("Value")
 
 
-def infer(arguments: Arguments, console: Console) -> None:
-    launch(arguments._replace(settings={**arguments.settings, "workload": "triton"}), console)
-
-
-def attach(arguments: Arguments, console: Console) -> None:
-    report = progress(arguments, console)
-    attachment = Attachment(named_run(arguments), arguments.settings, report)
-    _see_through(attachment, console, report, "Leaving the job as it is.", ends_job=False)
-
-
-def _see_through(
-    supervision: Supervision, console: Console, report: Listener, on_interrupt: str, *, ends_job: bool = True
-) -> None:
+def run_job(job: Supervision, console: Console, *, ends_job: bool = True) -> None:
+    """Supervise a job to its end, and print its result however it ends."""
+    message = "Stopping and cleaning up." if ends_job else "Leaving the job as it is."
     try:
-        with interruptible(
-            supervision.interrupt, lambda: supervision.result, console, report, on_interrupt, ends_job=ends_job
-        ):
-            Background(supervision.run, supervision.interrupt).wait()
+        run_interruptibly(job.run, job.interrupt, lambda: job.result, console, message, ends_job=ends_job)
     finally:
-        result = supervision.result
-        console.last_word = still_billing(result)
+        result = job.result
+        console.say_last(still_billing(result))
         console.result(result.to_dict(), summarise_result(result) if result.attempts else None)
 
 
-@contextmanager
-def interruptible(
+def run_interruptibly(
+    work: Callable[[], Value],
     interrupt: Interrupt,
-    result: Callable[[], JobResult],
+    result_so_far: Callable[[], JobResult],
     console: Console,
-    report: Listener,
-    on_interrupt: str,
+    message: str,
     *,
     ends_job: bool = True,
-) -> Iterator[None]:
-    """Make the first signal set `interrupt`, and the second leave at once with the result so far.
+) -> Value:
+    """Return the work's value. The first signal sets `interrupt` and shows `message`; the second exits.
 
     If an interrupt `ends_job`, the second signal also records that.
     """
@@ -70,14 +48,14 @@ def interruptible(
     def on_signal(*_: object) -> None:
         if not interrupt.is_set():
             interrupt.set()
-            report(Alert(f"{on_interrupt} Ctrl-C again leaves at once."))
+            console.report(Alert(f"{message} Ctrl-C again leaves at once."))
             return
         threading.Timer(2, os._exit, [INTERRUPTED_EXIT_CODE]).start()  # In case the terminal takes no output.
-        so_far = result()
+        result = result_so_far()
         if ends_job:
-            _record_interruption(so_far)
-        console.result(_interrupted(so_far).to_dict(), None)
-        hint = command_hint("terminate", f"--run={so_far.run}")
+            _record_interruption(result)
+        console.result(_interrupted(result).to_dict(), None)
+        hint = command_hint("terminate", f"--run={result.run}")
         console.say(f"Left without cleaning up: tasks and nodes may still be running. To end them: {hint}")
         os._exit(INTERRUPTED_EXIT_CODE)
 
@@ -86,7 +64,7 @@ def interruptible(
     # A closed terminal ends neither the job nor its supervision. A handler, unlike SIG_IGN, is not inherited.
     signal.signal(signal.SIGHUP, lambda *_: None)
     try:
-        yield
+        return Background(work, interrupt).wait()
     except Interrupted:
         raise KeyboardInterrupt from None
     finally:

@@ -2,36 +2,41 @@
 
 import errno
 import getpass
+import io
 import json
+import os
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import datetime
-from typing import Any
+from typing import Any, TextIO
 
-from launcher.cli.streams import discard, prepare_streams
 from launcher.display.progress import Progress
 from launcher.display.text import printable
 from launcher.errors import SettingsError
+from launcher.events import Event
 from launcher.settings.masking import mask
 
 
 class Console:
     def __init__(self, *, as_json: bool) -> None:
-        prepare_streams()
         self.as_json = as_json
-        self.last_word: str | None = None
-        """Printed after all else, where it cannot be missed."""
         self.write_error: SettingsError | None = None
         """Why some of the result did not reach a reader that is still there."""
         self._on_terminal = sys.stdout.isatty()
         self._has_result = False
+        self._closing_lines: list[str] = []
         self._progress: Progress | None = None
 
     def progress(self, *, quiet: bool) -> Progress:
+        """Start showing events, and return the listener for them."""
         self._flush_progress()
         self._progress = Progress(quiet=quiet, live=True)
         return self._progress
+
+    def report(self, event: Event) -> None:
+        if self._progress:
+            self._progress(event)
 
     def result(self, document: Any, text: str | None) -> None:
         """Print a command's result. Only the first counts, so that `--json` gives exactly one document."""
@@ -53,6 +58,11 @@ class Console:
         with suppress(OSError):
             print(printable(mask(text)), file=sys.stderr, flush=True)
 
+    def say_last(self, text: str | None) -> None:
+        """Print the text after the result and any error, where it cannot be missed."""
+        if text:
+            self._closing_lines.append(text)
+
     def confirm(self, question: str) -> bool:
         if not _can_ask():
             raise SettingsError("Nothing was changed: there is no terminal to ask on. Add --yes.")
@@ -71,12 +81,12 @@ class Console:
         self._write(sys.stdout.flush)
         if self.write_error:
             self.say(f"Error: {self.write_error}")
-        if self.last_word:
-            self.say(self.last_word)
+        for text in self._closing_lines:
+            self.say(text)
         try:
             sys.stderr.flush()
         except OSError:
-            discard(sys.stderr)
+            _discard(sys.stderr)
 
     def _print(self, text: str, *, flush: bool) -> bool:
         return self._write(lambda: print(text, flush=flush))
@@ -92,7 +102,7 @@ class Console:
                     f"Cannot write to standard output: {error.strerror}. What was written there is incomplete.\n"
                     "Make room, or send it elsewhere."
                 )
-            discard(sys.stdout)
+            _discard(sys.stdout)
             return False
         return True
 
@@ -103,3 +113,23 @@ class Console:
 
 def _can_ask() -> bool:
     return bool(sys.stdin and sys.stdin.isatty())
+
+
+def prepare_streams() -> None:
+    """Open each closed stream on /dev/null, and make the others escape what their encoding lacks."""
+    for descriptor in range(3):
+        try:
+            os.fstat(descriptor)
+        except OSError:  # The next socket or file would get this number, and with it our output.
+            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
+    for name, mode in {"stdin": "r", "stdout": "w", "stderr": "w"}.items():
+        if getattr(sys, name) is None:
+            setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), mode))
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
+def _discard(stream: TextIO) -> None:
+    """Send all further output to /dev/null, so that Python does not complain about the stream as it exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

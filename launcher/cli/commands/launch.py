@@ -1,0 +1,40 @@
+"""`launcher launch`, the default command."""
+
+from launcher.cli.console import Console
+from launcher.cli.parser import Arguments, Command, Parser
+from launcher.planning.load import load_settings, schema
+from launcher.providers.registry import PROVIDERS
+from launcher.settings.declaration import Declaration
+from launcher.settings.groups import AwsSettings, JobSettings, LimitSettings, RunSettings, TaskSettings
+from launcher.workloads.registry import WORKLOADS
+
+USAGE = "[SETTINGS] [-- BENCHMARK FLAGS]"
+
+
+def settings_in_reading_order() -> list[Declaration]:
+    """Return the settings as --help and docs/settings.md list them: what to run, then where to run it."""
+    groups: list[type] = [RunSettings, JobSettings, TaskSettings]
+    groups += [group for workload in WORKLOADS.values() for group in workload.settings]
+    groups += [LimitSettings, AwsSettings]
+    groups += [group for provider in PROVIDERS.values() for group in provider.settings]
+    groups += [declared.group for declared in schema().values()]
+    return sorted(schema().values(), key=lambda declared: groups.index(declared.group))
+
+
+def add_flags(parser: Parser) -> None:
+    parser.add_settings([name for name, declared in schema().items() if declared.common], "Most used")
+    parser.add_settings(declared.name for declared in settings_in_reading_order())
+    parser.add_remainder("workload_args", "Flags for the benchmark go after --")
+
+
+def launch(arguments: Arguments, console: Console) -> None:
+    from launcher.api.detach import supervise
+    from launcher.cli.signals import run_job
+
+    settings = load_settings(arguments.settings)
+    run_job(supervise(settings, console.progress(quiet=settings.job.quiet)), console)
+
+
+COMMAND = Command(
+    "launch", USAGE, "get or reuse nodes, run a job, stream its logs and print the result", add_flags, launch
+)
