@@ -24,6 +24,10 @@ from tests.helpers import ENDLESS, cli, eventually, finish, job_of, job_processe
         ("--model", "expected one argument"),
         ("--config=/absent.yaml", "Cannot read the settings file"),
         ("stats", "Did you mean status?"),
+        ("ami", "ami must be followed by build, list or delete"),
+        ("export tecton", "Did you mean tekton?"),
+        ("status -- x", "status takes nothing after --"),
+        ("infer a --images=b", "IMAGES is given twice"),
         ("status a --run b", "two runs are named"),
         ("status --model=x", "status has no flag --model"),
         ("logs", "Name the run"),
@@ -33,7 +37,7 @@ from tests.helpers import ENDLESS, cli, eventually, finish, job_of, job_processe
     ],
 )
 def test_wrong_input_exits_with_2_and_one_json_document(words, message):
-    done = cli(*words.split(), "--json")
+    done = cli("--json", *words.split())
     assert done.returncode == 2
     assert message in done.stderr
     assert "Traceback" not in done.stderr
@@ -74,7 +78,8 @@ def test_piped_output_is_plain_lines(ec2):
 def test_a_terminal_gets_a_progress_line(local, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     screen, terminal = pty.openpty()
-    process = start_cli("--", *script({"ps/0": [["sleep", 1], ["serve"]]}), stderr=terminal)
+    slow_start = {"ps/0": [["sleep", 1], ["serve"]]}  # Long enough for the line to be drawn.
+    process = start_cli("--", *script(slow_start), stderr=terminal)
     os.close(terminal)
     shown = b""
     with suppress(OSError):

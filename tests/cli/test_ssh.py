@@ -23,7 +23,7 @@ def run(anywhere):
 
 
 def sleepers(seconds):
-    return [each for each in psutil.process_iter(["cmdline"]) if each.info["cmdline"] == ["sleep", seconds]]
+    return [process for process in psutil.process_iter(["cmdline"]) if process.info["cmdline"] == ["sleep", seconds]]
 
 
 def test_a_command_on_all_nodes_has_prefixes_and_the_first_failure(run):
@@ -46,7 +46,7 @@ def test_json_is_one_document_and_background_work_stays(ec2, monkeypatch):
     seconds = f"60.{secrets.randbelow(10**9)}"
     command = f"sleep {seconds} >/dev/null 2>&1 & echo out; echo err >&2; sh -c 'kill -9 $$' 2>/dev/null"
     done = cli("ssh", "--run=r", "ps/0", "--json", "--", command)
-    ((node, exit_code, output),) = [each.values() for each in json.loads(done.stdout)]
+    ((node, exit_code, output),) = [row.values() for row in json.loads(done.stdout)]
     assert (node, exit_code, output[:8], done.returncode) == ("ps/0", 137, "out\nerr\n", 137)
     assert len(sleepers(seconds)) == 1
 

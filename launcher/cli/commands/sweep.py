@@ -26,9 +26,9 @@ def add_flags(parser: Parser) -> None:
 def sweep(arguments: Arguments, console: Console) -> int:
     from launcher.cli.signals import run_interruptibly
     from launcher.reporting.report import report
-    from launcher.sweeps.runner import Sweep
+    from launcher.sweeps.runner import plan_sweep
 
-    work = Sweep(arguments.options.file, arguments.settings, console.progress(quiet=arguments.quiet))
+    work = plan_sweep(arguments.options.file, arguments.settings, console.progress(quiet=arguments.quiet))
     if work.options.dry_run:
         console.result([result.to_dict() for result in work.results], _list_cells(work))
         return 0
@@ -49,9 +49,9 @@ def _list_cells(work: "Sweep") -> str:
 
     rows = [["CELL", "RUN", "NODES", "GPUS", "AN HOUR", "STATE"]]
     for cell, result in zip(work.cells, work.results, strict=True):
-        price = dollars(cell.unrun.hourly_cost) if cell.unrun.hourly_cost else "-"
+        price = dollars(cell.planned.hourly_cost) if cell.planned.hourly_cost else "-"
         state = "to run" if work.is_missing(cell) else describe_outcome(result)
-        rows.append([str(cell), cell.run, str(len(cell.nodes)), str(cell.unrun.gpus), price, state])
+        rows.append([str(cell), cell.run, str(len(cell.nodes)), str(cell.planned.gpus), price, state])
     missing = sum(map(work.is_missing, work.cells))
     verdict = f"All checks passed. Nothing was changed. Would run {missing} of {plural(len(work.cells), 'cell')}."
     return printable(f"{table(rows)}\n{verdict}")

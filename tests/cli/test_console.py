@@ -20,9 +20,11 @@ def redirected(redirection, *words):
 
 
 @needs_full_device
-@pytest.mark.parametrize("words", ["status --json", "export kubernetes --image=busybox --command=true", "--help"])
+@pytest.mark.parametrize(
+    "words", ["status --json --provider=local", "export kubernetes --image=busybox --command=true", "--help"]
+)
 def test_output_to_a_full_disk_is_an_error(words):
-    done = redirected(">/dev/full", *words.split(), *["--provider=local"] * words.startswith("status"))
+    done = redirected(">/dev/full", *words.split())
     assert (done.returncode, "No space left on device" in done.stderr, "Traceback" in done.stderr) == (2, True, False)
 
 
