@@ -26,9 +26,12 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from launcher.api.cluster import Cluster, Job, attach, infer, launch, plan
+    from launcher.api.attach import attach
+    from launcher.api.cluster import Cluster
+    from launcher.api.job import Job
+    from launcher.api.launch import infer, launch, plan
     from launcher.api.result import Result
-    from launcher.api.runs import status
+    from launcher.api.status import status
     from launcher.api.terminate import terminate
     from launcher.errors import CloudError, JobFailed, LauncherError, RunBusy, SettingsError
     from launcher.planning.plans import Plan
@@ -37,13 +40,16 @@ if TYPE_CHECKING:
 else:
     # The same names, each loaded at its first use, so that `import launcher` stays quick however the package grows.
     _MODULES = {
-        "api.cluster": ("Cluster", "Job", "attach", "infer", "launch", "plan"),
-        "api.runs": ("status",),
+        "api.attach": ("attach",),
+        "api.cluster": ("Cluster",),
+        "api.job": ("Job",),
+        "api.launch": ("infer", "launch", "plan"),
+        "api.result": ("Result",),
+        "api.status": ("status",),
         "api.terminate": ("terminate",),
         "errors": ("CloudError", "JobFailed", "LauncherError", "RunBusy", "SettingsError"),
         "planning.plans": ("Plan",),
         "reporting.report": ("Report", "report"),
-        "api.result": ("Result",),
         "sweeps.runner": ("sweep",),
     }
 

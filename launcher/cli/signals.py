@@ -5,7 +5,6 @@ import signal
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from typing import TypeVar
 
 from launcher.cli.console import Console
@@ -13,6 +12,7 @@ from launcher.concurrency import Background, Interrupt, Interrupted
 from launcher.display.summaries import still_billing, summarise_result
 from launcher.errors import INTERRUPTED_EXIT_CODE, LauncherError, command_hint
 from launcher.events import Alert
+from launcher.jobs.conclusion import with_outcome
 from launcher.jobs.supervisor import Supervision
 from launcher.state.job_record import JobRecord
 from launcher.state.result import JobResult
@@ -81,4 +81,4 @@ def _record_interruption(latest: JobResult) -> None:
 
 
 def _interrupted(result: JobResult) -> JobResult:
-    return replace(result, status="interrupted") if result.status == "running" else result
+    return with_outcome(result, "interrupted") if result.status == "running" else result

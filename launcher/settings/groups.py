@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any, Literal, TypeVar
 
 from launcher.settings.declaration import Pairs, changed_settings, setting
@@ -179,6 +180,10 @@ COMMON_GROUPS = (
 )
 
 
+def _shortcut_to(group: type[Group]) -> "cached_property[Group]":
+    return cached_property(lambda settings: settings.of(group))
+
+
 @dataclass(frozen=True)
 class Settings:
     """All the settings of a launch, in groups. `of` returns a provider's or a workload's own group."""
@@ -204,33 +209,13 @@ class Settings:
         """Return the values that are not their setting's default."""
         return {name: getattr(group, name) for group in self.groups for name in changed_settings(group)}
 
-    @property
-    def run(self) -> RunSettings:
-        return self.of(RunSettings)
-
-    @property
-    def aws(self) -> AwsSettings:
-        return self.of(AwsSettings)
-
-    @property
-    def limits(self) -> LimitSettings:
-        return self.of(LimitSettings)
-
-    @property
-    def access(self) -> AccessSettings:
-        return self.of(AccessSettings)
-
-    @property
-    def job(self) -> JobSettings:
-        return self.of(JobSettings)
-
-    @property
-    def task(self) -> TaskSettings:
-        return self.of(TaskSettings)
-
-    @property
-    def telemetry(self) -> TelemetrySettings:
-        return self.of(TelemetrySettings)
+    run = _shortcut_to(RunSettings)
+    aws = _shortcut_to(AwsSettings)
+    limits = _shortcut_to(LimitSettings)
+    access = _shortcut_to(AccessSettings)
+    job = _shortcut_to(JobSettings)
+    task = _shortcut_to(TaskSettings)
+    telemetry = _shortcut_to(TelemetrySettings)
 
 
 def _values_for(group: Any, values: Mapping[str, Any]) -> dict[str, Any]:

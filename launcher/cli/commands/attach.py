@@ -6,10 +6,10 @@ from launcher.cli.parser import Arguments, Command
 
 
 def attach(arguments: Arguments, console: Console) -> None:
-    from launcher.api.attach import Attachment
+    from launcher.api.attach import find_attachment
     from launcher.cli.signals import run_job
 
-    job = Attachment(required_run(arguments), arguments.settings, console.progress(quiet=arguments.quiet))
+    job = find_attachment(required_run(arguments), arguments.settings, console.progress(quiet=arguments.quiet))
     run_job(job, console, ends_job=False)
 
 

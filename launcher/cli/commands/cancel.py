@@ -7,7 +7,7 @@ from launcher.errors import command_hint
 
 
 def cancel(arguments: Arguments, console: Console) -> None:
-    from launcher.api.runs import cancel as cancel_jobs
+    from launcher.api.cancel import cancel as cancel_jobs
 
     arguments = without_bad_config(arguments, console, needs_saved_location=True)
     run = required_run(arguments)

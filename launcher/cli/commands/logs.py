@@ -12,7 +12,7 @@ def add_flags(parser: Parser) -> None:
 
 
 def logs(arguments: Arguments, console: Console) -> None:
-    from launcher.api.runs import logs as read_lines
+    from launcher.api.logs import logs as read_lines
 
     options = arguments.options
     report = console.progress(quiet=arguments.quiet)

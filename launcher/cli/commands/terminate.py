@@ -20,18 +20,14 @@ def add_flags(parser: Parser) -> None:
 
 
 def terminate(arguments: Arguments, console: Console) -> int:
-    from launcher.api.terminate import Teardown
+    from launcher.api.terminate import plan_teardown
     from launcher.display.summaries import list_nodes
 
     arguments = without_bad_config(arguments, console, needs_saved_location=True)
     options = arguments.options
     report = console.progress(quiet=arguments.quiet)
-    teardown = Teardown(
-        arguments.settings,
-        report,
-        all_owners=options.all_owners,
-        include_untagged=options.include_untagged,
-        force=options.force,
+    teardown = plan_teardown(
+        arguments.settings, report, all_owners=options.all_owners, include_untagged=options.include_untagged
     )
     found, nodes = teardown.found, teardown.nodes
     wanted = " and ".join(f"{kind} {name}" for kind, name in [("run", found.run), ("key", found.key_name)] if name)
@@ -46,7 +42,7 @@ def terminate(arguments: Arguments, console: Console) -> int:
         if not (options.yes or console.confirm(f"Terminate {count}?")):
             console.result([], "Nothing was terminated.")
             return INTERRUPTED_EXIT_CODE
-    ended = teardown.carry_out()
+    ended = teardown.carry_out(force=options.force)
     done = f"Terminated {plural(len(ended), 'node')} {found.where}."
     console.result(list(map(asdict, ended)), done if ended else nothing)
     return 0
