@@ -1,22 +1,25 @@
-"""Start each node's sampler, and make of its samples and the job's steps what they say about the job."""
+"""Start each node's sampler, and turn its samples and the job's steps into telemetry and findings."""
 
+import traceback
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import asdict, replace
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
 
+from launcher.errors import SettingsError
 from launcher.jobs.transfer.s3_sync import setup_step_name
 from launcher.planning.plans import Plan, recorded_workload
 from launcher.state.job_record import JobRecord
-from launcher.state.logs import LONGEST_LINE, read_attempt
+from launcher.state.lines import LONGEST_LINE
+from launcher.state.logs import read_attempt
 from launcher.state.result import JobResult
-from launcher.telemetry.copies import with_copies
-from launcher.telemetry.findings import Watched, bottlenecks, gpu_trouble, nan_loss
+from launcher.telemetry.findings import SampledNode, bottlenecks, hot_or_throttled, nan_loss
 from launcher.telemetry.samples import Sample, read_samples
-from launcher.telemetry.usage import summarise
-from launcher.types import NEVER, Finding, Task, split_name
-from launcher.workloads.base import NodeFacts, Step, step_in
-from launcher.workloads.triton.log import ClientLog
+from launcher.telemetry.usage import node_usage
+from launcher.types import NEVER, Finding, Task
+from launcher.workloads.base import NodeFacts
+from launcher.workloads.logs import Step, step_in
 
 LARGEST_LOG = 32 * 2**20
 """A larger one is not read a second time for its steps."""
@@ -24,9 +27,11 @@ CLOCK_SLACK_SECONDS = 10
 
 
 def sampler_tasks(plan: Plan, attempt: int, facts: Mapping[str, NodeFacts] | None) -> list[Task]:
-    """Without the nodes' facts they can only be followed. A node without Python 3 has none."""
+    """Return a sampler for each node that has Python 3. Without the nodes' facts, they can only be followed."""
     tasks, telemetry = [], plan.settings.telemetry
-    for node in plan.nodes if telemetry.telemetry else ():
+    if not telemetry.telemetry:
+        return []
+    for node in plan.nodes:
         task = Task(name=setup_step_name("telemetry", node), node=node, argv=(), kind="sidecar", progress=NEVER)
         if not facts:
             tasks.append(task)
@@ -37,85 +42,94 @@ def sampler_tasks(plan: Plan, attempt: int, facts: Mapping[str, NodeFacts] | Non
     return tasks
 
 
-class Recording:
-    """The last attempt of a job, from the files in its record's folder. What is missing there is left out."""
+class AttemptLogs:
+    """Reads the logs of a job's last attempt, from its record's folder. What is missing there is left out."""
 
     def __init__(self, record: JobRecord, result: JobResult) -> None:
         self._record = record
         self._result = result
-        self._first_samples = list(self._read(result.tasks[0].node))
 
     def samples(self, node: str) -> list[Sample]:
-        """By the first node's clock, if this node's is far from that."""
-        if node == self._result.tasks[0].node:
-            return self._first_samples
-        samples = list(self._read(node))
-        ahead = samples[0]["time"] - self._first_samples[0]["time"] if samples and self._first_samples else 0
-        is_off = abs(ahead) > CLOCK_SLACK_SECONDS
-        return [{**each, "time": each["time"] - ahead} for each in samples] if is_off else samples
+        """Return a node's samples, by the first node's clock if its own is far from that."""
+        samples, first = list(self._read(node)), next(self._read(self._result.tasks[0].node), None)
+        ahead = samples[0].time - first.time if samples and first else 0
+        if abs(ahead) > CLOCK_SLACK_SECONDS:
+            return [replace(sample, time=sample.time - ahead) for sample in samples]
+        return samples
 
     def gpus(self, node: str) -> list[int]:
-        """The numbers of those that the job used."""
+        """Return the numbers of the node's GPUs that the job used."""
         return [gpu["number"] for gpu in self._result.hardware.get(node, {}).get("gpus", [])]
 
-    def steps(self, task: str) -> Iterator[tuple[float | None, Step]]:
-        """Each with its time."""
-        node = next(each.node for each in self._result.tasks if each.name == task)
-        marks = [mark for sample in self.samples(node) for mark in sample.get("logs", {}).get(task, [])]
-        reader, path = recorded_workload(self._result).reader(task), self._record.log_path(self._result.attempts, task)
+    def lines(self, task: str) -> Iterator[str]:
+        with suppress(SettingsError):
+            yield from read_attempt(self._record, self._result.attempts, task)
+
+    def steps(self, name: str) -> Iterator[tuple[float | None, Step]]:
+        """Yield a task's steps, each with its time if that is known."""
+        samples = (sample for task in self._result.tasks if task.name == name for sample in self.samples(task.node))
+        marks = [mark for sample in samples for mark in sample.logs.get(name, [])]
+        reader, path = recorded_workload(self._result).reader(name), self._record.log_path(self._result.attempts, name)
         with suppress(OSError), path.open("rb") as log:
             is_readable = path.stat().st_size <= LARGEST_LOG
             while is_readable and (line := log.readline(LONGEST_LINE)):
                 if step := step_in(line.decode(errors="replace").rstrip("\r\n"), reader):
-                    place = bisect_left(marks, log.tell(), key=lambda mark: mark[1])
-                    yield marks[place][0] if place < len(marks) else None, step
+                    index = bisect_left(marks, log.tell(), key=lambda mark: mark[1])
+                    yield marks[index][0] if index < len(marks) else None, step
 
     def _read(self, node: str) -> Iterator[Sample]:
         return read_samples(self._record.log_path(self._result.attempts, setup_step_name("telemetry", node)))
 
 
 def assessed(record: JobRecord, result: JobResult, thermal_threshold: float) -> JobResult:
-    """With its telemetry summed up and its findings. Samples that make no sense must not cost a job its result."""
-    if result.tasks and isinstance(reader := recorded_workload(result).reader(result.tasks[0].name), ClientLog):
-        for line in read_attempt(record, result.attempts, result.tasks[0].name):
-            reader.feed(line)
-        result = replace(result, measurements=reader.measurements)
-    with suppress(LookupError, TypeError, ValueError, AttributeError):
-        return _assessed(record, result, thermal_threshold) if result.tasks else result
-    return result
+    """Return the result of a job that has ended with its telemetry, its findings and its workload's own parts.
 
-
-def _assessed(record: JobRecord, result: JobResult, thermal_threshold: float) -> JobResult:
-    recording, is_command = Recording(record, result), bool(result.settings.get("command"))
-    copies = [task.name for task in result.tasks if split_name(task.name)[0] == "copy"]
-    has_steps = not is_command or result.settings.get("metric")
-    steps = {name: list(recording.steps(name)) for name in copies or [result.tasks[0].name] if has_steps}
-    spans = [(times[0], times[-1]) for each in steps.values() if (times := [time for time, _ in each if time])]
+    This never raises, because the caller has yet to store the result and end the nodes. A bug becomes a finding.
+    """
+    if not result.tasks:
+        return result
+    result = replace(result, findings=[])
+    logs = AttemptLogs(record, result)
     findings: list[Finding] = []
-    nodes = []
+    spans: list[tuple[float, float]] = []
+    with _bug_as_finding(findings, result):
+        workload = recorded_workload(result)
+        steps = {name: list(logs.steps(name)) for name in workload.step_tasks}
+        spans = [(times[0], times[-1]) for own in steps.values() if (times := [time for time, _ in own if time])]
+        nodes = list(_sampled_nodes(logs, result, spans))
+        result = replace(result, telemetry={node.name: node.usage for node in nodes})
+        for node in nodes:
+            findings += hot_or_throttled(node.name, node.usage["gpus"], thermal_threshold)
+        rates = {task.name: task.images_per_sec for task in result.tasks if task.images_per_sec}
+        timed = [node for node in nodes if node.usage["is_timed"]]
+        findings += bottlenecks(timed, rates if workload.has_comparable_rates else {})
+        if workload.reports_loss:
+            for name, own in steps.items():
+                findings += nan_loss(name, ((step.step, step.loss) for _, step in own))
+    with _bug_as_finding(findings, result):  # By itself, so that a bug above costs no measurements.
+        result = recorded_workload(result).extend_result(result, logs.lines, spans)
+    return replace(result, findings=[*findings, *result.findings])
+
+
+@contextmanager
+def _bug_as_finding(findings: list[Finding], result: JobResult) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # The error's text is left out, because it may quote a log and so hold a secret.
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        bug = f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}"
+        message = f"A bug in the launcher cut the analysis of this job short ({bug}). The job itself is not affected."
+        findings.append(Finding("internal_error", result.tasks[0].name, message))
+
+
+def _sampled_nodes(logs: AttemptLogs, result: JobResult, spans: Sequence[tuple[float, float]]) -> Iterator[SampledNode]:
+    start = min((first for first, _ in spans), default=0)
+    end = max((last for _, last in spans), default=0)
     for node in result.nodes:
-        name, samples = node["name"], recording.samples(node["name"])[1:]
-        timed = _between(samples, min(spans)[0], max(end for _, end in spans)) if spans else []
-        usage = summarise(timed or samples, recording.gpus(name))
-        if not usage.gpus:  # A costly tool may not have been asked during a short job's steps.
-            readings = [each for each in samples if each["gpus"]][-1:]
-            usage = replace(usage, gpus=summarise(readings, recording.gpus(name)).gpus)
-        findings += gpu_trouble(name, usage.gpus, thermal_threshold)
-        if samples:
-            result = replace(result, telemetry={**result.telemetry, name: {**asdict(usage), "is_timed": bool(timed)}})
-        if timed:
-            address, hardware = node.get("private_address"), result.hardware.get(name, {})
-            nodes.append(Watched(name=name, usage=usage, address=address, hardware=hardware))
-    rates = {task.name: task.images_per_sec for task in result.tasks if task.images_per_sec}
-    findings += bottlenecks(nodes, {} if copies or is_command else rates)
-    for name, each in {} if is_command else steps.items():
-        findings += nan_loss(name, ((step.step, step.loss) for _, step in each))
-    if copies and result.images_per_sec:
-        result = with_copies(result, spans)
-        findings += result.findings
-    return replace(result, findings=findings)
-
-
-def _between(samples: Sequence[Sample], start: float, end: float) -> list[Sample]:
-    """A sample covers the time since the one before, so the first is left out."""
-    return [each for each in samples if start <= each["time"] <= end][1:]
+        name = node["name"]
+        # The log's first line has no readings, and the first sample of the steps covers the time before them.
+        if samples := logs.samples(name)[1:]:
+            timed = [sample for sample in samples if start <= sample.time <= end][1:]
+            usage = node_usage(samples, timed, logs.gpus(name))
+            yield SampledNode(name, node["private_address"], result.hardware.get(name, {}), usage)

@@ -1,6 +1,5 @@
-"""The output of tf_cnn_benchmarks or of the bundled benchmark, saved by anyone in any way."""
+"""Parse the output of tf_cnn_benchmarks or of the bundled benchmark, saved by anyone in any way."""
 
-import codecs
 import math
 import re
 from collections.abc import Iterator
@@ -10,8 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from launcher.display.text import ESCAPE_SEQUENCE
-from launcher.reporting.entries import Entry
+from launcher.reporting.entries import ReportEntry
 from launcher.telemetry.findings import nan_loss
+from launcher.text_files import decode
 from launcher.types import Failure
 from launcher.workloads.base import Step, step_in
 from launcher.workloads.benchmark.log import LONGEST_EVIDENCE, TOTAL, BenchmarkLog
@@ -24,21 +24,20 @@ BANNER_LINE = re.compile(r"(?m)(?:^|[ \t])([A-Z][A-Za-z ]{3,15}): +(\S.*)")
 DEVICE_BATCH = re.compile(r"(\d+)(?:\.0)? per device")
 GPU_NAME = re.compile(r"name: (.+?)(?:, pci bus id| major:| computeCapability|  )")
 RAISED = re.compile(r"[\w.]*(Error|Exception)(:|$)|FATAL ")
-TROUBLE = ("rror", "xception", "FATAL", "navailable", "UNAVAILABLE", "requires shapes")
-"""Only lines with one of these are searched for a failure's signs, which is slow."""
+ERROR_WORDS = ("rror", "xception", "FATAL", "navailable", "UNAVAILABLE", "requires shapes")
+"""Only lines with one of these are searched for failure patterns, which is slow."""
 UNIX_TIME = re.compile(r" (\d{10})\s*$")
 
 
 class BareLog(NamedTuple):
-    entry: Entry
+    entry: ReportEntry
     steps: list[tuple[float | None, Step]]
     """With their time, if Lambda's scripts added it."""
 
 
 def read_text(path: Path) -> str:
-    data = path.read_bytes()
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    text = data.decode(encoding, "replace")
+    """Return a file's text with Unix line endings and without colours."""
+    text = decode(path.read_bytes())
     text = text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
     return ESCAPE_SEQUENCE.sub("", text) if "\x1b" in text else text
 
@@ -49,7 +48,7 @@ def is_benchmark_log(text: str) -> bool:
 
 
 def parse_logs(path: str, text: str) -> Iterator[BareLog]:
-    """One for each run in the file."""
+    """Yield each run of the benchmark in the file."""
     text = _without_prefix(text)
     banners = [found.start() for found in re.finditer(BANNER, text)]
     cuts = [0]
@@ -63,62 +62,60 @@ def parse_logs(path: str, text: str) -> Iterator[BareLog]:
 
 
 def only_serves(text: str) -> bool:
-    """A ps, or a worker under a controller, has no result to give."""
+    """Return whether this is the log of a ps, or of a worker under a controller. Those have no result."""
     return ("Running parameter server" in text or "Starting worker " in text) and "images/sec" not in text
 
 
 def _without_prefix(text: str) -> str:
-    """Any that has the same shape on every line: a pod's name, a time, a line number."""
-    at = next((place for landmark in LANDMARKS if (place := text.find(landmark)) >= 0), 0)
+    """Strip a prefix that has the same shape on every line, such as a pod's name, a time or a line number."""
+    at = next((offset for offset in map(text.find, LANDMARKS) if offset >= 0), 0)
     if not (prefix := text[text.rfind("\n", 0, at) + 1 : at]).strip() or len(prefix) > 200:
         return text
-    parts = re.findall(r"\w+| +|.", prefix.rstrip(" "))
-    shape = "".join(r"\w+" if re.match(r"\w", part) else " *" if part[0] == " " else re.escape(part) for part in parts)
-    stripped, count = re.subn(f"(?m)^{shape} {{0,{len(prefix) - len(prefix.rstrip(' '))}}}", "", text)
+    words = prefix.rstrip(" ")
+    shape = re.sub(r"(\w+)| +|.", lambda part: r"\w+" if part[1] else re.escape(part[0].strip(" ")) or " *", words)
+    stripped, count = re.subn(f"(?m)^{shape} {{0,{len(prefix) - len(words)}}}", "", text)
     return stripped if count >= text.count("\n") / 2 else text
 
 
 def _parse(path: str, text: str) -> BareLog:
-    log, steps, totals = BenchmarkLog("The benchmark"), [], 0
-    lines = text.split("\n")
-    for line in (line for line in lines if "images/sec: " in line):
-        totals += "total images/sec: " in line
+    log, steps = BenchmarkLog("The benchmark"), []
+    rate_lines = [line for line in text.split("\n") if "images/sec: " in line]
+    for line in rate_lines:
         if step := step_in(line, log):
             stamp = UNIX_TIME.search(line)
             steps.append((float(stamp[1]) if stamp else None, step))
     head = text.partition(BANNER)[2][:20_000].partition("==========")[0]
     banner = {label: value.strip() for label, value in BANNER_LINE.findall(BANNER + head)} if head else {}
-    entry = _described(path, text, head, banner)
+    entry = _from_banner(path, text, head, banner)
     log.device_batch = entry.batch_size
-    if totals > 1:
-        failure: Failure | None = _bogus("The file mixes the lines of several tasks. Save each task's log by itself.")
+    last = log.last_step
+    failure: Failure | None
+    if sum("total images/sec: " in line for line in rate_lines) > 1:
+        message = "The file mixes the lines of several tasks. Save each task's log by itself."
+        failure = Failure("bogus_result", None, message)
     elif log.total is None:
         failure = _cause(log, text)
     else:
-        if log.last_step and not entry.workers:  # Only the total tells how many there were.
-            workers = (
-                max(round(log.total / max(log.last_step.images_per_sec, 0.1)), 1) if 0 < log.total < math.inf else 1
-            )
-            entry = _with_workers(entry, workers)
-        failure = _doubt(log, entry, banner)
-    is_measured = log.total is not None and not failure
-    last = log.last_step
-    share = last.uncertainty / last.images_per_sec if last and last.images_per_sec > 0 else math.nan
-    entry = replace(
-        entry,
-        status="failed" if failure else "succeeded" if is_measured else "incomplete",
-        failure=failure and replace(failure, task=None),
-        images_per_sec=log.total if is_measured else None,
-        uncertainty=round(share * (log.total or 0), 3) if is_measured and math.isfinite(share) else None,
-        findings=list(nan_loss("", ((step.step, step.loss) for _, step in steps))),
-    )
+        if last and not entry.workers:  # Only the total tells how many there were.
+            ratio = log.total / max(last.images_per_sec, 0.1) if 0 < log.total < math.inf else 1
+            entry = _with_workers(entry, max(round(ratio), 1))
+        failure = _check_total(log, entry, banner)
+    entry = replace(entry, findings=list(nan_loss("", ((step.step, step.loss) for _, step in steps))))
+    if failure:
+        entry = replace(entry, status="failed", failure=replace(failure, task=None))
+    elif log.total is not None:
+        share = last.uncertainty / last.images_per_sec if last and last.images_per_sec > 0 else math.nan
+        uncertainty = round(share * log.total, 3) if math.isfinite(share) else None
+        entry = replace(entry, status="succeeded", images_per_sec=log.total, uncertainty=uncertainty)
     return BareLog(entry, steps)
 
 
-def _described(path: str, text: str, head: str, banner: dict[str, str]) -> Entry:
-    gpu = GPU_NAME.search(text, max(text.find("name: "), 0)) if "name: " in text else None
+def _from_banner(path: str, text: str, head: str, banner: dict[str, str]) -> ReportEntry:
     if not banner:
-        return Entry(path=path, source="log", status="incomplete", workload="tf_cnn_benchmarks")
+        return ReportEntry(path=path, source="log", status="incomplete", workload="tf_cnn_benchmarks")
+    gpu = GPU_NAME.search(text)
+    system = gpu[1] if gpu else None
+    mode = "inference" if banner.get("Mode", "").startswith("forward") else "train"
     devices, dataset = banner.get("Devices", ""), banner.get("Dataset")
     batch, task = DEVICE_BATCH.search(head), re.search(r"task:(\d+)", devices)
     whole = re.match(r"\d+", banner.get("Batch size", ""))
@@ -128,7 +125,7 @@ def _described(path: str, text: str, head: str, banner: dict[str, str]) -> Entry
         "asynchronous": banner.get("Sync") == "False",
         "data_name": dataset and re.match(r"(cifar10|coco|librispeech)?", dataset)[0],  # type: ignore[index]
     }
-    entry = Entry(
+    entry = ReportEntry(
         path=path,
         source="log",
         status="incomplete",
@@ -136,11 +133,11 @@ def _described(path: str, text: str, head: str, banner: dict[str, str]) -> Entry
         model=banner.get("Model"),
         batch_size=int(batch[1]) if batch else None,
         precision=banner.get("Precision", "").partition(",")[0] or None,
-        mode="inference" if banner.get("Mode", "").startswith("forward") else "train" if "Mode" in banner else None,
+        mode=mode if "Mode" in banner else None,
         data=dataset and ("synthetic" if "synthetic" in dataset else "real"),
         distortions="distorted" in (dataset or ""),
         options={name: value for name, value in options.items() if value},
-        system="CPU" if "cpu:" in devices.lower() else gpu[1] if gpu else None,
+        system="CPU" if "cpu:" in devices.lower() else system,
         tensorflow=banner.get("TensorFlow"),
         variable_update=banner.get("Variables"),
         devices=devices.count(",") + 1 if devices else None,
@@ -155,18 +152,14 @@ def _described(path: str, text: str, head: str, banner: dict[str, str]) -> Entry
     return entry if workers == 1 and task and "Num batches" not in banner else _with_workers(entry, workers)
 
 
-def _with_workers(entry: Entry, workers: int) -> Entry:
+def _with_workers(entry: ReportEntry, workers: int) -> ReportEntry:
     devices = entry.devices and entry.devices * workers
-    return replace(
-        entry,
-        workers=workers,
-        devices=devices,
-        global_batch=devices and entry.batch_size and devices * entry.batch_size,
-    )
+    global_batch = devices and entry.batch_size and devices * entry.batch_size
+    return replace(entry, workers=workers, devices=devices, global_batch=global_batch)
 
 
-def _doubt(log: BenchmarkLog, entry: Entry, banner: dict[str, str]) -> Failure | None:
-    """Why the total cannot be right."""
+def _check_total(log: BenchmarkLog, entry: ReportEntry, banner: dict[str, str]) -> Failure | None:
+    """Return why the total cannot be right, if it cannot."""
     assert log.total is not None
     if not (banner or log.last_step) and 0 < log.total < math.inf:  # All but the total was cut away.
         return None
@@ -175,18 +168,14 @@ def _doubt(log: BenchmarkLog, entry: Entry, banner: dict[str, str]) -> Failure |
     is_from_december_2017 = "Layout optimizer" in banner and "Num batches" not in banner
     if is_from_december_2017 and entry.workers > 1 and math.isqrt(entry.workers) ** 2 == entry.workers:
         return log.bogus_total("Revisions of December 2017 multiplied it by the number of workers twice.")
-    trainers = {"horovod": entry.devices or 1, "distributed_all_reduce": 1}.get(
-        str(entry.variable_update), entry.workers
-    )
-    return check_total(log, [log.last_step.images_per_sec] * trainers)
+    trainers = {"horovod": entry.devices or 1, "distributed_all_reduce": 1}
+    return check_total(log, [log.last_step.images_per_sec] * trainers.get(str(entry.variable_update), entry.workers))
 
 
 def _cause(log: BenchmarkLog, text: str) -> Failure | None:
-    """None if the log just stops. What the benchmark has survived is no cause."""
-    survived = max(text.rfind(sign) for sign in ("images/sec: ", "Running warm up", BANNER))
-    suspects = dict.fromkeys(
-        line for line in text[max(survived, 0) :].split("\n") if any(map(line.__contains__, TROUBLE))
-    )
+    """Return why a log has no total, or None if it just stops. An error that the benchmark survived is no cause."""
+    survived = max(0, *map(text.rfind, ("images/sec: ", "Running warm up", BANNER)))
+    suspects = dict.fromkeys(line for line in text[survived:].split("\n") if any(map(line.__contains__, ERROR_WORDS)))
     for line in suspects:
         log.feed(line)
     raised = [line[:LONGEST_EVIDENCE] for line in suspects if RAISED.match(line)][-1:]
@@ -196,7 +185,3 @@ def _cause(log: BenchmarkLog, text: str) -> Failure | None:
     if failure.kind == "task_died":
         return Failure(failure.kind, None, "The benchmark crashed.", tuple(raised))
     return replace(failure, lines=tuple(raised))
-
-
-def _bogus(message: str) -> Failure:
-    return Failure("bogus_result", None, message)

@@ -1,20 +1,20 @@
-"""The charts, as PNG."""
+"""Draw a report's charts as PNG."""
 
 import io
 import math
 import textwrap
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
 import matplotlib
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from launcher.display.text import printable
-from launcher.reporting.groups import SERIES, SIZE, Group, key_of, label, varying
+from launcher.reporting.groups import SERIES, SHAPE, RepeatGroup, key_of, label, varying
 from launcher.reporting.timelines import Points, Timeline, timeline
 from launcher.types import dollars
 
@@ -51,166 +51,175 @@ class Chart(NamedTuple):
     png: bytes
 
 
-def draw_charts(groups: Sequence[Group], *, k80: bool, thermal_threshold: float) -> list[Chart]:
-    """Those for which there is data."""
+def draw_charts(groups: Sequence[RepeatGroup], *, k80: bool, thermal_threshold: float) -> list[Chart]:
+    """Return the charts for which there is data."""
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph")
-        runs = [each for each in groups if each.first.source != "telemetry"]
-        return [
-            *_scaling(runs, k80),
-            *_latency(runs),
-            *_throughput(runs),
-            *_cost(runs),
-            *_over_time(groups, thermal_threshold),
-        ]
+        runs = [group for group in groups if group.first.source != "telemetry"]
+        charts = [_scaling(runs, k80), _latency(runs), _throughput(runs), _cost(runs)]
+        return list(filter(None, [*charts, _over_time(groups, thermal_threshold)]))
 
 
-def _scaling(groups: Sequence[Group], k80: bool) -> Iterator[Chart]:
-    models: dict[str, dict[object, list[Group]]] = defaultdict(lambda: defaultdict(list))
-    for group in (each for each in groups if each.base and each.speedup and each.first.devices):
-        models[group.first.model or "command"][key_of(group.first, SERIES)].append(group)
-    drawn = dict(sorted(models.items(), key=lambda item: -sum(map(len, item[1].values())))[: MOST_PANELS - k80])
+def _series_by_model(groups: Iterable[RepeatGroup], names: Sequence[str]) -> dict[str, list[list[RepeatGroup]]]:
+    """Return each model's series, in which the groups have the same values for `names`."""
+    models: dict[str, dict[object, list[RepeatGroup]]] = defaultdict(lambda: defaultdict(list))
+    for group in groups:
+        models[str(group.first.model or group.first.workload)][key_of(group.first, names)].append(group)
+    return {model: list(series.values()) for model, series in models.items()}
+
+
+def _scaling(groups: Sequence[RepeatGroup], k80: bool) -> Chart | None:
+    models = _series_by_model((group for group in groups if group.speedup and group.first.devices), SERIES)
+    room = MOST_PANELS - 1 if k80 else MOST_PANELS
+    drawn = dict(sorted(models.items(), key=lambda item: -sum(map(len, item[1])))[:room])
     if k80 and not any(model in drawn for model, _ in K80):
-        drawn["resnet50"] = {}
+        drawn["resnet50"] = []
     if not drawn:
-        return
+        return None
     figure, panels = _panels(len(drawn), 3.2 + 0.3 * min(max(map(len, drawn.values())), MOST_LINES))
     count = 0
     for panel, (model, series) in zip(panels, sorted(drawn.items()), strict=True):
-        axes = panel.subplots()
-        lines = [each for each in series.values() if each != [each[0].base]]
-        lines = sorted(lines, key=_prominence)[:MOST_LINES]
-        names, sizes = varying([each[0] for each in series.values()], SERIES) or ["batch_size", "precision"], set()
+        axes, sizes = panel.subplots(), set()
+        lines = sorted(filter(_is_line, series), key=_prominence)[:MOST_LINES]
+        names = varying([members[0] for members in series], SERIES) or ["batch_size", "precision"]
         for colour, members in zip(COLOURS, lines, strict=False):
             sizes |= _scaling_line(axes, members, colour, _wrapped(label(members[0].first, names), 70))
         count += len(lines)
         if lines:
             axes.plot([], [], ":", color="grey", label="ideal")
-        batches = [each[0].first.batch_size for each in lines]
-        published = [each for each in K80 if k80 and each[0] == model]
-        for key in [each for each in published if each[1] in batches] or published[:1]:
-            name = f"reference: K80 as published in 2017, batch {key[1]}"
-            axes.plot(K80_GPUS, K80[key], "s--", color="black", markersize=3, linewidth=1, label=name)
+        published = [batch for name, batch in K80 if k80 and name == model]
+        measured = {members[0].first.batch_size for members in lines}
+        for batch in [batch for batch in published if batch in measured] or published[:1]:
+            name = f"reference: K80 as published in 2017, batch {batch}"
+            axes.plot(K80_GPUS, K80[model, batch], "s--", color="black", markersize=3, linewidth=1, label=name)
             sizes.update(K80_GPUS)
-        axes.set(title=_wrapped(model, 60), xlabel="devices", ylabel="images/sec", xscale="log", yscale="log")
+        _label_panel(panel, axes, model, "devices")
+        axes.set(yscale="log")
         axes.set_xticks(sorted(sizes), map(str, sorted(sizes)))
         axes.set_xticks([], minor=True)
         low, high = axes.get_ylim()
-        axes.yaxis.set_major_locator(
-            matplotlib.ticker.LogLocator(subs=(1, 2, 5) if high > 20 * low else (1, 1.5, 2, 3, 5, 7))
-        )
-        axes.yaxis.set(major_formatter=PLAIN_NUMBERS, minor_formatter=NullFormatter())
-        axes.grid()
-        panel.legend(loc="outside lower left")
-    available = sum(each != [each[0].base] for series in models.values() for each in series.values())
+        _log_ticks(axes.yaxis, (1, 2, 5) if high > 20 * low else (1, 1.5, 2, 3, 5, 7))
+    available = sum(_is_line(members) for series in models.values() for members in series)
     caption = "The dotted lines grow in proportion to the devices. Whiskers are one standard deviation of the repeats."
-    yield _chart("scaling", "Scaling", caption + _share(count, available, "series"), figure)
+    return _chart("scaling", "Scaling", caption + _share(count, available, "series"), figure)
 
 
-def _prominence(series: Sequence[Group]) -> tuple[bool, int, float]:
-    return series[0].first.mode == "inference", -len(series), -max(each.mean or 0 for each in series)
+def _is_line(members: Sequence[RepeatGroup]) -> bool:
+    return members != [members[0].base]
 
 
-def _scaling_line(axes: Any, members: Sequence[Group], colour: str, name: str) -> set[int]:
-    """Through the fastest at each size. Returns the sizes."""
+def _prominence(members: Sequence[RepeatGroup]) -> tuple[bool, int, float]:
+    return members[0].first.mode == "inference", -len(members), -max(group.mean or 0 for group in members)
+
+
+def _scaling_line(axes: Any, members: Sequence[RepeatGroup], colour: str, name: str) -> set[int]:
+    """Draw a line through the fastest group of each size, and return the sizes."""
     base = members[0].base
     assert base and base.mean and base.first.devices
-    points = [(each.first.devices or 1, each.mean or 0, each.stdev or 0) for each in (base, *members)]
+    points = [(group.first.devices or 1, group.mean or 0, group.stdev or 0) for group in (base, *members)]
     best = {devices: mean for devices, mean, _ in sorted(points)}
     axes.plot(best.keys(), best.values(), "o-", color=colour, markersize=4, label=name)
     axes.errorbar(*zip(*points, strict=True), fmt="o", color=colour, markersize=3, capsize=3)
-    axes.plot(best.keys(), [base.mean * each / base.first.devices for each in best], ":", color=colour)
+    axes.plot(best.keys(), [base.mean * devices / base.first.devices for devices in best], ":", color=colour)
     return set(best)
 
 
-def _latency(groups: Sequence[Group]) -> Iterator[Chart]:
-    """A panel for each model, and in it a line through the batch sizes of each concurrency."""
-    names = [name for name in (*SERIES, *SIZE) if name not in ("model", "batch_size")]
-    models: dict[str, dict[object, list[Group]]] = defaultdict(lambda: defaultdict(list))
-    for group in (each for each in groups if each.mean and each.latency("p50_ms")):
-        models[str(group.first.model)][key_of(group.first, names)].append(group)
-    if not models:
-        return
+def _latency(groups: Sequence[RepeatGroup]) -> Chart | None:
+    """Draw a panel for each model, and in it a line through the batch sizes of each concurrency."""
+    names = [name for name in SHAPE if name not in ("model", "batch_size")]
+    if not (models := _series_by_model((group for group in groups if group.mean and group.latency("p50_ms")), names)):
+        return None
     figure, panels = _panels(min(len(models), MOST_PANELS), 4)
+    count = 0
     for panel, (model, series) in zip(panels, sorted(models.items()), strict=False):
-        axes, differing = panel.subplots(), varying([each[0] for each in series.values()], names) or ["options"]
-        for colour, members in zip(COLOURS, series.values(), strict=False):
-            members.sort(key=lambda each: each.first.batch_size or 0)
-            medians, tails = ([each.latency(name) for each in members] for name in ("p50_ms", "p99_ms"))
-            rates = [each.mean for each in members]
-            axes.plot(
-                medians, rates, "o-", color=colour, markersize=4, label=_wrapped(label(members[0].first, differing), 70)
-            )
-            axes.hlines(rates, medians, tails, color=colour, linewidth=1, linestyles=":")
-            axes.plot(tails, rates, "|", color=colour)
-            for group, point in zip(members, zip(medians, rates, strict=True), strict=True):
-                axes.annotate(
-                    group.first.batch_size, point, (0, 5), textcoords="offset points", ha="center", color=colour
-                )
-        latency = "latency of a batch, ms: p50, dotted to p99\n(the numbers are batch sizes)"
-        axes.set(title=_wrapped(model, 60), xlabel=latency, ylabel="images/sec", xscale="log")
+        axes = panel.subplots()
+        differing = varying([members[0] for members in series], names) or ["options"]
+        for colour, members in zip(COLOURS, series, strict=False):
+            members.sort(key=lambda group: group.first.batch_size or 0)
+            _latency_line(axes, members, colour, _wrapped(label(members[0].first, differing), 70))
+            count += 1
+        _label_panel(panel, axes, model, "latency of a batch, ms: p50, dotted to p99\n(the numbers are batch sizes)")
         axes.set_ylim(0, axes.get_ylim()[1] * 1.08)
-        axes.xaxis.set_major_locator(matplotlib.ticker.LogLocator(subs=(1, 2, 5)))
-        axes.xaxis.set(major_formatter=PLAIN_NUMBERS, minor_formatter=NullFormatter())
+        _log_ticks(axes.xaxis, (1, 2, 5))
         axes.yaxis.set_major_formatter(PLAIN_NUMBERS)
-        axes.grid()
-        panel.legend(loc="outside lower left")
-    counts = [len(series) for _, series in sorted(models.items())]
-    drawn = sum(min(count, MOST_LINES) for count in counts[:MOST_PANELS])
     caption = "Each point is a median, with its batch size. The dotted line reaches to the 99th percentile."
-    yield _chart("latency", "Throughput against latency", caption + _share(drawn, sum(counts), "series"), figure)
+    caption += _share(count, sum(map(len, models.values())), "series")
+    return _chart("latency", "Throughput against latency", caption, figure)
 
 
-def _throughput(groups: Sequence[Group]) -> Iterator[Chart]:
-    if not any(each.mean for each in groups):
-        return
-    chosen = _for_bars(groups)
-    texts = [f"{each.mean:,.{0 if each.mean > 100 else 2}f}" if each.mean else each.trouble for each in chosen]
-    figure = _bars(chosen, [each.mean for each in chosen], [each.stdev for each in chosen], texts, "images/sec")
-    caption = f"Means of the repeats, with one standard deviation.{_share(len(chosen), len(groups), 'rows')}"
-    yield _chart("throughput", "Throughput by model", caption, figure)
+def _latency_line(axes: Any, members: Sequence[RepeatGroup], colour: str, name: str) -> None:
+    rows = [(group.mean, group.latency("p50_ms"), group.latency("p99_ms")) for group in members]
+    rates, medians, tails = zip(*rows, strict=True)
+    axes.plot(medians, rates, "o-", color=colour, markersize=4, label=name)
+    axes.hlines(rates, medians, tails, color=colour, linewidth=1, linestyles=":")
+    axes.plot(tails, rates, "|", color=colour)
+    for group, *point in zip(members, medians, rates, strict=True):
+        axes.annotate(group.first.batch_size, point, (0, 5), textcoords="offset points", ha="center", color=colour)
 
 
-def _cost(groups: Sequence[Group]) -> Iterator[Chart]:
-    if chosen := _for_bars(priced := [each for each in groups if each.dollars_per_million_images]):
-        prices = [each.dollars_per_million_images for each in chosen]
-        texts = [dollars(each or 0) for each in prices]
-        figure = _bars(chosen, prices, [None] * len(chosen), texts, "US dollars per million images")
-        caption = "The job's instances at its rate, without the time to start them."
-        yield _chart("cost", "Cost", caption + _share(len(chosen), len(priced), "rows"), figure)
+def _label_panel(panel: Any, axes: Any, model: str, xlabel: str) -> None:
+    axes.set(title=_wrapped(model, 60), xlabel=xlabel, ylabel="images/sec", xscale="log")
+    axes.grid()
+    panel.legend(loc="outside lower left")
 
 
-def _for_bars(groups: Sequence[Group]) -> list[Group]:
-    """If there are too many, the fastest of each model."""
+def _log_ticks(axis: Any, multiples: Sequence[float]) -> None:
+    axis.set(major_locator=LogLocator(subs=multiples), major_formatter=PLAIN_NUMBERS, minor_formatter=NullFormatter())
+
+
+def _throughput(groups: Sequence[RepeatGroup]) -> Chart | None:
+    def bar(group: RepeatGroup) -> tuple[float, float | None, str]:
+        if not group.mean:
+            return 0, None, group.outcomes_without_rate
+        return group.mean, group.stdev, f"{group.mean:,.{0 if group.mean > 100 else 2}f}"
+
+    if not any(group.mean for group in groups):
+        return None
+    caption = f"Means of the repeats, with one standard deviation.{_share(MOST_BARS, len(groups), 'rows')}"
+    return _chart("throughput", "Throughput by model", caption, _bars(groups, bar, "images/sec"))
+
+
+def _cost(groups: Sequence[RepeatGroup]) -> Chart | None:
+    def bar(group: RepeatGroup) -> tuple[float, None, str]:
+        price = group.dollars_per_million_images or 0
+        return price, None, dollars(price)
+
+    if not (priced := [group for group in groups if group.dollars_per_million_images]):
+        return None
+    caption = (
+        f"The job's instances at its rate, without the time to start them.{_share(MOST_BARS, len(priced), 'rows')}"
+    )
+    return _chart("cost", "Cost", caption, _bars(priced, bar, "US dollars per million images"))
+
+
+def _fastest_of_each_model(groups: Sequence[RepeatGroup]) -> list[RepeatGroup]:
+    """Return at most MOST_BARS groups, by model."""
     by_model = defaultdict(list)
-    for group in sorted(groups, key=lambda each: -(each.mean or 0)):
+    for group in sorted(groups, key=lambda group: -(group.mean or 0)):
         by_model[group.first.model].append(id(group))
     ranks = {identity: rank for members in by_model.values() for rank, identity in enumerate(members)}
     kept = set(sorted(ranks, key=ranks.__getitem__)[:MOST_BARS])
-    return sorted((each for each in groups if id(each) in kept), key=lambda each: each.first.model or "")
+    return sorted((group for group in groups if id(group) in kept), key=lambda group: group.first.model or "")
 
 
 def _bars(
-    groups: Sequence[Group],
-    values: Sequence[float | None],
-    errors: Sequence[float | None],
-    texts: Sequence[str],
-    unit: str,
+    groups: Sequence[RepeatGroup], bar: Callable[[RepeatGroup], tuple[float, float | None, str]], unit: str
 ) -> Figure:
-    differing = varying(groups, (*SERIES, *SIZE))
-    names = [
-        "model",
-        *(name for name in differing if name != "model" and not (name == "workers" and "devices" in differing)),
-    ]
-    labels = [_wrapped(label(each.first, names) or each.first.path, 64) for each in groups]
-    figure = Figure(
-        (10, 0.7 + len(groups) * (0.42 if any("\n" in each for each in labels) else 0.28)), layout="constrained"
-    )
-    axes, models = figure.subplots(), list(dict.fromkeys(each.first.model for each in groups))
-    for row, (group, value, error, text) in enumerate(zip(groups, values, errors, texts, strict=True)):
+    """Draw a bar for each group. `bar` returns its length, its whisker and its text."""
+    groups = _fastest_of_each_model(groups)
+    differing = varying(groups, SHAPE)
+    left_out = ("model", "workers") if "devices" in differing else ("model",)
+    names = ["model", *(name for name in differing if name not in left_out)]
+    labels = [_wrapped(label(group.first, names) or group.first.path, 64) for group in groups]
+    row_height = 0.42 if any("\n" in text for text in labels) else 0.28
+    figure = Figure((10, 0.7 + len(groups) * row_height), layout="constrained")
+    axes = figure.subplots()
+    models = list(dict.fromkeys(group.first.model for group in groups))
+    for row, group in enumerate(groups):
+        value, error, text = bar(group)
         if value:
             axes.barh(row, value, 0.7, xerr=error, color=COLOURS[models.index(group.first.model) % len(COLOURS)])
-        end = ((value or 0) + (error or 0), row)
+        end = (value + (error or 0), row)
         axes.annotate(text, end, (4, 0), textcoords="offset points", va="center", color="black" if value else "#b00020")
     axes.set_yticks(range(len(groups)), labels)
     axes.set(xlabel=unit, ylim=(len(groups) - 0.4, -0.6), xlim=(0, axes.get_xlim()[1] * 1.1))
@@ -219,30 +228,28 @@ def _bars(
     return figure
 
 
-def _over_time(groups: Sequence[Group], threshold: float) -> Iterator[Chart]:
-    def interest(group: Group) -> tuple[bool, bool, int]:
-        kinds = {finding.kind for each in group.entries for finding in each.findings} - {"nan_loss"}
+def _over_time(groups: Sequence[RepeatGroup], threshold: float) -> Chart | None:
+    def interest(group: RepeatGroup) -> tuple[bool, bool, int]:
+        kinds = {finding.kind for entry in group.entries for finding in entry.findings} - {"nan_loss"}
         return not kinds, not group.mean, -(group.first.devices or 0)
 
-    entries = (max(each.entries, key=lambda entry: len(entry.findings)) for each in sorted(groups, key=interest))
+    entries = (max(group.entries, key=lambda entry: len(entry.findings)) for group in sorted(groups, key=interest))
     lines = ((entry, line) for entry in islice(entries, MOST_SEARCHED) if (line := timeline(entry)))
     if not (drawn := list(islice(lines, MOST_PANELS))):
-        return
+        return None
     figure, panels = _panels(len(drawn), 3.2)
-    names = dict.fromkeys(
-        ["model", *varying(groups, ("system", "batch_size", "precision", "mode", "options")), "devices"]
-    )
+    names = ["model", *varying(groups, ("system", "batch_size", "precision", "mode", "options")), "devices"]
     for panel, (entry, line) in zip(panels, drawn, strict=True):
         _timeline(panel, line, _wrapped(label(entry, names) or entry.path, 52), threshold)
     caption = (
         "The first worker's own rate, averaged over its steps so far, and under it the GPUs' temperatures or else the "
         "CPU's load. One run for each row of the table: those with findings first, then the largest."
     )
-    yield _chart("timeline", "Over time", caption + _share(len(drawn), len(groups), "rows"), figure)
+    return _chart("timeline", "Over time", caption + _share(len(drawn), len(groups), "rows"), figure)
 
 
 def _timeline(panel: Any, line: Timeline, title: str, threshold: float) -> None:
-    began = min(points[0][0] for points in (line.rates, line.cpu, *line.temperatures.values()) if points)
+    began = min(points[0][0] for points in (line.rates, line.cpu, *line.temperatures) if points)
 
     def plot(axes: Any, points: Points, **style: Any) -> None:
         axes.plot([time - began for time, _ in points], [value for _, value in points], **style)
@@ -251,7 +258,7 @@ def _timeline(panel: Any, line: Timeline, title: str, threshold: float) -> None:
     plot(above, line.rates, color=COLOURS[0], marker="." if len(line.rates) < 50 else None)
     peak = max((rate for _, rate in line.rates if math.isfinite(rate)), default=0) or 1
     above.set(title=title, ylabel="images/sec", ylim=(0, 1.15 * peak))
-    for points in line.temperatures.values():
+    for points in line.temperatures:
         plot(below, points, color=COLOURS[1], linewidth=1)
     if line.temperatures:
         below.axhline(threshold, color="grey", linestyle="--", linewidth=1)
@@ -276,7 +283,7 @@ def _wrapped(text: str, width: int) -> str:
 
 
 def _share(drawn: int, available: int, what: str) -> str:
-    return f" It shows {drawn} of {available} {what}." * (drawn < available)
+    return f" It shows {drawn} of {available} {what}." if drawn < available else ""
 
 
 def _chart(name: str, title: str, caption: str, figure: Figure) -> Chart:

@@ -1,4 +1,4 @@
-"""One measurement, wherever it came from."""
+"""A report's entry, which is one measurement from a job, a log or a table."""
 
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
@@ -9,7 +9,7 @@ from launcher.types import Failure, Finding
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Entry:
+class ReportEntry:
     """docs/reports.md describes the fields. What is not known is None."""
 
     path: str
@@ -51,15 +51,14 @@ class Entry:
         return {"format": FORMAT, **document, "failure": failure, "findings": list(map(asdict, self.findings))}
 
     @classmethod
-    def from_dict(cls, document: dict[str, Any]) -> "Entry":
-        failure = document.get("failure")
-        nested = {
-            "failure": failure
-            and Failure(failure["kind"], failure["task"], mask(failure["message"]), tuple(map(mask, failure["lines"]))),
-            "options": mask_all(document.get("options", {})),
-            "findings": [Finding(each["kind"], each["subject"], each["message"]) for each in document["findings"]],
-        }
-        return cls(**{**{name: document[name] for name in FIELDS if name in document}, **nested})
+    def from_dict(cls, document: dict[str, Any]) -> "ReportEntry":
+        values = {name: document[name] for name in FIELDS if name in document}
+        values["options"] = mask_all(document.get("options", {}))
+        values["findings"] = [Finding(item["kind"], item["subject"], item["message"]) for item in document["findings"]]
+        if failure := document.get("failure"):
+            lines = tuple(map(mask, failure["lines"]))
+            values["failure"] = Failure(failure["kind"], failure["task"], mask(failure["message"]), lines)
+        return cls(**values)
 
 
-FIELDS = [each.name for each in fields(Entry)]
+FIELDS = [declared.name for declared in fields(ReportEntry)]

@@ -1,4 +1,4 @@
-"""What Lambda's benchmark scripts leave: their folders, thermal logs and wide CSVs."""
+"""Parse what Lambda's benchmark scripts leave: their folders, thermal logs and wide CSVs."""
 
 import csv
 import re
@@ -9,8 +9,9 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
-from launcher.reporting.entries import Entry
-from launcher.telemetry.usage import GpuUsage
+from launcher.reporting.bare_logs import read_text
+from launcher.reporting.entries import ReportEntry
+from launcher.state.result import GpuUsage
 from launcher.types import Failure
 
 LOG_PATH = re.compile(
@@ -33,8 +34,8 @@ def folder_facts(path: Path) -> re.Match[str] | None:
     return LOG_PATH.fullmatch("/".join(path.absolute().parts[-5:])) if path.parent.name == "throughput" else None
 
 
-def with_folder_facts(entry: Entry, facts: re.Match[str]) -> Entry:
-    """They alone tell the precision, and all about a run that died before its banner."""
+def with_folder_facts(entry: ReportEntry, facts: re.Match[str]) -> ReportEntry:
+    """Add what the folders' names say. Only they tell the precision, or what ran if it died before its banner."""
     devices, batch = entry.devices or int(facts["gpus"]), entry.batch_size or int(facts["batch"] or 0) or None
     return replace(
         entry,
@@ -53,34 +54,40 @@ def with_folder_facts(entry: Entry, facts: re.Match[str]) -> Entry:
     )
 
 
-def thermal_path(log: Path) -> Path:
-    return log.parent.parent / "thermal" / log.name
+def thermal_log_of(log: Path, gpus: int | None) -> list[ThermalSample]:
+    """Return the samples that were taken beside a log, if there are any."""
+    path = log.parent.parent / "thermal" / log.name
+    return parse_thermal(read_text(path), gpus) if path.is_file() else []
 
 
 def parse_thermal(text: str, gpus: int | None = None) -> list[ThermalSample]:
-    """It lists all the machine's GPUs, of which a run uses the first."""
+    """Parse a thermal log. It lists all the machine's GPUs, of which a run uses the first `gpus`."""
     rows = (line.rstrip(", ").split(",") for line in THERMAL_LINE.findall(text))
     return [ThermalSample(float(row[0]), _number(row[1]), list(map(_number, row[2:][:gpus]))) for row in rows]
 
 
 def thermal_usage(samples: Sequence[ThermalSample]) -> list[GpuUsage]:
-    columns = zip_longest(*(each.temperatures for each in samples))
+    columns = zip_longest(*(sample.temperatures for sample in samples))
     peaks = (max(filter(None, column), default=None) for column in columns)
     return [GpuUsage(number=number, samples=len(samples), peak_temperature=peak) for number, peak in enumerate(peaks)]
 
 
-def parse_wide(path: Path, text: str, batches: str | None) -> Iterator[Entry]:
-    """A table of throughput, with that of its batch sizes if there is one; or such a table alone."""
+def parse_wide(path: Path, text: str) -> Iterator[ReportEntry]:
+    """Parse a table of throughput, with the table of batch sizes beside it if there is one, or the latter alone."""
     named = WIDE_NAME.fullmatch(path.name)
     is_of_batches = bool(named and named[2] == "bs")
-    sizes = dict(_cells(text if is_of_batches else batches or ""))
+    batches = path.with_name(path.name.replace("-throughput-", "-bs-"))
+    sizes = dict(_cells(text)) if is_of_batches else {}
+    if batches != path and batches.exists():
+        sizes = dict(_cells(read_text(batches)))
     for (system, devices, model), cell in _cells(text):
         rate = None if is_of_batches else _number(cell) or None
         whole = int(_number(sizes.get((system, devices, model), "")) or 0) or None
-        yield Entry(
+        status = "succeeded" if rate else "failed"
+        yield ReportEntry(
             path=str(path),
             source="table",
-            status="incomplete" if is_of_batches else "succeeded" if rate else "failed",
+            status="incomplete" if is_of_batches else status,
             failure=None if rate or is_of_batches else Failure("bogus_result", None, f"The table says {cell}."),
             images_per_sec=rate,
             model=model,
@@ -96,8 +103,9 @@ def parse_wide(path: Path, text: str, batches: str | None) -> Iterator[Entry]:
 def _cells(text: str) -> Iterator[tuple[tuple[str, int, str], str]]:
     rows = csv.reader(text.splitlines(), delimiter=text[len(WIDE_HEADER[0]) :][:1] or ",")
     models = next(rows, [])[2:]
-    for row in (row for row in rows if row[1:] and row[1].isdecimal() and int(row[1])):
-        yield from (((row[0], int(row[1]), model), cell) for model, cell in zip(models, row[2:], strict=False) if cell)
+    for row in rows:
+        if len(row) > 1 and row[1].isdecimal() and (devices := int(row[1])):
+            yield from (((row[0], devices, model), cell) for model, cell in zip(models, row[2:], strict=False) if cell)
 
 
 @lru_cache(1024)

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from launcher.reporting.entries import Entry
-from launcher.reporting.groups import SERIES, SIZE, Group, label, shown, varying
+from launcher.reporting.entries import ReportEntry
+from launcher.reporting.groups import SERIES, SHAPE, RepeatGroup, field_text, label, varying
 from launcher.types import dollars
 
 HEADINGS = {"batch_size": "batch", "tensorflow": "TensorFlow", "variable_update": "update", "ps_type": "ps type"}
-FIGURES: dict[str, Callable[[Group], str | None]] = {
+FIGURES: dict[str, Callable[[RepeatGroup], str | None]] = {
     "images/sec": lambda group: f"{group.mean:,.2f}" if group.mean else "-",
     "stdev": lambda group: None if group.stdev is None else f"{group.stdev:,.2f}",
     "p50 ms": lambda group: f"{value:,.2f}" if (value := group.latency("p50_ms")) else None,
@@ -17,7 +17,7 @@ FIGURES: dict[str, Callable[[Group], str | None]] = {
     "speed-up": lambda group: f"{group.speedup:.2f}" if group.speedup else None,
     "efficiency": lambda group: f"{group.efficiency:.0%}" if group.efficiency else None,
     "$/million": lambda group: dollars(price) if (price := group.dollars_per_million_images) else None,
-    "note": lambda group: group.trouble,
+    "note": lambda group: group.outcomes_without_rate,
 }
 
 
@@ -30,20 +30,20 @@ class Overview(NamedTuple):
     """By title."""
 
 
-def overview(groups: Sequence[Group]) -> Overview:
+def overview(groups: Sequence[RepeatGroup]) -> Overview:
     entries = [entry for group in groups for entry in group.entries]
-    groups = [each for each in groups if each.first.source != "telemetry"]
-    differing = varying(groups, (*SERIES, *SIZE))
-    names = [name for name in (*SERIES, *SIZE) if name in (*differing, "model", "devices")]
-    if all(each.first.workers in (None, 1, each.first.devices) for each in groups) and "workers" in names:
-        names.remove("workers" if any(each.first.workers != each.first.devices for each in groups) else "devices")
-    columns = {HEADINGS.get(name, name): [_cell(each.first, name) for each in groups] for name in names}
-    columns.update((title, [figure(each) or "" for each in groups]) for title, figure in FIGURES.items())
+    groups = [group for group in groups if group.first.source != "telemetry"]
+    differing = varying(groups, SHAPE)
+    names = [name for name in SHAPE if name in (*differing, "model", "devices")]
+    if all(group.first.workers in (None, 1, group.first.devices) for group in groups) and "workers" in names:
+        names.remove("workers" if any(group.first.workers != group.first.devices for group in groups) else "devices")
+    columns = {HEADINGS.get(name, name): [_cell(group.first, name) for group in groups] for name in names}
+    columns.update((title, [figure(group) or "" for group in groups]) for title, figure in FIGURES.items())
     columns = {title: cells for title, cells in columns.items() if any(cells)}
     lists = {
         "Without a result": list(dict.fromkeys(_without_result(entries, names))),
-        "Findings": [f"{_name(each, names)}: {finding.message}" for each in entries for finding in each.findings],
-        "GPU readings": [line for each in entries if each.source == "telemetry" for line in _readings(each)],
+        "Findings": [f"{_name(entry, names)}: {finding.message}" for entry in entries for finding in entry.findings],
+        "GPU readings": [line for entry in entries if entry.source == "telemetry" for line in _readings(entry)],
     }
     return Overview(
         label(groups[0].first, [name for name in SERIES if name not in names]) if groups else "",
@@ -53,29 +53,32 @@ def overview(groups: Sequence[Group]) -> Overview:
     )
 
 
-def _cell(entry: Entry, name: str) -> str:
+def _cell(entry: ReportEntry, name: str) -> str:
     if name == "model" and not entry.model:
-        return "command" if "command" in entry.options else "-" if entry.workload == "triton" else entry.path
-    return "" if name == "ps_type" and not entry.ps_type else shown(entry, name)
+        if entry.source != "job":
+            return entry.path
+        return "-" if entry.mode else str(entry.workload)  # Only what trains or infers is expected to have a model.
+    return "" if name == "ps_type" and not entry.ps_type else field_text(entry, name)
 
 
-def _name(entry: Entry, names: Sequence[str]) -> str:
+def _name(entry: ReportEntry, names: Sequence[str]) -> str:
     return label(entry, names) if entry.source in ("job", "table") else entry.path
 
 
-def _without_result(entries: Sequence[Entry], names: Sequence[str]) -> Iterator[str]:
+def _without_result(entries: Sequence[ReportEntry], names: Sequence[str]) -> Iterator[str]:
     for entry in entries:
         if failure := entry.failure:
-            where = f" ({entry.path})" * (
-                entry.source == "job" and bool(entry.path) and not entry.path.endswith(".json")
-            )
-            evidence = "".join(f"\n  | {line}" for line in failure.lines[-1:] if failure.kind != "bogus_result")
-            yield f"{_name(entry, names)}: {failure.message}{where}{evidence}"
+            text = f"{_name(entry, names)}: {failure.message}"
+            if entry.source == "job" and entry.path and not entry.path.endswith(".json"):
+                text += f" ({entry.path})"
+            if failure.lines and failure.kind != "bogus_result":
+                text += f"\n  | {failure.lines[-1]}"
+            yield text
         elif entry.status == "incomplete" and entry.source == "log":
             yield f"{entry.path}: It ends before a total, and shows no error."
 
 
-def _readings(entry: Entry) -> Iterator[str]:
+def _readings(entry: ReportEntry) -> Iterator[str]:
     forms = {
         "peak_temperature": "up to {:g} °C",
         "utilisation": "{:.0f}% busy",

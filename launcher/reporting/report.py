@@ -1,7 +1,6 @@
 """`report`: the Report, and the forms that it takes."""
 
-import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -11,21 +10,17 @@ from launcher.display import markup
 from launcher.display.text import printable, table
 from launcher.errors import SettingsError, import_extra
 from launcher.reporting.baseline import Change, compare
-from launcher.reporting.entries import Entry
+from launcher.reporting.entries import ReportEntry
 from launcher.reporting.groups import MEASURES, group_entries
-from launcher.reporting.job_entries import job_entries
 from launcher.reporting.overview import overview
-from launcher.reporting.sources import Reader
+from launcher.reporting.sources import FilePath, Source, SourceReader
 from launcher.reporting.spreadsheets import tidy_csv, wide_csvs
 from launcher.settings.groups import TelemetrySettings
-from launcher.state.result import JobResult
 from launcher.types import dollars, plural
 
 if TYPE_CHECKING:
     from launcher.reporting.charts import Chart
 
-FilePath = str | os.PathLike[str]
-Source = FilePath | JobResult | Iterable["Source"]
 MOST_LISTED = 50
 
 
@@ -34,7 +29,7 @@ class Report:
 
     def __init__(
         self,
-        entries: Sequence[Entry],
+        entries: Sequence[ReportEntry],
         changes: Sequence[Change] = (),
         *,
         k80: bool = False,
@@ -48,30 +43,35 @@ class Report:
 
     @property
     def rows(self) -> list[dict[str, Any]]:
-        """What `--json` prints: one for each job or log, with the figures of the repeats that it belongs to."""
-        return list(self._rows())
+        """Return what `--json` prints: a row for each job or log, with the figures of the repeats that it is among."""
+        groups = {id(entry): group for group in self._groups for entry in group.entries}
+        rows = []
+        for entry in self._entries:
+            figures = {name: getattr(groups[id(entry)], name) for name in MEASURES}
+            rows.append({**entry.to_dict(), **{name: value and round(value, 6) for name, value in figures.items()}})
+        return rows
 
     @property
     def regressions(self) -> list[str]:
-        """Against the baseline."""
-        return [each.message for each in self._changes if each.verdict == "regression"]
+        """Return what has become worse against the baseline."""
+        return [message for verdict, message in self._changes if verdict == "regression"]
 
     def to_csv(self) -> str:
-        return tidy_csv(self._rows())
+        return tidy_csv(self.rows)
 
     def write_csv(self, path: FilePath) -> None:
         _write(Path(path), self.to_csv().encode())
 
     def write_lambda_csv(self, folder: FilePath) -> list[Path]:
-        """Throughput and batch size for each precision. Returns the files."""
+        """Write the tables of throughput and batch size for each precision, and return the files."""
         return [_write(Path(folder, name), text.encode()) for name, text in wide_csvs(self._groups)]
 
     def write_png(self, folder: FilePath) -> list[Path]:
-        """Returns the files."""
+        """Write the charts, and return the files."""
         return [_write(Path(folder, f"{chart.name}.png"), chart.png) for chart in self._charts]
 
     def write_html(self, path: FilePath) -> None:
-        """One page that needs no other file."""
+        """Write one page that needs no other file."""
         _write(Path(path), markup.document("Benchmark report", self._html(self._charts)).encode())
 
     def __str__(self) -> str:
@@ -89,14 +89,8 @@ class Report:
             return self._html(self._charts)
         return self._html([]) + markup.paragraph("For charts, install matplotlib.", markup.ALERT)
 
-    def _rows(self) -> Iterator[dict[str, Any]]:
-        groups = {id(entry): group for group in self._groups for entry in group.entries}
-        for entry in self._entries:
-            figures = {name: getattr(groups[id(entry)], name) for name in MEASURES}
-            yield {**entry.to_dict(), **{name: value and round(value, 6) for name, value in figures.items()}}
-
     def _lists(self, lists: dict[str, list[str]]) -> Iterator[tuple[str, list[str]]]:
-        others = [f"{each.verdict}: {each.message}" for each in self._changes if each.verdict != "regression"]
+        others = [f"{verdict}: {message}" for verdict, message in self._changes if verdict != "regression"]
         for title, lines in {**lists, "Against the baseline": others, "Regressions": self.regressions}.items():
             if more := max(len(lines) - MOST_LISTED, 0):
                 lines = [*lines[:MOST_LISTED], f"... and {more} more"]
@@ -104,8 +98,9 @@ class Report:
                 yield title, lines
 
     def _html(self, charts: Sequence["Chart"]) -> str:
-        view, costs = overview(self._groups), [each.cost for each in self._entries if each.cost]
-        measured = sum(bool(each.images_per_sec) for each in self._entries)
+        view = overview(self._groups)
+        costs = [entry.cost for entry in self._entries if entry.cost]
+        measured = sum(bool(entry.images_per_sec) for entry in self._entries)
         spent = f"The jobs' instances cost {dollars(sum(costs))}." if costs else "No run has a price."
         found = "" if "Findings" in view.lists else " No findings."
         parts = [
@@ -116,11 +111,8 @@ class Report:
         for title, lines in self._lists(view.lists):
             parts += [markup.heading(title), *(markup.paragraph(line, markup.ALERT) for line in lines)]
         for chart in charts:
-            parts += [
-                markup.heading(chart.title),
-                markup.picture(chart.png, chart.title),
-                markup.paragraph(chart.caption),
-            ]
+            picture = markup.picture(chart.png, chart.title)
+            parts += [markup.heading(chart.title), picture, markup.paragraph(chart.caption)]
         return markup.page(*parts)
 
     @cached_property
@@ -144,23 +136,10 @@ def report(
             raise SettingsError(f"{name} cannot be {value!r}: it must be a number from 0 to 1000.")
     if tolerance is not None and baseline is None:
         raise SettingsError("tolerance needs a baseline.")
-    if not (entries := list(_read(paths, Reader(thermal_threshold), thermal_threshold))):
+    if not (entries := SourceReader(thermal_threshold).read(paths)):
         raise SettingsError("Name the jobs, sweeps or logs to report.")
-    changes = [] if baseline is None else compare(entries, list(_read(baseline, Reader(None), None)), tolerance)
+    changes = [] if baseline is None else compare(entries, SourceReader(None).read(baseline), tolerance)
     return Report(entries, changes, k80=k80, thermal_threshold=thermal_threshold)
-
-
-def _read(source: Source, reader: Reader, threshold: float | None) -> Iterator[Entry]:
-    if isinstance(source, JobResult):
-        folder = Path(source.tasks[0].log).parents[2] if source.tasks else ""
-        yield from job_entries(folder, source, threshold)
-    elif isinstance(source, str | os.PathLike):
-        yield from reader.read(source)
-    elif isinstance(source, Iterable):
-        for each in source:
-            yield from _read(each, reader, threshold)
-    else:
-        raise SettingsError(f"A report reads paths and Results, not {source!r}.")
 
 
 def _write(path: Path, content: bytes) -> Path:

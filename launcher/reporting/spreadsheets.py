@@ -1,4 +1,4 @@
-"""CSV: one tidy table, and the wide ones of Lambda's scripts."""
+"""Write CSV: one tidy table, and the wide ones of Lambda's scripts."""
 
 import csv
 import io
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from launcher.reporting.entries import FIELDS
-from launcher.reporting.groups import MEASURES, Group, key_of, label
+from launcher.reporting.groups import MEASURES, RepeatGroup, key_of, label
 from launcher.reporting.lambda_files import WIDE_HEADER
 
 WIDE_MODELS = ("alexnet", "inception3", "inception4", "resnet152", "resnet50", "vgg16")
@@ -21,7 +21,7 @@ def tidy_csv(rows: Iterable[Mapping[str, Any]]) -> str:
         flat = {
             "failure": row["failure"] and row["failure"]["kind"],
             "options": " ".join(f"{name}={value}" for name, value in row["options"].items()),
-            "findings": " ".join(dict.fromkeys(each["kind"] for each in row["findings"])),
+            "findings": " ".join(dict.fromkeys(finding["kind"] for finding in row["findings"])),
             "peak_temperature": max((gpu.get("peak_temperature") or 0 for gpu in row["gpus"]), default=0) or None,
         }
         return [flat[name] if name in flat else row[name] for name in TIDY_COLUMNS]
@@ -29,45 +29,48 @@ def tidy_csv(rows: Iterable[Mapping[str, Any]]) -> str:
     return _csv([TIDY_COLUMNS, *map(cells, rows)])
 
 
-def wide_csvs(groups: Sequence[Group]) -> Iterator[tuple[str, str]]:
-    """Each file's name and text. Of a model that ran with several batch sizes, they hold the fastest."""
+def wide_csvs(groups: Sequence[RepeatGroup]) -> Iterator[tuple[str, str]]:
+    """Yield each file's name and text. Of a model that ran with several batch sizes, they hold the fastest."""
     tables = defaultdict(list)
     for group in groups:
         if group.first.model and group.first.devices and group.entries[0].status not in ("skipped", "planned"):
             tables[group.first.mode or "train", group.first.precision or "unknown"].append(group)
     for (mode, precision), members in tables.items():
-        models = [*WIDE_MODELS, *sorted({str(each.first.model) for each in members} - set(WIDE_MODELS))]
-        systems = defaultdict(list)
-        for group in sorted(members, key=lambda each: each.mean or 0):
-            systems[group.first.system or "unknown"].append(group)
-        rows: dict[tuple[str, int], dict[str | None, Group]] = defaultdict(dict)
-        for system, own in systems.items():
-            # What a run that failed early does not say makes no row of its own.
-            names = [name for name in WIDE_ROW if len({key_of(each.first, [name]) for each in own} - {(None,)}) > 1]
-            shapes = {(each.first.devices, each.first.workers) for each in own}
-            names += ["workers"] * (len(shapes) > len(dict(shapes)))
-            for group in own:
-                details = label(group.first, names)
-                rows[system + f" ({details})" * bool(details), group.first.devices or 1][group.first.model] = group
+        models = [*WIDE_MODELS, *sorted({str(group.first.model) for group in members} - set(WIDE_MODELS))]
+        rows = sorted(_wide_rows(members).items())
         for what, cell in {"throughput": _throughput, "bs": _batch}.items():
-            body = [
-                [
-                    f"{devices}x " * (devices > 1) + name,
-                    devices,
-                    *(row.get(model) and cell(row[model]) for model in models),
-                ]
-                for (name, devices), row in sorted(rows.items())
-            ]
-            yield f"tf-{_file_safe(mode)}-{what}-{_file_safe(precision)}.csv", _csv([[*WIDE_HEADER, *models], *body])
+            table: list[list[object]] = [[*WIDE_HEADER, *models]]
+            for (name, devices), row in rows:
+                cells = [cell(row[model]) if model in row else None for model in models]
+                table.append([f"{devices}x {name}" if devices > 1 else name, devices, *cells])
+            yield f"tf-{_file_safe(mode)}-{what}-{_file_safe(precision)}.csv", _csv(table)
 
 
-def _throughput(group: Group) -> object:
+def _wide_rows(groups: Sequence[RepeatGroup]) -> dict[tuple[str, int], dict[str | None, RepeatGroup]]:
+    """Return the fastest group of each model, by the row's name and its number of devices."""
+    systems = defaultdict(list)
+    for group in sorted(groups, key=lambda group: group.mean or 0):
+        systems[group.first.system or "unknown"].append(group)
+    rows: dict[tuple[str, int], dict[str | None, RepeatGroup]] = defaultdict(dict)
+    for system, own in systems.items():
+        # What a run that failed early does not say makes no row of its own.
+        names = [name for name in WIDE_ROW if len({key_of(group.first, [name]) for group in own} - {(None,)}) > 1]
+        shapes = {(group.first.devices, group.first.workers) for group in own}
+        if len(shapes) > len({devices for devices, _ in shapes}):
+            names.append("workers")
+        for group in own:
+            details = label(group.first, names)
+            rows[f"{system} ({details})" if details else system, group.first.devices or 1][group.first.model] = group
+    return rows
+
+
+def _throughput(group: RepeatGroup) -> object:
     if not group.mean:
-        return "failed" if any(each.status == "failed" for each in group.entries) else "incomplete"
+        return "failed" if any(entry.status == "failed" for entry in group.entries) else "incomplete"
     return round(group.mean) if group.mean >= 1 else round(group.mean, 2)
 
 
-def _batch(group: Group) -> object:
+def _batch(group: RepeatGroup) -> object:
     return group.first.global_batch
 
 
@@ -77,7 +80,7 @@ def _file_safe(word: str) -> str:
 
 def _csv(rows: Iterable[Iterable[object]]) -> str:
     def inert(cell: object) -> object:
-        """A spreadsheet would run a name such as =cmd() as a formula."""
+        """Quote a name such as =cmd(), which a spreadsheet would run as a formula."""
         return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ").startswith(tuple("=+-@\t\r")) else cell
 
     text = io.StringIO()

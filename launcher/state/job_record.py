@@ -34,7 +34,7 @@ class JobRecord:
 
     @classmethod
     def history(cls, run: str, *, strict: bool = False) -> list[tuple["JobRecord", JobResult]]:
-        """The run's jobs, newest first. Unless `strict`, a record that cannot be read blocks no launch or teardown."""
+        """Return the run's jobs, newest first. Unless `strict`, a record that cannot be read is left out."""
         jobs = []
         for path in launcher_home().glob(f"runs/{run}/*/result.json"):
             record = cls.named(run, path.parent.name)
@@ -73,7 +73,7 @@ class JobRecord:
         write_document(self.folder / "launch.json", {"settings": settings})
 
     def request_cancel(self) -> None:
-        """Reaches a supervisor on this computer even while its job has no nodes."""
+        """Ask a supervisor on this computer to cancel the job, even while it has no nodes."""
         with explained_file_errors():
             (self.folder / ".cancel").touch()
 
@@ -119,7 +119,7 @@ def _parse_stored(path: Path, document: dict[str, Any]) -> JobResult:
     """Parse a result, and check the fields that finding and ending its nodes rely on."""
     try:
         result = parse_result(document)
-        names = [node[key] for node in result.nodes for key in ("id", "name")]
+        names = [text for node in result.nodes for text in (node["id"], node["name"])]
         if not all(isinstance(text, str) for text in (result.status, result.started or "", *names)):
             raise TypeError("a name is not text")
         if not (isinstance(result.attempts, int) and isinstance(result.pending_downloads, dict)):
@@ -136,6 +136,6 @@ def _is_staler(result: JobResult, stored: JobResult) -> bool:
         return result.status != "succeeded"
     if result.attempts != stored.attempts:
         return result.attempts < stored.attempts
-    # A job that was given up while a node was out of reach may turn out to be running still.
+    # A job that was given up while a node was unreachable may turn out to be running still.
     is_in_doubt = stored.status == "failed" and not all(task.log_complete for task in stored.tasks)
     return result.status == "running" and not is_in_doubt

@@ -53,7 +53,7 @@ def forget_location(run: str, location: Location) -> None:
 def saved_locations(
     run: str | None, unreadable: Problems, parse: Callable[[Mapping[str, Any]], dict[str, Any]] = dict
 ) -> list[dict[str, Any]]:
-    """Return the settings that reach each location of `run`, or of every run. Add what is damaged to `unreadable`."""
+    """Return the settings that lead to each location of `run`, or of every run. Add what is damaged to `unreadable`."""
     locations = []
     for path in sorted(launcher_home().glob(f"runs/{run or '*'}/place-*.json")):
         with unreadable.noted():

@@ -17,7 +17,9 @@ DELIVERED = ("attempt-*/**/*", "downloads/**/*", "checkpoints/**/*", "checkpoint
 
 
 class S3Refusal(StorageError):
-    code = ""
+    def __init__(self, message: str, code: str) -> None:
+        super().__init__(message)
+        self.code = code
 
 
 def job_output(output: str, record: JobRecord) -> str:
@@ -25,14 +27,14 @@ def job_output(output: str, record: JobRecord) -> str:
 
 
 def split_url(url: str) -> tuple[str, str]:
-    """The bucket, and a prefix that is empty or ends in a slash."""
+    """Return the bucket, and a prefix that is empty or ends in a slash."""
     bucket, _, prefix = url[len("s3://") :].rstrip("/").partition("/")
     return bucket, prefix and f"{prefix}/"
 
 
 @contextmanager
 def s3_client(profile: str | None, region: str | None) -> Iterator[Any]:
-    """With this computer's credentials."""
+    """Yield a client with this computer's credentials, and turn boto3's errors into one line."""
     import boto3
     from boto3.exceptions import Boto3Error
     from botocore.config import Config
@@ -42,43 +44,40 @@ def s3_client(profile: str | None, region: str | None) -> Iterator[Any]:
         config = Config(connect_timeout=5, retries={"mode": "standard", "total_max_attempts": 3})
         yield boto3.Session(profile_name=profile, region_name=region).client("s3", config=config)
     except (Boto3Error, BotoCoreError, ClientError) as error:
-        refusal = S3Refusal(str(error).splitlines()[0].rstrip("."))
-        refusal.code = (
-            error.response["Error"].get("Code", "") if isinstance(error, ClientError) else type(error).__name__
-        )
-        raise refusal from error
+        code = error.response["Error"].get("Code", "") if isinstance(error, ClientError) else type(error).__name__
+        raise S3Refusal(str(error).splitlines()[0].rstrip("."), code) from error
 
 
 def deliver(record: JobRecord, result: JobResult) -> None:
     """Copy the folder of a job that has ended. The result goes last, so that whoever sees it finds the rest."""
     # A record that came from a node must not be able to choose a folder here.
-    place = result.output if is_s3(result.output) else _own_place(record)
-    if not place or result.status == "running":
+    target = result.output if is_s3(result.output) else _launch_output(record)
+    if not target or result.status == "running":
         return
     paths = (path for pattern in DELIVERED for path in record.folder.glob(pattern))
     names = [str(path.relative_to(record.folder)) for path in paths if path.is_file() or path.is_symlink()]
     try:
-        if is_s3(place):
-            _upload(record, names, place, result.region)
-        elif Path(place).resolve() != record.folder.resolve():
+        if is_s3(target):
+            _upload(record, names, target, result.region)
+        elif Path(target).resolve() != record.folder.resolve():
             for name in names:
-                Path(place, name).parent.mkdir(parents=True, exist_ok=True)
+                Path(target, name).parent.mkdir(parents=True, exist_ok=True)
                 if (record.folder / name).is_symlink():
-                    Path(place, name).unlink(missing_ok=True)
-                shutil.copy2(record.folder / name, Path(place, name), follow_symlinks=False)
+                    Path(target, name).unlink(missing_ok=True)
+                shutil.copy2(record.folder / name, Path(target, name), follow_symlinks=False)
     except (OSError, S3Refusal) as error:
         # Only the nodes need access to S3, unless something is here that they have not sent.
-        if not is_s3(place) or any(not name.startswith(("attempt-", "result.json")) for name in names):
-            raise StorageError(f"Could not write to {place}: {error}.\nThe files are in {record.folder}.") from error
+        if not is_s3(target) or any(not name.startswith(("attempt-", "result.json")) for name in names):
+            raise StorageError(f"Could not write to {target}: {error}.\nThe files are in {record.folder}.") from error
 
 
-def _own_place(record: JobRecord) -> str | None:
+def _launch_output(record: JobRecord) -> str | None:
     output = (record.read_launch() or {}).get("output")
     return job_output(output, record) if output else None
 
 
-def _upload(record: JobRecord, names: list[str], place: str, region: str | None) -> None:
-    bucket, prefix = split_url(place)
+def _upload(record: JobRecord, names: list[str], target: str, region: str | None) -> None:
+    bucket, prefix = split_url(target)
     profile = (record.read_launch() or {}).get("s3_profile")
     with s3_client(profile, region) as client:
         checkpoints = [name for name in names if name.startswith("checkpoints")]
@@ -87,7 +86,7 @@ def _upload(record: JobRecord, names: list[str], place: str, region: str | None)
             if name == "result.json" and checkpoints:
                 listing = json.dumps(_listing(record, checkpoints)).encode()
                 client.put_object(Bucket=bucket, Key=f"{prefix}checkpoints.json", Body=listing)
-            if not (path.is_symlink() or _has_more(client, bucket, f"{prefix}{name}", path)):
+            if not (path.is_symlink() or _is_log_in_s3(client, bucket, f"{prefix}{name}", path)):
                 client.upload_file(str(path), bucket, f"{prefix}{name}")
 
 
@@ -103,9 +102,9 @@ def _listing(record: JobRecord, names: list[str]) -> dict[str, Any]:
     }
 
 
-def _has_more(client: Any, bucket: str, key: str, path: Path) -> bool:
-    """A node that was lost may have sent more of its log to S3 than to this computer."""
+def _is_log_in_s3(client: Any, bucket: str, key: str, path: Path) -> bool:
+    """Return whether S3 has all of this log already. A lost node may have sent more there than to this computer."""
     if path.suffix != ".log" or "/attempt-" not in key:
         return False
     listed = client.list_objects_v2(Bucket=bucket, Prefix=key, MaxKeys=1).get("Contents", [])
-    return any(each["Key"] == key and each["Size"] >= path.stat().st_size for each in listed)
+    return any(item["Key"] == key and item["Size"] >= path.stat().st_size for item in listed)

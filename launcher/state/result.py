@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, TypedDict, cast
 
 from launcher.errors import reworded
@@ -51,8 +51,8 @@ class Hardware(TypedDict, total=False):
     baseline_gbit: float
 
 
-class GpuUsage(TypedDict):
-    """A GPU's samples, as means and peaks."""
+class GpuUsage(TypedDict, total=False):
+    """A GPU's samples, as means and peaks. Lambda's thermal logs give only the first three."""
 
     number: int
     samples: int
@@ -162,7 +162,7 @@ class JobResult:
     settings: dict[str, Any] = field(default_factory=dict)
     """The benchmark's settings as they ran, defaults filled in."""
     gpus: int = 0
-    nodes: list[dict[str, Any]] = field(default_factory=list)
+    nodes: list[Any] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
     started: str | None = None
     seconds: float | None = None
@@ -173,20 +173,19 @@ class JobResult:
     billing_nodes: int | None = None
     """How many of the run's nodes still cost money when the launch ended."""
     downloads: list[str] = field(default_factory=list)
-    """The files and folders that were brought home."""
+    """The files and folders that were downloaded."""
     pending_downloads: dict[str, list[str]] = field(default_factory=dict)
-    """The paths that are still to be brought home, by node."""
+    """The paths that are still to be downloaded, by node."""
     missing_downloads: list[str] = field(default_factory=list)
     """The paths that no node had after the job succeeded. Its nodes are kept, as the files may have another name."""
     output: str | None = None
-    """This job's place under the `output` setting."""
-    hardware: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """This job's folder or S3 prefix under the `output` setting."""
+    hardware: dict[str, Hardware] = field(default_factory=dict)
     """By node."""
-    telemetry: dict[str, dict[str, Any]] = field(default_factory=dict)
+    telemetry: dict[str, NodeUsage] = field(default_factory=dict)
     """By node, summed up over the timed steps."""
     findings: list[Finding] = field(default_factory=list)
-    copies: dict[str, Any] | None = None
-    """Their scores, and how long they ran together."""
+    copies: Copies | None = None
     tuning: dict[str, str] = field(default_factory=dict)
     """A digest of each `env` variable that tunes TensorFlow or its libraries. It keeps unlike jobs apart."""
     measurements: list[dict[str, Any]] = field(default_factory=list)
@@ -195,19 +194,14 @@ class JobResult:
     """In a sweep, the settings that set this job apart."""
 
     def __post_init__(self) -> None:
-        """Mask the credentials in URLs, whatever made the result: an earlier release stored them."""
+        """Mask the credentials in URLs, whatever made the result. Release 0.1.0 stored them."""
         for name, value in _masked_fields(self, ()).items():
             object.__setattr__(self, name, value)
 
     def to_dict(self) -> dict[str, Any]:
-        """The document that `--json` prints."""
+        """Return the document that `--json` prints."""
         document: dict[str, Any] = json.loads(json.dumps(asdict(self)))
         return document
-
-    def __repr__(self) -> str:
-        rate = "" if self.images_per_sec is None else f", {self.images_per_sec:.2f} {rate_name(self)}"
-        why = f" ({self.failure.kind})" if self.failure else ""
-        return f"<Result of job {self.job} of run {self.run}: {self.status}{why}{rate}>"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -254,24 +248,24 @@ def rate_name(result: JobResult) -> str:
 
 
 def parse_result(document: dict[str, Any]) -> JobResult:
-    def known(shape: type, values: dict[str, Any]) -> dict[str, Any]:
+    def known(shape: Any, values: dict[str, Any]) -> dict[str, Any]:
         # Later releases may add fields within a format.
-        return {each.name: values[each.name] for each in fields(shape) if each.name in values}
+        return {name: value for name, value in values.items() if name in shape.__dataclass_fields__}
 
     def failure(values: dict[str, Any]) -> Failure:
         return Failure(**{**known(Failure, values), "lines": tuple(values.get("lines", ()))})
 
     nested = {
         "failure": document["failure"] and failure(document["failure"]),
-        "retried": [failure(each) for each in document.get("retried", [])],
-        "findings": [Finding(**known(Finding, each)) for each in document.get("findings", [])],
+        "retried": list(map(failure, document.get("retried", []))),
+        "findings": [Finding(**known(Finding, finding)) for finding in document.get("findings", [])],
         "tasks": [TaskResult(**known(TaskResult, task)) for task in document["tasks"]],
     }
     return JobResult(**{**known(JobResult, document), **nested})
 
 
 def results_in_log(text: str) -> Iterator[JobResult]:
-    """A line that was cut off is left out."""
+    """Yield the results that exported pods printed. A line that was cut off is left out."""
     for found in re.finditer(f"{RESULT_MARK}(.*)", text):
         with suppress(ValueError, KeyError, TypeError, AttributeError):
             document, _ = json.JSONDecoder().raw_decode(found[1])
@@ -285,6 +279,6 @@ def with_rates(result: JobResult, rates: Rates) -> JobResult:
 
 
 def tuning_of(env: Iterable[tuple[str, str]]) -> dict[str, str]:
-    """The digests are too short to confirm a guess at a secret."""
+    """Return digests of the variables that affect speed. They are too short to confirm a guess at a secret."""
     digests = ((name, hashlib.sha256(value.encode(errors="replace")).hexdigest()) for name, value in env)
     return {name: f"#{digest[:4]}" for name, digest in digests if name.startswith(TUNING)}

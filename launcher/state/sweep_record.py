@@ -1,10 +1,10 @@
 """A sweep's folder on this computer: `sweeps/<name>/` with `sweep.json` and a result for each cell."""
 
 import fcntl
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypedDict
 
 from launcher.errors import RunBusy
 from launcher.state.home import explained_file_errors, launcher_home, read_document, write_document
@@ -14,6 +14,20 @@ from launcher.state.result import JobResult, parse_result
 SWEEP_FILE = "sweep.json"
 
 
+class BillingNode(TypedDict):
+    run: str
+    price: float
+    counted: float
+    """The Unix time up to which the node is counted in the sweep's cost."""
+
+
+class SweepRun(TypedDict):
+    place: dict[str, str]
+    """The settings that locate the run."""
+    before: list[str]
+    """The ids of the nodes that were there before the sweep."""
+
+
 @dataclass
 class SweepRecord:
     folder: Path
@@ -21,10 +35,10 @@ class SweepRecord:
     """Those of the latest command, by key and in order: the settings that set each apart."""
     is_finished: bool = False
     cost: float = 0
-    billing: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """By node id: its `run`, its `price`, and the time up to which it is `counted` in the cost."""
-    runs: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """Those in which the sweep may have nodes: their `place`, and the ids of the nodes that were there `before` it."""
+    billing: dict[str, BillingNode] = field(default_factory=dict)
+    """By node id."""
+    runs: dict[str, SweepRun] = field(default_factory=dict)
+    """The runs in which the sweep may have nodes."""
     latest_job: str | None = None
     missing_output: dict[str, str] = field(default_factory=dict)
     """By job that succeeded: the error about output of it that no later fetch can bring, such as a wrong download."""
@@ -39,25 +53,18 @@ class SweepRecord:
         return cls(folder, **{name: document[name] for name in cls.__annotations__ if name in document})
 
     def write(self) -> None:
-        write_document(
-            self.folder / SWEEP_FILE, {name: value for name, value in vars(self).items() if name != "folder"}
-        )
+        document = {name: value for name, value in vars(self).items() if name != "folder"}
+        write_document(self.folder / SWEEP_FILE, document)
 
     def outcome(self, key: str) -> tuple[JobRecord | None, JobResult | None]:
-        """The job's own record is newer, if it is still there. The copy here lets the folder travel alone."""
+        """Return a cell's job and result. The job's own record is newer; the copy here lets the folder be moved."""
         if not (document := read_document(self.folder / "cells" / f"{key}.json")):
             return None, None
         copy = parse_result(document)
-        record = JobRecord(
-            str(copy.run), str(copy.job), self.folder.resolve().parent.parent / f"runs/{copy.run}/{copy.job}"
-        )
+        home = self.folder.resolve().parent.parent
+        record = JobRecord(str(copy.run), str(copy.job), home / f"runs/{copy.run}/{copy.job}")
         own = record.read() if copy.job and copy.status != "skipped" else None
         return record if own else None, replace(own or copy, cell=self.cells.get(key, copy.cell))
-
-    def outcomes(self) -> Iterator[tuple[JobRecord | None, JobResult]]:
-        for record, result in map(self.outcome, self.cells):
-            if result:
-                yield record, result
 
     def write_outcome(self, key: str, result: JobResult) -> None:
         write_document(self.folder / "cells" / f"{key}.json", result.to_dict())

@@ -13,7 +13,7 @@ COUNT_SECONDS = 5
 
 
 class Budget:
-    """Sets `interrupt` once one is reached. `current` gives the settings of the run in use."""
+    """Sets `interrupt` once a limit is reached. `current` gives the settings of the run in use."""
 
     def __init__(
         self, max_cost: float | None, spent: Callable[[], float], current: Callable[[], Settings], interrupt: Interrupt
@@ -42,7 +42,9 @@ class Budget:
         self._interrupt.set()
 
     @contextmanager
-    def minded(self, count_nodes: Callable[[], None]) -> Iterator[None]:
+    def enforced(self, count_nodes: Callable[[], None]) -> Iterator[None]:
+        """Check the limits and count the nodes in the background."""
+
         def count() -> None:
             while not done.wait(COUNT_SECONDS):
                 with suppress(LauncherError):
@@ -53,7 +55,7 @@ class Budget:
                 self.check()
 
         done = threading.Event()
-        for work in (count, check):  # Apart, so that a cloud that does not answer cannot hold the limit up.
+        for work in (count, check):  # Two threads, so that a cloud that does not answer cannot delay the limit.
             threading.Thread(target=work, daemon=True).start()
         try:
             yield

@@ -1,11 +1,11 @@
-"""From a sweep's file and flags to its cells, each with all its settings."""
+"""Expand a sweep's file and flags into its cells, each with all its settings."""
 
 import hashlib
 import json
 import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,19 +20,18 @@ from launcher.settings.sources import Given, sweep_variables
 from launcher.settings.validation import validate
 from launcher.state.result import JobResult
 from launcher.sweeps.lambda_config import read_lambda_config
-from launcher.sweeps.matrix import MOST_CELLS, Layer, Matrix, read_matrix
-from launcher.workloads.benchmark.settings import BenchmarkSettings, names_a_file
+from launcher.sweeps.matrix import MOST_CELLS, NOT_GIVEN, Layer, Matrix, read_matrix
+from launcher.workloads.registry import WORKLOADS
+from launcher.workloads.spec import SweepRules
 
 SweepSource = str | os.PathLike[str] | Mapping[str, Any]
 SAME_FOR_ALL = ("run", "owner", "down", "quiet")
 SIZES = ("num_workers", "num_ps", "num_gpus", "repeat")
 PART_OF_A_POD = ("device", "num_gpus", "gpu_fraction", "copies")
-NO_PART_OF_A_RESULT = (
-    *names_in(LimitSettings, AccessSettings, TelemetrySettings),
-    *(*SAME_FOR_ALL, "key_name", "security_group", "tags", "wait_for_capacity", "output", "profile"),
-    *("max_attempts", "max_interruptions", "start_timeout", "stall_timeout", "allow_open_ports"),
-)
-"""A sweep can go on with other values of these."""
+NOT_IN_KEY = {*SAME_FOR_ALL, *names_in(LimitSettings, AccessSettings, TelemetrySettings)}
+NOT_IN_KEY |= {"key_name", "security_group", "tags", "output", "profile", "allow_open_ports"}
+NOT_IN_KEY |= {"max_attempts", "max_interruptions", "start_timeout", "stall_timeout"}
+"""These do not affect a result, so a sweep can resume with other values."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,11 +42,12 @@ class Cell:
     """What sets it apart."""
     settings: Settings
     nodes: list[str] = field(default_factory=list)
-    unrun: JobResult = field(default_factory=lambda: JobResult(status="planned"))
+    planned: JobResult = field(default_factory=lambda: JobResult(status="planned"))
+    """Its result until it has a job."""
 
     @property
-    def planned(self) -> JobResult:
-        return self.unrun
+    def unrun(self) -> JobResult:
+        return self.planned
 
     @property
     def run(self) -> str:
@@ -55,7 +55,7 @@ class Cell:
 
     @cached_property
     def kind(self) -> str:
-        """The same for its repeats, and for its like on a cluster of another size."""
+        """Return a name that it shares with its repeats, and with the same work on a cluster of another size."""
         return describe_values({name: value for name, value in self.values.items() if name not in SIZES})
 
     def __str__(self) -> str:
@@ -67,7 +67,11 @@ class Expansion(NamedTuple):
     options: SweepSettings
     cells: list[Cell]
     """Without repeats."""
-    is_lambdas: bool
+    is_lambda_config: bool
+
+
+def sweep_rules(settings: Settings) -> SweepRules:
+    return WORKLOADS[settings.job.workload].sweep_rules
 
 
 def describe_values(values: Mapping[str, Any]) -> str:
@@ -75,35 +79,31 @@ def describe_values(values: Mapping[str, Any]) -> str:
 
 
 def expand(source: SweepSource, keywords: Mapping[str, Any]) -> Expansion:
-    """Flags beat a cell's own values, which beat the environment, which beats the rest of the file."""
+    """Load each cell's settings. Flags beat a cell's own values, then come the environment and the rest of the file."""
     keywords = {name: value for name, value in keywords.items() if value is not None}
-    own = {each.name: Given(keywords.pop(each.name), "") for each in fields(SweepSettings) if each.name in keywords}
+    own = {name: Given(keywords.pop(name), "") for name in names_in(SweepSettings) if name in keywords}
     matrix, stem = _read(source, keywords)
     in_file = {{"repeats": "runs"}.get(name, name): given for name, given in matrix.options.items()}
     options = SweepSettings(**validate(schema_of([SweepSettings]), {**in_file, **sweep_variables(), **own}))
-    if matrix.is_lambdas or options.min_gpus or options.max_gpus:
+    if matrix.is_lambda_config or options.min_gpus or options.max_gpus:
         _add_gpu_counts(matrix, options)
     default_name = _run_name(stem if stem.startswith("sweep") else f"sweep-{stem}", [])
-    common = {
-        "run": Given(default_name, ""),
-        **{name: each for name, each in matrix.common.items() if each.value is not None},
-    }
+    common = {name: given for name, given in matrix.common.items() if given.value is not None}
+    common.setdefault("run", Given(default_name, ""))
     layers = list(matrix.cells({name: Given(value, "") for name, value in keywords.items()}))
     if not layers:
         raise SettingsError("The exclusions leave no cell.")
-    if len(layers) * options.runs > MOST_CELLS:
-        raise SettingsError(
-            f"The sweep has {len(layers) * options.runs:,} runs, and at most {MOST_CELLS:,} are allowed."
-        )
+    if (count := len(layers) * options.runs) > MOST_CELLS:
+        raise SettingsError(f"The sweep has {count:,} runs, and at most {MOST_CELLS:,} are allowed.")
     problems, loaded = Problems(), []
     for layer in layers:
         with problems.noted():
             loaded.append(load_settings(keywords, below=common, above=layer))
     problems.raise_all()
-    if any(each.job.detach for each in loaded):
+    if any(settings.job.detach for settings in loaded):
         raise SettingsError("A sweep cannot detach. Run it under tmux or nohup; the same command takes it up again.")
     cells = {cell.key: cell for cell in _cells(layers, loaded)}
-    return Expansion(loaded[0].run.run, options, list(cells.values()), matrix.is_lambdas)
+    return Expansion(loaded[0].run.run, options, list(cells.values()), matrix.is_lambda_config)
 
 
 def _read(source: SweepSource, keywords: dict[str, Any]) -> tuple[Matrix, str]:
@@ -130,15 +130,15 @@ def _add_gpu_counts(matrix: Matrix, options: SweepSettings) -> None:
 
 def _cells(layers: list[Layer], loaded: list[Settings]) -> Iterator[Cell]:
     names = dict.fromkeys(name for layer in layers for name in layer)
-    table = [{name: comparable(name, layer.get(name, Given(None, ""))) for name in names} for layer in layers]
+    table = [{name: comparable(name, layer.get(name, NOT_GIVEN)) for name in names} for layer in layers]
     distinct = {name: list(dict.fromkeys(row[name] for row in table)) for name in names}
     for name in SAME_FOR_ALL:
         if len(distinct.get(name, [])) > 1:
             raise SettingsError(f"{name} must be the same for all cells.")
 
-    # Cells that differ in these, or in the provider, cannot share nodes.
+    # Cells that differ in these cannot share nodes.
     provider_groups = [group for provider in PROVIDERS.values() for group in provider.settings]
-    cluster_settings = set(names_in(*provider_groups)) - set(names_in(LimitSettings))
+    cluster_settings = {"provider", *names_in(*provider_groups)} - set(names_in(LimitSettings))
     env = list(dict.fromkeys(variable for settings in loaded for variable in settings.job.env))
 
     def shown(name: str, value: Any) -> Any:
@@ -153,37 +153,31 @@ def _cells(layers: list[Layer], loaded: list[Settings]) -> Iterator[Cell]:
 
     for row, settings in zip(table, loaded, strict=True):
         values = {name: shown(name, value) for name, value in row.items() if len(distinct[name]) > 1}
-        places = [
-            each
-            for name, each in values.items()
-            if name == "provider"
-            or name in cluster_settings
-            or (name in PART_OF_A_POD and settings.node_kind == "container")
-        ]
-        run = _run_name(settings.run.run, places)
+        separating = cluster_settings.union(PART_OF_A_POD) if settings.node_kind == "container" else cluster_settings
+        run = _run_name(settings.run.run, [value for name, value in values.items() if name in separating])
         yield Cell(key=_key(settings, values), values=values, settings=settings.replace(run=run))
 
 
-def _run_name(name: str, places: list[Any]) -> str:
-    whole = "-".join(map(str, [name, *places]))
+def _run_name(name: str, suffixes: list[Any]) -> str:
+    whole = "-".join(map(str, [name, *suffixes]))
     safe = re.sub(r"[^A-Za-z0-9._-]+", "-", whole)
-    return (
-        safe if safe == whole and len(safe) <= 64 else f"{safe[:57]}-{hashlib.sha256(whole.encode()).hexdigest()[:6]}"
-    )
+    if safe == whole and len(safe) <= 64:
+        return safe
+    return f"{safe[:57]}-{hashlib.sha256(whole.encode()).hexdigest()[:6]}"
 
 
 def _key(settings: Settings, values: Mapping[str, Any]) -> str:
-    """Of the settings that are not at their default, so that it stays the same when a release adds one."""
-    changed = settings.changed()
-    deciding = {name: value for name, value in changed.items() if name not in NO_PART_OF_A_RESULT or name in values}
+    """Digest the settings that are not at their default, so that the key stays when a release adds a setting."""
+    changed = {**sweep_rules(settings).key_extras(settings), **settings.changed()}
+    deciding = {name: value for name, value in changed.items() if name not in NOT_IN_KEY or name in values}
     if "env" in deciding:
         deciding["env"] = _slow_digest(json.dumps(deciding["env"]))
-    if settings.job.upload or settings.job.setup or names_a_file(settings.of(BenchmarkSettings).model or ""):
+    if settings.job.upload or settings.job.setup:
         deciding["folder"] = str(Path.cwd())
     return hashlib.sha256(json.dumps(deciding, sort_keys=True).encode()).hexdigest()[:16]
 
 
 @cache
 def _slow_digest(secret: str) -> str:
-    """A quick one would let whoever reads the key guess a password."""
+    """Digest slowly, so that whoever reads the key cannot guess a password."""
     return hashlib.pbkdf2_hmac("sha256", secret.encode(), b"launcher sweep", 600_000).hex()

@@ -27,14 +27,10 @@ REAL_DATA = "~/imagenet_mini"
 def read_lambda_config(path: Path, data_dir: str | None) -> Matrix:
     values: dict[str, list[Given]] = {}
     common = {"num_batches": Given(100, ""), "batch_size": Given("auto", ""), "num_ps": Given(0, "")}
-    for key, adds, words, origin in _assignments(path):
-        if key in CHOICES:
-            values[key] = [*values.get(key, []) * adds, *(Given(word, origin) for word in words.split())]
-        else:
-            raise SettingsError(
-                f"{origin}: the file is not run, so {key} would not reach the benchmark. "
-                f"Take it out, and pass --env={key}=VALUE."
-            )
+    for key, appends, words, origin in _assignments(path):
+        if not appends:
+            values.pop(key, None)
+        values.setdefault(key, []).extend(Given(word, origin) for word in words.split())
     if not values.get("MODELS"):
         raise SettingsError(f'{path} names no model. It needs a line such as MODELS="resnet50 vgg16".')
     axes = []
@@ -44,12 +40,12 @@ def read_lambda_config(path: Path, data_dir: str | None) -> Matrix:
             if choices and word not in choices:
                 hint = did_you_mean(word.lower(), choices) or f" Its values: {', '.join(choices)}."
                 raise SettingsError(f"{origin}: {key} cannot be {word!r}.{hint}")
-        axes.append([cell for each in given for cell in _cells(key, each, data_dir or REAL_DATA)])
-    return Matrix(common=common, axes=axes, options={"repeats": Given(3, "")}, is_lambdas=True)
+        axes.append([cell for value in given for cell in _cells(key, value, data_dir or REAL_DATA)])
+    return Matrix(common=common, axes=axes, options={"repeats": Given(3, "")}, is_lambda_config=True)
 
 
 def _assignments(path: Path) -> Iterator[tuple[str, bool, str, str]]:
-    """Of the five keys, and of TensorFlow's variables."""
+    """Yield each assignment to one of the five keys: the key, whether it appends, the value and the origin."""
     try:
         text = read_text(path)
     except OSError as error:
@@ -58,12 +54,17 @@ def _assignments(path: Path) -> Iterator[tuple[str, bool, str, str]]:
     for found in ASSIGNMENT.finditer(text):
         indent, key, adds, value, rest = found.groups()
         origin = f"{path}, line {text.count(chr(10), 0, found.start()) + 1}"
-        if key not in CHOICES and not key.startswith("TF_"):
+        if key.startswith("TF_"):
+            raise SettingsError(
+                f"{origin}: the file is not run, so {key} would not reach the benchmark. "
+                f"Take it out, and pass --env={key}=VALUE."
+            )
+        if key not in CHOICES:
             if hint := difflib.get_close_matches(key.upper(), CHOICES, n=1, cutoff=0.85):
                 raise SettingsError(f"{origin}: there is no key {key}. Did you mean {hint[0]}?")
             continue
         is_plain = not (re.search("[$`]", value) or (indent and key in seen)) and re.fullmatch(r"[\s;]*(#.*)?", rest)
-        if key in CHOICES and not (is_plain and adds in ("", "+")):
+        if not (is_plain and adds in ("", "+")):
             raise SettingsError(
                 f'{origin}: the file is not run, so {key} must be set once, to plain words: {key}="a b"'
             )

@@ -14,6 +14,7 @@ from launcher.settings import file
 from launcher.settings.sources import Given
 
 Layer = dict[str, Given]
+NOT_GIVEN = Given(None, "")
 OWN_KEYS = ("matrix", "cells", "exclude", "repeats", "runs", "max_cost")
 MOST_CELLS = 10_000
 
@@ -25,12 +26,12 @@ class Matrix:
     common: Layer = field(default_factory=dict)
     axes: list[list[Layer]] = field(default_factory=list)
     exclusions: list[tuple[str, dict[str, list[Given]]]] = field(default_factory=list)
-    """Each with its place in the file."""
+    """Each with its position in the file."""
     options: Layer = field(default_factory=dict)
-    is_lambdas: bool = False
+    is_lambda_config: bool = False
 
     def cells(self, flags: Layer) -> Iterator[Layer]:
-        """Without what the flags set. A cell that they turn into an excluded one is left out too."""
+        """Yield each cell without what the flags set. A cell that they turn into an excluded one is left out too."""
         if (count := prod(map(len, self.axes))) > MOST_CELLS:
             raise SettingsError(f"The sweep has {count:,} cells, and at most {MOST_CELLS:,} are allowed.")
         unused = dict(self.exclusions)
@@ -40,24 +41,23 @@ class Matrix:
             unused = {at: rule for at, rule in unused.items() if not (_matches(written, rule) or _matches(meant, rule))}
             if not any(_matches(meant, rule) for _, rule in self.exclusions):
                 yield {name: given for name, given in cell.items() if name not in flags}
-        for origin in unused:  # Probably a slip, which would run the very cells that were meant to be spared.
-            raise SettingsError(f"{origin}: this exclusion matches no cell.")
+        if unused:  # It is probably a typo, which would run the very cells that were meant to be excluded.
+            raise SettingsError(f"{next(iter(unused))}: this exclusion matches no cell.")
 
 
 def _matches(cell: Layer, rule: Mapping[str, Sequence[Given]]) -> bool:
-    def value(name: str) -> Any:
-        return comparable(name, cell.get(name, Given(None, "")))
-
-    return all(value(name) in [comparable(name, each) for each in wanted] for name, wanted in rule.items())
+    return all(
+        comparable(name, cell.get(name, NOT_GIVEN)) in [comparable(name, given) for given in wanted]
+        for name, wanted in rule.items()
+    )
 
 
 def read_matrix(source: str | os.PathLike[str] | Mapping[str, Any]) -> Matrix:
-    path = "the sweep" if isinstance(source, Mapping) else source
-    content = (
-        json.dumps(source, default=_plain, indent=1, ensure_ascii=False).encode()
-        if isinstance(source, Mapping)
-        else None
-    )
+    path, content = "the sweep", None
+    if isinstance(source, Mapping):
+        content = json.dumps(source, default=_plain, indent=1, ensure_ascii=False).encode()
+    else:
+        path = os.fspath(source)
     matrix, axes = Matrix(), {}
 
     def items(node: Any, what: str) -> list[Any]:
@@ -66,37 +66,34 @@ def read_matrix(source: str | os.PathLike[str] | Mapping[str, Any]) -> Matrix:
         return list(node.value)
 
     def choices(name: str, node: Any, origin: str) -> list[Given]:
-        return [
-            file.given(schema()[name], each, origin)
-            for each in (items(node, name) if node.id == "sequence" else [node])
-        ]
+        values = items(node, name) if node.id == "sequence" else [node]
+        return [file.given(schema()[name], value, origin) for value in values]
 
     def add_axis(name: str, node: Any, origin: str) -> None:
         if name in axes:
             raise SettingsError(f"{origin}: {name} has two lists of values.")
-        axes[name] = [{name: each} for each in choices(name, node, origin)]
+        axes[name] = [{name: given} for given in choices(name, node, origin)]
 
     for name, node, origin in file.entries(schema(), path, file.compose(path, content), OWN_KEYS):
         if name == "matrix":
             for entry in file.entries(schema(), path, node):
                 add_axis(*entry)
         elif name == "cells":
-            rows = (file.entries(schema(), path, each) for each in items(node, name))
+            rows = (file.entries(schema(), path, item) for item in items(node, name))
             axes[name] = [{key: file.given(schema()[key], value, at) for key, value, at in row} for row in rows]
         elif name == "exclude":
-            for each in items(node, name):
-                rule = {entry[0]: choices(*entry) for entry in file.entries(schema(), path, each)}
-                matrix.exclusions.append(
-                    (f"{file.origin_of(path, each.start_mark)}, column {each.start_mark.column + 1}", rule)
-                )
+            for item in items(node, name):
+                rule = {entry[0]: choices(*entry) for entry in file.entries(schema(), path, item)}
+                position = f"{file.origin_of(path, item.start_mark)}, column {item.start_mark.column + 1}"
+                matrix.exclusions.append((position, rule))
         elif name in OWN_KEYS:
             matrix.options[name] = Given(node.value if node.id == "scalar" else "a list", origin)
         elif node.id == "sequence" and not schema()[name].is_list:
             add_axis(name, node, origin)
         else:
             matrix.common[name] = file.given(schema()[name], node, origin)
-    for name in (name for cell in axes.get("cells", []) for name in cell if name in axes):
-        raise SettingsError(f"{path}: {name} is both in the matrix and in a cell. Give it in one of them.")
+    if twice := [name for cell in axes.get("cells", []) for name in cell if name in axes]:
+        raise SettingsError(f"{path}: {twice[0]} is both in the matrix and in a cell. Give it in one of them.")
     if not (axes or matrix.common or matrix.options):
         raise SettingsError(f"{path} is empty. A sweep needs lines such as `num_workers: [1, 2, 4]`.")
     matrix.axes = list(axes.values())
@@ -104,5 +101,7 @@ def read_matrix(source: str | os.PathLike[str] | Mapping[str, Any]) -> Matrix:
 
 
 def _plain(value: Any) -> Any:
-    """For a path, a range or a NumPy array that Python code gives."""
-    return value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, range | set) else str(value)
+    """Convert a path, a range or a NumPy array from Python code to what JSON can hold."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return list(value) if isinstance(value, range | set) else str(value)

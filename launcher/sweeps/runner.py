@@ -3,11 +3,15 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from statistics import median
 from typing import Any
 
-from launcher.api import runs
-from launcher.api.attach import Attachment
+from typing_extensions import Unpack
+
+from launcher.api.attach import find_attachment
+from launcher.api.cancel import cancel
+from launcher.api.keywords import SweepKeywords, show_keywords
 from launcher.api.result import Result
 from launcher.concurrency import Background, Interrupt, Interrupted
 from launcher.display.progress import Progress
@@ -15,43 +19,65 @@ from launcher.display.summaries import describe_outcome
 from launcher.display.text import duration
 from launcher.errors import CloudError, JobCancelled, LauncherError, Problems, RunBusy, StorageError, command_hint
 from launcher.events import Alert, Event, Listener, Note, Phase
-from launcher.jobs.supervisor import Supervisor
+from launcher.jobs.supervisor import create_supervisor
 from launcher.jobs.termination import NodesKept
+from launcher.jobs.transfer.downloads import shown
 from launcher.planning.load import locating_names, locating_values
 from launcher.planning.plans import Plan, make_plan
 from launcher.providers.registry import PROVIDERS
-from launcher.settings.groups import Settings
+from launcher.settings.groups import Settings, SweepSettings
 from launcher.state.job_record import JobRecord
 from launcher.state.result import JobResult
 from launcher.state.sweep_record import SweepRecord
 from launcher.sweeps.budget import Budget
-from launcher.sweeps.cells import Cell, SweepSource, expand
+from launcher.sweeps.cells import Cell, SweepSource, expand, sweep_rules
 from launcher.sweeps.nodes import SweepNodes
 from launcher.sweeps.preflight import checked_cells, skipped, unknown_price
 from launcher.types import FAILURE_KINDS, dollars, plural
-from launcher.workloads.benchmark.settings import BenchmarkSettings
+
+
+class _Relay:
+    """Passes on a job's phases under a heading, and each warning once. The job's logs have the rest."""
+
+    def __init__(self, listener: Listener) -> None:
+        self.listener = listener
+        self._alerts: set[str] = set()
+
+    def __call__(self, event: Event, heading: str = "") -> None:
+        if isinstance(event, Phase):
+            self.listener(replace(event, title=f"{heading}: {event.title}") if heading else event)
+        elif isinstance(event, Alert) and (event.repeats or event.text not in self._alerts):
+            self._alerts.add(event.text)
+            self.listener(event)
+
+
+def plan_sweep(source: SweepSource, keywords: Mapping[str, Any], report: Listener) -> "Sweep":
+    """Check every cell, with its provider too, and return the sweep. This changes nothing."""
+    expansion, relay, interrupt = expand(source, keywords), _Relay(report), Interrupt()
+    return Sweep(expansion.name, expansion.options, checked_cells(expansion, relay, interrupt), relay, interrupt)
 
 
 class Sweep:
-    """Creating one checks every cell, and changes nothing."""
+    """The checked cells of a sweep, with the results that they have so far."""
 
-    def __init__(self, source: SweepSource, keywords: Mapping[str, Any], report: Listener) -> None:
-        self.interrupt = Interrupt()
-        self._listener = report
-        self._alerts: set[str] = set()
-        self._heading = ""
+    def __init__(
+        self, name: str, options: SweepSettings, cells: list[Cell], relay: _Relay, interrupt: Interrupt
+    ) -> None:
+        self.name = name
+        self.options = options
+        self.cells = cells
+        self.interrupt = interrupt
+        self._relay = relay
+        self._listener = relay.listener
         self._busy_run: str | None = None
         """Another job is using its nodes."""
         self._left_output_behind = False
         """Then no further cell runs, for it could overwrite that output on the nodes."""
-        expansion = expand(source, keywords)
-        self.name, self.options = expansion.name, expansion.options
-        self.cells = checked_cells(expansion, self._relay, self.interrupt)
         self._runs = {cell.run: cell.settings for cell in self.cells}
         self.current_run = self.cells[0].run
         self._open_record()
-        self._limits = Budget(
-            self.options.max_cost, lambda: self._estate.spent, lambda: self._runs[self.current_run], self.interrupt
+        self._budget = Budget(
+            self.options.max_cost, lambda: self._nodes.spent, lambda: self._runs[self.current_run], self.interrupt
         )
 
     @property
@@ -60,8 +86,8 @@ class Sweep:
 
     @property
     def why_stopped(self) -> str | None:
-        """The limit that ended it early."""
-        return self._limits.reached
+        """Return the limit that ended the sweep early, if one did."""
+        return self._budget.reached
 
     def is_missing(self, cell: Cell) -> bool:
         result = self._results[cell.key]
@@ -75,8 +101,8 @@ class Sweep:
             self._begin()
             self._waiting = [cell for cell in self.cells if self.is_missing(cell)]
             try:
-                with self._limits.minded(self._count_nodes):
-                    self._take_up()
+                with self._budget.enforced(self._count_nodes):
+                    self._resume()
                     while self._waiting and not self._left_output_behind:
                         self._run_next()
                 self.record.is_finished = all(map(is_settled, self.results))
@@ -90,49 +116,47 @@ class Sweep:
     def _open_record(self) -> None:
         self.record = SweepRecord.named(self.name)
         self.record.cells = {cell.key: cell.values for cell in self.cells}
-        self._estate = SweepNodes(self.record, self._runs, self._listener)
+        self._nodes = SweepNodes(self.record, self._runs, self._listener)
         self._results = {}
         for cell in self.cells:
             stored = self.record.outcome(cell.key)[1]
             is_kept = stored and stored.status != "planned" and not (self.options.fresh and stored.status != "running")
-            self._results[cell.key] = stored if stored and is_kept and cell.nodes else cell.unrun
+            self._results[cell.key] = stored if stored and is_kept and cell.nodes else cell.planned
 
     def _begin(self) -> None:
         record = self.record
         if record.is_finished or self.options.fresh:
             record.cost = 0
         record.is_finished = False
-        self._estate.forget_other_runs()
+        self._nodes.forget_other_runs()
         for key, result in self._results.items():
             if not result.job:
                 record.write_outcome(key, result)
         record.write()
         missing = sum(map(self.is_missing, self.cells))
-        again = " --fresh measures them again." * (not missing)
+        again = "" if missing else " --fresh measures them again."
         self._listener(Note(f"Sweep {self.name}: {plural(len(self.cells), 'cell')}, {missing} to run.{again}"))
 
-    def _take_up(self) -> None:
-        """After a launcher that was killed, a job may still run and nodes may still bill."""
+    def _resume(self) -> None:
+        """Deal with the job and the nodes that a killed launcher may have left."""
         for run in list(self.record.runs):
             self.current_run = run
-            self._estate.count(run)
+            self._nodes.count(run)
             record = JobRecord.named(run, str(self.record.latest_job))
             if (latest := record.read()) and latest.status == "running":
-                self._adopt(record, has_tasks=bool(latest.tasks))
+                self._take_over(record, has_tasks=bool(latest.tasks))
             self._release(run)
         self._waiting.sort(key=lambda cell: cell.run not in self.record.runs)
 
-    def _adopt(self, record: JobRecord, *, has_tasks: bool) -> None:
-        """A job that no cell wants any more is cancelled."""
-        cells = (
-            [] if self.options.fresh else [each for each in self._waiting if self._results[each.key].job == record.job]
-        )
+    def _take_over(self, record: JobRecord, *, has_tasks: bool) -> None:
+        """Follow a running job to its end, or cancel it if no cell wants it any more."""
+        cells = [cell for cell in self._waiting if self._results[cell.key].job == record.job and not self.options.fresh]
         values = self._runs[record.run].values()
         keywords = {name: values[name] for name in locating_names() if values[name]}
-        self._heading = f"Taking up job {record.job}"
+        report = partial(self._relay, heading=f"Taking up job {record.job}")
         try:
             if cells and has_tasks:
-                attachment = Attachment(record.run, keywords, self._relay, self.interrupt)
+                attachment = find_attachment(record.run, keywords, report, self.interrupt)
                 if attachment.record.job == record.job:
                     attachment.run()
         except LauncherError as error:
@@ -141,84 +165,76 @@ class Sweep:
         finally:
             if getattr(record.read(), "status", None) == "running":
                 with suppress(LauncherError):  # If its tasks live on, the next launch says so.
-                    runs.cancel(record.run, keywords, self._relay)
+                    cancel(record.run, keywords, report)
         for cell in cells:
-            # Only a success counts: a failure may be the interruption's doing.
-            if self._reread(cell).status == "succeeded":
-                self._conclude(cell, self._results[cell.key])
-
-    def _reread(self, cell: Cell) -> JobResult:
-        self._results[cell.key] = self.record.outcome(cell.key)[1] or cell.unrun
-        return self._results[cell.key]
+            result = self._results[cell.key] = self.record.outcome(cell.key)[1] or cell.planned
+            if result.status == "succeeded":  # A failure may be the interruption's doing.
+                self._conclude(cell, result)
 
     def _run_next(self) -> None:
         cell = self._waiting[0]
-        self._limits.check((cell.unrun.hourly_cost or 0) * self._expected_seconds([cell]) / 3600)
+        self._budget.check((cell.planned.hourly_cost or 0) * self._expected_seconds([cell]) / 3600)
         self.interrupt.check()
-        self._heading, self.current_run = f"{self._count(1)} {cell}{self._outlook()}", cell.run
+        self.current_run = cell.run
+        report = partial(self._relay, heading=f"{self._position(1)} {cell}{self._estimates()}")
         supervisor = None
         try:
-            self._estate.enter(cell.run)
-            plan = make_plan(self._settings_for(cell), self._relay, self.interrupt)
+            self._nodes.enter(cell.run)
+            plan = make_plan(self._settings_for(cell), report, self.interrupt)
             if self.options.max_cost and not _has_prices(plan):
                 raise unknown_price(plan.settings.run.provider)
-            supervisor = Supervisor(replace(plan, cell=cell.values))
+            supervisor = create_supervisor(replace(plan, cell=cell.values))
             self._store(cell, supervisor.result)
             self.record.latest_job = supervisor.record.job
-            self._estate.save()
+            self._nodes.save()
             result = supervisor.run()
         except (Interrupted, JobCancelled, RunBusy) as error:
-            self._store(cell, supervisor.result if supervisor and supervisor.result.attempts else cell.unrun)
+            self._store(cell, supervisor.result if supervisor and supervisor.result.attempts else cell.planned)
             if isinstance(error, RunBusy):
                 self._busy_run = cell.run
                 raise
             raise Interrupted from error
         except LauncherError as error:
-            result = supervisor.result if supervisor else replace(cell.unrun, status="failed", failure=error.failure)
+            result = supervisor.result if supervisor else replace(cell.planned, status="failed", failure=error.failure)
             if result.status == "succeeded":
                 self._note_missing_output(result, error)
-        if result.failure and any("Invalid model name" in line for line in result.failure.lines):
-            result = skipped(result, f"The benchmark on the nodes lacks this model: {result.failure.lines[0]}")
+        if result.failure and (reason := sweep_rules(cell.settings).skip_reason_after(result.failure)):
+            result = skipped(result, reason)
         self._conclude(cell, result)
         self._release(cell.run)
 
     def _note_missing_output(self, result: JobResult, error: LauncherError) -> None:
-        self._listener(Alert(str(error)))
+        if not result.missing_downloads or result.pending_downloads or error.parts:  # Else the last error has it.
+            self._listener(Alert(str(error)))
         self._left_output_behind = True
         if not result.pending_downloads:  # Those are in the job's own record until someone has fetched them.
             self.record.missing_output[str(result.job)] = str(error)
-            self._estate.save()
+            self._nodes.save()
 
-    def _why_incomplete(self, result: JobResult) -> str | None:
+    def _why_incomplete(self, result: JobResult, *, with_hint: bool = True) -> str | None:
         """Say what is missing of the output of a job that succeeded."""
         if result.status == "succeeded" and result.pending_downloads:
-            attach = command_hint("attach", str(result.run))
-            return (
-                f"The downloads of {', '.join(result.pending_downloads)} were not all fetched. To try again: {attach}"
-            )
+            nodes, attach = ", ".join(result.pending_downloads), command_hint("attach", str(result.run))
+            return f"The downloads of {nodes} were not all fetched. To try again: {attach}"
+        if result.missing_downloads and not with_hint:
+            return f"This cell wrote nothing to download at {', '.join(map(shown, result.missing_downloads))}."
         return self.record.missing_output.get(str(result.job))
 
-    def _check_output(self) -> None:
+    def _check_output(self, *, with_hint: bool = True) -> None:
         """Raise if a cell has its result but not all of its output, also if an earlier command ran it."""
-        reasons = {str(cell): self._why_incomplete(self._results[cell.key]) for cell in self.cells}
+        reasons = {str(cell): self._why_incomplete(self._results[cell.key], with_hint=with_hint) for cell in self.cells}
         if lines := [f"{cell}: {reason}" for cell, reason in reasons.items() if reason]:
             summary = f"Output is missing for {plural(len(lines), 'cell')} that succeeded."
             raise StorageError("\n".join([summary, *lines, "--retry_failed runs such cells again."]))
 
     def _settings_for(self, cell: Cell) -> Settings:
         settings = cell.settings
-        benchmark, limits = settings.of(BenchmarkSettings), settings.limits
         # The first success decides, so that repeats and sizes can be compared.
-        alike = (
-            each
-            for each in self.cells
-            if each.kind == cell.kind and each.settings.of(BenchmarkSettings).batch_size == "auto"
-        )
-        found = (self._results[each.key] for each in alike)
-        if benchmark.batch_size == "auto" and (earlier := next((each for each in found if each.images_per_sec), None)):
-            settings = settings.replace(batch_size=earlier.settings["batch_size"], halve_on_oom=True)
-        if limits.max_hours:
-            settings = settings.replace(max_hours=max(limits.max_hours - self._limits.hours, 1e-3))
+        comparable = (self._results[other.key] for other in self.cells if other.kind == cell.kind)
+        if earlier := next((result for result in comparable if result.images_per_sec), None):
+            settings = sweep_rules(settings).carry_over(settings, earlier)
+        if hours := settings.limits.max_hours:
+            settings = settings.replace(max_hours=max(hours - self._budget.hours, 1e-3))
         return settings.replace(down=False)
 
     def _store(self, cell: Cell, result: JobResult) -> None:
@@ -228,12 +244,12 @@ class Sweep:
     def _conclude(self, cell: Cell, result: JobResult) -> None:
         self._store(cell, result)
         self._waiting.remove(cell)
-        line = f"{self._count(0)} {cell}: {describe_outcome(result)}{self._outlook()}"
+        line = f"{self._position(0)} {cell}: {describe_outcome(result)}{self._estimates()}"
         self._listener(Alert(f"{line}\n{result.failure}") if result.status == "failed" else Note(line))
 
     def _release(self, run: str) -> None:
         try:
-            self._estate.release(run, {name for cell in self._waiting if cell.run == run for name in cell.nodes})
+            self._nodes.release(run, {name for cell in self._waiting if cell.run == run for name in cell.nodes})
         except NodesKept:
             pass  # The end of the sweep names them.
         except CloudError as error:  # It is tried again after the next cell, and at the end.
@@ -241,85 +257,76 @@ class Sweep:
 
     def _end(self) -> None:
         problems = Problems()
-        for run in [each for each in self.record.runs if each != self._busy_run]:
+        for run in [name for name in self.record.runs if name != self._busy_run]:
             with problems.noted():
                 try:
-                    self._estate.release(run, ())
+                    self._nodes.release(run, ())
                 except NodesKept:
                     raise
                 except LauncherError as error:
                     hint = command_hint("terminate", f"--run={run}")
                     raise CloudError(f"Nodes of run {run} may still bill. {error}\nTo end them: {hint}") from error
         with problems.noted():
-            self._estate.save()
-        if problems:  # They would hide this.
+            self._nodes.save()
+        if problems:  # They would hide this. NodesKept has said what to do about a download that was not found.
             with problems.noted():
-                self._check_output()
+                self._check_output(with_hint=not any(isinstance(problem, NodesKept) for problem in problems))
         problems.raise_all()
 
     def _count_nodes(self) -> None:
         if (run := self.current_run) in self.record.runs and PROVIDERS[self._runs[run].run.provider].has_prices:
-            nodes = self._estate.count(run)
+            nodes = self._nodes.count(run)
             if self.options.max_cost and any(node.bills and not node.hourly_cost for node in nodes):
-                self._limits.stop(f"--max_cost={self.options.max_cost:g}, because the price of a node is not known")
+                self._budget.stop(f"--max_cost={self.options.max_cost:g}, because the price of a node is not known")
 
     def _expected_seconds(self, cells: Sequence[Cell]) -> float:
-        """Each takes as long as the latest job of its kind did, or else as the median job."""
-        done = ((cell, self._results[cell.key]) for cell in self.cells)
-        times = [
-            (cell.kind, result.seconds) for cell, result in done if result.seconds and result.status == "succeeded"
-        ]
-        latest, usual = dict(times), median(seconds for _, seconds in times) if times else 0
+        """Expect each cell to take as long as the latest job of its kind did, or else as the median job."""
+        done = [(cell.kind, self._results[cell.key]) for cell in self.cells]
+        times = [(kind, result.seconds) for kind, result in done if result.seconds and result.status == "succeeded"]
+        latest = dict(times)
+        usual = median(seconds for _, seconds in times) if times else 0
         return sum(latest.get(cell.kind, usual) for cell in cells)
 
-    def _count(self, under_way: int) -> str:
+    def _position(self, under_way: int) -> str:
         return f"[{len(self.cells) - len(self._waiting) + under_way}/{len(self.cells)}]"
 
-    def _outlook(self) -> str:
-        seconds, spent = self._expected_seconds(self._waiting), self._estate.spent
-        parts = [f"about {duration(seconds)} left"] * bool(seconds) + [f"{dollars(spent)} so far"] * bool(spent)
+    def _estimates(self) -> str:
+        parts = []
+        if seconds := self._expected_seconds(self._waiting):
+            parts.append(f"about {duration(seconds)} left")
+        if spent := self._nodes.spent:
+            parts.append(f"{dollars(spent)} so far")
         return f" ({', '.join(parts)})" if parts else ""
-
-    def _relay(self, event: Event) -> None:
-        """Of a job's events: its phase, and each warning once. Its logs have the rest."""
-        if isinstance(event, Phase):
-            self._listener(replace(event, title=f"{self._heading}: {event.title}") if self._heading else event)
-        elif isinstance(event, Alert) and (event.text not in self._alerts or event.text.startswith("Attempt")):
-            self._alerts.add(event.text)
-            self._listener(event)
-
-
-def plan_sweep(source: SweepSource, keywords: Mapping[str, Any], report: Listener) -> Sweep:
-    """Check every cell, with its provider too, and return the sweep. This changes nothing."""
-    return Sweep(source, keywords, report)
 
 
 def _has_prices(plan: Plan) -> bool:
-    """Whether the cost of the plan's nodes can be counted. One that exists has the price that it was created with."""
+    """Return whether the nodes' cost can be counted. A node that exists has the price that it was created with."""
     in_use = [*plan.reused, *(node for node in plan.provider_plan.spare if node.bills)]
     return plan.hourly_cost is not None and all(node.hourly_cost for node in in_use)
 
 
 def is_settled(result: JobResult) -> bool:
-    """Trouble with the cloud or a node says nothing about the cell."""
+    """Return whether the cell need not run again. A failure of the cloud or a node says nothing about the cell."""
     if result.status == "failed" and result.failure and result.failure.kind in FAILURE_KINDS:
         return FAILURE_KINDS[result.failure.kind].exit_code == 1
     return result.status in ("succeeded", "skipped", "failed")
 
 
-def is_quiet(keywords: Mapping[str, Any]) -> bool:
-    return bool(locating_values({name: keywords.get(name) for name in ("quiet", "config")}).get("quiet"))
-
-
-def sweep(file: SweepSource, **settings: Any) -> list[Result]:
+@show_keywords
+def sweep(file: SweepSource, **settings: Unpack[SweepKeywords]) -> list[Result]:
     """Run what is missing of a sweep, and return a Result for each cell. `file` may also be its content, as a dict."""
-    work = Sweep(file, settings, progress := Progress(quiet=is_quiet(settings)))
+    quiet = locating_values({name: settings.get(name) for name in ("quiet", "config")}).get("quiet")
+    progress = Progress(quiet=bool(quiet))
+    work = plan_sweep(file, settings, progress)
     if work.options.dry_run:
         return list(map(Result.of, work.results))
     try:
         Background(work.run, work.interrupt).wait()
     except Interrupted:  # Not by Ctrl-C, which is a KeyboardInterrupt here.
         raise JobCancelled from None
+    except LauncherError as error:
+        error.result = error.result and Result.of(error.result)
+        raise
     if work.why_stopped:
         progress(Alert(f"The sweep stopped at {work.why_stopped}."))
     return list(map(Result.of, work.results))

@@ -1,64 +1,67 @@
-"""The rules. Their thresholds are wide, because a healthy job must get no finding; docs/telemetry.md lists them."""
+"""The rules of docs/telemetry.md. Their thresholds are wide, because a healthy job must get no finding."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from statistics import fmean, median
-from typing import Any
+from typing import NamedTuple
 
-from launcher.telemetry.usage import GpuUsage, TaskUsage, Usage
+from launcher.state.result import GpuUsage, Hardware, NodeUsage, TaskUsage
 from launcher.types import Finding, plural, split_name
 
 FEWEST_SAMPLES = 4
 """Fewer say nothing about a mean."""
 NEAR_LIMIT = 0.85
 STARVED_PERCENT = 70
-SLOW_LINK_SHARE, FEWEST_QUEUE_SAMPLES = 0.6, 8
+SLOW_LINK_SHARE = 0.6
+FEWEST_QUEUE_SAMPLES = 8
 
 
-@dataclass(frozen=True, kw_only=True)
-class Watched:
+class SampledNode(NamedTuple):
     """A node during the timed steps."""
 
     name: str
-    usage: Usage
-    address: str | None = None
-    hardware: Mapping[str, Any] = field(default_factory=dict)
+    address: str | None
+    hardware: Hardware
+    usage: NodeUsage
 
     @property
-    def utilisation(self) -> float | None:
-        sampled = [gpu for gpu in self.usage.gpus if gpu.samples >= FEWEST_SAMPLES]
-        known = [gpu.utilisation for gpu in sampled if gpu.utilisation is not None]
-        return fmean(known) if known else None
+    def cores(self) -> int:
+        return self.hardware.get("cores") or 1
+
+    @property
+    def cpu_percent(self) -> float:
+        return self.usage["cpu_percent"] or 0
+
+    @property
+    def mbit(self) -> float:
+        return max(self.usage["sent_mbit"] or 0, self.usage["received_mbit"] or 0)
 
     def tasks(self, role: str) -> dict[str, TaskUsage]:
-        sampled = {name: task for name, task in self.usage.tasks.items() if task.samples >= FEWEST_SAMPLES}
+        sampled = {name: task for name, task in self.usage["tasks"].items() if task["samples"] >= FEWEST_SAMPLES}
         return {name: task for name, task in sampled.items() if split_name(name)[0] == role}
 
 
-def bottlenecks(nodes: Sequence[Watched], rates: Mapping[str, float]) -> list[Finding]:
-    """`rates` are the workers' own. Causes come before their symptoms, and each subject is named once for a kind."""
+def bottlenecks(nodes: Sequence[SampledNode], rates: Mapping[str, float]) -> list[Finding]:
+    """Return causes before their symptoms, and each subject once for a kind. `rates` are the workers' own."""
     found = [*_ps_limits(nodes), *_slow_links(nodes), *_slow_workers(nodes, rates)]
     found += _starved_gpus(nodes, is_explained=bool(found))
-    return list({(each.kind, each.subject): each for each in found}.values())
+    return list({(finding.kind, finding.subject): finding for finding in found}.values())
 
 
-def gpu_trouble(node: str, gpus: Sequence[GpuUsage], threshold: float) -> Iterator[Finding]:
+def hot_or_throttled(node: str, gpus: Sequence[GpuUsage], threshold: float) -> Iterator[Finding]:
     for gpu in gpus:
-        name = f"GPU {gpu.number}{f' of {node}' * bool(node)}"
-        if (gpu.peak_temperature or 0) >= threshold:
-            heat = f"{gpu.peak_temperature:g} °C, against a --thermal_threshold of {threshold:g}"
+        name = f"GPU {gpu['number']} of {node}" if node else f"GPU {gpu['number']}"
+        if (gpu["peak_temperature"] or 0) >= threshold:
+            heat = f"{gpu['peak_temperature']:g} °C, against a --thermal_threshold of {threshold:g}"
             yield Finding("hot_gpu", node, f"{name} reached {heat}. Check its cooling.")
+        clock, max_clock = gpu.get("clock_mhz"), gpu.get("max_clock_mhz")
         # Most cards run at their power cap whenever they are busy.
-        is_slowed = bool(gpu.clock_mhz and gpu.max_clock_mhz and gpu.clock_mhz < gpu.max_clock_mhz / 2)
-        reasons = {why: share for why, share in gpu.throttling.items() if why != "power cap" or is_slowed}
+        is_slowed = clock and max_clock and clock < max_clock / 2
+        reasons = {why: share for why, share in gpu.get("throttling", {}).items() if why != "power cap" or is_slowed}
         if shown := [f"{why} in {share:.0%}" for why, share in reasons.items() if share >= 0.1]:
-            clock = (
-                f", at {gpu.clock_mhz:.0f} of {gpu.max_clock_mhz:.0f} MHz"
-                if gpu.clock_mhz and gpu.max_clock_mhz
-                else ""
-            )
-            evidence = f"{' and '.join(shown)} of {plural(gpu.samples, 'sample')}{clock}"
+            evidence = f"{' and '.join(shown)} of {plural(gpu['samples'], 'sample')}"
+            if clock and max_clock:
+                evidence += f", at {clock:.0f} of {max_clock:.0f} MHz"
             yield Finding("throttled_gpu", node, f"{name} was throttled by {evidence}.")
 
 
@@ -72,14 +75,23 @@ def nan_loss(task: str, losses: Iterable[tuple[int, float]]) -> Iterator[Finding
         yield Finding("nan_loss", task, message)
 
 
-def _slow_workers(nodes: Sequence[Watched], rates: Mapping[str, float]) -> Iterator[Finding]:
-    """In lockstep all have one rate. The straggler is the one that is never idle, while the others wait for it."""
-    workers = {name: (node, task) for node in nodes for name, task in node.tasks("worker").items()}
-    loads = {
-        name: (task.running + task.waiting) / node.hardware.get("cores", 1) for name, (node, task) in workers.items()
-    }
-    waits = {name: task.waiting for name, (_, task) in workers.items()}
-    gpus = {node.name: busy for node in nodes if (busy := node.utilisation) is not None}
+def _gpu_utilisation(nodes: Sequence[SampledNode]) -> dict[str, float]:
+    """Return the mean over its GPUs for each node that has enough readings."""
+    means = {}
+    for node in nodes:
+        readings = [gpu["utilisation"] for gpu in node.usage["gpus"] if gpu["samples"] >= FEWEST_SAMPLES]
+        if known := [percent for percent in readings if percent is not None]:
+            means[node.name] = fmean(known)
+    return means
+
+
+def _slow_workers(nodes: Sequence[SampledNode], rates: Mapping[str, float]) -> Iterator[Finding]:
+    """Name the stragglers. In lockstep all have one rate, but a straggler is never idle while the others wait."""
+    workers = {name: task for node in nodes for name, task in node.tasks("worker").items()}
+    cores = {name: node.cores for node in nodes for name in node.tasks("worker")}
+    loads = {name: (task["running"] + task["waiting"]) / cores[name] for name, task in workers.items()}
+    waits = {name: task["waiting"] for name, task in workers.items()}
+    gpus = _gpu_utilisation(nodes)
 
     def straggler(name: str, evidence: str) -> Finding:
         return Finding("straggler", name, f"{name} is a straggler: {evidence}.")
@@ -90,41 +102,36 @@ def _slow_workers(nodes: Sequence[Watched], rates: Mapping[str, float]) -> Itera
     for name, busy, others in _against_the_rest(gpus):
         if busy >= 100 * NEAR_LIMIT and busy - others >= 20:
             yield straggler(name, f"its GPUs were busy {busy:.0f}% of the time, the other workers' {others:.0f}%")
-    for name, load, others in _against_the_rest({} if gpus else loads):
-        if load >= 0.6 and load >= 2.5 * others:
+    for name, load, others in _against_the_rest(loads):
+        if not gpus and load >= 0.6 and load >= 2.5 * others:
             yield straggler(name, f"its threads asked for {load:.0%} of its cores, the other workers' for {others:.0%}")
     for name, waiting, others in _against_the_rest(waits):
-        if waiting >= 0.5 and waiting >= 3 * others and waiting >= workers[name][1].running:
-            evidence = (
-                f"its threads waited {waiting:.1f} s for a core in each second, the other workers' {others:.1f} s"
-            )
-            yield straggler(name, f"{evidence}. Something else is using its CPU, or it has a quota")
-    for name, (_, task) in workers.items():
-        if task.stopped >= 0.25:
-            yield straggler(name, f"a signal had it stopped in {task.stopped:.0%} of {task.samples} samples")
+        if waiting >= 0.5 and waiting >= 3 * others and waiting >= workers[name]["running"]:
+            waited = f"its threads waited {waiting:.1f} s for a core in each second, the other workers' {others:.1f} s"
+            yield straggler(name, f"{waited}. Something else is using its CPU, or it has a quota")
+    for name, task in workers.items():
+        if task["stopped"] >= 0.25:
+            yield straggler(name, f"a signal had it stopped in {task['stopped']:.0%} of {task['samples']} samples")
 
 
 def _against_the_rest(values: Mapping[str, float]) -> Iterator[tuple[str, float, float]]:
-    """Each value with the median of the others."""
-    for name, value in values.items() if len(values) > 1 else ():
-        yield name, value, median(each for other, each in values.items() if other != name)
+    """Yield each name and value with the median of the others."""
+    if len(values) > 1:
+        for name, value in values.items():
+            yield name, value, median(values[other] for other in values if other != name)
 
 
-def _ps_limits(nodes: Sequence[Watched]) -> Iterator[Finding]:
+def _ps_limits(nodes: Sequence[SampledNode]) -> Iterator[Finding]:
     remedy = "Raise --num_ps, or choose a larger --ps_type."
     machines = [node.hardware.get("machine") for node in nodes]
     for node in nodes:
-        usage, cores = node.usage, node.hardware.get("cores", 1)
         is_alone = split_name(node.name)[0] == "ps" and machines.count(node.hardware.get("machine")) == 1
+        gbit, baseline = node.mbit / 1000, node.hardware.get("baseline_gbit")
         for name, task in node.tasks("ps").items():
-            if task.running >= NEAR_LIMIT * cores or (is_alone and (usage.cpu_percent or 0) >= 90):
-                machine = f"its machine was {usage.cpu_percent or 0:.0f}% busy"
-                evidence = f"it used {task.running:.1f} of {plural(cores, 'core')}, and {machine}"
+            if task["running"] >= NEAR_LIMIT * node.cores or (is_alone and node.cpu_percent >= 90):
+                machine = f"its machine was {node.cpu_percent:.0f}% busy"
+                evidence = f"it used {task['running']:.1f} of {plural(node.cores, 'core')}, and {machine}"
                 yield Finding("ps_cpu", name, f"{name} is at its CPU limit: {evidence}. {remedy}")
-            gbit, baseline = (
-                max(usage.sent_mbit or 0, usage.received_mbit or 0) / 1000,
-                node.hardware.get("baseline_gbit"),
-            )
             evidence = f"it moved {gbit:.2f} Gbit/s, and its type sustains {baseline or 0:g}"
             if baseline and gbit > 1.1 * baseline:
                 outlook = "A longer job slows down once the allowance is spent."
@@ -133,24 +140,25 @@ def _ps_limits(nodes: Sequence[Watched]) -> Iterator[Finding]:
                 yield Finding("ps_network", name, f"{name} is at its network limit: {evidence}. {remedy}")
 
 
-def _slow_links(nodes: Sequence[Watched]) -> Iterator[Finding]:
-    """Needs no figure for a link's capacity: data that waits in the sender, for a receiver that is ready, shows it."""
-    sampled = [node for node in nodes if node.usage.queue_samples >= FEWEST_QUEUE_SAMPLES]
+def _slow_links(nodes: Sequence[SampledNode]) -> Iterator[Finding]:
+    """Name the links on which data waits in the sender although the receiver is ready. That needs no capacity."""
+    sampled = [node for node in nodes if node.usage["queue_samples"] >= FEWEST_QUEUE_SAMPLES]
 
-    def backlog(sender: Watched, receiver: Watched) -> float:
-        return max(sender.usage.unsent.get(str(receiver.address), 0) - receiver.usage.unread, 0)
+    def backlog(sender: SampledNode, receiver: SampledNode) -> float:
+        return max(sender.usage["unsent"].get(str(receiver.address), 0) - receiver.usage["unread"], 0)
 
-    def slow_peers(node: Watched, peers: Sequence[Watched]) -> dict[str, float]:
+    def slow_peers(node: SampledNode, peers: Sequence[SampledNode]) -> dict[str, float]:
         shares = {peer.name: min(backlog(node, peer) + backlog(peer, node), 1) for peer in peers}
         return {name: share for name, share in shares.items() if share >= SLOW_LINK_SHARE}
 
-    servers, workers = ([node for node in sampled if node.tasks(role)] for role in ("ps", "worker"))
+    servers = [node for node in sampled if node.tasks("ps")]
+    workers = [node for node in sampled if node.tasks("worker")]
     for node in servers or workers:
-        peers = [each for each in workers if each is not node]
+        peers = [worker for worker in workers if worker is not node]
         if not (slow := slow_peers(node, peers)):
             continue
-        mbit = max(node.usage.sent_mbit or 0, node.usage.received_mbit or 0)
-        evidence = f"data to or from it was queued in {fmean(slow.values()):.0%} of the samples, at {mbit:,.0f} Mbit/s"
+        queued = fmean(slow.values())
+        evidence = f"data to or from it was queued in {queued:.0%} of the samples, at {node.mbit:,.0f} Mbit/s"
         if not servers:
             yield Finding("slow_link", node.name, f"The link of {node.name} is at its limit: {evidence}.")
         elif len(slow) > len(peers) / 2:
@@ -163,17 +171,17 @@ def _slow_links(nodes: Sequence[Watched]) -> Iterator[Finding]:
                 yield Finding("slow_link", name, f"The link of {name} is slower than other workers': {evidence}.")
 
 
-def _starved_gpus(nodes: Sequence[Watched], *, is_explained: bool) -> Iterator[Finding]:
-    starved = {node.name: busy for node in nodes if (busy := node.utilisation) is not None and busy < STARVED_PERCENT}
+def _starved_gpus(nodes: Sequence[SampledNode], *, is_explained: bool) -> Iterator[Finding]:
+    starved = {name: busy for name, busy in _gpu_utilisation(nodes).items() if busy < STARVED_PERCENT}
     if not starved:
         return
     name = min(starved, key=starved.__getitem__)
-    cpu = max(node.usage.cpu_percent or 0 for node in nodes if node.name in starved)
+    cpu = max(node.cpu_percent for node in nodes if node.name in starved)
     why = "Raise --batch_size, or look at the input pipeline and the network."
     if is_explained:
         why = "They wait for the above."
     elif cpu >= 100 * NEAR_LIMIT:
         why = f"The CPU was {cpu:.0f}% busy, so it cannot feed them. Choose a type with more cores for each GPU."
-    where = f"{name}{f' and {len(starved) - 1} more' * (len(starved) > 1)}"
+    where = f"{name} and {len(starved) - 1} more" if len(starved) > 1 else name
     message = f"The GPUs of {where} are starved: they were busy {fmean(starved.values()):.0f}% of the time. {why}"
     yield Finding("starved_gpus", name, message)

@@ -1,37 +1,79 @@
-"""What payload/sampler.py says of a node: its hardware, and the samples in its log."""
+"""Parse what payload/sampler.py prints about a node: its hardware, and the samples in its log."""
 
-import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from launcher.state.home import FORMAT
+from launcher.state.result import Hardware
 from launcher.telemetry.gpu_tools import Gpu, parse_gpus
 
-Sample = Mapping[str, Any]
-"""A line of the log, with a list of Gpu for its `gpus`."""
+
+@dataclass(frozen=True)
+class TaskSample:
+    running: float
+    waiting: float
+    stopped: bool
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A line of a sampler's log, as docs/formats.md describes it. A reading that was not taken is None or empty."""
+
+    __pydantic_config__ = {"allow_inf_nan": False}  # noqa: RUF012
+
+    time: float
+    format: int = FORMAT
+    cpu_percent: float | None = None
+    memory_used_mib: int | float | None = None
+    received_mbit: float | None = None
+    sent_mbit: float | None = None
+    gpus: str | None = None
+    tasks: dict[str, TaskSample] = field(default_factory=dict)
+    unsent: dict[str, int] | None = None
+    unread: int | None = None
+    logs: dict[str, list[tuple[float, int]]] = field(default_factory=dict)
+
+    @cached_property
+    def gpu_readings(self) -> list[Gpu]:
+        return parse_gpus(self.gpus)
 
 
 def read_samples(path: Path) -> Iterator[Sample]:
-    """None if there is no log, or only a later release can read it. A line that is cut off is left out."""
+    """Yield the valid samples of a log. One that is missing, or that a newer launcher wrote, has none."""
     with suppress(OSError), path.open("rb") as log:
         for line in log:
-            with suppress(ValueError, KeyError, TypeError, AttributeError):
-                sample = json.loads(line)
-                if sample.get("format", FORMAT) > FORMAT:
-                    return
-                yield {**sample, "time": float(sample["time"]), "gpus": parse_gpus(sample.get("gpus"))}
+            try:
+                sample = _validator().validate_json(line)
+            except ValueError:  # The line was cut off, is a message of the sampler, or holds nonsense.
+                continue
+            if sample.format > FORMAT:
+                return
+            yield sample
 
 
-def hardware(described: Mapping[str, Any], gpus_used: int) -> dict[str, Any]:
-    """For the job's record. It lists only the GPUs that the job uses."""
+@cache
+def _validator() -> Any:
+    import pydantic  # It loads slowly, and exported pods do not have it.
+
+    return pydantic.TypeAdapter(Sample)
+
+
+def hardware(described: Mapping[str, Any], gpus_used: int) -> Hardware:
+    """Return what a job's record keeps of the sampler's description of a node. It lists only the job's GPUs."""
     labels = {gpu.number: gpu for gpu in parse_gpus(described["gpu_names"])}
     gpus = _visible(parse_gpus(described["gpus"]), described["visible_gpus"])[:gpus_used]
-    return {
-        **{name: described[name] for name in ("machine", "kernel", "cpu", "cores", "memory_mib")},
-        "driver": next((labels.get(gpu.number, gpu).driver for gpu in gpus), None),
-        "gpus": [
+    return Hardware(
+        machine=described["machine"],
+        kernel=described["kernel"],
+        cpu=described["cpu"],
+        cores=described["cores"],
+        memory_mib=described["memory_mib"],
+        driver=next((labels.get(gpu.number, gpu).driver for gpu in gpus), None),
+        gpus=[
             {
                 "number": gpu.number,
                 "uuid": gpu.uuid,
@@ -40,7 +82,7 @@ def hardware(described: Mapping[str, Any], gpus_used: int) -> dict[str, Any]:
             }
             for gpu in gpus
         ],
-    }
+    )
 
 
 def _visible(gpus: list[Gpu], variable: str | None) -> list[Gpu]:

@@ -54,11 +54,11 @@ def gpu(local, tmp_path, monkeypatch):
 def test_the_jobs_own_gpu_is_recorded_and_found_hot(gpu, tmp_path, tool, name, driver):
     install_program(tmp_path / "bin", tool, TOOLS[tool])
     result = launcher.launch(num_ps=0, workload_args=TWO_SECONDS, **gpu)
-    assert ([each["name"] for each in result.hardware["worker/0"]["gpus"]], result.versions["driver"]) == (
+    assert ([card["name"] for card in result.hardware["worker/0"]["gpus"]], result.versions["driver"]) == (
         [name],
         driver,
     )
-    assert [(each.kind, "GPU 1 of worker/0 reached 91 °C" in each.message) for each in result.findings] == [
+    assert [(finding.kind, "GPU 1 of worker/0 reached 91 °C" in finding.message) for finding in result.findings] == [
         ("hot_gpu", True)
     ]
     assert launcher.report(result, thermal_threshold=95).rows[0]["findings"] == []
@@ -79,6 +79,16 @@ def test_every_node_is_sampled_and_a_healthy_job_gets_no_finding(anywhere):
         assert usage["cpu_percent"] > 0 and usage["peak_memory_mib"] > 0
         assert result.hardware[node]["cores"] == len(os.sched_getaffinity(0))
     assert result.hardware["ps/0"].get("baseline_gbit") == {"ec2": 0.75, "local": None}[anywhere]
+
+
+def test_a_bug_in_the_findings_is_shown_and_costs_neither_the_result_nor_money(ec2, monkeypatch):
+    monkeypatch.setattr("launcher.jobs.analysis.bottlenecks", None)
+    result = launcher.launch(num_ps=0, down=True)
+    assert (result.status, result.images_per_sec, ec2.instances()) == ("succeeded", 100.5, [])
+    (row,) = launcher.report("default").rows
+    (finding,) = row["findings"]
+    assert (row["images_per_sec"], finding["kind"]) == (100.5, "internal_error")
+    assert "TypeError at analysis.py" in finding["message"]
 
 
 def test_the_summary_names_a_nan_loss_and_the_record_the_commit(local):
@@ -114,7 +124,7 @@ def test_copies_share_one_gpu_and_a_late_one_spoils_their_sum(gpu):
     result = launcher.launch(copies=3, gpu_fraction=0.2, workload_args=script(late), **gpu)
     assert (result.images_per_sec, result.copies["scores"], result.gpus) == (300, [100.5, 100.5, 99], 1)
     assert (len(result.nodes), result.copies["overlap_seconds"], result.copies["stdev"]) == (1, 0, 0.87)
-    assert [each.kind for each in result.findings] == ["little_overlap"]
+    assert [finding.kind for finding in result.findings] == ["little_overlap"]
     for given in (started(task.log) for task in result.tasks):
         assert (given["env"]["CUDA_VISIBLE_DEVICES"], given["flags"]["gpu_memory_frac_for_testing"]) == ("1", "0.2")
 
@@ -140,7 +150,7 @@ def test_auto_starts_from_the_gpus_memory_and_halves_beyond_max_attempts(gpu, tm
     result = launcher.launch(num_ps=0, batch_size="auto", max_attempts=1, workload_args=flags, **gpu)
     logs = sorted(Path(result.tasks[0].log).parents[2].glob("attempt-*/worker/0.log"))
     assert [started(log)["flags"]["batch_size"] for log in logs] == ["424", "212", "106"]
-    assert (result.settings["batch_size"], [each.kind for each in result.retried]) == (106, ["oom", "oom"])
+    assert (result.settings["batch_size"], [failure.kind for failure in result.retried]) == (106, ["oom", "oom"])
 
 
 def test_halving_ends_at_one(local):

@@ -2,7 +2,7 @@
 
 
 def log_text(rate, *, model="resnet50", gpus=1, workers=1, batch=64, ending=None, stamp=""):
-    task = "/job:worker/task:0" * (workers > 1)
+    task = "/job:worker/task:0" if workers > 1 else ""
     lines = [
         "2024-01-01 00:00:00.0: I tensorflow/core/gpu_device.cc:1] device: 0, name: Tesla T4, pci bus id: 0",
         "TensorFlow:  2.15",

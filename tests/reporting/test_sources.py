@@ -22,9 +22,9 @@ def public(kind):
         pytest.skip("other people's logs are not part of this repository")
     described = json.loads((PUBLIC / "expected.json").read_text())
     return [
-        (PUBLIC / name, each["expected"], each["origin"]["path"])
-        for name, each in described.items()
-        if each["kind"] == kind
+        (PUBLIC / name, file["expected"], file["origin"]["path"])
+        for name, file in described.items()
+        if file["kind"] == kind
     ]
 
 
@@ -41,7 +41,9 @@ def test_public_logs_give_their_values_bare_and_in_lambdas_folders(tmp_path):
         assert len(steps) == expected["step_lines"]
         if last:
             assert [*map(str, steps[-1][1]), steps[-1][0]] == [*map(str, list(last.values())[:-1]), last["unix_time"]]
-        assert [each["kind"] for each in row["findings"]] == ["nan_loss"] * bool(last and last["loss"] == "nan")
+        assert [finding["kind"] for finding in row["findings"]] == (
+            ["nan_loss"] if last and last["loss"] == "nan" else []
+        )
 
         (tmp_path / origin).parent.mkdir(parents=True)
         (row,) = launcher.report(shutil.copy(path, tmp_path / origin)).rows
@@ -56,12 +58,12 @@ def test_public_logs_give_their_values_bare_and_in_lambdas_folders(tmp_path):
 def test_public_thermal_logs_give_their_values():
     for path, expected, _ in public("thermal log"):
         samples, gpus = parse_thermal(read_text(path)), launcher.report(path).rows[0]["gpus"]
-        rates = [each.images_per_sec for each in samples]
+        rates = [sample.images_per_sec for sample in samples]
         assert expected == {
             **{"samples": len(samples), "gpus": len(gpus), "first_time": samples[0].time},
             **{"duration_s": samples[-1].time - samples[0].time, "blank_throughput_samples": rates.count(None)},
             **{"first_throughput": rates[0], "last_throughput": rates[-1]},
-            "max_temp_per_gpu": [each["peak_temperature"] for each in gpus],
+            "max_temp_per_gpu": [gpu["peak_temperature"] for gpu in gpus],
         }
 
 
@@ -106,7 +108,7 @@ def test_recorded_cluster_logs_give_their_total_or_their_failure():
         assert (row["failure"] or {}).get("kind") == (None if str(kind).startswith("hang") else kind), name
 
 
-def each_line(change):
+def on_every_line(change):
     return lambda text: "".join(f"{change(number, line)}\n" for number, line in enumerate(text.splitlines())).encode()
 
 
@@ -114,12 +116,12 @@ SAVED = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "colour": each_line(lambda _, line: f"\x1b[1;32m{line}\x1b[0m"),
-    "kubectl": each_line(lambda at, line: f"[pod/bench-0-x7k/main] 2026-01-02T03:04:{at:02}.{at * 7}Z {line}"),
-    "syslog": each_line(lambda at, line: f"Dec  5 10:00:{at:02} host python[12]: {line}"),
-    "seconds": each_line(lambda at, line: f"{1700000000 + at} {line}"),
-    "numbered": each_line(lambda at, line: f"{at:6}\t{line}"),
-    "compose": each_line(lambda _, line: f"\x1b[36mbench_1  |\x1b[0m {line}"),
+    "colour": on_every_line(lambda _, line: f"\x1b[1;32m{line}\x1b[0m"),
+    "kubectl": on_every_line(lambda at, line: f"[pod/bench-0-x7k/main] 2026-01-02T03:04:{at:02}.{at * 7}Z {line}"),
+    "syslog": on_every_line(lambda at, line: f"Dec  5 10:00:{at:02} host python[12]: {line}"),
+    "seconds": on_every_line(lambda at, line: f"{1700000000 + at} {line}"),
+    "numbered": on_every_line(lambda at, line: f"{at:6}\t{line}"),
+    "compose": on_every_line(lambda _, line: f"\x1b[36mbench_1  |\x1b[0m {line}"),
 }
 
 

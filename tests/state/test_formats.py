@@ -78,13 +78,13 @@ def test_a_result_that_cannot_be_read_is_named(home, text, message):
     assert JobRecord.history("cnn8") == []
 
 
-def test_a_place_and_a_local_node_open(home):
-    place = {"provider": "local", "owner": "me"}
+def test_a_location_and_a_local_node_open(home):
+    location = {"provider": "local", "owner": "me"}
     node = {"id": "local-1", "run": "old", "owner": "me", "name": "ps/2", "launched": "2026-12-25T10:15:00+00:00"}
-    store(home / "runs/old/place-1.json", {"format": 1, "settings": place})
+    store(home / "runs/old/place-1.json", {"format": 1, "settings": location})
     store(home / "local/local-1/node.json", {"format": 1, **node})
-    assert saved_locations("old", Problems(), lambda saved: stored_values(saved, "")) == [place]
-    assert [each.name for each in launcher.terminate(run="old")] == ["ps/2"]
+    assert saved_locations("old", Problems(), lambda saved: stored_values(saved, "")) == [location]
+    assert [node.name for node in launcher.terminate(run="old")] == ["ps/2"]
 
 
 def test_the_computers_id_and_a_jobs_settings_open(home):

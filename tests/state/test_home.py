@@ -62,7 +62,7 @@ def test_a_damaged_key_blocks_neither_status_nor_terminate(bare_ec2, home):
     assert (len(launcher.terminate(run="default")), bare_ec2.instances()) == (1, [])
 
 
-def test_the_jobs_record_stands_in_for_a_damaged_place(ec2, home, monkeypatch):
+def test_the_jobs_record_stands_in_for_a_damaged_location(ec2, home, monkeypatch):
     launcher.launch(command="true")
     next(home.glob("runs/default/place-*.json")).write_text("")
     monkeypatch.setenv("LAUNCHER_REGION", "us-west-2")
@@ -91,11 +91,11 @@ def test_a_damaged_settings_file_is_left_out_where_the_run_is_certain(local, tmp
 
 
 @pytest.mark.namespaces
-@pytest.mark.parametrize("trouble", ["read-only", "full"])
-def test_a_home_that_cannot_be_written_blocks_neither_status_nor_terminate(bare_ec2, home, tmp_path, trouble):
+@pytest.mark.parametrize("fault", ["read-only", "full"])
+def test_a_home_that_cannot_be_written_blocks_neither_status_nor_terminate(bare_ec2, home, tmp_path, fault):
     launcher.launch(command="true")
     shutil.copytree(home, tmp_path / "copy")
-    spoil = 'mount -o remount,ro "$1"' if trouble == "read-only" else '! cat /dev/zero >"$1/.filler"'
+    spoil = 'mount -o remount,ro "$1"' if fault == "read-only" else '! cat /dev/zero >"$1/.filler"'
     steps = ['mount -t tmpfs -o size=1m tmpfs "$1"', 'cp -a "$2/." "$1"', spoil]
     steps += ['"$0" -m launcher status', '"$0" -m launcher terminate default --yes']
     command = ["unshare", "--mount", "sh", "-c", " && ".join(steps), sys.executable, home, tmp_path / "copy"]

@@ -40,21 +40,24 @@ def test_a_matrix_runs_the_largest_first_with_repeats_and_exclusions(cells, home
     expected = [
         (model, size, repeat) for model, size in [("lenet", 4), ("lenet", 1), ("vgg16", 1)] for repeat in (1, 2)
     ]
-    assert [tuple(each.cell.values()) for each in results] == expected
-    assert {(each.status, each.run, each.settings["batch_size"]) for each in results} == {("planned", "sweep-study", 8)}
+    assert [tuple(result.cell.values()) for result in results] == expected
+    assert {(result.status, result.run, result.settings["batch_size"]) for result in results} == {
+        ("planned", "sweep-study", 8)
+    }
     assert not home.exists()
 
 
 def test_a_flag_does_not_undo_an_exclusion(cells):
     text = "model: [lenet, vgg16]\nnum_workers: [1, 2]\nexclude: [{model: vgg16, num_workers: 2}]"
-    assert [each.settings["num_workers"] for each in cells(text, model="vgg16")] == [1]
+    assert [result.settings["num_workers"] for result in cells(text, model="vgg16")] == [1]
 
 
 def test_flags_beat_cells_which_beat_the_environment_which_beats_the_rest(cells, monkeypatch):
     monkeypatch.setenv("LAUNCHER_BATCH_SIZE", "5")
     text = "batch_size: 2\ndata_dir: /data\nmodel: [lenet, vgg16]\ncells:\n- {batch_size: 3}\n- {data_dir: null}\n"
     got = [
-        [each.settings[name] for name in ("model", "batch_size", "data_dir")] for each in cells(text, model="alexnet")
+        [result.settings[name] for name in ("model", "batch_size", "data_dir")]
+        for result in cells(text, model="alexnet")
     ]
     assert got == [["alexnet", 3, "/data"], ["alexnet", 5, None]]
 
@@ -86,18 +89,18 @@ def test_lambdas_file_is_parsed_and_not_run(cells, tmp_path, newline, encoding):
     results = cells(LAMBDA.replace("\n", newline), "config_all.sh", encoding, max_gpus=2, runs=1, data_dir="/imagenet")
     assert (len(results), (tmp_path / "executed").exists()) == (2 * 2 * 3 * 2, False)
     names = ("num_gpus", "precision", "model", "data_dir", "distortions", "data_name", "workload_args")
-    assert [[each.settings[name] for name in names] for each in (results[0], results[2], results[-1])] == [
+    assert [[result.settings[name] for name in names] for result in (results[0], results[2], results[-1])] == [
         [2, "fp32", "resnet50", None, False, None, []],
         [2, "fp32", "resnet50", "/imagenet", True, "imagenet", ["--nodistort_color_in_yiq"]],
         [1, "fp16", "ssd300", "/imagenet", False, "coco", []],
     ]
-    assert {(each.settings["batch_size"], each.settings["num_batches"]) for each in results} == {("auto", 100)}
+    assert {(result.settings["batch_size"], result.settings["num_batches"]) for result in results} == {("auto", 100)}
 
 
 def test_a_model_that_the_workload_lacks_is_skipped(cells, monkeypatch):
     monkeypatch.delenv("LAUNCHER_BENCHMARKS_DIR")
     results = cells('MODELS="resnet50 inception4"', "config.sh")
-    assert [each.status for each in results] == ["planned"] * 3 + ["skipped"] * 3
+    assert [result.status for result in results] == ["planned"] * 3 + ["skipped"] * 3
     assert "cnn workload has no model inception4" in results[-1].failure.message
 
 
@@ -114,7 +117,7 @@ def test_a_model_that_the_workload_lacks_is_skipped(cells, monkeypatch):
         ("MODELS=", "# MODELS=", "names no model"),
     ],
 )
-def test_a_slip_in_lambdas_file_is_an_error(cells, old, new, why):
+def test_a_typo_in_lambdas_file_is_an_error(cells, old, new, why):
     with pytest.raises(launcher.SettingsError, match=why):
         cells(LAMBDA.replace(old, new), "config.sh")
 
@@ -133,5 +136,5 @@ def test_a_dry_run_gives_prices_and_warns_of_variables_left_behind(ec2, tmp_path
 
 def test_secrets_that_vary_are_numbered(local):
     results = launcher.sweep({"matrix": {"env": ["TOKEN=s3cr3t", "TOKEN=other"]}}, dry_run=True)
-    assert [each.cell for each in results] == [{"env": "#1"}, {"env": "#2"}]
-    assert "s3cr3t" not in json.dumps([each.to_dict() for each in results])
+    assert [result.cell for result in results] == [{"env": "#1"}, {"env": "#2"}]
+    assert "s3cr3t" not in json.dumps([result.to_dict() for result in results])

@@ -20,11 +20,19 @@ def test_it_stops_with_exit_code_3_and_goes_on_without_repeating_the_cell(home, 
     assert (done.returncode, [result["status"] for result in json.loads(done.stdout)]) == (3, ["succeeded", "planned"])
     assert "Output is missing for 1 cell" in done.stderr
     assert "modle.pt" in done.stderr.partition("Output is missing")[2]
+    assert done.stderr.count("Look for it with") == 1
     (first,) = jobs(home)
 
     done = cli("sweep", file, "--json")
     assert (done.returncode, "Output is missing for 1 cell" in done.stderr) == (3, True)
     assert [result["job"] for result in json.loads(done.stdout)] == jobs(home) == [first, jobs(home)[1]]
+
+
+def test_the_hint_is_also_given_for_nodes_that_were_there_before(home):
+    launcher.launch(provider="local", run="mine", command="true")
+    with pytest.raises(launcher.CloudError) as raised:
+        launcher.sweep({"provider": "local", "run": "mine", "download": "model.pt", "command": "true"})
+    assert str(raised.value).count("Look for it with") == 1
 
 
 @pytest.mark.slow

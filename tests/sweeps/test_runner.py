@@ -30,12 +30,12 @@ def file(tmp_path):
 def test_one_cluster_for_each_type_shrinks_as_the_sweep_goes(ec2, capsys):
     cells = [{"num_workers": 1}, {"num_workers": 2}, {"worker_type": "c5.large", "num_ps": 0}]
     results = launcher.sweep({"cells": cells})
-    assert [(each.images_per_sec, each.hourly_cost) for each in results] == [
+    assert [(result.images_per_sec, result.hourly_cost) for result in results] == [
         (201, 1.137),
         (100.5, 0.611),
         (100.5, 0.085),
     ]
-    large, small, other = ({node["id"] for node in each.nodes} for each in results)
+    large, small, other = ({node["id"] for node in result.nodes} for result in results)
     ended = [{value for key, value in call.items() if "InstanceId" in key} for call in ec2.calls("TerminateInstances")]
     assert ended == [large - small, small, other]
     assert_nothing_is_left(ec2)
@@ -55,8 +55,8 @@ def test_a_failed_cell_is_recorded_and_only_what_is_missing_runs_again(local, fi
     common = {"num_ps": 0, "workload_args": flags}
     done = cli("sweep", file(model=["vgg16", "lenet", "ssd300"], **common), "--json")
     got = [
-        (each["status"], each["images_per_sec"], (each["failure"] or {}).get("kind"))
-        for each in json.loads(done.stdout)
+        (result["status"], result["images_per_sec"], (result["failure"] or {}).get("kind"))
+        for result in json.loads(done.stdout)
     ]
     assert got == [("failed", None, "oom"), ("succeeded", 100.5, None), ("skipped", None, "no_such_model")]
     assert (done.returncode, launcher.status(provider="local")) == (1, [])
@@ -79,7 +79,7 @@ def test_a_failed_cell_is_recorded_and_only_what_is_missing_runs_again(local, fi
     assert len(launcher.report(home).rows) == len(jobs(home)) == 6
 
 
-def test_a_killed_sweep_takes_up_its_job_and_its_nodes(ec2, telemetry, file, home):
+def test_a_killed_sweep_takes_over_its_job_and_its_nodes(ec2, telemetry, file, home):
     held = script({"worker/0": [["only", "model", "vgg16", "await_signal"], *USUAL]})
     path = file(model=["lenet", "vgg16", "alexnet"], num_ps=0, workload_args=held)
     process = start_cli("sweep", path)
@@ -88,10 +88,10 @@ def test_a_killed_sweep_takes_up_its_job_and_its_nodes(ec2, telemetry, file, hom
         launcher.sweep(path)
     process.kill()
     finish(process)
-    max(job_processes(job)["worker/0"], key=lambda each: each.memory_info().rss).send_signal(signal.SIGUSR1)
+    max(job_processes(job)["worker/0"], key=lambda task: task.memory_info().rss).send_signal(signal.SIGUSR1)
     results = launcher.sweep(path)
-    assert ([each.job for each in results], results[1].job) == (jobs(home), job)
-    assert ({each.status for each in results}, len(ec2.calls("RunInstances"))) == ({"succeeded"}, 1)
+    assert ([result.job for result in results], results[1].job) == (jobs(home), job)
+    assert ({result.status for result in results}, len(ec2.calls("RunInstances"))) == ({"succeeded"}, 1)
     assert_nothing_is_left(ec2)
 
 
@@ -100,7 +100,7 @@ def test_a_job_that_the_edited_file_no_longer_wants_is_cancelled(local, file, ho
     job = job_of(log_containing(home, "worker/0", "images/sec"))
     process.kill()
     finish(process)
-    assert [each.status for each in launcher.sweep(file(num_ps=0))] == ["succeeded"]
+    assert [result.status for result in launcher.sweep(file(num_ps=0))] == ["succeeded"]
     assert (job_processes(job), launcher.status(provider="local")) == ({}, [])
 
 
@@ -109,7 +109,10 @@ def test_a_sweep_that_is_stopped_ends_its_own_nodes_and_no_others(local, file, h
     (earlier,) = launcher.launch(run="mine", num_ps=0).nodes
     process = start_cli("sweep", file(num_workers=[1, 2], run="mine", workload_args=script({"worker/0": ENDLESS})))
     job = job_of(log_containing(home, "worker/1", "images/sec"))
-    process.send_signal(signal.SIGINT) if how == "ctrl-c" else cli("cancel", "mine")
+    if how == "ctrl-c":
+        process.send_signal(signal.SIGINT)
+    else:
+        cli("cancel", "mine")
     done = finish(process)
     assert (done.returncode, "2 cells to go" in done.stderr, job_processes(job)) == (130, True, {})
     assert [node.id for node in launcher.status("mine")[0].nodes] == [earlier["id"]]
@@ -127,7 +130,7 @@ def test_max_cost_ends_it_in_the_middle_of_a_cell(ec2, file, home):
     assert len(ec2.calls("RunInstances")) == 1
 
 
-def test_trouble_with_the_cloud_leaves_a_cell_to_be_run_again(ec2):
+def test_a_cloud_error_leaves_a_cell_to_be_run_again(ec2):
     ec2.configure(faults=[{"action": "RunInstances", "code": "VcpuLimitExceeded"}])
     assert launcher.sweep({"num_ps": 0})[0].failure.kind == "cloud_error"
     ec2.configure(faults=[{"action": "TerminateInstances", "code": "OperationNotPermitted"}])
@@ -138,7 +141,13 @@ def test_trouble_with_the_cloud_leaves_a_cell_to_be_run_again(ec2):
     eventually(lambda: not ec2.instances())
 
 
-def test_the_batch_size_that_one_cell_found_serves_its_like(local):
+def test_each_cell_announces_its_own_retries(local, capsys):
+    flags = script({"worker/0": [["fit", 20], *USUAL]})
+    launcher.sweep({"batch_size": 32, "halve_on_oom": True, "num_ps": 0, "repeats": 2, "workload_args": flags})
+    assert capsys.readouterr().err.count("Attempt 1 failed") == 2
+
+
+def test_the_batch_size_that_one_cell_found_serves_its_repeats(local):
     flags = script({"worker/0": [["fit", 20], *USUAL]})
     results = launcher.sweep({"batch_size": "auto", "num_ps": 0, "repeats": 2, "workload_args": flags})
-    assert [(each.settings["batch_size"], each.attempts) for each in results] == [(16, 2), (16, 1)]
+    assert [(result.settings["batch_size"], result.attempts) for result in results] == [(16, 2), (16, 1)]

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from launcher.telemetry.findings import Watched, bottlenecks, gpu_trouble
+from launcher.telemetry.findings import SampledNode, bottlenecks, hot_or_throttled
 from launcher.telemetry.samples import read_samples
-from launcher.telemetry.usage import summarise
+from launcher.telemetry.usage import node_usage
 
 HEADER = "index, temperature.gpu, utilization.gpu [%], clocks.current.sm [MHz], clocks.max.sm [MHz], {}.active"
 
@@ -23,14 +23,16 @@ def node(tmp_path):
         log = tmp_path / "samples"
         log.write_text("".join(json.dumps({"time": time, **sample}) + "\n" for time in range(count)) + '{"time": 9')
         machine = {"cores": 4, "machine": name, **dict(hardware)}
-        return Watched(name=name, address=name, usage=summarise(list(read_samples(log))), hardware=machine)
+        return SampledNode(
+            name=name, address=name, usage=node_usage(list(read_samples(log)), [], [0]), hardware=machine
+        )
 
     return make
 
 
 def found(*nodes, rates=()):
-    heat = [each for node in nodes for each in gpu_trouble(node.name, node.usage.gpus, 85)]
-    return {(each.kind, each.subject): each.message for each in (*heat, *bottlenecks(nodes, dict(rates)))}
+    heat = [finding for node in nodes for finding in hot_or_throttled(node.name, node.usage["gpus"], 85)]
+    return {(finding.kind, finding.subject): finding.message for finding in (*heat, *bottlenecks(nodes, dict(rates)))}
 
 
 def test_a_healthy_cluster_at_its_power_cap_gets_no_finding(node):
@@ -49,7 +51,7 @@ def test_a_healthy_cluster_at_its_power_cap_gets_no_finding(node):
         ({"busy": "35 %"}, "starved_gpus", "busy 35%"),
     ],
 )
-def test_trouble_with_a_gpu_is_named_with_its_evidence(node, gpu, kind, evidence):
+def test_a_problem_with_a_gpu_is_named_with_its_evidence(node, gpu, kind, evidence):
     ((key, message),) = found(node("worker/0", gpu=gpu)).items()
     assert (key, evidence in message) == ((kind, "worker/0"), True)
 
@@ -103,3 +105,29 @@ def test_queued_data_blames_the_one_slow_link_and_not_a_receiver_that_is_busy(no
     slow = node("worker/1", unsent={"ps/0": 10**6})
     assert list(found(node("worker/0"), slow, node("ps/0"))) == [("slow_link", "worker/1")]
     assert found(node("worker/0"), slow, node("ps/0", unread=10**6)) == {}
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        "Traceback (most recent call last):",
+        "[1]",
+        '{"cpu_percent": 99}',
+        '{"time": 2, "cpu_percent": "high"}',
+        '{"time": 2, "cpu_percent": NaN}',
+        '{"time": 2, "gpus": [1]}',
+        '{"time": 2, "tasks": {"worker/0": {"running": 1}}}',
+        '{"time": 2, "unsent": {"10.0.0.1": null}}',
+        '{"time": 2, "logs": {"worker/0": [5]}}',
+    ],
+)
+def test_a_bad_sample_costs_only_itself(tmp_path, bad):
+    lines = ['{"time": 1, "cpu_percent": 10}', bad, '{"time": 3, "cpu_percent": 30, "added_later": 1}']
+    (tmp_path / "samples").write_text("\n".join(lines))
+    usage = node_usage(list(read_samples(tmp_path / "samples")), [], [])
+    assert (usage["samples"], usage["cpu_percent"]) == (2, 20)
+
+
+def test_the_samples_of_a_newer_launcher_are_not_read(tmp_path):
+    (tmp_path / "samples").write_text('{"format": 2, "time": 1}\n{"time": 2, "cpu_percent": 10}\n')
+    assert list(read_samples(tmp_path / "samples")) == []

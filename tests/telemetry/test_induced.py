@@ -27,7 +27,7 @@ def fresh_samples(monkeypatch):
 
 
 def kinds(result):
-    return [(each.kind, each.subject) for each in result.findings]
+    return [(finding.kind, finding.subject) for finding in result.findings]
 
 
 def await_samples(home, node, reading, count):
