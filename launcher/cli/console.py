@@ -9,13 +9,15 @@ import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import datetime
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
-from launcher.display.progress import Progress
 from launcher.display.text import printable
 from launcher.errors import SettingsError
-from launcher.events import Event
 from launcher.settings.masking import mask
+
+if TYPE_CHECKING:
+    from launcher.display.progress import Progress
+    from launcher.events import Event
 
 
 class Console:
@@ -28,13 +30,15 @@ class Console:
         self._closing_lines: list[str] = []
         self._progress: Progress | None = None
 
-    def progress(self, *, quiet: bool) -> Progress:
+    def progress(self, *, quiet: bool) -> "Progress":
         """Start showing events, and return the listener for them."""
+        from launcher.display.progress import Progress
+
         self._flush_progress()
         self._progress = Progress(quiet=quiet, live=True)
         return self._progress
 
-    def report(self, event: Event) -> None:
+    def report(self, event: "Event") -> None:
         if self._progress:
             self._progress(event)
 

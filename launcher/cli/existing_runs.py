@@ -6,7 +6,6 @@ from launcher.cli.console import Console
 from launcher.cli.parser import Arguments, Parser
 from launcher.errors import Problems, SettingsError, command_hint
 from launcher.planning.load import locating_names, locating_values
-from launcher.state.locations import saved_locations
 
 
 def add_run_flags(parser: Parser, positional: str = "named_run") -> None:
@@ -25,6 +24,8 @@ def required_run(arguments: Arguments) -> str:
 
 def without_bad_config(arguments: Arguments, console: Console, *, needs_saved_location: bool) -> Arguments:
     """Leave out a settings file that cannot be used, unless the command could then end another run than was meant."""
+    from launcher.state.locations import saved_locations
+
     try:
         locating_values(arguments.settings)
     except SettingsError as error:

@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 from launcher.cli.arguments import LAUNCHER, add_flags, parse, split_remainder
 from launcher.cli.console import Console, prepare_streams
@@ -15,7 +16,6 @@ from launcher.cli.parser import Arguments, Help, Parser
 from launcher.errors import INTERRUPTED_EXIT_CODE, LauncherError, PassphraseNeeded, command_hint
 from launcher.planning.load import some_values
 from launcher.settings.masking import Variables, mask
-from launcher.state.result import JobResult
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -54,7 +54,7 @@ def _run(words: list[str], console: Console, *, debug: bool) -> int:
         console.lines(str(text).splitlines(), flush=False)
         return 0
     except KeyboardInterrupt:
-        console.result(JobResult(status="interrupted").to_dict(), None)
+        _print_empty_result(console, status="interrupted")
         console.say(f"Interrupted. To see what is running: {command_hint('status')}")
         return INTERRUPTED_EXIT_CODE
     except Exception as raised:
@@ -65,9 +65,16 @@ def _run(words: list[str], console: Console, *, debug: bool) -> int:
         if not isinstance(error, LauncherError):
             error = LauncherError(f"Unexpected {raised!r}. This is a bug in the launcher; --debug shows where.")
         error.reword(lambda text: mask(text, env))
-        console.result(JobResult(status="failed", failure=error.failure).to_dict(), None)
+        _print_empty_result(console, status="failed", failure=error.failure)
         console.say(f"Error: {error}")
         return error.exit_code
+
+
+def _print_empty_result(console: Console, **fields: Any) -> None:
+    """Give --json its one document, for a command that ended before it had a result."""
+    from launcher.state.result import JobResult
+
+    console.result(JobResult(**fields).to_dict(), None)
 
 
 def _given_env(arguments: Arguments | None) -> Variables:

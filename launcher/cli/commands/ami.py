@@ -8,7 +8,6 @@ from launcher.cli.parser import Arguments, Command, Parser
 from launcher.display.text import printable, table
 from launcher.errors import INTERRUPTED_EXIT_CODE, Problems, SettingsError, command_hint
 from launcher.images import BUILD_SETTINGS
-from launcher.state.result import JobResult
 from launcher.types import plural
 
 if TYPE_CHECKING:
@@ -25,6 +24,7 @@ def build(arguments: Arguments, console: Console) -> None:
     from launcher.cli.signals import run_interruptibly
     from launcher.images import container
     from launcher.images.ami import Build
+    from launcher.state.result import JobResult
 
     options = arguments.options
     report = console.progress(quiet=arguments.quiet)

@@ -9,7 +9,6 @@ from launcher.display.text import printable, table
 from launcher.errors import command_hint
 from launcher.settings.declaration import schema_of
 from launcher.settings.groups import SweepSettings
-from launcher.state.result import JobResult
 from launcher.types import dollars, plural
 
 if TYPE_CHECKING:
@@ -26,6 +25,7 @@ def add_flags(parser: Parser) -> None:
 def sweep(arguments: Arguments, console: Console) -> int:
     from launcher.cli.signals import run_interruptibly
     from launcher.reporting.report import report
+    from launcher.state.result import JobResult
     from launcher.sweeps.runner import plan_sweep
 
     work = plan_sweep(arguments.options.file, arguments.settings, console.progress(quiet=arguments.quiet))
