@@ -34,7 +34,8 @@ class InterfaceAddress(ctypes.Structure):
 
 def interface_with(address):
     # type: (str) -> bytes
-    libc, first = ctypes.CDLL(None, use_errno=True), ctypes.c_void_p()
+    libc = ctypes.CDLL(None, use_errno=True)
+    first = ctypes.c_void_p()
     if libc.getifaddrs(ctypes.byref(first)):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     try:

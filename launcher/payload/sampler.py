@@ -1,13 +1,14 @@
-"""A node's telemetry, as lines of JSON; docs/formats.md describes them. Needs only Python 3.6.
+"""Print a node's telemetry as lines of JSON; docs/formats.md describes them. Needs only Python 3.6.
 
 sampler.py                          describe the hardware
 sampler.py FOLDER SECONDS TASK...   sample until these tasks of the attempt in FOLDER have ended
 
-What a system does not offer is left out. The GPU tools' words are passed on as they are.
+What a system does not report is left out. The GPU tools' output is passed on as it is.
 """
 
 import json
 import os
+import re
 import select
 import signal
 import sys
@@ -23,28 +24,32 @@ if TYPE_CHECKING:
 
     Sample = Dict[str, Any]
 
-NVIDIA_FIELDS = (
-    "index,uuid,name,driver_version,temperature.gpu,utilization.gpu,memory.used,memory.total,power.draw,"
-    "clocks.sm,clocks.max.sm"
+NVIDIA_QUERY = (
+    "nvidia-smi --query-gpu=index,uuid,name,driver_version,temperature.gpu,utilization.gpu,memory.used,memory.total,"
+    "power.draw,clocks.sm,clocks.max.sm{} --format=csv"
 )
-# One field that a driver does not know fails the whole query.
-NVIDIA_EXTRAS = (
-    ",clocks_event_reasons.active,mig.mode.current",
-    ",clocks_throttle_reasons.active,mig.mode.current",
-    ",clocks_throttle_reasons.active",
-    "",
-)
-GPU_QUERIES = [
-    *(f"nvidia-smi --query-gpu={NVIDIA_FIELDS}{extra} --format=csv" for extra in NVIDIA_EXTRAS),
+ROCM_QUERY = (
     "rocm-smi --showproductname --showdriverversion --showtemp --showuse --showmeminfo vram --showpower --showclocks "
-    "--json",
-    "amd-smi metric --usage --power --clock --temperature --mem-usage --json",
+    "--json"
+)
+AMD_QUERY = "amd-smi metric --usage --power --clock --temperature --mem-usage --json"
+AMD_NAMES_QUERY = "amd-smi static --asic --driver --json"
+# One field that a driver does not know fails the whole query, so the newer ones are dropped in turn.
+GPU_QUERIES = [
+    NVIDIA_QUERY.format(",clocks_event_reasons.active,mig.mode.current"),
+    NVIDIA_QUERY.format(",clocks_throttle_reasons.active,mig.mode.current"),
+    NVIDIA_QUERY.format(",clocks_throttle_reasons.active"),
+    NVIDIA_QUERY.format(""),
+    ROCM_QUERY,
+    AMD_QUERY,
 ]
+GPU_LISTINGS = [NVIDIA_QUERY.format(""), ROCM_QUERY, AMD_NAMES_QUERY]
+"""The queries that name the GPUs, for telemetry/gpu_list.py."""
+GPU_TOOL_FOLDERS = "/opt/rocm/bin:/usr/lib/wsl/lib"
 TOOL_SECONDS = 15
 SHARE_OF_A_CORE = 0.0025
-"""For each of the three readings whose cost grows with the machine. They are taken less often to keep to it."""
-LOOKS_AT_LOGS = 10
-"""For each sample."""
+"""The CPU budget of each of the three readings whose cost grows with the machine."""
+LOG_POLLS_PER_SAMPLE = 10
 TASK_PORTS = range(20000, 32000)
 
 
@@ -53,15 +58,12 @@ class ToolHangs(Exception):
 
 
 def read(path: str) -> str:
-    """Empty if it is not there. Without `open`, which would double the cost."""
+    """Return a file's text, or nothing if it is missing. `open` would double the cost."""
     chunks = []
     with suppress(OSError):
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            while True:
-                chunks.append(os.read(descriptor, 65536))
-                if not chunks[-1]:
-                    break
+            chunks = list(iter(lambda: os.read(descriptor, 65536), b""))
         finally:
             os.close(descriptor)
     return b"".join(chunks).decode(errors="replace")
@@ -77,8 +79,8 @@ def table(path: str) -> "Dict[str, str]":
     return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in read(path).splitlines())}
 
 
-def ask(query: str) -> "Optional[str]":
-    """None if the tool fails. Through a file: a tool that a driver has wedged cannot be killed, and holds a pipe."""
+def run_tool(query: str) -> "Optional[str]":
+    """Return a tool's output, or None if it fails. It writes to a file, since a wedged tool would hold a pipe open."""
     if not any(os.access(os.path.join(folder, query.split()[0]), os.X_OK) for folder in os.get_exec_path()):
         return None
     import subprocess
@@ -98,11 +100,11 @@ def ask(query: str) -> "Optional[str]":
 
 
 def find_gpus() -> "Tuple[Optional[str], Optional[str]]":
-    """The query that works here, and its answer."""
+    """Return the first query that lists a GPU, and its output."""
     with suppress(ToolHangs):
         for query in GPU_QUERIES:
-            answer = ask(query)
-            if answer and ("," in answer or "{" in answer):
+            answer = run_tool(query)
+            if answer and re.search(r'(?m)^\d+,|"card\d+"|"gpu"', answer):
                 return query, answer
     return None, None
 
@@ -111,7 +113,7 @@ def describe() -> "Sample":
     query, gpus = find_gpus()
     names = None
     with suppress(ToolHangs):
-        names = ask("amd-smi static --asic --driver --json") if query == GPU_QUERIES[-1] else None
+        names = run_tool(AMD_NAMES_QUERY) if query == AMD_QUERY else None
     visible = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
     return {
         "python": sys.executable,
@@ -127,7 +129,7 @@ def describe() -> "Sample":
 
 
 class Gpus(threading.Thread):
-    """Apart from the other readings, which a slow tool must not hold up."""
+    """Reads the GPUs on a thread of its own, so that a slow tool holds up no other reading."""
 
     def __init__(self, seconds: float) -> None:
         super().__init__(daemon=True)
@@ -147,11 +149,11 @@ class Gpus(threading.Thread):
         with suppress(ToolHangs):
             while query:
                 spent = sum(os.times()[2:4])
-                self._latest = ask(query)
+                self._latest = run_tool(query)
                 time.sleep(max(self._seconds, (sum(os.times()[2:4]) - spent) / SHARE_OF_A_CORE))
 
     def _follow(self, query: str) -> None:
-        """Starting nvidia-smi costs far more than a reading does. On a terminal, it holds no line back."""
+        """Keep nvidia-smi running, since starting it costs far more than a reading. A pty stops it from buffering."""
         import subprocess
 
         ours, theirs = os.openpty()
@@ -165,13 +167,13 @@ class Gpus(threading.Thread):
                 self._latest = "\n".join(rows.values())
 
 
-class Machine:
+class SystemUsage:
     def __init__(self) -> None:
         self._before = self._counters()
 
     def take(self) -> "Sample":
-        before, now = self._before, self._counters()
-        self._before = now
+        now = self._counters()
+        before, self._before = self._before, now
         grown = {name: now[name] - before[name] for name in now if name in before}
         sample = {}
         if grown.get("ticks"):
@@ -188,7 +190,7 @@ class Machine:
 
     def _counters(self) -> "Dict[str, float]":
         counters = {"time": time.monotonic()}
-        ticks = [int(each) for each in read("/proc/stat").partition("\n")[0].split()[1:9]]
+        ticks = [int(word) for word in read("/proc/stat").partition("\n")[0].split()[1:9]]
         if ticks:
             counters.update(ticks=sum(ticks), idle=ticks[3] + ticks[4])
         for name, row in table("/proc/net/dev").items():
@@ -197,7 +199,7 @@ class Machine:
         return counters
 
 
-class Thrifty:
+class RateLimited:
     """Leaves out readings, to keep to its share of a core."""
 
     def __init__(self, reading: "Callable[[], Sample]") -> None:
@@ -205,7 +207,8 @@ class Thrifty:
         self._due = 0.0
 
     def take(self) -> "Sample":
-        now, spent = time.monotonic(), time.process_time()
+        now = time.monotonic()
+        spent = time.process_time()
         if now < self._due:
             return {}
         sample = self._reading()
@@ -213,8 +216,8 @@ class Thrifty:
         return sample
 
 
-class Tasks:
-    """How long their threads ran, and how long they waited for a core."""
+class TaskTimes:
+    """Measures how long each task's threads ran, and how long they waited for a core."""
 
     def __init__(self, names: "Sequence[str]") -> None:
         attempt = os.environ.get("LAUNCHER_TASK_TOKEN", "").rsplit("/", 2)[0]
@@ -226,7 +229,8 @@ class Tasks:
 
     def take(self) -> "Sample":
         seconds, self._taken = time.monotonic() - self._taken, time.monotonic()
-        known, before, self._threads = self._owners, self._threads, {}
+        known = self._owners
+        before, self._threads = self._threads, {}
         pids = filter(str.isdecimal, listing("/proc"))
         self._owners = {pid: known[pid] if pid in known else self._owner(pid) for pid in pids}
         tasks: "Sample" = {}
@@ -236,7 +240,7 @@ class Tasks:
             task = tasks.setdefault(name, {"running": 0, "waiting": 0, "stopped": False})
             task["stopped"] |= read(f"/proc/{pid}/stat").rpartition(") ")[2].startswith("T")
             for thread in listing(f"/proc/{pid}/task"):
-                times = [int(each) for each in read(f"/proc/{pid}/task/{thread}/schedstat").split()[:2]]
+                times = [int(word) for word in read(f"/proc/{pid}/task/{thread}/schedstat").split()[:2]]
                 self._threads[thread] = times
                 for key, now, earlier in zip(("running", "waiting"), times, before.get(thread) or (0, 0)):
                     task[key] = round(task[key] + (now - earlier) / 1e9 / seconds, 4)
@@ -247,7 +251,7 @@ class Tasks:
 
 
 def queues() -> "Sample":
-    """Bytes between tasks that the network has yet to deliver, by peer, and those that nobody here has read."""
+    """Return the bytes between tasks that are not yet delivered, by peer, and those that nobody here has read."""
     unsent: "Dict[str, int]" = {}
     unread = 0
     for peer, sending, receiving in connections():
@@ -265,15 +269,15 @@ def connections() -> "Iterator[Tuple[str, int, int]]":
             yield peer, int(queued[:8], 16), int(queued[9:], 16)
 
 
-class Logs:
-    """When each log reached which size. That gives its lines their time, by the samples' clock."""
+class LogSizes:
+    """Notes when each log reached which size. That gives its lines their time, by the samples' clock."""
 
     def __init__(self, folder: str, names: "Sequence[str]") -> None:
         self._folder = folder
         self._sizes = dict.fromkeys(names, 0)
         self._marks: "Sample" = {}
 
-    def look(self) -> None:
+    def poll(self) -> None:
         for name, size in self._sizes.items():
             with suppress(OSError):
                 details = os.stat(f"{self._folder}/{name}/log")
@@ -289,27 +293,29 @@ class Logs:
 def sample(folder: str, seconds: float, names: "Sequence[str]") -> None:
     def is_over() -> bool:
         states = [listing(f"{folder}/{name}") for name in names]
-        is_led = os.path.exists(f"{folder}/../../../lease")  # Or no task that is missing will ever start.
-        return bool(stopped) or all("exit" in state or not (state or is_led) for state in states)
+        is_supervised = os.path.exists(f"{folder}/../../../lease")  # If not, a missing task never starts.
+        return bool(stopped) or all("exit" in state or not (state or is_supervised) for state in states)
 
     stopped = []
     woken, waker = os.pipe()
     os.set_blocking(waker, False)
     signal.set_wakeup_fd(waker)
     signal.signal(signal.SIGTERM, lambda *_: stopped.append(True))
-    gpus, logs, began = Gpus(seconds), Logs(folder, names), time.monotonic()
-    sources: "List[Any]" = [Machine(), Thrifty(Tasks(names).take), gpus, logs, Thrifty(queues)]
+    gpus = Gpus(seconds)
+    logs = LogSizes(folder, names)
+    began = time.monotonic()
+    sources: "List[Any]" = [SystemUsage(), RateLimited(TaskTimes(names).take), gpus, logs, RateLimited(queues)]
     print(json.dumps({"format": 1, "time": round(time.time(), 3)}), flush=True)
     gpus.start()
     is_last = False
     while not is_last:
         # Ever less often in a long job, so that a day takes some 5,000 samples.
-        pause = max(seconds, (time.monotonic() - began) / 1000) / LOOKS_AT_LOGS
-        for _ in range(LOOKS_AT_LOGS):
+        pause = max(seconds, (time.monotonic() - began) / 1000) / LOG_POLLS_PER_SAMPLE
+        for _ in range(LOG_POLLS_PER_SAMPLE):
             select.select([woken], [], [], pause)
-            logs.look()
+            logs.poll()
         is_last = is_over()
-        logs.look()
+        logs.poll()
         line = {"time": round(time.time(), 3)}
         for source in sources:
             if source is sources[-1] and line.get("sent_mbit", 0) + line.get("received_mbit", 0) < 0.1:
@@ -322,7 +328,7 @@ def sample(folder: str, seconds: float, names: "Sequence[str]") -> None:
 
 
 if __name__ == "__main__":
-    os.environ["PATH"] = f"{os.environ.get('PATH', os.defpath)}:/opt/rocm/bin:/usr/lib/wsl/lib"
+    os.environ["PATH"] = f"{os.environ.get('PATH', os.defpath)}:{GPU_TOOL_FOLDERS}"
     if len(sys.argv) > 1:
         sample(sys.argv[1], float(sys.argv[2]), sys.argv[3:])
     else:

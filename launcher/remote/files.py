@@ -51,8 +51,8 @@ class Entry(NamedTuple):
         return self.content.startswith(f"{LINK}:")
 
 
-class Changes(NamedTuple):
-    """Names start in the folder that the given path is in."""
+class ChangedPaths(NamedTuple):
+    """The names are relative to the folder that the given path is in."""
 
     folders: list[str]
     files: list[str]
@@ -67,7 +67,7 @@ def sha256_of(file: IO[bytes]) -> str:
 
 @cache
 def script(name: str) -> str:
-    """One of the shell programs beside this module."""
+    """Return one of the shell programs beside this module."""
     return files("launcher.remote").joinpath(name).read_text()
 
 
@@ -77,7 +77,7 @@ def put(shell: Shell, path: str, file: File) -> None:
 
 
 def put_local_file(shell: Shell, path: str, source: Path) -> None:
-    """Like `put`. If `path` is a folder or ends in a slash, the file goes into it."""
+    """Copy a file atomically. If `path` is a folder or ends in a slash, the file goes into it."""
     details = source.stat()
     _put(shell, path, lambda: source.open("rb"), stat.S_IMODE(details.st_mode), details.st_size, source.name)
 
@@ -98,7 +98,7 @@ def archive_of(contents: Mapping[str, bytes]) -> bytes:
 
 
 def get(shell: Shell, folder: str, pattern: str) -> dict[str, File]:
-    """The files under `folder` whose names match, by relative path. Empty if there is no such folder."""
+    """Return the files under `folder` whose names match, by relative path. A missing folder has none."""
     packed = shell.check(f"read {folder}", _command("pack", folder, pattern))
     if not packed:
         return {}
@@ -114,7 +114,8 @@ def survey(shell: Shell, folder: str, names: Iterable[str], *, follow_links: boo
     """Return what the node has under each of these names. Those that do not exist are left out."""
     command = _command("survey", folder, "follow" if follow_links else "")
     records = os.fsdecode(shell.check(f"look into {folder}", command, _name_list(names))).split("\0")
-    entries, sums = {}, {}
+    entries = {}
+    sums = {}
     for kind, name, detail in zip(records[::3], records[1::3], records[2::3], strict=False):
         if kind == "sums":
             for is_escaped, sha256, listed in re.findall(r"(?m)^(\\?)([0-9a-f]{64})  (.*)$", detail):
@@ -126,9 +127,9 @@ def survey(shell: Shell, folder: str, names: Iterable[str], *, follow_links: boo
 
 
 def locate(shell: Shell, path: str, name: str) -> RemoteTarget:
-    """Make the folder into which `put_local_file` would write a file called `name`, and return that file's place.
+    """Make the folder into which `put_local_file` would write a file called `name`, and return where it goes.
 
-    Without a name, `path` is the folder. The place then has a name only if something else is in the folder's way.
+    Without a name, `path` is the folder. The target then has a name only if something else is in the folder's way.
     """
     output = shell.check(f"write into {path}", _command("locate", path, name))
     folder, name, is_new = os.fsdecode(output).split("\0")[-3:]
@@ -144,7 +145,7 @@ def remove(shell: Shell, folder: str, names: Iterable[str]) -> None:
     shell.check(f"remove files from {folder}", _command("remove", folder), _name_list(names))
 
 
-def changes(shell: Shell, path: str, since: str) -> Changes:
+def changes(shell: Shell, path: str, since: str) -> ChangedPaths:
     """Return the folders that `path` matches, and the files there that changed after the file `since` was made.
 
     If there is no such file, all count as changed.
@@ -152,7 +153,7 @@ def changes(shell: Shell, path: str, since: str) -> Changes:
     listed = os.fsdecode(shell.check(f"look into {path}", _command("changes", path, since))).split("\0")
     names = [name for name in listed if name.startswith("./") and ".." not in name.split("/")]
     folders = [posixpath.normpath(name) for name in names if name.endswith("/")]
-    return Changes(folders, [posixpath.normpath(name) for name in names if not name.endswith("/")])
+    return ChangedPaths(folders, [posixpath.normpath(name) for name in names if not name.endswith("/")])
 
 
 def fetch(shell: Shell, path: str, into: Path) -> None:
@@ -168,7 +169,7 @@ def fetch(shell: Shell, path: str, into: Path) -> None:
                 packed.write(data)
             return stream.wait()
 
-    def look_again(names: list[str]) -> dict[str, Entry]:
+    def recheck(names: list[str]) -> dict[str, Entry]:
         # When a file shrinks or a read fails, tar fills the gap with zeros and goes on.
         return survey(shell, posixpath.dirname(path), names, follow_links=True)
 
@@ -177,15 +178,15 @@ def fetch(shell: Shell, path: str, into: Path) -> None:
         exit_code, stderr = despite_drops(receive)
         try:
             if packed.tell():
-                _extract(packed, into, look_again if exit_code else None)
+                _extract(packed, into, recheck if exit_code else None)
         except tarfile.TarError as error:
-            exit_code, stderr = exit_code or 1, stderr or f"the transfer was cut short ({error})."
+            raise shell.failed(f"read {path}", exit_code, stderr or f"the transfer was cut short ({error}).") from error
     if exit_code:
         raise shell.failed(f"read {path}", exit_code, stderr)
 
 
-def _extract(packed: IO[bytes], into: Path, look_again: Callable[[list[str]], Mapping[str, Entry]] | None) -> None:
-    """Write the archive's whole files. Given `look_again`, write only those that match what it finds on the node."""
+def _extract(packed: IO[bytes], into: Path, recheck: Callable[[list[str]], Mapping[str, Entry]] | None) -> None:
+    """Write the archive's whole files. Given `recheck`, write only those that match what it finds on the node."""
     packed.seek(0)
     with tarfile.open(fileobj=packed, mode="r:") as archive:
         members = {}
@@ -195,7 +196,7 @@ def _extract(packed: IO[bytes], into: Path, look_again: Callable[[list[str]], Ma
                 # A node chooses these names, so it gets no links and no way out of the folder.
                 if (member.isfile() or member.islnk()) and not (name.is_absolute() or ".." in name.parts):
                     members[str(name)] = member
-        on_node = look_again(list(members)) if look_again else None
+        on_node = recheck(list(members)) if recheck else None
         for relative, member in members.items():
             content = archive.extractfile(member)
             assert content

@@ -29,24 +29,21 @@ class Environment:
     folder: str = "."
     secrets: Sequence[tuple[str, str]] = field(default=(), repr=False)
     may_be_missing: bool = False
-    """For a script that may be the one to make it."""
+    """Whether to go on without the environment, for a script that may be the one to create it."""
 
     def script(self, command: str, variables: Mapping[str, str]) -> str:
-        """A script that runs `command`, which may use $job_python, in this environment."""
+        """Return a script that runs `command`, which may use $job_python, in this environment."""
         given = {
             "python": self.python or "",
             "activate": self.activate or "",
             "folder": self.folder,
-            "may_be_missing": "yes" * self.may_be_missing,
-            "has_secrets": "yes" * bool(self.secrets),
+            "may_be_missing": "yes" if self.may_be_missing else "",
+            "has_secrets": "yes" if self.secrets else "",
         }
-        lines = [
-            *(f"job_{name}={shlex.quote(value)}" for name, value in given.items()),
-            files.script("environment.sh"),
-            *(f"export {name}={shlex.quote(value)}" for name, value in [*self.secrets, *variables.items()]),
-            command,
-        ]
-        return "\n".join(lines) + "\n"
+        lines = [f"job_{name}={shlex.quote(value)}" for name, value in given.items()]
+        lines.append(files.script("environment.sh"))
+        lines += [f"export {name}={shlex.quote(value)}" for name, value in [*self.secrets, *variables.items()]]
+        return "\n".join([*lines, command]) + "\n"
 
 
 class TaskState(NamedTuple):
@@ -54,7 +51,7 @@ class TaskState(NamedTuple):
     """running, stopped, vanished, or the exit code."""
     log_size: int
     last_active: int
-    """By the node's clock."""
+    """A Unix time, by the node's clock."""
 
 
 class TaskStatus(NamedTuple):
@@ -71,7 +68,7 @@ def control_script() -> str:
 
 
 def node_folder(node: Node) -> str:
-    """Bound to the node's id, so that a machine booted from this one's disk inherits no jobs."""
+    """Return the node's folder. It is named by id, so that a machine booted from this one's disk inherits no jobs."""
     return f".launcher-node/v1/{node.id}"
 
 
@@ -88,9 +85,9 @@ class JobFolder:
         return self.shell.stream(self._command("hold", holder, spared, first=True))
 
     def confirm_lease(self, holder: str) -> None:
-        self.check_standing(self._check("check the lease", "standing", holder))
+        self.check_lease_state(self._check("check the lease", "lease_state", holder))
 
-    def check_standing(self, answer: str) -> None:
+    def check_lease_state(self, answer: str) -> None:
         """Raise unless the node says that the job is ours to run."""
         if answer == "cancelled":
             raise JobCancelled
@@ -110,22 +107,22 @@ class JobFolder:
         mark = "aside" if task.kind == "sidecar" else task.kind  # The name of this file is a stored format.
         details = (mark, end, str(task.port or ""), task.progress or "")
         command = self._command("start", holder, _key(attempt, task.name), *details, enter=enter)
-        self.check_standing(
+        self.check_lease_state(
             self.shell.check(f"start {task.name}", command, f"{script}\n{end}".encode()).decode().strip()
         )
 
     def await_port(self, attempt: int, task: Task, enter: Sequence[str]) -> bool:
-        """Whether the task's port answered before the task ended."""
-        place = (str(self.shell.node.private_address), str(task.port))
-        command = self._command("await_port", _key(attempt, task.name), *place, enter=enter)
+        """Return whether the task's port answered before the task ended."""
+        address = (str(self.shell.node.private_address), str(task.port))
+        command = self._command("await_port", _key(attempt, task.name), *address, enter=enter)
         return despite_drops(lambda: self.shell.run(command), tries=None).exit_code == 0
 
     def follow_log(self, attempt: int, task: str, offset: int) -> Stream:
-        """The log from `offset` on, until about when the task ends. `read_rest` has the last bytes."""
+        """Stream the log from `offset` on, until about when the task ends. `read_rest` has the last bytes."""
         return self.shell.stream(self._command("follow", _key(attempt, task), str(offset)))
 
     def read_rest(self, attempt: int, task: str, offset: int, sink: Sink) -> TaskStatus:
-        """Pass on the log from `offset`, and return how the task stood just before."""
+        """Pass on the log from `offset`, and return the task's status from just before."""
         done = self.shell.run(self._command("rest", _key(attempt, task), str(offset)), sink=sink)
         if done.exit_code:
             self.shell.connect()  # A node that is gone is the better explanation.
@@ -134,14 +131,14 @@ class JobFolder:
         return TaskStatus(state, disk_was_full=disk != "fine", log_is_cut=disk == "cut")
 
     def tasks(self) -> dict[tuple[int, str], TaskState]:
-        """Those that were started here, by attempt and name."""
+        """Return the tasks that were started here, by attempt and name."""
         listing = self._check("list the tasks", "tasks", first=True)
         # Matched strictly, because these names become local paths.
         rows = re.findall(r"(?m)^attempt-(\d+)/(\w+/\d+) (\w+) +(\d+) (\d+)$", listing)
         return {(int(number), name): TaskState(state, int(size), int(at)) for number, name, state, size, at in rows}
 
     def describe(self) -> str:
-        """The job's job.json or, for a job without a name, that of the node's latest. Empty if there is none."""
+        """Return the job's job.json, or nothing if there is none. A job without a name means the node's latest."""
         return self._check("read the job's record", "describe", first=True)
 
     def publish(self, compressed: bytes) -> None:
@@ -149,7 +146,7 @@ class JobFolder:
         self.shell.check("write the job's record", self._command("publish"), compressed)
 
     def watch(self) -> bool:
-        """Whether the job is supervised. If so, its supervisor's `await_watcher` waits a while for `unwatch`."""
+        """Return whether the job is supervised. If so, its supervisor's `await_watcher` waits a while for `unwatch`."""
         return bool(self._check("check the lease", "watch"))
 
     def unwatch(self) -> None:
@@ -159,8 +156,8 @@ class JobFolder:
         self._check("wait for whoever watches", "await_watcher")
 
     def stop(self, *holder: str) -> None:
-        """End every process of the job. Raises instead if a holder is given who has been superseded."""
-        self.check_standing(self._check("stop the job", "stop", *holder) or "held")
+        """End every process of the job. If a holder is given who has been superseded, raise instead."""
+        self.check_lease_state(self._check("stop the job", "stop", *holder) or "held")
 
     def await_release(self) -> None:
         self._check("wait for the job's supervisor", "await_release")
@@ -174,7 +171,7 @@ class JobFolder:
         return self.shell.check(doing, self._command(verb, *arguments, first=first)).decode().strip()
 
     def _command(self, verb: str, *arguments: str, enter: Sequence[str] = (), first: bool = False) -> str:
-        """One that may be the `first` on its node brings the script along."""
+        """Return the command for a verb. One that may be the `first` on its node installs the script."""
         words = [*enter, "sh", self._control, verb, self.job, *arguments]
         if first:
             words = ["sh", "-c", files.script("install.sh"), self._control, control_script(), *words]
@@ -182,7 +179,7 @@ class JobFolder:
 
 
 def cancel_jobs(shells: Sequence[Shell]) -> set[str]:
-    """End whatever runs on the nodes, and return the jobs' names. A node in trouble shields no other."""
+    """End whatever runs on the nodes, and return the jobs' names. If one node fails, the others are still cleared."""
     marked: list[JobFolder] = []
 
     def mark(shell: Shell) -> None:

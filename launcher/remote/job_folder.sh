@@ -54,22 +54,22 @@ renews_lease() {
 # Whether HOLDER had the job before someone else took it. What it knows of the job is then out of date for good.
 is_superseded() {
   had='' last=''
-  [ -f "$root/jobs/$job/holders" ] && while read -r each; do
-    last=$each
-    [ "$each" != "$1" ] || had=yes
+  [ -f "$root/jobs/$job/holders" ] && while read -r line; do
+    last=$line
+    [ "$line" != "$1" ] || had=yes
   done <"$root/jobs/$job/holders"
   [ -n "$had" ] && [ "$last" != "$1" ]
 }
 
-# Sets `standing` to what HOLDER may do: held, cancelled or lost.
-judge() {
+# Sets `lease_state` to what HOLDER may do: held, cancelled or lost.
+read_lease_state() {
   read_current
   if [ -f "$root/jobs/$job/cancel" ]; then
-    standing=cancelled
+    lease_state=cancelled
   elif [ "$current" = "$job" ] && ! is_leased "$1" && ! is_superseded "$1"; then
-    standing=held
+    lease_state=held
   else
-    standing=lost
+    lease_state=lost
   fi
 }
 
@@ -100,16 +100,16 @@ hold() {
   fi
   trap 'if renews_lease; then rm -f "$root/lease"; fi' EXIT
   stop_job "$earlier" || exit 1
-  judge "$1"
-  echo "$standing $root/jobs/$job"
+  read_lease_state "$1"
+  echo "$lease_state $root/jobs/$job"
   fill_reserve
   while read -r _; do
     lock
     # In place, which takes no room on a full disk. The line keeps its length.
     if renews_lease; then echo "$1 $$ $(date +%s)" 1<>"$root/lease"; fi
     unlock
-    judge "$1"
-    echo "$standing"
+    read_lease_state "$1"
+    echo "$lease_state"
   done
 }
 
@@ -145,8 +145,8 @@ start() {
   scope=
   if can_outlive_login; then scope=yes; fi
   lock
-  judge "$1"
-  if [ "$standing" = held ] && [ ! -f "$folder/pid" ]; then
+  read_lease_state "$1"
+  if [ "$lease_state" = held ] && [ ! -f "$folder/pid" ]; then
     write_task "$3" "$5" "$6" || { unlock; cannot_write; }
     set -- sh "$self" keep "$job" "$2"
     if command -v setsid >/dev/null; then
@@ -161,7 +161,7 @@ start() {
       "$@" 7>&1 </dev/null >>"$folder/log" 2>&1 9<>"$folder/alive" &)"
   fi
   unlock
-  echo "$standing"
+  echo "$lease_state"
 }
 
 # Copies descriptor 5 to descriptor 8, the log, and prints which process does it. A full disk loses lines, not the task.
@@ -326,7 +326,7 @@ await_watcher() {
 
 case $verb in
   hold | start | keep | follow | rest | tasks | await_port | await_release | await_watcher) "$verb" "$@" ;;
-  standing) judge "$1" && echo "$standing" ;;
+  lease_state) read_lease_state "$1" && echo "$lease_state" ;;
   publish) # Standard input is the job's record, compressed, so that gzip notices if it was cut short.
     make_room
     umask 077

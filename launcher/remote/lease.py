@@ -1,7 +1,7 @@
 """The supervisor's lease on one node. Only its holder starts or stops tasks there."""
 
 import threading
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from launcher.concurrency import Interrupted
 from launcher.errors import LauncherError, NodeError, RunBusy, command_hint
@@ -21,34 +21,26 @@ class Lease:
         """Why the lease can no longer be used."""
         self._released = threading.Event()
         self._stream: Stream | None = None
-        self._talking = threading.Lock()
+        self._stream_lock = threading.Lock()
 
     def take(self, spared: Spared) -> None:
         """Take the lease and end what an earlier job left, or raise RunBusy."""
-        with self._talking:
+        with self._stream_lock:
             self.path = despite_drops(lambda: self._open(spared))
         threading.Thread(target=self._keep_renewing, daemon=True).start()
 
     def release(self) -> None:
-        """Free the lease, and wait for the node to confirm it if the node is in reach."""
+        """Free the lease, and wait for the node to confirm it if the node is reachable."""
         self._released.set()
-        if not self._talking.acquire(timeout=2):
+        if not self._stream_lock.acquire(timeout=2):
             return
-        try:
-            with suppress(LauncherError):
-                self._hang_up()
-        finally:
-            self._talking.release()
-
-    def _hang_up(self) -> None:
         stream, self._stream = self._stream, None
+        self._stream_lock.release()
         if stream:
-            try:
+            with suppress(LauncherError), closing(stream):
                 stream.close_input()
                 while stream.read():
                     pass
-            finally:
-                stream.close()
 
     def _open(self, spared: Spared) -> str:
         if self._released.is_set():
@@ -65,7 +57,7 @@ class Lease:
                 f"Pick another name with --run, wait for it with {command_hint('attach', run)}, "
                 f"or end it: {command_hint('cancel', run)}"
             )
-        self.folder.check_standing(answer)
+        self.folder.check_lease_state(answer)
         return detail
 
     def _read_answer(self, stream: Stream) -> str:
@@ -79,7 +71,7 @@ class Lease:
     def _keep_renewing(self) -> None:
         try:
             while not self._released.wait(RENEW_SECONDS):
-                with self._talking:
+                with self._stream_lock:
                     self._renew()
         except LauncherError as error:
             self.error = error
@@ -96,6 +88,6 @@ class Lease:
             try:
                 despite_drops(lambda: self._open("nothing"), tries=None)
             except RunBusy:
-                self.folder.check_standing("lost")
+                self.folder.check_lease_state("lost")
         else:
-            self.folder.check_standing(answer)
+            self.folder.check_lease_state(answer)

@@ -1,7 +1,7 @@
 # shellcheck shell=sh disable=SC2154,SC2034
 # The part of job_folder.sh that finds and stops a job's processes. They are known in three ways:
 # - by the token in their environment, which `env -i` and setproctitle wipe out;
-# - as descendants. On Linux a subreaper above each task adopts the orphans, so that they stay descendants;
+# - as descendants. On Linux a subreaper above each task becomes the parent of orphans, so that they stay descendants;
 # - by a mark that Linux passes on to every child, for when there is no subreaper or it has been killed.
 GRACE_TENTHS=50
 

@@ -26,17 +26,17 @@ class Stream(Protocol):
     """A running command. Every method but `close` may raise ConnectionDropped."""
 
     def read(self) -> bytes:
-        """The next bytes of standard output; empty at its end."""
+        """Return the next bytes of standard output, or none at its end."""
 
     def write(self, data: bytes) -> None: ...
 
     def close_input(self) -> None: ...
 
     def wait(self) -> tuple[int, str]:
-        """The exit code and standard error, once the output has been read."""
+        """Return the exit code and standard error. Call it once the output has been read."""
 
     def close(self) -> None:
-        """Let go of the command, which sees the end of its input. May be called from any thread."""
+        """Leave the command, which sees the end of its input. Any thread may call this."""
 
 
 class Size(NamedTuple):
@@ -58,10 +58,15 @@ class Completed:
 
 
 class Shell(ABC):
-    """Commands start in the node's home folder."""
+    """Runs commands on one node. They start in its home folder."""
 
     def __init__(self, node: Node) -> None:
         self.node = node
+
+    @property
+    def stable_address(self) -> str | None:
+        """The node's address that stays the same from job to job, and tells apart machines that share a home."""
+        return self.node.private_address
 
     @abstractmethod
     def connect(self) -> None:
@@ -69,11 +74,11 @@ class Shell(ABC):
 
     @abstractmethod
     def stream(self, command: str, errors: Sink | None = None) -> Stream:
-        """Given `errors`, standard error goes there as it comes, from another thread, and not to `wait`."""
+        """Start a command. Given `errors`, another thread sends standard error there, and `wait` returns none."""
 
     @abstractmethod
     def terminal(self, kind: str, size: Size) -> Terminal:
-        """The user's shell, on a terminal whose TERM is `kind`."""
+        """Start the user's shell on a terminal whose TERM is `kind`."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -95,7 +100,7 @@ class Shell(ABC):
         return Completed(exit_code, b"", stderr)
 
     def check(self, doing: str, command: str, stdin: bytes | Callable[[], IO[bytes]] = b"") -> bytes:
-        """The output of a command that must succeed and that is safe to repeat if the link breaks."""
+        """Return the output of a command that must succeed, and that is safe to repeat if the link breaks."""
 
         def run() -> Completed:
             with nullcontext(stdin) if isinstance(stdin, bytes) else stdin() as source:
@@ -114,7 +119,7 @@ class Shell(ABC):
 
 
 class NoShell(Shell):
-    """For a node that is known to be gone."""
+    """The Shell of a node that is known to be gone. Every use raises `why`."""
 
     def __init__(self, node: Node, why: NodeError) -> None:
         super().__init__(node)
@@ -143,7 +148,7 @@ def full_disk_advice(nodes: Sequence[Node]) -> str:
 
 
 def shell_exit_code(exit_code: int) -> int:
-    """Python gives death by a signal as its negative number, and a shell as 128 more than that number."""
+    """Return an exit code as a shell gives it: 128 + N for death by signal N, which Python gives as -N."""
     return exit_code if exit_code >= 0 else 128 - exit_code
 
 

@@ -19,18 +19,20 @@ _PLAIN = set(range(32, 127)) - set(b"%\\'-") | {ord("\n")}
 _ESCAPES = [chr(byte) if byte in _PLAIN else f"\\{byte:03o}" for byte in range(256)]
 
 
-class Session(Stream, Protocol):
+class ReusableStream(Stream, Protocol):
     @property
     def is_open(self) -> bool: ...
 
 
 class StandbyShell(Shell):
+    """A Shell that keeps an idle `sh` for its next short command."""
+
     def __init__(self, node: Node) -> None:
         super().__init__(node)
-        self._idle: list[Session] = []
+        self._idle: list[ReusableStream] = []
 
     @abstractmethod
-    def stream(self, command: str, errors: Sink | None = None) -> Session: ...
+    def stream(self, command: str, errors: Sink | None = None) -> ReusableStream: ...
 
     def _run(self, command: str, stdin: bytes | IO[bytes], sink: Sink) -> Completed:
         if not isinstance(stdin, bytes) or len(stdin) > LARGEST_INPUT:
@@ -46,7 +48,7 @@ class StandbyShell(Shell):
                 stream.close()
         return done
 
-    def _take_idle(self) -> Session | None:
+    def _take_idle(self) -> ReusableStream | None:
         with suppress(IndexError):
             if (stream := self._idle.pop()).is_open:
                 return stream
@@ -54,13 +56,14 @@ class StandbyShell(Shell):
 
 
 def run(sh: Stream, command: str, stdin: bytes, sink: Sink) -> Completed:
-    """`sh` runs COMMAND. A request that a broken link cuts short is a syntax error there, and does nothing."""
+    """Run a command in `sh`, a stream of COMMAND. A request that a broken link cuts short does nothing there."""
     mark = secrets.token_hex(12)
     # printf is built in, so the input stands on no command line.
     source = f"printf '{printf_format(stdin)}' |" if stdin else "</dev/null"
     request = f"errors=$(exec 2>&1 >&3 3>&-; {source} eval {shlex.quote(command)})"
     sh.write(os.fsencode(f'{request}; printf %s "{mark}$? ${{errors}}{mark}"\n'))
-    answer, end = b"", mark.encode()
+    answer = b""
+    end = mark.encode()
     while answer.count(end) < 2:
         if not (data := sh.read()):
             exit_code, stderr = sh.wait()

@@ -25,18 +25,17 @@ class Memo:
     def __init__(self, shell: Shell, folder: str, key: Sequence[str]) -> None:
         self._shell = shell
         self._folder = folder
-        # Machines may share a home. A host's private address depends on the job, and an instance's public one changes.
-        address = shell.node.public_address if shell.node.provider == "hosts" else shell.node.private_address
-        self._name = f"{digest([str(address), *key])}.json"
+        self._name = f"{digest([str(shell.stable_address), *key])}.json"
+        # Release 0.1.0 kept its memos in the node's own folder.
         self._name_in_node_folder = f"{digest(key)}.json"
         self._node_folder = f"{node_folder(shell.node)}/uploads"
 
     def read(self) -> dict[str, Entry]:
-        for memos, name in [(MEMOS, self._name), (self._node_folder, self._name_in_node_folder)]:
-            for document in self._documents(memos, name):
-                executable = set(document.get("executable", ()))
-                return {name: Entry(content, name in executable) for name, content in document["files"].items()}
-        return {}
+        older = self._documents(self._node_folder, self._name_in_node_folder)
+        if not (document := next(self._documents(MEMOS, self._name), None) or next(older, None)):
+            return {}
+        executable = set(document.get("executable", ()))
+        return {name: Entry(content, name in executable) for name, content in document["files"].items()}
 
     def write(self, entries: Mapping[str, Entry]) -> None:
         document = {
@@ -48,7 +47,7 @@ class Memo:
         files.put(self._shell, f"{MEMOS}/{self._name}", files.File(json.dumps(document).encode()))
 
     def is_uploaded(self, name: str, found: Entry) -> bool:
-        """Whether this or any other upload, or the patch, left just this at that path."""
+        """Return whether any upload, or the patch, left exactly this at that path."""
         return any(is_as_sent(found, content) for content in self._all_sent.get(posixpath.join(self._folder, name), ()))
 
     @cached_property
@@ -66,7 +65,7 @@ class Memo:
 
 
 def is_as_sent(found: Entry, content: str) -> bool:
-    """A memo in a node's own folder does not say where a link led."""
+    """Return whether a path still holds what was sent. A memo of release 0.1.0 does not say where a link led."""
     return found.content == content or (content == LINK and found.is_link)
 
 

@@ -20,7 +20,7 @@ class UserCommand:
         self._guard: Stream | None = None
 
     def run(self, stdin: Iterable[bytes], output: Sink, errors: Sink | None) -> int:
-        """Returns the exit code. Without `errors`, standard error is part of the output."""
+        """Return the exit code. Without `errors`, standard error is part of the output."""
         token = secrets.token_hex(8)
         guarding = shlex.join(["exec", "sh", "-c", files.script("command_guard.sh"), "guard", token])
         lines = [
@@ -49,7 +49,7 @@ class UserCommand:
         return shell_exit_code(exit_code)
 
     def stop(self) -> None:
-        """End it with all that it has started, and wait for that. For another thread than that of `run`."""
+        """End the command and all that it started, and wait for that. Call it from another thread than `run`."""
         self._stopped.set()
         if guard := self._guard:
             with suppress(NodeError):

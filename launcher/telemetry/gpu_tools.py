@@ -1,4 +1,4 @@
-"""What nvidia-smi, rocm-smi and amd-smi print. Whatever is not a number, such as [N/A], is not known."""
+"""Parse what nvidia-smi, rocm-smi and amd-smi print. Whatever is not a number, such as [N/A], is not known."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 QUANTITY = re.compile(r"\(?(\d+(?:\.\d+)?) ?[A-Za-z%]*\)?")
 NVIDIA_THROTTLING = {0x4: "power cap", 0x8: "hardware slowdown", 0x60: "heat", 0x80: "power brake"}
-"""By their bits in the reasons for the present clock."""
+"""The causes, by their bits in clocks_event_reasons.active."""
 
 
 class Gpu(NamedTuple):
@@ -16,7 +16,7 @@ class Gpu(NamedTuple):
     uuid: str | None = None
     driver: str | None = None
     temperature: float | None = None
-    """In °C. Of an AMD card that of its edge, if it tells."""
+    """In °C. For an AMD card it is the edge temperature, if the card reports one."""
     hotspot: float | None = None
     memory_temperature: float | None = None
     utilisation: float | None = None
@@ -31,7 +31,7 @@ class Gpu(NamedTuple):
 
 
 def parse_gpus(text: str | None) -> list[Gpu]:
-    """Empty if it is none of these tools' output."""
+    """Return the GPUs in the output of any of these tools, and none for other text."""
     text = text or ""
     if not (start := re.search(r"(?m)^[\[{]", text)):
         return list(_nvidia(text))
@@ -116,7 +116,7 @@ def _amd(card: Mapping[str, Any]) -> Gpu:
         power_w=reading("power", "socket_power"),
         clock_mhz=reading("clock", "gfx_0", "clk"),
         max_clock_mhz=reading("clock", "gfx_0", "max_clk"),
-        throttling=("power cap",) * (_at(card, "power", "throttle_status") == "THROTTLED"),
+        throttling=("power cap",) if _at(card, "power", "throttle_status") == "THROTTLED" else (),
     )
 
 

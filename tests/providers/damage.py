@@ -1,4 +1,4 @@
-"""Helpers for ending a run whose state folder is in trouble."""
+"""Helpers for ending a run whose state folder is damaged or read-only."""
 
 import subprocess
 import sys

@@ -12,7 +12,7 @@ import pytest
 
 import launcher
 from launcher.providers.hosts import exposure
-from launcher.providers.hosts.machine import examine
+from launcher.providers.hosts.machine import probe_machine
 from launcher.providers.local.provider import this_computer
 from tests.helpers import cli, install_program, job_processes
 from tests.payload.lab import NETS
@@ -20,7 +20,7 @@ from tests.rigs.hosts import ip
 from tests.rigs.workstations import start_workstations
 
 INSIDE, OUTSIDE = "10.77.0.1", "10.77.0.2"
-KNOCK = "import os, socket, sys; print(os.strerror(socket.socket().connect_ex((sys.argv[1], int(sys.argv[2])))))"
+TRY_PORT = "import os, socket, sys; print(os.strerror(socket.socket().connect_ex((sys.argv[1], int(sys.argv[2])))))"
 WAITS_FOR_A_FILE = """
 import builtins, os, sys, time
 
@@ -57,9 +57,9 @@ def outsider(pid):
         link = f"link add side type veth peer name side netns {holder.pid}"
         ip(link, f"address add {INSIDE}/24 dev side", "link set side up", inside=pid)
         ip(f"address add {OUTSIDE}/24 dev side", "link set side up", inside=holder.pid)
-        knock = ["nsenter", f"--net=/proc/{holder.pid}/ns/net", sys.executable, "-ISc", KNOCK, INSIDE]
+        try_port = ["nsenter", f"--net=/proc/{holder.pid}/ns/net", sys.executable, "-ISc", TRY_PORT, INSIDE]
         try:
-            yield lambda port: subprocess.check_output([*knock, str(port)], text=True).strip()
+            yield lambda port: subprocess.check_output([*try_port, str(port)], text=True).strip()
         finally:
             ip("link delete side", inside=pid)
 
@@ -74,7 +74,7 @@ def configured(command):
         ip(command.format("delete"))
 
 
-def train_and_knock(tmp_path, **settings):
+def train_and_try_ports(tmp_path, **settings):
     """Return how each real TensorFlow server answers an outsider in the middle of a job, which has to succeed."""
     (tmp_path / "net.py").write_text(NETS.read_text() + WAITS_FOR_A_FILE)
     job = launcher.Cluster(workload="cnn", model=f"{tmp_path}/net.py:plain", num_batches=20, **settings).start()
@@ -86,8 +86,8 @@ def train_and_knock(tmp_path, **settings):
         role, index = task.split("/")
         (addresses,) = (word for word in server.cmdline() if word.startswith(f"--{role}_hosts="))
         port = addresses.split(",")[int(index)].rpartition(":")[2]
-        with outsider(server.pid) as knock:
-            answers[task] = knock(port)
+        with outsider(server.pid) as try_port:
+            answers[task] = try_port(port)
         if task == "worker/0":
             go = Path(f"/proc/{server.pid}/cwd/go")
     go.touch()
@@ -104,7 +104,7 @@ def add_address(machine, interface, address):
 @pytest.mark.namespaces
 @pytest.mark.parametrize(("allow_open_ports", "answer"), [(False, "Connection refused"), (True, "Success")])
 def test_local_servers_without_a_namespace(no_namespaces, tmp_path, allow_open_ports, answer):
-    answers = train_and_knock(tmp_path, provider="local", allow_open_ports=allow_open_ports)
+    answers = train_and_try_ports(tmp_path, provider="local", allow_open_ports=allow_open_ports)
     assert answers == {"worker/0": answer, "ps/0": answer}
 
 
@@ -114,7 +114,7 @@ def test_local_servers_without_a_namespace(no_namespaces, tmp_path, allow_open_p
 def test_servers_on_hosts_answer_on_no_other_interface(machines, tmp_path, count, colocate_ps):
     hosts = [str(machine) for machine in machines(count)]
     settings = {"num_workers": 2, "num_ps": 2, "colocate_ps": True} if colocate_ps else {}
-    answers = train_and_knock(tmp_path, hosts=hosts, **settings)
+    answers = train_and_try_ports(tmp_path, hosts=hosts, **settings)
     assert list(answers.values()) == ["Connection refused"] * (4 if colocate_ps else 2)
 
 
@@ -193,4 +193,6 @@ def test_interfaces_are_read_from_ifconfig_where_there_is_no_ip(tmp_path, monkey
     install_program(tmp_path / "bin", "ip", "exit 127")
     install_program(tmp_path / "bin", "ifconfig", f"cat <<END\n{printed}\nEND")
     monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
-    assert examine(this_computer(tmp_path)).interfaces == {"10.0.0.5": "en0", "fe80::1": "en0"}
+    shell = this_computer(tmp_path)
+    shell.endpoint = None
+    assert probe_machine(shell).interfaces == {"10.0.0.5": "en0", "fe80::1": "en0"}

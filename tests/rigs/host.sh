@@ -17,7 +17,7 @@ EOF
   mkdir /run/sshd /run/host
   mount --bind "$folder" /run/host
   folder=/run/host
-  # The folders to keep may lie under those to hide, so they are set aside first.
+  # The folders to keep may lie under those to hide, so they are mounted elsewhere first.
   for kept in "$@"; do mkdir -p "/run/kept$kept" && mount --bind "$kept" "/run/kept$kept"; done
   for hidden in $hide; do mount -t tmpfs -o mode=1777 hidden "$hidden"; done
   mkdir -p /home/ubuntu

@@ -105,15 +105,15 @@ class Host:
         (folder / "user_data").write_text(user_data)
         (folder / "sshd_config").write_text(self._sshd_config(private, public, has_role))
         # Python's folders stay in view, although they may lie in a home, in /tmp or behind a closed folder.
-        keep = {Path(each).resolve() for each in (sys.prefix, sys.base_prefix)} - {Path("/usr"), Path("/usr/local")}
+        keep = {Path(path).resolve() for path in (sys.prefix, sys.base_prefix)} - {Path("/usr"), Path("/usr/local")}
         keep.update(folder.parent.glob(OUTSIDE))
-        closed = [each for path in keep for each in path.parents if not each.stat().st_mode & 0o001]
+        closed = [parent for path in keep for parent in path.parents if not parent.stat().st_mode & 0o001]
         hide = {Path("/home"), Path("/root"), Path("/tmp"), *closed}
         variables = {
             "PATH": f"{os.defpath}:/usr/sbin:/sbin",
             "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", ""),
-            "own_namespaces": "yes" * network.own_namespaces,
-            "hide": " ".join(str(each) for each in hide if hide.isdisjoint(each.parents)),
+            "own_namespaces": "yes" if network.own_namespaces else "",
+            "hide": " ".join(str(path) for path in hide if hide.isdisjoint(path.parents)),
             "name": folder.name,
             "folder": folder,
             "private": private,
@@ -123,9 +123,11 @@ class Host:
             "python": sys.executable,
             **{f"{stage}_seconds": boot.get(stage, 0) for stage in ("refuse", "banner", "reject")},
         }
-        unshare = ["unshare", "--net", "--mount", "--uts", "--pid", "--fork", "--mount-proc", "--kill-child"]
+        command = ["sh", Path(__file__).with_name("host.sh"), *keep]
+        if network.own_namespaces:
+            command[:0] = ["unshare", "--net", "--mount", "--uts", "--pid", "--fork", "--mount-proc", "--kill-child"]
         self._process = psutil.Popen(
-            [*unshare * network.own_namespaces, "sh", Path(__file__).with_name("host.sh"), *keep],
+            command,
             env={name: str(value) for name, value in variables.items()},
             cwd="/",
             bufsize=0,
@@ -161,7 +163,7 @@ class Host:
         """Other addresses get no answer, as from a security group."""
         if self._network.own_namespaces and sources != self._ssh_sources:
             changes = {"add": sources - self._ssh_sources, "delete": self._ssh_sources - sources}
-            rules = [f"rule {verb} priority 100 to {each} table main" for verb in changes for each in changes[verb]]
+            rules = [f"rule {verb} priority 100 to {cidr} table main" for verb in changes for cidr in changes[verb]]
             ip(*rules, inside=self._process.pid)
             self._ssh_sources = sources
 
@@ -172,9 +174,9 @@ class Host:
         found = set(self._process.children(recursive=True))
         if not self._network.own_namespaces:  # Detached tasks have left the family.
             home = str(self.folder / "home")
-            found |= {
-                each for each in psutil.process_iter(["environ"]) if (each.info["environ"] or {}).get("HOME") == home
-            }
+            for process in psutil.process_iter(["environ"]):
+                if (process.info["environ"] or {}).get("HOME") == home:
+                    found.add(process)
         return found
 
     def drop_connections(self):
@@ -239,11 +241,17 @@ class Host:
         if libraries := os.environ.get("LD_LIBRARY_PATH"):  # Some builds of Python need it.
             env += f' "LD_LIBRARY_PATH={libraries}"'
         lines = [
-            *(f"ListenAddress {address}:{self._network.port}" for address in (private, public)),
+            f"ListenAddress {private}:{self._network.port}",
+            f"ListenAddress {public}:{self._network.port}",
             f'HostKey "{folder}/host_key"',
             f'AuthorizedKeysFile "{folder}/authorized_keys"',
-            *("PidFile none", "UsePAM no", "StrictModes no", "UseDNS no", "PermitUserRC no"),
-            *("PasswordAuthentication no", "KbdInteractiveAuthentication no"),
+            "PidFile none",
+            "UsePAM no",
+            "StrictModes no",
+            "UseDNS no",
+            "PermitUserRC no",
+            "PasswordAuthentication no",
+            "KbdInteractiveAuthentication no",
             f"SetEnv {env}" if own else f'SetEnv {env} "HOME={folder}/home"',
             "Subsystem sftp internal-sftp" if own else 'ForceCommand cd "$HOME" && eval "$SSH_ORIGINAL_COMMAND"',
         ]

@@ -74,15 +74,15 @@ def start_workstations(ec2, monkeypatch, count, group_name=GROUP):
     )
     eventually(lambda: len(ec2.instances("running")) == count)
     machines = [
-        Workstation(name, user, each["PublicIpAddress"], port, each["PrivateIpAddress"], ec2.folder / name)
-        for each in ec2.instances()
-        if (name := each["InstanceId"])
+        Workstation(name, user, found["PublicIpAddress"], port, found["PrivateIpAddress"], ec2.folder / name)
+        for found in ec2.instances()
+        if (name := found["InstanceId"])
     ]
-    eventually(lambda: all(each.answers() for each in machines))
+    eventually(lambda: all(host.answers() for host in machines))
     for name in ec2.environment.keys() & os.environ.keys() - {"AWS_ENDPOINT_URL", "LAUNCHER_ADDRESS_SERVICE"}:
         monkeypatch.delenv(name)
     folder = Path.home() / ".ssh"
     folder.mkdir()
     shutil.copy(ec2.folder / "key", folder / "id_ed25519")
-    (folder / "known_hosts").write_text("".join(f"{each.known_as} {each.host_key}\n" for each in machines))
+    (folder / "known_hosts").write_text("".join(f"{host.known_as} {host.host_key}\n" for host in machines))
     return machines

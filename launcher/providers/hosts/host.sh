@@ -1,14 +1,14 @@
 # shellcheck shell=sh disable=SC2016
-# Questions to one of the user's machines, run as: sh -c "$(cat host.sh)" host VERB [ARGUMENT...]
+# Probes one of the user's machines, run as: sh -c "$(cat host.sh)" host VERB [ARGUMENT...]
 # Each line of an answer is a word and its value. Nothing is changed.
-PATH=$PATH:/usr/sbin:/sbin:/opt/rocm/bin:/usr/lib/wsl/lib
+PATH=$PATH:/usr/sbin:/sbin
 export LC_ALL=C
 
 within() { # SECONDS COMMAND...
   if command -v timeout >/dev/null; then timeout -k 1 "$@"; else shift && "$@"; fi
 }
 
-# FOLDER: the nodes in it. Machines may share a home, so each says who it is.
+# FOLDER: prints the nodes in it. Machines may share a home, so each says who it is.
 nodes() {
   echo "machine $(uname -n) $(cksum 2>/dev/null </etc/machine-id)"
   for folder in "$1"/host-*; do
@@ -19,17 +19,7 @@ nodes() {
   done
 }
 
-gpus() { # TOOL ARGUMENT...
-  command -v "$1" >/dev/null || return 0
-  # Through a file: a tool that a driver has wedged cannot be killed, and would hold a pipe open.
-  said=$(mktemp) || exit 1
-  within 20 "$@" >"$said" 2>&1 </dev/null
-  echo "$1-exit $?"
-  awk -v tool="$1" '{ print tool, $0 }' "$said"
-  rm -f "$said"
-}
-
-examine() {
+probe() {
   echo "boot $(uname -n) $(cat /proc/sys/kernel/random/boot_id 2>/dev/null || sysctl -n kern.boottime)"
   echo "home $HOME"
   echo "server ${SSH_CONNECTION#* * }"
@@ -37,17 +27,14 @@ examine() {
     /^[^ \t]/ { interface = $1 ~ /^[0-9]+:$/ ? $2 : $1; sub(/[:@].*/, "", interface) }
     $1 ~ /^inet6?$/ { sub(/addr: */, ""); sub(/[%\/].*/, "", $2); if ($2) print "address", $2, interface }'
   { ss -ltn || netstat -an; } 2>/dev/null | awk '/LISTEN/ { sub(/.*[.:]/, "", $4); print "port", $4 }'
-  gpus nvidia-smi --query-gpu=name --format=csv,noheader
-  gpus rocm-smi --showproductname --csv
-  gpus amd-smi static --asic
 }
 
-# PORT ADDRESS...: those that answer there. Nothing listens yet, so a refusal is an answer.
-reach() {
+# PORT ADDRESS...: prints those that answer there. Nothing listens yet, so a refusal is an answer.
+try_addresses() {
   port=$1
   shift
   for address; do
-    if said=$(within 2 bash -c ': <"/dev/tcp/$0/$1"' "$address" "$port" 2>&1) || [ "${said#*refused}" != "$said" ]; then
+    if error=$(within 2 bash -c ': <"/dev/tcp/$0/$1"' "$address" "$port" 2>&1) || [ "${error#*refused}" != "$error" ]; then
       echo "reached $address"
     fi &
   done

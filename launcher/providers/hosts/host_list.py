@@ -1,11 +1,11 @@
-"""The `hosts` setting: names, and files of them."""
+"""Read the `hosts` setting: names, and files of them."""
 
-import json
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from launcher import text_files
 from launcher.errors import Problems, SettingsError
 from launcher.providers.hosts.settings import HostsSettings
 from launcher.remote.ssh.config import Destination
@@ -17,8 +17,10 @@ MOST_MISTAKES_SHOWN = 10
 
 
 def listed_hosts(settings: Settings) -> list[Destination]:
-    """In order. `ssh_user` and `ssh_port` fill in what an entry leaves out."""
-    hosts, problems, access = [], Problems(), settings.access
+    """Return the hosts in order. `ssh_user` and `ssh_port` fill in what an entry leaves out."""
+    access = settings.access
+    hosts = []
+    problems = Problems()
     for item in settings.of(HostsSettings).hosts:
         for text, origin in _entries(item):
             # A bare number is a count from another tool's format, although it would resolve to an address.
@@ -31,14 +33,10 @@ def listed_hosts(settings: Settings) -> list[Destination]:
     return hosts
 
 
-def as_setting(host: Destination) -> str:
-    """In a form that is never taken for a file, whatever the working folder."""
-    return f"ssh://{host}"
-
-
 def _entries(item: str) -> Iterator[tuple[str, str]]:
-    """Each with its origin."""
-    for part in [item] if os.path.isfile(item) else _split(item):  # noqa: PTH113
+    """Yield each entry with its origin, for messages."""
+    parts = [item] if os.path.isfile(item) else _split(item)  # noqa: PTH113
+    for part in parts:
         path = Path(os.path.expanduser(part))  # noqa: PTH111
         if part.startswith("ssh://") or not ("/" in part or os.path.isfile(path)):  # noqa: PTH113
             yield part, "hosts"
@@ -51,7 +49,7 @@ def _entries(item: str) -> Iterator[tuple[str, str]]:
 
 def _split(text: str) -> list[str]:
     bare = MPI_SLOTS.sub("", re.sub(r"#.*", "", text))
-    return [each.strip() for each in re.split(r"[,\n]", bare) if each.strip()]
+    return [part.strip() for part in re.split(r"[,\n]", bare) if part.strip()]
 
 
 def _read(path: Path) -> str:
@@ -62,4 +60,4 @@ def _read(path: Path) -> str:
         raise SettingsError(f"Cannot read the host file {path}: {error.strerror}.") from error
     if len(content) > MOST_KIB * 1024:
         raise SettingsError(f"{path} is larger than {MOST_KIB} KiB, the limit for a host file.")
-    return content.decode(json.detect_encoding(content), "replace")
+    return text_files.decode(content)

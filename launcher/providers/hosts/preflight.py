@@ -1,193 +1,135 @@
-"""From the listed hosts to the nodes of a job, with every check that can come before a change."""
+"""Probe the listed hosts, and refuse a list or a machine that cannot serve the job. Nothing on them is changed."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from datetime import datetime, timezone
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
-from launcher.concurrency import in_parallel
-from launcher.errors import PassphraseNeeded, Problems, SettingsError, command_hint
-from launcher.events import Alert, Event, Note
-from launcher.providers.base import ProviderPlan, node_names
-from launcher.providers.hosts import exposure, layout, node_folders
-from launcher.providers.hosts.addresses import peer_addresses
-from launcher.providers.hosts.inventory import call_roll
-from launcher.providers.hosts.machine import examine
-from launcher.providers.hosts.node_folders import HostedNode
+from launcher.errors import LauncherError, PassphraseNeeded, Problems, SettingsError, command_hint
+from launcher.providers.hosts.inventory import HostedNode, Inventory, take_inventory
+from launcher.providers.hosts.machine import Machine, probe_machine
 from launcher.providers.hosts.ssh_access import HostConnector
 from launcher.remote.ssh.config import Destination
-from launcher.settings.declaration import changed_settings
 from launcher.settings.groups import Settings
-from launcher.types import Node, Slot, plural
 
-EXAMINE_SECONDS = 90
-FOR_EC2 = ("ssh_from", "private_ip", "host_keys")
+PROBE_SECONDS = 90
 
 
-@dataclass(frozen=True)
-class HostAssignment:
-    wanted: list[HostedNode]
-    """In the slots' order."""
-    provider_plan: ProviderPlan
+@dataclass(frozen=True, kw_only=True)
+class ProbedHosts:
+    listed: Sequence[Destination]
+    machines: dict[Destination, Machine]
+    """The listed hosts that answered."""
+    workers: dict[Destination, Machine]
+    """Those among them that the workers take."""
+    errors: dict[Destination, LauncherError]
+    inventory: Inventory
+    own_nodes: list[HostedNode]
+    """The nodes that the run has already."""
+
+    def existing(self, name: str, host: Destination) -> HostedNode | None:
+        """Return the run's node of that name on that host, if it has one."""
+        there = {hosted.node.id for hosted in self.inventory.snapshots[host].nodes}
+        return next((own for own in self.own_nodes if own.node.name == name and own.node.id in there), None)
 
 
-class HostsPreflight:
-    """Creating one looks at the `listed` hosts, and for the run's nodes at all those `searched`."""
+def probe_hosts(
+    settings: Settings, connector: HostConnector, listed: Sequence[Destination], searched: Sequence[Destination]
+) -> ProbedHosts:
+    """Probe the `listed` hosts, and look for the run's nodes on the `searched` ones."""
+    run = settings.run
+    _check_list(connector, listed, run.num_workers)
+    inventory = take_inventory(connector, searched)
+    machines, errors = connector.run_on(listed, probe_machine, PROBE_SECONDS)
+    return ProbedHosts(
+        listed=listed,
+        machines=machines,
+        workers={host: machines[host] for host in listed[: run.num_workers] if host in machines},
+        errors=errors | inventory.errors,
+        inventory=inventory,
+        own_nodes=[own for own in inventory.nodes.values() if (own.node.run, own.node.owner) == (run.run, run.owner)],
+    )
 
-    def __init__(
-        self, settings: Settings, reach: HostConnector, listed: Sequence[Destination], searched: Sequence[Destination]
-    ) -> None:
-        self._settings = settings
-        self._reach = reach
-        self._listed = listed
-        self._check_list()
-        self.roll = call_roll(reach, searched)
-        self.machines, errors = reach.visit(listed, lambda _, shell: examine(shell), EXAMINE_SECONDS)
-        self._errors = {**errors, **self.roll.errors}
-        workers = listed[: settings.run.num_workers]
-        self._workers = {host: self.machines[host] for host in workers if host in self.machines}
-        ours = (settings.run.run, settings.run.owner)
-        self._own = [each for each in self.roll.residents.values() if (each.node.run, each.node.owner) == ours]
 
-    def gpus_per_worker(self) -> int:
-        """If a worker's host is at fault, a figure that lets `seat` be the one to say so."""
-        counts = [len(machine.gpus) for machine in self._workers.values()]
-        is_at_fault = not counts or any(layout.gpu_problems(self._workers, self._settings.task))
-        return self._settings.task.num_gpus or 1 if is_at_fault else min(counts)
+def gpus_per_worker(settings: Settings, probed: ProbedHosts) -> int:
+    """Return the smallest count. If a host is at fault, return a figure that lets `check_hosts` report the fault."""
+    if not probed.workers or _gpu_problems(probed.workers, settings.task.device):
+        return settings.task.num_gpus or 1
+    return min(len(machine.gpus) for machine in probed.workers.values())
 
-    def placement(self, slots: Sequence[Slot]) -> HostAssignment:
-        names = node_names(slots)
-        hosts = layout.lay_out(names, self._listed)
-        used = list(dict.fromkeys(hosts.values()))
-        problems = Problems(self._errors[host] for host in used if host in self._errors)
-        for error in problems:
-            if isinstance(error, PassphraseNeeded):  # Alone, so that the command line asks for it.
-                raise error
-        machines = {host: self.machines[host] for host in used if host not in self._errors}
-        problems += map(layout.listed_twice, layout.alike(machines, lambda host: machines[host].login))
-        problems += layout.gpu_problems(self._workers, self._settings.task)
-        with problems.noted():
-            self._check_lead(names[0], hosts[names[0]])
-        problems.raise_all()
 
-        remarks = list(self._remarks(slots, hosts))
-        addresses = peer_addresses(self._reach, machines, remarks.append)
-        if any(slot.listens for slot in slots) and len({machine.boot for machine in machines.values()}) == 1:
-            addresses = dict.fromkeys(machines, exposure.LOOPBACK)  # No other machine has to reach the servers.
-        wanted = [self._resident(name, hosts[name], addresses[hosts[name]]) for name in names]
-        ids = {each.node.id for each in wanted}
-        reused = [each.node for each in wanted if each.node.id in self.roll.residents]
-        spare = [each.node for each in self._own if each.node.id not in ids]
-        return HostAssignment(wanted, ProviderPlan(slots=slots, reused=reused, spare=spare, remarks=remarks))
-
-    def check_ports(self, slots: Sequence[Slot], seating: HostAssignment) -> list[Event]:
-        """Refuse a job whose ports would be open to the internet. Return what the user should know about them."""
-        addresses = {resident.host: str(resident.node.private_address) for resident in seating.wanted}
-        if any(slot.listens for slot in slots):
-            return self._check_servers(addresses)
-        if not any(slot.may_listen for slot in slots) or self._settings.run.allow_open_ports:
-            return []
-        if not (exposed := self._exposed(dict.fromkeys(addresses))):
-            return []
-        if len(slots) > 1:
-            raise exposure.refusal(exposed, is_confined=False)
-        where = exposure.describe(exposed)
-        return [Alert(f"Any port that the command opens, as torchrun does, may answer on a public address: {where}.")]
-
-    def _check_servers(self, addresses: Mapping[Destination, str]) -> list[Event]:
-        advice = f"Keep {exposure.PORTS} closed to all but the hosts themselves."
-        if self._settings.run.allow_open_ports:
-            return [Alert(f"TensorFlow's servers will listen on every interface and take orders from anyone. {advice}")]
-        if set(addresses.values()) == {exposure.LOOPBACK}:
-            return []
-        problems = Problems()
-        for host, address in addresses.items():
-            with problems.noted():
-                exposure.check_can_be_confined(host, self.machines[host], address)
-        problems.raise_all()
-        if exposed := self._exposed(addresses):
-            raise exposure.refusal(exposed, is_confined=True)
-        names = ", ".join(
-            dict.fromkeys(self.machines[host].interfaces.get(own) or own for host, own in addresses.items())
-        )
-        return [Alert(f"TensorFlow's servers will answer only on {names}, but take orders from anyone there. {advice}")]
-
-    def _exposed(self, tied_to: Mapping[Destination, str | None]) -> dict[Destination, list[str]]:
-        def look(host: Destination) -> list[str]:
-            return exposure.public_addresses(self.machines[host], self._reach.endpoint(host), tied_to[host])
-
-        return {host: public for host, public in zip(tied_to, in_parallel(look, tied_to), strict=True) if public}
-
-    def _check_list(self) -> None:
-        listed, workers = self._listed, self._settings.run.num_workers
-        if not listed:
-            raise SettingsError("Name the machines, as in --hosts=a,user@b:2222 or --hosts=FILE.")
-
-        def socket_of(host: Destination) -> tuple[object, ...]:
-            endpoint = self._reach.endpoint(host)
-            return endpoint.address.lower(), endpoint.port, endpoint.hops
-
-        problems = Problems(map(layout.listed_twice, layout.alike(listed, socket_of)))
-        if len(listed) < workers:
-            problems.append(
-                SettingsError(
-                    f"Each of the {workers} workers needs a host of its own, but --hosts has {len(listed)}.\n"
-                    "List more, or lower --num_workers."
-                )
-            )
-        problems.raise_all()
-
-    def _check_lead(self, name: str, host: Destination) -> None:
-        """The first node's lease decides whether the run is free, so that node must not move."""
-        leads = [each for each in self._own if each.node.name == name]
-        if leads and host not in self._errors and not self._existing(name, host):
-            run = self._settings.run.run
-            raise SettingsError(
-                f"Run {run} has its {name} on {leads[0].host}, not on {host}.\n"
+def check_hosts(settings: Settings, probed: ProbedHosts, hosts: Mapping[str, Destination], lead: str) -> None:
+    """Raise all problems with putting these nodes, by name, on these hosts. `lead` is the job's first node."""
+    used = list(dict.fromkeys(hosts.values()))
+    problems = Problems(probed.errors[host] for host in used if host in probed.errors)
+    raise_if_passphrase_needed(problems)
+    answering = [host for host in used if host not in probed.errors]
+    problems += _listed_twice(answering, lambda host: probed.machines[host].login)
+    problems += _gpu_problems(probed.workers, settings.task.device)
+    # The first node's lease decides whether the run is free, so that node must not move.
+    earlier = [own.host for own in probed.own_nodes if own.node.name == lead]
+    if earlier and hosts[lead] in answering and not probed.existing(lead, hosts[lead]):
+        run = settings.run.run
+        problems.append(
+            SettingsError(
+                f"Run {run} has its {lead} on {earlier[0]}, not on {hosts[lead]}.\n"
                 f"List that host first, pick another name with --run, or end the run: "
                 f"{command_hint('terminate', f'--run={run}')}"
             )
-
-    def _existing(self, name: str, host: Destination) -> HostedNode | None:
-        there = {each.node.id for each in self.roll.censuses[host].residents}
-        return next((each for each in self._own if each.node.name == name and each.node.id in there), None)
-
-    def _resident(self, name: str, host: Destination, address: str) -> HostedNode:
-        run, machine = self._settings.run, self.roll.censuses[host].machine
-        node = Node(
-            id=node_folders.new_id(run.run, run.owner, name, self.machines[host].login),
-            provider="hosts",
-            run=run.run,
-            owner=run.owner,
-            name=name,
-            state="running",
-            type=self.machines[host].type,
-            launched=datetime.now(timezone.utc),
-            public_address=self._reach.endpoint(host).address,
-            private_address=address,
         )
-        if existing := self._existing(name, host):
-            # A name that moves back to an earlier host has to be the newest of its nodes again.
-            is_newest = all(
-                each.node.launched <= existing.node.launched for each in self._own if each.node.name == name
-            )
-            launched = existing.node.launched if is_newest else node.launched
-            node = replace(node, id=existing.node.id, job=existing.node.job, launched=launched)
-        return HostedNode(node, host, machine)
+    problems.raise_all()
 
-    def _remarks(self, slots: Sequence[Slot], hosts: dict[str, Destination]) -> Iterator[Event]:
-        used = list(dict.fromkeys(hosts.values()))
-        for host in used:
-            names = ", ".join(name for name in hosts if hosts[name] == host)
-            yield Note(f"  {host} ({self.machines[host].type}): {names}")
-        if unused := [host for host in self._listed if host not in used]:
-            names = ", ".join(f"{host}{' (out of reach)' * (host in self._errors)}" for host in unused)
-            yield Note(f"Not used: {names}. To use {plural(len(unused), 'more host')}, raise --num_workers.")
-        if ignored := [name for name in changed_settings(self._settings.access) if name in FOR_EC2]:
-            yield Note(f"Ignored, because they are for EC2: {', '.join(ignored)}")
-        yield from layout.unevenness(self._workers, max(slot.gpus for slot in slots))
-        for group in layout.alike(used, lambda host: self.machines[host].boot):
-            yield Alert(f"{group} are one machine. Their tasks share its cores and GPUs.")
-        for host in used:
-            busy = {each.node.run for each in self.roll.censuses[host].residents if each.is_leased}
-            for other in sorted(filter(None, busy - {self._settings.run.run})):
-                yield Alert(f"Run {other} has a job on {host} now. The two will slow each other down.")
+
+def raise_if_passphrase_needed(errors: Iterable[LauncherError]) -> None:
+    """Raise that error alone, so that the command line can ask for the passphrase."""
+    for error in errors:
+        if isinstance(error, PassphraseNeeded):
+            raise error
+
+
+def duplicates(hosts: Iterable[Destination], key: Callable[[Destination], Hashable]) -> list[str]:
+    """Return each group of hosts that have the same key, as text."""
+    groups = defaultdict(list)
+    for host in hosts:
+        groups[key(host)].append(str(host))
+    return [" and ".join(group) for group in groups.values() if len(group) > 1]
+
+
+def _listed_twice(hosts: Iterable[Destination], key: Callable[[Destination], Hashable]) -> Problems:
+    return Problems(
+        SettingsError(f"A host is listed twice, as {group}. List it once: its one worker uses all its GPUs.")
+        for group in duplicates(hosts, key)
+    )
+
+
+def _check_list(connector: HostConnector, listed: Sequence[Destination], workers: int) -> None:
+    if not listed:
+        raise SettingsError("Name the machines, as in --hosts=a,user@b:2222 or --hosts=FILE.")
+
+    def socket_of(host: Destination) -> Hashable:
+        endpoint = connector.endpoint(host)
+        return endpoint.address.lower(), endpoint.port, endpoint.hops
+
+    problems = _listed_twice(listed, socket_of)
+    if len(listed) < workers:
+        too_few = f"Each of the {workers} workers needs a host of its own, but --hosts has {len(listed)}."
+        problems.append(SettingsError(f"{too_few}\nList more, or lower --num_workers."))
+    problems.raise_all()
+
+
+def _gpu_problems(workers: Mapping[Destination, Machine], device: str | None) -> list[SettingsError]:
+    """Return why the job would fall back to the CPUs without being asked to."""
+    if device == "cpu":
+        return []
+    problems = [
+        f"The GPUs of {host} cannot be listed ({machine.gpu_problem}).\n"
+        "Fix its driver, or measure the CPUs on purpose with --device=cpu."
+        for host, machine in workers.items()
+        if machine.gpu_problem
+    ]
+    without = ", ".join(str(host) for host, machine in workers.items() if not (machine.gpus or machine.gpu_problem))
+    if without and (device == "gpu" or any(machine.gpus for machine in workers.values())):
+        problems.append(
+            f"No GPU was found on {without}: there is no nvidia-smi, rocm-smi or amd-smi.\n"
+            "Workers take the first hosts, so list those with GPUs first, or measure the CPUs with --device=cpu."
+        )
+    return [SettingsError(problem) for problem in problems]

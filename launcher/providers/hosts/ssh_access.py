@@ -1,4 +1,4 @@
-"""SSH to the user's machines. They are up or they are not, so only a link that has worked is waited for."""
+"""SSH to the user's machines. They are not booting, so only a connection that has worked before is waited for."""
 
 import errno
 import shlex
@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from datetime import datetime, timezone
-from functools import partial
 from importlib.resources import files
 from typing import TypeVar
 
@@ -29,7 +28,6 @@ from launcher.settings.groups import AccessSettings
 from launcher.types import Node
 
 Value = TypeVar("Value")
-Answer = defaultdict[str, list[str]]
 
 CROWDED_SECONDS = 3
 """sshd drops some connections when many come at once."""
@@ -38,77 +36,88 @@ REMEMBERED_SECONDS = 10
 """One command asks several times, and should wait only once for a host that is switched off."""
 
 
+class HostShell(SshShell):
+    def __init__(self, node: Node, endpoint: Endpoint, login: Login, interrupt: Interrupt, report: Listener) -> None:
+        super().__init__(node, login, interrupt, _HostConnectPolicy(endpoint, login.links.keyring, report))
+        self.endpoint = endpoint
+        self.host = endpoint.given
+
+    @property
+    def stable_address(self) -> str | None:
+        return self.node.public_address  # The private one depends on the job.
+
+
 class HostConnector:
     def __init__(self, access: AccessSettings, timeout: float, report: Listener) -> None:
-        self._links = JumpHostPool(access, own_machines=True)
+        self._jump_hosts = JumpHostPool(access, own_machines=True)
         self._timeout = timeout
         self._report = report
-        self._failures: dict[Destination, tuple[float, LauncherError]] = {}
+        self.failures: dict[Destination, tuple[float, LauncherError]] = {}
+        """When and why `run_on` last failed on a host."""
 
     def endpoint(self, host: Destination) -> Endpoint:
-        return config.resolve(host, self._links.hops(host.host))
+        return config.resolve(host, self._jump_hosts.hops(host.host))
 
-    def shell(self, node: Node, host: Destination, interrupt: Interrupt) -> SshShell:
+    def shell(self, node: Node, host: Destination, interrupt: Interrupt) -> HostShell:
         endpoint = self.endpoint(host)
         login = Login(
             address=endpoint.address,
             port=endpoint.port,
             user=endpoint.user,
-            credentials=self._links.keyring.for_host(endpoint),
+            credentials=self._jump_hosts.keyring.for_host(endpoint),
             trust=KnownHosts(endpoint, str(host)),
-            links=self._links,
+            links=self._jump_hosts,
             hops=endpoint.hops,
             timeout=self._timeout,
         )
-        return SshShell(node, login, interrupt, _Guide(endpoint, self._links.keyring, self._report))
+        return HostShell(node, endpoint, login, interrupt, self._report)
 
-    def visit(
-        self, hosts: Iterable[Destination], work: Callable[[Destination, Shell], Value], seconds: float
+    def run_on(
+        self, hosts: Iterable[Destination], work: Callable[[HostShell], Value], seconds: float
     ) -> tuple[dict[Destination, Value], dict[Destination, LauncherError]]:
-        """Do the work on all hosts at once. Returns what came of it, and why nothing came of it on the others."""
-        values: dict[Destination, Value] = {}
-        errors: dict[Destination, LauncherError] = {}
+        """Do the work on all hosts at once. Return its values and the errors of the other hosts, both in order."""
 
-        def visit_one(host: Destination) -> None:
-            if host in self._failures and time.monotonic() - self._failures[host][0] < REMEMBERED_SECONDS:
-                errors[host] = self._failures[host][1]
-                return
+        def run_on_one(host: Destination) -> Value | LauncherError:
+            if host in self.failures and time.monotonic() - self.failures[host][0] < REMEMBERED_SECONDS:
+                return self.failures[host][1]
+            failure: LauncherError
             try:
                 shell = shells.enter_context(closing(self.shell(_stand_in(host), host, Interrupt())))
-                (values[host],) = in_parallel(partial(work, host), [shell], timeout=seconds)
-                return
+                return in_parallel(work, [shell], timeout=seconds)[0]
             except TimeoutError:
-                errors[host] = NodeError(f"{host} gave no answer within {seconds:g} s. Its disks or GPUs may hang.")
+                failure = NodeError(f"{host} gave no answer within {seconds:g} s. Its disks or GPUs may hang.")
             except LauncherError as error:
-                errors[host] = error
-            self._failures[host] = (time.monotonic(), errors[host])
+                failure = error
+            self.failures[host] = (time.monotonic(), failure)
+            return failure
 
         hosts = list(dict.fromkeys(hosts))
         with ExitStack() as shells:  # Closed together, because the last to close hangs up on the jump host.
-            in_parallel(visit_one, hosts)
-        return values, {host: errors[host] for host in hosts if host in errors}
+            outcomes = dict(zip(hosts, in_parallel(run_on_one, hosts), strict=True))
+        values = {host: value for host, value in outcomes.items() if not isinstance(value, LauncherError)}
+        return values, {host: error for host, error in outcomes.items() if isinstance(error, LauncherError)}
 
 
-def ask(shell: Shell, *words: str) -> Answer:
-    """One of the questions of host.sh."""
+def run_host_script(shell: Shell, *words: str) -> dict[str, list[str]]:
+    """Run a verb of host.sh, and return the values of its lines by their first word. A missing word has none."""
     program = files(__package__).joinpath("host.sh").read_text()
-    said = shell.check("look around", shlex.join(["sh", "-c", program, "host", *words]))
-    answer: Answer = defaultdict(list)
-    for line in said.decode(errors="replace").splitlines():
+    output = shell.check("probe the host", shlex.join(["sh", "-c", program, "host", *words]))
+    answer = defaultdict(list)
+    for line in output.decode(errors="replace").splitlines():
         word, _, value = line.partition(" ")
         answer[word].append(value.strip())
     return answer
 
 
 @dataclass
-class _Guide:
+class _HostConnectPolicy:
     endpoint: Endpoint
     keyring: Keyring
     report: Listener
-    has_told: bool = False
+    has_warned: bool = False
 
     def before_connecting(self, node: Node, *, again: bool) -> None:
-        self.has_told = False
+        self.has_warned = False
         if self.endpoint.needs_proxy_command:
             raise SettingsError(
                 f"~/.ssh/config reaches {self.endpoint.given} by a ProxyCommand, which the launcher does not run.\n"
@@ -119,9 +128,9 @@ class _Guide:
         may_be_crowded = type(error) in (paramiko.SSHException, EOFError, ConnectionResetError)
         if not (again or (may_be_crowded and seconds < CROWDED_SECONDS)):
             raise self._refusal(error) from error
-        if seconds > SILENT_WAIT_SECONDS and not self.has_told:
-            self.has_told = True
-            self.report(Alert(f"{self.endpoint.given} is out of reach: {describe(error)}. Still trying."))
+        if seconds > SILENT_WAIT_SECONDS and not self.has_warned:
+            self.has_warned = True
+            self.report(Alert(f"{self.endpoint.given} is unreachable: {describe(error)}. Still trying."))
         return getattr(error, "errno", None) != errno.ENETUNREACH
 
     def explain(self, node: Node, login: Login, error: BaseException) -> LauncherError:
@@ -133,7 +142,8 @@ class _Guide:
         )
 
     def _refusal(self, error: BaseException) -> LauncherError:
-        endpoint, host = self.endpoint, self.endpoint.given
+        endpoint = self.endpoint
+        host = endpoint.given
         if isinstance(error, paramiko.AuthenticationException):
             return self.keyring.rejection(endpoint, str(host))
         if isinstance(error, socket.gaierror):
@@ -148,6 +158,7 @@ class _Guide:
 
 
 def _stand_in(host: Destination) -> Node:
-    """For a Shell on a host that need not have a node."""
-    name, now = str(host), datetime.now(timezone.utc)
+    """Return a Node for a Shell on a host that need not have one."""
+    name = str(host)
+    now = datetime.now(timezone.utc)
     return Node(id=name, name=name, provider="hosts", run=None, owner=None, state="running", type="", launched=now)

@@ -1,4 +1,4 @@
-"""What this computer has: memory, GPUs, ports and a way to confine servers."""
+"""Probe this computer for memory, GPUs, ports and a way to confine servers."""
 
 import os
 import shutil
@@ -12,6 +12,10 @@ from pathlib import Path
 
 import psutil
 
+from launcher.remote.shell import Shell
+from launcher.telemetry.gpu_list import list_gpus
+
+GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -23,15 +27,12 @@ def available_memory_mib() -> int:
     return min(limits) // 2**20
 
 
-def visible_gpus() -> list[str]:
-    """Values for CUDA_VISIBLE_DEVICES, one for each GPU that the user lets us see."""
-    if "CUDA_VISIBLE_DEVICES" in os.environ:
-        return [gpu for gpu in os.environ["CUDA_VISIBLE_DEVICES"].split(",") if gpu not in ("", "-1")]
-    try:
-        query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-        return subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout.split()
-    except (OSError, subprocess.SubprocessError):
-        return []
+def visible_gpus(shell: Shell) -> list[str]:
+    """Return a value for CUDA_VISIBLE_DEVICES for each GPU that the user lets us see."""
+    for variable in GPU_VARIABLES:
+        if variable in os.environ:
+            return [gpu for gpu in os.environ[variable].split(",") if gpu not in ("", "-1")]
+    return [gpu.uuid or str(gpu.number) for gpu in list_gpus(shell)[0]]
 
 
 def port_is_free(port: int) -> bool:
@@ -43,16 +44,19 @@ def port_is_free(port: int) -> bool:
 
 @contextmanager
 def private_network() -> Iterator[tuple[str, ...] | None]:
-    """A command prefix into a new network that has only loopback, or None if the system allows none.
+    """Yield a command prefix into a new network that has only loopback, or None if the system allows none.
 
     The network lives as long as this context or any process in it.
     """
+    if not (shutil.which("unshare") and shutil.which("nsenter")):
+        yield None
+        return
     holder = files("launcher").joinpath("payload").joinpath("private_network.py").read_text()
     ways = [
         (["--net"], ["--net"]),
         (["--net", "--map-current-user", "--keep-caps"], ["--net", "--user", "--preserve-credentials"]),
     ]
-    for create, enter in ways if shutil.which("unshare") and shutil.which("nsenter") else []:
+    for create, enter in ways:
         with subprocess.Popen(
             ["unshare", *create, sys.executable, "-I", "-c", holder],
             stdin=subprocess.PIPE,

@@ -44,7 +44,8 @@ class LocalProvider(Provider):
 
     def acquire(self, plan: ProviderPlan, job: str | None, kept: Sequence[Node]) -> Acquired:
         nodes = {node.name: node for node in self.own_nodes()}
-        names, created = node_names(plan.slots), list[Node]()
+        names = node_names(plan.slots)
+        created: list[Node] = []
         with reporting_created(created.copy):
             for name in names:
                 if name not in nodes:
@@ -53,8 +54,9 @@ class LocalProvider(Provider):
         return Acquired([nodes[name] for name in names], created)
 
     def nodes(self, *, run: str | None = None, key_name: str | None = None) -> list[Node]:
-        paths = [] if key_name else launcher_home().glob("local/*/node.json")
-        nodes = [node for path in paths if (node := _read_node(path))]
+        if key_name:
+            return []
+        nodes = [node for path in launcher_home().glob("local/*/node.json") if (node := _read_node(path))]
         return [node for node in nodes if run in (None, node.run)]
 
     def release(self, nodes: Sequence[Node]) -> None:
@@ -76,6 +78,7 @@ class LocalProvider(Provider):
         if gpus:
             first = split_name(node.name)[1] * gpus
             env["CUDA_VISIBLE_DEVICES"] = ",".join(self._gpus[first : first + gpus])
+            env.pop("HIP_VISIBLE_DEVICES", None)  # On AMD GPUs it would override the worker's share.
         return ProcessShell(node, _folder(node.id), env)
 
     @contextmanager
@@ -85,18 +88,14 @@ class LocalProvider(Provider):
             return
         with machine.private_network() as prefix:
             confines = prefix is None and not self._settings.run.allow_open_ports
-            if prefix is None and self._settings.run.allow_open_ports:
-                self._report(
-                    Alert(
-                        "With --allow_open_ports, TensorFlow's servers will listen on every interface "
-                        "and take orders from anyone: stay behind a firewall."
-                    )
-                )
+            if prefix is None and not confines:
+                risk = "TensorFlow's servers will listen on every interface and take orders from anyone"
+                self._report(Alert(f"With --allow_open_ports, {risk}: stay behind a firewall."))
             yield TaskNetwork(prefix=prefix or (), confines_servers=confines, is_port_free=machine.port_is_free)
 
     @cached_property
     def _gpus(self) -> list[str]:
-        return machine.visible_gpus()
+        return machine.visible_gpus(this_computer(Path("/")))
 
     def _create(self, name: str) -> Node:
         # Derived, not random, so that two launches at once make the same node and then meet at its lease.
@@ -113,7 +112,7 @@ class LocalProvider(Provider):
 
 
 def this_computer(folder: Path) -> ProcessShell:
-    """A Shell for work that belongs to no run."""
+    """Return a Shell for work that belongs to no run."""
     now = datetime.now(timezone.utc).isoformat()
     return ProcessShell(
         _node({"id": "local", "run": None, "owner": None, "name": "this computer", "launched": now}), folder

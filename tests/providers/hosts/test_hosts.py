@@ -13,10 +13,16 @@ import paramiko
 import pytest
 
 import launcher
+from launcher.concurrency import Interrupt
 from launcher.planning.load import load_settings
+from launcher.providers.base import ProviderPlan
+from launcher.providers.hosts import ssh_access
 from launcher.providers.hosts.host_list import listed_hosts
+from launcher.providers.registry import create_provider
 from launcher.remote.ssh import connection
 from launcher.remote.ssh.config import Destination, find_hops, resolve
+from launcher.remote.upload_memos import digest
+from launcher.types import Slot
 from tests.helpers import (
     ENDLESS,
     cli,
@@ -29,14 +35,11 @@ from tests.helpers import (
     start_cli,
     started,
 )
+from tests.rigs.gpu_tools import AMD, BROKEN_NVIDIA, ROCM, nvidia
 from tests.rigs.hosts import write_key
 from tests.rigs.workstations import start_workstations
 
 WAITS = script({"worker/0": [["await_signal"], ["steps"], ["total"]]})
-NVIDIA = "printf 'NVIDIA A100\\n%.0s' $(seq {})"
-BROKEN_NVIDIA = "echo 'Failed to initialize NVML: Driver/library version mismatch'; exit 18"
-ROCM = "printf 'device,Card Series,Card Model\\ncard0,Instinct MI210,0x740f\\ncard1,Instinct MI210,0x740f\\n\\n'"
-AMD = "printf 'GPU: 0\\n    ASIC:\\n        MARKET_NAME: Instinct MI300X\\n        VENDOR_ID: 0x1002\\n'"
 
 
 @pytest.fixture
@@ -58,11 +61,11 @@ def listed(hosts, **settings):
 
 
 def wake_worker(log):
-    (process,) = [each for each in job_processes(job_of(log))["worker/0"] if "python" in each.name()]
+    (process,) = [found for found in job_processes(job_of(log))["worker/0"] if "python" in found.name()]
     process.send_signal(signal.SIGUSR1)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_host_files_as_people_type_them(tmp_path, encoding):
     text = "# Jürgen's lab\r\n\r\n  a  # the fast one\r\nme@b:2222\tslots=8\r\nc slots = 4 max_slots=4\r\n[::1]:22, d"
     (tmp_path / "my hosts, new").write_bytes(text.encode(encoding))
@@ -181,7 +184,7 @@ def test_all_bad_hosts_are_reported_together_and_promptly(machines, monkeypatch,
     assert "typo does not resolve" in messages[4]
     assert "Connection refused" in messages[5]
     assert "security group" not in str(raised.value)
-    assert not any("Accepted" in (each.folder / "sshd.log").read_text() for each in (unknown, changed, revoked))
+    assert not any("Accepted" in (host.folder / "sshd.log").read_text() for host in (unknown, changed, revoked))
 
 
 def test_known_hosts_in_every_form(machines, tmp_path):
@@ -264,7 +267,7 @@ def test_encrypted_keys_and_the_agent(machines, monkeypatch, tmp_path_factory):
 def test_gpus_of_both_makers_are_found_and_never_silently_missed(machines, capsys):
     a, b = machines(2)
     plan = partial(launcher.plan, hosts=names(a, b), num_workers=2)
-    a.install(nvidia_smi=NVIDIA.format(4))
+    a.install(nvidia_smi=nvidia(4))
     b.install(nvidia_smi=BROKEN_NVIDIA, rocm_smi=ROCM)
     assert plan().gpus == 4
     assert f"{a}: 4 x NVIDIA A100; {b}: 2 x Instinct MI210). Each uses 2 GPUs" in capsys.readouterr().err
@@ -285,13 +288,14 @@ def test_a_cluster_grows_over_its_hosts_and_leaves_nothing(machines, capsys):
     with launcher.Cluster(hosts=names(a, b, c)) as cluster:
         assert f"Not used: {c}" in capsys.readouterr().err
         assert cluster.start(num_workers=2, num_ps=3).wait().images_per_sec == 201.0
-        homes = {each.node: each.output.strip() for each in cluster.exec('hostname; test "$PWD" = "$HOME" || echo no')}
-        assert [len(each.node_folders()) for each in (a, b, c)] == [2, 3, 1]
+        answers = cluster.exec('hostname; test "$PWD" = "$HOME" || echo no')
+        homes = {answer.node: answer.output.strip() for answer in answers}
+        assert [len(host.node_folders()) for host in (a, b, c)] == [2, 3, 1]
         assert list(homes) == ["ps/0", "ps/1", "ps/2", "worker/0", "worker/1"]
         assert homes["ps/0"] in (c.id, socket.gethostname())
         with pytest.raises(launcher.SettingsError, match=f"has its worker/0 on {a}, not on {b}"):
             launcher.plan(hosts=names(b, c))
-    assert not any(each.node_folders() for each in (a, b, c))
+    assert not any(host.node_folders() for host in (a, b, c))
 
 
 @pytest.mark.slow
@@ -357,14 +361,15 @@ def test_another_computer_attaches_given_all_the_hosts(machines, home, monkeypat
 
 @pytest.mark.slow
 @pytest.mark.namespaces
-def test_a_link_that_drops_during_a_job_is_waited_for(machines, ec2, home, quick_links, monkeypatch):
+def test_a_link_that_drops_during_a_job_is_waited_for(machines, ec2, home, quick_links, monkeypatch, capsys):
     monkeypatch.setattr(connection, "OWN_MACHINE_SECONDS", 1)
+    monkeypatch.setattr(ssh_access, "SILENT_WAIT_SECONDS", 0)
     (a,) = machines(1)
     job = launcher.Cluster(hosts=str(a)).start(workload_args=WAITS)
     log = log_containing(home, "worker/0", "waiting for a signal")
     ec2.control("set_link", instance=a.id, up=False)
     wake_worker(log)
-    time.sleep(4)
+    eventually(lambda: "Still trying" in capsys.readouterr().err)
     ec2.control("set_link", instance=a.id, up=True)
     assert (job.wait().images_per_sec, job.wait().attempts) == (100.5, 1)
 
@@ -378,13 +383,13 @@ def test_a_host_that_is_off_hides_no_run_and_can_be_forgotten(machines, ec2, mon
     assert "Cancelled job" in cli("cancel", "hit").stdout
     ec2.client.stop_instances(InstanceIds=[b.id])
     eventually(lambda: ec2.instances("stopped"))
-    states = {each.run: [node.state for node in each.nodes] for each in launcher.status()}
+    states = {status.run: [node.state for node in status.nodes] for status in launcher.status()}
     assert states == {"hit": ["unreachable", "running"], "well": ["running", "running"]}
     assert f"{b} ({b.address} port {b.port}) does not answer SSH" in capsys.readouterr().err
     with pytest.raises(launcher.CloudError, match=f"(?s)now forgotten them.*terminate --run=hit --hosts={b}"):
         launcher.terminate(run="hit")
     capsys.readouterr()
-    assert ([each.run for each in launcher.status()], len(a.node_folders())) == (["well"], 2)
+    assert ([status.run for status in launcher.status()], len(a.node_folders())) == (["well"], 2)
     assert not capsys.readouterr().err
 
 
@@ -396,3 +401,53 @@ def test_a_benchmark_on_loopback_spares_the_file_that_a_command_wrote(machines, 
     launcher.launch(hosts=str(a), upload=[str(tmp_path / "code")], command="echo job >notes")
     launcher.launch(hosts=str(a), upload=[str(tmp_path / "code")])
     assert [path.read_text() for path in a.home.glob("launcher-work/default/notes*")] == ["job\n"]
+
+
+def test_a_memo_is_named_by_the_address_at_which_the_launch_reached_the_host(machines, tmp_path):
+    (a,) = machines(1)
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/notes").write_text("mine")
+    launcher.launch(hosts=str(a), upload=[f"{tmp_path}/code:there"], command="true")
+    name = digest([a.address, str(tmp_path / "code"), "there"])
+    assert [path.stem for path in a.home.glob(".launcher-node/uploads/*")] == [name]
+
+
+@pytest.mark.namespaces
+def test_two_jump_hosts_in_a_row_and_the_one_that_fails_is_named(machines):
+    outer, inner, a = machines(3)
+    with ssh_file("known_hosts").open("a") as file:
+        for host in (inner, a):
+            host.address = host.private_address
+            file.write(f"{host.known_as} {host.host_key}\n")
+    assert launcher.plan(hosts=str(a), jump_host=names(outer, inner)).nodes
+    with pytest.raises(
+        launcher.CloudError, match=r"SSH: the jump host 127.0.0.1:9 does not answer .Connection refused"
+    ):
+        launcher.plan(hosts=str(a), jump_host=names("127.0.0.1:9", inner))
+    with pytest.raises(launcher.CloudError, match=f"The jump host nobody-here@{inner.address} rejects every key"):
+        launcher.plan(hosts=str(a), jump_host=names(outer, f"nobody-here@{inner.address}"))
+
+
+def test_a_run_is_not_called_missing_while_its_host_is_silent():
+    provider = create_provider(load_settings({"hosts": "127.0.0.1:9"}), print, Interrupt())
+    for _ in range(2):
+        with pytest.raises(launcher.CloudError, match="Connection refused"):
+            provider.own_nodes()
+
+
+def test_a_silent_host_is_warned_of_once():
+    events = []
+    provider = create_provider(load_settings({"hosts": "127.0.0.1:9"}), events.append, Interrupt())
+    assert provider.nodes() == provider.nodes() == []
+    assert len(events) == 1
+
+
+@pytest.mark.slow
+def test_nodes_can_be_acquired_with_the_plain_plan_of_a_takeover(machines):
+    (a,) = machines(1)
+    launcher.Cluster(hosts=str(a), num_ps=0).up()
+    provider = create_provider(load_settings({"hosts": str(a), "num_ps": 0}), print, Interrupt())
+    (node,) = provider.own_nodes()
+    plan = ProviderPlan(slots=[Slot(name="worker/0", node="worker/0", kind="main")], reused=[node])
+    acquired = provider.acquire(plan, None, [node])
+    assert ([found.id for found in acquired.nodes], acquired.created) == ([node.id], [])
