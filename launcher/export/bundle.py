@@ -1,82 +1,65 @@
 """The archive that exported pods run: the workloads with their checks, and the user's small files.
 
-Its modules need Python 3.10 and nothing else.
+It holds every module of the launcher that they import. Those need Python 3.10 and nothing else.
 """
 
+import ast
 import base64
 import hashlib
 import io
 import os
 import zipfile
+from collections.abc import Iterator, Sequence
 from importlib.resources import files
+from importlib.util import find_spec, resolve_name
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from launcher.errors import SettingsError
+from launcher.planning.plans import Plan
 from launcher.planning.transfers import Upload
 from launcher.planning.upload_contents import UploadContents, explained_upload_errors
+from launcher.providers.kubernetes.manifests import Object
 from launcher.workloads.registry import WORKLOADS
 
 FOLDER = "/launcher-export"
 ARCHIVE = f"{FOLDER}/programs.zip"
 LARGEST_KIB = 170
 """`kubectl apply` keeps a copy of the ConfigMap in an annotation, which holds 256 KiB."""
-MODULES = {
-    "launcher": ("errors", "types"),
-    "launcher.bundled": (),
-    "launcher.bundled.patches": None,
-    "launcher.export": ("coordinator", "in_pod", "pipeline_steps"),
-    "launcher.jobs": (),
-    "launcher.jobs.prepare": ("node_probe",),
-    "launcher.payload": ("probe", "run_command", "sampler"),
-    "launcher.payload.cnn": None,
-    "launcher.providers": (),
-    "launcher.providers.kubernetes": ("manifests", "pending_pods", "pod_status", "settings"),
-    "launcher.settings": None,
-    "launcher.state": ("home", "result"),
-    "launcher.telemetry": ("copies", "gpu_tools", "samples"),
-    "launcher.workloads": None,
-    **{f"launcher.workloads.{name}": None for name in ("benchmark", *WORKLOADS)},
-}
-"""By package. None is all."""
-DOOR = "import importlib, sys\n\nimportlib.import_module(f'launcher.export.{sys.argv.pop(1)}').main()\n"
+PROGRAMS = ("launcher.export.in_pod", "launcher.export.pipeline_steps")
+UNUSED_PAYLOAD = ("confine.py", "private_network.py", "s3.py")
+"""These are left out to make room for uploads."""
+MAIN = b"import importlib, sys\n\nimportlib.import_module(f'launcher.export.{sys.argv.pop(1)}').main()\n"
+
+
+class Member(NamedTuple):
+    content: bytes
+    is_executable: bool = False
 
 
 class Bundle:
-    def __init__(self) -> None:
-        self.scripts: dict[str, str] = {}
-        self._members = {"__main__.py": (DOOR.encode(), False)}
-        for package, wanted in MODULES.items():
-            folder = package.replace(".", "/")
-            self._members[f"{folder}/__init__.py"] = (b"", False)
-            for each in files(package).iterdir():
-                stem, _, ending = each.name.partition(".")
-                if ending in ("py", "sh") and (wanted is None or stem in wanted):
-                    self._members[f"{folder}/{each.name}"] = (each.read_bytes(), False)
+    """The archive for these plans, and their start scripts."""
 
-    @property
-    def digest(self) -> str:
-        return _digest(repr(sorted(self._members.items())))
+    def __init__(self, plans: Sequence[Plan]) -> None:
+        specs = [WORKLOADS[name] for name in {plan.workload.name for plan in plans}]
+        self._scripts: dict[str, str] = {}
+        self._members = {"__main__.py": Member(MAIN)}
+        self._add_modules([*PROGRAMS, *(spec.workload.partition(":")[0] for spec in specs)])
+        self._add_payload("payload")
+        for folder in (folder for spec in specs for folder in spec.payload):
+            self._add_payload(f"payload/{folder}")
+        uploads = dict.fromkeys(upload for plan in plans for upload in plan.transfers.uploads)
+        self.uploads = {upload: self._add_upload(upload) for upload in uploads}
+        """What in_pod.py needs to unpack each upload."""
+        self.digest = _digest(repr(sorted(self._members.items())))
 
     def add_script(self, text: str) -> str:
-        """Returns its path in a pod."""
+        """Add a shell script, and return its path in a pod."""
         name = f"start-{_digest(text)}.sh"
-        self.scripts[name] = text
+        self._scripts[name] = text
         return f"{FOLDER}/{name}"
 
-    def add_upload(self, upload: Upload) -> dict[str, Any]:
-        """Returns what in_pod.py needs to put it in its place."""
-        source = upload.source
-        with explained_upload_errors(source):
-            paths = _files_of(upload)
-            if sum(path.stat().st_size for path in paths.values()) > 10 * LARGEST_KIB * 1024:
-                raise _too_large()
-            members = {name: (path.read_bytes(), bool(path.stat().st_mode & 0o100)) for name, path in paths.items()}
-        prefix = f"uploads/{_digest(repr(members))}/"
-        self._members.update({prefix + name: member for name, member in members.items()})
-        return {"prefix": prefix, "target": upload.target + "/" * source.is_dir()}
-
-    def config_map(self, metadata: dict[str, Any]) -> dict[str, Any]:
+    def config_map(self, metadata: Object) -> Object:
         packed = io.BytesIO()
         with zipfile.ZipFile(packed, "w") as archive:
             for name, (content, is_executable) in sorted(self._members.items()):
@@ -90,13 +73,59 @@ class Bundle:
             "apiVersion": "v1",
             "kind": "ConfigMap",
             "metadata": metadata,
-            "data": self.scripts,
+            "data": self._scripts,
             "binaryData": binary,
         }
 
+    def _add_modules(self, names: list[str]) -> None:
+        """Add these modules and all that they import. A package that is only passed through stays empty."""
+        for name in names:  # The list grows.
+            spec = find_spec(name)
+            assert spec and spec.origin
+            path = (
+                Path(*name.split("."), "__init__.py")
+                if spec.parent == name
+                else Path(*name.split(".")).with_suffix(".py")
+            )
+            source = Path(spec.origin).read_bytes()
+            self._members[str(path)] = Member(source)
+            for package in path.parents[:-1]:
+                self._members.setdefault(f"{package}/__init__.py", Member(b""))
+            names += set(_imports(source, spec.parent)) - set(names)
+
+    def _add_payload(self, folder: str) -> None:
+        for file in files("launcher").joinpath(folder).iterdir():
+            if file.name.endswith((".py", ".sh")) and file.name not in UNUSED_PAYLOAD:
+                self._members[f"launcher/{folder}/{file.name}"] = Member(file.read_bytes())
+
+    def _add_upload(self, upload: Upload) -> dict[str, str]:
+        with explained_upload_errors(upload.source):
+            paths = _files_of(upload)
+            if sum(path.stat().st_size for path in paths.values()) > 10 * LARGEST_KIB * 1024:
+                raise _too_large()
+            members = {
+                name: Member(path.read_bytes(), bool(path.stat().st_mode & 0o100)) for name, path in paths.items()
+            }
+        prefix = f"uploads/{_digest(repr(members))}/"
+        self._members.update({prefix + name: member for name, member in members.items()})
+        return {"prefix": prefix, "target": f"{upload.target}/" if upload.source.is_dir() else upload.target}
+
+
+def _imports(source: bytes, package: str | None) -> Iterator[str]:
+    """Yield the launcher's modules that the source imports, also inside functions."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names if alias.name.startswith("launcher."))
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            if module.partition(".")[0] == "launcher" and (spec := find_spec(module)):
+                for alias in node.names:
+                    is_submodule = spec.parent == module and find_spec(f"{module}.{alias.name}")
+                    yield f"{module}.{alias.name}" if is_submodule else module
+
 
 def _files_of(upload: Upload) -> dict[str, Path]:
-    """A link becomes a copy of the upload's files that it leads to, since the archive holds only files."""
+    """Return the upload's files by name. The archive holds no links, so a link becomes a copy of its target."""
     contents = UploadContents(upload)
     paths = dict(contents.files)
     for link in contents.links:

@@ -26,6 +26,7 @@ from launcher.sweeps.preflight import checked_cells
 class Export(NamedTuple):
     objects: list[Object]
     remarks: list[str]
+    """These become a comment at the top."""
 
     def to_yaml(self) -> str:
         header = "".join(f"# {line}\n" for line in printable("\n".join(self.remarks)).splitlines())
@@ -43,14 +44,16 @@ _Dumper.add_representer(
 
 
 def kubernetes(keywords: Mapping[str, Any], report: Listener) -> Export:
-    plan, bundle = _plan(load_settings(_for_pods(keywords)), report), Bundle()
-    name = _name([plan])
+    """Return one job as a Service and Jobs."""
+    plan = _plan(load_settings(_for_pods(keywords)), report)
+    bundle = Bundle([plan])
+    name = _name([plan], bundle)
     objects = jobs.objects(plan, name, bundle, name, {})
     objects.append(bundle.config_map({"name": name, "labels": {NAME: name}}))  # Last, because nobody reads it.
     remarks = [
         plan.workload.summary,
         *(f"  {task}: {line}" for task, line in plan.commands.items()),
-        *_port_remarks([plan]),
+        _port_remark([plan]),
         "Start it with `kubectl apply -f FILE`, and remove it with `kubectl delete -f FILE`. Once its pods have ended:",
         f"  kubectl logs --selector={NAME}={name} --tail=-1 --prefix >job.log && launcher report job.log",
     ]
@@ -58,14 +61,16 @@ def kubernetes(keywords: Mapping[str, Any], report: Listener) -> Export:
 
 
 def tekton(keywords: Mapping[str, Any], sweep: str | None, builder_image: str | None, report: Listener) -> Export:
+    """Return a sweep, or one job, as a Tekton pipeline."""
     keywords = _for_pods(keywords)
     named = some_values({name: keywords.get(name) for name in ("run", "config")}, ["run"])
     expansion = expand(sweep or {"run": RunSettings.run, **named}, keywords)
     plans: dict[Settings, Plan] = {}
-    cells, problems = [], Problems()
+    cells = []
+    problems = Problems()
     for cell in checked_cells(expansion, report, Interrupt(), offline=True):
-        if cell.unrun.failure:
-            report(Alert(f"Left out {cell}: {cell.unrun.failure.message}"))
+        if cell.planned.failure:
+            report(Alert(f"Left out {cell}: {cell.planned.failure.message}"))
             continue
         with problems.noted():
             settings = cell.settings.replace(run=expansion.name)
@@ -75,21 +80,22 @@ def tekton(keywords: Mapping[str, Any], sweep: str | None, builder_image: str | 
     problems.raise_all()
     if not cells:
         raise SettingsError("No cell is left to export.")
-    if not builder_image and any("@" not in str(each.of(KubernetesSettings).image) for each in plans):
+    if not builder_image and any("@" not in str(settings.of(KubernetesSettings).image) for settings in plans):
         report(Note("--image names a tag, which may move between cells or runs. A digest (NAME@sha256:...) cannot."))
-    name = _name([plan for plan, _ in cells], "tekton", builder_image)
+    bundle = Bundle(list(plans.values()))
+    name = _name([plan for plan, _ in cells], bundle, "tekton", builder_image)
     remarks = [
-        *_port_remarks(list(plans.values())),
+        _port_remark(list(plans.values())),
         "Start it with `kubectl apply -f FILE`, and remove it with `kubectl delete -f FILE`. Once it has ended:",
         f"  kubectl logs --selector=tekton.dev/pipelineRun={name} --tail=-1 >sweep.log && launcher report sweep.log",
     ]
-    return _export(Pipeline(name, cells, builder_image).objects(), remarks, list(plans.values()), report)
+    return _export(Pipeline(name, cells, builder_image).objects(bundle), remarks, list(plans.values()), report)
 
 
-def _port_remarks(plans: Sequence[Plan]) -> list[str]:
+def _port_remark(plans: Sequence[Plan]) -> str:
     if any(plan.settings.run.allow_open_ports for plan in plans):
-        return ["With --allow_open_ports there is no NetworkPolicy: any pod may reach the tasks and give them orders."]
-    return ["A NetworkPolicy keeps other pods from the tasks. First check: kubectl auth can-i create networkpolicies"]
+        return "With --allow_open_ports there is no NetworkPolicy: any pod may reach the tasks and give them orders."
+    return "A NetworkPolicy keeps other pods from the tasks. First check: kubectl auth can-i create networkpolicies"
 
 
 def _for_pods(keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -109,11 +115,8 @@ def _plan(settings: Settings, report: Listener) -> Plan:
     return plan
 
 
-def _name(plans: Sequence[Plan], *more: object) -> str:
-    """Another for other settings or files, or an earlier Job and its result would pass for this one's."""
-    bundle = Bundle()
-    for upload in dict.fromkeys(each for plan in plans for each in plan.transfers.uploads):
-        bundle.add_upload(upload)
+def _name(plans: Sequence[Plan], bundle: Bundle, *more: object) -> str:
+    """Return a name that changes with the settings and files, so that an earlier Job never passes for this one."""
     return object_name(plans[0].run, [plan.settings for plan in plans], bundle.digest, *more)
 
 
@@ -122,11 +125,12 @@ def _export(objects: list[Object], remarks: list[str], plans: Sequence[Plan], re
     if len({(plan.settings.job.env, plan.settings.of(KubernetesSettings).namespace) for plan in plans}) > 1:
         raise SettingsError("The cells of an export must have the same env and namespace.")
     if namespace := settings.of(KubernetesSettings).namespace:
-        for each in objects:
-            each["metadata"]["namespace"] = namespace
+        for item in objects:
+            item["metadata"]["namespace"] = namespace
     if settings.job.env:
         words = ["kubectl", "create", "secret", "generic", jobs.secret_name(settings)]
-        words += [f"--namespace={namespace}"] * bool(namespace)
+        if namespace:
+            words.append(f"--namespace={namespace}")
         command = " ".join([shlex.join(words), *(f"--from-literal={name}=VALUE" for name, _ in settings.job.env)])
         remarks.append(f"The values of --env are not in the manifests. First run: {command}")
         report(Alert(remarks[-1]))

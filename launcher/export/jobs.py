@@ -15,24 +15,21 @@ from launcher.providers.kubernetes.settings import KubernetesSettings
 from launcher.settings.declaration import names_in
 from launcher.settings.groups import LimitSettings, RunSettings, Settings, TaskSettings
 from launcher.types import is_s3
-from launcher.workloads.benchmark.settings import BenchmarkSettings
 from launcher.workloads.registry import WORKLOADS
 
 CARRIED = ("workload", "setup", "start_timeout", "stall_timeout")
-"""Of the job's settings."""
+"""Those of the job's settings that the pods need."""
 
 
 def check(settings: Settings) -> None:
-    job, asked = settings.job, settings.of(BenchmarkSettings)
-    needs_launcher = {
-        **{name: getattr(job, name) for name in ("download", "output", "resume", "detach")},
-        "inference": job.workload == "triton",
-        "a data_dir in S3": is_s3(asked.data_dir),
-        "batch_size=auto": asked.batch_size == "auto",
-        "halve_on_oom": asked.halve_on_oom,
-        "idle_minutes": settings.limits.idle_minutes not in (0, LimitSettings.idle_minutes),
-    }
-    if refused := [name for name, is_given in needs_launcher.items() if is_given]:
+    """Refuse the settings that only work with a launcher, and those that no pod can have."""
+    refused = [name for name in ("download", "output", "resume", "detach") if getattr(settings.job, name)]
+    if is_s3(settings.task.data_dir):
+        refused.append("a data_dir in S3")
+    refused += WORKLOADS[settings.job.workload].cannot_export(settings)
+    if settings.limits.idle_minutes not in (0, LimitSettings.idle_minutes):
+        refused.append("idle_minutes")
+    if refused:
         raise SettingsError(
             f"An export cannot do {', '.join(refused)}. Leave that out (a --volume can hold data and results), "
             "or launch with --provider=kubernetes."
@@ -41,30 +38,32 @@ def check(settings: Settings) -> None:
 
 
 def secret_name(settings: Settings) -> str:
-    """Of the Secret with the values of `env`, which no manifest holds."""
+    """Return the name of the Secret with the values of `env`, which no manifest holds."""
     return f"{object_name(settings.run.run)}-env"
 
 
 def objects(plan: Plan, name: str, bundle: Bundle, config_map: str, cell: Mapping[str, Any]) -> list[Object]:
-    """The pods find the bundle, to which this adds, in the ConfigMap of that name."""
-    settings, sizes = plan.settings, role_sizes(plan.workload.slots)
+    """Return the job's objects, and add its start script to the bundle, which its pods find in `config_map`."""
+    settings = plan.settings
+    roles = list(role_sizes(plan.workload.slots))
+    variables = [variable for variable, _ in settings.job.env]
     carried = (*names_in(RunSettings, TaskSettings, *WORKLOADS[plan.workload.name].settings), *CARRIED)
     values = {name: value for name, value in settings.changed().items() if name in carried}
     order = {
         "settings": values,
         "gpus": plan.provider.gpus_per_worker(),
         "cell": cell,
-        "env": [each for each, _ in settings.job.env],
-        "uploads": list(map(bundle.add_upload, plan.transfers.uploads)),
-        "referee": f"{name}-{next(iter(sizes))}-0.{name}",
+        "env": variables,
+        "uploads": [bundle.uploads[upload] for upload in plan.transfers.uploads],
+        "coordinator": f"{name}-{roles[0]}-0.{name}",
     }
     start = replace(task_environment(plan), secrets=()).script(f'exec "$job_python" {ARCHIVE} in_pod', {})
     command = ["sh", "-c", f'{manifests.ENTER_HOME} && exec "$(command -v bash || echo sh)" {bundle.add_script(start)}']
     secrets = [
-        {"name": each, "valueFrom": {"secretKeyRef": {"name": secret_name(settings), "key": each}}}
-        for each, _ in settings.job.env
+        {"name": variable, "valueFrom": {"secretKeyRef": {"name": secret_name(settings), "key": variable}}}
+        for variable in variables
     ]
-    made = Manifests(name, settings.run, settings.of(KubernetesSettings), plan.workload.slots)
+    run_manifests = Manifests(name, settings.run, settings.of(KubernetesSettings), plan.workload.slots)
 
     def job_of(role: str) -> Object:
         env = [
@@ -74,11 +73,11 @@ def objects(plan: Plan, name: str, bundle: Bundle, config_map: str, cell: Mappin
         ]
         # With a plain backoffLimit or a deadline of its own, a Job would delete its pods, and their logs with them.
         rules = {"backoffLimitPerIndex": 0}
-        job = made.job(role, {"command": command, "env": env}, rules, f"configmap:{config_map}:{FOLDER}:ro")
+        job = run_manifests.job(role, {"command": command, "env": env}, rules, f"configmap:{config_map}:{FOLDER}:ro")
         if hours := settings.limits.max_hours:
             job["spec"]["template"]["spec"]["activeDeadlineSeconds"] = math.ceil(hours * 3600)
         return job
 
     # First, so that a pipeline which may not make the policy starts no pod.
-    policies = [] if settings.run.allow_open_ports else [made.network_policy()]
-    return [*policies, made.service(), *map(job_of, sizes)]
+    policies = [] if settings.run.allow_open_ports else [run_manifests.network_policy()]
+    return [*policies, run_manifests.service(), *map(job_of, roles)]

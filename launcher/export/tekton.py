@@ -9,7 +9,7 @@ from typing import Any
 from launcher.errors import SettingsError
 from launcher.export import jobs
 from launcher.export.bundle import ARCHIVE, FOLDER, Bundle
-from launcher.export.coordinator import unrun
+from launcher.export.coordinator import planned_result
 from launcher.images import container
 from launcher.planning.plans import Plan
 from launcher.providers.ec2.settings import RecipeSettings
@@ -26,7 +26,7 @@ PERMISSIONS = [
 POLICY_PERMISSION = {"apiGroups": ["networking.k8s.io"], "resources": [POLICIES], "verbs": ["create", "list", "delete"]}
 THIS_RUN = "$(context.pipelineRun.name)"
 NO_LIMIT = "0s"
-"""In place of Tekton's 60 minutes."""
+"""Tekton's default is 60 minutes."""
 STEP_SCRIPT = f'#!/bin/sh\nexec python3 {ARCHIVE} pipeline_steps "$@"\n'
 BUILD_SCRIPT = """#!/bin/sh
 set -eu
@@ -41,20 +41,23 @@ printf '%s@%s' "$repository" "$(cat "$context/digest")" >"$result"
 
 
 class Pipeline:
-    """With a `builder_image`, which has buildah, it first builds the cells' image."""
+    """Runs the cells in turn. With a `builder_image`, which has buildah, it first builds their image."""
 
     def __init__(self, name: str, cells: Sequence[tuple[Plan, Mapping[str, Any]]], builder_image: str | None) -> None:
-        self._name, self._cells, self._builder_image = name, cells, builder_image
+        self._name = name
+        self._cells = cells
+        self._builder_image = builder_image
         self._images = [str(plan.settings.of(KubernetesSettings).image) for plan, _ in cells]
         self._settings = cells[0][0].settings
+        self._pull_secrets = [{"name": secret} for secret in self._settings.of(KubernetesSettings).pull_secret]
         self._has_policies = not all(plan.settings.run.allow_open_ports for plan, _ in cells)
         if builder_image:
             if len(set(self._images)) > 1:
                 raise SettingsError("--builder_image builds one image, but the cells name several.")
             self._images = ["$(tasks.build.results.image)"] * len(cells)
 
-    def objects(self) -> list[Object]:
-        name, bundle = self._name, Bundle()
+    def objects(self, bundle: Bundle) -> list[Object]:
+        name = self._name
         orders = [self._order(number, *cell, bundle) for number, cell in enumerate(self._cells, 1)]
         run = {
             "pipelineRef": {"name": name},
@@ -71,10 +74,6 @@ class Pipeline:
             self._object("tekton.dev/v1", "PipelineRun", name, spec=run),
         ]
 
-    @property
-    def _pull_secrets(self) -> list[Object]:
-        return [{"name": each} for each in self._settings.of(KubernetesSettings).pull_secret]
-
     def _metadata(self, name: str) -> Object:
         return {"name": name, "labels": {NAME: self._name}}
 
@@ -82,7 +81,8 @@ class Pipeline:
         return {"apiVersion": version, "kind": kind, "metadata": self._metadata(name), **content}
 
     def _account(self) -> list[Object]:
-        name, rbac = self._name, "rbac.authorization.k8s.io"
+        name = self._name
+        rbac = "rbac.authorization.k8s.io"
         binding = {
             "subjects": [{"kind": "ServiceAccount", "name": name}],
             "roleRef": {"apiGroup": rbac, "kind": "Role", "name": name},
@@ -95,11 +95,12 @@ class Pipeline:
         ]
 
     def _order(self, number: int, plan: Plan, values: Mapping[str, Any], bundle: Bundle) -> Object:
+        """Return the ConfigMap from which pipeline_steps.py runs one cell."""
         name = object_name(f"cell-{number}", self._name)
         order = {
             "name": name,
             "title": describe_values(values) or plan.workload.summary,
-            "unrun": unrun(plan.workload, plan.run, values).to_dict(),
+            "planned": planned_result(plan.workload, plan.run, values).to_dict(),
             "first": plan.nodes[0],
             "wait_for_capacity": plan.settings.limits.wait_for_capacity,
             "start_timeout": plan.settings.job.start_timeout,
@@ -108,8 +109,8 @@ class Pipeline:
         return self._object("v1", "ConfigMap", f"{self._name}-cell-{number}", data={"cell.json": json.dumps(order)})
 
     def _task(self, name: str, step: Object, mounts: Mapping[str, str], **spec: Any) -> Object:
-        """`mounts` gives the ConfigMap for each folder."""
-        volumes = [(f"files-{number}", *each) for number, each in enumerate(mounts.items())]
+        """Return a Task with one step. `mounts` gives the ConfigMap for each folder."""
+        volumes = [(f"files-{number}", *mount) for number, mount in enumerate(mounts.items())]
         step = {"name": name, **step, "volumeMounts": [{"name": own, "mountPath": path} for own, path, _ in volumes]}
         spec.update(steps=[step], volumes=[{"name": own, "configMap": {"name": source}} for own, _, source in volumes])
         return self._object("tekton.dev/v1", "Task", f"{self._name}-{name}", spec=spec)
@@ -120,7 +121,7 @@ class Pipeline:
             return {"image": "$(params.image)", "script": STEP_SCRIPT, "args": list(arguments), "env": no_gpu}
 
         def texts(*names: str) -> list[Object]:
-            return [{"name": each, "type": "string"} for each in names]
+            return [{"name": name, "type": "string"} for name in names]
 
         programs = {FOLDER: self._name}
         results = ("throughput", "summary")
@@ -144,10 +145,9 @@ class Pipeline:
 
     def _build_objects(self) -> list[Object]:
         accelerator = "nvidia" if any(plan.gpus for plan, _ in self._cells) else "cpu"
-        options = container.build_options(self._settings.of(RecipeSettings), accelerator)
-        destination = container.destination(
-            str(self._settings.of(KubernetesSettings).image), self._settings.of(RecipeSettings), accelerator
-        )
+        recipe = self._settings.of(RecipeSettings)
+        options = container.build_options(recipe, accelerator)
+        destination = container.destination(str(self._settings.of(KubernetesSettings).image), recipe, accelerator)
         variables = {"CONTEXT": "/context", "STORAGE_DRIVER": "vfs", "BUILDAH_ISOLATION": "chroot"}
         step = {
             "image": self._builder_image,

@@ -1,5 +1,6 @@
-"""Copy one task's log home as it grows, and learn how the task ends."""
+"""Download one task's log as it grows, and learn how the task ends."""
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
@@ -7,23 +8,27 @@ from pathlib import Path
 
 from launcher.concurrency import Interrupted
 from launcher.errors import LauncherError, NodeLost
+from launcher.jobs.judge import ObservedTask
 from launcher.remote.job_folder import JobFolder
 from launcher.remote.shell import CHUNK, Stream, despite_drops
 from launcher.state.home import explained_file_errors
-from launcher.state.logs import LineSplitter, start_log, write_log
+from launcher.state.lines import LineSplitter
+from launcher.state.logs import start_log, write_log
 from launcher.types import Failure, Task
-from launcher.workloads.base import LogLevel, LogReader
-from launcher.workloads.command.log import LOG_CUT
+from launcher.workloads.logs import LOG_CUT, LogLevel, LogReader
 
 LINES_SHOWN_OF_A_FLOOD = 10
 ASIDE_SECONDS = 30
-"""An aside's log is fetched this often and at the end, which costs far less than a stream from every node."""
+"""A sidecar's log is fetched this often and at the end, which costs far less than a stream from every node."""
 FULL_PACKET = 8 * 1024
 """More is likely to follow so large a piece."""
-FLOOD_BYTES, LARGEST_BACKLOG = 128 * 1024, 2 * 1024 * 1024
+FLOOD_BYTES = 128 * 1024
+LARGEST_BACKLOG = 2 * 1024 * 1024
 
 
 class Follower:
+    """Stores a task's output at `path` and feeds it to the `reader`, on a thread of its own."""
+
     def __init__(
         self,
         task: Task,
@@ -59,26 +64,40 @@ class Follower:
         self._copier = threading.Thread(target=self._guard, args=[self._follow], daemon=True)
         start_log(path)
 
-    @property
-    def succeeded(self) -> bool:
-        return self.ended and self.exit_code == 0 and self.task.kind == "main"
+    def observe(self) -> ObservedTask:
+        """Return what the judge needs to know of the task now."""
+        ended = self.ended  # Read first, because the copier sets it last.
+        error = None
+        if isinstance(self.error, LauncherError):
+            error = self.error.failure
+        elif ended and self._state == "unstarted":
+            error = Failure(
+                "task_died", self.task.name, f"{self.task.name} never started: its launcher left too early."
+            )
+        return ObservedTask(
+            name=self.task.name,
+            kind=self.task.kind,
+            reader=self.reader,
+            output_bytes=self._offset,
+            awaits_port=bool(self.task.port) and not self.ready,
+            ended=ended,
+            exit_code=self.exit_code,
+            error=error,
+        )
 
-    @property
-    def progress(self) -> int:
-        return self._offset if self.reader.progress is None else self.reader.progress
-
-    def begin(self, enter: Sequence[str]) -> None:
+    def begin(self, prefix: Sequence[str]) -> None:
         """Follow a task that has just been started."""
 
         def await_port() -> None:
-            self.ready = self.folder.await_port(self._attempt, self.task, enter)
+            self.ready = self.folder.await_port(self._attempt, self.task, prefix)
 
-        self.spawned, self.ready = True, self.task.port is None
+        self.spawned = True
+        self.ready = self.task.port is None
         self._copier.start()
         if not self.ready:
             threading.Thread(target=self._guard, args=[await_port], daemon=True).start()
 
-    def adopt(self) -> None:
+    def take_over(self) -> None:
         """Follow a task that another launcher was to start. What is here of its log is read first, and not shown."""
         self.spawned = self.ready = True
         self._copier.start()
@@ -91,7 +110,7 @@ class Follower:
             self._stream.close()
 
     def read_backlog(self) -> None:
-        """A flood is stored at once, and left to be read in large parts, most of which can be passed over."""
+        """Read what has been stored but not read. A flood is read in large parts, most of which can be skipped."""
         with self._reading:
             if not self._backlog:
                 return
@@ -101,32 +120,19 @@ class Follower:
                 self._show(f"({skipped // 1024} KiB came too fast to show. The log has them.)", "normal")
             self._read(lines, shown=LINES_SHOWN_OF_A_FLOOD if skipped else len(lines))
 
-    def failure(self) -> Failure | None:
-        if isinstance(self.error, LauncherError):
-            return self.error.failure
-        if self.error:
-            raise self.error
-        if self.ended and self._state == "unstarted":
-            return Failure("task_died", self.task.name, f"{self.task.name} never started: its launcher left too early.")
-        if self.ended:
-            return self.reader.check_finished() if self.succeeded else self.reader.explain_exit(self.exit_code)
-        # A service sees its clients come and go, so only a main task's word counts while it lives.
-        return self.reader.alarm() if self.task.kind == "main" else None
-
     def catch_up(self, pause: Callable[[float], None]) -> None:
         """Return once all that the task had printed has been read and, if it had ended, that is known."""
         if self._copier.is_alive():
             known = None
             with suppress(NodeLost):  # The copier finds that out too.
                 known = self.folder.tasks().get((self._attempt, self.task.name))
-            while self._copier.is_alive() and not (
-                known and known.state == "running" and self._offset >= known.log_size
-            ):
+            log_size = known.log_size if known and known.state == "running" else math.inf
+            while self._copier.is_alive() and self._offset < log_size:
                 pause(0.05)
             self.read_backlog()
 
     def join(self) -> None:
-        """For a task that has been stopped."""
+        """Wait for the rest of the log of a task that has been stopped."""
         self._is_over.set()
         if self.spawned:
             self._copier.join()
@@ -148,7 +154,8 @@ class Follower:
         while self._state == "running":
             self._state = despite_drops(self._fetch if self.task.kind == "sidecar" else self._copy, tries=None)
         self.read_backlog()
-        self._read(last := self._splitter.finish(), shown=len(last))
+        last_lines = self._splitter.finish()
+        self._read(last_lines, shown=len(last_lines))
         if self._log_is_cut:  # The node may have had no room even for saying so.
             self.reader.feed(LOG_CUT)
         self.exit_code = int(self._state) if self._state.isdecimal() else None
@@ -191,13 +198,13 @@ class Follower:
         self._offset += len(data)
 
     def _lines(self, data: bytes) -> tuple[int, list[str]]:
-        """Of a flood, only those that the reader needs. The number is of the bytes passed over."""
+        """Return the number of bytes skipped, and the lines. Of a flood, those are only what the reader needs."""
         start = data.find(b"\n") + 1
         end = self.reader.skippable(data, start) if start and len(data) >= FLOOD_BYTES else start
         return end - start, self._splitter.feed(data[:start] + data[end:] if end > start else data)
 
     def _read(self, lines: list[str], *, shown: int) -> None:
-        """Errors are shown, and that many of the last lines."""
+        """Feed the reader, and show the errors and the last `shown` lines."""
         for index, line in enumerate(lines, -len(lines)):
             if (level := self.reader.feed(line)) == "error" or index >= -shown:
                 self._show(line, level)

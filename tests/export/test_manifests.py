@@ -5,10 +5,12 @@ import json
 import os
 import subprocess
 import sys
+import zipfile
 
 import pytest
 import yaml
 
+from launcher.export.bundle import LARGEST_KIB
 from tests.helpers import cli, install_program
 from tests.rigs import tekton
 
@@ -72,10 +74,23 @@ def test_what_needs_the_launcher_is_refused_by_name(tmp_path):
         assert (done.returncode, done.stdout) == (2, "") and words in done.stderr
 
 
-def test_the_archive_needs_nothing_but_python(tmp_path):
-    (tmp_path / "a.zip").write_bytes(base64.b64decode(export("kubernetes")[-1]["binaryData"]["programs.zip"]))
-    program = "import sys; sys.path.insert(0, 'a.zip'); import launcher.export.in_pod, launcher.bundled.patches"
-    subprocess.run([sys.executable, "-I", "-S", "-c", program], cwd=tmp_path, check=True)
+@pytest.mark.parametrize("flag", ["--workload=tf_cnn_benchmarks", "--workload=cnn", "--command=true"])
+def test_the_archive_needs_nothing_but_python_and_leaves_room_for_uploads(tmp_path, flag):
+    objects = export("kubernetes", flag)
+    archive = base64.b64decode(objects[-1]["binaryData"]["programs.zip"])
+    assert len(archive) < (LARGEST_KIB - 40) * 1024
+    (tmp_path / "a.zip").write_bytes(archive)
+    assert "launcher/payload/closed_pipes.sh" in zipfile.ZipFile(tmp_path / "a.zip").namelist()
+    order = pod_specs(objects)["worker"]["containers"][0]["env"][0]["value"].replace("$$", "$")
+    program = f"""if True:
+        import json, sys
+        sys.path.insert(0, "a.zip")
+        from launcher.export.in_pod import Pod
+        workload = Pod(json.loads({order!r}))._workload
+        workload.preparation(), workload.reader("worker/0").feed("Hello")
+    """
+    env = {"JOB_COMPLETION_INDEX": "0", "POD_IP": "127.0.0.1"}
+    subprocess.run([sys.executable, "-I", "-S", "-c", program], cwd=tmp_path, env=env, check=True)
     words = [sys.executable, "-I", "-S", "a.zip", "pipeline_steps", "report", '["a", "succeeded, 5 images/sec"]']
     assert subprocess.check_output(words, cwd=tmp_path, text=True) == "a  succeeded, 5 images/sec\n"
 

@@ -59,6 +59,14 @@ def test_a_command_gets_its_setup_and_secret_and_stays_text(k8s, tmp_path):
     assert run(k8s, tmp_path, *words, pods=1)[1]["images_per_sec"] == 42
 
 
+def test_a_command_is_judged_as_in_a_launch(k8s, tmp_path):
+    """A progress bar is no stall, a pipe may close early, and a process that is left behind holds nothing up."""
+    bar = r"for step in $(seq 12); do printf '\r%s' $step; sleep 0.5; done"
+    command = f"--command=sleep 600 & {bar}; yes rate 7 | head -1"
+    phases, row = run(k8s, tmp_path, command, r"--metric=rate (\d)", "--stall_timeout=4", pods=1)
+    assert (phases, row["images_per_sec"]) == (["Succeeded"], 7), (tmp_path / "job.log").read_text()
+
+
 @pytest.mark.skipif(not CRDS.is_dir(), reason="needs Tekton's CRDs")
 def test_the_api_server_accepts_a_pipeline(k8s):
     k8s("apply", "--server-side", *(f"--filename={each}" for each in CRDS.glob("*.yaml")))

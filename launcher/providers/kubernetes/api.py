@@ -1,4 +1,4 @@
-"""Every call to the API server: repeated while the trouble may pass, and failing in words that say what to do.
+"""Every call to the API server. Transient errors are retried, and the others say what to do.
 
 The official client brings the configuration, the credentials and both transports. Its typed classes are left out,
 because they take over a second to import.
@@ -8,6 +8,7 @@ import json
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from http import HTTPStatus
 from pathlib import Path
@@ -15,43 +16,51 @@ from typing import Any
 from urllib.parse import urlencode
 
 import tenacity
+import yaml
 
 from launcher.concurrency import in_parallel, retrying
 from launcher.errors import CloudError, SettingsError, import_extra
 from launcher.providers.base import NotSetUp
-from launcher.providers.kubernetes.manifests import GROUPS, Object
+from launcher.providers.kubernetes.manifests import API_VERSIONS, Object, api_path
 from launcher.providers.kubernetes.settings import KubernetesSettings
 
 IN_CLUSTER = "in-cluster"
 OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
-OFFLINE_SECONDS, ANSWER_SECONDS = 10, 30
+OFFLINE_SECONDS = 10
+ANSWER_SECONDS = 30
 MOST_CONNECTIONS = 32
 VERBS = {"GET": "list", "POST": "create", "PATCH": "patch", "DELETE": "delete"}
 ROLE_ADVICE = "Ask for the Role in docs/kubernetes-role.yaml, or choose another --namespace or --context."
 
 
 class ApiError(CloudError):
-    status = 0
-    """0 if there was no answer."""
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status
+        """The HTTP status, or 0 if there was no answer."""
 
     @property
     def is_transient(self) -> bool:
         return self.status in (0, HTTPStatus.TOO_MANY_REQUESTS) or self.status >= HTTPStatus.INTERNAL_SERVER_ERROR
 
 
-class Api:
-    def __init__(self, settings: KubernetesSettings) -> None:
-        self._client = import_extra("kubernetes", "--provider=kubernetes")
-        from kubernetes.client.rest import RESTClientObject
+RETRY_IF_TRANSIENT = tenacity.retry_if_exception(lambda error: isinstance(error, ApiError) and error.is_transient)
 
-        self._configuration = self._client.client.Configuration()
-        named = settings.kubeconfig or os.environ.get("KUBECONFIG")
-        paths = [Path(each).expanduser().absolute() for each in (named or "~/.kube/config").split(os.pathsep) if each]
-        self.kubeconfig = os.pathsep.join(map(str, paths)) if named else None
-        self.context, namespace = self._load(paths, settings.context)
-        self.namespace = settings.namespace or namespace
-        self._configuration.connection_pool_maxsize = MOST_CONNECTIONS
-        self._pool = RESTClientObject(self._configuration).pool_manager
+
+@dataclass(frozen=True, kw_only=True)
+class Api:
+    """One namespace of a cluster. `load_api` returns it."""
+
+    kubeconfig: str | None
+    """The files, if the user named any."""
+    context: str
+    namespace: str
+    configuration: Any
+    pool: Any
+
+    @property
+    def region(self) -> str:
+        return f"{self.context}/{self.namespace}"
 
     def find(self, resource: str, **query: str) -> list[Object]:
         return list(self.call("GET", resource, query=query)["items"] or [])
@@ -66,7 +75,7 @@ class Api:
         return None
 
     def remove(self, resource: str, name: str) -> None:
-        """Unless it has gone."""
+        """Delete the object, unless it has gone."""
         try:
             self.call("DELETE", resource, name, body={"propagationPolicy": "Background"})
         except ApiError as error:
@@ -74,8 +83,9 @@ class Api:
                 raise
 
     def allows(self, verb: str, resource: str) -> bool:
+        """Return whether the user may do this in the namespace."""
         kind, _, part = resource.partition("/")
-        group = GROUPS[kind].rpartition("/")[0]
+        group = API_VERSIONS[kind].rpartition("/")[0]
         wanted = {"namespace": self.namespace, "verb": verb, "group": group, "resource": kind, "subresource": part}
         review = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
         answer = self._send("POST", review, {"spec": {"resourceAttributes": wanted}}, "check the permissions")
@@ -84,51 +94,30 @@ class Api:
     def call(
         self, method: str, resource: str, name: str = "", *, body: Any = None, query: Mapping[str, str] | None = None
     ) -> Object:
-        path = f"{self._path(resource, name)}?{urlencode(query or {})}"
+        path = f"{api_path(self.namespace, resource, name)}?{urlencode(query or {})}"
         return self._send(method, path, body, f"{VERBS[method]} {resource}")
 
     def open_exec(self, pod: str, query: list[tuple[str, str]], protocol: str) -> Any:
-        """A WebSocket."""
+        """Return the WebSocket of a command in the pod."""
         import websocket
+
+        # The public `stream` swaps a method of the client, which is not thread-safe, and needs the typed classes.
         from kubernetes.stream.ws_client import create_websocket
 
-        url = f"ws{self._configuration.host.removeprefix('http')}{self._path('pods', pod)}/exec?{urlencode(query)}"
+        host = self.configuration.host.replace("http", "ws", 1)
+        url = f"{host}{api_path(self.namespace, 'pods', pod)}/exec?{urlencode(query)}"
+        headers = {**self._login(), "sec-websocket-protocol": protocol}
         try:
-            connect = partial(create_websocket, self._configuration, url)  # It has no time limit of its own.
-            return in_parallel(
-                connect, [{**self._login(), "sec-websocket-protocol": protocol}], timeout=ANSWER_SECONDS
-            )[0]
+            connect = partial(create_websocket, self.configuration, url)  # It has no time limit of its own.
+            return in_parallel(connect, [headers], timeout=ANSWER_SECONDS)[0]
         except websocket.WebSocketBadStatusException as error:
             raise self._refusal("run commands in pods", error.status_code, error.resp_body or b"") from error
         except (OSError, websocket.WebSocketException) as error:
-            raise self._silence(error) from error
-
-    def _load(self, paths: list[Path], wanted: str | None) -> tuple[str, str]:
-        """Returns the context and its namespace."""
-        config, has_file = self._client.config, any(path.is_file() for path in paths)
-        is_inside = "KUBERNETES_SERVICE_HOST" in os.environ and wanted in (None, IN_CLUSTER) and not self.kubeconfig
-        files = os.pathsep.join(map(str, paths))
-        if not (has_file or is_inside):
-            raise NotSetUp(f"There is no kubeconfig at {files}. Name yours with --kubeconfig or KUBECONFIG.")
-        try:
-            if not has_file:
-                config.load_incluster_config(client_configuration=self._configuration)
-                return IN_CLUSTER, OWN_NAMESPACE.read_text().strip()
-            if not (merged := config.kube_config.KubeConfigMerger(files).config):
-                raise ValueError("it is empty")
-            loader = config.kube_config.KubeConfigLoader(merged, wanted, config_base_path=None)
-            loader.load_and_set(self._configuration)
-            return loader.current_context["name"], loader.current_context["context"].get("namespace") or "default"
-        except Exception as error:  # It passes on whatever a parser raises.
-            raise SettingsError(f"Cannot use {files}: {error}\nCheck --kubeconfig and --context.") from error
-
-    def _path(self, resource: str, name: str) -> str:
-        root = "apis" if "/" in GROUPS[resource] else "api"
-        return f"/{root}/{GROUPS[resource]}/namespaces/{self.namespace}/{resource}/{name}".rstrip("/")
+            raise self._unreachable(error) from error
 
     def _login(self) -> dict[str, str]:
-        """Asked for each time, because a token may have to be renewed."""
-        return {each["key"]: each["value"] for each in self._configuration.auth_settings().values() if each["value"]}
+        """Return the headers that log in. They are asked for each time, because a token may have to be renewed."""
+        return {auth["key"]: auth["value"] for auth in self.configuration.auth_settings().values() if auth["value"]}
 
     def _send(self, method: str, path: str, body: Any, doing: str) -> Object:
         import urllib3
@@ -137,41 +126,73 @@ class Api:
 
         def send() -> Object:
             try:
-                answer = self._pool.request(
+                answer = self.pool.request(
                     method,
-                    self._configuration.host + path,
+                    self.configuration.host + path,
                     body=None if body is None else json.dumps(body).encode(),
                     headers={**self._login(), "Content-Type": f"application/{kind}"},
                     timeout=urllib3.Timeout(connect=5, read=ANSWER_SECONDS),
                     retries=False,
                 )
             except urllib3.exceptions.HTTPError as error:
-                raise self._silence(error) from error
+                raise self._unreachable(error) from error
             with suppress(ValueError):
                 if answer.status < HTTPStatus.MULTIPLE_CHOICES:
                     return dict(json.loads(answer.data))
             raise self._refusal(doing, answer.status, answer.data)
 
-        passes = tenacity.retry_if_exception(lambda error: isinstance(error, ApiError) and error.is_transient)
-        return dict(retrying(OFFLINE_SECONDS, None, longest_pause=2, retry=passes)(send))
+        return dict(retrying(OFFLINE_SECONDS, None, longest_pause=2, retry=RETRY_IF_TRANSIENT)(send))
 
-    def _silence(self, error: Exception) -> ApiError:
+    def _unreachable(self, error: Exception) -> ApiError:
         cause = error.__cause__ or error
         return ApiError(
-            f"Cannot reach {self._configuration.host}: {str(cause) or 'no answer'}\nCheck the network and --context."
+            f"Cannot reach {self.configuration.host}: {str(cause) or 'no answer'}\nCheck the network and --context."
         )
 
     def _refusal(self, doing: str, status: int, body: bytes) -> ApiError:
         reason = body.decode(errors="replace").strip()[:400]
         with suppress(ValueError, KeyError, TypeError):
             reason = json.loads(body)["message"]
+        advice = ""
         # The client only logs that a credential plug-in has failed, and goes on without a login.
-        log_in = f"The context {self.context} gave no valid login. Renew it, or mend its credential plug-in."
-        advice: dict[int, str] = {
-            HTTPStatus.UNAUTHORIZED: log_in,
-            HTTPStatus.FORBIDDEN: log_in if "system:anonymous" in reason else ROLE_ADVICE * (" cannot " in reason),
-            HTTPStatus.NOT_FOUND: "Check --namespace." if reason.startswith("namespaces") else "",
-        }
-        error = ApiError(f"Could not {doing} in {self.namespace}: {reason or status}\n{advice.get(status, '')}".strip())
-        error.status = status
-        return error
+        if status == HTTPStatus.UNAUTHORIZED or (status == HTTPStatus.FORBIDDEN and "system:anonymous" in reason):
+            advice = f"The context {self.context} gave no valid login. Renew it, or fix its credential plug-in."
+        elif status == HTTPStatus.FORBIDDEN and " cannot " in reason:
+            advice = ROLE_ADVICE
+        elif status == HTTPStatus.NOT_FOUND and reason.startswith("namespaces"):
+            advice = "Check --namespace."
+        return ApiError(f"Could not {doing} in {self.namespace}: {reason or status}\n{advice}".strip(), status)
+
+
+def load_api(settings: KubernetesSettings) -> Api:
+    """Log in as the kubeconfig says or, in a pod that has none, as that pod. This may run a credential plug-in."""
+    kubernetes = import_extra("kubernetes", "--provider=kubernetes")
+    named = settings.kubeconfig or os.environ.get("KUBECONFIG")
+    paths = [Path(name).expanduser().absolute() for name in (named or "~/.kube/config").split(os.pathsep) if name]
+    files = os.pathsep.join(map(str, paths))
+    existing = [path for path in paths if path.is_file()]
+    is_in_pod = "KUBERNETES_SERVICE_HOST" in os.environ and settings.context in (None, IN_CLUSTER) and not named
+    if not (existing or is_in_pod):
+        raise NotSetUp(f"There is no kubeconfig at {files}. Name yours with --kubeconfig or KUBECONFIG.")
+    configuration = kubernetes.client.Configuration()
+    configuration.connection_pool_maxsize = MOST_CONNECTIONS
+    try:
+        if existing:
+            context = settings.context or kubernetes.config.list_kube_config_contexts(files)[1]["name"]
+            kubernetes.config.load_kube_config(files, context, configuration, persist_config=False)
+            namespace = settings.namespace or _namespace_of(context, existing)
+        else:
+            context = IN_CLUSTER
+            kubernetes.config.load_incluster_config(client_configuration=configuration)
+            namespace = settings.namespace or OWN_NAMESPACE.read_text().strip()
+    except Exception as error:  # The client passes on whatever a parser raises.
+        raise SettingsError(f"Cannot use {files}: {error}\nCheck --kubeconfig and --context.") from error
+    pool = kubernetes.client.ApiClient(configuration).rest_client.pool_manager
+    kubeconfig = files if named else None
+    return Api(kubeconfig=kubeconfig, context=context, namespace=namespace, configuration=configuration, pool=pool)
+
+
+def _namespace_of(name: str, paths: list[Path]) -> str:
+    """Return a context's namespace. The client cannot list the contexts of a kubeconfig that has no current one."""
+    contexts = (context for path in paths for context in yaml.safe_load(path.read_bytes()).get("contexts") or [])
+    return next(context["context"].get("namespace") for context in contexts if context["name"] == name) or "default"

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -15,9 +16,12 @@ from launcher.types import Slot, gpus_seen, split_name
 
 Object = dict[str, Any]
 POLICIES = "networkpolicies"
-GROUPS = {"jobs": "batch/v1", "pods": "v1", "services": "v1", "events": "v1", POLICIES: "networking.k8s.io/v1"}
+API_VERSIONS = {"jobs": "batch/v1", "pods": "v1", "services": "v1", "events": "v1", POLICIES: "networking.k8s.io/v1"}
 RESOURCES = {"Job": "jobs", "Service": "services", "NetworkPolicy": POLICIES}
-RUN, OWNER, ROLE, NAME = (f"launcher/{each}" for each in ("run", "owner", "role", "name"))
+RUN = "launcher/run"
+OWNER = "launcher/owner"
+ROLE = "launcher/role"
+NAME = "launcher/name"
 INDEX = "batch.kubernetes.io/job-completion-index"
 CONTAINER = "node"
 SCRATCH = "/launcher"
@@ -41,21 +45,26 @@ VOLUMES = {
 }
 
 
+def api_path(namespace: str, resource: str, name: str = "") -> str:
+    """Return the URL path of an object or, without a name, of all such objects."""
+    root = "apis" if "/" in API_VERSIONS[resource] else "api"
+    return f"/{root}/{API_VERSIONS[resource]}/namespaces/{namespace}/{resource}/{name}".rstrip("/")
+
+
 def object_name(run: str, *distinction: object) -> str:
-    """Short enough for a role and an index to follow in a DNS label."""
+    """Return a name that is short enough for a role and an index to follow in a DNS label."""
     words = re.sub(r"[^a-z0-9]+", "-", run.lower())[:24].strip("-")
     digest = hashlib.sha256(repr([run, *distinction]).encode()).hexdigest()[:6]
-    return f"{'run-' * words[0].isdigit()}{words}-{digest}"
+    return f"run-{words}-{digest}" if words[0].isdigit() else f"{words}-{digest}"
 
 
 def role_sizes(slots: Sequence[Slot]) -> dict[str, int]:
-    """The first is the role of the first slot's node."""
-    roles = [split_name(node)[0] for node in dict.fromkeys(slot.node for slot in slots)]
-    return {role: roles.count(role) for role in roles}
+    """Return how many nodes each role has, beginning with the role of the first slot's node."""
+    return Counter(split_name(node)[0] for node in dict.fromkeys(slot.node for slot in slots))
 
 
 def literal(text: str) -> str:
-    """For a container's command or variables, in which Kubernetes expands $(NAME) and $$."""
+    """Escape text for a container's command or variables, in which Kubernetes expands $(NAME) and $$."""
     return text.replace("$", "$$")
 
 
@@ -64,7 +73,7 @@ def own_field(variable: str, path: str) -> Object:
 
 
 def owner_references(jobs: Sequence[Object]) -> list[Object]:
-    """Kubernetes removes an object that has these once all of the Jobs have gone."""
+    """Return the references by which Kubernetes removes an object once all of the Jobs have gone."""
     return [
         {"apiVersion": "batch/v1", "kind": "Job", "name": job["metadata"]["name"], "uid": job["metadata"]["uid"]}
         for job in jobs
@@ -72,6 +81,7 @@ def owner_references(jobs: Sequence[Object]) -> list[Object]:
 
 
 def check(settings: KubernetesSettings) -> None:
+    """Raise all that is wrong with the settings at once."""
     problems = Problems()
     if not settings.image:
         problems.append(SettingsError("Pods need --image. `launcher ami build --container` makes one."))
@@ -90,11 +100,13 @@ def check(settings: KubernetesSettings) -> None:
 
 
 class Manifests:
-    """`name` is that of the Service, and starts those of the Jobs."""
+    """The objects of one run. `name` is that of the Service, and starts those of the Jobs."""
 
     def __init__(self, name: str, run: RunSettings, settings: KubernetesSettings, slots: Sequence[Slot]) -> None:
         self.name = name
-        self._run, self._settings, self._slots = run, settings, slots
+        self._run = run
+        self._settings = settings
+        self._slots = slots
 
     def metadata(self, name: str) -> Object:
         annotations = {"launcher/format": str(FORMAT), RUN: self._run.run, OWNER: self._run.owner}
@@ -108,14 +120,14 @@ class Manifests:
         """Return the policy that lets only these pods reach each other. What they reach themselves is not limited."""
         pods = {"podSelector": {"matchLabels": {NAME: self.name}}}
         return {
-            "apiVersion": GROUPS[POLICIES],
+            "apiVersion": API_VERSIONS[POLICIES],
             "kind": "NetworkPolicy",
             "metadata": self.metadata(self.name),
             "spec": {**pods, "policyTypes": ["Ingress"], "ingress": [{"from": [pods]}]},
         }
 
     def shape(self, role: str) -> dict[str, Any]:
-        """What the role's pods are like, by the name of the setting."""
+        """Return what the role's pods are like, by the name of the setting."""
         settings = self._settings
         shape = {**asdict(settings), "kubeconfig": None, "context": None, "namespace": None}
         for name in ("cpu", "memory"):
@@ -126,12 +138,14 @@ class Manifests:
         if resource.endswith("/vgpu"):
             share = next(slot.gpu_fraction for slot in self._slots if slot.node == f"{role}/0")
             gpus = math.ceil(round(gpus * (share or 1) * VGPUS_PER_GPU, 6))
-        shape.update(gpu_resource=gpus and resource, gpu_units=gpus and (settings.gpu_units or gpus))
+        shape["gpu_resource"] = resource if gpus else None
+        shape["gpu_units"] = (settings.gpu_units or gpus) if gpus else None
         return {name: value for name, value in shape.items() if value}
 
     def job(self, role: str, program: Mapping[str, Any], rules: Mapping[str, Any], *mounts: str) -> Object:
-        """`program` has the container's command and variables, and `rules` add to the Job's spec."""
-        metadata, size = self.metadata(f"{self.name}-{role}"), role_sizes(self._slots)[role]
+        """Return the role's Job. `program` has the container's command and variables. `rules` add to the spec."""
+        metadata = self.metadata(f"{self.name}-{role}")
+        size = role_sizes(self._slots)[role]
         metadata["labels"][ROLE] = role
         template = {
             "metadata": {key: {**metadata[key], **more} for key, more in LEAVE_ALONE.items()},
@@ -146,8 +160,10 @@ class Manifests:
         volumes: list[tuple[Object, Object]] = [
             ({"emptyDir": {}}, {"mountPath": SCRATCH}),
             ({"emptyDir": {"medium": "Memory"}}, {"mountPath": "/dev/shm"}),  # NCCL and PyTorch outgrow 64 MB.
-            *map(_volume, [*settings.volume, *more_mounts, *[f"host:{MPS_FOLDER}:{MPS_FOLDER}"] * uses_mps]),
+            *map(_volume, [*settings.volume, *more_mounts]),
         ]
+        if uses_mps:
+            volumes.append(_volume(f"host:{MPS_FOLDER}:{MPS_FOLDER}"))
         limits = {"memory": shape["memory"]} if "memory" in shape else {}
         env = list(program["env"])
         if "gpu_resource" in shape:
@@ -162,8 +178,8 @@ class Manifests:
             "resources": {"requests": {"cpu": shape["cpu"]} if "cpu" in shape else {}, "limits": limits},
             "volumeMounts": [{"name": f"volume-{number}", **mount} for number, (_, mount) in enumerate(volumes)],
         }
-        fellows = {"labelSelector": {"matchLabels": {NAME: self.name}}, "topologyKey": "kubernetes.io/hostname"}
-        together = {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [fellows]}}
+        same_host = {"labelSelector": {"matchLabels": {NAME: self.name}}, "topologyKey": "kubernetes.io/hostname"}
+        together = {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [same_host]}}
         optional = {
             "hostIPC": uses_mps,
             "affinity": any(slot.beside for slot in self._slots) and together,
@@ -193,11 +209,12 @@ def _toleration(text: str) -> Object:
 
 
 def _volume(text: str) -> tuple[Object, Object]:
-    """Its source and its mount."""
+    """Return the volume's source and its mount."""
     if not (found := re.fullmatch(rf"({'|'.join(VOLUMES)}):([^:]+):(/[^:]*)(:ro)?", text)):
         raise SettingsError(
             f"volume={text} must have the form KIND:SOURCE:PATH[:ro], such as pvc:imagenet:/data:ro. "
             f"The kinds are {', '.join(VOLUMES)}."
         )
     kind, key = VOLUMES[found[1]]
-    return {kind: {key: found[2]}}, {"mountPath": found[3], **({"readOnly": True} if found[4] else {})}
+    mount = {"mountPath": found[3], "readOnly": True} if found[4] else {"mountPath": found[3]}
+    return {kind: {key: found[2]}}, mount

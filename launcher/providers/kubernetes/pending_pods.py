@@ -9,31 +9,32 @@ from launcher.providers.kubernetes import pod_status
 from launcher.providers.kubernetes.manifests import Object
 
 ROOM_SECONDS = 4
-"""For pods that are ending to make room, and for a claim to be bound."""
+"""The least wait, for pods that are ending to make room, and for a claim to be bound."""
 HOPELESS = {"FailedCreate": "forbidden|denied|invalid", "FailedMount": '" not found|type check failed'}
-"""By the reason of a warning. Most others pass, such as a disk that is slow to attach."""
+"""The warnings that will not pass, by their reason. Most others do, such as a disk that is slow to attach."""
 
 
 class PendingPodPolicy:
-    """`tell` is given each piece of news once."""
+    """Decides whether to keep waiting for pods. `tell` is given each piece of news once."""
 
     def __init__(self, minutes_for_room: float, start_timeout: float, tell: Callable[[str], None]) -> None:
         self._room_seconds = max(minutes_for_room * 60, ROOM_SECONDS)
-        self._timeout, self._tell = start_timeout, tell
+        self._timeout = start_timeout
+        self._tell = tell
         self._told: set[str] = set()
-        self._began = self._placed = time.monotonic()
+        self._began = self._scheduled = time.monotonic()
 
-    def judge(self, jobs: Sequence[Object], pods: Sequence[Object], warnings: Sequence[Object]) -> None:
-        """Raises if more waiting is of no use. `warnings` may be about anything in the namespace."""
-        ours = {each["metadata"]["uid"] for each in [*jobs, *pods]}
+    def check(self, jobs: Sequence[Object], pods: Sequence[Object], warnings: Sequence[Object]) -> None:
+        """Raise if more waiting is of no use. `warnings` may be about anything in the namespace."""
+        ours = {item["metadata"]["uid"] for item in [*jobs, *pods]}
         for pod in pods:
             if error := pod_status.cannot_start(pod):
                 raise error
             if error := pod_status.no_room(pod):
                 self._await_room(error)
-        if any(each["spec"].get("suspend") or each["spec"].get("schedulingGates") for each in [*jobs, *pods]):
+        if any(item["spec"].get("suspend") or item["spec"].get("schedulingGates") for item in [*jobs, *pods]):
             self._await_room(CloudError(f"A queue of the cluster holds the pods back.\n{pod_status.TO_WAIT}"))
-        for event in (each for each in warnings if each["involvedObject"].get("uid") in ours):
+        for event in (warning for warning in warnings if warning["involvedObject"].get("uid") in ours):
             text = f"{event['involvedObject']['name']}: {event['reason']}: {event['message']}"
             advice = f"\nChange {remedy}." if (remedy := pod_status.remedies(event["message"])) else ""
             if "exceeded quota" in text:
@@ -43,17 +44,17 @@ class PendingPodPolicy:
                 raise CloudError(text + advice)
             elif event["reason"] not in ("FailedScheduling", "Failed"):  # The pod's status says these better.
                 self._say(text)
-        if time.monotonic() - self._placed > self._timeout:
+        if time.monotonic() - self._scheduled > self._timeout:
             raise CloudError(
                 f"The pods did not start within {self._timeout:g} s. "
                 "If their image is just slow to pull, raise --start_timeout."
             )
 
     def _await_room(self, lack: CloudError) -> None:
-        self._placed = time.monotonic()
-        if self._placed - self._began > self._room_seconds:
+        self._scheduled = time.monotonic()
+        if self._scheduled - self._began > self._room_seconds:
             raise lack
-        if self._placed - self._began > ROOM_SECONDS:
+        if self._scheduled - self._began > ROOM_SECONDS:
             self._say(f"Waiting for room. {str(lack).splitlines()[0]}")
 
     def _say(self, text: str) -> None:

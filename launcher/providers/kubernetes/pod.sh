@@ -1,6 +1,6 @@
 # shellcheck shell=sh disable=SC2317,SC2329
 # A pod's first process, which lives until the pod is idle: sh -c "$(cat pod.sh)" FILE SWITCH IDLE_SECONDS DEADLINE pod
-# SWITCH is the text of ami/idle_switch.sh, which writes beside FILE. These functions take the place of a machine's.
+# SWITCH is the text of ami/idle_switch.sh, which writes beside FILE. These functions replace a machine's commands.
 switch=$1
 shift
 

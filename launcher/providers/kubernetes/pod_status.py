@@ -26,11 +26,11 @@ def name_of(pod: Object) -> str:
 
 
 def image_of(pod: Object) -> str:
-    return str(next(each["image"] for each in pod["spec"]["containers"] if each["name"] == CONTAINER))
+    return str(next(container["image"] for container in pod["spec"]["containers"] if container["name"] == CONTAINER))
 
 
 def own_exit_code(pod: Object) -> int | None:
-    """If its program has ended by itself. A sidecar may keep the pod running all the same."""
+    """Return the exit code if the pod's program has ended by itself. A sidecar may still keep the pod running."""
     ended = _container_state(pod).get("terminated", {})
     is_own = ended.get("reason") in ("Completed", "Error") and "deletionTimestamp" not in pod["metadata"]
     return ended["exitCode"] if is_own and not pod["status"].get("reason") else None
@@ -46,19 +46,19 @@ def state_of(pod: Object) -> str:
 
 
 def no_room(pod: Object) -> CloudError | None:
-    """The scheduler's word, which holds until the cluster changes."""
-    said = _condition(pod, "PodScheduled")
-    if said.get("reason") != "Unschedulable":
+    """Return why the scheduler has no machine for the pod, if it says so."""
+    condition = _condition(pod, "PodScheduled")
+    if condition.get("reason") != "Unschedulable":
         return None
-    why = said.get("message", "").partition(" preemption: ")[0].partition(" no new claims")[0].rstrip(" .,")
-    return CloudError(
-        f"{name_of(pod)} is Unschedulable: {why}.\n"
-        f"Change {remedies(why) or '--num_workers'}. {TO_WAIT}{TOGETHER * ('pod affinity' in why)}"
-    )
+    why = condition.get("message", "").partition(" preemption: ")[0].partition(" no new claims")[0].rstrip(" .,")
+    message = f"{name_of(pod)} is Unschedulable: {why}.\nChange {remedies(why) or '--num_workers'}. {TO_WAIT}"
+    return CloudError(message + TOGETHER if "pod affinity" in why else message)
 
 
 def cannot_start(pod: Object) -> CloudError | None:
-    waiting, name = _container_state(pod).get("waiting", {}), name_of(pod)
+    """Return why the pod's container will never start, if that is known."""
+    name = name_of(pod)
+    waiting = _container_state(pod).get("waiting", {})
     reason, why = waiting.get("reason"), waiting.get("message", "")
     if reason in PULLING and "QPS" not in why:
         image = image_of(pod)
@@ -69,11 +69,15 @@ def cannot_start(pod: Object) -> CloudError | None:
 
 
 def loss(name: str, pod: Object | None) -> NodeLost | None:
-    """Why it has ended, if it has. A pod that has gone is None."""
-    if pod and state_of(pod) in ("running", "pending"):
+    """Return why the pod has ended, if it has. A pod that has gone is None."""
+    deleted = NodeReclaimed(f"The pod of {name} was deleted.")
+    if not pod:
+        return deleted
+    if state_of(pod) in ("running", "pending"):
         return None
-    status, ended = pod["status"] if pod else {}, _container_state(pod).get("terminated", {}) if pod else {}
-    disruption = _condition(pod, "DisruptionTarget") if pod else {}
+    status = pod["status"]
+    ended = _container_state(pod).get("terminated", {})
+    disruption = _condition(pod, "DisruptionTarget")
     if ended.get("reason") == "OOMKilled":
         return out_of_memory(name)
     if status.get("reason") == "Evicted" or disruption.get("status") == "True":
@@ -84,12 +88,12 @@ def loss(name: str, pod: Object | None) -> NodeLost | None:
         elif "emory" in why:
             advice = "Request what it needs with --memory."
         return NodeUnfit(f"The pod of {name} was evicted: {why}.\n{advice}")
-    if not pod or "deletionTimestamp" in pod["metadata"]:
-        return NodeReclaimed(f"The pod of {name} was deleted.")
+    if "deletionTimestamp" in pod["metadata"]:
+        return deleted
     if ended.get("exitCode") == 0:
         return NodeLost(f"The pod of {name} ended by itself, after --idle_minutes or --max_hours.")
-    reason, why = (status.get(key) or ended.get(key) for key in ("reason", "message"))
-    why = why or f"exit code {ended.get('exitCode')}"
+    reason = status.get("reason") or ended.get("reason")
+    why = status.get("message") or ended.get("message") or f"exit code {ended.get('exitCode')}"
     remedy = remedies(why) or "--node_selector"
     advice = "Check that --image has `sh`, and is for these machines." if ended else f"Change {remedy}."
     return NodeUnfit(f"The pod of {name} failed ({reason}): {why}\n{advice}")
@@ -101,12 +105,14 @@ def out_of_memory(name: str) -> NodeTooSmall:
 
 
 def remedies(message: str) -> str:
+    """Return the settings that may help against a message of the cluster."""
     return " or ".join(settings for pattern, settings in REMEDIES.items() if re.search(pattern, message))
 
 
 def _container_state(pod: Object) -> Object:
-    return next((each["state"] for each in pod["status"].get("containerStatuses", []) if each["name"] == CONTAINER), {})
+    statuses = pod["status"].get("containerStatuses", [])
+    return next((status["state"] for status in statuses if status["name"] == CONTAINER), {})
 
 
 def _condition(pod: Object, kind: str) -> Object:
-    return next((each for each in pod["status"].get("conditions", []) if each["type"] == kind), {})
+    return next((condition for condition in pod["status"].get("conditions", []) if condition["type"] == kind), {})

@@ -4,6 +4,7 @@ import json
 import shlex
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 from http import HTTPStatus
@@ -16,7 +17,7 @@ from launcher.events import Alert, Event, Listener, Note
 from launcher.providers.base import Acquired, Provider, ProviderPlan, node_names, reporting_created
 from launcher.providers.idle import IdleSwitch, why_halted
 from launcher.providers.kubernetes import manifests, network_policy, pod_status, sizing
-from launcher.providers.kubernetes.api import ROLE_ADVICE, Api, ApiError
+from launcher.providers.kubernetes.api import ROLE_ADVICE, Api, ApiError, load_api
 from launcher.providers.kubernetes.manifests import (
     OWNER,
     RUN,
@@ -31,18 +32,17 @@ from launcher.providers.kubernetes.settings import KubernetesSettings
 from launcher.providers.kubernetes.snapshot import (
     JOB,
     OURS,
-    SHAPE,
     NamespaceSnapshot,
+    annotation,
     is_finished,
-    note,
-    region_of,
     selector,
+    take_snapshot,
 )
-from launcher.providers.kubernetes.starting import Start
+from launcher.providers.kubernetes.starting import await_pods, known_problems
 from launcher.remote.shell import Shell
 from launcher.settings.groups import Settings
 from launcher.state.locations import KEY_SETTINGS, Location
-from launcher.types import Leftover, Node, Slot, split_name
+from launcher.types import Leftover, Node, Slot
 
 PERMISSIONS = {
     "jobs": ["create", "list", "patch", "delete"],
@@ -53,9 +53,16 @@ PERMISSIONS = {
 }
 """Without these there is no launch. The NetworkPolicy has a check of its own, because the user may do without it."""
 DEADLINE = "launcher/deadline"
+SHAPE = "launcher/shape"
 NO_POLICY = Alert("No NetworkPolicy can be made, so any pod may reach the tasks and give them orders.")
 JOB_RULES = {"backoffLimit": 1000, "ttlSecondsAfterFinished": 24 * 3600}
 """A lost pod is replaced and takes no other with it. Pods that ended by themselves keep their output for a day."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class KubernetesPlan(ProviderPlan):
+    needs_policy: bool
+    """A job that is taken over has a plain plan, and goes on without a NetworkPolicy rather than lose its retries."""
 
 
 class KubernetesProvider(Provider):
@@ -63,86 +70,101 @@ class KubernetesProvider(Provider):
         super().__init__(settings, report, interrupt, began)
         self._switch = IdleSwitch(settings.limits, began, "pod")
         self._name = object_name(self.run, self.owner)
-        self._added: set[str] = set()
-        self._needs_policy = False
-        """Only a planned job does. One that is taken over goes on without it rather than lose its retries."""
+        self._pod_settings = settings.of(KubernetesSettings)
         self._losses: dict[str, NodeLost] = {}
-        """The first word on each, because the cause goes with the pod."""
+        """The first cause that was seen for each pod, because the cause is deleted with the pod."""
 
     def location(self) -> Location:
         found = {name: getattr(self._api, name) for name in ("kubeconfig", "context", "namespace")}
         return Location(
             description=f"in namespace {self._api.namespace} of {self._api.context}",
             settings={"provider": "kubernetes", "owner": self.owner, **found},
-            region=region_of(self._api),
+            region=self._api.region,
             key_settings=(*KEY_SETTINGS, "context", "namespace"),
         )
 
     def gpus_per_worker(self) -> int:
-        """A pod has what it asks for."""
-        asked, pods = self._settings.task, self._settings.of(KubernetesSettings)
+        """Return how many GPUs a pod asks for."""
+        asked, pods = self._settings.task, self._pod_settings
         wants_one = asked.device == "gpu" or asked.gpu_fraction or pods.gpu_resource or pods.gpu_units
         return 0 if asked.device == "cpu" else asked.num_gpus or int(bool(wants_one))
 
     def plan(self, slots: Sequence[Slot]) -> ProviderPlan:
-        manifests.check(self._settings.of(KubernetesSettings))
+        manifests.check(self._pod_settings)
         self._check_permissions()
-        self._needs_policy = not self._settings.run.allow_open_ports
-        policy = self._manifests(slots).network_policy()
-        has_policy = network_policy.create(self._api, policy, is_needed=self._needs_policy, dryRun="All")
-        census, sizes = NamespaceSnapshot(self._api, self._name), role_sizes(slots)
-        self._switch.keep_deadline(_deadlines(census))
+        needs_policy = not self._settings.run.allow_open_ports
+        objects = self._manifests(slots)
+        policy = objects.network_policy()
+        has_policy = network_policy.create(self._api, policy, is_needed=needs_policy, dryRun="All")
+        snapshot = take_snapshot(self._api, self._name)
+        self._switch.keep_deadline(_deadlines(snapshot))
         self._switch.check_kept_deadline()
-        existing = {node.name: node for node in census.nodes()}
+        existing = {node.name: node for node in snapshot.nodes()}
         requests = []
-        for role, size in sizes.items():
-            if job := self._usable_job(census, role, size):
-                self._check_shape(slots, role, job)
+        for role, size in role_sizes(slots).items():
+            if job := self._usable_job(snapshot, role, size):
+                self._check_shape(objects, role, job)
             else:
-                requests.append(self._job(slots, role))
+                requests.append(self._job(objects, role))
         for request in requests:
             try:
                 self._api.create("jobs", request, dryRun="All")
             except ApiError as error:
-                raise SettingsError(str(error)) if error.status == HTTPStatus.UNPROCESSABLE_ENTITY else error from None
+                if error.status == HTTPStatus.UNPROCESSABLE_ENTITY:
+                    raise SettingsError(str(error)) from None
+                raise
         remarks: list[Event] = list(self._switch.remarks())
         if not (self.gpus_per_worker() or self._settings.task.device):
             remarks.append(Note("The pods ask for no GPU. For GPUs, give --num_gpus."))
         reused = [existing.pop(name) for name in node_names(slots) if name in existing]
         if requests:
-            requests.append(self._manifests(slots).service())
+            requests.append(objects.service())
         if has_policy:
             requests.append(policy)
         else:
             remarks.append(NO_POLICY)
-        return ProviderPlan(
-            slots=slots, reused=reused, spare=list(existing.values()), requests=requests, remarks=remarks
+        spare = list(existing.values())
+        return KubernetesPlan(
+            slots=slots, reused=reused, spare=spare, requests=requests, remarks=remarks, needs_policy=needs_policy
         )
 
     def acquire(self, plan: ProviderPlan, job: str | None, kept: Sequence[Node]) -> Acquired:
-        self._added = set()
-        with reporting_created(self._created):
-            nodes = self._start_pods(plan.slots, kept)
-        return Acquired(nodes, [node for node in nodes if node.name in self._added])
+        objects = self._manifests(plan.slots)
+        added: set[str] = set()
+        with reporting_created(lambda: [node for node in self.own_nodes() if node.name in added] if added else []):
+            snapshot = take_snapshot(self._api, self._name)
+            self._switch.keep_deadline(_deadlines(snapshot))
+            known = known_problems(self._api, snapshot)
+            jobs = []
+            for role, size in role_sizes(plan.slots).items():
+                indexed_job, have = self._make_room(snapshot, role, size)
+                missing = {f"{role}/{rank}" for rank in range(have, size)}
+                added |= missing  # Before the call, whose answer may get lost.
+                if indexed_job and missing:
+                    sizing.resize(self._api, indexed_job, size)
+                indexed_job = indexed_job or self._api.create("jobs", self._job(objects, role))
+                if indexed_job:
+                    jobs.append(indexed_job)
+                else:
+                    added -= missing  # Another launch has just made that Job.
+            self._create_network(objects, jobs, needs_policy=isinstance(plan, KubernetesPlan) and plan.needs_policy)
+            nodes = await_pods(
+                self._api,
+                self._name,
+                node_names(plan.slots),
+                kept=kept,
+                known=known,
+                settings=self._settings,
+                report=self._report,
+                interrupt=self._interrupt,
+            )
+        return Acquired(nodes, [node for node in nodes if node.name in added])
 
-    def _start_pods(self, slots: Sequence[Slot], kept: Sequence[Node]) -> list[Node]:
-        census = NamespaceSnapshot(self._api, self._name)
-        self._switch.keep_deadline(_deadlines(census))
-        start = Start(self._api, self._name, census, self._settings, self._report)
-        jobs = [self._grow(slots, census, role, size) for role, size in role_sizes(slots).items()]
-        service = self._manifests(slots).service()
-        service["metadata"]["labels"].update(OURS)
-        service["metadata"]["ownerReferences"] = owner_references([job for job in jobs if job])
-        self._api.create("services", service)
-        owners = self._api.find("jobs", labelSelector=selector(self._name))  # Another launch may have made some.
-        policy = network_policy.owned_by(owners, self._manifests(slots).network_policy())
-        is_open = owners and not network_policy.create(self._api, policy, is_needed=self._needs_policy)
-        if is_open and not self._settings.run.allow_open_ports:  # With it, the plan has said so.
-            self._report(NO_POLICY)
-        return start.finish(node_names(slots), kept, self._interrupt)
-
-    def _created(self) -> list[Node]:
-        return [node for node in self.own_nodes() if node.name in self._added] if self._added else []
+    def successors(self, nodes: Sequence[Node]) -> list[Node]:
+        current = {}
+        with suppress(CloudError):  # They can end by their ranks all the same.
+            current = {node.name: node for node in self.own_nodes()} if nodes else {}
+        return list(dict.fromkeys(current.get(node.name, node) for node in nodes))
 
     def assign(self, nodes: Sequence[Node], job: str) -> None:
         def annotate(node: Node) -> None:
@@ -157,17 +179,19 @@ class KubernetesProvider(Provider):
             self._ran_out_of_memory(shell)  # So that what was killed before is not held against this job.
 
         jobs = self._api.find("jobs", labelSelector=selector(self._name))
-        if not all(note(job, DEADLINE) for job in jobs):
+        if not all(annotation(job, DEADLINE) for job in jobs):  # Release 0.1.0 kept the deadline only in the pods.
             self._switch.read_deadlines(shells, self._interrupt)
         in_parallel(begin, shells, fail_fast=self._interrupt)
         deadline = str(self._switch.limits.deadline)
         for job in jobs:
-            if note(job, DEADLINE) != deadline:
+            if annotation(job, DEADLINE) != deadline:
                 change = {"metadata": {"annotations": {DEADLINE: deadline}}}
                 self._api.call("PATCH", "jobs", job["metadata"]["name"], body=change)
 
     def nodes(self, *, run: str | None = None, key_name: str | None = None) -> list[Node]:
-        return [] if key_name else [node for node in NamespaceSnapshot(self._api).nodes() if run in (None, node.run)]
+        if key_name:
+            return []
+        return [node for node in take_snapshot(self._api).nodes() if run in (None, node.run)]
 
     def losses(self, nodes: Sequence[Node]) -> dict[str, NodeLost]:
         pods = {pod["metadata"]["name"]: pod for pod in self._api.find("pods", labelSelector=selector())}
@@ -177,9 +201,9 @@ class KubernetesProvider(Provider):
         return {node.id: self._losses[node.id] for node in nodes if node.id in self._losses}
 
     def diagnose(self, shell: Shell) -> NodeLost | None:
-        return (
-            pod_status.out_of_memory(shell.node.name) if self._ran_out_of_memory(shell) else why_halted(shell, SCRATCH)
-        )
+        if self._ran_out_of_memory(shell):
+            return pod_status.out_of_memory(shell.node.name)
+        return why_halted(shell, SCRATCH)
 
     def release(self, nodes: Sequence[Node]) -> None:
         sizing.end(self._api, nodes)
@@ -189,10 +213,7 @@ class KubernetesProvider(Provider):
         return f"To end them: kubectl {where} delete jobs --selector={selector(self._name)}"
 
     def leftovers(self, run: str | None) -> list[Leftover]:
-        return [
-            Leftover(note(each, RUN), note(each, OWNER), f"{kind[:-1].capitalize()} {each['metadata']['name']}")
-            for kind, each in self._objects(run)
-        ]
+        return [leftover for _, _, leftover in self._objects(run)]
 
     def tidy(self, *, run: str | None, key_name: str | None, owner: str | None, spare_launches: bool) -> list[str]:
         if key_name:
@@ -200,34 +221,45 @@ class KubernetesProvider(Provider):
         objects = self._objects(run)  # First, so that a launch that begins meanwhile is seen to have nodes.
         in_use = {(node.run, node.owner) for node in self.nodes(run=run)} if objects else set()
         removed = []
-        for kind, each in objects:
-            if (note(each, RUN), note(each, OWNER)) not in in_use and owner in (None, note(each, OWNER)):
-                self._api.remove(kind, each["metadata"]["name"])
-                removed.append(f"{kind[:-1].capitalize()} {each['metadata']['name']}")
+        for resource, name, leftover in objects:
+            if (leftover.run, leftover.owner) not in in_use and owner in (None, leftover.owner):
+                self._api.remove(resource, name)
+                removed.append(leftover.description)
         return removed
 
     def shell(self, node: Node, gpus: int = 0) -> Shell:
         from launcher.providers.kubernetes.shell import PodShell  # It needs the extra.
 
-        return PodShell(node, self._api, self, self._settings.job.start_timeout, self._report, self._interrupt)
+        def find_loss() -> NodeLost | None:
+            return self.losses([node]).get(node.id)
+
+        return PodShell(node, self._api, find_loss, self._settings.job.start_timeout, self._report, self._interrupt)
 
     @cached_property
     def _api(self) -> Api:
-        return Api(self._settings.of(KubernetesSettings))
+        return load_api(self._pod_settings)
 
     def _manifests(self, slots: Sequence[Slot]) -> Manifests:
-        return Manifests(self._name, self._settings.run, self._settings.of(KubernetesSettings), slots)
+        return Manifests(self._name, self._settings.run, self._pod_settings, slots)
 
     def _ran_out_of_memory(self, shell: Shell) -> bool:
-        """Whether the kernel has killed a process in the pod since this was last asked."""
+        """Return whether the kernel has killed a process in the pod since this was last asked."""
         command = shlex.join(["sh", "-c", _script("oom_kills.sh"), f"{SCRATCH}/oom-kills"])
         with suppress(NodeError):
-            return bool(shell.check("look at the memory", command))
+            return bool(shell.check("check the memory", command))
         return False
 
-    def _objects(self, run: str | None) -> list[tuple[str, Object]]:
-        found = {kind: self._api.find(kind, labelSelector=selector()) for kind in ("services", "jobs")}
-        return [(kind, each) for kind in found for each in found[kind] if run in (None, note(each, RUN))]
+    def _objects(self, run: str | None) -> list[tuple[str, str, Leftover]]:
+        """Return the resource, name and description of each Service and Job of that run, or of any."""
+        objects = []
+        for resource, kind in [("services", "Service"), ("jobs", "Job")]:
+            for item in self._api.find(resource, labelSelector=selector()):
+                name = item["metadata"]["name"]
+                if run in (None, annotation(item, RUN)):
+                    objects.append(
+                        (resource, name, Leftover(annotation(item, RUN), annotation(item, OWNER), f"{kind} {name}"))
+                    )
+        return objects
 
     def _check_permissions(self) -> None:
         needs = [(verb, resource) for resource, verbs in PERMISSIONS.items() for verb in verbs]
@@ -235,8 +267,9 @@ class KubernetesProvider(Provider):
         if denied := [" ".join(need) for need, allowed in zip(needs, answers, strict=True) if not allowed]:
             raise CloudError(f"Permission denied {self.location()}: you may not {', '.join(denied)}.\n{ROLE_ADVICE}")
 
-    def _check_shape(self, slots: Sequence[Slot], role: str, job: Object) -> None:
-        has, wanted = json.loads(note(job, SHAPE)), json.loads(json.dumps(self._manifests(slots).shape(role)))
+    def _check_shape(self, objects: Manifests, role: str, job: Object) -> None:
+        has = json.loads(annotation(job, SHAPE))
+        wanted = json.loads(json.dumps(objects.shape(role)))
         if changes := [name for name in {**has, **wanted} if has.get(name) != wanted.get(name)]:
             differences = "; ".join(f"{name} is {has.get(name)}, not {wanted.get(name)}" for name in changes)
             raise self._mismatch(f"has {role} pods whose {differences}")
@@ -245,49 +278,58 @@ class KubernetesProvider(Provider):
         end = command_hint("terminate", f"--run={self.run}")
         return SettingsError(f"Run {self.run} {what}.\nPick another name with --run, or end it first: {end}")
 
-    def _usable_job(self, census: NamespaceSnapshot, role: str, size: int) -> Object | None:
-        """A Job never brings back a rank that has ended by itself, so it has to shrink below that one first."""
-        if not (job := census.job(role)) or is_finished(job):
+    def _usable_job(self, snapshot: NamespaceSnapshot, role: str, size: int) -> Object | None:
+        """Return the role's Job if it has pods. Raise if it lacks a rank that it can never bring back."""
+        if not (job := snapshot.job(role)) or is_finished(job):
             return None
-        ranks = [rank for node in census.nodes() for each, rank in [split_name(node.name)] if each == role]
+        ranks = snapshot.ranks(role)
         gap = min(set(range(len(ranks) + 1)) - set(ranks))
         if gap < min(size, len(ranks)):
             raise self._mismatch(f"cannot get {role}/{gap} back, which has ended by itself while higher ranks live")
         return job if ranks else None
 
-    def _job(self, slots: Sequence[Slot], role: str) -> Object:
+    def _job(self, objects: Manifests, role: str) -> Object:
         script = f"{manifests.ENTER_HOME} || exit\n{_script('pod.sh')}"
         command = ["sh", "-c", script, f"{SCRATCH}/pod", ami_file("idle_switch.sh"), *map(str, self._switch.limits)]
         program = {"command": command, "env": [manifests.own_field("POD_NAME", "metadata.name")]}
-        job = self._manifests(slots).job(role, program, JOB_RULES)
+        job = objects.job(role, program, JOB_RULES)
         job["metadata"]["annotations"][DEADLINE] = str(self._switch.limits.deadline)
-        job["metadata"]["annotations"][SHAPE] = json.dumps(self._manifests(slots).shape(role))
+        job["metadata"]["annotations"][SHAPE] = json.dumps(objects.shape(role))
         for metadata in (job["metadata"], job["spec"]["template"]["metadata"]):
             metadata["labels"].update(OURS)
         return job
 
-    def _grow(self, slots: Sequence[Slot], census: NamespaceSnapshot, role: str, size: int) -> Object | None:
-        job = self._usable_job(census, role, size)
-        have = sum(split_name(node.name)[0] == role for node in census.nodes()) if job else 0
-        if have >= size:
-            return job
-        self._interrupt.check()
-        if (old := census.job(role)) and (not job or old["spec"]["completions"] > have):
-            sizing.resize(self._api, old, have)
-            sizing.await_shrinking(self._api, self._name, {role: have})
-        added = {f"{role}/{rank}" for rank in range(have, size)}
-        self._added |= added  # Before the call, whose answer may get lost.
-        if job:
-            sizing.resize(self._api, job, size)
-        elif not (job := self._api.create("jobs", self._job(slots, role))):
-            self._added -= added  # They are another launch's.
-        return job
+    def _make_room(self, snapshot: NamespaceSnapshot, role: str, size: int) -> tuple[Object | None, int]:
+        """Return the role's Job, if it has a usable one, and its number of pods.
+
+        A Job never brings back a rank that has ended by itself, so one that must grow first shrinks below that rank.
+        """
+        job = self._usable_job(snapshot, role, size)
+        have = len(snapshot.ranks(role)) if job else 0
+        if have < size:
+            self._interrupt.check()
+            if (old := snapshot.job(role)) and (not job or old["spec"]["completions"] > have):
+                sizing.resize(self._api, old, have)
+                sizing.await_shrinking(self._api, self._name, {role: have})
+        return job, have
+
+    def _create_network(self, objects: Manifests, jobs: Sequence[Object], *, needs_policy: bool) -> None:
+        """Create the Service and the NetworkPolicy, which go with the Jobs."""
+        service = objects.service()
+        service["metadata"]["labels"].update(OURS)
+        service["metadata"]["ownerReferences"] = owner_references(jobs)
+        self._api.create("services", service)
+        owners = self._api.find("jobs", labelSelector=selector(self._name))  # Another launch may have made some.
+        policy = network_policy.owned_by(owners, objects.network_policy())
+        is_open = owners and not network_policy.create(self._api, policy, is_needed=needs_policy)
+        if is_open and not self._settings.run.allow_open_ports:  # With it, the plan has said so.
+            self._report(NO_POLICY)
 
 
-def _deadlines(census: NamespaceSnapshot) -> list[int]:
-    """Those of the Jobs that still have pods."""
-    notes = (note(job, DEADLINE) for job in census.jobs if not is_finished(job))
-    return [int(text) for text in notes if text.isdecimal()]
+def _deadlines(snapshot: NamespaceSnapshot) -> list[int]:
+    """Return the deadlines of the Jobs that still have pods."""
+    deadlines = (annotation(job, DEADLINE) for job in snapshot.jobs if not is_finished(job))
+    return [int(text) for text in deadlines if text.isdecimal()]
 
 
 def _script(name: str) -> str:

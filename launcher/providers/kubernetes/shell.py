@@ -4,6 +4,7 @@ import json
 import os
 import select
 import socket
+import ssl
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,38 +15,47 @@ import tenacity
 import websocket
 
 from launcher.concurrency import Interrupt, poll, retrying
-from launcher.errors import NodeError
+from launcher.errors import NodeError, NodeLost
 from launcher.events import Alert, Listener
-from launcher.providers.base import Provider
-from launcher.providers.kubernetes.api import Api, ApiError
+from launcher.providers.kubernetes.api import RETRY_IF_TRANSIENT, Api, ApiError
 from launcher.providers.kubernetes.manifests import CONTAINER, ENTER_HOME
 from launcher.remote.shell import CHUNK, ConnectionDropped, Sink, Size, Terminal
 from launcher.remote.standby import StandbyShell, printf_format
 from launcher.types import Node
 
 PROTOCOL = "v5.channel.k8s.io"
-"""The first that can close a command's input."""
-STDIN, STDOUT, STDERR, STATUS, RESIZE, CLOSE = (bytes([each]) for each in (0, 1, 2, 3, 4, 255))
+"""This is the first version that can close a command's input."""
+STDIN, STDOUT, STDERR, STATUS, RESIZE, CLOSE = (bytes([channel]) for channel in (0, 1, 2, 3, 4, 255))
 READS_COMMAND = f'IFS= read -r line && {ENTER_HOME} && eval "$(printf "$line")"'
 """A command travels as the first line of input, since URLs are limited in length and stand in audit logs."""
 LINK_ERRORS = (OSError, ValueError, websocket.WebSocketException)
-PING_SECONDS, DEAD_LINK_SECONDS = 15, 45
+PING_SECONDS = 15
+DEAD_LINK_SECONDS = 45
 STATUS_LAG_SECONDS = 4
 """How long the API server may still call a pod running whose container has died."""
-FIRST_ENTRY_SECONDS = 20
+FIRST_CONNECT_SECONDS = 20
 KILLED = 137
 
 
 class PodShell(StandbyShell):
-    """A pod that has been entered before is given up after `timeout` seconds."""
+    """Reconnects for `timeout` seconds, if it has connected before. `find_loss` says why the pod has ended, if so."""
 
     def __init__(
-        self, node: Node, api: Api, provider: Provider, timeout: float, report: Listener, interrupt: Interrupt
+        self,
+        node: Node,
+        api: Api,
+        find_loss: Callable[[], NodeLost | None],
+        timeout: float,
+        report: Listener,
+        interrupt: Interrupt,
     ) -> None:
         super().__init__(node)
-        self._api, self._provider, self._timeout = api, provider, timeout
-        self._report, self._interrupt = report, interrupt
-        self._has_entered = False
+        self._api = api
+        self._find_loss = find_loss
+        self._timeout = timeout
+        self._report = report
+        self._interrupt = interrupt
+        self._has_connected = False
         self._streams: weakref.WeakSet[_ExecStream] = weakref.WeakSet()
         self._given_up: NodeError | None = None
 
@@ -71,7 +81,7 @@ class PodShell(StandbyShell):
         query = [("command", word) for word in ("sh", "-c", script, *arguments)]
         query += {"container": CONTAINER, "stdin": "true", "stdout": "true", **options}.items()
 
-        def knock() -> Any:
+        def connect() -> Any:
             if self._given_up:
                 raise self._given_up
             try:
@@ -84,34 +94,39 @@ class PodShell(StandbyShell):
         def announce(state: tenacity.RetryCallState) -> None:
             if state.attempt_number == 1 and state.outcome:
                 cause = str(state.outcome.exception()).splitlines()[0]
-                self._report(Alert(f"The pod of {self.node.name} is out of reach. Trying on. {cause}"))
+                self._report(Alert(f"The pod of {self.node.name} is unreachable. Retrying. {cause}"))
 
-        passes = tenacity.retry_if_exception(lambda error: isinstance(error, ApiError) and error.is_transient)
-        seconds = self._timeout if self._has_entered else min(self._timeout, FIRST_ENTRY_SECONDS)
+        seconds = self._timeout if self._has_connected else min(self._timeout, FIRST_CONNECT_SECONDS)
+        retry = retrying(seconds, self._interrupt, longest_pause=2, retry=RETRY_IF_TRANSIENT, before_sleep=announce)
         try:
-            link = retrying(seconds, self._interrupt, longest_pause=2, retry=passes, before_sleep=announce)(knock)
+            link = retry(connect)
         except ApiError as error:
-            advice = "\nThe launcher needs Kubernetes 1.31 or newer." * ("protocol" in str(error))
+            advice = "\nThe launcher needs Kubernetes 1.31 or newer." if "protocol" in str(error) else ""
             self._given_up = NodeError(f"Cannot enter the pod of {self.node.name}. {error}{advice}")
             raise self._given_up from error
-        self._has_entered = True
+        self._has_connected = True
         self._streams.add(stream := _ExecStream(link, self.node, errors, self._raise_loss))
         return stream
 
     def _raise_loss(self, seconds: float) -> None:
-        def look() -> bool:
+        """Raise if the pod turns out, within that time, to have ended."""
+
+        def has_ended() -> bool:
             with suppress(ApiError):
-                self._given_up = self._given_up or self._provider.losses([self.node]).get(self.node.id)
+                self._given_up = self._given_up or self._find_loss()
             return bool(self._given_up)
 
-        poll(look, seconds, None, pause=0.2)
+        poll(has_ended, seconds, None, pause=0.2)
         if self._given_up:
             raise self._given_up
 
 
 class _ExecStream:
     def __init__(self, link: Any, node: Node, errors: Sink | None, raise_loss: Callable[[float], None]) -> None:
-        self._link, self._socket, self._node, self._raise_loss = link, link.sock, node, raise_loss
+        self._link = link
+        self._socket = link.sock
+        self._node = node
+        self._raise_loss = raise_loss
         self._errors = errors or self._keep_stderr
         self._stderr = b""
         self._exit_code: int | None = None
@@ -165,7 +180,8 @@ class _ExecStream:
         with suppress(*LINK_ERRORS):
             waiter = select.poll()
             waiter.register(self._socket, select.POLLIN)
-            while not (getattr(self._socket, "pending", int)() or waiter.poll(PING_SECONDS * 1000)):
+            is_buffered = isinstance(self._socket, ssl.SSLSocket) and self._socket.pending()
+            while not (is_buffered or waiter.poll(PING_SECONDS * 1000)):
                 self._link.ping()  # Load balancers close silent connections.
             kind, frame = self._link.recv_data(control_frame=True)
             if kind != websocket.ABNF.OPCODE_CLOSE:
@@ -175,7 +191,7 @@ class _ExecStream:
     def _read_status(self, status: dict[str, Any]) -> int:
         if status["status"] == "Success":
             return 0
-        causes = {each.get("reason"): each.get("message") for each in status.get("details", {}).get("causes", [])}
+        causes = {cause.get("reason"): cause.get("message") for cause in status.get("details", {}).get("causes", [])}
         if (exit_code := int(causes.get("ExitCode", KILLED))) == KILLED:
             self._raise_loss(STATUS_LAG_SECONDS)
         if "ExitCode" not in causes:

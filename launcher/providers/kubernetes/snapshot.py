@@ -1,15 +1,17 @@
 """The launcher's Jobs and pods in a namespace, at one moment."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from datetime import datetime
+from itertools import filterfalse
 
 from launcher.providers.kubernetes import pod_status
 from launcher.providers.kubernetes.api import Api
 from launcher.providers.kubernetes.manifests import NAME, OWNER, ROLE, RUN, Object
 from launcher.state.home import check_format
-from launcher.types import Node
+from launcher.types import Node, split_name
 
-JOB, SHAPE = "launcher/job", "launcher/shape"
+JOB = "launcher/job"
 OURS = {"app.kubernetes.io/managed-by": "launcher"}
 """Exported objects lack it, and so are left alone."""
 
@@ -18,48 +20,49 @@ def selector(name: str | None = None) -> str:
     return ",".join(f"{key}={value}" for key, value in {**OURS, NAME: name}.items() if value)
 
 
-def note(described: Object, key: str) -> str:
-    return str(described["metadata"].get("annotations", {}).get(key, ""))
+def annotation(item: Object, key: str) -> str:
+    return str(item["metadata"].get("annotations", {}).get(key, ""))
 
 
 def completed_indexes(job: Object) -> set[int]:
-    spans = (each.split("-") for each in job["status"].get("completedIndexes", "").split(",") if each)
+    spans = (span.split("-") for span in job["status"].get("completedIndexes", "").split(",") if span)
     return {index for span in spans for index in range(int(span[0]), int(span[-1]) + 1)}
 
 
 def is_finished(job: Object) -> bool:
     conditions = job["status"].get("conditions", [])
-    return any(each["status"] == "True" and each["type"] != "Suspended" for each in conditions)
+    return any(condition["status"] == "True" and condition["type"] != "Suspended" for condition in conditions)
 
 
+@dataclass(frozen=True)
 class NamespaceSnapshot:
-    """Of all runs, or of the objects with that name."""
-
-    def __init__(self, api: Api, name: str | None = None) -> None:
-        self._region = region_of(api)
-        self.jobs = api.find("jobs", labelSelector=selector(name))
-        self.pods = api.find("pods", labelSelector=selector(name))
-        for job in self.jobs:
-            check_format({"format": int(note(job, "launcher/format") or 1)}, f"The Job {job['metadata']['name']}")
+    region: str
+    jobs: list[Object]
+    pods: list[Object]
 
     def job(self, role: str) -> Object | None:
-        return next((each for each in self.jobs if each["metadata"]["labels"][ROLE] == role), None)
+        return next((job for job in self.jobs if job["metadata"]["labels"][ROLE] == role), None)
+
+    def ranks(self, role: str) -> list[int]:
+        """Return the ranks of the role's nodes."""
+        names = (split_name(node.name) for node in self.nodes())
+        return [rank for its_role, rank in names if its_role == role]
 
     def nodes(self) -> list[Node]:
-        """Those that have not ended, with those whose pod a Job has yet to create."""
+        """Return the nodes that have not ended, including those whose pod a Job has yet to create."""
         live = [self._node(pod, pod_status.name_of(pod), pod_status.state_of(pod)) for pod in self.pods]
         found = {(node.run, node.owner, node.name): node for node in live if not node.ended}
-        for node in self._promised():
+        for node in self._expected_nodes():
             found.setdefault((node.run, node.owner, node.name), node)
         return list(found.values())
 
-    def _promised(self) -> Iterator[Node]:
+    def _expected_nodes(self) -> Iterator[Node]:
         ended = {
             (pod["metadata"]["labels"][NAME], pod_status.name_of(pod))
             for pod in self.pods
             if pod_status.own_exit_code(pod) == 0
         }
-        for job in (each for each in self.jobs if not is_finished(each)):
+        for job in filterfalse(is_finished, self.jobs):
             labels = job["metadata"]["labels"]
             for index in set(range(job["spec"]["completions"])) - completed_indexes(job):
                 if (labels[NAME], name := f"{labels[ROLE]}/{index}") not in ended:
@@ -70,20 +73,24 @@ class NamespaceSnapshot:
         return Node(
             id=pod["metadata"]["name"],
             provider="kubernetes",
-            run=note(pod, RUN),
-            owner=note(pod, OWNER),
+            run=annotation(pod, RUN),
+            owner=annotation(pod, OWNER),
             name=name,
             state=state,
             type="pod",
             launched=datetime.fromisoformat(pod["metadata"]["creationTimestamp"].replace("Z", "+00:00")),
-            region=self._region,
+            region=self.region,
             zone=pod["spec"].get("nodeName"),
             image=pod_status.image_of(pod),
             private_address=pod["status"].get("podIP"),
             bills=True,
-            job=note(pod, JOB) or None,
+            job=annotation(pod, JOB) or None,
         )
 
 
-def region_of(api: Api) -> str:
-    return f"{api.context}/{api.namespace}"
+def take_snapshot(api: Api, name: str | None = None) -> NamespaceSnapshot:
+    """List the Jobs and pods of all runs, or of the run whose objects have this name."""
+    jobs = api.find("jobs", labelSelector=selector(name))
+    for job in jobs:
+        check_format({"format": int(annotation(job, "launcher/format") or 1)}, f"The Job {job['metadata']['name']}")
+    return NamespaceSnapshot(api.region, jobs, api.find("pods", labelSelector=selector(name)))

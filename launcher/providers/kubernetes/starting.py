@@ -1,68 +1,67 @@
 """Wait for pods to run, and give up as soon as the cluster says that they will not."""
 
-import math
 import time
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
-from launcher.concurrency import Interrupt, poll
+from launcher.concurrency import Interrupt
 from launcher.events import Alert, Listener, Phase
 from launcher.providers.kubernetes import pod_status
 from launcher.providers.kubernetes.api import Api
 from launcher.providers.kubernetes.manifests import Object
 from launcher.providers.kubernetes.pending_pods import PendingPodPolicy
-from launcher.providers.kubernetes.snapshot import NamespaceSnapshot
+from launcher.providers.kubernetes.snapshot import NamespaceSnapshot, take_snapshot
 from launcher.settings.groups import Settings
 from launcher.types import Node
 
 EVENT_SECONDS = 1
 
 
-class Start:
-    """Create it before the pods are asked for: what has gone wrong until then is no news."""
+def known_problems(api: Api, snapshot: NamespaceSnapshot) -> set[str]:
+    """Return the names of the run's ended pods, and the versions of the warnings so far. These are no news later."""
+    ended = {pod["metadata"]["name"] for pod in snapshot.pods} - {node.id for node in snapshot.nodes()}
+    warnings = _warnings(api) if snapshot.jobs else []
+    return ended | {warning["metadata"]["resourceVersion"] for warning in warnings}
 
-    def __init__(self, api: Api, name: str, before: NamespaceSnapshot, settings: Settings, report: Listener) -> None:
-        self._api, self._name, self._report = api, name, report
-        limits = (settings.limits.wait_for_capacity, settings.job.start_timeout)
-        self._patience = PendingPodPolicy(*limits, lambda text: report(Alert(text)))
-        self._old_pods = {pod["metadata"]["name"] for pod in before.pods} - {node.id for node in before.nodes()}
-        self._old_events = {_identity(each) for each in self._warnings()} if before.jobs else set()
-        self._events_read = time.monotonic()
 
-    def finish(self, names: Sequence[str], kept: Sequence[Node], interrupt: Interrupt) -> list[Node]:
-        running: dict[str, Node] = {}
-
-        def all_run() -> bool:
-            census = NamespaceSnapshot(self._api, self._name)
-            pods = {pod["metadata"]["name"]: pod for pod in census.pods}
-            for node in kept:
-                if loss := pod_status.loss(node.name, pods.get(node.id)):
-                    raise loss
-            running.clear()
-            running.update((node.name, node) for node in census.nodes() if node.state == "running")
-            missing = [name for name in names if name not in running]
-            self._report(Phase("Starting pods", len(names) - len(missing), len(names)))
-            if missing:
-                self._judge(census, missing)
-            return not missing
-
-        poll(all_run, math.inf, interrupt, pause=max(0.1, len(names) / 200))
-        return [running[name] for name in names]
-
-    def _judge(self, census: NamespaceSnapshot, missing: Sequence[str]) -> None:
-        pods = [pod for pod in census.pods if pod["metadata"]["name"] not in self._old_pods]
-        for pod in pods:
-            if (name := pod_status.name_of(pod)) in missing and (loss := pod_status.loss(name, pod)):
+def await_pods(
+    api: Api,
+    name: str,
+    wanted: Sequence[str],
+    *,
+    kept: Sequence[Node],
+    known: Set[str],
+    settings: Settings,
+    report: Listener,
+    interrupt: Interrupt,
+) -> list[Node]:
+    """Return the `wanted` nodes once all run. `known` is from `known_problems`, before the pods were asked for."""
+    policy = PendingPodPolicy(
+        settings.limits.wait_for_capacity, settings.job.start_timeout, lambda text: report(Alert(text))
+    )
+    events_read = time.monotonic()
+    while True:
+        snapshot = take_snapshot(api, name)
+        pods = {pod["metadata"]["name"]: pod for pod in snapshot.pods}
+        for node in kept:
+            if loss := pod_status.loss(node.name, pods.get(node.id)):
+                raise loss
+        running = {node.name: node for node in snapshot.nodes() if node.state == "running"}
+        missing = set(wanted) - running.keys()
+        report(Phase("Starting pods", len(wanted) - len(missing), len(wanted)))
+        if not missing:
+            return [running[node] for node in wanted]
+        pending = [pod for key, pod in pods.items() if key not in known and pod_status.name_of(pod) in missing]
+        for pod in pending:
+            if loss := pod_status.loss(pod_status.name_of(pod), pod):
                 raise loss
         news = []
-        if time.monotonic() - self._events_read > EVENT_SECONDS:
-            self._events_read = time.monotonic()
-            news = [each for each in self._warnings() if _identity(each) not in self._old_events]
-        self._patience.judge(census.jobs, [pod for pod in pods if pod_status.name_of(pod) in missing], news)
+        if time.monotonic() - events_read > EVENT_SECONDS:
+            events_read = time.monotonic()
+            # An event that happens again gets a new version.
+            news = [warning for warning in _warnings(api) if warning["metadata"]["resourceVersion"] not in known]
+        policy.check(snapshot.jobs, pending, news)
+        interrupt.sleep(max(0.1, len(wanted) / 200))
 
-    def _warnings(self) -> list[Object]:
-        return self._api.find("events", fieldSelector="type=Warning")
 
-
-def _identity(event: Object) -> str:
-    """It changes when the event happens again."""
-    return str(event["metadata"]["resourceVersion"])
+def _warnings(api: Api) -> list[Object]:
+    return api.find("events", fieldSelector="type=Warning")
