@@ -6,16 +6,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
 
 from launcher.display.text import ESCAPE_SEQUENCE
 from launcher.reporting.entries import ReportEntry
 from launcher.telemetry.findings import nan_loss
 from launcher.text_files import decode
 from launcher.types import Failure
-from launcher.workloads.base import Step, step_in
-from launcher.workloads.benchmark.log import LONGEST_EVIDENCE, TOTAL, BenchmarkLog
+from launcher.workloads.benchmark.log import TOTAL, BenchmarkLog
 from launcher.workloads.benchmark.totals import check_total
+from launcher.workloads.logs import LONGEST_EVIDENCE, Step, step_in
 
 BANNER = "TensorFlow:  "
 LANDMARKS = (BANNER, "Running warm up", "total images/sec: ", "Traceback (most recent call last)", "FATAL Flags")
@@ -27,12 +26,8 @@ RAISED = re.compile(r"[\w.]*(Error|Exception)(:|$)|FATAL ")
 ERROR_WORDS = ("rror", "xception", "FATAL", "navailable", "UNAVAILABLE", "requires shapes")
 """Only lines with one of these are searched for failure patterns, which is slow."""
 UNIX_TIME = re.compile(r" (\d{10})\s*$")
-
-
-class BareLog(NamedTuple):
-    entry: ReportEntry
-    steps: list[tuple[float | None, Step]]
-    """With their time, if Lambda's scripts added it."""
+TimedSteps = list[tuple[float | None, Step]]
+"""A step has a time if Lambda's scripts added it."""
 
 
 def read_text(path: Path) -> str:
@@ -47,7 +42,7 @@ def is_benchmark_log(text: str) -> bool:
     return BANNER in text or "images/sec: " in text or has_crashed
 
 
-def parse_logs(path: str, text: str) -> Iterator[BareLog]:
+def parse_logs(path: str, text: str) -> Iterator[tuple[ReportEntry, TimedSteps]]:
     """Yield each run of the benchmark in the file."""
     text = _without_prefix(text)
     banners = [found.start() for found in re.finditer(BANNER, text)]
@@ -72,12 +67,13 @@ def _without_prefix(text: str) -> str:
     if not (prefix := text[text.rfind("\n", 0, at) + 1 : at]).strip() or len(prefix) > 200:
         return text
     words = prefix.rstrip(" ")
-    shape = re.sub(r"(\w+)| +|.", lambda part: r"\w+" if part[1] else re.escape(part[0].strip(" ")) or " *", words)
+    shape = re.sub(r"\w+", r"\\w+", re.escape(words).replace(r"\ ", " "))  # Any word may stand for a word,
+    shape = re.sub(" +", " *", shape)  # and padding may vary.
     stripped, count = re.subn(f"(?m)^{shape} {{0,{len(prefix) - len(words)}}}", "", text)
     return stripped if count >= text.count("\n") / 2 else text
 
 
-def _parse(path: str, text: str) -> BareLog:
+def _parse(path: str, text: str) -> tuple[ReportEntry, TimedSteps]:
     log, steps = BenchmarkLog("The benchmark"), []
     rate_lines = [line for line in text.split("\n") if "images/sec: " in line]
     for line in rate_lines:
@@ -107,7 +103,7 @@ def _parse(path: str, text: str) -> BareLog:
         share = last.uncertainty / last.images_per_sec if last and last.images_per_sec > 0 else math.nan
         uncertainty = round(share * log.total, 3) if math.isfinite(share) else None
         entry = replace(entry, status="succeeded", images_per_sec=log.total, uncertainty=uncertainty)
-    return BareLog(entry, steps)
+    return entry, steps
 
 
 def _from_banner(path: str, text: str, head: str, banner: dict[str, str]) -> ReportEntry:

@@ -42,10 +42,8 @@ def _by_key(entries: Sequence[ReportEntry], **ignored: Any) -> dict[tuple[object
     """Group the entries whatever their version of TensorFlow, since an upgrade is what people check."""
     runs = [entry for entry in entries if entry.source != "telemetry"]
     groups = group_entries([replace(entry, tensorflow=None, revision=None, **ignored) for entry in runs])
-    return {
-        key_of(group.first, SAME if group.first.model or len(groups) == 1 else (*SAME, "path")): group
-        for group in groups
-    }
+    unnamed = (*SAME, "path") if len(groups) > 1 else SAME  # Only their paths tell logs without a banner apart.
+    return {key_of(group.first, SAME if group.first.model else unnamed): group for group in groups}
 
 
 def _change(now: RepeatGroup, before: RepeatGroup | None, tolerance: float | None) -> Change:

@@ -86,25 +86,24 @@ class RepeatGroup:
     @property
     def outcomes_without_rate(self) -> str:
         words = {"succeeded": "gave no rate", "planned": "not run"}
-        outcomes = Counter(
-            f"failed ({entry.failure.kind})"
-            if entry.status == "failed" and entry.failure
-            else words.get(entry.status, entry.status)
-            for entry in self.entries
-            if not entry.images_per_sec
-        )
+        outcomes: Counter[str] = Counter()
+        for entry in self.entries:
+            if entry.status == "failed" and entry.failure:
+                outcomes[f"failed ({entry.failure.kind})"] += 1
+            elif not entry.images_per_sec:
+                outcomes[words.get(entry.status, entry.status)] += 1
         return ", ".join(f"{count} {text}" if len(self.entries) > 1 else text for text, count in outcomes.items())
 
 
 def group_entries(entries: Sequence[ReportEntry]) -> list[RepeatGroup]:
     """Return the groups series by series, from small to large."""
-    machines: dict[tuple[Any, ...], dict[tuple[Any, ...], None]] = defaultdict(dict)
+    machines = defaultdict(set)
     for entry in entries:
         if entry.images_per_sec:
-            machines[key_of(entry, WORK)][key_of(entry, MACHINE)] = None
+            machines[key_of(entry, WORK)].add(key_of(entry, MACHINE))
     groups: dict[tuple[Any, ...], RepeatGroup] = {}
     for entry in entries:
-        like = entry if entry.images_per_sec else _on_likely_machine(entry, machines.get(key_of(entry, WORK), {}))
+        like = entry if entry.images_per_sec else _on_likely_machine(entry, machines[key_of(entry, WORK)])
         # Without a banner, nothing shows that two logs measure the same.
         key = key_of(like, SHAPE if like.model or like.options else (*SHAPE, "path"))
         groups.setdefault(key, RepeatGroup([], like)).entries.append(entry)

@@ -25,7 +25,7 @@ class Overview(NamedTuple):
     common: str
     """What holds for every row."""
     header: list[str]
-    rows: list[list[str]]
+    rows: list[Sequence[str]]
     lists: dict[str, list[str]]
     """By title."""
 
@@ -45,12 +45,8 @@ def overview(groups: Sequence[RepeatGroup]) -> Overview:
         "Findings": [f"{_name(entry, names)}: {finding.message}" for entry in entries for finding in entry.findings],
         "GPU readings": [line for entry in entries if entry.source == "telemetry" for line in _readings(entry)],
     }
-    return Overview(
-        label(groups[0].first, [name for name in SERIES if name not in names]) if groups else "",
-        list(columns),
-        [list(row) for row in zip(*columns.values(), strict=True)],
-        {title: lines for title, lines in lists.items() if lines},
-    )
+    common = label(groups[0].first, [name for name in SERIES if name not in names]) if groups else ""
+    return Overview(common, list(columns), list(zip(*columns.values(), strict=True)), lists)
 
 
 def _cell(entry: ReportEntry, name: str) -> str:

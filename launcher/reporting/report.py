@@ -13,8 +13,9 @@ from launcher.reporting.baseline import Change, compare
 from launcher.reporting.entries import ReportEntry
 from launcher.reporting.groups import MEASURES, group_entries
 from launcher.reporting.overview import overview
-from launcher.reporting.sources import FilePath, Source, SourceReader
+from launcher.reporting.sources import Source, SourceReader
 from launcher.reporting.spreadsheets import tidy_csv, wide_csvs
+from launcher.settings.file import FilePath
 from launcher.settings.groups import TelemetrySettings
 from launcher.types import dollars, plural
 
@@ -92,8 +93,8 @@ class Report:
     def _lists(self, lists: dict[str, list[str]]) -> Iterator[tuple[str, list[str]]]:
         others = [f"{verdict}: {message}" for verdict, message in self._changes if verdict != "regression"]
         for title, lines in {**lists, "Against the baseline": others, "Regressions": self.regressions}.items():
-            if more := max(len(lines) - MOST_LISTED, 0):
-                lines = [*lines[:MOST_LISTED], f"... and {more} more"]
+            if len(lines) > MOST_LISTED:
+                lines = [*lines[:MOST_LISTED], f"... and {len(lines) - MOST_LISTED} more"]
             if lines:
                 yield title, lines
 
@@ -102,7 +103,7 @@ class Report:
         costs = [entry.cost for entry in self._entries if entry.cost]
         measured = sum(bool(entry.images_per_sec) for entry in self._entries)
         spent = f"The jobs' instances cost {dollars(sum(costs))}." if costs else "No run has a price."
-        found = "" if "Findings" in view.lists else " No findings."
+        found = "" if view.lists["Findings"] else " No findings."
         parts = [
             markup.paragraph(f"{measured} of {plural(len(self._entries), 'run')} gave a rate. {spent}{found}"),
             markup.paragraph(view.common, markup.BOLD),

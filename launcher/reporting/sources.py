@@ -10,9 +10,10 @@ from typing import Any
 
 from launcher.errors import SettingsError
 from launcher.reporting import lambda_files
-from launcher.reporting.bare_logs import is_benchmark_log, only_serves, parse_logs, read_text
+from launcher.reporting.bare_logs import TimedSteps, is_benchmark_log, only_serves, parse_logs, read_text
 from launcher.reporting.entries import ReportEntry
 from launcher.reporting.job_entries import job_entries
+from launcher.settings.file import FilePath
 from launcher.settings.groups import RUN_NAME, TelemetrySettings
 from launcher.state.home import check_format, launcher_home
 from launcher.state.result import GpuUsage, JobResult, parse_result, results_in_log
@@ -25,7 +26,6 @@ NOT_LOGS = re.compile(r"\.(csv|json|html|png|py|md|rst|sh|ipynb|ya?ml|npz|h5|gz)
 """In a folder these are skipped. They may quote a log, or be an earlier report of the same logs."""
 LOG_PATTERNS = re.compile(r"Traceback \(most|FATAL |tensorflow[/:.]|Segmentation fault|core dumped|Killed")
 LARGEST_FOUND = 64 * 2**20
-FilePath = str | os.PathLike[str]
 Source = FilePath | JobResult | Iterable["Source"]
 
 
@@ -73,7 +73,7 @@ class SourceReader:
                 return
         if not self._is_new(folder):
             return
-        for child in map(children.__getitem__, sorted(children, key=_natural_order)):
+        for child in sorted(children.values(), key=lambda child: _natural_order(child.name)):
             if child.is_dir():
                 # A local node's folder holds the logs of its jobs again.
                 if not (child.name == "thermal" or (child.name == "local" and "runs" in children)):
@@ -138,9 +138,7 @@ class SourceReader:
         elif gpus := parse_gpus(text):
             yield self._with_gpus(replace(readings, system=gpus[0].name), gpu_usage(gpus))
 
-    def _with_thermal_log(
-        self, entry: ReportEntry, log: Path, steps: Sequence[tuple[float | None, Any]]
-    ) -> ReportEntry:
+    def _with_thermal_log(self, entry: ReportEntry, log: Path, steps: TimedSteps) -> ReportEntry:
         samples = lambda_files.thermal_log_of(log, entry.devices)
         # Until the first step, the heat is that of the run before.
         timed = [sample for sample in samples if steps and sample.time >= (steps[0][0] or 0)]

@@ -57,7 +57,8 @@ def _of_lambda_files(entry: ReportEntry) -> Timeline | None:
         rates = [(sample.time, sample.images_per_sec) for sample in own if sample.images_per_sec]
     elif lambda_files.folder_facts(path):
         samples = lambda_files.thermal_log_of(path, entry.devices)
-        rates = [(time, step.images_per_sec) for time, step in next(parse_logs("", read_text(path))).steps if time]
+        _, steps = next(parse_logs("", read_text(path)))
+        rates = [(time, step.images_per_sec) for time, step in steps if time]
     else:
         return None
     temperatures = defaultdict(list)

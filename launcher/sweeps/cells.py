@@ -16,11 +16,11 @@ from launcher.providers.registry import PROVIDERS
 from launcher.settings.declaration import names_in, schema_of
 from launcher.settings.groups import AccessSettings, LimitSettings, Settings, SweepSettings, TelemetrySettings
 from launcher.settings.masking import mask_settings
-from launcher.settings.sources import Given, sweep_variables
+from launcher.settings.sources import Given, Layer, sweep_variables
 from launcher.settings.validation import validate
 from launcher.state.result import JobResult
 from launcher.sweeps.lambda_config import read_lambda_config
-from launcher.sweeps.matrix import MOST_CELLS, NOT_GIVEN, Layer, Matrix, read_matrix
+from launcher.sweeps.matrix import MOST_CELLS, NOT_GIVEN, Matrix, read_matrix
 from launcher.workloads.registry import WORKLOADS
 from launcher.workloads.spec import SweepRules
 

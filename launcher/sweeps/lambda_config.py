@@ -7,8 +7,8 @@ from pathlib import Path
 
 from launcher.errors import SettingsError
 from launcher.reporting.bare_logs import read_text
-from launcher.settings.sources import Given, did_you_mean
-from launcher.sweeps.matrix import Layer, Matrix
+from launcher.settings.sources import Given, Layer, did_you_mean
+from launcher.sweeps.matrix import Matrix
 
 CHOICES = {
     "RUN_MODE": ("train", "inference"),

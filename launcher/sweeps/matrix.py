@@ -11,9 +11,8 @@ from typing import Any
 from launcher.errors import SettingsError
 from launcher.planning.load import comparable, schema
 from launcher.settings import file
-from launcher.settings.sources import Given
+from launcher.settings.sources import Given, Layer
 
-Layer = dict[str, Given]
 NOT_GIVEN = Given(None, "")
 OWN_KEYS = ("matrix", "cells", "exclude", "repeats", "runs", "max_cost")
 MOST_CELLS = 10_000
@@ -23,11 +22,11 @@ MOST_CELLS = 10_000
 class Matrix:
     """Its cells take one choice from each axis. A value of None stands for a setting that is not given."""
 
-    common: Layer = field(default_factory=dict)
+    common: dict[str, Given] = field(default_factory=dict)
     axes: list[list[Layer]] = field(default_factory=list)
     exclusions: list[tuple[str, dict[str, list[Given]]]] = field(default_factory=list)
     """Each with its position in the file."""
-    options: Layer = field(default_factory=dict)
+    options: dict[str, Given] = field(default_factory=dict)
     is_lambda_config: bool = False
 
     def cells(self, flags: Layer) -> Iterator[Layer]:
@@ -58,7 +57,8 @@ def read_matrix(source: str | os.PathLike[str] | Mapping[str, Any]) -> Matrix:
         content = json.dumps(source, default=_plain, indent=1, ensure_ascii=False).encode()
     else:
         path = os.fspath(source)
-    matrix, axes = Matrix(), {}
+    matrix = Matrix()
+    axes: dict[str, list[Layer]] = {}
 
     def items(node: Any, what: str) -> list[Any]:
         if node.id != "sequence" or not node.value:

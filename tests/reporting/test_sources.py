@@ -37,7 +37,7 @@ def test_public_logs_give_their_values_bare_and_in_lambdas_folders(tmp_path):
         assert {name: row[name] for name in same} == {name: expected[key] for name, key in same.items()}
         assert row["mode"] == {"training": "train", "forward only": "inference", None: None}[expected["mode"]]
         assert expected["error"] in row["failure"]["lines"][0] if expected["error"] else not row["failure"]
-        steps, last = next(parse_logs("", read_text(path))).steps, expected["last_step"]
+        (_, steps), last = next(parse_logs("", read_text(path))), expected["last_step"]
         assert len(steps) == expected["step_lines"]
         if last:
             assert [*map(str, steps[-1][1]), steps[-1][0]] == [*map(str, list(last.values())[:-1]), last["unix_time"]]
