@@ -36,9 +36,9 @@ EOF
 
 are_numbers() { for word; do case $word in '' | *[!0-9]*) return 1 ;; esac; done; }
 
-# Takes the newest limits, and sets `limits_written`, `is_led` and `has_unfetched`.
+# Takes the newest limits, and sets `limits_written`, `has_launcher` and `has_unfetched`.
 read_folders() {
-  limits_written=0 is_led='' has_unfetched=''
+  limits_written=0 has_launcher='' has_unfetched=''
   while IFS= read -r folder; do
     [ -n "$folder" ] || continue
     if read -r written format idle end <"$folder/limits" && are_numbers "$written" "$idle" "$end" &&
@@ -46,7 +46,7 @@ read_folders() {
       limits_written=$written idle_seconds=$idle deadline=$end
     fi
     if read -r _ _ renewed <"$folder/lease" && are_numbers "$renewed" &&
-      [ "$renewed" -gt $((now - LEASE_SECONDS)) ]; then is_led=yes; fi
+      [ "$renewed" -gt $((now - LEASE_SECONDS)) ]; then has_launcher=yes; fi
     for mark in "$folder"/jobs/*/unfetched; do [ ! -f "$mark" ] || has_unfetched=yes; done
   done <<EOF
 $folders
@@ -85,24 +85,24 @@ ignore_task() {
   [ ! "/proc/$keepers_parent/fd/1" -ef "$task/log" ] || ignored="$ignored $keepers_parent"
 }
 
-# Adds to `signs`, a text that changes for as long as the node is in use.
-# A task that has a sign of its own is judged by that alone, and its processes are left out of the totals.
-look_at_task() {
+# Adds to `activity`, a text that changes for as long as the node is in use.
+# A task with a progress pattern or a port is judged by that alone, and its processes are left out of the totals.
+add_task_activity() {
   if [ -f "$task/progress" ]; then
     # A hung benchmark may still print, and burn CPU and GPU. Our sampler and S3 sync never show progress.
-    signs=$signs$(tail -c 1000000 "$task/log" | grep -aE -f "$task/progress" | tail -n 1)
+    activity=$activity$(tail -c 1000000 "$task/log" | grep -aE -f "$task/progress" | tail -n 1)
     ignore_task
     [ ! -f "$task/main" ] || runs_benchmark=yes
   elif [ -f "$task/port" ] && [ -f "$task/service" ]; then
     # A server says nothing, but it receives data while its job lives.
     if command -v ss >/dev/null; then
-      signs=$signs$(ss -tin "sport = :$(cat "$task/port")" | grep -o 'bytes_received:[0-9]*' | sort)
+      activity=$activity$(ss -tin "sport = :$(cat "$task/port")" | grep -o 'bytes_received:[0-9]*' | sort)
     else
-      signs=$signs$(grep ^Tcp: /proc/net/snmp)
+      activity=$activity$(grep ^Tcp: /proc/net/snmp)
     fi
     ignore_task
   else
-    signs=$signs$(stat -c %s "$task/log")
+    activity=$activity$(stat -c %s "$task/log")
   fi
 }
 
@@ -182,17 +182,17 @@ is_gpu_busy() {
 runs_user_command() { cat /proc/[0-9]*/cmdline | tr '\0' '\n' | grep -q 'launcher-user-comman[d]'; }
 
 is_in_use() {
-  earlier_signs=$signs earlier_ticks=$ticks earlier_file_bytes=$file_bytes earlier_tcp_bytes=$tcp_bytes
-  seconds=$((uptime > looked ? uptime - looked : 1)) looked=$uptime
+  earlier_activity=$activity earlier_ticks=$ticks earlier_file_bytes=$file_bytes earlier_tcp_bytes=$tcp_bytes
+  seconds=$((uptime > last_check ? uptime - last_check : 1)) last_check=$uptime
   ignored=$own_pid runs_benchmark=''
   # A terminal's access time is that of its last keystroke.
-  signs=$limits_written$(stat -c '%n %X' /dev/pts/[0-9]*)
-  for_live_tasks look_at_task
+  activity=$limits_written$(stat -c '%n %X' /dev/pts/[0-9]*)
+  for_live_tasks add_task_activity
   read -r ticks file_bytes tcp_bytes output <<EOF
 $(measure_processes)
 EOF
-  signs=$signs$output
-  { [ -z "$runs_benchmark" ] && is_gpu_busy; } || [ "$signs" != "$earlier_signs" ] || runs_user_command ||
+  activity=$activity$output
+  { [ -z "$runs_benchmark" ] && is_gpu_busy; } || [ "$activity" != "$earlier_activity" ] || runs_user_command ||
     [ $((ticks - earlier_ticks)) -ge $((seconds * BUSY_TICKS_PER_SECOND)) ] ||
     [ $((file_bytes - earlier_file_bytes)) -ge $((seconds * BUSY_FILE_BYTES_PER_SECOND)) ] ||
     [ $((tcp_bytes - earlier_tcp_bytes)) -ge $((seconds * BUSY_NETWORK_BYTES_PER_SECOND)) ]
@@ -266,15 +266,15 @@ act_on_limits() {
 read_clocks
 # In a pod this is a subshell, whose $$ is that of the first process.
 read -r own_pid _ </proc/self/stat
-armed=$now armed_uptime=$uptime last_use=$uptime looked=$uptime
-signs='' ticks=0 file_bytes=0 tcp_bytes=0 gpu_reader=''
+armed=$now armed_uptime=$uptime last_use=$uptime last_check=$uptime
+activity='' ticks=0 file_bytes=0 tcp_bytes=0 gpu_reader=''
 while :; do
   echo $$ >"$own_folder/pid"
   read_clocks
   find_node_folders
   read_folders 2>/dev/null
   # A node that has a launcher, or has only just booted for one, needs no closer look.
-  if [ -n "$is_led" ] || [ $((uptime - armed_uptime)) -lt $((idle_seconds / 30)) ] || is_in_use 2>/dev/null; then
+  if [ -n "$has_launcher" ] || [ $((uptime - armed_uptime)) -lt $((idle_seconds / 30)) ] || is_in_use 2>/dev/null; then
     last_use=$uptime
   fi
   act_on_limits

@@ -11,7 +11,7 @@ NodeKind = Literal["machine", "container", "this computer"]
 
 @dataclass(frozen=True, kw_only=True)
 class Node:
-    """One machine. `run` is None for an instance that the launcher did not start."""
+    """One machine or pod. `run` is None if the launcher did not start it. A provider may add fields in a subclass."""
 
     id: str
     provider: str
@@ -23,9 +23,7 @@ class Node:
     launched: datetime
     region: str | None = None
     zone: str | None = None
-    subnet: str | None = None
     image: str | None = None
-    key_name: str | None = None
     public_address: str | None = None
     private_address: str | None = None
     reason: str | None = None
@@ -34,19 +32,8 @@ class Node:
     hourly_cost: float | None = None
     """In US dollars, as it was when the node was created."""
     spot: bool = False
-    security_groups: tuple[str, ...] = ()
-    placement_group: str | None = None
-    instance_profile: str | None = None
     job: str | None = None
     """The latest job that was given this node, where the provider keeps that."""
-    setup_for: str | None = None
-    """For a node that booted a bare image, the accelerator that it must be set up for."""
-    identity: str | None = None
-    """Who its owner is to the cloud, which tells two people with one user name apart."""
-    token_digest: str | None = None
-    """The SHA-256 of the token by which it proves itself at a first login."""
-    deadline: int | None = None
-    """The Unix time at which `max_hours` powers it off, or 0 for never. None if the provider does not know."""
 
     @property
     def ended(self) -> bool:
@@ -89,7 +76,7 @@ class Slot:
     memory_mib: int = 0
     """A lower bound, for providers whose nodes share one machine."""
     listens: bool = False
-    """Whether the task opens a port that takes orders from anyone."""
+    """Whether the task opens a port that has no authentication."""
     may_listen: bool = False
     """Whether the task is the user's program, which may open any port."""
     traffic: Traffic | None = None
@@ -97,7 +84,7 @@ class Slot:
     """The slot, on another node, whose machine and GPUs this one shares."""
     gpu_fraction: float | None = None
     disk_gb: int = 0
-    """On top of the image's own."""
+    """The disk space that it needs on top of the image's own."""
     in_container: bool = False
     needs_tensorflow: bool = True
 
@@ -119,7 +106,7 @@ class Task:
     after: tuple[str, ...] = ()
     """Tasks that must be ready before this one starts."""
     progress: str | None = None
-    """An extended regular expression for the lines that show a main task at work. Without one, living is working."""
+    """An extended regular expression for the lines that show a main task at work. Without one, running counts."""
 
 
 NEVER = "^$ never"
@@ -209,19 +196,19 @@ def is_s3(path: str | None) -> bool:
 
 
 def split_name(name: str) -> tuple[str, int]:
-    """The role and index of a node or task name such as `worker/3`."""
+    """Return the role and index of a node or task name such as `worker/3`."""
     role, _, index = name.partition("/")
     return role, int(index or 0)
 
 
 def gpus_seen(slots: Sequence[Slot], node: str) -> int:
-    """By the tasks of that node."""
+    """Return how many GPUs the tasks of that node can see."""
     owners = {slot.beside or slot.name for slot in slots if slot.node == node}
     return sum(slot.gpus for slot in slots if slot.name in owners)
 
 
 def hourly_cost(nodes: Iterable[Node]) -> float | None:
-    """What those that bill cost together. None if a price is not known."""
+    """Return what the nodes that bill cost together, or None if a price is not known."""
     prices = [node.hourly_cost for node in nodes if node.bills]
     return None if None in prices else round(sum(filter(None, prices)), 6)
 
@@ -231,4 +218,6 @@ def dollars(amount: float) -> str:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}" if count == 1 else f"{count} {'copie' if noun == 'copy' else noun}s"
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count} copies" if noun == "copy" else f"{count} {noun}s"

@@ -24,8 +24,8 @@ from launcher.settings.groups import ContainerSettings, Settings
 from launcher.settings.masking import names_with_secrets
 
 ENGINES = ("docker", "podman")
-RECIPE = ("tensorflow_version", "benchmarks_repo", "benchmarks_commit", "extra_script")
-USED = (*RECIPE, "image", "device", "region", "profile", "quiet")
+BUILD_ARGUMENTS = ("tensorflow_version", "benchmarks_repo", "benchmarks_commit", "extra_script")
+CONTAINER_SETTINGS = (*BUILD_ARGUMENTS, "image", "device", "region", "profile", "quiet")
 REFERENCE = re.compile(r"([\w.-]+(?::\d+)?(?:/[a-z0-9][a-z0-9._-]*)+)(?::(\w[\w.-]{0,127}))?")
 ECR = re.compile(r"(\d{12})\.dkr\.ecr\.([a-z0-9-]+)\.amazonaws\.com(?:\.cn)?/(.+)")
 OWN_REPOSITORY = "launcher"
@@ -36,8 +36,8 @@ def context_files() -> dict[str, str]:
 
 
 def build_options(settings: RecipeSettings, accelerator: str) -> list[str]:
-    """Those that docker, podman and buildah share."""
-    values = {"accelerator": accelerator, **{name: getattr(settings, name) for name in RECIPE}}
+    """Return the build options that docker, podman and buildah share."""
+    values = {"accelerator": accelerator, **{name: getattr(settings, name) for name in BUILD_ARGUMENTS}}
     if names := names_with_secrets(values):
         raise SettingsError(
             f"The image's history would show the credential in the URL in {' and '.join(names)}.\n"
@@ -48,24 +48,24 @@ def build_options(settings: RecipeSettings, accelerator: str) -> list[str]:
 
 
 def destination(image: str, settings: RecipeSettings, accelerator: str) -> tuple[str, str]:
-    """The repository and the tag, which names the recipe unless it is given. A digest is that of an earlier build."""
+    """Return the repository and the tag, by default the recipe's. A digest is of an earlier build, and ignored."""
     if not (found := REFERENCE.fullmatch(image.partition("@sha256:")[0])):
         raise SettingsError(f"image={image} cannot be pushed to. It must have the form REGISTRY/NAME[:TAG].")
     return found[1], found[2] or f"{accelerator}-{recipe.digest(settings, accelerator)}"
 
 
 def build(keywords: Mapping[str, Any], engine: str | None, report: Listener) -> str:
-    """Returns the image by its digest."""
+    """Build and push the image, and return its reference by digest."""
     values = some_values(keywords, BUILD_SETTINGS)
-    if ignored := [name for name in values if name not in USED]:
+    if ignored := [name for name in values if name not in CONTAINER_SETTINGS]:
         report(Note(f"Ignored, because they are for an AMI: {', '.join(ignored)}"))
     settings = with_defaults({**values, "extra_script": read_scripts("extra_script", values.get("extra_script"))})
-    options, accelerator = settings.of(RecipeSettings), "cpu" if settings.task.device == "cpu" else "nvidia"
+    options = settings.of(RecipeSettings)
+    accelerator = "cpu" if settings.task.device == "cpu" else "nvidia"
     if not (engine := next(filter(shutil.which, [engine] if engine else ENGINES), None)):
         raise SettingsError(f"--container needs {' or '.join(ENGINES)} on PATH. Install one, or check --engine.")
-    repository, tag = destination(
-        settings.of(ContainerSettings).image or _own_repository(settings), options, accelerator
-    )
+    wanted = settings.of(ContainerSettings).image or _own_repository(settings)
+    repository, tag = destination(wanted, options, accelerator)
     # Before the build, so that a refusal comes at once. A login lasts twelve hours.
     if found := ECR.fullmatch(repository):
         password = _prepare_ecr(settings, *found.groups(), report=report)
@@ -77,10 +77,10 @@ def build(keywords: Mapping[str, Any], engine: str | None, report: Listener) -> 
             Path(folder, name).chmod(0o644)  # The image's user has to read them, whatever the umask.
         image, digest_file = f"{repository}:{tag}", Path(folder, "digest")
         _run([engine, "build", f"--tag={image}", *build_options(options, accelerator), folder], "Building", report)
-        asking = [f"--digestfile={digest_file}"] * (engine == "podman")
-        said = _run([engine, "push", *asking, image], "Pushing", report)
-        said = digest_file.read_text() if digest_file.exists() else said
-    if not (digests := re.findall(r"(?:^|digest: )(sha256:[0-9a-f]{64})", said)):
+        push_options = [f"--digestfile={digest_file}"] if engine == "podman" else []
+        output = _run([engine, "push", *push_options, image], "Pushing", report)
+        output = digest_file.read_text() if digest_file.exists() else output
+    if not (digests := re.findall(r"(?:^|digest: )(sha256:[0-9a-f]{64})", output)):
         raise CloudError(f"{engine} pushed {image}, but did not tell its digest. Look it up in the registry.")
     report(Note(f"Pushed {image}."))
     return f"{repository}@{digests[-1]}"
@@ -99,7 +99,7 @@ def _own_repository(settings: Settings) -> str:
 
 
 def _prepare_ecr(settings: Settings, account: str, region: str, name: str, *, report: Listener) -> str:
-    """Creates the repository if it is missing, and returns the password."""
+    """Create the repository if it is missing, and return the password."""
     from launcher.providers.ec2.api import Aws, AwsError
 
     aws = Aws.connect(replace(settings.aws, region=region))
@@ -115,7 +115,7 @@ def _prepare_ecr(settings: Settings, account: str, region: str, name: str, *, re
 
 
 def _run(words: Sequence[str], phase: str, report: Listener, stdin: str = "") -> str:
-    """Returns its last lines. Ctrl-C reaches it from the terminal."""
+    """Run the engine and return its last lines. Ctrl-C reaches it from the terminal."""
     report(Phase(phase))
     last: deque[str] = deque(maxlen=8)
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
@@ -127,7 +127,7 @@ def _run(words: Sequence[str], phase: str, report: Listener, stdin: str = "") ->
             last.append(line.rstrip())
             report(Output(words[0], last[-1]))
     if process.returncode:
-        advice = f"\nIf the registry wants a login, run `{words[0]} login` first." * (words[1] == "push")
+        advice = f"\nIf the registry wants a login, run `{words[0]} login` first." if words[1] == "push" else ""
         quoted = "".join(f"\n  | {line}" for line in last)
         raise CloudError(f"`{shlex.join(words[:2])}` exited with code {process.returncode}.{quoted}{advice}")
     return "\n".join(last)

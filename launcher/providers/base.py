@@ -1,4 +1,4 @@
-"""The Provider seam."""
+"""The interface that every provider implements, and the values that pass through it."""
 
 import random
 from abc import ABC, abstractmethod
@@ -35,7 +35,7 @@ class NoSuchType(SettingsError):
 
 @dataclass(frozen=True, kw_only=True)
 class ProviderPlan:
-    """How a provider would serve a job: what `plan` returns and `acquire` takes."""
+    """What `plan` returns and `acquire` takes. A provider may return a subclass, but a takeover hands it this class."""
 
     slots: Sequence[Slot]
     reused: list[Node]
@@ -92,7 +92,7 @@ class TaskNetwork:
     """The network in which a job's tasks run."""
 
     prefix: tuple[str, ...] = ()
-    """A command that leads into it."""
+    """The words to put before a command so that it runs there."""
     confines_servers: bool = False
     """Whether a server must answer only on the interface that has its node's address."""
     is_port_free: Callable[[int], bool] = lambda port: True
@@ -132,7 +132,7 @@ class Provider(ABC):
     def acquire(self, plan: ProviderPlan, job: str | None, kept: Sequence[Node]) -> Acquired:
         """Reuse, restart or create the nodes for the plan's slots. Raise PartlyAcquired if some may be left over.
 
-        `kept` are in use already. If one of them has gone, that is raised and not made good.
+        `kept` are in use already. If one of them has gone, its loss is raised, and it is not replaced.
         """
 
     @abstractmethod
@@ -159,9 +159,9 @@ class Provider(ABC):
         here = (self._settings.run.provider, self.location().region, self.owner)
         return (result.provider, result.region, result.owner) == here
 
-    def regions(self) -> list[str]:
-        """Return the regions that the account can use, if the provider has any."""
-        return []
+    def successors(self, nodes: Sequence[Node]) -> list[Node]:
+        """Return these nodes, but in place of one that the provider has replaced by itself, its replacement."""
+        return list(nodes)
 
     def wake(self, nodes: Sequence[Node]) -> list[Node]:
         """Return these nodes running, and create none."""
@@ -170,8 +170,8 @@ class Provider(ABC):
     def assign(self, nodes: Sequence[Node], job: str) -> None:  # noqa: B027
         """Make `Node.job` name this job, if that can be done."""
 
-    def set_limits(self, shells: Sequence[Shell]) -> None:  # noqa: B027
-        """Tell nodes that can power themselves off when to do so."""
+    def set_limits(self, shells: Sequence[Shell], spare: Sequence[Node] = ()) -> None:  # noqa: B027
+        """Tell nodes that can power themselves off when to do so, and record the deadline on the `spare` ones too."""
 
     def setup_script(self, node: Node) -> str | None:
         """Return the shell script that makes up for what this node's image lacks."""
@@ -191,7 +191,7 @@ class Provider(ABC):
         return None
 
     def how_to_end(self, nodes: Sequence[Node]) -> str:
-        """Tell the user how to end these nodes, for when the launcher cannot."""
+        """Return advice on how to end these nodes, for when the launcher cannot."""
         return f"To end them: {command_hint('terminate', f'--run={self.run}')}"
 
     def leftovers(self, run: str | None) -> list[Leftover]:

@@ -16,7 +16,7 @@ from launcher.remote.job_folder import node_folder
 from launcher.remote.shell import Shell
 from launcher.settings.groups import LimitSettings
 
-NodeKind = Literal["on-demand", "spot", "pod"]
+Lifecycle = Literal["on-demand", "spot", "pod"]
 """Only an on-demand node keeps its disk when it powers off."""
 SHORTEST_LAUNCH_SECONDS = 300
 """With less than this left of a kept deadline, a job would hardly have begun when it passes."""
@@ -27,13 +27,13 @@ class IdleLimits(NamedTuple):
 
     idle_seconds: int
     deadline: int
-    kind: NodeKind
+    kind: Lifecycle
 
 
 class IdleSwitch:
     """Holds the limits of one launch. Without `max_hours`, the launch keeps the deadline that the run has."""
 
-    def __init__(self, settings: LimitSettings, began: datetime, kind: NodeKind) -> None:
+    def __init__(self, settings: LimitSettings, began: datetime, kind: Lifecycle) -> None:
         deadline = began.timestamp() + settings.max_hours * 3600 if settings.max_hours else 0
         self.limits = IdleLimits(math.ceil(settings.idle_minutes * 60), math.ceil(deadline), kind)
         self._keeps_deadline = settings.max_hours is None
@@ -55,7 +55,7 @@ class IdleSwitch:
             )
 
     def read_deadlines(self, shells: Sequence[Shell], interrupt: Interrupt) -> None:
-        """Keep the deadline of nodes for which the provider has no record of it, as one from an earlier release."""
+        """Keep the deadline of nodes for which the provider has no record of it, such as those of release 0.1.0."""
 
         def read(shell: Shell) -> int | None:
             command = f"cat {shlex.quote(node_folder(shell.node))}/limits 2>/dev/null || :"
@@ -69,8 +69,8 @@ class IdleSwitch:
 
     def write(self, shell: Shell) -> bool:
         """Hand the limits to the node, and return whether a switch that was armed at boot runs there."""
-        numbers = (str(self.limits.idle_seconds), str(self.limits.deadline))
-        words = ["sh", "-c", ami_file("set_limits.sh"), "limits", node_folder(shell.node), *numbers]
+        arguments = [node_folder(shell.node), str(self.limits.idle_seconds), str(self.limits.deadline)]
+        words = ["sh", "-c", ami_file("set_limits.sh"), "limits", *arguments]
         return shell.check("set the idle limits", shlex.join(words)).strip() == b"armed"
 
     def remarks(self) -> Iterator[Event]:
@@ -104,7 +104,7 @@ class IdleSwitch:
 
 
 def why_halted(shell: Shell, switch_folder: str) -> NodeLost | None:
-    """The error for a job that the node's switch has stopped, in place of a power-off that would delete its output."""
+    """Return an error if the node's switch has stopped the job, in place of a power-off that deletes its output."""
     with suppress(NodeError):
         command = f"cat {shlex.quote(node_folder(shell.node))}/current {switch_folder}/halted 2>/dev/null || :"
         words = shell.check("ask the idle switch", command).decode(errors="replace").split()

@@ -1,11 +1,11 @@
-"""Every call to AWS: repeated while the trouble may pass, and failing in words that say what to do."""
+"""Every call to AWS: retried while the error may be transient, and failing with a message that says what to do."""
 
 import os
 import threading
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from email.utils import parsedate_to_datetime
 from functools import cache
 from typing import Any
@@ -29,7 +29,8 @@ CONSISTENCY_SECONDS = 60
 """How long EC2 may deny that something new exists."""
 BUSY_SECONDS = 120
 OFFLINE_SECONDS = 20
-BRIEF_SECONDS, BRIEF_THROTTLED_SECONDS = 0.5, 5
+BRIEF_SECONDS = 0.5
+BRIEF_THROTTLED_SECONDS = 5
 
 OFFLINE = "Offline"
 THROTTLED = ("RequestLimitExceeded", "Throttling", "ThrottlingException", "TooManyRequestsException")
@@ -49,6 +50,7 @@ ADVICE = {
     "OptInRequired": "Accept the image's terms in the AWS Marketplace.",
     "PendingVerification": "AWS is still reviewing the account, which can take hours.",
     "ReservationCapacityExceeded": "The reservation is used up. Launch fewer nodes, or leave it out.",
+    "": "Check or renew your AWS credentials.",
     OFFLINE: "Check the network and the region.",
     **dict.fromkeys(THROTTLED, "The account is being throttled. Try again in a minute."),
     **dict.fromkeys(DENIED, "Your AWS identity needs the permission {action}."),
@@ -60,13 +62,12 @@ class AwsError(CloudError):
     reason = ""
     """In AWS's words."""
     transient = False
-    unclear = False
-    """Whether the call may have taken effect all the same."""
+    may_have_worked = False
 
 
 @cache
 def _shared_loader() -> Loader:
-    """Reading EC2's description takes a third of a second, which would be spent again for each region and call."""
+    """Return one loader for all sessions, because reading EC2's API description takes a third of a second."""
     return create_loader(os.environ.get("AWS_DATA_PATH"))
 
 
@@ -104,15 +105,15 @@ class _Session:
 
 @dataclass(frozen=True)
 class Aws:
-    """Its calls go on through Ctrl-C, as cleaning up must, unless it has an `interrupt`."""
+    """A connection to one region. Its retries end when `interrupt` is set."""
 
     session: _Session
-    interrupt: Interrupt | None = None
+    interrupt: Interrupt = field(default_factory=Interrupt)
     is_brief: bool = False
 
     @classmethod
-    def connect(cls, settings: AwsSettings) -> "Aws":
-        return cls(_Session(settings))
+    def connect(cls, settings: AwsSettings, interrupt: Interrupt | None = None) -> "Aws":
+        return cls(_Session(settings), interrupt or Interrupt())
 
     @property
     def region(self) -> str:
@@ -120,11 +121,16 @@ class Aws:
 
     @property
     def brief(self) -> "Aws":
-        """For what is only good to know: gives up soon."""
+        """Return a connection that gives up soon, for what is only good to know."""
         return replace(self, is_brief=True)
 
+    @property
+    def uninterruptible(self) -> "Aws":
+        """Return a connection whose calls go on through Ctrl-C, as cleaning up must."""
+        return replace(self, interrupt=Interrupt())
+
     def now(self) -> float:
-        """By AWS's clock, which all computers share."""
+        """Return the time by AWS's clock, which all computers share."""
         return time.time() + self.session.clock_offset
 
     def call(
@@ -136,18 +142,19 @@ class Aws:
         ignoring: Collection[str] = (),
         **params: Any,
     ) -> dict[str, Any]:
-        """`action` is IAM's name for it. Errors in `passing` end once EC2 has caught up with itself.
+        """Return the answer to `action`, which is IAM's name for the call.
 
-        Errors whose code starts with one of `ignoring` give an empty answer.
+        Codes in `retry_on` are retried until EC2 is consistent. Those that start with one of `ignoring` give {}.
         """
-        unclear = False
+        may_have_worked = False
 
         def send() -> dict[str, Any]:
-            nonlocal unclear
+            nonlocal may_have_worked
             try:
                 return self._send(action, doing, params)
             except AwsError as error:
-                error.unclear = unclear = unclear or (error.transient and error.code not in THROTTLED)
+                may_have_worked |= error.transient and error.code not in THROTTLED
+                error.may_have_worked = may_have_worked
                 if error.code.startswith(tuple(ignoring)):
                     return {}
                 raise
@@ -160,18 +167,12 @@ class Aws:
             limit = OFFLINE_SECONDS if error.code == OFFLINE else BUSY_SECONDS
             return seconds > (limit if error.transient else CONSISTENCY_SECONDS) and state.attempt_number > 2
 
-        rules = {
-            "retry": tenacity.retry_if_exception(
-                lambda e: isinstance(e, AwsError) and (e.transient or e.code in retry_on)
-            ),
-            "wait": tenacity.wait_random_exponential(multiplier=0.2, min=0.1, max=3),
-            "stop": is_over,
-        }
-        answer: dict[str, Any] = retrying(0, self.interrupt, longest_pause=0, **rules)(send)
-        return answer
+        retry = tenacity.retry_if_exception(lambda e: isinstance(e, AwsError) and (e.transient or e.code in retry_on))
+        wait = tenacity.wait_random_exponential(multiplier=0.2, min=0.1, max=3)
+        return dict(retrying(0, self.interrupt, longest_pause=0, retry=retry, wait=wait, stop=is_over)(send))
 
     def listing(self, action: str, key: str, **params: Any) -> list[Any]:
-        """The items under `key`, from all pages."""
+        """Return the items under `key`, from all pages."""
         page = self.call(action, **params)
         items = list(page.get(key, []))
         while page.get("NextToken"):
@@ -202,18 +203,19 @@ def _explain(error: Exception, action: str, doing: str) -> AwsError:
         transient = code in THROTTLED or (is_server_error and code not in NO_CAPACITY)
     else:
         transient = isinstance(error, NETWORK_ERRORS)
-        code, reason = OFFLINE if transient else "", str(error)[:300]
-    advice = ADVICE.get(code, "" if code else "Check or renew your AWS credentials.").format(action=action)
-    if code in DENIED and "iam:PassRole" in str(error):
-        advice = ADVICE[code].format(action="iam:PassRole")
+        code = OFFLINE if transient else ""
+        reason = str(error)[:300]
+    advice = ADVICE.get(code, "").format(action="iam:PassRole" if "iam:PassRole" in str(error) else action)
     explained = AwsError(f"Could not {doing}: {reason}\n{advice}".rstrip())
-    explained.code, explained.reason, explained.transient = code, reason, transient
+    explained.code = code
+    explained.reason = reason
+    explained.transient = transient
     return explained
 
 
 @contextmanager
 def optional(report: Listener, consequence: str) -> Iterator[None]:
-    """Knowledge that is denied, absent or garbled blocks nothing."""
+    """Report the consequence and go on if the block's look-up is denied, or its answer is missing or malformed."""
     try:
         yield
     except CloudError as error:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from launcher.events import Alert, Listener, Note
+from launcher.events import Alert, Event, Note
 from launcher.providers.ec2.catalog import Catalog, InstanceType
 from launcher.types import Slot
 
@@ -14,8 +14,8 @@ FASTER_TYPES = {
 }
 
 
-def report_ceiling(catalog: Catalog, ps_type: str, slots: Sequence[Slot], report: Listener) -> float | None:
-    """In images/sec for the whole cluster. None unless the model's size is known and the ps have their own nodes."""
+def ps_ceiling(catalog: Catalog, ps_type: str, slots: Sequence[Slot]) -> tuple[float, Event] | None:
+    """Return the cluster's highest images/sec and a remark on it, if the model is known and the ps have own nodes."""
     traffic = next((slot.traffic for slot in slots if slot.traffic and slot.node == slot.name), None)
     current = traffic and catalog.find(ps_type)
     if not (traffic and current and current.baseline_gbit):
@@ -24,15 +24,13 @@ def report_ceiling(catalog: Catalog, ps_type: str, slots: Sequence[Slot], report
     def step_seconds(candidate: InstanceType) -> float:
         return traffic.bytes * 8 / ((candidate.baseline_gbit or 0) * 1e9)
 
-    def ceiling(candidate: InstanceType) -> str:
-        return f"{traffic.images / step_seconds(candidate):,.0f} images/sec"
+    def ceiling(candidate: InstanceType) -> float:
+        return traffic.images / step_seconds(candidate)
 
-    text = (
-        f"The ps allow at most {ceiling(current)}, at the {current.baseline_gbit:g} Gbit/s that a {ps_type} sustains."
-    )
+    sustained = f"at the {current.baseline_gbit:g} Gbit/s that a {ps_type} sustains"
+    text = f"The ps allow at most {ceiling(current):,.0f} images/sec, {sustained}."
     if step_seconds(current) <= SLOW_STEP_SECONDS or not any(slot.gpus for slot in slots):
-        report(Note(text))
-        return traffic.images / step_seconds(current)
+        return ceiling(current), Note(text)
     better = None
     for name in FASTER_TYPES[current.architecture]:
         found = catalog.find(name)
@@ -40,6 +38,6 @@ def report_ceiling(catalog: Catalog, ps_type: str, slots: Sequence[Slot], report
             better = found
             if step_seconds(found) <= SLOW_STEP_SECONDS:
                 break
-    remedy = f"--ps_type={better.name} allows {ceiling(better)}, and a" if better else "A"
-    report(Alert(f"{text} The GPUs will probably wait for them.\n{remedy} higher --num_ps spreads the load."))
-    return traffic.images / step_seconds(current)
+    remedy = f"--ps_type={better.name} allows {ceiling(better):,.0f} images/sec, and a" if better else "A"
+    text += f" The GPUs will probably wait for them.\n{remedy} higher --num_ps spreads the load."
+    return ceiling(current), Alert(text)

@@ -41,7 +41,7 @@ def type_name(settings: Ec2Settings, node_name: str) -> str:
 
 
 class Catalog:
-    """Asks about each type once."""
+    """Looks up instance types and images, and asks about every type only once."""
 
     def __init__(self, aws: Aws) -> None:
         self._aws = aws

@@ -2,7 +2,7 @@
 
 import ipaddress
 import urllib.request
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from http.client import HTTPException
 from typing import Any
 
@@ -26,14 +26,15 @@ def source_unknown(why: str) -> CloudError:
 
 
 def parse_sources(ssh_from: Sequence[str]) -> list[str]:
+    parts = [part.strip() for value in ssh_from for part in value.split(",")]
     try:
-        return [str(ipaddress.IPv4Network(part.strip(), strict=False)) for each in ssh_from for part in each.split(",")]
+        return [str(ipaddress.IPv4Network(part, strict=False)) for part in parts]
     except ValueError as error:
         raise SettingsError(f"ssh_from takes IPv4 addresses or ranges, such as 203.0.113.0/24: {error}.") from error
 
 
 def public_address(service: str) -> str:
-    # Past any proxy, which SSH would not go through.
+    """Return this computer's public address, bypassing any proxy, because SSH would not go through one."""
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def ask() -> str:
@@ -49,9 +50,8 @@ def public_address(service: str) -> str:
 def admit_ssh(aws: Aws, group: groups.Group, port: int, sources: Sequence[str]) -> None:
     """Make `sources` this computer's rules in the run's group. Other computers' rules stay."""
     label = f"launcher on computer {computer_id()}"
-    present = {
-        each["CidrIp"]: each.get("Description") for rule in _rules(group, [port]) for each in rule.get("IpRanges", [])
-    }
+    ranges = (ip_range for rule in _rules(group, [port]) for ip_range in rule.get("IpRanges", []))
+    present = {ip_range["CidrIp"]: ip_range.get("Description") for ip_range in ranges}
 
     def rule(source: dict[str, str]) -> dict[str, Any]:
         return {"IpProtocol": "tcp", "FromPort": port, "ToPort": port, "IpRanges": [source]}
@@ -71,9 +71,9 @@ def admit_ssh(aws: Aws, group: groups.Group, port: int, sources: Sequence[str]) 
 
 def find_user_group(aws: Aws, name: str, vpc: str) -> groups.Group:
     found = groups.find_groups(aws, exactly("group-id" if name.startswith("sg-") else "group-name", name))
-    for each in found:
-        if each["VpcId"] == vpc:
-            return each
+    for group in found:
+        if group["VpcId"] == vpc:
+            return group
     if found:
         raise SettingsError(
             f"The security group {name} is in {found[0]['VpcId']}, but the nodes would be in {vpc}. "
@@ -83,13 +83,13 @@ def find_user_group(aws: Aws, name: str, vpc: str) -> groups.Group:
 
 
 def check_admits_ssh(group: groups.Group, port: int, source: Callable[[], str | None]) -> None:
-    """Refuses only what is certain. `source` is this computer's public address, if that is what the nodes will see."""
+    """Refuse a group that certainly blocks SSH. `source` returns the address that the nodes will see, if known."""
     rules = list(_rules(group, [port]))
-    ranges = [ipaddress.ip_network(each["CidrIp"], strict=False) for rule in rules for each in rule.get("IpRanges", [])]
-    if any(each.prefixlen == 0 for each in ranges) or any(rule.get("PrefixListIds") for rule in rules):
+    networks = [network for network in _networks(rules) if network.version == 4]
+    if any(network.prefixlen == 0 for network in networks) or any(rule.get("PrefixListIds") for rule in rules):
         return
     address = source()
-    if rules and (not address or any(ipaddress.ip_address(address) in each for each in ranges)):
+    if rules and (not address or any(ipaddress.ip_address(address) in network for network in networks)):
         return
     raise SettingsError(
         f"The security group {group['GroupName']} does not admit SSH (port {port}) from {address or 'anywhere'}.\n"
@@ -98,25 +98,26 @@ def check_admits_ssh(group: groups.Group, port: int, source: Callable[[], str | 
 
 
 def warn_of_open_task_ports(group: groups.Group, report: Listener) -> None:
-    for rule in _rules(group, TASK_PORTS):
-        ranges = [each["CidrIp"] for each in rule.get("IpRanges", [])]
-        ranges += [each["CidrIpv6"] for each in rule.get("Ipv6Ranges", [])]
-        for network in (ipaddress.ip_network(each, strict=False) for each in ranges):
-            if network.prefixlen <= WIDE_PREFIX and not (network.prefixlen and network.is_private):
-                text = (
-                    f"WARNING: the security group {group['GroupName']} opens the tasks' ports ({TASK_PORTS[0]} to "
-                    f"{TASK_PORTS[-1]}) to {network}. TensorFlow's servers run code for anyone who reaches them.\n"
-                    "The group has to admit only SSH. Close the rest, or leave SECURITY_GROUP out."
-                )
-                report(Alert(text))
-                return
+    for network in _networks(_rules(group, TASK_PORTS)):
+        if network.prefixlen <= WIDE_PREFIX and not (network.prefixlen and network.is_private):
+            text = (
+                f"WARNING: the security group {group['GroupName']} opens the tasks' ports ({TASK_PORTS[0]} to "
+                f"{TASK_PORTS[-1]}) to {network}. TensorFlow's servers run code for anyone who reaches them.\n"
+                "The group has to admit only SSH. Close the rest, or leave SECURITY_GROUP out."
+            )
+            report(Alert(text))
+            return
 
 
 def _rules(group: groups.Group, ports: Sequence[int]) -> Iterator[dict[str, Any]]:
-    """Those that admit any of these consecutive TCP ports."""
+    """Yield the group's rules that admit any of these consecutive TCP ports."""
     for rule in group.get("IpPermissions", []):
-        protocol = rule["IpProtocol"]
-        if protocol == "-1" or (
-            protocol in ("tcp", "6") and rule["FromPort"] <= ports[-1] and ports[0] <= rule["ToPort"]
-        ):
+        is_tcp = rule["IpProtocol"] in ("tcp", "6")
+        if rule["IpProtocol"] == "-1" or (is_tcp and rule["FromPort"] <= ports[-1] and ports[0] <= rule["ToPort"]):
             yield rule
+
+
+def _networks(rules: Iterable[dict[str, Any]]) -> Iterator[ipaddress.IPv4Network | ipaddress.IPv6Network]:
+    for rule in rules:
+        for ip_range in [*rule.get("IpRanges", []), *rule.get("Ipv6Ranges", [])]:
+            yield ipaddress.ip_network(ip_range.get("CidrIp") or ip_range["CidrIpv6"], strict=False)

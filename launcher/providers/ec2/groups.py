@@ -1,10 +1,12 @@
-"""What is made for a run besides instances: its security group and placement groups. And their removal."""
+"""Create, find and remove a run's security group and placement groups."""
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from launcher.concurrency import poll
+import tenacity
+
+from launcher.concurrency import poll, retrying
 from launcher.errors import CloudError
 from launcher.providers.ec2 import instances
 from launcher.providers.ec2.api import CONSISTENCY_SECONDS, Aws, AwsError
@@ -14,6 +16,7 @@ from launcher.settings.groups import RunSettings
 
 Group = dict[str, Any]
 NOT_FOUND = "InvalidGroup.NotFound"
+IN_USE = ("DependencyViolation", "InvalidPlacementGroup.InUse")
 HAS_PLACEMENT = "launcher:has_placement_group"
 """On the security group, so that runs without one need neither the call nor the permission to look."""
 
@@ -32,15 +35,14 @@ def find_named(aws: Aws, name: str, vpc: str) -> Group | None:
 
 
 def create_group(aws: Aws, name: str, vpc: str, purpose: str, tags: Mapping[str, str]) -> str | None:
-    """Its id, or None if the name is taken."""
-    specifications = instances.tag_specifications(tags, "security-group")
+    """Return the new security group's id, or None if the name is taken."""
     return aws.call(
         "ec2:CreateSecurityGroup",
         ignoring=["InvalidGroup.Duplicate"],
         GroupName=name,
         Description=purpose,
         VpcId=vpc,
-        TagSpecifications=specifications,
+        TagSpecifications=instances.tag_specifications(tags, "security-group"),
     ).get("GroupId")
 
 
@@ -60,18 +62,13 @@ def set_tags(aws: Aws, resources: Sequence[str], tags: Mapping[str, str]) -> Non
 
 
 def ensure_group(aws: Aws, run: RunSettings, vpc: str, tags: Mapping[str, str]) -> Group:
-    """The run's security group. Safe to repeat, and completes one that a killed launch left half made."""
+    """Return the run's security group. It is safe to repeat, and completes one that a killed launch left half made."""
     name = group_name(run)
-    made = create_group(aws, name, vpc, "Lets the nodes of one launcher run reach each other", tags)
-    found: list[Group] = [{"GroupId": made}] if made else []
-
-    def is_found() -> bool:
-        found.extend(filter(None, [find_named(aws, name, vpc)]))
-        return bool(found)
-
-    if not (found or poll(is_found, CONSISTENCY_SECONDS, aws.interrupt, pause=3)):
+    group: Group | None
+    if made := create_group(aws, name, vpc, "Lets the nodes of one launcher run reach each other", tags):
+        group = {"GroupId": made}
+    elif not (group := poll(lambda: find_named(aws, name, vpc), CONSISTENCY_SECONDS, aws.interrupt, pause=3)):
         raise CloudError(f"EC2 says that the security group {name} exists, but does not list it. Try again.")
-    group = found[0]
     authorize(aws, group["GroupId"], {"IpProtocol": "-1", "UserIdGroupPairs": [{"GroupId": group["GroupId"]}]})
     return group
 
@@ -96,7 +93,7 @@ def find_placement_groups(aws: Aws, *filters: Any) -> list[Group]:
 
 
 def groups_by_run(aws: Aws, run: str | None) -> dict[tuple[str, Owner], list[Group]]:
-    """All that launches made, by run and owner, in the order for removing them."""
+    """Return all groups that launches made, by run and owner, in the order for removing them."""
     wanted = exactly(f"tag:{instances.RUN}", run) if run else exactly("tag-key", instances.RUN)
     found = find_groups(aws, wanted)
     if any(HAS_PLACEMENT in tags_of(group) for group in found):
@@ -110,18 +107,16 @@ def groups_by_run(aws: Aws, run: str | None) -> dict[tuple[str, Owner], list[Gro
 
 
 def describe(group: Group) -> str:
-    return (
-        f"the placement group {group['GroupName']}" if "Strategy" in group else f"the security group {group['GroupId']}"
-    )
+    if "Strategy" in group:
+        return f"the placement group {group['GroupName']}"
+    return f"the security group {group['GroupId']}"
 
 
-def delete(aws: Aws, group: Group, has_nodes: Callable[[], bool] = bool) -> bool:
-    """False if the group turns out to have nodes, which a listing had missed."""
+def delete(aws: Aws, group: Group, has_nodes: Callable[[], bool]) -> bool:
+    """Delete the group. Return False if it turns out to have nodes, which a listing had missed."""
     doing = f"remove {describe(group)}"
-    holding: list[AwsError] = []
 
-    def is_settled() -> bool:
-        holding.clear()
+    def try_once() -> bool:
         try:
             if "Strategy" in group:
                 gone = ["InvalidPlacementGroup.Unknown"]
@@ -129,12 +124,11 @@ def delete(aws: Aws, group: Group, has_nodes: Callable[[], bool] = bool) -> bool
             else:
                 aws.call("ec2:DeleteSecurityGroup", doing=doing, ignoring=[NOT_FOUND], GroupId=group["GroupId"])
         except AwsError as error:
-            # Network interfaces hold on to a group for a little while after their instance has gone.
-            if error.code not in ("DependencyViolation", "InvalidPlacementGroup.InUse"):
-                raise
-            holding.append(error)
-        return not holding or has_nodes()
+            if error.code in IN_USE and has_nodes():
+                return False
+            raise
+        return True
 
-    if not poll(is_settled, CONSISTENCY_SECONDS, None, pause=3):
-        raise holding[0]
-    return not holding
+    # Network interfaces hold on to a group for a little while after their instance has gone.
+    is_in_use = tenacity.retry_if_exception(lambda error: isinstance(error, AwsError) and error.code in IN_USE)
+    return bool(retrying(CONSISTENCY_SECONDS, None, longest_pause=3, retry=is_in_use)(try_once))

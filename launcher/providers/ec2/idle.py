@@ -4,11 +4,12 @@ import shlex
 from collections.abc import Sequence
 
 from launcher.bundled import ami_file
-from launcher.concurrency import Interrupt, in_parallel
+from launcher.concurrency import in_parallel
 from launcher.errors import command_hint
 from launcher.events import Alert, Listener
 from launcher.providers.ec2 import groups, instances
 from launcher.providers.ec2.api import Aws
+from launcher.providers.ec2.instances import Instance
 from launcher.providers.idle import IdleLimits, IdleSwitch
 from launcher.remote.shell import Shell
 from launcher.types import Node, plural
@@ -22,9 +23,10 @@ def user_data(limits: IdleLimits, login: str) -> str:
     return "\n".join(["#cloud-boothook", "#!/bin/sh", *assignments, ami_file("arm_idle_switch.sh")])
 
 
-def set_limits(shells: Sequence[Shell], switch: IdleSwitch, report: Listener, interrupt: Interrupt) -> None:
-    switch.read_deadlines([shell for shell in shells if shell.node.deadline is None], interrupt)
-    armed = in_parallel(switch.write, shells, fail_fast=interrupt)
+def set_limits(aws: Aws, switch: IdleSwitch, shells: Sequence[Shell], spare: Sequence[Node], report: Listener) -> None:
+    """Write the limits to the nodes, and tag the deadline so that a later launch can read it from stopped ones too."""
+    switch.read_deadlines([shell for shell in shells if Instance.of(shell.node).deadline is None], aws.interrupt)
+    armed = in_parallel(switch.write, shells, fail_fast=aws.interrupt)
     unarmed = [shell.node for shell, answer in zip(shells, armed, strict=True) if not answer]
     if unarmed and (switch.limits.idle_seconds or switch.limits.deadline):
         text = (
@@ -34,9 +36,6 @@ def set_limits(shells: Sequence[Shell], switch: IdleSwitch, report: Listener, in
             f"{command_hint('terminate', f'--run={unarmed[0].run}')}"
         )
         report(Alert(text))
-
-
-def tag_deadline(aws: Aws, nodes: Sequence[Node], deadline: int) -> None:
-    """Record the deadline where a later launch can read it, also while the nodes are stopped."""
-    if ids := list({node.id for node in nodes if node.deadline != deadline}):
-        groups.set_tags(aws, ids, {instances.DEADLINE: str(deadline)})
+    nodes = [*spare, *(shell.node for shell in shells)]
+    if outdated := {node.id for node in nodes if Instance.of(node).deadline != switch.limits.deadline}:
+        groups.set_tags(aws, list(outdated), {instances.DEADLINE: str(switch.limits.deadline)})

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from launcher.concurrency import poll
@@ -13,7 +13,10 @@ from launcher.providers.ec2.catalog import InstanceType
 from launcher.providers.ec2.instances import exactly, tags_of
 from launcher.providers.ec2.settings import RecipeSettings
 
-RECIPE, BASE, ACCELERATOR, TENSORFLOW = (f"launcher:{name}" for name in ("recipe", "base", "accelerator", "tensorflow"))
+RECIPE = "launcher:recipe"
+BASE = "launcher:base"
+ACCELERATOR = "launcher:accelerator"
+TENSORFLOW = "launcher:tensorflow"
 DEFAULT_RECIPE = "launcher:default_recipe"
 CANONICAL = "099720109477"
 SETUP_GB = 20
@@ -41,7 +44,7 @@ class Image:
     @classmethod
     def of(cls, described: Mapping[str, Any]) -> "Image":
         tags = tags_of(described)
-        disks = [each["Ebs"] for each in described.get("BlockDeviceMappings", []) if "Ebs" in each]
+        disks = [device["Ebs"] for device in described.get("BlockDeviceMappings", []) if "Ebs" in device]
         return cls(
             id=described["ImageId"],
             name=described.get("Name", ""),
@@ -54,71 +57,76 @@ class Image:
             base=tags.get(BASE),
             recipe=tags.get(RECIPE),
             has_default_recipe=tags.get(DEFAULT_RECIPE) == "true",
-            snapshots=tuple(each["SnapshotId"] for each in disks if each.get("SnapshotId")),
-            size_gb=sum(each.get("VolumeSize", 0) for each in disks),
+            snapshots=tuple(disk["SnapshotId"] for disk in disks if disk.get("SnapshotId")),
+            size_gb=sum(disk.get("VolumeSize", 0) for disk in disks),
         )
 
 
 def built_images(aws: Aws) -> list[Image]:
-    """The account's own, newest first. Anyone can publish an image with our tags."""
+    """Return the account's own images, newest first. Anyone can publish an image with our tags."""
     found = aws.listing("ec2:DescribeImages", "Images", Owners=["self"], Filters=[exactly("tag-key", RECIPE)])
     return sorted(map(Image.of, found), key=lambda image: (image.created, image.id), reverse=True)
 
 
-def newest_built(aws: Aws, kind: InstanceType, settings: RecipeSettings) -> Image | None:
-    """The newest that was built with exactly these settings. Another may run a colleague's script or base image."""
-    digest, is_default = recipe.digest(settings, kind.accelerator), settings == RecipeSettings()
+def newest_built(aws: Aws, instance_type: InstanceType, settings: RecipeSettings) -> Image | None:
+    """Return the newest image with exactly these settings. Another may have a colleague's script or base image."""
+    digest = recipe.digest(settings, instance_type.accelerator)
 
     def has_recipe(image: Image) -> bool:
-        if is_default and image.has_default_recipe:  # Also that of another version of the setup script.
+        if settings == RecipeSettings() and image.has_default_recipe:  # Of any version of the setup script.
             return True
         if image.recipe != digest:
             return False
-        return image.base == settings.base_ami if settings.base_ami else _is_standard_base(aws, kind, image.base)
+        if settings.base_ami:
+            return image.base == settings.base_ami
+        return _is_standard_base(aws, instance_type, image.base)
 
-    wanted = ("available", kind.architecture, kind.accelerator)
+    wanted = ("available", instance_type.architecture, instance_type.accelerator)
     fitting = (image for image in built_images(aws) if (image.state, image.architecture, image.accelerator) == wanted)
     return next(filter(has_recipe, fitting), None)
 
 
-def base_image(aws: Aws, kind: InstanceType, settings: RecipeSettings) -> str:
-    if kind.accelerator not in ("cpu", "nvidia"):
-        raise SettingsError(f"The setup script has no TensorFlow for the GPUs of {kind.name}. Give your own AMI.")
+def base_image(aws: Aws, instance_type: InstanceType, settings: RecipeSettings) -> str:
+    if instance_type.accelerator not in ("cpu", "nvidia"):
+        raise SettingsError(
+            f"The setup script has no TensorFlow for the GPUs of {instance_type.name}. Give your own AMI."
+        )
     if settings.base_ami:
         return settings.base_ami
-    parameter, owner, name = _base_family(kind)
+    parameter, owner, name = _base_family(instance_type)
     with suppress(CloudError, KeyError):  # It needs a permission of its own, and the name leads there too.
         return str(aws.brief.call("ssm:GetParameter", Name=f"/aws/service/{parameter}/ami-id")["Parameter"]["Value"])
     filters = [{"Name": "name", "Values": [name]}, exactly("state", "available")]
     if found := aws.listing("ec2:DescribeImages", "Images", Owners=[owner], Filters=filters):
-        return str(max(found, key=lambda each: each["CreationDate"])["ImageId"])
+        return str(max(found, key=lambda image: image["CreationDate"])["ImageId"])
     raise SettingsError(
         f"{aws.region} has no image named {name}.\n"
         "Name an Ubuntu image with --base_ami or a ready one with AMI, or run on this computer with --provider=local."
     )
 
 
-def _base_family(kind: InstanceType) -> tuple[str, str, str]:
-    """The SSM parameter, the owner and the name pattern of the bare images for this type."""
-    is_arm = kind.architecture == "arm64"
-    if kind.accelerator == "nvidia":
-        parameter = f"deeplearning/ami/{kind.architecture}/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest"
-        return parameter, "amazon", f"Deep Learning {'ARM64 ' * is_arm}Base OSS Nvidia Driver GPU AMI (Ubuntu 24.04)*"
+def _base_family(instance_type: InstanceType) -> tuple[str, str, str]:
+    """Return the SSM parameter, the owner and the name pattern of the bare images for this type."""
+    is_arm = instance_type.architecture == "arm64"
+    if instance_type.accelerator == "nvidia":
+        parameter = f"deeplearning/ami/{instance_type.architecture}/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest"
+        family = "Deep Learning ARM64" if is_arm else "Deep Learning"
+        return parameter, "amazon", f"{family} Base OSS Nvidia Driver GPU AMI (Ubuntu 24.04)*"
     cpu = "arm64" if is_arm else "amd64"
     parameter = f"canonical/ubuntu/server/24.04/stable/current/{cpu}/hvm/ebs-gp3"
     return parameter, CANONICAL, f"ubuntu/images/hvm-ssd-gp3/ubuntu-noble-24.04-{cpu}-server-*"
 
 
-def _is_standard_base(aws: Aws, kind: InstanceType, base: str | None) -> bool:
-    """Whether `base_image` may have chosen it, today or earlier."""
-    _, owner, name = _base_family(kind)
+def _is_standard_base(aws: Aws, instance_type: InstanceType, base: str | None) -> bool:
+    """Return whether `base_image` may have chosen it, today or earlier."""
+    _, owner, name = _base_family(instance_type)
     filters = [{"Name": "name", "Values": [name]}, exactly("image-id", str(base))]
     return bool(aws.listing("ec2:DescribeImages", "Images", Owners=[owner], Filters=filters, IncludeDeprecated=True))
 
 
 def create(aws: Aws, instance: str, name: str, tags: Mapping[str, str]) -> None:
-    """It restarts the instance, so that its disk is whole. If the name is taken, so is the work."""
-    replace(aws, interrupt=None).call(
+    """Begin an image unless its name is taken. EC2 restarts the instance, so that its disk is consistent."""
+    aws.uninterruptible.call(
         "ec2:CreateImage",
         ignoring=["InvalidAMIName.Duplicate"],
         InstanceId=instance,
@@ -129,27 +137,28 @@ def create(aws: Aws, instance: str, name: str, tags: Mapping[str, str]) -> None:
 
 
 def await_named(aws: Aws, name: str, *, ready: bool = True) -> Image:
-    """The image once it is listed and, with `ready`, no longer pending."""
-    found: list[Image] = []
+    """Return the image once it is listed and, with `ready`, no longer pending."""
 
-    def is_listed() -> bool:
-        found[:] = [image for image in built_images(aws) if image.name == name]
-        return bool(found)
+    def find() -> Image | None:
+        return next((image for image in built_images(aws) if image.name == name), None)
 
-    def is_done() -> bool:
-        # A new image may also drop out of a listing again.
-        if not poll(is_listed, CONSISTENCY_SECONDS, aws.interrupt, pause=3):
+    def await_listed() -> Image:
+        image: Image | None = poll(find, CONSISTENCY_SECONDS, aws.interrupt, pause=3)
+        if not image:
             raise CloudError("EC2 does not list it.")
-        return not ready or found[0].state != "pending"
+        return image
+
+    def finished() -> Image | None:
+        image = await_listed()  # A new image may also drop out of a listing again.
+        return None if ready and image.state == "pending" else image
 
     try:
-        poll(is_done, CREATION_SECONDS, aws.interrupt, pause=10)
+        return poll(finished, CREATION_SECONDS, aws.interrupt, pause=10) or await_listed()
     except CloudError as error:
         raise CloudError(
             f"Lost sight of the image {name}. {error}\n"
             f"EC2 may still finish it, and its snapshot then bills. To look: {command_hint('ami', 'list')}"
         ) from error
-    return found[0]
 
 
 def runs_using(aws: Aws, image: Image) -> list[str]:
@@ -158,7 +167,7 @@ def runs_using(aws: Aws, image: Image) -> list[str]:
 
 
 def delete(aws: Aws, image: Image) -> None:
-    """Deregistering alone would leave its snapshots billing."""
+    """Deregister the image and delete its snapshots, which would go on billing."""
     gone = ["InvalidAMIID.NotFound", "InvalidAMIID.Unavailable"]
     aws.call("ec2:DeregisterImage", doing=f"delete {image.id}", ignoring=gone, ImageId=image.id)
     # A pending image does not name its snapshots yet, but they have its tags.
@@ -167,7 +176,7 @@ def delete(aws: Aws, image: Image) -> None:
     problems = Problems()
     with problems.noted():
         tagged = aws.listing("ec2:DescribeSnapshots", "Snapshots", OwnerIds=["self"], Filters=filters)
-    for snapshot in dict.fromkeys([*image.snapshots, *(each["SnapshotId"] for each in tagged)]):
+    for snapshot in dict.fromkeys([*image.snapshots, *(found["SnapshotId"] for found in tagged)]):
         try:
             aws.call(
                 "ec2:DeleteSnapshot",

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta, timezone
 from typing import Any
 
@@ -10,15 +10,45 @@ from launcher.errors import NodeLost, NodeReclaimed, SpotInterruption, command_h
 from launcher.providers.ec2.api import Aws
 from launcher.types import Node
 
-FORMAT, RUN, OWNER, ROLE, FIRST_RANK, LAUNCH, KEY_NAME, JOB, HOURLY_COST = (
-    f"launcher:{name}"
-    for name in ("format", "run", "owner", "role", "first_rank", "launch", "key_name", "job", "hourly_cost")
-)
+FORMAT = "launcher:format"
+RUN = "launcher:run"
+OWNER = "launcher:owner"
+IDENTITY = "launcher:identity"
+ROLE = "launcher:role"
+FIRST_RANK = "launcher:first_rank"
+LAUNCH = "launcher:launch"
+KEY_NAME = "launcher:key_name"
+JOB = "launcher:job"
+HOURLY_COST = "launcher:hourly_cost"
 SETUP = "launcher:setup"
 DEADLINE = "launcher:deadline"
-IDENTITY, TOKEN_DIGEST = "launcher:identity", "launcher:token_sha256"
-MOST_FILTER_VALUES = 200
+TOKEN_DIGEST = "launcher:token_sha256"
+MAX_FILTER_VALUES = 200
 STILL_LISTED = timedelta(minutes=30)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Instance(Node):
+    """A Node with what only EC2 knows about it."""
+
+    subnet: str | None = None
+    key_name: str | None = None
+    security_groups: tuple[str, ...] = ()
+    placement_group: str | None = None
+    instance_profile: str | None = None
+    setup_for: str | None = None
+    """For a node that booted a bare image, the accelerator that it must be set up for."""
+    identity: str | None = None
+    """Its owner's AWS identity, which tells two people with one user name apart."""
+    token_digest: str | None = None
+    """The SHA-256 of the token by which it proves itself at a first login."""
+    deadline: int | None = None
+    """The Unix time at which `max_hours` powers it off, or 0 for never. Release 0.1.0 did not tag it."""
+
+    @classmethod
+    def of(cls, node: Node) -> "Instance":
+        """Return the node as an Instance. One that a takeover rebuilt from a job's record is a plain Node."""
+        return node if isinstance(node, cls) else cls(**vars(node))
 
 
 def tag_list(tags: Mapping[str, str]) -> list[dict[str, str]]:
@@ -34,48 +64,48 @@ def tags_of(resource: Mapping[str, Any]) -> dict[str, str]:
 
 
 def exactly(name: str, *values: str) -> Any:
-    """A filter in which `*` and `?` are no wildcards."""
+    """Return a filter in which `*` and `?` are no wildcards."""
     return {"Name": name, "Values": [re.sub(r"([*?\\])", r"\\\1", value) for value in values]}
 
 
-def describe(aws: Aws, *filters: Any) -> list[Node]:
-    """Oldest first, ended ones too."""
-    groups = aws.listing("ec2:DescribeInstances", "Reservations", doing="list instances", Filters=filters)
-    nodes = (as_node(each, aws.region) for group in groups for each in group["Instances"])
+def describe(aws: Aws, *filters: Any) -> list[Instance]:
+    """Return the matching instances, oldest first, ended ones too."""
+    found = aws.listing("ec2:DescribeInstances", "Reservations", doing="list instances", Filters=filters)
+    nodes = (as_node(instance, aws.region) for reservation in found for instance in reservation["Instances"])
     return sorted(nodes, key=lambda node: (node.launched, node.id))
 
 
 def describe_ids(aws: Aws, ids: Sequence[str]) -> dict[str, Node]:
-    """By filter, which leaves out an unknown id where `InstanceIds` would fail the whole call."""
+    """Return those that EC2 lists. A filter leaves out an unknown id, where `InstanceIds` would fail the call."""
     return {node.id: node for batch in batches(ids) for node in describe(aws, exactly("instance-id", *batch))}
 
 
-def is_young(node: Node) -> bool:
-    """EC2 denies that an instance exists when it is very new, and an hour after its end. This tells which."""
+def is_recent(node: Node) -> bool:
+    """Return whether an instance that EC2 does not list is too new for that, and not one that ended an hour ago."""
     return datetime.now(timezone.utc) - node.launched < STILL_LISTED
 
 
 def refreshed(aws: Aws, nodes: Sequence[Node]) -> dict[str, Node]:
-    """The same nodes as they are now, by id."""
+    """Return the same nodes as they are now, by id."""
     listed = describe_ids(aws, [node.id for node in nodes])
 
     def unlisted(node: Node) -> Node:
-        return node if is_young(node) else replace(node.terminated(), reason="EC2 no longer lists it")
+        return node if is_recent(node) else replace(node.terminated(), reason="EC2 no longer lists it")
 
     return {node.id: listed.get(node.id) or unlisted(node) for node in nodes}
 
 
 def batches(ids: Sequence[str]) -> Iterable[Sequence[str]]:
-    return (ids[start : start + MOST_FILTER_VALUES] for start in range(0, len(ids), MOST_FILTER_VALUES))
+    return (ids[start : start + MAX_FILTER_VALUES] for start in range(0, len(ids), MAX_FILTER_VALUES))
 
 
-def as_node(instance: Mapping[str, Any], region: str) -> Node:
+def as_node(instance: Mapping[str, Any], region: str) -> Instance:
     tags = tags_of(instance)
     ours = RUN in tags and ROLE in tags and tags.get(FIRST_RANK, "").isdecimal()
     state = instance["State"]["Name"]
     code, message = (instance.get("StateReason", {}).get(key) or "" for key in ("Code", "Message"))
     price = re.fullmatch(r"\d+\.\d+", tags.get(HOURLY_COST, ""))
-    return Node(
+    return Instance(
         id=instance["InstanceId"],
         provider="ec2",
         run=tags[RUN] if ours else None,
@@ -108,7 +138,7 @@ def as_node(instance: Mapping[str, Any], region: str) -> Node:
 
 
 def lost(node: Node) -> NodeLost:
-    """The error for a node that has stopped or ended. Its class says whether the node may be replaced."""
+    """Return the error for a node that has stopped or ended. Its class says whether the node may be replaced."""
     reason = node.reason or "EC2 gives no reason"
     what = f"{node.name} ({node.id}) is {node.state}: {reason.rstrip('.')}."
     if reason.startswith("Server."):

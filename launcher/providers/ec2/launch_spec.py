@@ -4,9 +4,9 @@ import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
-from launcher.providers.ec2 import groups, images, instances, login_token
+from launcher.providers.ec2 import groups, host_keys, images, instances
 from launcher.providers.ec2.catalog import type_name
 from launcher.providers.ec2.node_diff import NodeDiff
 from launcher.providers.ec2.owners import run_tags
@@ -17,79 +17,84 @@ from launcher.settings.groups import RunSettings
 from launcher.types import Slot, split_name
 
 
+class NetworkSpec(NamedTuple):
+    user_groups: Sequence[str]
+    """The ids of the user's own security groups."""
+    ssh_sources: Sequence[str]
+    """What the run's own group has to admit."""
+    asks_for_public_address: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class LaunchSpec:
     run: RunSettings
     """Its owner is the text of an Owner, with the identity."""
     settings: Ec2Settings
-    roster: NodeDiff
-    sites: Sequence[Subnet]
+    diff: NodeDiff
+    subnets: Sequence[Subnet]
     """In the order to try them."""
     image: dict[str, Any]
     setup_for: Mapping[str, str]
     """If the image is a bare one, the accelerator of each instance type."""
     key_name: str | None
     """None if a key pair is to be made."""
-    user_groups: Sequence[str]
-    ssh_sources: Sequence[str]
-    """What the run's own group has to admit."""
-    asks_for_public_address: bool
+    network: NetworkSpec
     reservation: Reservation | None
     prices: Prices
     user_data: str
-    slots: Sequence[Slot] = ()
+    slots: Sequence[Slot]
 
-    def hourly_cost(self, site: Subnet) -> float | None:
-        """Of the whole run once the job's nodes are up, spare ones included."""
-        nodes = [*self.roster.reused, *(node for node in self.roster.spare if node.bills)]
-        prices = [node.hourly_cost or self.prices.get((node.type, site.zone)) for node in nodes]
-        prices += [self.prices.get((type_name(self.settings, name), site.zone)) for name in self.roster.missing]
+    def hourly_cost(self, subnet: Subnet) -> float | None:
+        """Return what the whole run costs once the job's nodes are up, spare ones included."""
+        nodes = [*self.diff.reused, *(node for node in self.diff.spare if node.bills)]
+        prices = [node.hourly_cost or self.prices.get((node.type, subnet.zone)) for node in nodes]
+        prices += [self.prices.get((type_name(self.settings, name), subnet.zone)) for name in self.diff.missing]
         return None if None in prices else round(sum(filter(None, prices)), 6)
 
     def group_tags(self, key_name: str) -> dict[str, str]:
         return {**dict(self.settings.tags), **run_tags(self.run), instances.KEY_NAME: key_name}
 
-    def placement_group(self, site: Subnet) -> str | None:
-        asked, model = self.settings.placement_group, self.roster.model
-        if model:
-            return model.placement_group
-        return groups.placement_name(self.run, site.zone) if asked is True else asked or None
+    def placement_group(self, subnet: Subnet) -> str | None:
+        if self.diff.template:
+            return self.diff.template.placement_group
+        asked = self.settings.placement_group
+        return groups.placement_name(self.run, subnet.zone) if asked is True else asked or None
 
-    def requests(self, site: Subnet, *, key_name: str, own_group: str, tags: dict[str, str]) -> list[dict[str, Any]]:
-        """RunInstances' parameters: one call for each role, unless the missing ranks have gaps."""
+    def requests(self, subnet: Subnet, key_name: str, own_group: str, tags: dict[str, str]) -> list[dict[str, Any]]:
+        """Return the parameters for RunInstances: one call per role, unless the missing ranks have gaps."""
         # A container's own network is one hop further from the instance's role.
         hops = {"HttpPutResponseHopLimit": 2} if any(slot.in_container for slot in self.slots) else {}
         shared = {
             "ImageId": self.image["ImageId"],
             "KeyName": key_name,
-            **self._network(site, [*self.user_groups, own_group]),
+            **self._network(subnet, [*self.network.user_groups, own_group]),
             "MetadataOptions": {"HttpTokens": "required", "HttpEndpoint": "enabled", **hops},
             "BlockDeviceMappings": self._disks(),
             "InstanceInitiatedShutdownBehavior": "terminate" if self.settings.spot else "stop",
         }
-        if placement_group := self.placement_group(site):
+        if placement_group := self.placement_group(subnet):
             shared["Placement"] = {"GroupName": placement_group}
-        if profile := self.settings.instance_profile or (self.roster.model and self.roster.model.instance_profile):
+        if profile := self.settings.instance_profile or (self.diff.template and self.diff.template.instance_profile):
             shared["IamInstanceProfile"] = {"Arn" if profile.startswith("arn:") else "Name": profile}
         shared = {key: value for key, value in shared.items() if value}
-        return [{**self._block(site, names, tags), **shared} for names in _consecutive(self.roster.missing)]
+        return [{**self._request_for(subnet, names, tags), **shared} for names in _consecutive(self.diff.missing)]
 
-    def _block(self, site: Subnet, names: Sequence[str], more_tags: dict[str, str]) -> dict[str, Any]:
+    def _request_for(self, subnet: Subnet, names: Sequence[str], more_tags: dict[str, str]) -> dict[str, Any]:
         role, first_rank = split_name(names[0])
         instance_type = type_name(self.settings, names[0])
-        token = login_token.new_token()
+        token = secrets.token_hex(32)
         tags = {
             "Name": f"{self.run.run}/{role}",
             **dict(self.settings.tags),
             **run_tags(self.run),
             instances.ROLE: role,
             instances.FIRST_RANK: str(first_rank),
-            instances.TOKEN_DIGEST: login_token.digest(token),
+            instances.TOKEN_DIGEST: host_keys.token_digest(token),
             **more_tags,
         }
         if self.setup_for:
             tags[instances.SETUP] = self.setup_for[instance_type]
-        if price := self.prices.get((instance_type, site.zone)):
+        if price := self.prices.get((instance_type, subnet.zone)):
             tags[instances.HOURLY_COST] = f"{price:.6f}"
         return {
             "InstanceType": instance_type,
@@ -98,7 +103,7 @@ class LaunchSpec:
             # Made outside any retry, so that a request whose answer was lost starts nothing when it is repeated.
             "ClientToken": secrets.token_hex(16),
             "TagSpecifications": instances.tag_specifications(tags, "instance", "volume"),
-            "UserData": login_token.add_to_user_data(self.user_data, token),
+            "UserData": host_keys.add_token(self.user_data, token),
             **self._market(instance_type),
         }
 
@@ -112,21 +117,21 @@ class LaunchSpec:
         block = {"InstanceMarketOptions": {"MarketType": "capacity-block"}} if self.reservation.is_block else {}
         return {"CapacityReservationSpecification": target, **block}
 
-    def _network(self, site: Subnet, group_ids: list[str]) -> dict[str, Any]:
-        if not self.asks_for_public_address:
-            return {"SubnetId": site.subnet, "SecurityGroupIds": group_ids}
-        interface = {"DeviceIndex": 0, "SubnetId": site.subnet, "Groups": group_ids, "DeleteOnTermination": True}
+    def _network(self, subnet: Subnet, group_ids: list[str]) -> dict[str, Any]:
+        if not self.network.asks_for_public_address:
+            return {"SubnetId": subnet.id, "SecurityGroupIds": group_ids}
+        interface = {"DeviceIndex": 0, "SubnetId": subnet.id, "Groups": group_ids, "DeleteOnTermination": True}
         return {"NetworkInterfaces": [{**interface, "AssociatePublicIpAddress": True}]}
 
     def _disks(self) -> list[dict[str, Any]]:
-        """An image may ask for disks that outlive their instance."""
-        disks = [each for each in self.image.get("BlockDeviceMappings", []) if "Ebs" in each]
-        sizes = {each["DeviceName"]: each["Ebs"]["VolumeSize"] for each in disks}
+        """Return all the image's disks, because it may ask for some that outlive their instance."""
+        disks = [disk for disk in self.image.get("BlockDeviceMappings", []) if "Ebs" in disk]
+        sizes = {disk["DeviceName"]: disk["Ebs"]["VolumeSize"] for disk in disks}
         if self.settings.disk_gb:
             sizes[self.image["RootDeviceName"]] = self.settings.disk_gb
         elif self.image.get("RootDeviceName") in sizes:
             more = max((slot.disk_gb for slot in self.slots), default=0)
-            sizes[self.image["RootDeviceName"]] += more + images.SETUP_GB * bool(self.setup_for)
+            sizes[self.image["RootDeviceName"]] += more + (images.SETUP_GB if self.setup_for else 0)
         return [
             {"DeviceName": name, "Ebs": {"DeleteOnTermination": True, "VolumeSize": size}}
             for name, size in sizes.items()
@@ -134,6 +139,8 @@ class LaunchSpec:
 
 
 def _consecutive(names: Sequence[str]) -> Iterator[list[str]]:
+    """Split the names into blocks of consecutive ranks of one role."""
+
     def block(numbered: tuple[int, str]) -> tuple[str, int]:
         role, rank = split_name(numbered[1])
         return role, rank - numbered[0]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from launcher.errors import CloudError, SettingsError
 from launcher.providers.ec2 import instances
+from launcher.providers.ec2.instances import Instance
 from launcher.settings.groups import RunSettings
 from launcher.settings.owner import user_name
 from launcher.types import Node
@@ -15,7 +16,7 @@ SEPARATOR = "@aws:"
 
 
 class Owner(NamedTuple):
-    """Its text, such as `ubuntu@aws:user/alice`, is what `--owner` takes to mean this one alone."""
+    """A name and an identity. Its text, such as `ubuntu@aws:user/alice`, is what `--owner` takes."""
 
     name: str
     identity: str | None
@@ -27,7 +28,7 @@ class Owner(NamedTuple):
 
     @classmethod
     def of(cls, node: Node) -> "Owner":
-        return cls(cls.parse(node.owner or "").name, node.identity)
+        return cls(cls.parse(node.owner or "").name, Instance.of(node).identity)
 
     @classmethod
     def from_tags(cls, tags: Mapping[str, str]) -> "Owner":
@@ -53,10 +54,10 @@ class Ownership:
         self._seen: dict[tuple[str | None, str], set[str | None]] = {}
         """The identities on the nodes that were listed, by run and owner's name."""
         self._joined: dict[str | None, str | None] = {}
-        """Whose run a bare `--owner` meant at first sight. A namesake's later run must not take its place."""
+        """Whose run a bare `--owner` meant at first sight. A later run by another identity must not replace it."""
 
-    def labelled(self, nodes: Sequence[Node], run: str | None) -> list[Node]:
-        """Give each node of a listing the owner's name that tells it from a namesake's."""
+    def labelled(self, nodes: Sequence[Instance], run: str | None) -> list[Node]:
+        """Return a listing's nodes with owners that tell apart people with the same name."""
         for node in nodes:
             self._seen.setdefault((node.run, node.owner or ""), set()).add(node.identity)
         for name in filter(None, {run, *(node.run for node in nodes)}):
@@ -67,35 +68,35 @@ class Ownership:
     def label(self, run: str | None, owner: Owner) -> str:
         if owner.name == self.name:
             return owner.name if self.owns(run, owner) else str(owner)
-        has_namesake = self._seen.get((run, owner.name), set()) - {owner.identity}
-        return str(owner) if has_namesake else owner.name
+        is_ambiguous = self._seen.get((run, owner.name), set()) - {owner.identity}
+        return str(owner) if is_ambiguous else owner.name
 
     def owns(self, run: str | None, owner: Owner) -> bool:
         if owner.name != self.name or not owner.identity:
             return owner.name == self.name
         return owner.identity == self.identity(run)
 
-    def may_tidy(self, run: str, owner: Owner) -> bool:
-        """A bare `--owner` reaches all leftovers of that name, because no nodes say whose run it means."""
+    def may_remove(self, run: str, owner: Owner) -> bool:
+        """Return whether leftovers are ours. A bare `--owner` takes all of that name: no nodes say whose it means."""
         is_bare_name = self._is_given and not self._given_identity
         return owner.name == self.name if is_bare_name else self.owns(run, owner)
 
     def identity(self, run: str | None) -> str | None:
-        """The identity for which the caller acts in this run."""
+        """Return the identity for which the caller acts in this run."""
         if self._is_given:
             return self._given_identity or self._joined.get(run)
         return self._own_identity(run)
 
     def for_new_nodes(self, run: str, existing: Sequence[Node]) -> Owner:
-        """New nodes take after the run's others, whose security group they must share."""
+        """Return the owner of new nodes. It is that of the run's others, whose security group they must share."""
         if existing:
             return Owner.of(existing[0])
-        if self._is_given and not self.identity(run) and self.namesakes(run):
+        if self._is_given and not self.identity(run) and self.others_with_same_name(run):
             raise SettingsError(f"Several people named {self.name} have a run {run}. Choose one: {self._choices(run)}")
         return Owner(self.name, self.identity(run))
 
-    def namesakes(self, run: str) -> list[Owner]:
-        """The other people with the caller's name whose nodes of this run were listed."""
+    def others_with_same_name(self, run: str) -> list[Owner]:
+        """Return the other people with the caller's name whose nodes of this run were listed."""
         owners = [Owner(self.name, identity) for identity in self._identities(run)]
         return [owner for owner in owners if not self.owns(run, owner)]
 

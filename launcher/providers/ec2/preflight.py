@@ -1,19 +1,20 @@
-"""Everything that can be checked before spending. The checks run side by side, and all problems are raised at once."""
+"""Check a launch against the account before anything is created, and work out its LaunchSpec."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from launcher.concurrency import in_parallel
 from launcher.errors import CloudError, LauncherError, Problems, SettingsError
 from launcher.events import Listener
-from launcher.providers.ec2 import firewall, groups, images, key_pairs, quotas, subnets
+from launcher.providers.ec2 import firewall, groups, images, quotas, subnets
 from launcher.providers.ec2.api import Aws, optional
 from launcher.providers.ec2.catalog import Catalog, InstanceType, type_name
 from launcher.providers.ec2.instances import exactly
-from launcher.providers.ec2.launch_spec import LaunchSpec
+from launcher.providers.ec2.launch_spec import LaunchSpec, NetworkSpec
 from launcher.providers.ec2.node_diff import NodeDiff
 from launcher.providers.ec2.prices import Prices, look_up_prices
 from launcher.providers.ec2.settings import Ec2Settings, RecipeSettings
@@ -21,232 +22,259 @@ from launcher.providers.ec2.ssh_access import SshAccess
 from launcher.providers.ec2.subnets import Reservation, Subnet
 from launcher.remote.ssh.keys import Identity
 from launcher.settings.groups import Settings
-from launcher.types import dollars, plural
+from launcher.types import Slot, dollars, plural
 
-MOST_TAGS = 40
+MAX_TAGS = 40
 """EC2 allows 50, and some are ours."""
 
 
+@dataclass(frozen=True)
 class Ec2Preflight:
-    """A step whose input is missing is skipped: the problem with that input has been noted."""
+    """The inputs that all checks share. A check whose own input could not be found is skipped."""
 
-    def __init__(
-        self, aws: Aws, settings: Settings, catalog: Catalog, reach: SshAccess, roster: NodeDiff, report: Listener
-    ) -> None:
-        self._aws = aws
-        self._all = settings
-        self._settings = settings.of(Ec2Settings)
-        self._catalog = catalog
-        self._reach = reach
-        self._roster = roster
-        self._report = report
-        self._problems = Problems()
-        self._new = [type_name(settings.of(Ec2Settings), name) for name in roster.missing]
-        self._key_name = settings.of(Ec2Settings).key_name or (roster.model.key_name if roster.model else None)
-        self._identity: Identity | None = None
-        self._types: list[InstanceType] = []
-        self._image: dict[str, Any] = {}
-        self._is_bare = False
-        self._reservation: Reservation | None = None
-        self._sites: list[Subnet] = []
-        self._user_groups: list[str] = []
-        self._sources: list[str] = []
-        self._asks_for_public_address = False
-        self._prices: Prices = {}
+    aws: Aws
+    settings: Settings
+    catalog: Catalog
+    ssh: SshAccess
+    diff: NodeDiff
+    report: Listener
 
-    def blueprint(self, user_data: str) -> LaunchSpec:
-        self._run(self._check_options, self._find_key, self._find_image, self._find_types, self._find_reservation)
-        self._run(self._check_image, self._check_placement, self._find_sites)
-        self._run(self._find_way_in, self._check_quota, self._find_prices)
-        blueprint = LaunchSpec(
-            run=self._all.run,
-            settings=self._settings,
-            roster=self._roster,
-            sites=self._sites,
-            image=self._image,
-            setup_for={each.name: each.accelerator for each in self._types if self._is_bare},
-            key_name=self._key_name,
-            user_groups=self._user_groups,
-            ssh_sources=self._sources,
-            asks_for_public_address=self._asks_for_public_address,
-            reservation=self._reservation,
-            prices=self._prices,
+    @property
+    def _ec2(self) -> Ec2Settings:
+        return self.settings.of(Ec2Settings)
+
+    @property
+    def _new_types(self) -> list[str]:
+        """Return the instance type of each node that has to be created."""
+        return [type_name(self._ec2, name) for name in self.diff.missing]
+
+    def launch_spec(self, slots: Sequence[Slot], user_data: str) -> LaunchSpec:
+        """Return what the missing nodes will be like, or raise all problems at once."""
+        key_name = self._ec2.key_name or (self.diff.template.key_name if self.diff.template else None)
+        problems = Problems(map(SettingsError, _option_problems(self._ec2)))
+        with problems.noted():
+            firewall.parse_sources(self.settings.access.ssh_from)
+        with problems.noted():
+            self.diff.check_reusable(self._ec2)
+
+        identity, found_image, reservation, *found_types = _side_by_side(
+            problems,
+            partial(self._find_key, key_name),
+            self._find_image,
+            self._find_reservation,
+            *(partial(self.catalog.require, name) for name in dict.fromkeys(self._new_types)),
+        )
+        image, is_bare = found_image or ({}, False)
+        types: list[InstanceType] = list(filter(None, found_types))
+        problems += map(SettingsError, _hardware_problems(self._ec2, types, image))
+        if reservation:
+            problems += map(SettingsError, _reservation_problems(self._ec2, reservation, self._new_types))
+
+        _, candidates = _side_by_side(
+            problems, self._check_placement_group, partial(self._find_subnets, types, reservation)
+        )
+        network, _, prices = _side_by_side(
+            problems,
+            partial(self._find_network, candidates, identity),
+            partial(self._check_quota, reservation),
+            partial(self._find_prices, types, candidates),
+        )
+        spec = LaunchSpec(
+            run=self.settings.run,
+            settings=self._ec2,
+            slots=slots,
+            diff=self.diff,
+            subnets=candidates or [],
+            image=image,
+            setup_for={found.name: found.accelerator for found in types} if is_bare else {},
+            key_name=key_name,
+            network=network,
+            reservation=reservation,
+            prices=prices or {},
             user_data=user_data,
         )
-        with self._problems.noted():
-            blueprint = replace(blueprint, sites=self._affordable_sites(blueprint))
-        self._problems.raise_all()
-        return blueprint
+        with problems.noted():
+            spec = _within_cost_limit(spec, self.settings.limits.max_hourly_cost, needs_price=not problems)
+        problems.raise_all()
+        return spec
 
-    def _run(self, *steps: Callable[[], None]) -> None:
-        def problems_of(step: Callable[[], None]) -> list[LauncherError]:
-            problems = Problems()
-            with problems.noted():
-                step()
-            return problems
+    def _find_key(self, key_name: str | None) -> Identity | None:
+        if key_name:
+            return self.ssh.key_pairs.identity(key_name, must_exist=bool(self.diff.missing))
+        return self.ssh.key_pairs.identity_to_import()
 
-        self._problems += [problem for found in in_parallel(problems_of, steps) for problem in found]
+    def _find_image(self) -> tuple[dict[str, Any], bool] | None:
+        """Return the new nodes' image as EC2 describes it, and whether it is a bare one that must be set up."""
+        if not self.diff.missing:
+            return None
+        template, recipe = self.diff.template, self.settings.of(RecipeSettings)
+        if ami := template.image if template else self._ec2.ami:
+            return self.catalog.image(ami), bool(template and template.setup_for)
+        worker_type = self.catalog.require(self._ec2.worker_type)
+        if built := images.newest_built(self.aws, worker_type, recipe):
+            return self.catalog.image(built.id), False
+        return self.catalog.image(images.base_image(self.aws, worker_type, recipe)), True
 
-    def _refuse(self, message: str) -> None:
-        self._problems.append(SettingsError(message))
+    def _find_reservation(self) -> Reservation | None:
+        if self.diff.missing and self._ec2.capacity_reservation:
+            return subnets.find_reservation(self.aws, self._ec2.capacity_reservation)
+        return None
 
-    def _check_options(self) -> None:
-        settings = self._settings
-        if settings.spot and settings.capacity_reservation:
-            self._refuse("Spot instances cannot use a capacity reservation. Leave out one of the two.")
-        if len(settings.tags) > MOST_TAGS:
-            self._refuse(f"There can be at most {MOST_TAGS} tags.")
-        for key, value in settings.tags:
-            if key.lower().startswith(("aws:", "launcher:")) or not 0 < len(key) < 128 or len(value) > 256:
-                self._refuse(
-                    f"The tag {key} cannot be used: a key has 1 to 127 characters and does not start with aws: or "
-                    "launcher:, and a value has at most 256."
-                )
-        with self._problems.noted():
-            firewall.parse_sources(self._reach.access.ssh_from)
-        self._roster.check_reusable(settings)
-
-    def _find_key(self) -> None:
-        if self._key_name:
-            self._identity = self._reach.identity(self._key_name, must_exist=bool(self._new))
-        else:
-            self._identity = key_pairs.identity_to_import(self._reach.access)
-
-    def _find_image(self) -> None:
-        if not self._new:
-            return
-        model = self._roster.model
-        ami, self._is_bare = (model.image, bool(model.setup_for)) if model else (self._settings.ami, False)
-        if not ami:
-            kind = self._catalog.require(self._settings.worker_type)
-            built = images.newest_built(self._aws, kind, self._all.of(RecipeSettings))
-            ami, self._is_bare = (
-                built.id if built else images.base_image(self._aws, kind, self._all.of(RecipeSettings)),
-                not built,
+    def _check_placement_group(self) -> None:
+        name = self._ec2.placement_group
+        is_named = self.diff.missing and name and isinstance(name, str)
+        if is_named and not groups.find_placement_groups(self.aws, exactly("group-name", str(name))):
+            raise SettingsError(
+                f"There is no placement group {name} in {self.aws.region}. --placement_group alone makes one."
             )
-        self._image = self._catalog.image(ami)
 
-    def _find_types(self) -> None:
-        for name in dict.fromkeys(self._new):
-            with self._problems.noted():
-                self._types.append(self._catalog.require(name))
-        for each in self._types:
-            if self._settings.spot and not each.can_spot:
-                self._refuse(f"{each.name} is not sold as spot. Choose another type, or leave out --spot.")
+    def _find_subnets(self, types: Sequence[InstanceType], reservation: Reservation | None) -> list[Subnet]:
+        subnet_id, zone = self._ec2.subnet, self._ec2.zone
+        if self.diff.template:
+            subnet_id, zone = self.diff.template.subnet, None
+        if reservation:
+            zone = reservation.zone
+        return subnets.find_subnets(self.aws, subnet_id, zone, [found.name for found in types])
 
-    def _find_reservation(self) -> None:
-        if self._new and (name := self._settings.capacity_reservation):
-            self._reservation = found = subnets.find_reservation(self._aws, name)
-            if found.instance_type not in (self._settings.worker_type, self._settings.ps_type):
-                self._refuse(f"The reservation {name} is for {found.instance_type}. Give that as --worker_type.")
-            if (needed := self._new.count(found.instance_type)) > found.available:
-                self._refuse(
-                    f"The reservation {name} has room for {plural(found.available, 'instance')}, not {needed}."
-                )
-
-    def _check_image(self) -> None:
-        image, wanted = self._image, self._settings.disk_gb
-        for each in self._types:
-            if image.get("Architecture") not in (None, *each.architectures):
-                self._refuse(
-                    f"The image {image['ImageId']} is for {image['Architecture']}, but {each.name} is "
-                    f"{' or '.join(each.architectures)}. Change the image or the type."
-                )
-        for disk in image.get("BlockDeviceMappings", []):
-            size = disk.get("Ebs", {}).get("VolumeSize", 0)
-            if wanted and disk["DeviceName"] == image.get("RootDeviceName") and wanted < size:
-                self._refuse(f"The image {image['ImageId']} needs a disk of {size} GB. Raise --disk_gb.")
-
-    def _check_placement(self) -> None:
-        if not (self._new and (asked := self._settings.placement_group)):
-            return
-        if asked is not True and not groups.find_placement_groups(self._aws, exactly("group-name", asked)):
-            self._refuse(
-                f"There is no placement group {asked} in {self._aws.region}. --placement_group alone makes one."
-            )
-        for each in self._types:
-            if asked is True and not each.can_cluster:
-                self._refuse(f"{each.name} cannot join a placement group. Change it, or leave out --placement_group.")
-
-    def _find_sites(self) -> None:
-        model, zone = self._roster.model, self._settings.zone
-        if self._reservation and zone not in (None, self._reservation.zone):
-            self._refuse(f"The reservation {self._reservation.id} is in {self._reservation.zone}, not {zone}.")
-        zone = self._reservation.zone if self._reservation else None if model else zone
-        subnet = model.subnet if model else self._settings.subnet
-        self._sites = subnets.find_sites(self._aws, subnet, zone, [each.name for each in self._types])
-
-    def _find_way_in(self) -> None:
-        if not self._sites:
-            return
-        first, model, reach = self._sites[0], self._roster.model, self._reach
+    def _find_network(self, candidates: Sequence[Subnet] | None, identity: Identity | None) -> NetworkSpec | None:
+        """Return how new nodes must be set up for SSH from this computer to get through."""
+        if not candidates:
+            return None
+        first = candidates[0]
+        ssh, access = self.ssh, self.ssh.access
         group = None
-        if name := self._settings.security_group:
-            group = firewall.find_user_group(self._aws, name, first.vpc)
-            self._user_groups = [group["GroupId"]]
-            firewall.warn_of_open_task_ports(group, self._report)
-        elif model and self._new:
-            own = groups.find_named(self._aws, groups.group_name(self._all.run), first.vpc) or {}
-            self._user_groups = [each for each in model.security_groups if each != own.get("GroupId")]
+        if self._ec2.security_group:
+            group = firewall.find_user_group(self.aws, self._ec2.security_group, first.vpc)
+            firewall.warn_of_open_task_ports(group, self.report)
+        user_groups = [group["GroupId"]] if group else self._inherited_groups(first.vpc)
         # With a group of the user's, the subnet decides about public addresses, as it does for their other instances.
-        if self._new and not (self._user_groups or reach.is_private or reach.has_jump(first.sample_address)):
-            self._asks_for_public_address = not all(each.gives_public_addresses for each in self._sites)
-        if self._asks_for_public_address:
-            self._check_gateway(first)
-        is_public = not reach.is_private and (first.gives_public_addresses or self._asks_for_public_address)
-        if self._new and (reach.access.ssh_from or not self._user_groups):
-            self._sources = reach.sources(None if is_public else first.sample_address, self._identity)
-        elif group and not reach.access.ssh_from:
-            firewall.check_admits_ssh(group, reach.access.ssh_port, lambda: self._public_source(is_public))
+        asks_for_public_address = False
+        if self.diff.missing and not (user_groups or ssh.is_private or ssh.has_jump(first.sample_address)):
+            asks_for_public_address = not all(subnet.gives_public_addresses for subnet in candidates)
+        is_public = not ssh.is_private and (first.gives_public_addresses or asks_for_public_address)
 
-    def _check_gateway(self, chosen: Subnet) -> None:
-        with optional(self._report, "The subnet's routes were not checked."):
-            if not subnets.has_internet_gateway(self._aws.brief, chosen):
-                self._refuse(
-                    f"The subnet {chosen.subnet} has no route to an internet gateway.\n"
+        problems, sources = Problems(), []
+        with problems.noted():
+            if asks_for_public_address:
+                self._check_gateway(first)
+        with problems.noted():
+            if self.diff.missing and (access.ssh_from or not user_groups):
+                sources = ssh.sources(None if is_public else first.sample_address, identity)
+            elif group and not access.ssh_from:
+                firewall.check_admits_ssh(group, access.ssh_port, lambda: self._own_address() if is_public else None)
+        problems.raise_all()
+        return NetworkSpec(user_groups, sources, asks_for_public_address)
+
+    def _inherited_groups(self, vpc: str) -> list[str]:
+        """Return the user's security groups that new nodes take over from the run's other nodes."""
+        if not (self.diff.template and self.diff.missing):
+            return []
+        own = groups.find_named(self.aws, groups.group_name(self.settings.run), vpc) or {}
+        return [group_id for group_id in self.diff.template.security_groups if group_id != own.get("GroupId")]
+
+    def _check_gateway(self, subnet: Subnet) -> None:
+        with optional(self.report, "The subnet's routes were not checked."):
+            if not subnets.has_internet_gateway(self.aws.brief, subnet):
+                raise SettingsError(
+                    f"The subnet {subnet.id} has no route to an internet gateway.\n"
                     "Reach its nodes with --jump_host, or with --private_ip from inside the network."
                 )
 
-    def _public_source(self, is_public: bool) -> str | None:
+    def _own_address(self) -> str | None:
         with suppress(CloudError):
-            return self._reach.sources(None, None)[0].removesuffix("/32") if is_public else None
+            return self.ssh.sources(None, None)[0].removesuffix("/32")
         return None
 
-    def _check_quota(self) -> None:
-        starting = [*self._new, *(node.type for node in self._roster.reused if node.asleep)]
-        # A reservation has been counted against the quota already.
-        starting = [name for name in starting if not (self._reservation and name == self._reservation.instance_type)]
-        with optional(self._report, "The vCPU quota was not checked."):
-            self._problems += quotas.shortages(self._aws.brief, self._catalog, starting, spot=self._settings.spot)
+    def _check_quota(self, reservation: Reservation | None) -> None:
+        starting = [*self._new_types, *(node.type for node in self.diff.reused if node.asleep)]
+        if reservation:  # It has been counted against the quota already.
+            starting = [name for name in starting if name != reservation.instance_type]
+        shortages = Problems()
+        with optional(self.report, "The vCPU quota was not checked."):
+            shortages += quotas.shortages(self.aws.brief, self.catalog, starting, spot=self._ec2.spot)
+        shortages.raise_all()
 
-    def _find_prices(self) -> None:
-        types = {each.name for each in self._types} | {
-            node.type for node in self._roster.existing if not node.hourly_cost
-        }
-        capped = self._all.limits.max_hourly_cost is not None
-        if types and self._sites:
-            with optional(self._report, "The price is not known."):
-                zones = [each.zone for each in self._sites]
-                aws = self._aws if capped else self._aws.brief
-                self._prices = look_up_prices(aws, sorted(types), zones, spot=self._settings.spot)
+    def _find_prices(self, types: Sequence[InstanceType], candidates: Sequence[Subnet] | None) -> Prices:
+        names = {found.name for found in types} | {node.type for node in self.diff.existing if not node.hourly_cost}
+        aws = self.aws.brief if self.settings.limits.max_hourly_cost is None else self.aws
+        if names and candidates:
+            with optional(self.report, "The price is not known."):
+                return look_up_prices(aws, sorted(names), [subnet.zone for subnet in candidates], spot=self._ec2.spot)
+        return {}
 
-    def _affordable_sites(self, blueprint: LaunchSpec) -> list[Subnet]:
-        """The cheapest first."""
-        costs = {each: blueprint.hourly_cost(each) for each in self._sites}
-        sites = sorted(costs, key=lambda each: costs[each] or math.inf)
-        limit = self._all.limits.max_hourly_cost
-        if limit is None or not sites:
-            return sites
-        if (lowest := costs[sites[0]]) is None:
-            if self._problems:  # A wrong type has no price either.
-                return sites
-            raise SettingsError(
-                f"--max_hourly_cost={limit:g} cannot be checked, because the price is not known.\n"
-                "Try again once AWS gives prices, or leave out the limit."
+
+def _side_by_side(problems: Problems, *checks: Callable[[], Any]) -> list[Any]:
+    """Run the checks at once and return their values. One that fails gives None, and adds to `problems`."""
+
+    def run(check: Callable[[], Any]) -> Any:
+        try:
+            return check()
+        except LauncherError as error:
+            return error
+
+    outcomes = in_parallel(run, checks)
+    problems.extend(outcome for outcome in outcomes if isinstance(outcome, LauncherError))
+    return [None if isinstance(outcome, LauncherError) else outcome for outcome in outcomes]
+
+
+def _option_problems(settings: Ec2Settings) -> Iterator[str]:
+    if settings.spot and settings.capacity_reservation:
+        yield "Spot instances cannot use a capacity reservation. Leave out one of the two."
+    if len(settings.tags) > MAX_TAGS:
+        yield f"There can be at most {MAX_TAGS} tags."
+    for key, value in settings.tags:
+        if key.lower().startswith(("aws:", "launcher:")) or not 0 < len(key) < 128 or len(value) > 256:
+            yield (
+                f"The tag {key} cannot be used: a key has 1 to 127 characters and does not start with aws: or "
+                "launcher:, and a value has at most 256."
             )
-        if lowest > limit:
-            raise SettingsError(
-                f"The run would cost {dollars(lowest)} an hour, above --max_hourly_cost={limit:g}.\n"
-                "Launch fewer or cheaper nodes, or raise the limit."
+
+
+def _hardware_problems(settings: Ec2Settings, types: Sequence[InstanceType], image: dict[str, Any]) -> Iterator[str]:
+    for found in types:
+        if settings.spot and not found.can_spot:
+            yield f"{found.name} is not sold as spot. Choose another type, or leave out --spot."
+        if settings.placement_group is True and not found.can_cluster:
+            yield f"{found.name} cannot join a placement group. Change it, or leave out --placement_group."
+        if image.get("Architecture") not in (None, *found.architectures):
+            yield (
+                f"The image {image['ImageId']} is for {image['Architecture']}, but {found.name} is "
+                f"{' or '.join(found.architectures)}. Change the image or the type."
             )
-        return [each for each in sites if (costs[each] or math.inf) <= limit]
+    for disk in image.get("BlockDeviceMappings", []):
+        size = disk.get("Ebs", {}).get("VolumeSize", 0)
+        if settings.disk_gb and disk["DeviceName"] == image.get("RootDeviceName") and settings.disk_gb < size:
+            yield f"The image {image['ImageId']} needs a disk of {size} GB. Raise --disk_gb."
+
+
+def _reservation_problems(settings: Ec2Settings, reservation: Reservation, new_types: list[str]) -> Iterator[str]:
+    subject = f"The reservation {reservation.id}"
+    if reservation.instance_type not in (settings.worker_type, settings.ps_type):
+        yield f"{subject} is for {reservation.instance_type}. Give that as --worker_type."
+    if (needed := new_types.count(reservation.instance_type)) > reservation.available:
+        yield f"{subject} has room for {plural(reservation.available, 'instance')}, not {needed}."
+    if settings.zone not in (None, reservation.zone):
+        yield f"{subject} is in {reservation.zone}, not {settings.zone}."
+
+
+def _within_cost_limit(spec: LaunchSpec, limit: float | None, *, needs_price: bool) -> LaunchSpec:
+    """Return the spec with the subnets that the limit allows, the cheapest first.
+
+    After another problem a missing price is not worth reporting, because a wrong instance type has none either.
+    """
+    costs = {subnet: spec.hourly_cost(subnet) or math.inf for subnet in spec.subnets}
+    cheapest_first = sorted(costs, key=costs.__getitem__)
+    if limit is None or not costs:
+        return replace(spec, subnets=cheapest_first)
+    lowest = min(costs.values())
+    if lowest == math.inf and needs_price:
+        raise SettingsError(
+            f"--max_hourly_cost={limit:g} cannot be checked, because the price is not known.\n"
+            "Try again once AWS gives prices, or leave out the limit."
+        )
+    if limit < lowest < math.inf:
+        raise SettingsError(
+            f"The run would cost {dollars(lowest)} an hour, above --max_hourly_cost={limit:g}.\n"
+            "Launch fewer or cheaper nodes, or raise the limit."
+        )
+    return replace(spec, subnets=[subnet for subnet in cheapest_first if costs[subnet] <= limit])

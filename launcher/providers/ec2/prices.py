@@ -13,7 +13,7 @@ Prices = dict[tuple[str, str], float]
 
 
 def look_up_prices(aws: Aws, types: Collection[str], zones: Collection[str], *, spot: bool) -> Prices:
-    """Raises if any type has none. A spot price may be missing for some zones."""
+    """Return the prices, or raise if a type has none. A spot price may be missing for some zones."""
     if not spot:
         prices = in_parallel(lambda name: _on_demand_price(aws, name), types)
         return {(name, zone): price for name, price in zip(types, prices, strict=True) for zone in zones}
@@ -26,7 +26,7 @@ def look_up_prices(aws: Aws, types: Collection[str], zones: Collection[str], *, 
         StartTime=datetime.now(timezone.utc),
     )
     latest_last = sorted(history, key=lambda entry: entry["Timestamp"])
-    found = {(each["InstanceType"], each["AvailabilityZone"]): _price(each["SpotPrice"]) for each in latest_last}
+    found = {(entry["InstanceType"], entry["AvailabilityZone"]): _price(entry["SpotPrice"]) for entry in latest_last}
     if not any(all((name, zone) in found for name in types) for zone in zones):
         raise LookupError
     return found
@@ -47,9 +47,8 @@ def _on_demand_price(aws: Aws, name: str) -> float:
         "pricing:GetProducts", "PriceList", doing="look up prices", ServiceCode="AmazonEC2", Filters=filters
     )
     terms = (term for product in products for term in json.loads(product)["terms"]["OnDemand"].values())
-    return _price(
-        max(float(each["pricePerUnit"]["USD"]) for term in terms for each in term["priceDimensions"].values())
-    )
+    dimensions = (dimension for term in terms for dimension in term["priceDimensions"].values())
+    return _price(max(float(dimension["pricePerUnit"]["USD"]) for dimension in dimensions))
 
 
 def _price(value: str | float) -> float:

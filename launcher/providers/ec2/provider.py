@@ -1,9 +1,10 @@
 """The Provider for EC2."""
 
+import secrets
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import asdict, replace
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from functools import cached_property, partial
 from pathlib import Path
@@ -12,19 +13,19 @@ from launcher.concurrency import Interrupt
 from launcher.errors import CloudError, NodeLost, command_hint
 from launcher.events import Alert, Event, Listener, Note
 from launcher.providers.base import Acquired, Provider, ProviderPlan, node_names, reporting_created
-from launcher.providers.ec2 import bandwidth, claim, groups, idle, instances, leftovers, recipe, termination
+from launcher.providers.ec2 import bandwidth, claim, groups, idle, instances, recipe, termination
 from launcher.providers.ec2.account import ambient_profile, find_caller
 from launcher.providers.ec2.api import Aws, optional
 from launcher.providers.ec2.capacity import Acquisition
 from launcher.providers.ec2.catalog import Catalog, type_name
-from launcher.providers.ec2.instances import exactly
+from launcher.providers.ec2.instances import Instance, exactly
 from launcher.providers.ec2.launch_spec import LaunchSpec
 from launcher.providers.ec2.node_diff import NodeDiff
 from launcher.providers.ec2.owners import Owner, Ownership
 from launcher.providers.ec2.preflight import Ec2Preflight
 from launcher.providers.ec2.settings import Ec2Settings, RecipeSettings
 from launcher.providers.ec2.ssh_access import SshAccess
-from launcher.providers.ec2.starting import Starter
+from launcher.providers.ec2.starting import Starter, await_running
 from launcher.providers.idle import IdleSwitch, why_halted
 from launcher.providers.shared_home import stored_launch
 from launcher.remote.shell import Shell
@@ -37,145 +38,137 @@ from launcher.state.result import JobResult
 from launcher.types import Leftover, Node, Slot, dollars, plural
 
 
+@dataclass(frozen=True, kw_only=True)
+class Ec2Plan(ProviderPlan):
+    launch_spec: LaunchSpec = field(repr=False)
+
+
 class Ec2Provider(Provider):
     def __init__(self, settings: Settings, report: Listener, interrupt: Interrupt, began: datetime) -> None:
-        self._ownership = Ownership(settings.run.owner, lambda: find_caller(self._steady).identity)
         super().__init__(settings, report, interrupt, began)
+        self._ec2 = settings.of(Ec2Settings)
+        self._ownership = Ownership(settings.run.owner, lambda: find_caller(self._aws.uninterruptible).identity)
         self.owner = self._ownership.name
-        self._switch = IdleSwitch(settings.limits, began, "spot" if settings.of(Ec2Settings).spot else "on-demand")
-        self._planned_nodes: list[Node] = []
-        """The run's nodes, stopped ones too, until they have been tagged with this launch's deadline."""
-        self._blueprint: LaunchSpec | None = None
+        self._switch = IdleSwitch(settings.limits, began, "spot" if self._ec2.spot else "on-demand")
+        self._claim_holder = secrets.token_hex(8)
         self._ended: set[str] = set()
-        """Listings may show these as running for a while yet."""
-        self._created_earlier: set[str] = set()
+        """The ids of instances that have ended. Listings may show them as running for a while yet."""
 
     def location(self) -> Location:
-        access = self._settings.access
-        settings = {
-            "provider": "ec2",
-            "owner": self._settings.run.owner or self.owner,
-            "region": self._steady.region,
-            "profile": self._settings.aws.profile or ambient_profile(),
-            **{
-                name: value
-                for name, value in asdict(access).items()
-                if name not in ("ssh_key_passphrase", "address_service")
-            },
-            "ssh_key_path": access.ssh_key_path and str(Path(access.ssh_key_path).expanduser().absolute()),
-        }
-        return Location(description=f"in {self._steady.region}", settings=settings, region=self._steady.region)
+        access, region = asdict(self._settings.access), self._aws.region
+        del access["ssh_key_passphrase"], access["address_service"]
+        if access["ssh_key_path"]:
+            access["ssh_key_path"] = str(Path(access["ssh_key_path"]).expanduser().absolute())
+        owner, profile = self._settings.run.owner or self.owner, self._ec2.profile or ambient_profile()
+        settings = {"provider": "ec2", "owner": owner, "region": region, "profile": profile, **access}
+        return Location(description=f"in {region}", settings=settings, region=region)
 
     def owns_job(self, record: JobRecord, result: JobResult) -> bool:
         owner = Owner(self.owner, stored_launch(record).get("identity"))
         return super().owns_job(record, result) and self._ownership.owns(record.run, owner)
 
-    def regions(self) -> list[str]:
-        return sorted(each["RegionName"] for each in self._aws.listing("ec2:DescribeRegions", "Regions"))
-
     def gpus_per_worker(self) -> int:
-        return self._catalog.require(self._settings.of(Ec2Settings).worker_type).gpus
+        return self._catalog.require(self._ec2.worker_type).gpus
 
     def plan(self, slots: Sequence[Slot]) -> ProviderPlan:
-        settings, roster = self._settings.of(Ec2Settings), NodeDiff.of(self.own_nodes(), node_names(slots))
-        self._switch.keep_deadline(node.deadline for node in roster.existing)
+        names = node_names(slots)
+        diff = NodeDiff.of(self.own_nodes(), names)
+        self._switch.keep_deadline(node.deadline for node in diff.existing)
         self._switch.check_kept_deadline()
-        self._planned_nodes = roster.existing
-        blueprint = self._make_blueprint(roster, slots, self._report)
-        site = blueprint.sites[0]
-        remarks, ceiling = list(self._remarks(blueprint, slots)), None
+        spec = self._launch_spec(slots, self._report, diff)
+        remarks, ps_ceiling = list(self._remarks(spec)), None
         with optional(self._report, "The ceiling that the ps put on images/sec is not known."):
-            ceiling = bandwidth.report_ceiling(self._catalog, settings.ps_type, slots, remarks.append)
-        types = map(self._catalog.require, {type_name(settings, name) for name in node_names(slots)})
-        key_name, own_group = blueprint.key_name or "<a key pair to be made>", f"<{groups.group_name(blueprint.run)}>"
-        has_profile = settings.instance_profile or any(node.instance_profile for node in roster.existing)
-        return ProviderPlan(
+            if found := bandwidth.ps_ceiling(self._catalog, self._ec2.ps_type, slots):
+                ps_ceiling, remark = found
+                remarks.append(remark)
+        requests = []
+        if diff.missing:
+            key_name = spec.key_name or "<a key pair to be made>"
+            requests = spec.requests(spec.subnets[0], key_name, f"<{groups.group_name(spec.run)}>", tags={})
+        types = map(self._catalog.require, {type_name(self._ec2, name) for name in names})
+        has_profile = self._ec2.instance_profile or any(node.instance_profile for node in diff.existing)
+        return Ec2Plan(
             slots=slots,
-            reused=roster.reused,
-            spare=roster.spare,
-            hourly_cost=blueprint.hourly_cost(site),
-            ps_ceiling=ceiling,
-            baseline_gbit={each.name: each.baseline_gbit for each in types if each.baseline_gbit},
-            requests=blueprint.requests(site, key_name=key_name, own_group=own_group, tags={})
-            if roster.missing
-            else [],
+            reused=list(diff.reused),
+            spare=list(diff.spare),
+            hourly_cost=spec.hourly_cost(spec.subnets[0]),
+            ps_ceiling=ps_ceiling,
+            baseline_gbit={used.name: used.baseline_gbit for used in types if used.baseline_gbit},
+            requests=requests,
             remarks=remarks,
             identity=self._ownership.identity(self.run),
             no_s3_access=None if has_profile else "Give --instance_profile, with a role that may use the bucket.",
+            launch_spec=spec,
         )
 
     def acquire(self, plan: ProviderPlan, job: str | None, kept: Sequence[Node]) -> Acquired:
-        slots = plan.slots
-        names = node_names(slots)
-        self._created_earlier.update(node.id for node in self._created())
+        names = node_names(plan.slots)
 
-        def list_roster() -> NodeDiff:
+        def list_nodes() -> NodeDiff:
             listed = {node.id: node for node in self.own_nodes()}
-            if doubtful := [node for node in kept if node.id not in listed or listed[node.id].asleep]:
-                for loss in self.losses(doubtful).values():
-                    raise loss
+            doubtful = [node for node in kept if node.id not in listed or listed[node.id].asleep]
+            if losses := list(self.losses(doubtful).values()):
+                raise losses[0]
             kept_ids = {node.id for node in kept}
             return NodeDiff.of([*kept, *(node for node in listed.values() if node.id not in kept_ids)], names)
 
         wait_seconds = self._settings.limits.wait_for_capacity * 60
         if deadline := self._switch.limits.deadline:
             wait_seconds = min(wait_seconds, deadline - time.time())
+        starter = Starter(self._aws, job, deadline, self._ended)
         acquisition = Acquisition(
             aws=self._aws,
-            starter=self._starter,
-            reach=self._reach,
+            starter=starter,
+            ssh=self._ssh,
             report=self._report,
-            job=job,
-            deadline=deadline,
+            claim_holder=self._claim_holder,
             timeout=self._settings.job.start_timeout,
-            list_roster=list_roster,
-            make_blueprint=partial(self._make_blueprint, slots=slots, report=_ignore),
-            roll_back=lambda: self.release(self._created()),
+            spec=plan.launch_spec if isinstance(plan, Ec2Plan) else None,
+            make_spec=partial(self._launch_spec, plan.slots, lambda event: None),  # The plan has reported it all.
+            list_nodes=list_nodes,
+            release=self.release,
         )
-        with reporting_created(self._created):
+        with reporting_created(starter.created):
             nodes = sorted(acquisition.run(wait_seconds), key=lambda node: names.index(node.name))
-            return Acquired(nodes, self._created(), are_booting=True)
-
-    def _created(self) -> list[Node]:
-        return [node for node in self._starter.created() if node.id not in self._ended | self._created_earlier]
+            return Acquired(nodes, starter.created(), are_booting=True)
 
     def wake(self, nodes: Sequence[Node]) -> list[Node]:
-        return self._starter.await_running(nodes, self._settings.job.start_timeout)
+        return await_running(self._aws, nodes, self._settings.job.start_timeout, self._report)
 
     def assign(self, nodes: Sequence[Node], job: str) -> None:
         if ids := [node.id for node in nodes if node.job != job]:
             with suppress(CloudError):  # It only helps other computers to find the job.
                 groups.set_tags(self._aws.brief, ids, {instances.JOB: job})
 
-    def set_limits(self, shells: Sequence[Shell]) -> None:
-        idle.set_limits(shells, self._switch, self._report, self._interrupt)
-        nodes = [*self._planned_nodes, *(shell.node for shell in shells)]
-        self._planned_nodes = []
-        idle.tag_deadline(self._aws, nodes, self._switch.limits.deadline)
+    def set_limits(self, shells: Sequence[Shell], spare: Sequence[Node] = ()) -> None:
+        idle.set_limits(self._aws, self._switch, shells, spare, self._report)
 
     def diagnose(self, shell: Shell) -> NodeLost | None:
         return why_halted(shell, idle.SWITCH_FOLDER) if shell.node.spot else None
 
     def setup_script(self, node: Node) -> str | None:
-        return node.setup_for and recipe.setup_script(self._settings.of(RecipeSettings), node.setup_for)
+        accelerator = Instance.of(node).setup_for
+        return accelerator and recipe.setup_script(self._settings.of(RecipeSettings), accelerator)
 
     def nodes(self, *, run: str | None = None, key_name: str | None = None) -> list[Node]:
         filters = [exactly("instance-state-name", "pending", "running", "stopping", "stopped")]
         if run:
             filters.append(exactly(f"tag:{instances.RUN}", run))
         filters.append(exactly("key-name", key_name) if key_name else exactly("tag-key", instances.RUN))
-        found = (node for node in instances.describe(self._steady, *filters) if node.id not in self._ended)
+        found = [node for node in instances.describe(self._aws.uninterruptible, *filters) if node.id not in self._ended]
         matching = [node for node in found if run in (None, node.run) and key_name in (None, node.key_name)]
         return self._ownership.labelled(matching, run)
 
     def losses(self, nodes: Sequence[Node]) -> dict[str, NodeLost]:
-        self._switch.keep_deadline(node.deadline for node in nodes)  # For the replacements in an attached job.
+        self._switch.keep_deadline(Instance.of(node).deadline for node in nodes)  # For an attached job's replacements.
         gone = [node for node in instances.refreshed(self._aws, nodes).values() if not node.bills]
         self._ended.update(node.id for node in gone if node.ended)
         return {node.id: instances.lost(node) for node in gone}
 
     def release(self, nodes: Sequence[Node]) -> None:
-        ended, error = termination.terminate(self._steady, nodes, self._report) if nodes else (set(), None)
+        if not nodes:
+            return
+        ended, error = termination.terminate(self._aws.uninterruptible, nodes, self._report)
         self._ended |= ended
         for node_id in ended:
             forget_host_key(node_id)
@@ -188,88 +181,90 @@ class Ec2Provider(Provider):
     def leftovers(self, run: str | None) -> list[Leftover]:
         return [
             Leftover(name, self._ownership.label(name, owner) or None, groups.describe(group))
-            for (name, owner), made in groups.groups_by_run(self._steady, run).items()
+            for (name, owner), made in groups.groups_by_run(self._aws.uninterruptible, run).items()
             for group in made
         ]
 
     def tidy(self, *, run: str | None, key_name: str | None, owner: str | None, spare_launches: bool) -> list[str]:
+        aws, removed = self._aws.uninterruptible, []
+
         def is_wanted(name: str, whose: Owner, made: Sequence[groups.Group]) -> bool:
             key_names = [instances.tags_of(group).get(instances.KEY_NAME) for group in made]
-            is_launching = any(claim.is_foreign_claim(self._steady, group, self._starter.launch) for group in made)
+            is_launching = any(claim.is_foreign_claim(aws, group, self._claim_holder) for group in made)
             if key_name not in (None, *key_names) or (spare_launches and is_launching):
                 return False
-            return owner is None or self._ownership.may_tidy(name, whose)
+            return owner is None or self._ownership.may_remove(name, whose)
 
         def has_nodes(name: str, whose: Owner) -> bool:
             return any(Owner.of(node) == whose for node in self.nodes(run=name))
 
-        return leftovers.remove(self._steady, run, is_wanted, has_nodes, self._report)
+        with self._only_reported("Groups may be left over", "status"):
+            for (name, whose), made in groups.groups_by_run(aws, run).items():
+                if not is_wanted(name, whose, made) or has_nodes(name, whose):
+                    continue
+                again = ("terminate", f"--run={name}", f"--owner={whose}")
+                # The security group goes last, and stays if a placement group does: its tag leads to that.
+                with self._only_reported(f"A group of run {name} is left over", *again):
+                    for group in made:
+                        if not groups.delete(aws, group, partial(has_nodes, name, whose)):
+                            break
+                        removed.append(groups.describe(group))
+        return removed
 
     def shell(self, node: Node, gpus: int = 0) -> Shell:
-        return self._reach.shell(node)
+        return self._ssh.shell(Instance.of(node))
 
-    def _remarks(self, blueprint: LaunchSpec, slots: Sequence[Slot]) -> Iterator[Event]:
-        settings, roster, site = self._settings.of(Ec2Settings), blueprint.roster, blueprint.sites[0]
-        if (cost := blueprint.hourly_cost(site)) is not None:
-            market = f"at today's spot prices in {site.zone}" if settings.spot else "on demand"
+    @contextmanager
+    def _only_reported(self, what: str, *command: str) -> Iterator[None]:
+        """Report a CloudError in place of raising it, because a group that stays costs nothing."""
+        try:
+            yield
+        except CloudError as error:
+            later = command_hint(*command, f"--region={self._aws.region}")
+            self._report(Alert(f"{what}, at no cost. {error}\nLater, run: {later}"))
+
+    def _launch_spec(self, slots: Sequence[Slot], report: Listener, diff: NodeDiff) -> LaunchSpec:
+        settings = self._settings.replace(owner=str(self._ownership.for_new_nodes(self.run, diff.existing)))
+        user_data = idle.user_data(self._switch.limits, self._settings.access.ssh_user)
+        return Ec2Preflight(self._aws, settings, self._catalog, self._ssh, diff, report).launch_spec(slots, user_data)
+
+    def _remarks(self, spec: LaunchSpec) -> Iterator[Event]:
+        settings, diff = self._ec2, spec.diff
+        if (cost := spec.hourly_cost(spec.subnets[0])) is not None:
+            market = f"at today's spot prices in {spec.subnets[0].zone}" if settings.spot else "on demand"
             yield Note(f"The run's instances cost {dollars(cost)} an hour {market}.")
-        if not roster.existing and (namesakes := self._ownership.namesakes(self.run)):
+        if not diff.existing and (others := self._ownership.others_with_same_name(self.run)):
             yield Alert(
                 f"A run {self.run} of another AWS identity exists, and is left alone. "
-                f"If it is yours, reach it with --owner={namesakes[0]}"
+                f"If it is yours, reach it with --owner={others[0]}"
             )
-        if spare := [node for node in roster.spare if node.bills]:
+        if spare := [node for node in diff.spare if node.bills]:
             yield Alert(f"Not used by this job, and still billing: {plural(len(spare), 'more node')} of the run.")
-        if blueprint.setup_for and any(slot.needs_tensorflow for slot in slots):
+        if spec.setup_for and any(slot.needs_tensorflow for slot in spec.slots):
             yield Alert(
-                f"Each new node boots the bare image {blueprint.image['ImageId']} and then installs TensorFlow.\n"
+                f"Each new node boots the bare image {spec.image['ImageId']} and then installs TensorFlow.\n"
                 f"An image makes this faster: {command_hint('ami', 'build', f'--worker_type={settings.worker_type}')}"
             )
-        elif roster.missing and not (settings.ami or roster.model or blueprint.setup_for):
-            yield Note(
-                f"Using {blueprint.image['ImageId']}, the newest image from `ami build` for {settings.worker_type}."
-            )
-        is_ready_made = settings.ami or (roster.model and not roster.model.setup_for)
+        elif diff.missing and not (settings.ami or diff.template or spec.setup_for):
+            yield Note(f"Using {spec.image['ImageId']}, the newest image from `ami build` for {settings.worker_type}.")
+        is_ready_made = settings.ami or (diff.template and not diff.template.setup_for)
         if is_ready_made and (unused := list(changed_settings(self._settings.of(RecipeSettings)))):
             yield Alert(f"Ignored, because the nodes' image is given: {', '.join(unused)}")
         yield from self._switch.remarks()
         if settings.spot:
             yield Alert("A spot node can end at any time, and output that has not been fetched dies with it.")
         unapplied = [name for name in changed_settings(settings) if name in ("disk_gb", "tags", "capacity_reservation")]
-        if roster.reused and unapplied:
+        if diff.reused and unapplied:
             yield Note(f"Nodes that exist already are not given {' or '.join(unapplied)}.")
-
-    def _make_blueprint(self, roster: NodeDiff, slots: Sequence[Slot], report: Listener) -> LaunchSpec:
-        if not (self._blueprint and self._blueprint.roster.has_same_nodes(roster)):
-            owner = self._ownership.for_new_nodes(self.run, roster.existing)
-            settings = self._settings.replace(owner=str(owner))
-            checks = Ec2Preflight(self._aws, settings, self._catalog, self._reach, roster, report)
-            user_data = idle.user_data(self._switch.limits, self._settings.access.ssh_user)
-            self._blueprint = replace(checks.blueprint(user_data), slots=slots)
-        return self._blueprint
-
-    @cached_property
-    def _steady(self) -> Aws:
-        return Aws.connect(self._settings.of(Ec2Settings))
 
     @cached_property
     def _aws(self) -> Aws:
-        return replace(self._steady, interrupt=self._interrupt)
+        return Aws.connect(self._ec2, self._interrupt)
 
     @cached_property
     def _catalog(self) -> Catalog:
         return Catalog(self._aws)
 
     @cached_property
-    def _reach(self) -> SshAccess:
-        return SshAccess(
-            self._steady, self._settings.access, self._settings.job.start_timeout, self._report, self._interrupt
-        )
-
-    @cached_property
-    def _starter(self) -> Starter:
-        return Starter(self._aws, self._steady, self._report, self._ended)
-
-
-def _ignore(event: Event) -> None:
-    """The plan has said all that there is to say."""
+    def _ssh(self) -> SshAccess:
+        return SshAccess(self._aws, self._settings.access, self._settings.job.start_timeout, self._report)

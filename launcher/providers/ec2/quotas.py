@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from launcher.errors import CloudError
 from launcher.providers.ec2 import instances
-from launcher.providers.ec2.api import Aws
+from launcher.providers.ec2.api import Aws, AwsError
 from launcher.providers.ec2.catalog import Catalog
 
 SPOT_EXCEEDED = "MaxSpotInstanceCountExceeded"
@@ -31,14 +31,15 @@ def quota_of(instance_type: str, *, spot: bool) -> Quota | None:
     return None
 
 
-def advice(region: str, quota: Quota | None, *, spot: bool) -> str:
-    named = f"quota for {quota.title} ({quota.code})" if quota else "quota for this type"
-    fewer = "launch fewer or smaller nodes" + ", or leave out --spot" * spot
-    return f"Ask Service Quotas in {region} to raise the EC2 vCPU {named}, or {fewer}."
+def with_advice(error: AwsError, region: str, instance_type: str, *, spot: bool) -> CloudError:
+    """Return the error of a call that starts instances, with what to do if a quota caused it."""
+    if error.code not in EXCEEDED:
+        return CloudError(str(error))
+    return CloudError(f"{error}\n{_advice(region, quota_of(instance_type, spot=spot), spot=spot)}")
 
 
 def shortages(aws: Aws, catalog: Catalog, starting: Sequence[str], *, spot: bool) -> list[CloudError]:
-    """`starting` has the type of each instance that would start."""
+    """Return an error for every quota that is too low. `starting` has the type of every instance that would start."""
 
     def vcpus(types: Sequence[str], quota: Quota) -> int:
         counts = Counter(name for name in types if quota_of(name, spot=spot) == quota)
@@ -51,11 +52,16 @@ def shortages(aws: Aws, catalog: Catalog, starting: Sequence[str], *, spot: bool
     for quota, limit in limits.items():
         needed, used = vcpus(starting, quota), vcpus([node.type for node in running if node.spot == spot], quota)
         if needed + used > limit:
-            facts = (
-                f"The launch needs {needed} more vCPUs of {quota.title}. The quota is {limit}, and {used} are in use."
-            )
-            found.append(CloudError(f"{facts}\n{advice(aws.region, quota, spot=spot)}"))
+            need = f"The launch needs {needed} more vCPUs of {quota.title}."
+            advice = _advice(aws.region, quota, spot=spot)
+            found.append(CloudError(f"{need} The quota is {limit}, and {used} are in use.\n{advice}"))
     return found
+
+
+def _advice(region: str, quota: Quota | None, *, spot: bool) -> str:
+    named = f"quota for {quota.title} ({quota.code})" if quota else "quota for this type"
+    ending = ", or leave out --spot." if spot else "."
+    return f"Ask Service Quotas in {region} to raise the EC2 vCPU {named}, or launch fewer or smaller nodes{ending}"
 
 
 def _limit(aws: Aws, quota: Quota) -> int:

@@ -9,15 +9,14 @@ from launcher.providers.ec2.settings import RecipeSettings
 
 
 def setup_script(settings: RecipeSettings, accelerator: str, *, check_device: str = "cpu") -> str:
-    """Needs no other file."""
+    """Return setup.sh with its options and constraints, so that it needs no other file."""
     options = {**asdict(settings), "accelerator": accelerator, "check_device": check_device}
     options["constraints"] = ami_file("constraints.txt").strip()
-    assignments = (
-        f"{name.upper()}={shlex.quote(value or '')}" for name, value in options.items() if name != "base_ami"
-    )
+    del options["base_ami"]
+    assignments = (f"{name.upper()}={shlex.quote(value or '')}" for name, value in options.items())
     return "\n".join(["# ami/setup.sh", *assignments, ami_file("setup.sh")])
 
 
 def digest(settings: RecipeSettings, accelerator: str) -> str:
-    """Of all but the base image."""
+    """Return the digest of all but the base image. It is stored in images' names and tags."""
     return hashlib.sha256(setup_script(settings, accelerator).encode()).hexdigest()[:16]

@@ -4,16 +4,16 @@ import math
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 
 import paramiko
 
-from launcher.concurrency import Interrupt
 from launcher.errors import CloudError, NodeError
 from launcher.events import Alert, Listener, Note, Phase
-from launcher.providers.ec2 import firewall, groups, instances, key_pairs
+from launcher.providers.ec2 import firewall, groups, instances
 from launcher.providers.ec2.api import OFFLINE, Aws, AwsError
-from launcher.providers.ec2.host_keys import ConsolePin, TokenPin, Verifier
+from launcher.providers.ec2.host_keys import VerifiedPin
+from launcher.providers.ec2.instances import Instance
+from launcher.providers.ec2.key_pairs import KeyPairs
 from launcher.providers.ec2.owners import Owner
 from launcher.remote.ssh import keys
 from launcher.remote.ssh.connection import LINK_ERRORS, JumpHostPool, describe
@@ -30,21 +30,18 @@ SOME_PUBLIC_ADDRESS = "192.0.2.1"
 
 
 class SshAccess:
-    """An SshShell's Guide."""
+    """Makes the SshShells of a provider, and is their ConnectPolicy."""
 
-    def __init__(
-        self, aws: Aws, access: AccessSettings, timeout: float, report: Listener, interrupt: Interrupt
-    ) -> None:
+    def __init__(self, aws: Aws, access: AccessSettings, timeout: float, report: Listener) -> None:
         self.access = access
-        self._aws = replace(aws, interrupt=interrupt)
+        self._aws = aws
         self._timeout = timeout
         self._report = report
-        self._interrupt = interrupt
-        self._links = JumpHostPool(access)
+        self._jump_hosts = JumpHostPool(access)
+        self.key_pairs = KeyPairs(aws, self._jump_hosts.keyring, access.ssh_key_path)
         self._lock = threading.RLock()
-        self._identities: dict[str | None, keys.Identity] = {}
         self._admitted: dict[tuple[str | None, str | None], float] = {}
-        self._told: set[str] = set()
+        self._reported: set[str] = set()
         self._recent: dict[str, Node] = {}
         self._recent_time = -math.inf
         self._online = True
@@ -54,36 +51,29 @@ class SshAccess:
         return self.access.private_ip or bool(self.access.jump_host)
 
     def has_jump(self, address: str) -> bool:
-        return bool(self._links.hops(address))
+        return bool(self._jump_hosts.hops(address))
 
-    def identity(self, key_name: str | None, *, must_exist: bool = False) -> keys.Identity:
-        with self._lock:
-            if key_name not in self._identities or must_exist:
-                found = key_pairs.find_identity(self._aws.brief, self.access, key_name, must_exist=must_exist)
-                self._identities[key_name] = found
-            return self._identities[key_name]
-
-    def shell(self, node: Node) -> SshShell:
+    def shell(self, node: Instance) -> SshShell:
         with self._lock:
             self._recent[node.id] = node
         access = self.access
         address = str(self._private_address(node) or node.public_address)
-        identity = self.identity(node.key_name)
+        identity = self.key_pairs.identity(node.key_name)
         login = Login(
             address=address,
             port=access.ssh_port,
             user=access.ssh_user,
-            credentials=identity.login,
-            trust=self._trust(node, _named(node, address, access.ssh_port)),
-            links=self._links,
-            hops=self._links.hops(address),
+            credentials=identity.keys,
+            trust=self._host_key_policy(node, _named(node, address, access.ssh_port)),
+            links=self._jump_hosts,
+            hops=self._jump_hosts.hops(address),
             jump_key=identity.key,
             timeout=self._timeout,
         )
-        return SshShell(node, login, self._interrupt, self)
+        return SshShell(node, login, self._aws.interrupt, self)
 
     def sources(self, private_address: str | None, identity: keys.Identity | None) -> list[str]:
-        """What nodes must admit SSH from, when they are reached at such a private address or else at public ones."""
+        """Return the ranges that nodes must admit, when they are reached at such a private address or a public one."""
         if self.access.ssh_from:
             return firewall.parse_sources(self.access.ssh_from)
         if not private_address and self.has_jump(SOME_PUBLIC_ADDRESS):
@@ -91,11 +81,9 @@ class SshAccess:
         if not private_address:
             return [f"{firewall.public_address(self.access.address_service)}/32"]
         try:
-            return [f"{self._links.source_address(private_address, identity)}/32"]
+            return [f"{self._jump_hosts.source_address(private_address, identity)}/32"]
         except LINK_ERRORS as error:
             raise firewall.source_unknown(f"on the way to {private_address}, {describe(error)}") from error
-        finally:
-            self._links.leave(self)
 
     def admit(self, run: str | None, owner: str | None, group: groups.Group, sources: Sequence[str]) -> None:
         firewall.admit_ssh(self._aws, group, self.access.ssh_port, sources)
@@ -104,25 +92,26 @@ class SshAccess:
     def before_connecting(self, node: Node, *, again: bool) -> None:
         if again:
             self._check_alive(node)
-        if self._online:
-            self._keep_admitted(node)
+        self._keep_admitted(Instance.of(node))
 
     def after_failed_try(self, node: Node, seconds: float, error: BaseException, *, again: bool) -> bool:
         self._check_alive(node)
         if seconds > SILENT_WAIT_SECONDS and self._online:
             note = Note(f"Still trying SSH to {node.name}, for up to {self._timeout:g} s: {describe(error)}")
-            self._tell("silent", note)
+            self._report_once("silent", note)
         elif seconds > SILENT_WAIT_SECONDS:
-            self._tell("offline", Alert("This computer seems to be offline. A job goes on meanwhile; still trying."))
-        if self._online:
-            self._keep_admitted(node)
+            self._report_once(
+                "offline", Alert("This computer seems to be offline. A job goes on meanwhile; still trying.")
+            )
+        self._keep_admitted(Instance.of(node))
         return self._online
 
     def explain(self, node: Node, login: Login, error: BaseException) -> NodeError:
         where = _named(node, login.address, login.port)
         if isinstance(error, paramiko.AuthenticationException):
+            key = self.key_pairs.identity(Instance.of(node).key_name)
             return NodeError(
-                f"{where} keeps rejecting {self.identity(node.key_name).description} for the user {login.user}.\n"
+                f"{where} keeps rejecting {key.description} for the user {login.user}.\n"
                 "Check --ssh_user (ubuntu on Ubuntu, ec2-user on Amazon Linux) and SSH_KEY_PATH. "
                 "An old image may have missed its key because it cannot use IMDSv2."
             )
@@ -135,12 +124,12 @@ class SshAccess:
         )
 
     def _private_address(self, node: Node) -> str | None:
-        """If that is the one to connect to."""
+        """Return the node's private address, if that is the one to connect to."""
         return node.private_address if self.is_private or not node.public_address else None
 
     def _check_alive(self, node: Node) -> None:
         with self._lock:
-            # One listing answers for all the nodes that are out of reach at the same time.
+            # One listing answers for all the nodes that are unreachable at the same time.
             if time.monotonic() - self._recent_time > RECHECK_SECONDS:
                 try:
                     self._recent.update(instances.refreshed(self._aws.brief, list(self._recent.values())))
@@ -151,35 +140,36 @@ class SshAccess:
             if not (latest := self._recent[node.id]).bills:
                 raise instances.lost(latest)
 
-    def _keep_admitted(self, node: Node) -> None:
-        """A laptop's address changes. A node with a group of the user's is left to that, unless there is `ssh_from`."""
+    def _keep_admitted(self, node: Instance) -> None:
+        """Update the SSH rule, because a laptop's address changes. With a user's group, only for `ssh_from`."""
         with self._lock:
             owner = str(Owner.of(node))
-            is_due = time.monotonic() - self._admitted.get((node.run, owner), -math.inf) > READMIT_SECONDS
+            is_due = (
+                self._online and time.monotonic() - self._admitted.get((node.run, owner), -math.inf) > READMIT_SECONDS
+            )
             if not (is_due and node.security_groups and (self.access.ssh_from or len(node.security_groups) == 1)):
                 return
             self._admitted[node.run, owner] = time.monotonic()
             try:
                 for group in groups.find_groups(self._aws.brief, instances.exactly("group-id", *node.security_groups)):
                     if instances.tags_of(group).get(instances.RUN) == node.run:
-                        sources = self.sources(self._private_address(node), self.identity(node.key_name))
+                        sources = self.sources(self._private_address(node), self.key_pairs.identity(node.key_name))
                         self.admit(node.run, owner, group, sources)
             except CloudError as error:
-                self._tell("rule", Alert(f"The run's SSH rule may be out of date. {error}"))
+                self._report_once("rule", Alert(f"The run's SSH rule may be out of date. {error}"))
 
-    def _trust(self, node: Node, whose: str) -> Pin:
+    def _host_key_policy(self, node: Instance, whose: str) -> Pin:
+        def on_wait() -> None:
+            self._check_alive(node)
+            self._report_once("console", Phase("Waiting for host keys on the consoles"))
+
         if self.access.host_keys == "pin":
             return Pin(node.id, whose)
-        verifier = Verifier(self._aws, self._timeout, self._note_empty_console)
-        return (ConsolePin if self.access.host_keys == "strict" else TokenPin)(node, whose, verifier)
+        return VerifiedPin(node, whose, self._aws, self._timeout, on_wait, strict=self.access.host_keys == "strict")
 
-    def _note_empty_console(self, node: Node) -> None:
-        self._check_alive(node)
-        self._tell("console", Phase("Waiting for host keys on the consoles"))
-
-    def _tell(self, topic: str, event: Note | Alert | Phase) -> None:
-        if topic not in self._told:
-            self._told.add(topic)
+    def _report_once(self, topic: str, event: Note | Alert | Phase) -> None:
+        if topic not in self._reported:
+            self._reported.add(topic)
             self._report(event)
 
 

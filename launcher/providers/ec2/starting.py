@@ -8,7 +8,7 @@ from launcher.concurrency import Interrupted, poll
 from launcher.errors import CloudError
 from launcher.events import Listener, Phase
 from launcher.providers.ec2 import groups, instances, quotas
-from launcher.providers.ec2.api import NO_CAPACITY, Aws, AwsError
+from launcher.providers.ec2.api import CONSISTENCY_SECONDS, NO_CAPACITY, Aws, AwsError
 from launcher.types import Node
 
 LOST_ANSWER_SECONDS = 15
@@ -21,94 +21,98 @@ class NoCapacity(CloudError):
 
 
 class Starter:
-    """Remembers what it has created. `aws` has an interrupt; `steady` has none. `ended` grows as nodes end."""
+    """Creates the instances of one `acquire`, and knows them all, so that none leaks when that fails."""
 
-    def __init__(self, aws: Aws, steady: Aws, report: Listener, ended: Set[str]) -> None:
-        self.launch = secrets.token_hex(8)
+    def __init__(self, aws: Aws, job: str | None, deadline: int, ended: Set[str]) -> None:
+        """`ended` has the ids of the instances that are known to have ended, and grows as more do."""
+        self.tags = {instances.LAUNCH: secrets.token_hex(8), instances.DEADLINE: str(deadline)}
+        if job:
+            self.tags[instances.JOB] = job
+        self._own = instances.exactly(f"tag:{instances.LAUNCH}", self.tags[instances.LAUNCH])
         self._aws = aws
-        self._steady = steady
-        self._report = report
         self._ended = ended
         self._created: dict[str, Node] = {}
-        self._unanswered = False
+        self._is_answer_lost = False
 
-    def create(self, request: dict[str, Any]) -> list[Node]:
-        count, instance_type = request["MinCount"], request["InstanceType"]
-        # The spot quota is slow to notice that instances have ended.
-        retry_on = [*JUST_MADE, quotas.SPOT_EXCEEDED] if self._ended else JUST_MADE
-        try:
-            answer = self._aws.call(
-                "ec2:RunInstances", doing=f"start {count} x {instance_type}", retry_on=retry_on, **request
-            )
-        except Interrupted:
-            self._unanswered = True
-            raise
-        except AwsError as error:
-            self._unanswered = error.unclear
-            if error.code in TRY_ELSEWHERE:
-                raise NoCapacity(f"{count} x {instance_type}: {error.reason}") from error
-            raise self._with_quota(
-                error, instance_type, spot="SpotOptions" in request.get("InstanceMarketOptions", {})
-            ) from error
-        # They count as pending until a listing, which has their public addresses, says otherwise.
-        known = {"Tags": request["TagSpecifications"][0]["Tags"], "State": {"Name": "pending"}}
-        nodes = [instances.as_node({**each, **known}, self._aws.region) for each in answer["Instances"]]
-        self._created.update((node.id, node) for node in nodes)
-        return nodes
+    def create(self, requests: Sequence[dict[str, Any]]) -> list[Node]:
+        """Send RunInstances requests that carry `tags`, and return the new instances once EC2 lists them."""
+        nodes = {node.id: node for request in requests for node in self._send(request)}
+
+        def are_listed() -> bool:
+            listed = instances.describe(self._aws, self._own)
+            nodes.update((node.id, node) for node in listed if node.id in nodes and node.state == "running")
+            return nodes.keys() <= {node.id for node in listed}
+
+        poll(are_listed, CONSISTENCY_SECONDS, self._aws.interrupt, pause=2)
+        return list(nodes.values())
 
     def created(self) -> list[Node]:
-        """Includes what a request made whose answer never came."""
+        """Return the instances that it has created and that live, also those of a request whose answer never came."""
         known = len(self._created)
 
         def found_more() -> bool:
-            tagged = instances.describe(self._steady, instances.exactly(f"tag:{instances.LAUNCH}", self.launch))
-            self._created.update((node.id, node) for node in tagged)
+            self._created.update((node.id, node) for node in instances.describe(self._aws.uninterruptible, self._own))
             return len(self._created) > known
 
-        if self._unanswered:
+        if self._is_answer_lost:
             poll(found_more, LOST_ANSWER_SECONDS, None, pause=3)
-            self._unanswered = False
-        return list(self._created.values())
+            self._is_answer_lost = False
+        return [node for node in self._created.values() if node.id not in self._ended]
 
-    def await_running(self, nodes: Sequence[Node], timeout: float) -> list[Node]:
-        """Nodes that are stopped or stopping at first are started again."""
-        latest = {node.id: node for node in nodes}
-        waking = {node.id for node in nodes if node.asleep}
-        asleep = set(waking)
-
-        def all_run() -> bool:
-            latest.update(instances.refreshed(self._aws, list(latest.values())))
-            if stopped := [latest[each] for each in asleep if latest[each].state == "stopped"]:
-                self._restart(stopped)
-                asleep.difference_update(node.id for node in stopped)
-            for node in latest.values():
-                if node.bills:
-                    waking.discard(node.id)
-                elif node.ended or node.id not in waking:
-                    is_full = str(node.reason).startswith("Server.InsufficientInstanceCapacity")
-                    raise NoCapacity(f"{node.type}: {node.reason}") if is_full else instances.lost(node)
-            running = sum(node.state == "running" for node in latest.values())
-            self._report(Phase("Waiting for instances", running, len(latest)))
-            return running == len(latest)
-
-        if all(node.state == "running" for node in nodes) or poll(all_run, timeout, self._aws.interrupt, pause=2):
-            return list(latest.values())
-        late = ", ".join(
-            f"{node.name} ({node.id}, {node.state})" for node in latest.values() if node.state != "running"
-        )
-        raise CloudError(f"Not running after {timeout:g} s: {late}.\nTry again, or raise --start_timeout.")
-
-    def _restart(self, nodes: Sequence[Node]) -> None:
+    def _send(self, request: dict[str, Any]) -> Sequence[Node]:
+        self._aws.interrupt.check()
+        what = f"{request['MinCount']} x {request['InstanceType']}"
+        # The spot quota is slow to notice that instances have ended.
+        retry_on = [*JUST_MADE, quotas.SPOT_EXCEEDED] if self._ended else JUST_MADE
         try:
-            self._aws.call("ec2:StartInstances", InstanceIds=[node.id for node in nodes])
+            answer = self._aws.call("ec2:RunInstances", doing=f"start {what}", retry_on=retry_on, **request)
+        except Interrupted:
+            self._is_answer_lost = True
+            raise
         except AwsError as error:
-            if error.code in NO_CAPACITY:
-                raise NoCapacity(f"The stopped nodes cannot start again: {error.reason}") from error
-            raise self._with_quota(error, nodes[0].type, spot=False) from error
+            self._is_answer_lost = error.may_have_worked
+            if error.code in TRY_ELSEWHERE:
+                raise NoCapacity(f"{what}: {error.reason}") from error
+            spot = "SpotOptions" in request.get("InstanceMarketOptions", {})
+            raise quotas.with_advice(error, self._aws.region, request["InstanceType"], spot=spot) from error
+        # They count as pending until a listing, which has their public addresses, says otherwise.
+        known = {"Tags": request["TagSpecifications"][0]["Tags"], "State": {"Name": "pending"}}
+        nodes = [instances.as_node({**described, **known}, self._aws.region) for described in answer["Instances"]]
+        self._created.update((node.id, node) for node in nodes)
+        return nodes
 
-    def _with_quota(self, error: AwsError, instance_type: str, *, spot: bool) -> CloudError:
-        if error.code not in quotas.EXCEEDED:
-            return CloudError(str(error))
-        return CloudError(
-            f"{error}\n{quotas.advice(self._aws.region, quotas.quota_of(instance_type, spot=spot), spot=spot)}"
-        )
+
+def await_running(aws: Aws, nodes: Sequence[Node], timeout: float, report: Listener) -> list[Node]:
+    """Return the nodes once they all run. Those that are stopped or stopping at first are started again."""
+    latest = {node.id: node for node in nodes}
+    waking = {node.id for node in nodes if node.asleep}
+    to_restart = set(waking)
+
+    def all_run() -> bool:
+        latest.update(instances.refreshed(aws, list(latest.values())))
+        if stopped := [latest[node_id] for node_id in to_restart if latest[node_id].state == "stopped"]:
+            _restart(aws, stopped)
+            to_restart.difference_update(node.id for node in stopped)
+        for node in latest.values():
+            if node.bills:
+                waking.discard(node.id)
+            elif node.ended or node.id not in waking:
+                is_full = str(node.reason).startswith("Server.InsufficientInstanceCapacity")
+                raise NoCapacity(f"{node.type}: {node.reason}") if is_full else instances.lost(node)
+        running = sum(node.state == "running" for node in latest.values())
+        report(Phase("Waiting for instances", running, len(latest)))
+        return running == len(latest)
+
+    if all(node.state == "running" for node in nodes) or poll(all_run, timeout, aws.interrupt, pause=2):
+        return list(latest.values())
+    late = ", ".join(f"{node.name} ({node.id}, {node.state})" for node in latest.values() if node.state != "running")
+    raise CloudError(f"Not running after {timeout:g} s: {late}.\nTry again, or raise --start_timeout.")
+
+
+def _restart(aws: Aws, nodes: Sequence[Node]) -> None:
+    try:
+        aws.call("ec2:StartInstances", InstanceIds=[node.id for node in nodes])
+    except AwsError as error:
+        if error.code in NO_CAPACITY:
+            raise NoCapacity(f"The stopped nodes cannot start again: {error.reason}") from error
+        raise quotas.with_advice(error, aws.region, nodes[0].type, spot=False) from error

@@ -17,11 +17,34 @@ SHUTDOWN_SECONDS = 900
 
 
 def terminate(aws: Aws, nodes: Sequence[Node], report: Listener) -> tuple[set[str], CloudError | None]:
-    """The ids of those that have ended, and an error that names the others."""
+    """Return the ids of those that have ended, and an error that names the others. One failure stops no other."""
     report(Phase("Terminating instances", 0, len(nodes)))
-    problems: dict[str, AwsError | str] = {}
-    young = {node.id for node in nodes if instances.is_young(node)}
-    unknown = [node.id for node in nodes]
+    errors = _request_all(aws, nodes)
+    problems = {node_id: str(error) for node_id, error in errors.items()}
+    problems |= _verify(aws, [node.id for node in nodes if node.id not in errors], len(nodes), report)
+    ended = {node.id for node in nodes} - problems.keys()
+    if not problems:
+        return ended, None
+    causes = dict.fromkeys(problems.values())
+    return ended, CloudError("\n".join([*causes, still_running([node for node in nodes if node.id in problems])]))
+
+
+def still_running(nodes: Sequence[Node]) -> str:
+    """Return a message that names the nodes, and gives two ways to end them."""
+    region = f"--region={nodes[0].region}"
+    ours = sorted({(node.run, str(Owner.of(node))) for node in nodes if node.run and node.owner})
+    commands = [command_hint("terminate", f"--run={run}", f"--owner={owner}", region) for run, owner in ours]
+    ids = [node.id for node in nodes]
+    commands.append(shlex.join(["aws", "ec2", "terminate-instances", region, "--instance-ids", *ids]))
+    names = ", ".join(f"{node.id} ({node.name})" for node in nodes)
+    return f"These may still be running: {names}\nTo end them: " + "\nor: ".join(commands)
+
+
+def _request_all(aws: Aws, nodes: Sequence[Node]) -> dict[str, AwsError]:
+    """Ask EC2 to terminate the nodes, again for those that it does not know yet. Return its refusals by id."""
+    errors: dict[str, AwsError] = {}
+    recent = {node.id for node in nodes if instances.is_recent(node)}
+    due = [node.id for node in nodes]
 
     def request(ids: Sequence[str]) -> None:
         try:
@@ -30,40 +53,23 @@ def terminate(aws: Aws, nodes: Sequence[Node], report: Listener) -> tuple[set[st
             if error.code in ONE_INSTANCE_ERRORS and len(ids) > 1:  # It fails the call for the others too.
                 request(ids[: len(ids) // 2])
                 request(ids[len(ids) // 2 :])
-            elif error.code != NOT_FOUND or ids[0] in young:
-                problems.update(dict.fromkeys(ids, error))
+            elif error.code != NOT_FOUND or ids[0] in recent:
+                errors.update(dict.fromkeys(ids, error))
 
     def all_requested() -> bool:
-        for each in unknown:
-            problems.pop(each, None)
-        for batch in instances.batches(unknown):
+        for node_id in due:
+            errors.pop(node_id, None)
+        for batch in instances.batches(due):
             request(batch)
-        unknown[:] = [each for each, error in problems.items() if getattr(error, "code", None) == NOT_FOUND]
-        return not unknown
+        due[:] = [node_id for node_id, error in errors.items() if error.code == NOT_FOUND]
+        return not due
 
     poll(all_requested, CONSISTENCY_SECONDS, None, pause=3)
-    problems.update(_verify(aws, [node.id for node in nodes if node.id not in problems], len(nodes), report))
-    ended = {node.id for node in nodes} - problems.keys()
-    if not problems:
-        return ended, None
-    causes = dict.fromkeys(map(str, problems.values()))
-    return ended, CloudError("\n".join([*causes, still_running([node for node in nodes if node.id in problems])]))
-
-
-def still_running(nodes: Sequence[Node]) -> str:
-    """Names the nodes, and gives two ways to end them."""
-    region = f"--region={nodes[0].region}"
-    ours = sorted({(node.run, str(Owner.of(node))) for node in nodes if node.run and node.owner})
-    commands = [command_hint("terminate", f"--run={run}", f"--owner={owner}", region) for run, owner in ours]
-    commands.append(
-        shlex.join(["aws", "ec2", "terminate-instances", region, "--instance-ids", *(node.id for node in nodes)])
-    )
-    names = ", ".join(f"{node.id} ({node.name})" for node in nodes)
-    return f"These may still be running: {names}\nTo end them: " + "\nor: ".join(commands)
+    return errors
 
 
 def _verify(aws: Aws, ids: list[str], total: int, report: Listener) -> dict[str, str]:
-    """The problem with each instance that is not seen to end."""
+    """Return the problem with every instance that is not seen to end."""
     left = ids
 
     def all_ended() -> bool:
