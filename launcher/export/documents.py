@@ -12,7 +12,6 @@ from launcher.errors import Problems, SettingsError
 from launcher.events import Alert, Listener, Note
 from launcher.export import jobs
 from launcher.export.bundle import Bundle
-from launcher.export.credentials import refuse_credentials
 from launcher.export.tekton import Pipeline
 from launcher.planning.load import load_settings, some_values
 from launcher.planning.plans import Plan, make_plan
@@ -110,7 +109,7 @@ def _plan(settings: Settings, report: Listener) -> Plan:
         jobs.check(settings)
     with problems.noted():
         plan = make_plan(settings, report, Interrupt(), offline=True)
-        refuse_credentials(plan.settings)
+        jobs.refuse_credentials(plan.settings)
     problems.raise_all()
     return plan
 

@@ -1,4 +1,4 @@
-"""A plan as a Service and Jobs."""
+"""A plan as a Service and Jobs, and what such an export must refuse."""
 
 import json
 import math
@@ -14,6 +14,7 @@ from launcher.providers.kubernetes.manifests import Manifests, Object, literal, 
 from launcher.providers.kubernetes.settings import KubernetesSettings
 from launcher.settings.declaration import names_in
 from launcher.settings.groups import LimitSettings, RunSettings, Settings, TaskSettings
+from launcher.settings.masking import names_with_secrets
 from launcher.types import is_s3
 from launcher.workloads.registry import WORKLOADS
 
@@ -35,6 +36,21 @@ def check(settings: Settings) -> None:
             "or launch with --provider=kubernetes."
         )
     manifests.check(settings.of(KubernetesSettings))
+
+
+def refuse_credentials(settings: Settings) -> None:
+    """Raise if the manifests would hold a credential in a URL or a value of `env`. Scripts must have been read.
+
+    Masking it is no way out, since a masked command could not run.
+    """
+    exported = (*names_in(TaskSettings, *WORKLOADS[settings.job.workload].settings), "setup", "activate")
+    values = {name: value for name, value in settings.values().items() if name in exported}
+    if names := names_with_secrets(values, settings.job.env):
+        raise SettingsError(
+            f"The export would show a credential in a URL, or a value of --env, in {' and '.join(names)}.\n"
+            "Give it as --env=NAME=VALUE, and write $NAME in its place, inside single quotes: "
+            "--setup='git clone https://$TOKEN@HOST/REPOSITORY'. The pods then read it from a Secret."
+        )
 
 
 def secret_name(settings: Settings) -> str:

@@ -22,7 +22,7 @@ def export(*words):
 
 
 def pod_specs(objects):
-    jobs = (each["spec"] for each in objects if each["kind"] == "Job")
+    jobs = (item["spec"] for item in objects if item["kind"] == "Job")
     return {job["template"]["metadata"]["labels"]["launcher/role"]: job["template"]["spec"] for job in jobs}
 
 
@@ -101,10 +101,10 @@ def test_a_pipeline_has_gpus_only_in_the_cells_that_use_them(tmp_path, build):
     objects = export("tekton", f"--sweep={tmp_path}/sweep.yaml", *build)
     tekton.check_references(objects)
     assert "nvidia.com" not in json.dumps(tekton.by_kind(objects, "Task"))
-    maps = [each["data"] for each in tekton.by_kind(objects, "ConfigMap").values()]
-    cells = [json.loads(each["cell.json"]) for each in maps if "cell.json" in each]
+    maps = [config_map["data"] for config_map in tekton.by_kind(objects, "ConfigMap").values()]
+    cells = [json.loads(data["cell.json"]) for data in maps if "cell.json" in data]
     limits = {
-        each["title"]: pod_specs(each["objects"])["worker"]["containers"][0]["resources"]["limits"] for each in cells
+        cell["title"]: pod_specs(cell["objects"])["worker"]["containers"][0]["resources"]["limits"] for cell in cells
     }
     assert limits == {"device=cpu": {}, "device=gpu": {"nvidia.com/gpu": 1}}
 
@@ -112,22 +112,22 @@ def test_a_pipeline_has_gpus_only_in_the_cells_that_use_them(tmp_path, build):
 def test_a_command_is_exported_on_one_to_three_gpus():
     objects = export("tekton", "--command=torchrun train.py", "--max_gpus=3")
     tekton.check_references(objects)
-    maps = [each["data"] for each in tekton.by_kind(objects, "ConfigMap").values()]
-    pods = [pod_specs(json.loads(each["cell.json"])["objects"])["worker"] for each in maps if "cell.json" in each]
+    maps = [config_map["data"] for config_map in tekton.by_kind(objects, "ConfigMap").values()]
+    pods = [pod_specs(json.loads(data["cell.json"])["objects"])["worker"] for data in maps if "cell.json" in data]
     assert [pod["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] for pod in pods] == [3, 2, 1]
 
 
 def test_the_build_step_hands_on_the_digest_of_what_it_pushed(tmp_path):
     objects = export("tekton", "--builder_image=builder", "--num_gpus=1", "--extra_script=echo $HOME")
-    (context,) = (each["data"] for each in objects if "Dockerfile" in each.get("data", {}))
+    (context,) = (item["data"] for item in objects if "Dockerfile" in item.get("data", {}))
     for name, text in context.items():
         (tmp_path / "context").mkdir(exist_ok=True)
         (tmp_path / "context" / name).write_text(text)
     buildah = f"""echo "$@" >>{tmp_path}/calls; for last; do :; done
         if [ "$1" = build ]; then ls "$last" >>{tmp_path}/calls; else printf sha256:abc >"$3"; fi"""
     install_program(tmp_path / "bin", "buildah", buildah)
-    (step,) = next(each for name, each in tekton.by_kind(objects, "Task").items() if "-build" in name)["spec"]["steps"]
-    arguments = [each.replace("$$", "$") for each in tekton.fill(step["args"], {"results.image.path": "result"})]
+    (step,) = next(task for name, task in tekton.by_kind(objects, "Task").items() if "-build" in name)["spec"]["steps"]
+    arguments = [word.replace("$$", "$") for word in tekton.fill(step["args"], {"results.image.path": "result"})]
     env = {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}", "CONTEXT": "context", "TMPDIR": str(tmp_path)}
     subprocess.run(["sh", "-c", step["script"], "script", *arguments], cwd=tmp_path, env=env, check=True)
     assert (tmp_path / "result").read_text() == "registry.example/bench@sha256:abc"

@@ -15,13 +15,13 @@ CRDS = REPOSITORY.parent / "shared/data/tekton-crds"
 
 
 def export(kind, *words):
-    done = cli("export", kind, f"--image={HOSTED}", *(f"--volume={each}" for each in HOSTED_VOLUMES), *words)
+    done = cli("export", kind, f"--image={HOSTED}", *(f"--volume={volume}" for volume in HOSTED_VOLUMES), *words)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
 
 def run(k8s, tmp_path, *words, pods):
-    """Returns the pods' phases, and what `report` makes of their logs."""
+    """Return the pods' phases, and what `report` makes of their logs."""
     k8s("apply", "--filename=-", stdin=export("kubernetes", *words))
     phases = tekton.await_end(k8s, "pods", count=pods)
     (tmp_path / "job.log").write_text(k8s("logs", "--selector=launcher/name", "--tail=-1", "--prefix"))
@@ -69,7 +69,7 @@ def test_a_command_is_judged_as_in_a_launch(k8s, tmp_path):
 
 @pytest.mark.skipif(not CRDS.is_dir(), reason="needs Tekton's CRDs")
 def test_the_api_server_accepts_a_pipeline(k8s):
-    k8s("apply", "--server-side", *(f"--filename={each}" for each in CRDS.glob("*.yaml")))
+    k8s("apply", "--server-side", *(f"--filename={path}" for path in CRDS.glob("*.yaml")))
     k8s("wait", "crds", "--all", "--for=condition=Established")
     printed = export("tekton", f"--sweep={REPOSITORY}/docs/examples/scaling.yaml", "--builder_image=builder")
     assert "pipelinerun.tekton.dev" in k8s("apply", "--filename=-", "--validate=strict", stdin=printed)
@@ -80,7 +80,7 @@ def test_the_steps_of_a_pipeline_run_each_cell_report_and_clean_up(k8s, tmp_path
     cells = [{"num_workers": 2}, {"num_workers": 1, "node_selector": {"disk": "none"}}]
     (tmp_path / "sweep.yaml").write_text(json.dumps({"cells": cells, "upload": f"{tmp_path}/code:~/git0/benchmarks"}))
     objects = list(yaml.safe_load_all(export("tekton", f"--sweep={tmp_path}/sweep.yaml")))
-    plain = [each for each in objects if "tekton" not in each["apiVersion"]]
+    plain = [item for item in objects if "tekton" not in item["apiVersion"]]
     k8s("apply", "--filename=-", stdin=yaml.safe_dump_all(plain))
     results, outcomes = tekton.run_pipeline(k8s, objects, tmp_path)
     assert results == {"cell-1-throughput": "201.0", "cell-2-throughput": "null"}, outcomes

@@ -84,13 +84,13 @@ def test_a_lost_node_beats_what_the_other_tasks_make_of_it():
 
 @pytest.mark.parametrize(("lines", "seconds"), [((), 5), ((*TRACEBACK, "KeyError: 'label'"), 40)])
 def test_a_commands_lost_peer_gets_time_to_exit_with_its_own_error(lines, seconds):
-    bereft = task("worker/0", *TRACEBACK, LOST_PEER, log=CommandLog, exit_code=1)
+    waiter = task("worker/0", *TRACEBACK, LOST_PEER, log=CommandLog, exit_code=1)
     peer = task("worker/1", *lines, log=CommandLog)
-    waiting = {0: [bereft, peer], seconds - 1: [bereft, peer]}
+    waiting = {0: [waiter, peer], seconds - 1: [waiter, peer]}
     assert watch(waiting).state == "failing"
-    assert watch({**waiting, seconds: [bereft, peer]}).failure.kind == "retryable_endpoint_failure"
+    assert watch({**waiting, seconds: [waiter, peer]}).failure.kind == "retryable_endpoint_failure"
     exited = replace(peer, ended=True, exit_code=1)
-    assert watch({**waiting, seconds - 0.5: [bereft, exited]}).failure.task == "worker/1"
+    assert watch({**waiting, seconds - 0.5: [waiter, exited]}).failure.task == "worker/1"
 
 
 def test_a_port_that_stays_closed_is_blamed_on_its_task():

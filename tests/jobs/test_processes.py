@@ -32,7 +32,7 @@ class Hiders:
         self.seconds = f"600.{os.getpid()}"
 
     def script(self, *, ignores_sigterm=False):
-        return HIDERS.format(seconds=self.seconds, trap='$SIG{TERM} = "IGNORE";' * ignores_sigterm)
+        return HIDERS.format(seconds=self.seconds, trap='$SIG{TERM} = "IGNORE";' if ignores_sigterm else "")
 
     def alive(self):
         lines = {process: " ".join(process.info["cmdline"] or []) for process in psutil.process_iter(["cmdline"])}

@@ -61,7 +61,7 @@ def test_a_controller_gives_the_result(anywhere):
         ({"ps/0@1": [["exit", 0]]}, "task_died", "ps/0"),
     ],
 )
-def test_a_passing_failure_is_retried(local, first_attempt, kind, task):
+def test_a_transient_failure_is_retried(local, first_attempt, kind, task):
     result = launcher.launch(num_workers=2, workload_args=script(first_attempt))
     assert (result.status, result.attempts, result.images_per_sec) == ("succeeded", 2, 201)
     assert [(failure.kind, failure.task) for failure in result.retried] == [(kind, task)]

@@ -68,22 +68,22 @@ class Kubernetes:
     def __exit__(self, *_):
         self._process.communicate()
         deadline = time.monotonic() + 20
-        while (left := [each for each in self._cgroups if each.exists()]) and time.monotonic() < deadline:
-            for folder, *_ in (found for each in left for found in os.walk(each, topdown=False)):
+        while (left := [cgroup for cgroup in self._cgroups if cgroup.exists()]) and time.monotonic() < deadline:
+            for folder, *_ in (found for cgroup in left for found in os.walk(cgroup, topdown=False)):
                 with suppress(OSError):
                     Path(folder).rmdir()
             time.sleep(0.05)
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def kubectl(self, *words, stdin=None, check=True):
-        """As the administrator."""
+        """Run kubectl as the administrator."""
         command = [PARTS / "conda/bin/kubectl", f"--kubeconfig={self.admin}", f"--cache-dir={self.folder}", *words]
         done = subprocess.run(command, input=stdin, capture_output=True, text=True)
         assert not (check and done.returncode), done.stderr
         return done.stdout
 
     def new_namespace(self):
-        """Returns its name, and the variables that lead a launcher there with no more than the shipped Role."""
+        """Return its name, and the variables that lead a launcher there with no more than the shipped Role."""
         name = f"team-{next(self._namespaces)}"
         objects = [
             {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}},
@@ -116,7 +116,7 @@ class Kubernetes:
     def _write_files(self):
         folder, self._tokens = self.folder, {name: secrets.token_hex(16) for name in ("admin", "user")}
         self._write_kubeconfig("admin", "admin", "default")
-        routes = [{"dst": f"{each}/32"} for each in (NODE_ADDRESS, API_ADDRESS)]
+        routes = [{"dst": f"{address}/32"} for address in (NODE_ADDRESS, API_ADDRESS)]
         addresses = {"type": "host-local", "ranges": [[{"subnet": POD_NETWORK}]], "routes": routes}
         bridge = {"type": "bridge", "bridge": "pods", "isGateway": True, "ipam": addresses}
         kubelet = {
@@ -137,7 +137,7 @@ class Kubernetes:
             "evictionHard": {"memory.available": "100Mi"},
             "nodeStatusUpdateFrequency": "2s",
         }
-        unused = [f"io.containerd.snapshotter.v1.{each}" for each in ("aufs", "btrfs", "devmapper", "zfs")]
+        unused = [f"io.containerd.snapshotter.v1.{plugin}" for plugin in ("aufs", "btrfs", "devmapper", "zfs")]
         texts = {
             "tokens.csv": f"{self._tokens['admin']},admin,1,system:masters\n{self._tokens['user']},user,2\n",
             "cni/pods.conflist": json.dumps({"cniVersion": "1.0.0", "name": "pods", "plugins": [bridge]}),
@@ -176,18 +176,19 @@ class Kubernetes:
 
 
 def _new_cgroups(name):
-    """Below this process's own, so that the cluster's pods count as part of the tests."""
+    """Yield cgroups below this process's own, so that the cluster's pods count as part of the tests."""
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controllers, own = line.split(":", 2)
         if controllers:
             (folder := Path("/sys/fs/cgroup", controllers.removeprefix("name="), own.lstrip("/"), name)).mkdir()
-            for file in ("cpuset.cpus", "cpuset.mems") if controllers == "cpuset" else ():
-                (folder / file).write_text((folder.parent / file).read_text())
+            if controllers == "cpuset":
+                for file in ("cpuset.cpus", "cpuset.mems"):
+                    (folder / file).write_text((folder.parent / file).read_text())
             yield folder
 
 
 def _tar(members):
-    """Bytes are a program, text is a link's target, and None is a folder for everyone."""
+    """Return an archive in which bytes are a program, text is a link's target, and None is a folder for everyone."""
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w") as archive:
         for name, content in members.items():
@@ -210,7 +211,9 @@ def _write_image(path, name, members, config):
         "config.json": {"architecture": "amd64", "os": "linux", "config": config, "rootfs": layers},
         "manifest.json": [{"Config": "config.json", "RepoTags": [name], "Layers": ["layer.tar"]}],
     }
-    path.write_bytes(_tar({"layer.tar": layer, **{key: json.dumps(each).encode() for key, each in documents.items()}}))
+    path.write_bytes(
+        _tar({"layer.tar": layer, **{key: json.dumps(value).encode() for key, value in documents.items()}})
+    )
 
 
 def main():

@@ -4,7 +4,7 @@
 set -eu
 exec 3>&1 >node.log 2>&1
 
-patiently() {
+retry() {
   local deadline=$((SECONDS + 200))
   until "$@"; do ((SECONDS < deadline)) && sleep 0.3 || exit 1; done
 }
@@ -38,8 +38,8 @@ daemon kube-apiserver --etcd-servers=$store --secure-port=443 --advertise-addres
   --service-cluster-ip-range="$API_ADDRESS/24" --tls-cert-file=certificate.pem --tls-private-key-file=key.pem \
   --token-auth-file=tokens.csv --authorization-mode=RBAC --kubelet-preferred-address-types=InternalIP \
   --service-account-issuer=tests --service-account-key-file=key.pem --service-account-signing-key-file=key.pem
-for image in ./*.tar; do patiently ctr --namespace=k8s.io images import "$image"; done
-patiently kubectl get --raw /readyz
+for image in ./*.tar; do retry ctr --namespace=k8s.io images import "$image"; done
+retry kubectl get --raw /readyz
 alone=(--kubeconfig="$KUBECONFIG" --leader-elect=false --secure-port=0)
 daemon kube-controller-manager "${alone[@]}" --service-account-private-key-file=key.pem \
   --root-ca-file=certificate.pem --flex-volume-plugin-dir="$PWD/flex"
@@ -47,9 +47,9 @@ daemon kube-scheduler "${alone[@]}"
 daemon coredns -conf=Corefile
 daemon kubelet --config=kubelet.json --kubeconfig="$KUBECONFIG" --node-ip="$NODE_ADDRESS" --root-dir="$PWD/kubelet" \
   --cert-dir="$PWD/kubelet-certificates"
-patiently kubectl patch node machine --subresource=status --type=merge --patch-file=capacity.json
-patiently kubectl wait node/machine --for=condition=Ready --timeout=60s
-patiently kubectl wait node/machine '--for=jsonpath={.status.allocatable.nvidia\.com/gpu}' --timeout=60s
-patiently kubectl get serviceaccount default
+retry kubectl patch node machine --subresource=status --type=merge --patch-file=capacity.json
+retry kubectl wait node/machine --for=condition=Ready --timeout=60s
+retry kubectl wait node/machine '--for=jsonpath={.status.allocatable.nvidia\.com/gpu}' --timeout=60s
+retry kubectl get serviceaccount default
 echo ready >&3
 read -r _ || :

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from importlib.resources import files
 from launcher.bundled import ami_file
 from launcher.concurrency import Interrupt, in_parallel
 from launcher.errors import CloudError, NodeError, NodeLost, SettingsError, command_hint
-from launcher.events import Alert, Event, Listener, Note
+from launcher.events import Alert, Event, Listener, Note, Phase
 from launcher.providers.base import Acquired, Provider, ProviderPlan, node_names, reporting_created
 from launcher.providers.idle import IdleSwitch, why_halted
 from launcher.providers.kubernetes import manifests, network_policy, pod_status, sizing
@@ -28,6 +29,7 @@ from launcher.providers.kubernetes.manifests import (
     owner_references,
     role_sizes,
 )
+from launcher.providers.kubernetes.pending_pods import PendingPodPolicy
 from launcher.providers.kubernetes.settings import KubernetesSettings
 from launcher.providers.kubernetes.snapshot import (
     JOB,
@@ -38,7 +40,6 @@ from launcher.providers.kubernetes.snapshot import (
     selector,
     take_snapshot,
 )
-from launcher.providers.kubernetes.starting import await_pods, known_problems
 from launcher.remote.shell import Shell
 from launcher.settings.groups import Settings
 from launcher.state.locations import KEY_SETTINGS, Location
@@ -54,6 +55,7 @@ PERMISSIONS = {
 """Without these there is no launch. The NetworkPolicy has a check of its own, because the user may do without it."""
 DEADLINE = "launcher/deadline"
 SHAPE = "launcher/shape"
+EVENT_SECONDS = 1
 NO_POLICY = Alert("No NetworkPolicy can be made, so any pod may reach the tasks and give them orders.")
 JOB_RULES = {"backoffLimit": 1000, "ttlSecondsAfterFinished": 24 * 3600}
 """A lost pod is replaced and takes no other with it. Pods that ended by themselves keep their output for a day."""
@@ -134,7 +136,7 @@ class KubernetesProvider(Provider):
         with reporting_created(lambda: [node for node in self.own_nodes() if node.name in added] if added else []):
             snapshot = take_snapshot(self._api, self._name)
             self._switch.keep_deadline(_deadlines(snapshot))
-            known = known_problems(self._api, snapshot)
+            old_problems = self._old_problems(snapshot)
             jobs = []
             for role, size in role_sizes(plan.slots).items():
                 indexed_job, have = self._make_room(snapshot, role, size)
@@ -148,16 +150,7 @@ class KubernetesProvider(Provider):
                 else:
                     added -= missing  # Another launch has just made that Job.
             self._create_network(objects, jobs, needs_policy=isinstance(plan, KubernetesPlan) and plan.needs_policy)
-            nodes = await_pods(
-                self._api,
-                self._name,
-                node_names(plan.slots),
-                kept=kept,
-                known=known,
-                settings=self._settings,
-                report=self._report,
-                interrupt=self._interrupt,
-            )
+            nodes = self._await_pods(node_names(plan.slots), kept, old_problems)
         return Acquired(nodes, [node for node in nodes if node.name in added])
 
     def successors(self, nodes: Sequence[Node]) -> list[Node]:
@@ -324,6 +317,45 @@ class KubernetesProvider(Provider):
         is_open = owners and not network_policy.create(self._api, policy, is_needed=needs_policy)
         if is_open and not self._settings.run.allow_open_ports:  # With it, the plan has said so.
             self._report(NO_POLICY)
+
+    def _old_problems(self, snapshot: NamespaceSnapshot) -> set[str]:
+        """Return the names of the run's ended pods, and the versions of the warnings so far."""
+        ended = {pod["metadata"]["name"] for pod in snapshot.pods} - {node.id for node in snapshot.nodes()}
+        return ended | self._warnings().keys() if snapshot.jobs else ended
+
+    def _await_pods(self, names: Sequence[str], kept: Sequence[Node], old_problems: set[str]) -> list[Node]:
+        """Return the nodes once all run. Raise as soon as the cluster says that they will not."""
+        minutes, seconds = self._settings.limits.wait_for_capacity, self._settings.job.start_timeout
+        policy = PendingPodPolicy(minutes, seconds, lambda text: self._report(Alert(text)))
+        events_read = time.monotonic()
+        while True:
+            snapshot = take_snapshot(self._api, self._name)
+            pods = {pod["metadata"]["name"]: pod for pod in snapshot.pods}
+            for node in kept:
+                if loss := pod_status.loss(node.name, pods.get(node.id)):
+                    raise loss
+            running = {node.name: node for node in snapshot.nodes() if node.state == "running"}
+            missing = set(names) - running.keys()
+            self._report(Phase("Starting pods", len(names) - len(missing), len(names)))
+            if not missing:
+                return [running[name] for name in names]
+            pending = [
+                pod for key, pod in pods.items() if key not in old_problems and pod_status.name_of(pod) in missing
+            ]
+            for pod in pending:
+                if loss := pod_status.loss(pod_status.name_of(pod), pod):
+                    raise loss
+            news = []
+            if time.monotonic() - events_read > EVENT_SECONDS:
+                events_read = time.monotonic()
+                news = [warning for version, warning in self._warnings().items() if version not in old_problems]
+            policy.check(snapshot.jobs, pending, news)
+            self._interrupt.sleep(max(0.1, len(names) / 200))
+
+    def _warnings(self) -> dict[str, Object]:
+        """Return the namespace's warnings by their version, which changes when one happens again."""
+        events = self._api.find("events", fieldSelector="type=Warning")
+        return {event["metadata"]["resourceVersion"]: event for event in events}
 
 
 def _deadlines(snapshot: NamespaceSnapshot) -> list[int]:

@@ -13,7 +13,7 @@ NODE_FOLDER = "~/.launcher-node/v1/*"
 
 
 def pods(k8s):
-    """The names of those that run, by rank."""
+    """Return the names of the pods that run, by rank."""
     items = json.loads(k8s("get", "pods", "--output=json"))["items"]
     return sorted(pod["metadata"]["name"] for pod in items if pod["status"]["phase"] == "Running")
 
@@ -34,7 +34,7 @@ def test_an_idle_pod_stays_until_its_output_is_fetched_and_a_busy_one_works_on(k
     for pod in (busy, idle):
         run_in(k8s, pod, 'echo "$(date +%s) 1 6 0" >limits')
     eventually(lambda: "worker/0 is stopped, because of idle_minutes" in k8s("logs", idle))
-    time.sleep(3)
+    time.sleep(3)  # No event shows that a pod stays, so its switch gets a few rounds in which to end it.
     assert (pods(k8s), k8s("logs", busy)) == ([idle, busy], "")
 
     done = cli("attach", "default")
@@ -55,7 +55,7 @@ def test_pods_keep_their_deadline_until_it_is_lifted(k8s, capsys):
     launcher.launch(command="true", num_workers=2)
     assert (len(pods(k8s)), deadlines()) == (2, {deadline})
     assert "The run keeps its deadline" in capsys.readouterr().err
-    k8s("annotate", "jobs", "--all", "launcher/deadline-")  # As an earlier release left them.
+    k8s("annotate", "jobs", "--all", "launcher/deadline-")  # As release 0.1.0 left them.
     launcher.launch(command="true")
     assert deadlines() == {deadline}
     launcher.launch(command="true", max_hours=0)

@@ -81,7 +81,7 @@ def test_copies_share_virtual_gpus_and_each_names_the_one_it_got(k8s, tmp_path):
     (tmp_path / "shared/nvidia-smi").chmod(0o755)
     done = cli(
         *("--copies=4", "--gpu_fraction=0.2", "--gpu_resource=k8s.amazonaws.com/vgpu", f"--image={HOSTED}"),
-        *(f"--volume={each}" for each in [*HOSTED_VOLUMES, f"host:{tmp_path}/shared:/shared:ro"]),
+        *(f"--volume={volume}" for volume in [*HOSTED_VOLUMES, f"host:{tmp_path}/shared:/shared:ro"]),
         *("--benchmarks_dir=/shared/benchmarks", "--env=PYTHONPATH=/shared", "--env=PATH=/shared:/usr/bin"),
     )
     assert done.returncode == 0, done.stderr
@@ -106,9 +106,38 @@ def test_a_deleted_pod_is_replaced_and_the_next_attempt_succeeds(k8s, home):
     k8s("delete", "pod", victim := pod_of("worker/1"), "--wait=false")
     result = job.wait()
     assert (result.attempts, result.images_per_sec) == (2, 7)
-    assert [str(each) for each in result.retried] == ["The pod of worker/1 was deleted."]
+    assert [str(failure) for failure in result.retried] == ["The pod of worker/1 was deleted."]
     assert victim not in [node["id"] for node in result.nodes] and log.read_text() == "began\n"
     assert not everything(k8s)
+
+
+def replace_pod(k8s, name):
+    """Delete the node's pod, and return the name of the one that its Job starts in its place."""
+    k8s("delete", "pod", old := pod_of(name))
+    eventually(lambda: all(node.state == "running" for node in launcher.status("default")[0].nodes))
+    assert pod_of(name) != old
+    return pod_of(name)
+
+
+def test_leaving_a_cluster_ends_the_replacement_of_a_pod_that_it_created_and_no_other(k8s):
+    (earlier,) = launcher.launch(command="true").nodes
+    with launcher.Cluster(command="true", num_workers=2):
+        replace_pod(k8s, "worker/1")
+    assert [pod["metadata"]["name"] for pod in pods(k8s)] == [earlier["id"]]
+
+
+@pytest.mark.parametrize("is_taken", [False, True])
+def test_a_rollback_ends_a_replacement_unless_another_launch_has_taken_it(k8s, monkeypatch, is_taken):
+    def fail(shell):
+        replacement = replace_pod(k8s, "worker/0")
+        if is_taken:
+            k8s("annotate", "pod", replacement, "launcher/job=20990101-000000-abcd")
+        raise launcher.CloudError("No connection.")
+
+    monkeypatch.setattr("launcher.providers.kubernetes.shell.PodShell.connect", fail)
+    with pytest.raises(launcher.CloudError, match="No connection"):
+        launcher.launch(command="true")
+    assert len(pods(k8s)) == is_taken
 
 
 @pytest.mark.parametrize(
@@ -226,7 +255,7 @@ def test_a_role_that_cannot_make_a_policy_is_refused_and_its_pods_get_one_later(
 def test_a_sweep_shrinks_its_pods_and_leaves_none(k8s):
     command = "echo rate $WORLD_SIZE on $(hostname)"
     results = launcher.sweep({"matrix": {"num_workers": [1, 3]}}, command=command, metric=r"rate (\d)")
-    assert [each.images_per_sec for each in results] == [3, 1]
+    assert [result.images_per_sec for result in results] == [3, 1]
     assert results[0].nodes[0]["id"] == results[1].nodes[0]["id"]
     assert not everything(k8s)
 
