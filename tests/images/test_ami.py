@@ -18,7 +18,7 @@ INSTALLED = "pip list --local --format=freeze"
 
 @pytest.fixture
 def account(bare_ec2, monkeypatch):
-    """Credentials, and nothing else."""
+    """Give the test credentials, and nothing else."""
     monkeypatch.delenv("AMI")
     return bare_ec2
 
@@ -54,7 +54,7 @@ def test_from_an_empty_account_to_training_on_a_built_image(account, tmp_path, c
     assert_nothing_is_left(account)
     disk = account.folder / image
     assert (disk / "home/extra").read_text().endswith("/launcher-env\n")
-    assert not any((disk / "home" / each).exists() for each in (".ssh/authorized_keys", ".launcher-node"))
+    assert not any((disk / "home" / name).exists() for name in (".ssh/authorized_keys", ".launcher-node"))
     assert subprocess.run(["grep", "-rq", "s3cr3t", disk]).returncode == 1
     if account.environment.get("LAUNCHER_SSH_PORT") is None:  # Only there does the stand-in for sudo act.
         assert (list((disk / "etc/ssh").iterdir()), (disk / "etc/machine-id").read_text()) == ([], "")
@@ -67,7 +67,7 @@ def test_from_an_empty_account_to_training_on_a_built_image(account, tmp_path, c
     launcher.terminate(run="default")
 
     newer = build(f"--tensorflow_version={OLDER_TENSORFLOW}", "--benchmarks_commit=master")
-    assert [each["tensorflow"] for each in built().values()] == [OLDER_TENSORFLOW, PINS["tensorflow"]]
+    assert [image["tensorflow"] for image in built().values()] == [OLDER_TENSORFLOW, PINS["tensorflow"]]
     assert planned_image(account, tensorflow_version=OLDER_TENSORFLOW, benchmarks_commit="master")["ImageId"] == newer
     assert planned_image(account)["Name"].startswith("Deep Learning")
     assert planned_image(account, extra_script=tmp_path / "extra.sh")["ImageId"] == image
@@ -75,7 +75,7 @@ def test_from_an_empty_account_to_training_on_a_built_image(account, tmp_path, c
 
     assert cli("ami", "delete", image).returncode == 2  # No terminal to ask on.
     assert cli("ami", "delete", image, "--yes").returncode == 0
-    assert (list(built()), [each["SnapshotId"] for each in own_snapshots(account)]) == (
+    assert (list(built()), [snapshot["SnapshotId"] for snapshot in own_snapshots(account)]) == (
         [newer],
         built()[newer]["snapshots"],
     )
@@ -191,7 +191,7 @@ def test_a_builder_shows_in_status_and_goes_with_ctrl_c(account, action):
     account.configure(has_environment=True, image_seconds=600)
     process = start_cli("ami", "build")
     eventually(lambda: account.calls(action), 200)
-    (run,) = eventually(lambda: [each for each in launcher.status() if each.nodes])
+    (run,) = eventually(lambda: [found for found in launcher.status() if found.nodes])
     assert run.run.startswith("ami-build-") and account.calls("RunInstances")[0]["UserData"]
     process.send_signal(signal.SIGINT)
     assert finish(process).returncode == 130

@@ -71,7 +71,7 @@ class Account:
 
     @property
     def instances(self):
-        return [each for backend in self.backends for each in backend.all_instances()]
+        return [instance for backend in self.backends for instance in backend.all_instances()]
 
     def configure(self, **changes):
         self.config.update(changes)
@@ -80,7 +80,7 @@ class Account:
         self.config["faults"].append(fault)
 
     def reset(self):
-        """Back to an account with no instances, and nothing that launches made."""
+        """Go back to an account with no instances, and nothing that launches made."""
         for host in self.hosts.values():
             host.power_off(in_haste=len(self.hosts) > 12)
         self.hosts.clear()
@@ -89,9 +89,9 @@ class Account:
             self._set_state(instance, "terminated")
         for backend in self.backends:
             for groups in backend.groups.values():
-                for group in [each for each in groups.values() if each.name.startswith("launcher-")]:
+                for group in [group for group in groups.values() if group.name.startswith("launcher-")]:
                     del groups[group.id]
-            for name in [each for each in backend.key_pairs if each.startswith("launcher-")]:
+            for name in [pair for pair in backend.key_pairs if pair.startswith("launcher-")]:
                 del backend.key_pairs[name]
         self.placement_groups.clear()
         self.images.reset()
@@ -101,10 +101,12 @@ class Account:
         self.forget_the_past()
 
     def forget_the_past(self):
-        """Calls, and instances that have ended, as EC2 does after an hour."""
+        """Forget the calls, and instances that have ended, as EC2 does after an hour."""
         for backend in self.backends:
             for name, reservation in list(backend.reservations.items()):
-                reservation.instances = [each for each in reservation.instances if each.state != "terminated"]
+                reservation.instances = [
+                    instance for instance in reservation.instances if instance.state != "terminated"
+                ]
                 if not reservation.instances:
                     del backend.reservations[name]
             if not backend.reservations:
@@ -113,11 +115,11 @@ class Account:
             state.clear()
 
     def history(self):
-        """The launcher's calls, the permissions that it lacked, and what is left of the faults."""
+        """Return the launcher's calls, the permissions that it lacked, and what is left of the faults."""
         return {"calls": self.calls, "denied": self.denied, "faults": self.config["faults"]}
 
     def instance_ids(self, owner, states):
-        """Far cheaper than moto's listing."""
+        """Answer from the back end, which is far cheaper than moto's listing."""
         found = [instance for instance in self.instances if instance.state in states]
         return [instance.id for instance in found if self.tags_of(instance.id).get("launcher:owner") == owner]
 
@@ -138,14 +140,14 @@ class Account:
             self._boot(self._find(instance))
 
     def end(self, instance, reason, state="terminated"):
-        """As AWS or the machine itself would, with that code as the reason."""
+        """End or stop an instance as AWS or the machine itself would, with that code as the reason."""
         found = self._find(instance)
         if found.state not in ("shutting-down", "terminated"):
             found.terminate() if state == "terminated" else found.stop()
             found.state_reason = StateReason(f"{reason}: As the simulated EC2 was told", reason)
 
     def set_architecture(self, image, architecture):
-        next(each for each in self.backends if image in each.amis).amis[image].architecture = architecture
+        next(backend for backend in self.backends if image in backend.amis).amis[image].architecture = architecture
 
     def tags_of(self, resource):
         for backend in self.backends:
@@ -170,7 +172,7 @@ class Account:
             instance.boot_script = base64.b64decode(params.get("UserData", "")).decode()
 
     def is_new(self, resource):
-        """Whether an eventually consistent EC2 would still deny that it exists."""
+        """Return whether an eventually consistent EC2 would still deny that it exists."""
         now = time.monotonic()
         return now < self._visible_from.setdefault(resource, now + self.config["stale_seconds"])
 
@@ -200,7 +202,7 @@ class Account:
                 host.admit_ssh(self._ssh_sources(instance))
 
     def _find(self, instance_id):
-        return next((each for each in self.instances if each.id == instance_id), None)
+        return next((instance for instance in self.instances if instance.id == instance_id), None)
 
     def _set_state(self, instance, name):
         instance._state.name, instance._state.code = name, STATE_CODES[name]
@@ -227,7 +229,7 @@ class Account:
 
 
 def _rules(instance, port):
-    """Those that admit this TCP port, with their groups."""
+    """Return the rules that admit this TCP port, with their groups."""
     for group in instance.security_groups:
         for rule in group.ingress_rules:
             if rule.ip_protocol == "-1" or (rule.ip_protocol == "tcp" and rule.from_port <= port <= rule.to_port):

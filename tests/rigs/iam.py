@@ -25,12 +25,12 @@ def as_list(value):
 
 
 def missing_permission(service, params, tags_of):
-    """The first action that the call needs and the policy lacks. `tags_of` gives None for what does not exist."""
+    """Return the first action that the call needs and the policy lacks. `tags_of` gives None for no resource."""
     return next((need[0] for need in _needs(service, params, tags_of) if not _is_allowed(*need)), None)
 
 
 def _needs(service, params, tags_of):
-    """Each is an action, a resource and the keys for conditions."""
+    """List what the call needs: an action, a resource and the keys for conditions."""
     operation = params["Action"]
     action = f"{service}:{operation}"
     if operation == "GetParameter":
@@ -69,8 +69,8 @@ def _is_allowed(action, resource, keys):
         "StringEquals": lambda key, wanted: keys.get(key) in as_list(wanted),
     }
     return any(
-        action in as_list(each["Action"])
-        and any(fnmatchcase(resource, pattern) for pattern in as_list(each["Resource"]))
-        and all(tests[test](*pair) for test, pairs in each.get("Condition", {}).items() for pair in pairs.items())
-        for each in STATEMENTS
+        action in as_list(statement["Action"])
+        and any(fnmatchcase(resource, pattern) for pattern in as_list(statement["Resource"]))
+        and all(tests[test](*pair) for test, pairs in statement.get("Condition", {}).items() for pair in pairs.items())
+        for statement in STATEMENTS
     )

@@ -32,7 +32,7 @@ class MachineImages:
         self._made = {}
 
     def parameters(self, backend):
-        """Publishes the bare images in this region."""
+        """Publish the bare images in this region."""
         for parameter, (name, details) in BARE.items():
             if (backend.region_name, parameter) not in self._bare:
                 image = Ami(backend, random_ami_id(), name=name, public=True, **details)
@@ -40,7 +40,7 @@ class MachineImages:
         return {parameter: self._bare[backend.region_name, parameter] for parameter in BARE}
 
     def create(self, backend, params, tags, config):
-        if any(each.name == params["Name"] for each in backend.amis.values()):
+        if any(ami.name == params["Name"] for ami in backend.amis.values()):
             raise Refusal("InvalidAMIName.Duplicate")
         instance = backend.get_instance(params["InstanceId"])
         image = Ami(backend, random_ami_id(), instance, name=params["Name"], state="pending", tags=tags.get("image"))
@@ -53,7 +53,7 @@ class MachineImages:
         return image.id
 
     def home(self, image, has_environment):
-        """What an instance of it starts with. None for an image that a test has registered."""
+        """Return the home that an instance of it starts with, or None for an image that a test has registered."""
         if image in self._bare.values():
             home = self._folder / f"bare-{has_environment}"
             if not home.exists():

@@ -25,7 +25,10 @@ def make_bare_home(home):
     for version in (PINS["tensorflow"], OLDER_TENSORFLOW):
         for name in ("tensorflow", "tensorflow_cpu"):
             _write_wheel(wheels, name, version, {"rig.pth": sysconfig.get_path("purelib")})
-    for name, version in [*((each, PINS[each]) for each in ("tf-keras", "boto3", "pillow")), ("tf-keras", "2.19.0")]:
+    for name, version in [
+        *((package, PINS[package]) for package in ("tf-keras", "boto3", "pillow")),
+        ("tf-keras", "2.19.0"),
+    ]:
         _write_wheel(wheels, name.replace("-", "_"), version, {})
     (home / ".config/pip").mkdir(parents=True)
     (home / ".config/pip/pip.conf").write_text("[global]\nno-index = true\nfind-links = ~/mirror/wheels\n")

@@ -7,7 +7,7 @@ from tests.rigs.wire import Refusal, filters, listed, request_tags
 
 
 def GetProducts(account, backend, params):
-    wanted = {each["Field"]: each["Value"] for each in params["Filters"]}
+    wanted = {term["Field"]: term["Value"] for term in params["Filters"]}
     price = account.config["prices"].get(wanted["instanceType"], "1.0")
     terms = {"OnDemand": {"a": {"priceDimensions": {"b": {"unit": "Hrs", "pricePerUnit": {"USD": price}}}}}}
     return {"PriceList": [json.dumps({"terms": terms})] if price else []}
@@ -81,7 +81,7 @@ def DescribePlacementGroups(account, backend, params):
 
 def DeletePlacementGroup(account, backend, params):
     name = params["GroupName"]
-    if any(each.placement.group_name == name and each.state != "terminated" for each in account.instances):
+    if any(instance.placement.group_name == name and instance.state != "terminated" for instance in account.instances):
         raise Refusal("InvalidPlacementGroup.InUse")
     if account.placement_groups.pop(name, None) is None:
         raise Refusal("InvalidPlacementGroup.Unknown")

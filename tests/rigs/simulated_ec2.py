@@ -30,7 +30,7 @@ def why_unavailable():
 
 
 def upstream_program():
-    """The folder of the real tf_cnn_benchmarks, if TF_BENCHMARKS_DIR names a checkout."""
+    """Return the folder of the real tf_cnn_benchmarks, if TF_BENCHMARKS_DIR names a checkout."""
     checkout = os.environ.get("TF_BENCHMARKS_DIR")
     return Path(checkout).expanduser() / "scripts/tf_cnn_benchmarks" if checkout else None
 
@@ -104,14 +104,14 @@ class SimulatedEc2:
         return [call for call in self.control("history")["calls"] if call["Action"] == action]
 
     def instances(self, *states):
-        """Straight from the API, with the tags as a dict. By default those that bill."""
+        """Return instances from the API, with the tags as a dict. The default is those that bill."""
         pages = self.client.get_paginator("describe_instances").paginate()
         return [
-            {**each, "Tags": {tag["Key"]: tag["Value"] for tag in each.get("Tags", [])}}
+            {**instance, "Tags": {tag["Key"]: tag["Value"] for tag in instance.get("Tags", [])}}
             for page in pages
             for reservation in page["Reservations"]
-            for each in reservation["Instances"]
-            if each["State"]["Name"] in (states or ("pending", "running"))
+            for instance in reservation["Instances"]
+            if instance["State"]["Name"] in (states or ("pending", "running"))
         ]
 
     def own_groups(self):
@@ -125,5 +125,7 @@ class SimulatedEc2:
         return self.home(instance_id) / f".launcher-node/v1/{instance_id}/jobs/{job}"
 
     def ids(self, role):
-        """Of the instances that bill."""
-        return [each["InstanceId"] for each in self.instances() if each["Tags"].get("launcher:role") == role]
+        """Return the ids of the role's instances that bill."""
+        return [
+            instance["InstanceId"] for instance in self.instances() if instance["Tags"].get("launcher:role") == role
+        ]

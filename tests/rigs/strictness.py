@@ -43,7 +43,7 @@ def AuthorizeSecurityGroupIngress(account, backend, params):
 
 def DeleteSecurityGroup(account, backend, params):
     for instance in backend.all_instances():
-        if instance.state != "terminated" and params["GroupId"] in [each.id for each in instance.security_groups]:
+        if instance.state != "terminated" and params["GroupId"] in [group.id for group in instance.security_groups]:
             raise Refusal("DependencyViolation")
 
 
@@ -52,7 +52,7 @@ def DescribeImages(account, backend, params):
 
 
 def StartInstances(account, backend, params):
-    states = {backend.get_instance(each).state for each in listed(params, "InstanceId")}
+    states = {backend.get_instance(instance_id).state for instance_id in listed(params, "InstanceId")}
     if not states <= {"stopped", "pending", "running"}:
         raise Refusal("IncorrectInstanceState")
 
@@ -66,8 +66,8 @@ def DescribeInstances(account, backend, params):
             if len(values) > 200:
                 raise Refusal("FilterLimitExceeded")
             if name == "key-name":  # moto knows no wildcards here.
-                matching = [each for each in backend.key_pairs if _matches_wildcards(values[0], each)]
-                params.update({f"{found[1]}.Value.{n + 1}": each for n, each in enumerate(matching)})
+                matching = [pair for pair in backend.key_pairs if _matches_wildcards(values[0], pair)]
+                params.update({f"{found[1]}.Value.{n + 1}": pair for n, pair in enumerate(matching)})
 
 
 def _matches_wildcards(pattern, text):

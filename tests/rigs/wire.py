@@ -30,7 +30,7 @@ def filters(params):
 
 
 def request_tags(params):
-    """By the type of resource."""
+    """Return the request's tags, by the type of resource."""
     tags = {}
     for key, name in params.items():
         if found := re.fullmatch(r"(TagSpecification\.\d+)\.Tag\.\d+\.Key", key):

@@ -32,11 +32,10 @@ def token_digest(token: str) -> str:
     return hashlib.sha256(token.encode()).hexdigest()
 
 
-def add_token(user_data: str, token: str) -> str:
-    """Put the token first, because the rest may exit. Its file is named for the node: a request starts several."""
-    header, interpreter, rest = user_data.split("\n", 2)
+def token_command(token: str) -> str:
+    """Return the line of user data that stores the token. The file is named for the node: a request starts several."""
     path = f'"{TOKEN_FOLDER}/${{INSTANCE_ID:-$(cat /var/lib/cloud/data/instance-id)}}"'
-    return "\n".join([header, interpreter, f"(umask 022 && mkdir -p {TOKEN_FOLDER} && echo {token} >{path})", rest])
+    return f"(umask 022 && mkdir -p {TOKEN_FOLDER} && echo {token} >{path})"
 
 
 class VerifiedPin(Pin):

@@ -1,18 +1,20 @@
 """What new instances will be like, and the requests that start them."""
 
 import secrets
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from launcher.bundled import ami_file
 from launcher.providers.ec2 import groups, host_keys, images, instances
-from launcher.providers.ec2.catalog import type_name
+from launcher.providers.ec2.catalog import Prices, type_name
 from launcher.providers.ec2.node_diff import NodeDiff
 from launcher.providers.ec2.owners import run_tags
-from launcher.providers.ec2.prices import Prices
 from launcher.providers.ec2.settings import Ec2Settings
 from launcher.providers.ec2.subnets import Reservation, Subnet
+from launcher.providers.idle import IdleLimits
 from launcher.settings.groups import RunSettings
 from launcher.types import Slot, split_name
 
@@ -41,7 +43,8 @@ class LaunchSpec:
     network: NetworkSpec
     reservation: Reservation | None
     prices: Prices
-    user_data: str
+    idle_limits: IdleLimits
+    login: str
     slots: Sequence[Slot]
 
     def hourly_cost(self, subnet: Subnet) -> float | None:
@@ -103,9 +106,16 @@ class LaunchSpec:
             # Made outside any retry, so that a request whose answer was lost starts nothing when it is repeated.
             "ClientToken": secrets.token_hex(16),
             "TagSpecifications": instances.tag_specifications(tags, "instance", "volume"),
-            "UserData": host_keys.add_token(self.user_data, token),
+            "UserData": self._user_data(token),
             **self._market(instance_type),
         }
+
+    def _user_data(self, token: str) -> str:
+        """Return a script that stores the login token and then arms the idle switch, which may exit."""
+        variables = {"switch": ami_file("idle_switch.sh"), "login": self.login, **self.idle_limits._asdict()}
+        lines = ["#cloud-boothook", "#!/bin/sh", host_keys.token_command(token)]
+        lines += [f"{name}={shlex.quote(str(value))}" for name, value in variables.items()]
+        return "\n".join([*lines, ami_file("arm_idle_switch.sh")])
 
     def _market(self, instance_type: str) -> dict[str, Any]:
         if self.settings.spot:

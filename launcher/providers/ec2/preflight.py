@@ -12,14 +12,14 @@ from launcher.errors import CloudError, LauncherError, Problems, SettingsError
 from launcher.events import Listener
 from launcher.providers.ec2 import firewall, groups, images, quotas, subnets
 from launcher.providers.ec2.api import Aws, optional
-from launcher.providers.ec2.catalog import Catalog, InstanceType, type_name
+from launcher.providers.ec2.catalog import Catalog, InstanceType, Prices, look_up_prices, type_name
 from launcher.providers.ec2.instances import exactly
 from launcher.providers.ec2.launch_spec import LaunchSpec, NetworkSpec
 from launcher.providers.ec2.node_diff import NodeDiff
-from launcher.providers.ec2.prices import Prices, look_up_prices
 from launcher.providers.ec2.settings import Ec2Settings, RecipeSettings
 from launcher.providers.ec2.ssh_access import SshAccess
 from launcher.providers.ec2.subnets import Reservation, Subnet
+from launcher.providers.idle import IdleLimits
 from launcher.remote.ssh.keys import Identity
 from launcher.settings.groups import Settings
 from launcher.types import Slot, dollars, plural
@@ -48,7 +48,7 @@ class Ec2Preflight:
         """Return the instance type of each node that has to be created."""
         return [type_name(self._ec2, name) for name in self.diff.missing]
 
-    def launch_spec(self, slots: Sequence[Slot], user_data: str) -> LaunchSpec:
+    def launch_spec(self, slots: Sequence[Slot], idle_limits: IdleLimits) -> LaunchSpec:
         """Return what the missing nodes will be like, or raise all problems at once."""
         key_name = self._ec2.key_name or (self.diff.template.key_name if self.diff.template else None)
         problems = Problems(map(SettingsError, _option_problems(self._ec2)))
@@ -91,7 +91,8 @@ class Ec2Preflight:
             network=network,
             reservation=reservation,
             prices=prices or {},
-            user_data=user_data,
+            idle_limits=idle_limits,
+            login=self.settings.access.ssh_user,
         )
         with problems.noted():
             spec = _within_cost_limit(spec, self.settings.limits.max_hourly_cost, needs_price=not problems)
@@ -122,8 +123,9 @@ class Ec2Preflight:
 
     def _check_placement_group(self) -> None:
         name = self._ec2.placement_group
-        is_named = self.diff.missing and name and isinstance(name, str)
-        if is_named and not groups.find_placement_groups(self.aws, exactly("group-name", str(name))):
+        if not (self.diff.missing and name and isinstance(name, str)):
+            return
+        if not groups.find_placement_groups(self.aws, exactly("group-name", name)):
             raise SettingsError(
                 f"There is no placement group {name} in {self.aws.region}. --placement_group alone makes one."
             )

@@ -9,14 +9,14 @@ from datetime import datetime
 from functools import cached_property, partial
 from pathlib import Path
 
-from launcher.concurrency import Interrupt
+from launcher.concurrency import Interrupt, in_parallel
 from launcher.errors import CloudError, NodeLost, command_hint
 from launcher.events import Alert, Event, Listener, Note
 from launcher.providers.base import Acquired, Provider, ProviderPlan, node_names, reporting_created
-from launcher.providers.ec2 import bandwidth, claim, groups, idle, instances, recipe, termination
+from launcher.providers.ec2 import bandwidth, claim, groups, instances, recipe, termination
 from launcher.providers.ec2.account import ambient_profile, find_caller
+from launcher.providers.ec2.acquisition import Acquisition, Starter, await_running
 from launcher.providers.ec2.api import Aws, optional
-from launcher.providers.ec2.capacity import Acquisition
 from launcher.providers.ec2.catalog import Catalog, type_name
 from launcher.providers.ec2.instances import Instance, exactly
 from launcher.providers.ec2.launch_spec import LaunchSpec
@@ -25,7 +25,6 @@ from launcher.providers.ec2.owners import Owner, Ownership
 from launcher.providers.ec2.preflight import Ec2Preflight
 from launcher.providers.ec2.settings import Ec2Settings, RecipeSettings
 from launcher.providers.ec2.ssh_access import SshAccess
-from launcher.providers.ec2.starting import Starter, await_running
 from launcher.providers.idle import IdleSwitch, why_halted
 from launcher.providers.shared_home import stored_launch
 from launcher.remote.shell import Shell
@@ -36,6 +35,8 @@ from launcher.state.job_record import JobRecord
 from launcher.state.locations import Location
 from launcher.state.result import JobResult
 from launcher.types import Leftover, Node, Slot, dollars, plural
+
+SWITCH_FOLDER = "/run/launcher-idle-switch"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,10 +142,25 @@ class Ec2Provider(Provider):
                 groups.set_tags(self._aws.brief, ids, {instances.JOB: job})
 
     def set_limits(self, shells: Sequence[Shell], spare: Sequence[Node] = ()) -> None:
-        idle.set_limits(self._aws, self._switch, shells, spare, self._report)
+        switch = self._switch
+        switch.read_deadlines([shell for shell in shells if Instance.of(shell.node).deadline is None], self._interrupt)
+        armed = in_parallel(switch.write, shells, fail_fast=self._interrupt)
+        unarmed = [shell.node for shell, answer in zip(shells, armed, strict=True) if not answer]
+        if unarmed and (switch.limits.idle_seconds or switch.limits.deadline):
+            text = (
+                f"WARNING: THE IDLE SWITCH IS NOT ARMED on {plural(len(unarmed), 'node')}, such as {unarmed[0].name}. "
+                "The image does not run user data, or the node was launched without the switch.\n"
+                "--idle_minutes and --max_hours will NOT power them off. They bill until you end them: "
+                f"{command_hint('terminate', f'--run={unarmed[0].run}')}"
+            )
+            self._report(Alert(text))
+        # A later launch can read a tag also while the nodes are stopped.
+        nodes = [*spare, *(shell.node for shell in shells)]
+        if outdated := {node.id for node in nodes if Instance.of(node).deadline != switch.limits.deadline}:
+            groups.set_tags(self._aws, list(outdated), {instances.DEADLINE: str(switch.limits.deadline)})
 
     def diagnose(self, shell: Shell) -> NodeLost | None:
-        return why_halted(shell, idle.SWITCH_FOLDER) if shell.node.spot else None
+        return why_halted(shell, SWITCH_FOLDER) if shell.node.spot else None
 
     def setup_script(self, node: Node) -> str | None:
         accelerator = Instance.of(node).setup_for
@@ -225,8 +241,8 @@ class Ec2Provider(Provider):
 
     def _launch_spec(self, slots: Sequence[Slot], report: Listener, diff: NodeDiff) -> LaunchSpec:
         settings = self._settings.replace(owner=str(self._ownership.for_new_nodes(self.run, diff.existing)))
-        user_data = idle.user_data(self._switch.limits, self._settings.access.ssh_user)
-        return Ec2Preflight(self._aws, settings, self._catalog, self._ssh, diff, report).launch_spec(slots, user_data)
+        preflight = Ec2Preflight(self._aws, settings, self._catalog, self._ssh, diff, report)
+        return preflight.launch_spec(slots, self._switch.limits)
 
     def _remarks(self, spec: LaunchSpec) -> Iterator[Event]:
         settings, diff = self._ec2, spec.diff

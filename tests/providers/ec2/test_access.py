@@ -16,9 +16,9 @@ from tests.rigs.hosts import write_key
 
 
 def ssh_sources(ec2):
-    """Of the only run that has any."""
+    """Return the SSH sources of the only run that has any."""
     rules = [rule for group in ec2.own_groups() for rule in group["IpPermissions"] if rule["IpProtocol"] == "tcp"]
-    return sorted(each["CidrIp"] for rule in rules for each in rule["IpRanges"])
+    return sorted(ip_range["CidrIp"] for rule in rules for ip_range in rule["IpRanges"])
 
 
 def make_subnet(client, *, gateway=False):
@@ -27,10 +27,10 @@ def make_subnet(client, *, gateway=False):
     subnet = client.create_subnet(VpcId=vpc, CidrBlock="172.31.0.0/20", AvailabilityZone=zone)["Subnet"]["SubnetId"]
     client.modify_subnet_attribute(SubnetId=subnet, MapPublicIpOnLaunch={"Value": False})
     if gateway:
-        door = client.create_internet_gateway()["InternetGateway"]["InternetGatewayId"]
-        client.attach_internet_gateway(InternetGatewayId=door, VpcId=vpc)
+        gateway = client.create_internet_gateway()["InternetGateway"]["InternetGatewayId"]
+        client.attach_internet_gateway(InternetGatewayId=gateway, VpcId=vpc)
         (table,) = client.describe_route_tables(Filters=[{"Name": "vpc-id", "Values": [vpc]}])["RouteTables"]
-        client.create_route(RouteTableId=table["RouteTableId"], DestinationCidrBlock="0.0.0.0/0", GatewayId=door)
+        client.create_route(RouteTableId=table["RouteTableId"], DestinationCidrBlock="0.0.0.0/0", GatewayId=gateway)
     return subnet
 
 
@@ -50,8 +50,8 @@ def test_credentials_and_an_image_are_enough(bare_ec2, home):
 def test_two_first_launches_at_once_both_succeed(bare_ec2):
     bare_ec2.configure(stale_seconds=1)
     processes = [start_cli(f"--run={run}") for run in "ab"]
-    assert [finish(each).returncode for each in processes] == [0, 0]
-    assert len({each["KeyName"] for each in bare_ec2.instances()}) == 1
+    assert [finish(process).returncode for process in processes] == [0, 0]
+    assert len({instance["KeyName"] for instance in bare_ec2.instances()}) == 1
 
 
 def test_the_users_own_key_is_imported_when_no_pair_is_named(bare_ec2, home, tmp_path):
@@ -176,7 +176,7 @@ def test_strict_host_keys_come_from_the_console(ec2, tmp_path):
 
 
 def test_the_policy_has_every_action_of_the_code_and_no_other():
-    """That its conditions fit too is checked in each test that uses the simulated EC2."""
+    """Every test that uses the simulated EC2 also checks the policy's conditions."""
     source = "".join(path.read_text() for path in (REPOSITORY / "launcher").rglob("*.py"))
     called = set(re.findall(r'"((?:ec2|pricing|servicequotas|ssm|sts|iam):[A-Z]\w+)"', source))
     allowed = {action for statement in iam.STATEMENTS for action in iam.as_list(statement["Action"])}

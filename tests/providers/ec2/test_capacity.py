@@ -20,18 +20,18 @@ def full_for_ps(ec2, zone):
 
 
 def zones(instances):
-    return sorted(each["Placement"]["AvailabilityZone"][-1] for each in instances)
+    return sorted(instance["Placement"]["AvailabilityZone"][-1] for instance in instances)
 
 
 def placement_groups(ec2):
-    return [each["GroupName"] for each in ec2.client.describe_placement_groups()["PlacementGroups"]]
+    return [group["GroupName"] for group in ec2.client.describe_placement_groups()["PlacementGroups"]]
 
 
 def test_the_whole_cluster_moves_on_from_a_full_zone(ec2):
     ec2.configure(faults=[full_for_ps(ec2, "us-east-1a"), full_for_ps(ec2, "us-east-1b")], stale_seconds=1)
     launcher.launch(num_workers=2, placement_group=True)
     assert (zones(ec2.instances()), zones(ec2.instances("terminated"))) == (list("ccc"), list("aabb"))
-    (group,) = {each["Placement"]["GroupName"] for each in ec2.instances()}
+    (group,) = {instance["Placement"]["GroupName"] for instance in ec2.instances()}
     assert group.endswith("us-east-1c")
     launcher.terminate(run="default")
     assert (placement_groups(ec2), ec2.own_groups()) == ([], [])
@@ -105,8 +105,8 @@ def test_throttling_and_lost_answers_are_survived_at_every_kind_of_call(bare_ec2
 def test_two_computers_that_launch_one_run_at_once_do_not_double_it(ec2, home):
     ec2.configure(stale_seconds=3)
     flags = ["--num_workers=2", "--", *script({"worker/0": ENDLESS})]
-    processes = [start_cli(*flags, env={**os.environ, "LAUNCHER_HOME": str(home / each)}) for each in "ab"]
-    loser = eventually(lambda: next((each for each in processes if each.poll() is not None), None))
+    processes = [start_cli(*flags, env={**os.environ, "LAUNCHER_HOME": str(home / name)}) for name in "ab"]
+    loser = eventually(lambda: next((process for process in processes if process.poll() is not None), None))
     assert "is busy" in finish(loser).stderr
     processes.remove(loser)
     assert (len(ec2.instances()), ec2.instances("terminated"), processes[0].poll()) == (3, [], None)
@@ -146,7 +146,7 @@ def test_spot_goes_to_the_cheapest_zone_and_says_what_is_at_stake(ec2):
     ec2.configure(spot_prices={"us-east-1c": "0.1"})
     done = cli("--spot", "--quiet", "--json")
     assert (json.loads(done.stdout)["hourly_cost"], zones(ec2.instances())) == (0.2, list("cc"))
-    assert {each["InstanceLifecycle"] for each in ec2.instances()} == {"spot"}
+    assert {instance["InstanceLifecycle"] for instance in ec2.instances()} == {"spot"}
     assert "dies with it" in done.stderr
     with pytest.raises(launcher.SettingsError, match="the market spot, not on-demand"):
         launcher.launch()

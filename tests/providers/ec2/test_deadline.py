@@ -15,7 +15,7 @@ def limits_file(ec2, node):
 
 
 def deadlines(ec2):
-    """What the tags and the running nodes themselves say. They agree if there is one value."""
+    """Return what the tags and the running nodes themselves say. They agree if there is one value."""
     tagged = {int(instance["Tags"][TAG]) for instance in ec2.instances("running", "stopped")}
     files = (limits_file(ec2, instance["InstanceId"]) for instance in ec2.instances("running"))
     return tagged | {int(path.read_text().split()[3]) for path in files}

@@ -15,13 +15,13 @@ IDLE_SECONDS = 6
 
 @pytest.fixture(autouse=True)
 def long_limit(ec2, monkeypatch):
-    """Time to set the scene, however slow the machine. Below 100 s, the switch looks every second."""
+    """Leave time for the set-up, however slow the machine. Below 100 s, the switch looks every second."""
     monkeypatch.setenv("LAUNCHER_IDLE_MINUTES", "1.6")
 
 
 def limits_files(ec2):
-    ids = [each["InstanceId"] for each in ec2.instances("running", "stopped")]
-    return [ec2.home(each) / f".launcher-node/v1/{each}/limits" for each in ids]
+    ids = [instance["InstanceId"] for instance in ec2.instances("running", "stopped")]
+    return [ec2.home(node) / f".launcher-node/v1/{node}/limits" for node in ids]
 
 
 def set_idle_limit(ec2, seconds):
@@ -31,7 +31,7 @@ def set_idle_limit(ec2, seconds):
 
 def states(ec2, run="default"):
     instances = ec2.instances("pending", "running", "stopping", "stopped", "shutting-down", "terminated")
-    return [each["State"]["Name"] for each in instances if each["Tags"]["launcher:run"] == run]
+    return [instance["State"]["Name"] for instance in instances if instance["Tags"]["launcher:run"] == run]
 
 
 def abandon(home, run, worker, *flags):
@@ -69,7 +69,7 @@ def test_a_job_without_a_launcher_counts_only_while_it_works(ec2, home):
     abandon(home, "finished", [["steps"], ["sleep", 1], ["total"]])
     set_idle_limit(ec2, IDLE_SECONDS)
     eventually(lambda: states(ec2, "hung") == states(ec2, "finished") == ["stopped"] * 2)
-    time.sleep(2)
+    time.sleep(2)  # Two more rounds of the switch, which must do nothing.
     assert states(ec2, "live") == ["running"] * 2
     set_idle_limit(ec2, 96)
 
@@ -84,7 +84,7 @@ def test_a_launcher_counts_only_while_its_lease_is_fresh(ec2, home):
     process = start_cli("--num_ps=0", "--", *script({"worker/0": [["steps"], ["hang"]]}))
     log = log_containing(home, "worker/0", "images/sec")
     set_idle_limit(ec2, 2)
-    time.sleep(5)
+    time.sleep(5)  # Well past the limit, which must have no effect.
     assert states(ec2) == ["running"]
     (node,) = ec2.ids("worker")
     ec2.control("set_link", instance=node, up=False)  # The node's end of the connection stays open.
@@ -115,7 +115,7 @@ def test_people_count_only_while_they_do_something(ec2):
     try:
         set_idle_limit(ec2, 15)  # A terminal's access time moves in steps of 8 s.
         eventually(type_and_look)
-        time.sleep(2)
+        time.sleep(2)  # Two more rounds of the switch, which must do nothing.
         assert states(ec2, "typing") == states(ec2, "computing") == ["running"]
     finally:
         for session in sessions:
@@ -126,7 +126,7 @@ def test_people_count_only_while_they_do_something(ec2):
 @pytest.mark.slow
 def test_a_users_quiet_command_counts_but_not_what_it_leaves_behind(ec2):
     cluster = launcher.Cluster(num_ps=0).up()
-    shorten = "for each in .launcher-node/v1/*/limits; do echo $(date +%s) 1 3 0 >$each; done"
+    shorten = "for file in .launcher-node/v1/*/limits; do echo $(date +%s) 1 3 0 >$file; done"
     command = f"{shorten}; while sleep 1; do :; done >/dev/null 2>&1 & sleep 6; echo still here"
     assert cluster.exec(command)[0].output == "still here\n"
     eventually(lambda: states(ec2) == ["stopped"])

@@ -14,9 +14,9 @@ def ranks(result):
 def test_twelve_nodes_come_from_two_tagged_calls_in_one_zone(ec2):
     before = ec2.client.describe_security_groups(GroupNames=["ssh-only"])["SecurityGroups"]
     result = launcher.launch(run="cnn8", num_workers=8, num_ps=4, owner="team")
-    instances = {each["InstanceId"]: each for each in ec2.instances()}
+    instances = {instance["InstanceId"]: instance for instance in ec2.instances()}
     assert (len(instances), len(ec2.calls("RunInstances")), ec2.calls("CreateTags")) == (12, 2, [])
-    assert len({each["Placement"]["AvailabilityZone"] for each in instances.values()}) == 1
+    assert len({instance["Placement"]["AvailabilityZone"] for instance in instances.values()}) == 1
     for name, instance_id in ranks(result).items():
         role, instance = name.split("/")[0], instances[instance_id]
         tags = {"launcher:run": "cnn8", "launcher:role": role, "launcher:owner": "team", "Name": f"cnn8/{role}"}
@@ -45,7 +45,7 @@ def test_more_nodes_take_no_more_calls(ec2):
         launcher.launch(run=f"of-{count}", num_workers=count, command="true")
         calls.append(Counter(call["Action"] for call in ec2.control("history")["calls"]))
     # Listings repeat for as long as nodes boot.
-    assert [each.pop("DescribeInstances") < 15 for each in calls] == [True, True]
+    assert [counts.pop("DescribeInstances") < 15 for counts in calls] == [True, True]
     assert calls[0] == calls[1]
 
 
@@ -69,7 +69,7 @@ def test_pending_nodes_of_a_killed_launch_are_reused(ec2):
     pending = eventually(lambda: len(found := ec2.instances("pending")) == 2 and found)
     process.kill()
     finish(process)
-    assert set(ranks(launcher.launch()).values()) == {each["InstanceId"] for each in pending}
+    assert set(ranks(launcher.launch()).values()) == {instance["InstanceId"] for instance in pending}
 
 
 @pytest.mark.slow
@@ -138,7 +138,7 @@ def test_a_failed_launch_ends_what_it_created_and_only_that(ec2):
     ec2.configure(faults=[fault], stale_seconds=2)
     with pytest.raises(launcher.CloudError, match="quota"):
         launcher.launch(num_workers=3, down=True)
-    assert [each["InstanceId"] for each in ec2.instances()] == [kept["InstanceId"]]
+    assert [instance["InstanceId"] for instance in ec2.instances()] == [kept["InstanceId"]]
     assert len(ec2.instances("terminated", "shutting-down")) == 2
     assert len(ec2.own_groups()) == 1
 
@@ -209,7 +209,7 @@ def test_a_rollback_that_fails_names_what_bills(ec2):
     done = cli("--start_timeout=3")
     assert done.returncode == 3
     assert "ec2:TerminateInstances" in done.stderr
-    assert all(each["InstanceId"] in done.stderr for each in ec2.instances())
+    assert all(instance["InstanceId"] in done.stderr for instance in ec2.instances())
     assert "Still running and billing in us-east-1: 2 nodes" in done.stderr
 
 

@@ -14,7 +14,7 @@ NO_STS = [{"action": "GetCallerIdentity", "code": "RegionDisabledException"}]
 
 @pytest.fixture
 def become(ec2, home, tmp_path, monkeypatch):
-    """Switches to a person whose login is `ubuntu`. Each has a computer of their own, unless they `share` one."""
+    """Switch to a person whose login is `ubuntu`. Each has a computer of their own, unless they `share` one."""
     sts, profiles = ec2.connect("us-east-1", "sts"), {}
 
     def switch(person, *, share=False, login="ubuntu"):
@@ -66,7 +66,7 @@ def test_an_identity_names_the_person_and_not_the_session(resource, identity):
     assert identity_of(f"arn:aws:sts::123456789012:{resource}") == identity
 
 
-def test_namesakes_have_runs_of_their_own(ec2, become, capsys):
+def test_people_with_one_name_have_runs_of_their_own(ec2, become, capsys):
     become("alice")
     first = launcher.launch(command="true")
     become("bob")
@@ -113,7 +113,7 @@ def test_a_name_that_two_people_have_means_neither(ec2, become):
 
 def test_a_run_of_the_first_release_stays_its_owners_and_can_grow(ec2, become):
     become("alice")
-    up(owner="ubuntu")  # That gives the release's tags, group and saved place.
+    up(owner="ubuntu")  # That gives the release's tags, group and saved location.
     assert "launcher:identity" not in ec2.instances()[0]["Tags"]
     assert launcher.launch(num_workers=2).status == "succeeded"
     assert [group["GroupName"] for group in ec2.own_groups()] == ["launcher-default-4785d918"]
@@ -122,7 +122,7 @@ def test_a_run_of_the_first_release_stays_its_owners_and_can_grow(ec2, become):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("share", ["profiles", "keys"])
-def test_namesakes_on_one_computer_leave_each_others_job_alone(ec2, become, home, share):
+def test_people_with_one_name_on_one_computer_leave_each_others_job_alone(ec2, become, home, share):
     become("alice", share=share)
     job = launcher.Cluster(num_ps=0).start(workload_args=script({"worker/0": ENDLESS}))
     try:

@@ -59,16 +59,20 @@ def test_the_quota_must_cover_the_whole_request_and_what_runs_already(ec2):
 
 
 @pytest.mark.parametrize(
-    "trouble",
+    "fault",
     [
-        {"faults": [{"action": each, "code": "AccessDeniedException"} for each in ("GetProducts", "GetServiceQuota")]},
+        {
+            "faults": [
+                {"action": action, "code": "AccessDeniedException"} for action in ("GetProducts", "GetServiceQuota")
+            ]
+        },
         {"faults": [{"action": "GetProducts", "code": "NotFound"}, {"action": "GetServiceQuota", "hang_up": True}]},
         {"prices": {"c5.large": "0.0000"}, "quotas": {G_QUOTA: None}},
         {"prices": {"c5.large": None}, "quotas": {G_QUOTA: "many"}},
     ],
 )
-def test_a_price_or_quota_that_is_not_known_blocks_nothing_but_a_cap(ec2, capsys, trouble):
-    ec2.configure(**trouble)
+def test_a_price_or_quota_that_is_not_known_blocks_nothing_but_a_cap(ec2, capsys, fault):
+    ec2.configure(**fault)
     with pytest.raises(launcher.SettingsError, match="--max_hourly_cost=100 cannot be checked"):
         launcher.launch(max_hourly_cost=100, quiet=True)
     assert ec2.calls("RunInstances") == []

@@ -7,7 +7,7 @@ import pytest
 
 import launcher
 from launcher.bundled import ami_file
-from launcher.providers.ec2 import idle
+from launcher.providers.ec2 import launch_spec
 from tests.helpers import cli, eventually, finish, install_program, log_containing, start_cli
 from tests.jobs.transfer.test_s3_sync import Bucket
 
@@ -37,7 +37,7 @@ SAVE = 'mkdir -p "$LAUNCHER_CHECKPOINT_DIR"; echo 7 >"$LAUNCHER_CHECKPOINT_DIR"/
 
 @pytest.fixture(autouse=True)
 def long_limit(ec2, monkeypatch):
-    """Leave time to set the scene, however slow the machine. Below 100 s, the switch looks every second."""
+    """Leave time for the set-up, however slow the machine. Below 100 s, the switch looks every second."""
     monkeypatch.setenv("LAUNCHER_IDLE_MINUTES", "1.6")
 
 
@@ -45,7 +45,7 @@ def long_limit(ec2, monkeypatch):
 def short_grace(monkeypatch):
     """For nodes that this process launches, the ten minutes of grace are eight seconds."""
     monkeypatch.setattr(
-        idle, "ami_file", lambda name: ami_file(name).replace("\nGRACE_SECONDS=600", "\nGRACE_SECONDS=8")
+        launch_spec, "ami_file", lambda name: ami_file(name).replace("\nGRACE_SECONDS=600", "\nGRACE_SECONDS=8")
     )
 
 
@@ -125,7 +125,7 @@ def test_an_idle_spot_node_stays_until_attach_has_fetched_its_output(ec2, home, 
     (ec2.home(node) / "go").touch()
     set_limits(ec2, node, 2)
     eventually(lambda: list(node_folder(ec2, node).glob("jobs/*/attempt-1/worker/0/exit")))
-    time.sleep(5)
+    time.sleep(5)  # Well past the limit, which must have no effect.
     assert state(ec2, node) == "running"
 
     set_limits(ec2, node, 96)
