@@ -1,4 +1,4 @@
-"""Rules that mend old tf_cnn_benchmarks sources so that they run under both Python 2 and Python 3."""
+"""Rules that fix old tf_cnn_benchmarks sources so that they run under both Python 2 and Python 3."""
 
 import ast
 import re
@@ -12,8 +12,8 @@ from .rules import RULES, Edit
 SUSPECT = re.compile(rb"\.copy\(\)|xrange|\.(keys|values|items)\(\)|[Pp]ickle")
 
 
-def mend(source: bytes, name: str) -> tuple[bytes, list[str]]:
-    """The mended source and the names of the rules that changed it. Raises SyntaxError."""
+def fix(source: bytes, name: str) -> tuple[bytes, list[str]]:
+    """Return the fixed source and the names of the rules that changed it. Raises SyntaxError."""
     applied = []
     if SUSPECT.search(source) or name.endswith("variable_mgr.py"):
         tree = _compile(source, name)

@@ -1,4 +1,4 @@
-"""Each rule finds one defect in a syntax tree and yields the edits that mend it. Mended code has none."""
+"""Each rule finds one defect in a syntax tree and yields the edits that fix it. Fixed code has none."""
 
 import ast
 from collections.abc import Callable, Iterable, Iterator
@@ -91,7 +91,7 @@ def _indexed_through_a_name(scope: ast.AST, statements: Iterable[ast.AST]) -> It
         match statement:
             case ast.Assign(targets=[ast.Name(id=name)], value=value) if _is_dict_view(value):
                 indexed = (node.value for node in ast.walk(scope) if isinstance(node, ast.Subscript))
-                if any(isinstance(each, ast.Name) and each.id == name for each in indexed):
+                if any(isinstance(target, ast.Name) and target.id == name for target in indexed):
                     yield value
 
 
@@ -107,7 +107,7 @@ def _loads_pickle_from(node: ast.AST, file: str) -> TypeGuard[ast.Call]:
 
 
 def _opened_as_binary(opening: ast.Call) -> Edit | None:
-    """The edit that turns a call like `open(path, 'r')` binary, if it opens as text."""
+    """Return the edit that turns a call like `open(path, 'r')` binary, if it opens as text."""
     match opening:
         case ast.Call(args=[_, ast.Constant(value="r" | "rt") as mode]):
             return _replace(mode, "'rb'")

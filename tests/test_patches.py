@@ -3,7 +3,7 @@ import pickle
 import subprocess
 
 import pytest
-from launcher.bundled.patches import mend
+from launcher.bundled.patches import fix
 
 from tests.helpers import cli, make_checkout
 from tests.rigs.simulated_ec2 import upstream_program
@@ -11,21 +11,21 @@ from tests.rigs.simulated_ec2 import upstream_program
 BROKEN = "def unique(names):\n  return set(names.copy())\n"
 
 
-def run_mended(source):
-    mended, rules = mend(source.encode(), "x.py")
+def run_fixed(source):
+    fixed, rules = fix(source.encode(), "x.py")
     assert rules
-    assert mend(mended, "x.py") == (mended, [])
+    assert fix(fixed, "x.py") == (fixed, [])
     names = {}
-    exec(mended, names)
+    exec(fixed, names)
     return names
 
 
 def test_copy_is_not_called():
-    assert run_mended(BROKEN)["unique"](("a", "a")) == {"a"}  # Like a Python 2 list, a tuple has no copy().
+    assert run_fixed(BROKEN)["unique"](("a", "a")) == {"a"}  # Like a Python 2 list, a tuple has no copy().
 
 
 def test_xrange_becomes_range_but_text_stays():
-    names = run_mended("text = 'é xrange(3)'; total = sum(xrange(4))  # xrange\n")
+    names = run_fixed("text = 'é xrange(3)'; total = sum(xrange(4))  # xrange\n")
     assert (names["text"], names["total"]) == ("é xrange(3)", 6)
 
 
@@ -34,7 +34,7 @@ def test_dict_views_can_be_indexed():
         "table = {'a': {'b': 1}}\nfirst = table.values()[0].keys()[0]\n"
         "def pick(n):\n  items = table.items()\n  def inner():\n    return items[n]\n  return inner()\n"
     )
-    names = run_mended(source)
+    names = run_fixed(source)
     assert (names["first"], names["pick"](0)) == ("b", ("a", {"b": 1}))
 
 
@@ -44,7 +44,7 @@ def test_a_python_2_pickle_loads_with_text_keys(tmp_path, opening):
     with pytest.raises(UnicodeDecodeError):
         pickle.loads((tmp_path / "batch").read_bytes())
     source = f"import cPickle\ndef read(path):\n  with {opening} as f:\n    return cPickle.load(f)\n"
-    assert run_mended(source)["read"](tmp_path / "batch") == {"data": "\xff"}
+    assert run_fixed(source)["read"](tmp_path / "batch") == {"data": "\xff"}
 
 
 @pytest.mark.parametrize(
@@ -58,12 +58,12 @@ def test_a_python_2_pickle_loads_with_text_keys(tmp_path, opening):
     ],
 )
 def test_sound_code_is_left_alone(source):
-    assert mend(source.encode(), "x.py") == (source.encode(), [])
+    assert fix(source.encode(), "x.py") == (source.encode(), [])
 
 
 def test_line_endings_and_byte_order_mark_survive():
     assert (
-        mend(b"\xef\xbb\xbfa = xrange(1)\r\nb = xrange(2)\r\n", "x.py")[0]
+        fix(b"\xef\xbb\xbfa = xrange(1)\r\nb = xrange(2)\r\n", "x.py")[0]
         == b"\xef\xbb\xbfa = range(1)\r\nb = range(2)\r\n"
     )
 

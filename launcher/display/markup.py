@@ -25,7 +25,7 @@ def page(*parts: str) -> str:
 
 
 def document(title: str, body: str) -> str:
-    """A page of its own, which may load nothing."""
+    """Return a standalone page that may load nothing."""
     policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
     return (
         f'<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
@@ -49,13 +49,13 @@ def paragraph(text: str | None, style: str = "") -> str:
 
 
 def facts(values: Mapping[str, object]) -> str:
-    """A row for each value that is known."""
+    """Return a table with a row for each value that is known."""
     known = {name: value for name, value in values.items() if value not in (None, "")}
     return _table([_element("th", name) + _element("td", value) for name, value in known.items()])
 
 
 def grid(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Nothing if there are no rows."""
+    """Return a table, or nothing if there are no rows."""
     body = ["".join(_element("td", cell) for cell in row) for row in rows]
     return _table(body, "".join(_element("th", name) for name in header))
 
@@ -70,5 +70,5 @@ def _table(rows: Sequence[str], header: str = "") -> str:
 
 
 def _element(tag: str, value: object, style: str = "") -> str:
-    """The only place where text enters the HTML."""
+    """Return an element. This is the only way that text enters the HTML."""
     return f'<{tag} style="{TEXT};{style}">{html.escape(printable("" if value is None else str(value)))}</{tag}>'

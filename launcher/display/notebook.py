@@ -16,7 +16,7 @@ LATEST_LINES = 8
 
 
 def jupyter_shell() -> Any:
-    """None in any other Python. Kernels with a shell of their own, such as Spyder's, may not redraw an output."""
+    """Return Jupyter's shell, or None elsewhere. Other kernels, such as Spyder's, may not redraw an output."""
     shell = sys.modules["IPython"].get_ipython() if "ipykernel.zmqshell" in sys.modules else None
     return shell if type(shell).__name__ == "ZMQInteractiveShell" else None
 
@@ -36,7 +36,7 @@ class CellOutput:
         self._alerts: dict[str, None] = {}
 
     def open(self) -> None:
-        """Take a place in the cell that is running. Redraws find it there, whichever cell runs by then."""
+        """Create the output in the cell that is running. Redraws find it there, whichever cell runs by then."""
         with self._lock:
             if not self._id:
                 self._id = secrets.token_hex(16)

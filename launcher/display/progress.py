@@ -13,7 +13,7 @@ from launcher.events import Alert, Event, Note, Output, Phase
 
 COUNT_SECONDS = 10
 """The least time between two plain lines about one phase."""
-PATIENCE_SECONDS = 1
+WRITE_WAIT_SECONDS = 1
 MOST_WAITING_LINES = 2000
 LONGEST_SHOWN = 2000
 
@@ -52,10 +52,10 @@ class Progress:
             self._enqueue(event)
         # Usually this keeps the event in order with what its sender prints next.
         if not (isinstance(event, Output) or self._stuck):
-            self._stuck = not self._idle.wait(PATIENCE_SECONDS)
+            self._stuck = not self._idle.wait(WRITE_WAIT_SECONDS)
 
     def stay_in_this_cell(self) -> None:
-        """For work that may have nothing to report until a later cell of the notebook runs."""
+        """Tie the output to the running cell, for work that may report nothing until a later one runs."""
         if self._cell:
             self._cell.open()
 

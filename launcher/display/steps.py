@@ -10,7 +10,7 @@ from launcher.planning.plans import recorded_workload
 from launcher.state.job_record import JobRecord
 from launcher.state.logs import read_attempt
 from launcher.state.result import JobResult, TaskResult
-from launcher.workloads.base import Step, step_in
+from launcher.workloads.logs import Step, step_in
 
 if TYPE_CHECKING:
     import pandas

@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timezone
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -13,44 +14,32 @@ from launcher.errors import command_hint
 from launcher.planning.plans import Plan
 from launcher.providers.registry import PROVIDERS
 from launcher.state.job_record import JobRecord
-from launcher.state.result import JobResult, RunStatus, TaskResult, rate_name
+from launcher.state.result import JobResult, RunStatus, TaskResult
 from launcher.types import Node, dollars, plural
-from launcher.workloads.command import first_words
+from launcher.workloads.registry import view_of
 
 MOST_DOWNLOADS_LISTED = 8
 
 
 def shown_rate(result: JobResult, rate: float | None) -> str | None:
-    """A command's is not rounded: in its unit, all of it may lie beyond two decimals."""
-    if rate is None:
-        return None
-    return str(rate) if result.settings.get("command") else f"{rate:.2f}"
+    return None if rate is None else view_of(result).format_rate(rate)
 
 
 def result_facts(result: JobResult) -> dict[str, str]:
-    """Those that are known, by label. The terminal and notebooks show the same."""
-    settings, rate, facts = result.settings, shown_rate(result, result.images_per_sec), {}
-    if command := settings.get("command"):
-        facts["workload"] = f"command, {first_words(command)}"
-    elif "protocol" in settings:
-        source = settings["images"] or "synthetic input"
-        facts["workload"] = (
-            f"{result.workload} at {settings['url'] or result.provider}, over {settings['protocol']}, {source}"
-        )
-    elif "batch_size" in settings:
-        facts["workload"] = f"{result.workload}, {settings['model']}, batch {settings['batch_size']} per device"
+    """Return the known facts by label. The terminal and notebooks show the same."""
+    view, settings = view_of(result), result.settings
+    facts = {}
+    if title := view.title():
+        facts["workload"] = title
     if "num_ps" in settings:
         nodes = f"{plural(settings['num_workers'], 'worker')} + {settings['num_ps']} ps"
         facts["cluster"] = f"{nodes} on {result.provider}, {plural(result.gpus, 'GPU') if result.gpus else 'CPU'}"
     if machine := result.tasks and result.hardware.get(result.tasks[0].node):
         facts["hardware"] = describe_machine(machine)
-    if rate and not result.measurements:
-        whose = f" for all {settings['copies']} copies together" if result.copies else " for the whole cluster"
-        facts[rate_name(result)] = f"{rate}, worker/0's last match" if command else f"{rate}{whose}"
-    if result.copies:
-        facts.update(_copies_facts(result.copies))
+    if result.images_per_sec is not None:
+        facts.update(view.rate_facts(result.images_per_sec))
     if result.findings:
-        facts["findings"] = "\n".join(each.message for each in result.findings)
+        facts["findings"] = "\n".join(finding.message for finding in result.findings)
     facts["attempts"] = str(result.attempts)
     if result.status != "running":
         facts["time"] = duration(result.seconds or 0)
@@ -59,10 +48,11 @@ def result_facts(result: JobResult) -> dict[str, str]:
     if result.tasks:
         facts["logs"] = str(Path(result.tasks[0].log).parent.parent.parent)
     if result.measurements:
-        facts["tables"] = f"{facts['logs']}/*.csv; each *_Throughput.csv holds seconds per image"
-    if downloads := result.downloads[:MOST_DOWNLOADS_LISTED]:
-        more = len(result.downloads) - len(downloads)
-        facts["downloaded"] = "\n".join([*downloads, *[f"... and {more} more"] * bool(more)])
+        facts["tables"] = f"{facts['logs']}/*.csv; {view.tables_note}"
+    if result.downloads:
+        facts["downloaded"] = "\n".join(result.downloads[:MOST_DOWNLOADS_LISTED])
+    if (more := len(result.downloads) - MOST_DOWNLOADS_LISTED) > 0:
+        facts["downloaded"] += f"\n... and {more} more"
     if result.output:
         facts["output"] = result.output
     return facts
@@ -74,48 +64,24 @@ def describe_machine(hardware: Mapping[str, Any]) -> str:
     return f"{plural(hardware['cores'], 'core')} of {hardware['cpu']}" if "cpu" in hardware else "not known"
 
 
-def _copies_facts(copies: Mapping[str, Any]) -> dict[str, str]:
-    scores, overlap = copies["scores"], "not known without telemetry"
-    if copies["overlap_seconds"] is not None:
-        overlap = f"{copies['overlap_seconds']:.1f} s, of the {copies['longest_seconds']:.1f} s that the slowest took"
-    spread = f"{min(scores):.2f} to {max(scores):.2f}, standard deviation {copies['stdev']:.2f}"
-    return {"spread": spread, "overlap": overlap}
-
-
 def summarise_result(result: JobResult) -> str:
-    rows = []
+    view = view_of(result)
+    rows: list[tuple[str, str]] = []
     for label, fact in result_facts(result).items():
-        rows += [[label * (not number), line] for number, line in enumerate(fact.splitlines())]
-        if label == rate_name(result):
-            rows += [[f"  {task.name}", _score(result, task)] for task in result.tasks if task.images_per_sec]
-    parts = [f"Job {result.job} of run {result.run}: {result.status}\n{table(rows, '  ')}"]
-    return printable("\n\n".join(parts + [table(measurement_rows(result), "  ")] * bool(result.measurements)))
+        rows += zip_longest([label], fact.splitlines(), fillvalue="")
+        if label == view.rate_name:
+            rows += [(f"  {task.name}", _task_rate(result, task)) for task in result.tasks if task.images_per_sec]
+    text = f"Job {result.job} of run {result.run}: {result.status}\n{table(rows, '  ')}"
+    if own_table := view.table():
+        text += f"\n\n{table(own_table, '  ')}"
+    return printable(text)
 
 
-def measurement_rows(result: JobResult) -> list[list[str]]:
-    """With their header. Latencies are of a whole batch."""
-    percentiles = ("p50", "p90", "p95", "p99")
-    rows = [
-        [
-            "MODEL",
-            "ON",
-            "BATCH",
-            "REQUESTS",
-            "CONCURRENCY",
-            "IMAGES/SEC",
-            *(f"{each.upper()} MS" for each in percentiles),
-        ]
-    ]
-    for each in result.measurements:
-        cells = [each[name] or "-" for name in ("model", "runs_on", "batch_size", "requests_per_batch", "concurrency")]
-        figures = [each["images_per_sec"], *(each[f"{name}_ms"] for name in percentiles)]
-        rows.append([*map(str, cells), *(f"{figure:.2f}" for figure in figures)])
-    return rows
-
-
-def _score(result: JobResult, task: TaskResult) -> str:
-    gpus = result.hardware.get(task.node, {}).get("gpus", []) if result.copies else []
-    return " on ".join([str(task.images_per_sec), *filter(None, [", ".join(map(describe_gpu, gpus))])])
+def _task_rate(result: JobResult, task: TaskResult) -> str:
+    """Return the task's rate, and for tasks that should share a GPU also the one that it had."""
+    if result.copies and (gpus := result.hardware.get(task.node, {}).get("gpus")):
+        return f"{task.images_per_sec} on {', '.join(map(describe_gpu, gpus))}"
+    return str(task.images_per_sec)
 
 
 def describe_gpu(gpu: Mapping[str, Any]) -> str:
@@ -124,7 +90,7 @@ def describe_gpu(gpu: Mapping[str, Any]) -> str:
 
 def describe_outcome(result: JobResult) -> str:
     if result.images_per_sec:
-        return f"{shown_rate(result, result.images_per_sec)} {rate_name(result)}"
+        return f"{shown_rate(result, result.images_per_sec)} {view_of(result).rate_name}"
     if result.measurements and not result.failure:
         return plural(len(result.measurements), "measurement")
     if result.failure:
@@ -133,7 +99,7 @@ def describe_outcome(result: JobResult) -> str:
 
 
 def still_billing(result: JobResult) -> str | None:
-    """What the user must know on leaving: what still costs money, and how to end it."""
+    """Return what the user must know on leaving: what still costs money, and how to end it."""
     run = str(result.run)
     end = f"To end the run: {command_hint('terminate', f'--run={run}')}"
     if result.status == "running" and result.tasks:
@@ -144,20 +110,25 @@ def still_billing(result: JobResult) -> str | None:
     return f"Still running and billing{where}: {plural(result.billing_nodes, 'node')} of run {run}.\n{end}"
 
 
-def summarise_plan(plan: Plan) -> str:
+def summarise_plan(plan: Plan, *, details: bool = False) -> str:
+    """Return what `launcher plan` prints. With `details`, it has the provider's requests in full."""
     lines = ["All checks passed. Nothing was changed."]
     if plan.reused:
         lines += ["", "Would reuse:", list_nodes(plan.reused, with_run=False)]
-    for request in plan.requests:
-        shown = _without_scripts(request)
-        lines += ["", "Would request:", *(f"  {key}: {json.dumps(value)}" for key, value in shown.items())]
+    if details:
+        for request in plan.requests:
+            lines += ["", "Would request:"]
+            lines += [f"  {key}: {json.dumps(_without_scripts(value))}" for key, value in request.items()]
+    elif plan.requests:
+        count = plural(len(plan.nodes) - len(plan.reused), "new node")
+        lines += ["", f"Would request {count}. --json or --debug shows the requests."]
     lines += ["", f"Would run {plan.workload.summary}", *(f"  {task}: {line}" for task, line in plan.commands.items())]
     return printable("\n".join(lines))
 
 
 def _without_scripts(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _without_scripts(each) for key, each in value.items()}
+        return {key: _without_scripts(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(_without_scripts, value))
     return "<the idle switch; --json shows it>" if isinstance(value, str) and "\n" in value else value
@@ -178,7 +149,7 @@ def summarise_run(status: RunStatus) -> str:
             why = "is suspended" if JobRecord.named(status.run, str(job.job)).is_suspended() else "has gone"
             state = f"its launcher {why}, so nothing here is fetching its logs or retrying it. To go on: {attach}"
         elif job.images_per_sec:
-            state += f", {shown_rate(job, job.images_per_sec)} {rate_name(job)}"
+            state += f", {shown_rate(job, job.images_per_sec)} {view_of(job).rate_name}"
         elif job.failure:
             state += f" ({job.failure.kind})"
         lines.append(f"  Job {job.job}: {state}")

@@ -4,22 +4,24 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from launcher.display import markup
-from launcher.display.summaries import measurement_rows, result_facts, shown_rate, still_billing
-from launcher.state.result import JobResult, rate_name
+from launcher.display.summaries import result_facts, shown_rate, still_billing
+from launcher.state.result import JobResult
 from launcher.types import plural
+from launcher.workloads.registry import view_of
 
 NODE_COLUMNS = ("name", "id", "type", "zone", "public_address", "private_address")
 
 
 def result_tables(result: JobResult) -> str:
     tasks = [(task.name, task.node, task.exit_code, shown_rate(result, task.images_per_sec)) for task in result.tasks]
-    header, *measurements = measurement_rows(result)
+    view = view_of(result)
+    header, *rows = view.table() or [[]]
     return markup.page(
         markup.paragraph(f"Job {result.job} of run {result.run}: {result.status}", markup.BOLD),
         markup.paragraph(str(result.failure or ""), markup.ALERT),
         markup.facts(result_facts(result)),
-        markup.grid([each.lower() for each in header], measurements),
-        markup.grid(["task", "node", "exit code", f"its own {rate_name(result)}"], tasks),
+        markup.grid([name.lower() for name in header], rows),
+        markup.grid(["task", "node", "exit code", f"its own {view.rate_name}"], tasks),
         markup.paragraph(f"When the job ended:\n{still_billing(result)}" if result.billing_nodes else "", markup.ALERT),
     )
 

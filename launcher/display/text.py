@@ -8,7 +8,7 @@ CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """Logs and tags are other people's text, and must not be able to drive the terminal."""
+    """Remove control sequences: logs and tags are other people's text, and must not drive the terminal."""
     return CONTROL.sub("\ufffd", ESCAPE_SEQUENCE.sub("", text))
 
 

@@ -1,6 +1,6 @@
-"""Prints one line of JSON about the Python that runs it. Runs under Python 2.7 too.
+"""The benchmarks' node probe: prints one line of JSON about this Python and its TensorFlow.
 
-Usage: probe.py GPUS_WANTED MEMO_FILE [PROGRAM_FOLDER]
+It runs under Python 2.7 too. Usage: probe.py GPUS_WANTED CACHE_FILE [PROGRAM_FOLDER]
 Importing TensorFlow takes seconds, so that happens only when GPUs are wanted, and a good answer is
 remembered until the machine restarts or the installation or the CUDA variables change.
 """
@@ -14,7 +14,7 @@ import sys
 
 PACKAGE = re.compile(r"(tensorflow|tf_keras|keras|nvidia)(\w*)-(\d.*?)(-py.*)?\.\w+-info$", re.IGNORECASE)
 
-wanted, memo = int(sys.argv[1]), sys.argv[2]
+wanted, cache = int(sys.argv[1]), sys.argv[2]
 
 versions = {"python": sys.version.split()[0]}
 installation = []
@@ -34,7 +34,7 @@ if wanted:
     try:
         with open("/proc/sys/kernel/random/boot_id") as source:
             state.append(source.read())
-        with open(memo) as source:
+        with open(cache) as source:
             gpus = wanted if installation and json.load(source) == state else 0
     except (IOError, ValueError):
         pass
@@ -44,7 +44,7 @@ if wanted:
 
         gpus = sum(device.device_type == "GPU" for device in device_lib.list_local_devices())
         if gpus >= wanted:
-            with open(memo, "w") as target:
+            with open(cache, "w") as target:
                 json.dump(state, target)
         elif getattr(tensorflow.test, "is_built_with_rocm", bool)():
             gpu_problem = "its ROCm libraries are missing, or do not fit the driver or the GPUs"

@@ -61,7 +61,7 @@ def stored_values(values: Mapping[str, Any], origin: str) -> dict[str, Any]:
     stored = validate(
         known, {name: Given(value, origin) for name, value in values.items() if name in known and value is not None}
     )
-    # The user name was the default owner. Taken as a given one, it would reach the nodes of others with that name.
+    # The user name was the default owner. Taken as a given one, it would match the nodes of others with that name.
     if stored.get("owner") == user_name():
         stored["owner"] = _provider_of(stored).default_owner()
     return stored

@@ -1,35 +1,77 @@
 """Read the scripts that settings name and make their paths absolute, so that they mean the same after `attach`."""
 
+import os
 from pathlib import Path
 from typing import Any
 
-from launcher.errors import Problems
-from launcher.planning import transfers
+from launcher import text_files
+from launcher.errors import Problems, SettingsError
 from launcher.planning.load import schema
-from launcher.settings.groups import Settings
+from launcher.planning.transfers import writable_path
+from launcher.settings.groups import ON_NODE, JobSettings, Settings
+from launcher.types import is_s3
+
+MOST_SCRIPT_KIB = 64
+"""A script travels as one argument, and Linux allows twice that."""
 
 
 def with_local_files(settings: Settings, problems: Problems) -> Settings:
-    job, resolved = settings.job, dict[str, Any]()
+    resolved: dict[str, Any] = {}
     # Local tasks start in their node's folder, but the user's relative paths start here.
     is_local = settings.node_kind == "this computer"
     for name, value in settings.changed().items():
         with problems.noted():
             if (kind := schema()[name].path) == "script":
                 resolved[name] = read_scripts(name, value)
-            elif kind == "data":
-                resolved[name] = transfers.local_data(value)
+            elif kind == "data" and value and not (is_s3(value) or value.startswith(ON_NODE)):
+                resolved[name] = str(Path(value).expanduser().resolve())
             elif is_local and (kind == "on_node" or (name == "python" and "/" in value)) and Path(value).exists():
                 resolved[name] = str(Path(value).absolute())
     with problems.noted():
-        resolved["output"] = transfers.local_output(job)
+        resolved["output"] = _local_output(settings.job)
     with problems.noted():
-        resolved["resume"] = transfers.local_resume(job)
+        resolved["resume"] = _local_resume(settings.job)
     return settings.replace(**resolved)
 
 
 def read_scripts(name: str, value: Any) -> Any:
     """Return the setting's value with the content of each script file in place of its path."""
     if isinstance(value, tuple):
-        return tuple(transfers.script_text(name, text) for text in value)
-    return value and transfers.script_text(name, value)
+        return tuple(_script_text(name, text) for text in value)
+    return value and _script_text(name, value)
+
+
+def _local_output(job: JobSettings) -> str | None:
+    if not job.output or is_s3(job.output):
+        return job.output
+    return str(writable_path(f"output={job.output}", job.output, is_folder=True))
+
+
+def _local_resume(job: JobSettings) -> str | None:
+    if not job.resume or is_s3(job.resume):
+        return job.resume
+    folder = Path(job.resume).expanduser().absolute()
+    if not any(folder.glob("checkpoints/*")):
+        raise SettingsError(f"resume={job.resume}: there is nothing in {folder}/checkpoints. Name OUTPUT/RUN/JOB.")
+    return str(folder)
+
+
+def _script_text(name: str, text: str) -> str:
+    """Return the content of the file that the text names on this computer, or else the text."""
+    # Unlike Path's, these two take any text.
+    path = Path(os.path.expanduser(text))  # noqa: PTH111
+    if not os.path.isfile(path):  # noqa: PTH113
+        return text
+    try:
+        with path.open("rb") as file:
+            content = file.read(MOST_SCRIPT_KIB * 1024 + 1)
+        script = text_files.decode(content, errors="strict")
+    except (OSError, UnicodeError) as error:
+        raise SettingsError(f"{name}={text}: cannot read it as a shell script ({error}).") from error
+    interpreter = script.partition("\n")[0] if script.startswith("#!") else "sh"
+    if len(content) > MOST_SCRIPT_KIB * 1024 or "\0" in script or "sh" not in interpreter:
+        raise SettingsError(
+            f"{name}={text} is not a shell script of up to {MOST_SCRIPT_KIB} KiB. "
+            "Upload it, and give a command that runs it."
+        )
+    return script.replace("\r\n", "\n")

@@ -3,12 +3,12 @@
 import re
 from pathlib import Path
 
-SECRET_PATHS = (
-    *(".env", ".env.*", "*.env", ".envrc", ".netrc", ".git-credentials", ".pypirc", ".pgpass", ".vault-token"),
-    *(".aws", ".azure", ".kube", ".config/gcloud", ".config/gh", ".docker/config.json", ".s3cfg", ".boto"),
-    *("huggingface/token", "huggingface/stored_tokens", ".huggingface/token", "kaggle.json"),
-    *(".ssh", ".gnupg", "id_rsa", "id_dsa", "id_ecdsa", "id_ed25519", "*.ppk", "*.p12", "*.pfx"),
-)
+SECRET_PATHS = """
+    .env .env.* *.env .envrc .netrc .git-credentials .pypirc .pgpass .vault-token
+    .aws .azure .kube .config/gcloud .config/gh .docker/config.json .s3cfg .boto
+    huggingface/token huggingface/stored_tokens .huggingface/token kaggle.json
+    .ssh .gnupg id_rsa id_dsa id_ecdsa id_ed25519 *.ppk *.p12 *.pfx
+""".split()  # noqa: SIM905
 """Each is matched against the end of a path, in lower case."""
 TEMPLATE_WORDS = {"example", "sample", "template", "dist"}
 """A file such as `.env.example` shows which variables there are, and has no values."""

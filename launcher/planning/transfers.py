@@ -1,4 +1,4 @@
-"""The checks on what goes to the nodes and what comes back."""
+"""Parse and check the uploads and downloads of a job."""
 
 import os
 import posixpath
@@ -8,19 +8,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from launcher.errors import Problems, SettingsError
-from launcher.settings.groups import ON_NODE, JobSettings
-from launcher.types import is_s3
+from launcher.settings.groups import JobSettings
 
 HOME = "."
-MOST_SCRIPT_KIB = 64
-"""A script travels as one argument, and Linux allows twice that."""
 
 
 class Upload(NamedTuple):
     source: Path
     target: str
     is_data: bool = False
-    """Then git is not asked, links are followed, and the target is the launcher's own copy, which is overwritten."""
+    """For data, git is not asked, links are followed, and the target, the launcher's own copy, is overwritten."""
 
 
 class Download(NamedTuple):
@@ -41,7 +38,7 @@ class Transfers:
 
 
 def plan_transfers(run: str, job: JobSettings, more_uploads: Sequence[str], problems: Problems) -> Transfers:
-    # Files that were given no place must not land among, and replace, those in someone's home.
+    # Files that were given no target must not land among, and replace, those in someone's home.
     workdir = f"launcher-work/{run}" if any(map(_is_only_local, job.upload)) else HOME
     uploads, downloads = [], []
     for text in [*job.upload, *more_uploads]:
@@ -68,13 +65,13 @@ def parse_upload(text: str, workdir: str = HOME) -> Upload:
 
 
 def replaced_link(folder: Upload, upload: Upload) -> Path | None:
-    """Return the link in `folder`, if any, in whose place on the node `upload` puts the files that it leads to."""
-    place = Path(upload.target)
+    """Return the link in `folder`, if any, that `upload` replaces on the node with the files that it leads to."""
+    target = Path(upload.target)
     if upload.source.is_file() and upload.target.endswith("/"):
-        place /= upload.source.name
-    if Path(folder.target) not in place.parents:
+        target /= upload.source.name
+    if Path(folder.target) not in target.parents:
         return None
-    link = folder.source / place.relative_to(folder.target)
+    link = folder.source / target.relative_to(folder.target)
     return link if link.is_symlink() and os.path.realpath(link) == os.path.realpath(upload.source) else None
 
 
@@ -89,60 +86,24 @@ def parse_download(text: str, workdir: str = HOME) -> Download:
         raise SettingsError(f"download={text} must have the form REMOTE or REMOTE:LOCAL, such as out:./results.")
     if posixpath.basename(remote.rstrip("/")) == ".." or set("*?") & set(posixpath.dirname(remote.rstrip("/"))):
         raise SettingsError(f"download={text}: only the last part of REMOTE may have wildcards, and it cannot be `..`.")
-    path = f"{writable_path(f'download={text}', local)}{'/' * local.endswith('/')}" if local else None
+    path = str(writable_path(f"download={text}", local)) if local else None
+    if local.endswith("/"):
+        path = f"{path}/"
     return Download(_from_home(workdir, remote.rstrip("/")), path)
 
 
 def writable_path(what: str, text: str, *, is_folder: bool = False) -> Path:
     path = Path(text).expanduser().absolute()
     if "://" in text:
-        raise SettingsError(f"{what}: that is not a path on this computer{' or an s3:// URL' * is_folder}.")
-    above = next(each for each in [*[path] * is_folder, *path.parents] if os.path.lexists(each))
+        alternative = " or an s3:// URL" if is_folder else ""
+        raise SettingsError(f"{what}: that is not a path on this computer{alternative}.")
+    folders = [path, *path.parents] if is_folder else path.parents
+    above = next(folder for folder in folders if os.path.lexists(folder))
     if not (path.is_dir() and os.access(path, os.W_OK)) and not (above.is_dir() and os.access(above, os.W_OK)):
         raise SettingsError(f"{what}: {above} is not a folder that you can write to.")
     return path
 
 
-def local_output(job: JobSettings) -> str | None:
-    if not job.output or is_s3(job.output):
-        return job.output
-    return str(writable_path(f"output={job.output}", job.output, is_folder=True))
-
-
-def local_resume(job: JobSettings) -> str | None:
-    if not job.resume or is_s3(job.resume):
-        return job.resume
-    folder = Path(job.resume).expanduser().absolute()
-    if not any(folder.glob("checkpoints/*")):
-        raise SettingsError(f"resume={job.resume}: there is nothing in {folder}/checkpoints. Name OUTPUT/RUN/JOB.")
-    return str(folder)
-
-
-def local_data(text: str | None) -> str | None:
-    return text if not text or is_s3(text) or text.startswith(ON_NODE) else str(Path(text).expanduser().resolve())
-
-
-def script_text(name: str, text: str) -> str:
-    """The content of the file, if the text names one on this computer."""
-    # Unlike Path's, these two take any text.
-    path = Path(os.path.expanduser(text))  # noqa: PTH111
-    if not os.path.isfile(path):  # noqa: PTH113
-        return text
-    try:
-        with path.open("rb") as file:
-            content = file.read(MOST_SCRIPT_KIB * 1024 + 1)
-        script = content.decode("utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise SettingsError(f"{name}={text}: cannot read it as a shell script ({error}).") from error
-    interpreter = script.partition("\n")[0] if script.startswith("#!") else "sh"
-    if len(content) > MOST_SCRIPT_KIB * 1024 or "\0" in script or "sh" not in interpreter:
-        raise SettingsError(
-            f"{name}={text} is not a shell script of up to {MOST_SCRIPT_KIB} KiB. "
-            "Upload it, and give a command that runs it."
-        )
-    return script.replace("\r\n", "\n")
-
-
 def _from_home(workdir: str, path: str) -> str:
-    """`/./` marks where the user's own words begin."""
+    """Return the path as seen from the home. `/./` marks where the part that the user gave begins."""
     return path if workdir == HOME or path.startswith(("/", "~")) else f"{workdir}/./{path}"

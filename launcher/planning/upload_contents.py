@@ -57,7 +57,7 @@ class UploadContents:
             )
 
     def _walk(self, folder: Path, ignored: set[Path] | None) -> None:
-        """`ignored` is None until there is a reason to ask git, so a plain folder needs none."""
+        """Add the folder's contents. `ignored` is None until there is a reason to ask git."""
         paths = sorted(folder.iterdir())
         names = {path.name for path in paths}
         if not self._upload.is_data and (".git" in names or (ignored is None and ".gitignore" in names)):

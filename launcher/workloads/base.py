@@ -2,11 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from importlib.resources import files
 from typing import Any, NamedTuple
 
-from launcher.settings.groups import Settings
+from launcher.settings.groups import COMMON_GROUPS, Settings
 from launcher.state.result import JobResult
 from launcher.types import Failure, Rates, Slot, Task, is_s3, split_name
 from launcher.workloads.logs import LogLevel as LogLevel
@@ -116,7 +116,7 @@ class Workload(ABC):
     """Whether its tasks share one piece of work, so that a slower one holds up the others."""
 
     def __init__(self, settings: Settings, gpus: int) -> None:
-        """`gpus` is how many a worker's node has."""
+        """`settings` has the common groups and those of its spec. `gpus` is how many a worker's node has."""
         self.name = settings.job.workload
         self.given = settings
         self.gpus = gpus
@@ -128,8 +128,12 @@ class Workload(ABC):
 
     @property
     def settings(self) -> Mapping[str, Any]:
-        """The settings for the job's record, with defaults filled in."""
-        return {"num_workers": self.given.run.num_workers}
+        """The settings for the job's record, from which `attach` builds the workload again."""
+        recorded: dict[str, Any] = {"num_workers": self.given.run.num_workers, "num_gpus": self.gpus or None}
+        for group in self.given.groups:
+            if type(group) not in COMMON_GROUPS:
+                recorded.update(asdict(group))
+        return recorded
 
     @property
     def slots(self) -> Sequence[Slot]:
@@ -172,11 +176,6 @@ class Workload(ABC):
 
     def apply_remedy(self, failure: Failure) -> None:  # noqa: B027
         """Make the change that `remedy` has described."""
-
-    def avoid(self, failure: Failure) -> str | None:
-        if remedy := self.remedy(failure):
-            self.apply_remedy(failure)
-        return remedy
 
     @abstractmethod
     def tasks(self, placements: Sequence[Placement]) -> list[Task]:

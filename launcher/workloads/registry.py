@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
-from launcher.settings.groups import Settings
+from launcher.settings.groups import COMMON_GROUPS, Settings
 from launcher.types import NodeKind
 from launcher.workloads import cnn, command, tf_cnn_benchmarks, triton
 from launcher.workloads.spec import ResultView
@@ -24,8 +24,10 @@ def default_workload(values: Mapping[str, Any], node_kind: NodeKind) -> str:
 
 def create_workload(settings: Settings, gpus: int) -> "Workload":
     """Return the workload that the settings name, for workers that have `gpus` GPUs each."""
-    workload_class: type[Workload] = resolve_name(WORKLOADS[settings.job.workload].workload)
-    return workload_class(settings, gpus)
+    spec = WORKLOADS[settings.job.workload]
+    groups = tuple(group for group in settings.groups if type(group) in (*COMMON_GROUPS, *spec.settings))
+    workload_class: type[Workload] = resolve_name(spec.workload)
+    return workload_class(Settings(groups, settings.node_kind), gpus)
 
 
 def view_of(result: "JobResult") -> ResultView:

@@ -16,14 +16,18 @@ class ResultView:
     """How a job's result is shown. It needs only the record, whose settings may be masked or missing."""
 
     rate_name = "images/sec"
-    report_options: Mapping[str, Any] = {}
-    """The settings that keep jobs apart in a report, each with the value that is not worth showing."""
     tables_note = ""
     """What to tell the user about the CSV files beside the logs."""
 
     def __init__(self, result: "JobResult") -> None:
         self.result = result
         self.settings = result.settings
+
+    @property
+    def report_options(self) -> Mapping[str, Any]:
+        """The settings that keep jobs apart in a report, each with the value that is not worth showing."""
+        have_columns = ("num_workers", "num_ps", "num_gpus", "model", "batch_size", "precision")
+        return {name: None for name in self.settings if name not in have_columns}
 
     def format_rate(self, rate: float) -> str:
         return f"{rate:.2f}"
@@ -76,12 +80,12 @@ class WorkloadSpec:
     workload: str
     """Its Workload class, as `module:Class`. It is imported only when chosen."""
     settings: tuple[type, ...] = ()
-    """The groups that it reads."""
+    """The groups that it reads, besides the common ones. The other workloads' settings are refused."""
     defaults: Callable[[Mapping[str, Any], NodeKind], dict[str, Any]] = lambda values, node_kind: {}
     implies: Callable[[Mapping[str, Any]], dict[str, str]] = lambda values: {}
     """Given the values from one source, returns the `workload` if they choose this one. A later entry wins."""
     chosen_with: str = ""
-    """How a user asks for it. If this is set, its first group of settings is refused for any other workload."""
+    """How a user asks for it, if not with --workload."""
     settings_in_args: Callable[[Iterable[str]], tuple[Layer, tuple[str, ...]]] | None = None
     """Splits what follows `--` into settings and the program's own flags."""
     cannot_export: Callable[[Settings], list[str]] = lambda settings: []

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 NETS = Path(__file__).with_name("nets.py")
-PATIENCE = 120
+TIMEOUT_SECONDS = 120
 
 
 class Trained(NamedTuple):
@@ -33,7 +33,9 @@ class Lab:
         """`batch` is for each device."""
         self._weights_file.unlink(missing_ok=True)
         common = [f"--model={NETS}:{net}", f"--num_batches={steps}", f"--batch_size={batch}", "--num_warmup_batches=0"]
-        common += [*[f"--init_learning_rate={rate}"] * bool(rate), *cluster_flags(workers, ps), *words]
+        if rate:
+            common.append(f"--init_learning_rate={rate}")
+        common += [*cluster_flags(workers, ps), *words]
         for index in range(ps):
             self.call("serve", [*common, "--job_name=ps", f"--task_index={index}"])
         chief = [*common, f"--weights_file={self._weights_file}", *only_chief]
@@ -52,9 +54,9 @@ class Lab:
 
     def _finish(self, calls):
         try:
-            return [each.get(PATIENCE) for each in calls]
+            return [call.get(TIMEOUT_SECONDS) for call in calls]
         finally:
-            if not all(each.ready() for each in calls):  # A stuck process must not fail the next test too.
+            if not all(call.ready() for call in calls):  # A stuck process must not fail the next test too.
                 self.close()
 
 
@@ -62,8 +64,10 @@ def cluster_flags(workers, ps=0):
     with ExitStack() as stack:
         ports = [stack.enter_context(socket.create_server(("", 0))).getsockname()[1] for _ in range(workers + ps)]
     hosts = [f"127.0.0.1:{port}" for port in ports]
-    flags = [f"--worker_hosts={','.join(hosts[:workers])}"] * (len(hosts) > 1)
-    return flags + [f"--ps_hosts={','.join(hosts[workers:])}"] * bool(ps)
+    flags = [f"--worker_hosts={','.join(hosts[:workers])}"] if len(hosts) > 1 else []
+    if ps:
+        flags.append(f"--ps_hosts={','.join(hosts[workers:])}")
+    return flags
 
 
 def step_lines(output):

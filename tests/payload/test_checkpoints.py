@@ -35,7 +35,7 @@ def test_resuming_changes_nothing(lab, tmp_path, words, cluster):
             assert ("Resuming from step 8\n" in output) == resumes
             assert (min(step_lines(output)), max(step_lines(output))) == (1, steps)
     np.testing.assert_allclose(*weights, atol=1e-6)
-    assert [each.name for each in folder.iterdir()] == ["checkpoint.npz"]
+    assert [path.name for path in folder.iterdir()] == ["checkpoint.npz"]
 
 
 @pytest.mark.slow

@@ -32,7 +32,7 @@ def error(weights, expected):
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "momentum", "adam"])
-@pytest.mark.parametrize("mode", [pytest.param(mode, marks=[slow] * (mode != "alone")) for mode in MODES])
+@pytest.mark.parametrize("mode", [pytest.param(mode, marks=[] if mode == "alone" else [slow]) for mode in MODES])
 def test_each_mode_and_optimizer(lab, mode, optimizer):
     weights, outputs = train(lab, mode, f"--optimizer={optimizer}")
     assert error(weights, lab.call("reference", optimizer=optimizer)) < 1e-4

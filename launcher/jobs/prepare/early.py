@@ -12,7 +12,7 @@ from launcher.remote.shell import Shell
 
 
 class EarlyPrepare:
-    """It raises nothing: what fails here is left to the usual way, which knows what the failure means."""
+    """Works in the background and raises nothing. The usual preparation repeats what failed, and reports it."""
 
     def __init__(
         self, leases: Sequence[Lease], set_limits: Callable[[Sequence[Shell]], None], work: Callable[[Lease], None]
@@ -25,7 +25,7 @@ class EarlyPrepare:
             self._begin(partial(self._take, lease, work))
 
     def taken(self, interrupt: Interrupt) -> dict[str, Lease]:
-        """By node. Call it once all nodes answer."""
+        """Return the leases that were taken, by node. Call it once all nodes answer."""
         for event in self._awaited:
             while not event.wait(0.1):
                 interrupt.check()
@@ -51,6 +51,6 @@ class EarlyPrepare:
 
     def _take(self, lease: Lease, work: Callable[[Lease], None], taken: threading.Event) -> None:
         lease.folder.shell.connect()
-        lease.take("any")  # Another launch that has been here first has the say.
+        lease.take("any")  # Another launch that has been here first wins.
         taken.set()
         work(lease)

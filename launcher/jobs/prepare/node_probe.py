@@ -41,10 +41,10 @@ class NodeProbe:
                 "Fix it, or choose another with --activate or --python."
             )
             raise JobFailed(Failure("fatal_environment_error", self.node, message, lines))
-        said = dict(re.findall(r"launcher-(home|hardware|probe) (.*)", stdout.decode(errors="replace")))
+        reported = dict(re.findall(r"launcher-(home|hardware|probe) (.*)", stdout.decode(errors="replace")))
         found: dict[str, Any] = {"python": "python", "versions": {}}
         if probe := self.preparation.probe:
-            found = json.loads(said["probe"])
+            found = json.loads(reported["probe"])
             if found["gpus"] < self.gpus:
                 message = (
                     f"{probe.framework} sees {found['gpus']} of the {plural(self.gpus, 'GPU')} that {self.node} "
@@ -52,12 +52,12 @@ class NodeProbe:
                     f"Fix the environment of {found['python']}, or measure the CPU on purpose with --device=cpu."
                 )
                 raise JobFailed(Failure("fatal_environment_error", self.node, message, lines))
-        described = json.loads(said.get("hardware", "{}"))
+        described = json.loads(reported.get("hardware", "{}"))
         machine = hardware(described, self.gpus) if described else {}
         versions = {**found["versions"], "benchmark": found.get("commit") or self.preparation.revision}
         return NodeFacts(
             address=self.address,
-            home=said["home"],
+            home=reported["home"],
             folder=self.folder,
             python=found["python"],
             plain_python=described.get("python"),

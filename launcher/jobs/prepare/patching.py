@@ -1,4 +1,4 @@
-"""Apply a workload's Mending to the sources on one node."""
+"""Apply a workload's SourcePatch to the sources on one node."""
 
 import hashlib
 import posixpath
@@ -20,11 +20,11 @@ _PARSING = threading.Lock()
 class PatchOutcome:
     patched: tuple[str, ...]
     skipped: tuple[str, ...]
-    """Files that may need mending but do not compile, and so were left alone."""
+    """The files that may need a fix but do not compile, and so were left alone."""
 
     def __str__(self) -> str:
         parts = [f"patched {', '.join(self.patched)}"] if self.patched else []
-        parts += [f"could not patch {each}" for each in self.skipped]
+        parts += [f"could not patch {name}" for name in self.skipped]
         return "; ".join(parts) or "already compatible"
 
 
@@ -37,16 +37,16 @@ def patch_sources(shell: Shell, patch: SourcePatch) -> PatchOutcome:
     for name, source in sorted(sources.items()):
         try:
             with _PARSING:
-                mended, rules = patch.fix(source.content, name)
+                fixed, rules = patch.fix(source.content, name)
         except SyntaxError as error:
             skipped.append(f"{name}, which Python 3 cannot compile (line {error.lineno}: {error.msg})")
             continue
         if rules:
             path = posixpath.join(patch.folder, name)
             _keep_original(shell, path, source)
-            files.put(shell, path, source._replace(content=mended))
+            files.put(shell, path, source._replace(content=fixed))
             patched.append(f"{name} ({', '.join(rules)})")
-            written[name] = files.Entry(hashlib.sha256(mended).hexdigest())
+            written[name] = files.Entry(hashlib.sha256(fixed).hexdigest())
     if written:  # Or the next upload would take these for a job's work, and keep them.
         folder = files.locate(shell, patch.folder, "").folder
         Memo(shell, folder, ["patch", folder]).write(written)

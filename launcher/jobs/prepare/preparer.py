@@ -1,4 +1,4 @@
-"""Get each node ready for a job: its image, uploads, setup, the patch, a look at its Python, and S3."""
+"""Get each node ready for a job: its image, uploads, setup, the patch, the node probe, and S3."""
 
 import posixpath
 import shlex
@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from importlib.resources import files as package_files
 from pathlib import Path
 
@@ -36,7 +37,7 @@ PROGRAMS = ("closed_pipes.sh", "confine.py", "run_command.sh", "s3.py", "sampler
 
 
 class Preparer:
-    """`attempt` is the folder for the logs of its steps."""
+    """Runs each step once on each node. The steps' logs go into the folder of `attempt`."""
 
     def __init__(self, plan: Plan, fleet: Fleet, record: JobRecord, attempt: int) -> None:
         self._plan = plan
@@ -49,7 +50,7 @@ class Preparer:
         self._preparation = plan.workload.preparation()
         self._cleanups = ExitStack()
         self._once = Once()
-        self._turns: dict[str | None, threading.Lock] = {}
+        self._machine_locks: dict[str | None, threading.Lock] = {}
 
     def close(self) -> None:
         self._cleanups.close()
@@ -62,44 +63,38 @@ class Preparer:
                 return
             self._send(lease)
             if not self._plan.settings.job.setup:
-                self._mend(lease)
+                self._patch(lease)
                 self._facts(lease)
 
     def prepare(self) -> dict[str, NodeFacts]:
-        """The facts of each node, by id."""
+        """Prepare every node, and return their facts by node id."""
         leases = self._leases
         self._fleet.each(self._unpack, leases)
         self._set_up_image()
         self._install_tools()
         self._set_up(self._upload())
-        self._mend_all()
+        self._patch_all()
         try:
             facts = self._fleet.each(self._facts, leases, PHASE)
         except Exception:
             with suppress(LauncherError, Interrupted):  # A probe may hang; the first error is the one to tell.
                 in_parallel(lambda lease: lease.folder.stop(lease.holder), leases)
             raise
-        for name, phase, command in [
-            ("output", "Checking the output in S3", self._storage.check_command),
-            ("data", "Staging data from S3", self._storage.stage_command),
-        ]:
-            self._run(
-                SetupStep(
-                    name=name, phase=phase, command=command, environment=self._environment, failure_kind="storage_error"
-                )
-            )
+        in_s3 = partial(SetupStep, environment=self._environment, failure_kind="storage_error")
+        self._run(in_s3(name="output", phase="Checking the output in S3", command=self._storage.check_command))
+        self._run(in_s3(name="data", phase="Staging data from S3", command=self._storage.stage_command))
         return {lease.folder.shell.node.id: found for lease, found in zip(leases, facts, strict=True)}
 
     @property
     def _leases(self) -> list[Lease]:
         return [self._fleet.leases[node.name] for node in self._fleet.nodes]
 
-    def _run(self, chore: SetupStep) -> None:
-        run_setup_step(chore, self._plan, self._record, self._attempt, self._leases)
+    def _run(self, step: SetupStep) -> None:
+        run_setup_step(step, self._plan, self._record, self._attempt, self._leases)
 
-    def _turn(self, lease: Lease) -> threading.Lock:
-        """Nodes at one address share their files, so they take turns at changing them."""
-        return self._turns.setdefault(lease.folder.shell.node.private_address, threading.Lock())
+    def _machine_lock(self, lease: Lease) -> threading.Lock:
+        """Return the lock for changing a node's files, which nodes at one address share."""
+        return self._machine_locks.setdefault(lease.folder.shell.node.private_address, threading.Lock())
 
     def _unpack(self, lease: Lease) -> None:
         def pack() -> bytes:
@@ -112,31 +107,29 @@ class Preparer:
         self._once(("unpack", lease), lambda: files.unpack(lease.folder.shell, lease.path, self._once("pack", pack)))
 
     def _set_up_image(self) -> None:
-        chore = SetupStep(
+        step = SetupStep(
             name="image",
             phase="Installing TensorFlow and the benchmark",
             command=self._image_script,
             environment=replace(self._environment, python="python3", activate=None, folder=HOME),
-            failure_kind="setup_failed",
             advice="The same command again goes on from there.",
             once_for="",
             undoes=("image", "setup"),
         )
-        self._run(chore)
+        self._run(step)
 
     def _image_script(self, lease: Lease) -> str | None:
         is_wanted = any(slot.needs_tensorflow for slot in self._plan.workload.slots)
         return self._plan.provider.setup_script(lease.folder.shell.node) if is_wanted else None
 
     def _install_tools(self) -> None:
-        chore = SetupStep(
+        step = SetupStep(
             name="tools",
             phase=f"Installing what {self._plan.workload.name} needs",
             command=lambda _: self._preparation.setup,
             environment=replace(self._environment, python="python3", activate=None, folder=HOME),
-            failure_kind="setup_failed",
         )
-        self._run(chore)
+        self._run(step)
 
     def _senders(self) -> list[Sender]:
         uploads = self._plan.transfers.uploads
@@ -147,7 +140,7 @@ class Preparer:
 
     def _send(self, lease: Lease) -> None:
         def send() -> None:
-            with self._turn(lease):
+            with self._machine_lock(lease):
                 for sender in self._senders():
                     sender.send(lease.folder.shell)
 
@@ -163,7 +156,7 @@ class Preparer:
 
     def _set_up(self, senders: Sequence[Sender]) -> None:
         # The marks of finished setups on the nodes are digests of this text.
-        script = " && ".join(f'"$0" -ec {shlex.quote(each)}' for each in self._plan.settings.job.setup)
+        script = " && ".join(f'"$0" -ec {shlex.quote(text)}' for text in self._plan.settings.job.setup)
         # So that `pip install -r requirements.txt` runs again when that file changes.
         named = [
             checksum.sha256
@@ -171,43 +164,43 @@ class Preparer:
             for name, checksum in sender.checksums.items()
             if posixpath.basename(name) in script
         ]
-        chore = SetupStep(
+        step = SetupStep(
             name="setup",
             phase="Running the setup",
             command=lambda _: script,
             steps=self._plan.settings.job.setup,
             environment=replace(self._environment, may_be_missing=True),
-            failure_kind="setup_failed",
-            advice="Mend --setup, and launch again.",
+            advice="Fix --setup, and launch again.",
             once_for=repr([self._environment.python, self._environment.activate, self._environment.folder, named]),
             undoes=("setup",),
         )
-        self._run(chore)
+        self._run(step)
 
-    def _mend(self, lease: Lease) -> PatchOutcome | None:
-        def mend(patch: SourcePatch) -> PatchOutcome:
+    def _patch(self, lease: Lease) -> PatchOutcome | None:
+        def apply(patch: SourcePatch) -> PatchOutcome:
             folder = self._plan.transfers.from_home(patch.folder)
-            with self._turn(lease):
+            with self._machine_lock(lease):
                 return patch_sources(lease.folder.shell, patch._replace(folder=folder))
 
         patch = self._preparation.patch
-        return self._once(("mend", lease), lambda: mend(patch)) if patch else None
+        return self._once(("patch", lease), lambda: apply(patch)) if patch else None
 
-    def _mend_all(self) -> None:
+    def _patch_all(self) -> None:
         name = self._plan.workload.name
         if self._preparation.patch:
-            for outcome, count in Counter(filter(None, self._fleet.each(self._mend, self._leases))).items():
+            for outcome, count in Counter(filter(None, self._fleet.each(self._patch, self._leases))).items():
                 text = f"{name} on {plural(count, 'node')}: {outcome}"
                 self._report(Alert(text) if outcome.skipped else Note(text))
 
     def _facts(self, lease: Lease) -> NodeFacts:
-        facts = self._once(("examine", lease), lambda: self._examine(lease))
-        staged, has_output = self._storage.staged_folder(lease), bool(self._plan.settings.job.output)
-        return replace(facts, staged_data=staged, has_output=has_output)
+        facts = self._once(("probe", lease), lambda: self._probe(lease))
+        has_output = bool(self._plan.settings.job.output)
+        return replace(facts, staged_data=self._storage.staged_folder(lease), has_output=has_output)
 
-    def _examine(self, lease: Lease) -> NodeFacts:
-        node, preparation, seconds = lease.folder.shell.node, self._preparation, self._plan.settings.job.start_timeout
-        look = NodeProbe(
+    def _probe(self, lease: Lease) -> NodeFacts:
+        node, preparation = lease.folder.shell.node, self._preparation
+        seconds = self._plan.settings.job.start_timeout
+        probe = NodeProbe(
             node=node.name,
             kind=node.type,
             address=str(node.private_address),
@@ -215,11 +208,11 @@ class Preparer:
             gpus=gpus_seen(self._plan.workload.slots, node.name),
             preparation=preparation,
         )
-        script = replace(self._environment, may_be_missing=not preparation.probe).script(look.script, {})
+        script = replace(self._environment, may_be_missing=not preparation.probe).script(probe.script, {})
         try:
             (done,) = in_parallel(lease.folder.run, [script], timeout=seconds)
         except TimeoutError:
             done = Completed(1, b"", f"It gave no answer within {seconds:g} s (--start_timeout).")
-        facts = look.facts(done.exit_code, done.stdout, done.stderr)
+        facts = probe.facts(done.exit_code, done.stdout, done.stderr)
         baseline = self._plan.provider_plan.baseline_gbit.get(node.type)
         return replace(facts, hardware={**facts.hardware, "baseline_gbit": baseline}) if baseline else facts

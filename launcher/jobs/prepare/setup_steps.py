@@ -1,4 +1,4 @@
-"""Shell commands that get nodes ready. They run as tasks, so they outlive connections and their logs come home."""
+"""Shell commands that get nodes ready. They run as tasks, so they outlive connections and leave logs."""
 
 import hashlib
 import shlex
@@ -24,16 +24,16 @@ class SetupStep:
     name: str
     phase: str
     command: Callable[[Lease], str | None]
-    """None for a node that needs nothing."""
+    """Returns None for a node that needs nothing."""
     steps: Sequence[str] = ()
     """Commands to run in place of `command`, each in a shell of its own. `command` then only identifies them."""
     environment: Environment
-    failure_kind: str
+    failure_kind: str = "setup_failed"
     advice: str = ""
     once_for: str | None = None
     """If given, a node skips a command that has succeeded there together with this text."""
     undoes: Sequence[str] = ()
-    """The chores that a node must do again after this one."""
+    """The steps that a node must do again after this one."""
 
 
 class SetupStepLog(TailReader):
@@ -47,35 +47,33 @@ class SetupStepLog(TailReader):
         return Failure(self._kind, self.task, message, self.last_lines)
 
 
-def run_setup_step(chore: SetupStep, plan: Plan, record: JobRecord, attempt: int, leases: Sequence[Lease]) -> None:
+def run_setup_step(step: SetupStep, plan: Plan, record: JobRecord, attempt: int, leases: Sequence[Lease]) -> None:
     def due_task(lease: Lease) -> Task | None:
         shell, command = lease.folder.shell, commands[lease]
-        argv = shell_argv(chore.steps or command, lease.path, str(shell.node.private_address))
-        if chore.once_for is not None:
-            digest = hashlib.sha256(repr([command, chore.once_for]).encode()).hexdigest()[:16]
-            mark = f"{lease.path}/../../{chore.name}-{digest}"
+        argv = shell_argv(step.steps or command, lease.path, str(shell.node.private_address))
+        if step.once_for is not None:
+            digest = hashlib.sha256(repr([command, step.once_for]).encode()).hexdigest()[:16]
+            mark = f"{lease.path}/../../{step.name}-{digest}"
             if shell.check("look for an earlier setup", f"[ ! -f {shlex.quote(mark)} ] || echo done"):
                 return None
-            undone = " ".join(f'"${{0%/*}}"/{name}-*' for name in chore.undoes)
+            undone = " ".join(f'"${{0%/*}}"/{name}-*' for name in step.undoes)
             argv = ("sh", "-c", f'rm -f {undone}; "$@" && : >"$0"', mark, *argv)
-        return Task(name=setup_step_name(chore.name, shell.node.name), node=shell.node.name, argv=argv, kind="main")
+        return Task(name=setup_step_name(step.name, shell.node.name), node=shell.node.name, argv=argv, kind="main")
 
-    commands = {lease: command for lease in leases if (command := chore.command(lease))}
+    commands = {lease: command for lease in leases if (command := step.command(lease))}
     by_node = {lease.folder.shell.node.name: lease for lease in leases}
     by_machine: dict[str | None, list[Task]] = {}
     for task in filter(None, in_parallel(due_task, commands, fail_fast=plan.interrupt)):
         by_machine.setdefault(by_node[task.node].folder.shell.node.private_address, []).append(task)
 
     def reader(task: str) -> SetupStepLog:
-        return SetupStepLog(
-            task, chore.failure_kind, f"{chore.advice} Its log: {record.log_path(attempt, task)}".strip()
-        )
+        return SetupStepLog(task, step.failure_kind, f"{step.advice} Its log: {record.log_path(attempt, task)}".strip())
 
     if by_machine:
-        plan.report(Note(f"Logs of the next step: {record.folder}/attempt-{attempt}/{chore.name}_*"))
+        plan.report(Note(f"Logs of the {step.name} step: {record.folder}/attempt-{attempt}/{step.name}_*"))
     # Nodes on one machine take turns, as they may install into the same place.
     for wave in zip_longest(*by_machine.values()):
         tasks = list(filter(None, wave))
-        policy = TaskPolicy(chore.phase, reader, chore.environment, stall_timeout=None)
+        policy = TaskPolicy(step.phase, reader, step.environment, stall_timeout=None)
         own = {task.node: by_node[task.node] for task in tasks}
         Attempt(attempt, plan, policy, tasks, own, record).run((), lambda: None, lambda _: False)

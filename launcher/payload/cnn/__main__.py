@@ -7,7 +7,7 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
-from .errors import Refusal
+from .errors import UserError
 from .flags import parse_flags
 
 
@@ -25,19 +25,19 @@ def main() -> None:
             from .worker import work
 
             work(flags)
-    except Refusal as error:
+    except UserError as error:
         sys.exit(f"FATAL {error.label}: {' '.join(str(error).split())}")  # The launcher quotes one line.
 
 
 def _prefer_onednn() -> None:
-    """TensorFlow leaves it off on the first CPUs with AVX-512, where it more than doubles the rate."""
+    """Turn oneDNN on for early CPUs with AVX-512, where it is off by default but doubles the rate."""
     with suppress(OSError):
         if "avx512f" in Path("/proc/cpuinfo").read_text():
             os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 
 def _import_tensorflow() -> None:
-    """The garbage collector would walk through its objects again and again: as they load, in timed steps, at exit."""
+    """Import it and freeze its objects, which the garbage collector would otherwise walk during timed steps."""
     gc.disable()
     import_module("tensorflow")
     gc.freeze()

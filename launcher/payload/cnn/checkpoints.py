@@ -77,21 +77,21 @@ class Checkpoints:
     def _write(self, fetch: Callable[[], Snapshot]) -> None:
         snapshot = fetch()
         try:
-            with replacing(self._path) as draft:
-                np.savez(draft, kind=self._kind, **snapshot._asdict())
+            with replacing(self._path) as partial:
+                np.savez(partial, kind=self._kind, **snapshot._asdict())
         except OSError as error:  # The measurement is still good.
             print(f"Warning: step {snapshot.step} was not saved to {self._path}: {error}\n", end="")
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a hidden file to write, which then takes the place of `path` at once."""
+    """Yield a hidden file to write, which then replaces `path` atomically."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}")
+    partial = path.with_name(f".{path.name}")
     try:
-        yield draft
-        with draft.open("rb") as file:
+        yield partial
+        with partial.open("rb") as file:
             os.fsync(file.fileno())
-        draft.replace(path)
+        partial.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        partial.unlink(missing_ok=True)

@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from .batch_norm import fuse
-from .errors import BadModel, Refusal
+from .errors import BadModel, UserError
 from .models import build_named_model
 
 DEFAULT_IMAGE_SIZE = 224
@@ -22,7 +22,7 @@ POLICIES = {"fp32": "float32", "fp16": "mixed_float16", "bf16": "mixed_bfloat16"
 
 
 class Classifier:
-    """Built eagerly, so that the user's function can load weights or adapt layers as it would anywhere else."""
+    """The model is built eagerly, so that the user's function can load weights or adapt layers as usual."""
 
     def __init__(self, flags: Namespace, classes: int | None) -> None:
         """A named model gets an output for each of `classes`."""
@@ -30,7 +30,7 @@ class Classifier:
         is_own = ":" in self.name
         keras.utils.set_random_seed(flags.tf_random_seed)
         keras.config.set_dtype_policy(POLICIES[flags.precision])
-        with tf.device("/cpu:0"), self.blamed():
+        with tf.device("/cpu:0"), self.blame_model():
             self.model = self._call_users_function() if is_own else build_named_model(self.name, classes)
             self.input_shape, self.classes = self._read_shapes()
             self._check_weights(flags)
@@ -41,73 +41,74 @@ class Classifier:
         self.scales_pixels = any(isinstance(layer, scalers) for layer in _layers_of(self.model))
 
     def logits(self, outputs: Any) -> Any:
-        """From the model's outputs in a graph."""
+        """Return the logits of the model's outputs in a graph."""
         if outputs.op.type == "Sigmoid":
-            raise self.refusal("it ends in a sigmoid. End it in logits or a softmax, with one output for each class.")
+            raise self.bad_model("it ends in a sigmoid. End it in logits or a softmax, with one output for each class.")
         if outputs.op.type == "Softmax":  # Its input keeps the gradient where a probability rounds to 0.
             return tf.cast(outputs.op.inputs[0], tf.float32)
         outputs = tf.cast(outputs, tf.float32)
         return tf.math.log(tf.maximum(outputs, 1e-30)) if self._gives_probabilities else outputs
 
-    def refusal(self, why: str) -> BadModel:
+    def bad_model(self, why: str) -> BadModel:
         return BadModel(f"{self.name}: {why}")
 
     @contextmanager
-    def blamed(self) -> Iterator[None]:
-        """Around code that runs the model's own."""
+    def blame_model(self) -> Iterator[None]:
+        """Report an error in the block, which runs the model's code, as BadModel."""
         try:
             yield
-        except (Refusal, MemoryError, tf.errors.ResourceExhaustedError):
+        except (UserError, MemoryError, tf.errors.ResourceExhaustedError):
             raise
         except (Exception, SystemExit) as error:
             traceback.print_exc()
-            hint = " Install it on the nodes, or send it with --upload." * isinstance(error, ModuleNotFoundError)
-            raise self.refusal(f"{type(error).__name__}: {error}.{hint}") from error
+            is_missing = isinstance(error, ModuleNotFoundError)
+            hint = " Install it on the nodes, or send it with --upload." if is_missing else ""
+            raise self.bad_model(f"{type(error).__name__}: {error}.{hint}") from error
 
     def _call_users_function(self) -> Any:
         path, _, function = self.name.rpartition(":")
         sys.path.insert(0, str(Path.cwd()))  # Where --upload puts the user's other modules.
         build = runpy.run_path(path).get(function)
         if not callable(build):
-            raise self.refusal(f"the file has no function {function}.")
+            raise self.bad_model(f"the file has no function {function}.")
         model = build()
         if not isinstance(model, keras.Model):
-            raise self.refusal(f"it returned {type(model).__name__}, not a Keras 3 model.")
+            raise self.bad_model(f"it returned {type(model).__name__}, not a Keras 3 model.")
         return model
 
     def _read_shapes(self) -> tuple[list[int], int]:
         inputs, outputs = getattr(self.model, "inputs", None), getattr(self.model, "outputs", None)
         if not (inputs and outputs):
-            raise self.refusal(
+            raise self.bad_model(
                 "it does not say its input shape. Begin a Sequential with keras.Input(shape), or wrap the model: "
                 "x = keras.Input(shape); keras.Model(x, model(x))."
             )
         if len(inputs) > 1 or len(outputs) > 1:
-            raise self.refusal(f"it needs one input and one output, not {len(inputs)} and {len(outputs)}.")
+            raise self.bad_model(f"it needs one input and one output, not {len(inputs)} and {len(outputs)}.")
         shape, output_shape = list(inputs[0].shape[1:]), outputs[0].shape
         if len(shape) == 3:
             shape[:2] = [size or DEFAULT_IMAGE_SIZE for size in shape[:2]]
         if None in shape or "float" not in inputs[0].dtype:
-            raise self.refusal(
+            raise self.bad_model(
                 f"its input is {inputs[0].dtype} of shape {inputs[0].shape}. "
                 "It must be floats, and only an image's height and width may be None."
             )
         if len(output_shape) != 2 or (output_shape[1] or 0) < 2:
-            raise self.refusal(f"its output has shape {output_shape}, not (batch, classes) with 2 or more classes.")
+            raise self.bad_model(f"its output has shape {output_shape}, not (batch, classes) with 2 or more classes.")
         return shape, output_shape[1]
 
     def _check_weights(self, flags: Namespace) -> None:
         if not self.model.trainable_variables:
-            raise self.refusal("it has no trainable weights.")
+            raise self.bad_model("it has no trainable weights.")
         for variable in self.model.trainable_variables:
             if variable.dtype != "float32":
-                raise self.refusal(f"{variable.path} is {variable.dtype}. Keep weights float32, and use --precision.")
+                raise self.bad_model(f"{variable.path} is {variable.dtype}. Keep weights float32, and use --precision.")
             if variable.constraint and not flags.forward_only:
-                raise self.refusal(f"{variable.path} has a constraint, which these optimizers do not apply.")
+                raise self.bad_model(f"{variable.path} has a constraint, which these optimizers do not apply.")
         wanted = keras.DTypePolicy(POLICIES[flags.precision]).compute_dtype
-        used = {each.compute_dtype for each in _layers_of(self.model) if each.weights}
+        used = {layer.compute_dtype for layer in _layers_of(self.model) if layer.weights}
         if wanted not in used or used - {wanted, "float32"}:
-            raise self.refusal(
+            raise self.bad_model(
                 f"its layers compute in {' and '.join(sorted(used))}, against --precision={flags.precision}. "
                 "Leave their dtype to that setting."
             )

@@ -1,4 +1,4 @@
-"""A task's place in the cluster: its server, session and devices."""
+"""A task's part of the cluster: its server, session and devices."""
 
 import math
 import os
@@ -14,25 +14,25 @@ v1 = tf.compat.v1
 
 
 def start_server(flags: Namespace) -> Any:
-    """None for a task that is alone."""
+    """Start the task's server. A task that runs alone has none."""
     cluster = {job: hosts for job, hosts in {"ps": flags.ps_hosts, "worker": flags.worker_hosts}.items() if hosts}
     return tf.distribute.Server(cluster, flags.job_name, flags.task_index, config=_config(flags)) if cluster else None
 
 
 def await_parameter_servers(flags: Namespace) -> None:
-    """gRPC would wait too, but with ever longer pauses. The launcher decides when it has been too long."""
+    """Wait until every ps answers. gRPC would back off ever longer; the launcher enforces the timeout."""
     for address in flags.ps_hosts:
-        _call(address).close()
+        _connect(address).close()
 
 
 def await_copies(flags: Namespace) -> None:
-    """They take different times to start, and their sum means something only if they are timed together."""
+    """Wait for all copies, since their sum means something only if they are timed together."""
     if flags.copy_index:
-        with _call(flags.meeting) as first:
+        with _connect(flags.rendezvous) as first:
             first.settimeout(None)
             first.recv(1)
         return
-    host, _, port = flags.meeting.rpartition(":")
+    host, _, port = flags.rendezvous.rpartition(":")
     with socket.create_server((host, int(port))) as server:
         for other in [server.accept()[0] for _ in range(flags.copies - 1)]:
             other.close()
@@ -43,28 +43,28 @@ def open_session(flags: Namespace, server: Any, graph: Any) -> Any:
 
 
 def host_of(flags: Namespace) -> str:
-    """This worker's CPU."""
+    """Return this worker's CPU."""
     return f"{_task(flags)}/device:CPU:0"
 
 
 def devices_of(flags: Namespace) -> dict[int, str]:
-    """This worker's devices, by their rank among those of all workers."""
+    """Return this worker's devices, by their rank among those of all workers."""
     first = flags.task_index * flags.num_gpus
     return {first + index: f"{_task(flags)}/device:{flags.device.upper()}:{index}" for index in range(flags.num_gpus)}
 
 
 def unset_variable(name: str, dtype: Any, shape: Any = None) -> Any:
-    """Assign to it before use. Tasks that give the same name on the same device share it."""
+    """Return a variable with no value yet. Tasks that give the same name on the same device share it."""
     return v1.Variable(v1.placeholder(dtype, shape), name=name, validate_shape=shape is not None, use_resource=True)
 
 
 def load(session: Any, values: list[tuple[Any, Any]]) -> None:
-    """Sets each unset_variable to its array."""
+    """Set each unset_variable to its array."""
     feeds = {variable.initializer.inputs[1]: value for variable, value in values}
     session.run([variable.initializer for variable, _ in values], feeds)
 
 
-def _call(address: str) -> socket.socket:
+def _connect(address: str) -> socket.socket:
     host, _, port = address.rpartition(":")
     while True:
         with suppress(OSError):
@@ -77,8 +77,8 @@ def _task(flags: Namespace) -> str:
 
 
 def _share_of_cores(flags: Namespace) -> int:
-    """For one of several workers on a machine. 0 leaves it to TensorFlow, which would give each of them all."""
-    machines = [each.rpartition(":")[0] for each in flags.worker_hosts]
+    """Return a worker's share of a machine that has several. With 0, TensorFlow takes all cores."""
+    machines = [host.rpartition(":")[0] for host in flags.worker_hosts]
     sharing = machines.count(machines[flags.task_index]) if machines and flags.job_name == "worker" else 1
     if sharing == 1 or "TF_NUM_INTRAOP_THREADS" in os.environ:
         return 0

@@ -28,15 +28,15 @@ def find_data(data_dir: str) -> DataFiles:
         entries = _visible(folder)
         is_share = (folder / SHARE_MARK).exists()
         for pattern in RECORD_PATTERNS:
-            if records := [each for each in entries if each.match(pattern)]:
+            if records := [path for path in entries if path.match(pattern)]:
                 # To TensorFlow an empty file is a sound one without records.
-                if empty := next((each for each in records if not each.stat().st_size), None):
+                if empty := next((path for path in records if not path.stat().st_size), None):
                     raise BadData(f"{empty} is empty. Replace or remove it.")
                 return DataFiles(folder, list(map(str, records)), None, IMAGENET_CLASSES, is_share)
-        classes = [each for each in entries if each.is_dir()]
+        classes = [path for path in entries if path.is_dir()]
         paths, labels = [], []
         for label, subfolder in enumerate(classes):
-            images = [str(each) for each in _visible(subfolder) if each.suffix.lower() in IMAGE_SUFFIXES]
+            images = [str(path) for path in _visible(subfolder) if path.suffix.lower() in IMAGE_SUFFIXES]
             if not (images or is_share):
                 raise BadData(f"{subfolder} holds no images ({', '.join(IMAGE_SUFFIXES)}), but each folder is a class.")
             paths += images
@@ -44,10 +44,10 @@ def find_data(data_dir: str) -> DataFiles:
     except OSError as error:
         raise BadData(f"{error.filename}: {error.strerror}. --data_dir must be a folder on every worker.") from error
     if not paths:
-        whose = "This worker's share in " * is_share
+        whose = "This worker's share in " if is_share else ""
         raise BadData(f"{whose}{folder} holds no TFRecords ({', '.join(RECORD_PATTERNS)}) and no folders of images.")
     return DataFiles(folder, paths, labels, max(len(classes), 2), is_share)
 
 
 def _visible(folder: Path) -> list[Path]:
-    return sorted((each for each in folder.iterdir() if not each.name.startswith(".")), key=str)
+    return sorted((path for path in folder.iterdir() if not path.name.startswith(".")), key=str)

@@ -1,25 +1,25 @@
 """Mistakes in what the user gave. Another attempt would not help, and the launcher knows that by each label."""
 
 
-class Refusal(Exception):
+class UserError(Exception):
     label: str
 
 
-class BadFlag(Refusal):
+class BadFlag(UserError):
     label = "Flags parsing error"
 
 
-class BadModel(Refusal):
+class BadModel(UserError):
     label = "Bad model"
 
 
-class BadData(Refusal):
+class BadData(UserError):
     label = "Bad data"
 
 
-class BadCheckpoint(Refusal):
+class BadCheckpoint(UserError):
     label = "Bad checkpoint"
 
 
-class CannotSave(Refusal):
+class CannotSave(UserError):
     label = "Cannot save"

@@ -21,22 +21,22 @@ class Exchange(ABC):
 
     @abstractmethod
     def weights(self) -> list[Any]:
-        """For each device."""
+        """Return the weights for each device."""
 
     @abstractmethod
     def update(self, gradients: list[Any]) -> Any:
-        """Takes a gradient from each device, and finishes when this worker has the new weights."""
+        """Apply a gradient from each device. The operation finishes when this worker has the new weights."""
 
     def refresh(self) -> Any:
-        """Brings this worker what worker 0 has loaded into the shards."""
+        """Fetch what worker 0 has loaded into the shards."""
         return tf.no_op()
 
     def broadcast(self, vector: Any) -> Any:
-        """Worker 0's float64 vector, once every worker has come."""
+        """Return worker 0's float64 vector, once every worker has called this."""
         return tf.identity(vector)
 
 
-class OneCopy(Exchange):
+class SingleWorker(Exchange):
     """A lone worker, with the weights on its first device."""
 
     def __init__(self, flags: Namespace) -> None:
@@ -65,7 +65,7 @@ class AllReduce(Exchange):
 
     def update(self, gradients: list[Any]) -> Any:
         means = self._reduce_devices(gradients, "Div")
-        return tf.group([copy.apply(each) for copy, each in zip(self._copies, means, strict=True)])
+        return tf.group([copy.apply(gradient) for copy, gradient in zip(self._copies, means, strict=True)])
 
     def refresh(self) -> Any:
         done = tf.no_op()
@@ -74,7 +74,7 @@ class AllReduce(Exchange):
             with tf.control_dependencies([done]):
                 own = variables[0].read_value()
                 sums = self._reduce_devices([tf.zeros_like(own) if rank else own for rank in self._devices], "Id")
-                done = tf.group([each.assign(total).op for each, total in zip(variables, sums, strict=True)])
+                done = tf.group([variable.assign(total).op for variable, total in zip(variables, sums, strict=True)])
         return done
 
     def broadcast(self, vector: Any) -> Any:

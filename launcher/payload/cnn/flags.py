@@ -1,4 +1,7 @@
-"""The command line. Where tf_cnn_benchmarks has the same flag, it has the same name."""
+"""The command line. Where tf_cnn_benchmarks has the same flag, it has the same name.
+
+The launcher imports this to check what follows `--`, so it must not import TensorFlow.
+"""
 
 import argparse
 import math
@@ -9,7 +12,7 @@ from .errors import BadFlag
 
 MODES_WITH_PS = ("parameter_server", "distributed_replicated")
 ALL_REDUCE_MODES = ("replicated", "collective_all_reduce")
-SWITCHES = {"xla": False, "forward_only": False, "distortions": False, "cross_replica_sync": True}
+SWITCHES = ("xla", "forward_only", "distortions", "cross_replica_sync")
 
 
 class FlagParser(argparse.ArgumentParser):
@@ -18,9 +21,8 @@ class FlagParser(argparse.ArgumentParser):
 
 
 def parse_flags(words: Sequence[str]) -> argparse.Namespace:
-    spelled_out = {f"--{no}{name}": f"--{name}={not no}" for name in SWITCHES for no in ("", "no")}
-    flags = build_parser().parse_args([spelled_out.get(word, word) for word in words])
-    _refuse_idle_flags(flags)
+    flags = build_parser().parse_args(spell_out_switches(words))
+    _refuse_unused_flags(flags)
     flags.num_workers = len(flags.worker_hosts) or 1
     if flags.variable_update in MODES_WITH_PS:
         fits = flags.worker_hosts if flags.ps_hosts else flags.num_workers == 1
@@ -40,48 +42,68 @@ def parse_flags(words: Sequence[str]) -> argparse.Namespace:
     return flags
 
 
-def build_parser() -> FlagParser:
-    def hosts(text: str) -> list[str]:
-        return text.split(",")
+def spell_out_switches(words: Sequence[str]) -> list[str]:
+    """Turn `--xla` into `--xla=True` and `--noxla` into `--xla=False`."""
+    spelled_out = {f"--{no}{name}": f"--{name}={not no}" for name in SWITCHES for no in ("", "no")}
+    return [spelled_out.get(word, word) for word in words]
 
-    def boolean(text: str) -> bool:
-        return ["false", "f", "0", "true", "t", "1"].index(text.lower()) >= 3
 
-    parser = FlagParser(prog="cnn", allow_abbrev=False)
+def user_parser() -> FlagParser:
+    """Return the parser of the flags that a user may give after `--`."""
+    parser = FlagParser(prog="cnn", allow_abbrev=False, add_help=False)
     add = parser.add_argument
-    add("--job_name", choices=["ps", "worker"], default="worker")
-    add("--task_index", type=int, default=0)
-    add("--ps_hosts", type=hosts, default=[])
-    add("--worker_hosts", type=hosts, default=[])
-    add("--model", default="tiny")
-    add("--batch_size", type=_number(int, 1), default=32)
-    add("--num_batches", type=_number(int, 1), default=50)
-    add("--num_warmup_batches", type=_number(int, 0), default=10)
-    add("--display_every", type=_number(int, 1), default=10)
-    add("--device", choices=["cpu", "gpu"], default="cpu")
-    add("--num_gpus", type=_number(int, 1), default=1)
-    add("--variable_update", choices=[*MODES_WITH_PS, *ALL_REDUCE_MODES], default="parameter_server")
+    add("--cross_replica_sync", type=boolean, default=True)
     add("--all_reduce_spec", choices=["collective", "nccl"])
-    add("--precision", choices=["fp32", "fp16", "bf16"], default="fp32")
-    add("--init_loss_scale", type=_number(float, 1))
-    add("--optimizer", choices=["sgd", "momentum", "adam"], default="sgd")
+    add("--display_every", type=_number(int, 1), default=10)
     add("--init_learning_rate", type=_number(float, 0))
     add("--momentum", type=_number(float, 0))
+    add("--init_loss_scale", type=_number(float, 1))
     add("--tf_random_seed", type=_number(int, 0), default=1234)
-    add("--data_dir")
     add("--first_label", type=int, choices=[0, 1], help="the TFRecords' label for the model's first output")
     add("--train_dir", help="where worker 0 keeps its checkpoint")
     add("--save_model_secs", type=_number(float, 0))
     add("--save_model_steps", type=_number(int, 1))
     add("--weights_file", help="where worker 0 saves the trained weights, as one .npy vector")
-    add("--keras_weights_file", help="where worker 0 saves them for Model.load_weights, as .weights.h5")
+    add("--keras_weights_file", type=_keras_weights_path, help="where worker 0 saves them for Model.load_weights")
+    return parser
+
+
+def build_parser() -> FlagParser:
+    """Return the parser of all flags: the user's, and those that the launcher sets."""
+    parser = FlagParser(prog="cnn", allow_abbrev=False, parents=[user_parser()])
+    add = parser.add_argument
+    add("--job_name", choices=["ps", "worker"], default="worker")
+    add("--task_index", type=int, default=0)
+    add("--ps_hosts", type=lambda text: text.split(","), default=[])
+    add("--worker_hosts", type=lambda text: text.split(","), default=[])
+    add("--model", default="tiny")
+    add("--batch_size", type=_number(int, 1), default=32)
+    add("--num_batches", type=_number(int, 1), default=50)
+    add("--num_warmup_batches", type=_number(int, 0), default=10)
+    add("--device", choices=["cpu", "gpu"], default="cpu")
+    add("--num_gpus", type=_number(int, 1), default=1)
+    add("--variable_update", choices=[*MODES_WITH_PS, *ALL_REDUCE_MODES], default="parameter_server")
+    add("--precision", choices=["fp32", "fp16", "bf16"], default="fp32")
+    add("--optimizer", choices=["sgd", "momentum", "adam"], default="sgd")
+    add("--data_dir")
     add("--gpu_memory_frac_for_testing", type=_number(float, 0), default=0)
     add("--copies", type=_number(int, 1), default=1)
     add("--copy_index", type=_number(int, 0), default=0)
-    add("--meeting", help="HOST:PORT of copy 0, where the copies wait for each other before their timed steps")
-    for name, default in SWITCHES.items():
-        add(f"--{name}", type=boolean, default=default)
+    add("--rendezvous", help="HOST:PORT of copy 0, where the copies wait for each other before their timed steps")
+    add("--xla", type=boolean, default=False)
+    add("--forward_only", type=boolean, default=False)
+    add("--distortions", type=boolean, default=False)
     return parser
+
+
+def boolean(text: str) -> bool:
+    return ["false", "f", "0", "true", "t", "1"].index(text.lower()) >= 3
+
+
+def _keras_weights_path(text: str) -> str:
+    if not text.endswith(".weights.h5"):
+        raise argparse.ArgumentTypeError("must end in .weights.h5")
+    return text
 
 
 def _number(kind: Callable[[str], float], least: int) -> Callable[[str], float]:
@@ -93,8 +115,8 @@ def _number(kind: Callable[[str], float], least: int) -> Callable[[str], float]:
     return number
 
 
-def _refuse_idle_flags(flags: argparse.Namespace) -> None:
-    """A flag that would have no effect is a mistake."""
+def _refuse_unused_flags(flags: argparse.Namespace) -> None:
+    """Raise BadFlag for a flag that would have no effect."""
     trains = not flags.forward_only
     saves = (trains and flags.train_dir, "--train_dir, and training")
     needs = {
@@ -119,8 +141,6 @@ def _refuse_idle_flags(flags: argparse.Namespace) -> None:
         "--cross_replica_sync=false needs training with --variable_update=parameter_server and a ps": not (
             flags.cross_replica_sync or (has_ps and trains)
         ),
-        "--keras_weights_file must end in .weights.h5": flags.keras_weights_file
-        and not flags.keras_weights_file.endswith(".weights.h5"),
     }
     for message, applies in conflicts.items():
         if applies:

@@ -32,7 +32,7 @@ class Inputs:
             batch = self._next_batch(rank, device)
             with tf.device(device):
                 # Variables, so that the graph optimiser cannot fold any of the timed work into constants.
-                images, labels = (unset_variable("batch", each.dtype, each.shape) for each in batch)
+                images, labels = (unset_variable("batch", part.dtype, part.shape) for part in batch)
                 fills += [images.assign(batch[0], read_value=False), labels.assign(batch[1], read_value=False)]
                 self.batches.append((images.read_value(), labels.read_value()))
         self._fill = tf.group(fills)
@@ -41,7 +41,7 @@ class Inputs:
         session.run(self._fill)
 
     def advance(self, session: Any) -> None:
-        """Puts the next step's data into `batches`."""
+        """Put the next step's data into `batches`."""
 
     def _next_batch(self, rank: int, device: str) -> tuple[Any, Any]:
         def image(number: Any) -> Any:
@@ -104,13 +104,13 @@ class FileInputs(Inputs):
         return images, labels
 
     def _examples(self, reader: int) -> Any:
-        """Encoded images with their labels, without end."""
+        """Return an endless data set of encoded images with their labels."""
 
         def opened(number: Any) -> Any:
-            note = tf.raw_ops.ResourceScatterUpdate(
+            record_time = tf.raw_ops.ResourceScatterUpdate(
                 resource=self._opened_at.handle, indices=[number], updates=[tf.timestamp()]
             )
-            with tf.control_dependencies([note]):
+            with tf.control_dependencies([record_time]):
                 return tf.identity(self._paths[number])
 
         count = len(self._files.paths)
@@ -145,7 +145,7 @@ class FileInputs(Inputs):
         return image if self._classifier.scales_pixels else image / 127.5 - 1, label - first
 
     def _blame_a_file(self, opened_at: Any) -> None:
-        """TensorFlow's errors name no file. So those that were opened are read again, the latest first."""
+        """Find the bad file, which TensorFlow does not name, by rereading the opened ones, latest first."""
         for number in np.argsort(-opened_at)[: np.count_nonzero(opened_at)]:
             path = self._files.paths[number]
             try:
@@ -162,7 +162,7 @@ class FileInputs(Inputs):
 def _check_fit(flags: Namespace, classifier: Classifier, files: DataFiles) -> None:
     if classifier.input_shape[2:] not in ([1], [3]):
         shape = tuple(classifier.input_shape)
-        raise classifier.refusal(f"its input has shape {shape}, but images need (height, width, 1 or 3).")
+        raise classifier.bad_model(f"its input has shape {shape}, but images need (height, width, 1 or 3).")
     if files.labels and files.classes > classifier.classes:
         raise BadData(
             f"{files.folder} has {files.classes} classes, but {flags.model} has {classifier.classes} outputs."
@@ -186,7 +186,7 @@ def _distort(image: Any, size: list[int]) -> Any:
 
 
 def _reason(error: Any) -> str:
-    """Without TensorFlow's account of where in the graph it happened."""
+    """Return the message without TensorFlow's account of where in the graph it happened."""
     text = re.sub(
         r"\{\{.*?\}\}|\[\[.*|\[Op:.*|Error in user-defined function passed to .*?iterator: \S+", "", error.message
     )

@@ -12,7 +12,7 @@ ALIASES = {"inception3": "inceptionv3"}
 
 
 def build_named_model(name: str, classes: int | None) -> Any:
-    """A classifier that returns logits, with random weights. Nothing is downloaded."""
+    """Build a classifier that returns logits, with random weights. Nothing is downloaded."""
     ours = {"tiny": _tiny, "alexnet": _alexnet, "resnet20": _resnet20}
     theirs = {key.lower(): value for key, value in vars(keras.applications).items() if inspect.isfunction(value)}
     spelling = name.lower().replace("_", "")
@@ -38,7 +38,7 @@ def _tiny(classes: int = 10) -> Any:
 
 
 def _alexnet(classes: int = 1000) -> Any:
-    """In one tower and without local response normalisation."""
+    """Build AlexNet in one tower and without local response normalisation."""
     return keras.Sequential(
         [
             keras.Input((227, 227, 3)),
@@ -59,7 +59,7 @@ def _alexnet(classes: int = 1000) -> Any:
 
 
 def _resnet20(classes: int = 10) -> Any:
-    """The ResNet for CIFAR-10, with projections where the size changes."""
+    """Build the ResNet for CIFAR-10, with projections where the size changes."""
 
     def convolve(x: Any, filters: int, size: int, strides: int = 1) -> Any:
         x = layers.Conv2D(filters, size, strides, padding="same", use_bias=False)(x)

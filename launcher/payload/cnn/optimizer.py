@@ -19,7 +19,7 @@ class Optimizer:
         self.device = device
         with tf.device(device):
             self.vectors = [
-                unset_variable(f"{name}/{each}", tf.float32) for each in ["weights", *SLOTS[flags.optimizer]]
+                unset_variable(f"{name}/{part}", tf.float32) for part in ["weights", *SLOTS[flags.optimizer]]
             ]
             self.updates = unset_variable(f"{name}/updates", tf.float64, [])
         self.weights = self.vectors[0]
@@ -34,7 +34,7 @@ class Optimizer:
 
     def _update(self, gradient: Any) -> Any:
         rate = self._flags.init_learning_rate
-        weights, *slots = [each.handle for each in self.vectors]
+        weights, *slots = [vector.handle for vector in self.vectors]
         shared = {"var": weights, "use_locking": True}  # Asynchronous workers update at the same time.
         count = self.updates.assign_add(1)
         if self._flags.optimizer == "sgd":

@@ -3,7 +3,7 @@
 All weights form one vector, cut into an even shard for each ps. A ps has an inbox and an outbox for each
 worker. It waits for a gradient in every inbox, applies their mean and puts the new weights in every outbox.
 That is the barrier which keeps steps synchronous, and a ps needs to know nothing about the model.
-Asynchronous workers pass the boxes by, and update the shards themselves.
+Asynchronous workers bypass the boxes, and update the shards themselves.
 """
 
 from argparse import Namespace
@@ -21,9 +21,9 @@ def serve(flags: Namespace) -> NoReturn:
     server, ps, workers = start_server(flags), flags.task_index, range(flags.num_workers)
     with tf.Graph().as_default() as graph:
         shard = _shard(flags, ps)
-        with tf.control_dependencies([shard.apply(mean([_box("inbox", ps, each).dequeue() for each in workers]))]):
+        with tf.control_dependencies([shard.apply(mean([_box("inbox", ps, rank).dequeue() for rank in workers]))]):
             weights = shard.weights.read_value()
-        step = tf.group([_box("outbox", ps, each).enqueue([weights]) for each in workers])
+        step = tf.group([_box("outbox", ps, rank).enqueue([weights]) for rank in workers])
     session = open_session(flags, server, graph)
     print(f"Running parameter server {ps}")
     while True:
@@ -44,7 +44,8 @@ class ParameterServers(Exchange):
         return [self._copy.read_value()] * int(self._flags.num_gpus)
 
     def update(self, gradients: list[Any]) -> Any:
-        pieces, received = tf.split(mean(gradients), self._shard_sizes), []
+        pieces = tf.split(mean(gradients), self._shard_sizes)
+        received = []
         for ps, (shard, piece) in enumerate(zip(self.shards, pieces, strict=True)):
             with tf.device(shard.device):
                 if self._flags.cross_replica_sync:
@@ -67,13 +68,13 @@ class ParameterServers(Exchange):
         with tf.device(self.shards[0].device), tf.control_dependencies([vector]):
             done = [_box("arrival", 0, me).enqueue([0.0])]
             if me == 0:
-                with tf.control_dependencies([_box("arrival", 0, each).dequeue() for each in workers]):
-                    done += [_box("answer", 0, each, tf.float64).enqueue([vector]) for each in workers]
+                with tf.control_dependencies([_box("arrival", 0, rank).dequeue() for rank in workers]):
+                    done += [_box("answer", 0, rank, tf.float64).enqueue([vector]) for rank in workers]
             with tf.control_dependencies(done):
                 return _box("answer", 0, me, tf.float64).dequeue()
 
     def step_counter(self, step: Any) -> tuple[Any, Any]:
-        """A count of all workers' steps: what sets it to 0, and what runs `step` and gives the new count."""
+        """Return two operations on the count of all workers' steps: reset it, and run `step` and increment it."""
         with tf.device(self.shards[0].device):
             counter = unset_variable("steps", tf.int64, [])
             with tf.control_dependencies([step]):  # Unlike assign_add, this gives no two workers the same number.

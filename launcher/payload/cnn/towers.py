@@ -29,51 +29,52 @@ class Tower:
         self._state = [variable.numpy() for variable in model.non_trainable_variables]
         if self._scales_loss:
             self._state.append(np.array([flags.init_loss_scale, 0], "float32"))
+        self._state_shapes = [array.shape for array in self._state]
         self.initial_weights = np.concatenate([variable.numpy().ravel() for variable in model.trainable_variables])
-        self.initial_state = np.concatenate([np.zeros(0), *(each.ravel() for each in self._state)])
-        self.layout = str([self._shapes, [each.shape for each in self._state]])
-        with classifier.blamed():
+        self.initial_state = np.concatenate([np.zeros(0), *(array.ravel() for array in self._state)])
+        self.layout = str([self._shapes, self._state_shapes])
+        with classifier.blame_model():
             self._function = tf.function(self._step, jit_compile=flags.xla, autograph=False).get_concrete_function(
                 tf.TensorSpec(self.initial_weights.shape),
-                [tf.TensorSpec(each.shape, each.dtype) for each in self._state],
+                [tf.TensorSpec(array.shape, array.dtype) for array in self._state],
                 tf.TensorSpec([flags.batch_size, *classifier.input_shape]),
                 tf.TensorSpec([flags.batch_size], tf.int64),
             )
-        if any(each.dtype == tf.resource for each in self._function.captured_inputs):
-            raise classifier.refusal(
+        if any(tensor.dtype == tf.resource for tensor in self._function.captured_inputs):
+            raise classifier.bad_model(
                 "it uses a variable or table that is not among its weights. "
                 "A layer that calls keras.random needs a keras.random.SeedGenerator of its own."
             )
-        self._constants = [each.numpy() for each in self._function.captured_inputs]
+        self._constants = [tensor.numpy() for tensor in self._function.captured_inputs]
 
     def __call__(self, weights: Any, state: list[Any], images: Any, labels: Any) -> tuple[Any, Any]:
-        """The loss and the gradient, which is None without training. Computing the loss updates `state`."""
-        # A session cannot reach the eager tensors that layers hold.
-        self._function.set_external_captures([tf.constant(each) for each in self._constants])
-        loss, gradient, changes = self._function(weights, [each.read_value() for each in state], images, labels)
+        """Return the loss and the gradient, which is None without training. Computing the loss updates `state`."""
+        # A session cannot use the eager tensors that layers hold.
+        self._function.set_external_captures([tf.constant(array) for array in self._constants])
+        loss, gradient, changes = self._function(weights, [part.read_value() for part in state], images, labels)
         with tf.control_dependencies(
             [state[index].assign(value, read_value=False) for index, value in changes.items()]
         ):
             return tf.identity(loss), gradient
 
     def new_state(self, vector: Any, rank: int) -> tuple[list[Any], Any]:
-        """The variables of one device, and the operation that fills them from a packed state."""
-        variables = [unset_variable("state", each.dtype, each.shape) for each in self._state]
-        values = _unflatten(vector, [each.shape for each in self._state])
+        """Return the variables of one device, and the operation that fills them from a packed state."""
+        variables = [unset_variable("state", array.dtype, array.shape) for array in self._state]
+        values = _unflatten(vector, self._state_shapes)
         for index, variable in enumerate(self._model.non_trainable_variables):
             if variable.name == "seed_generator_state":  # Or every device would drop the same units.
                 values[index] += [rank, 0]
         pairs = zip(variables, values, strict=True)
-        return variables, tf.group([each.assign(tf.cast(value, each.dtype), read_value=False) for each, value in pairs])
+        return variables, tf.group([part.assign(tf.cast(value, part.dtype), read_value=False) for part, value in pairs])
 
     @staticmethod
     def pack_state(state: list[Any]) -> Any:
-        """As float64, which holds the seeds exactly."""
-        return _flatten([tf.zeros([0], tf.float64), *(tf.cast(each, tf.float64) for each in state)])
+        """Pack the state as float64, which holds the seeds exactly."""
+        return _flatten([tf.zeros([0], tf.float64), *(tf.cast(part, tf.float64) for part in state)])
 
     def trained_model(self, weights: Any, packed_state: Any) -> Any:
         with tf.device("/cpu:0"):
-            values = _unflatten(weights, self._shapes) + _unflatten(packed_state, [each.shape for each in self._state])
+            values = _unflatten(weights, self._shapes) + _unflatten(packed_state, self._state_shapes)
             variables = self._model.trainable_variables + self._model.non_trainable_variables
             for variable, value in zip(variables, values, strict=False):  # The loss scale is left over.
                 variable.assign(tf.cast(value, variable.dtype))
@@ -87,7 +88,7 @@ class Tower:
         )
         logits = self._classifier.logits(*tf.nest.flatten(outputs))
         loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
-        loss = tf.add_n([loss, *(tf.reduce_sum(tf.cast(each, tf.float32)) for each in penalties)])
+        loss = tf.add_n([loss, *(tf.reduce_sum(tf.cast(term, tf.float32)) for term in penalties)])
         if not self._trains:
             return loss, None, {}
         changes = {index: value for index, value in enumerate(new_state) if value is not state[index]}

@@ -34,13 +34,13 @@ def work(flags: Namespace) -> None:
             checkpoints.wait()
         if is_chief and (flags.weights_file or flags.keras_weights_file):
             _save_weights(flags, training)
-        # Nobody leaves while another may need it for the last step. The first to leave may cut this meeting short.
+        # Nobody leaves while another may need it for the last step. The first to leave may break this barrier.
         with suppress(tf.errors.OpError):
-            training.meet()
+            training.barrier()
 
 
 def _warm_up(flags: Namespace, training: Training, checkpoints: Checkpoints | None) -> int:
-    """Returns how many of the timed steps earlier attempts have done."""
+    """Run the warm-up, and return how many of the timed steps earlier attempts have done."""
     start = (checkpoints and checkpoints.read()) or training.initial_snapshot()
     first_step = training.restore(start)
     if first_step:
@@ -53,7 +53,7 @@ def _warm_up(flags: Namespace, training: Training, checkpoints: Checkpoints | No
         training.step()
     if first_step:  # The checkpoint has the first attempt's warm-up in it, so this one must leave no trace.
         training.restore(start)
-    training.meet()
+    training.barrier()
     print("Done warm up")
     return first_step
 
@@ -67,7 +67,7 @@ def _time_steps(flags: Namespace, training: Training, checkpoints: Checkpoints |
     updates = training.updates()
     if checkpoints:
         checkpoints.start_clock(first_step)
-    if flags.meeting:
+    if flags.rendezvous:
         await_copies(flags)
     training.start_counting()
     began = time.perf_counter()
@@ -84,7 +84,7 @@ def _time_steps(flags: Namespace, training: Training, checkpoints: Checkpoints |
         if step == 1 or is_last or step % flags.display_every == 0:
             print(f"{step}\t{_describe_rate(images, durations[:step])}\t{loss:.3f}")
     if not flags.cross_replica_sync:
-        training.meet()
+        training.barrier()
     total = wanted * images / (time.perf_counter() - began)
     if flags.precision != "fp32" and not flags.forward_only:
         steps = step if flags.cross_replica_sync else wanted
@@ -98,8 +98,8 @@ def _save_weights(flags: Namespace, training: Training) -> None:
         if path := flags.weights_file:
             np.save(path, end.vectors[0])
         if path := flags.keras_weights_file:
-            with replacing(Path(path)) as draft:
-                training.tower.trained_model(end.vectors[0], end.device_state).save_weights(draft)
+            with replacing(Path(path)) as partial:
+                training.tower.trained_model(end.vectors[0], end.device_state).save_weights(partial)
     except OSError as error:
         raise CannotSave(f"{path}: {error}") from error
 
@@ -110,14 +110,15 @@ def _print_banner(flags: Namespace, classifier: Classifier, files: DataFiles | N
     if files:
         kind = "images" if files.labels else "TFRecord files"
         pixels = "0 to 255" if classifier.scales_pixels else "-1 to 1"
-        dataset = f"{files.folder} ({len(files.paths)} {kind}{', distorted' * flags.distortions}, pixels {pixels})"
+        distorted = ", distorted" if flags.distortions else ""
+        dataset = f"{files.folder} ({len(files.paths)} {kind}{distorted}, pixels {pixels})"
     banner = {
         "TensorFlow:": tf.__version__,
         "Model:": flags.model,
         "Shapes:": f"{' x '.join(map(str, classifier.input_shape))} in, {classifier.classes} classes out",
         "Dataset:": dataset,
         "Mode:": "forward only" if flags.forward_only else "training",
-        "Precision:": flags.precision + ", XLA" * flags.xla,
+        "Precision:": f"{flags.precision}, XLA" if flags.xla else flags.precision,
         "Batch size:": f"{flags.batch_size * flags.num_gpus * flags.num_workers} global",
         "": f"{flags.batch_size} per device",
         "Num batches:": flags.num_batches,

@@ -6,7 +6,7 @@ import argparse
 import os
 import sys
 
-from .errors import Fatal
+from .errors import FatalError
 
 
 def parse_flags() -> argparse.Namespace:
@@ -33,7 +33,7 @@ def main() -> None:
     except (ImportError, RuntimeError) as error:  # tritonclient raises the second for a missing protocol.
         packages = "'tritonclient[http,grpc]' pillow"
         print(f"FATAL The client cannot run ({error}). On its node: {sys.executable} -m pip install {packages}")
-    except Fatal as error:
+    except FatalError as error:
         print("FATAL", *str(error).split())
     sys.stdout.flush()
     os._exit(exit_code)  # tritonclient's connections cannot be closed from another thread than their own.

@@ -1,6 +1,6 @@
-class Refusal(Exception):
-    """Written for the user. The other models and batch sizes are still measured."""
+class ModelError(Exception):
+    """One model or batch size cannot be measured, but the others still are. The text is for the user."""
 
 
-class Fatal(Exception):
-    """The same, but nothing more can be measured."""
+class FatalError(Exception):
+    """Nothing more can be measured. The text is for the user."""

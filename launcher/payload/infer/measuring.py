@@ -7,15 +7,16 @@ import json
 import math
 from argparse import Namespace
 from contextlib import closing
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 from . import tables
-from .errors import Fatal, Refusal
+from .errors import FatalError, ModelError
 from .images import Images
 from .models import Model
-from .passes import Cell
+from .passes import LoadGenerator
 from .server import Server
 
 MARK = "launcher-measurement: "
@@ -35,41 +36,46 @@ class Session:
 
     def run(self) -> None:
         flags = self._flags
-        refusals: list[str] = []
+        errors: list[str] = []
         self._server.wait(flags.start_timeout if flags.owns_server else URL_SECONDS)
         for name in self._model_names():
             try:
                 with self._server.model(name, may_load=flags.owns_server) as model:
-                    self._introduce(model)
+                    self._describe(model)
                     for batch, concurrency in product(flags.batch_sizes, flags.concurrency):
                         try:
                             self._measure(model, batch, concurrency)
-                        except Refusal as error:
-                            _note(refusals, f"At batch size {batch}: {error}")
-            except Refusal as error:
-                _note(refusals, str(error))
-        if refusals:
-            raise Fatal(refusals[0] + f" ({len(refusals) - 1} more such errors are in the log.)" * (len(refusals) > 1))
+                        except ModelError as error:
+                            _warn(errors, f"At batch size {batch}: {error}")
+            except ModelError as error:
+                _warn(errors, str(error))
+        if len(errors) > 1:
+            raise FatalError(f"{errors[0]} ({len(errors) - 1} more such errors are in the log.)")
+        if errors:
+            raise FatalError(errors[0])
 
     def _model_names(self) -> list[str]:
         wanted, known = self._flags.models, self._server.model_names()
         if not (wanted or known):
-            raise Fatal("The server lists no models. Check the repository, or name them with -m.")
-        for name in (each for each in wanted if known is not None and each not in known):
-            close = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(name, known or [], 1))
-            raise Fatal(f"The server has no model {name}.{close} It has: {', '.join(known or ['none'])}.")
+            raise FatalError("The server lists no models. Check the repository, or name them with -m.")
+        if known is not None and (unknown := [name for name in wanted if name not in known]):
+            close = difflib.get_close_matches(unknown[0], known, 1)
+            hint = f" Did you mean {close[0]}?" if close else ""
+            raise FatalError(f"The server has no model {unknown[0]}.{hint} It has: {', '.join(known or ['none'])}.")
         return list(wanted or known or [])
 
-    def _introduce(self, model: Model) -> None:
-        inputs = ", ".join(f"{each.name} {each.datatype} {list(each.shape)}" for each in model.inputs)
+    def _describe(self, model: Model) -> None:
+        inputs = ", ".join(f"{item.name} {item.datatype} {list(item.shape)}" for item in model.inputs)
         batching = f"up to {model.largest_batch} in a request" if model.largest_batch else "one in each request"
         print(f"{model.name}: {inputs}; {batching}; on {model.runs_on or 'an unknown device'}")
         if model.caches:
-            raise Refusal(f"{model.name} has a response cache, which would answer in its place. Turn that off.")
+            raise ModelError(f"{model.name} has a response cache, which would answer in its place. Turn that off.")
         if self._images:
-            self._images.prepare(model.picture(self._flags.scaling))
+            self._images.prepare(model.image_size(self._flags.scaling))
+        if not self._flags.classes:
+            return
         names = self._images.names if self._images else ["synthetic input"]
-        for index, name in enumerate(names[:IMAGES_CLASSIFIED] if self._flags.classes else ()):
+        for index, name in enumerate(names[:IMAGES_CLASSIFIED]):
             (request,) = self._server.requests(model, self._tensors(model, index, 1))
             print(f"  {name}: {', '.join(self._server.top_classes(model, request, self._flags.classes))}")
 
@@ -79,13 +85,13 @@ class Session:
         return model.tensors(self._images.pixels(range(start, start + count)), self._flags.scaling)
 
     def _measure(self, model: Model, batch: int, concurrency: int) -> None:
-        flags, server, images = self._flags, self._server, len(self._images.names) if self._images else None
-        with closing(
-            Cell(server, model, batch, concurrency, images, lambda at: self._tensors(model, at, batch))
-        ) as cell:
-            batches = cell.warm_up(flags.num_warmup_batches)
+        flags, server = self._flags, self._server
+        images = len(self._images.names) if self._images else None
+        tensors = partial(self._tensors, model, count=batch)
+        with closing(LoadGenerator(server, model, batch, concurrency, images, tensors)) as load:
+            batches = load.warm_up(flags.num_warmup_batches)
             before = server.count(model)
-            passes = [cell.time_pass(flags.num_batches or batches) for _ in range(flags.passes)]
+            passes = [load.time_pass(flags.num_batches or batches) for _ in range(flags.passes)]
             after = server.count(model)
         found = {
             "model": model.name,
@@ -94,14 +100,12 @@ class Session:
             **tables.figures(passes, batch),
             "server_images": None if before is None or after is None else after - before,
             "requests_per_batch": math.ceil(batch / (model.largest_batch or 1)),
-            "input": " ".join("x".join(map(str, each.shape)) for each in model.inputs),
+            "input": " ".join("x".join(map(str, item.shape)) for item in model.inputs),
             "runs_on": model.runs_on,
         }
         self._measurements.append(found)
-        is_plain = concurrency == 1 or len(flags.concurrency) == 1
-        tables.write_passes(
-            self._folder / f"{model.name}_{batch}{'' if is_plain else f'_c{concurrency}'}", passes, batch
-        )
+        suffix = "" if concurrency == 1 or len(flags.concurrency) == 1 else f"_c{concurrency}"
+        tables.write_passes(self._folder / f"{model.name}_{batch}{suffix}", passes, batch)
         tables.write_summary(self._folder, self._measurements)
         print(f"{MARK}{json.dumps(found)}")
         rate = f"{found['images_per_sec']:.1f} images/sec, p50 {found['p50_ms']:.1f} ms, p99 {found['p99_ms']:.1f} ms"
@@ -113,6 +117,6 @@ class Session:
             print(f"WARNING: the server counted {counts}. Others may be using it, or it may be one of several.")
 
 
-def _note(refusals: list[str], message: str) -> None:
-    refusals.append(message)
+def _warn(errors: list[str], message: str) -> None:
+    errors.append(message)
     print(f"WARNING: {message}")

@@ -16,7 +16,7 @@ install_package() {
   if command -v apt-get >/dev/null; then
     # The updates that run after a boot hold apt's locks, and apt itself can wait for only one of them.
     for _ in $(seq 60); do
-      said=$(as_root env LC_ALL=C apt-get -q update 2>&1) || ! grep -q 'Could not get lock' <<<"$said" && break
+      output=$(as_root env LC_ALL=C apt-get -q update 2>&1) || ! grep -q 'Could not get lock' <<<"$output" && break
       sleep 5
     done
     as_root env DEBIAN_FRONTEND=noninteractive apt-get -q -y -o DPkg::Lock::Timeout=900 install "$1"
@@ -42,7 +42,7 @@ client() {
   "$1/bin/python" -m pip install -q --disable-pip-version-check 'tritonclient[http,grpc]>=2.60,<3' 'pillow>=10' boto3
 }
 
-# Sets `docker` to the words that reach the daemon, if any do.
+# Sets `docker` to the command that can talk to the daemon, with sudo if need be.
 find_docker() {
   docker=(docker)
   docker info >/dev/null 2>&1 && return
@@ -78,7 +78,7 @@ serve() {
 }
 
 # IMAGE VARIABLES GPUS REPOSITORY FLAG...
-contain() {
+run_container() {
   find_docker || fail "Docker does not answer."
   locate "$3" "$4"
   # The machine's own network, so that no proxy stands in the timed path. Triton is told to listen on loopback.
@@ -88,8 +88,8 @@ contain() {
   for name in $2; do options+=(--env "$name"); done
   # The container is not ours to signal, so it ends with its input, which lasts as long as this task.
   # shellcheck disable=SC2016
-  local lifeline='exec 3<&0; { cat <&3; kill $$; sleep 3; kill -9 $$; } >/dev/null 2>&1 & exec tritonserver "$@"'
-  exec "${docker[@]}" run "${options[@]}" "$1" sh -c "$lifeline" server "--model-repository=$repository" "${@:5}" \
+  local watchdog='exec 3<&0; { cat <&3; kill $$; sleep 3; kill -9 $$; } >/dev/null 2>&1 & exec tritonserver "$@"'
+  exec "${docker[@]}" run "${options[@]}" "$1" sh -c "$watchdog" server "--model-repository=$repository" "${@:5}" \
     < <(while [ -d /proc/$$ ] || kill -0 $$; do sleep 1; done 2>/dev/null)
 }
 

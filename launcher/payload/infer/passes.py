@@ -1,4 +1,4 @@
-"""One cell: a warm-up, and timed passes over its batches. The clock runs only while requests are under way."""
+"""One measurement: a warm-up, and timed passes. The clock runs only while requests are under way."""
 
 from __future__ import annotations
 
@@ -14,18 +14,19 @@ from .server import Server
 WINDOW_BYTES = 512 * 2**20
 """So much is encoded ahead of the clock."""
 BATCHES_FOR_EACH_SENDER = 16
-"""In a pass. With fewer, most of it would run below the concurrency."""
-SYNTHETIC_SECONDS, FEWEST_SYNTHETIC, MOST_SYNTHETIC = 2, 10, 20_000
+"""A pass has at least so many. With fewer, most of it would run below the concurrency."""
+SYNTHETIC_SECONDS = 2
+FEWEST_SYNTHETIC, MOST_SYNTHETIC = 10, 20_000
 REPORT_SECONDS = 15
 
 
 class Timing(NamedTuple):
     ended: float
-    """Since its pass began."""
+    """Seconds since its pass began."""
     seconds: float
 
 
-class Cell:
+class LoadGenerator:
     """`tensors` gives the batch that starts at an image, of which there are `images`; None if they are synthetic."""
 
     def __init__(
@@ -37,8 +38,12 @@ class Cell:
         images: int | None,
         tensors: Callable[[int], Any],
     ) -> None:
-        self._server, self._model, self._batch, self._concurrency = server, model, batch, concurrency
-        self._images, self._tensors = images, tensors
+        self._server = server
+        self._model = model
+        self._batch = batch
+        self._concurrency = concurrency
+        self._images = images
+        self._tensors = tensors
         self._window = max(WINDOW_BYTES // (batch * model.sample_bytes), 2 * concurrency)
         self._encoded: dict[int, list[Any]] = {}
         self._senders = ThreadPoolExecutor(concurrency)
@@ -49,7 +54,7 @@ class Cell:
         self._senders.shutdown(wait=False)
 
     def warm_up(self, batches: int) -> int:
-        """Returns how many batches a pass should have."""
+        """Send the warm-up, and return how many batches a pass should have."""
         timings = self._send([0] * max(batches, self._concurrency)) if batches else []
         fewest = BATCHES_FOR_EACH_SENDER * self._concurrency if self._concurrency > 1 else 1
         if self._images:
@@ -58,7 +63,7 @@ class Cell:
         return max(min(math.ceil(fitting), MOST_SYNTHETIC), FEWEST_SYNTHETIC, fewest)
 
     def time_pass(self, batches: int) -> list[Timing]:
-        """In the order in which they ended. The last batch is filled from the first images."""
+        """Return the timings as the batches ended. The last batch is filled from the first images."""
         starts = [number * self._batch % (self._images or 1) for number in range(batches)]
         window = batches if len(set(starts)) <= self._window else self._window
         timings: list[Timing] = []
@@ -78,10 +83,10 @@ class Cell:
                 answered = time.perf_counter()
                 timings.append(Timing(answered - began, answered - sent))
 
-        wanted = dict.fromkeys(starts)
-        self._encoded = {start: each for start, each in self._encoded.items() if start in wanted}
-        for start in (each for each in wanted if each not in self._encoded):
-            self._encoded[start] = self._server.requests(self._model, self._tensors(start))
+        self._encoded = {start: self._encoded[start] for start in starts if start in self._encoded}
+        for start in starts:
+            if start not in self._encoded:
+                self._encoded[start] = self._server.requests(self._model, self._tensors(start))
         due = iter([self._encoded[start] for start in starts])
         timings: list[Timing] = []
         began = time.perf_counter()

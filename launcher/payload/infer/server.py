@@ -11,10 +11,11 @@ from typing import Any
 
 from tritonclient.utils import InferenceServerException, triton_to_np_dtype
 
-from .errors import Fatal, Refusal
+from .errors import FatalError, ModelError
 from .models import Model
 
-MOST_READINGS, SETTLING_SECONDS = 5, 0.15
+MOST_READINGS = 5
+SETTLING_SECONDS = 0.15
 
 
 class Server:
@@ -27,33 +28,33 @@ class Server:
         is_http = protocol == "http"
         self._options: dict[str, Any] = {"ssl": scheme.endswith("s")}
         self._options.update({"network_timeout": answer_seconds} if is_http else {})
-        self._patience = {} if is_http else {"client_timeout": answer_seconds}
-        self._as_json = {} if is_http else {"as_json": True, **self._patience}
+        self._timeout = {} if is_http else {"client_timeout": answer_seconds}
+        self._as_json = {} if is_http else {"as_json": True, **self._timeout}
         self._clients: dict[threading.Thread, Any] = {}
 
     def wait(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while not self._is_live():
             if time.monotonic() > deadline:
-                raise Fatal(f"No Triton answers {self._protocol} at {self._address} after {seconds:g} s.")
+                raise FatalError(f"No Triton answers {self._protocol} at {self._address} after {seconds:g} s.")
             time.sleep(0.1)
 
     def model_names(self) -> list[str] | None:
-        """None if it does not tell."""
-        with suppress(Refusal), self._explained("list the models"):
+        """Return the server's models, or None if it does not list them."""
+        with suppress(ModelError), self._explained("list the models"):
             index = self._client.get_model_repository_index(**self._as_json)
-            return sorted({each["name"] for each in (index.get("models", []) if self._as_json else index)})
+            return sorted({model["name"] for model in (index.get("models", []) if self._as_json else index)})
         return None
 
     @contextmanager
     def model(self, name: str, *, may_load: bool) -> Iterator[Model]:
-        """One that is loaded for this is unloaded again, so that each model has the machine to itself."""
+        """Yield the model. If it had to be loaded, unload it afterwards, so that the next has the machine alone."""
         with self._explained(f"load the model {name}"):
-            loads = not self._client.is_model_ready(name, **self._patience)
+            loads = not self._client.is_model_ready(name, **self._timeout)
             if loads and not may_load:
-                raise Refusal(f"The server has not loaded the model {name}, or could not. Its log says why.")
+                raise ModelError(f"The server has not loaded the model {name}, or could not. Its log says why.")
             if loads:
-                self._client.load_model(name, **self._patience)
+                self._client.load_model(name, **self._timeout)
         try:
             with self._explained(f"describe the model {name}"):
                 config = self._client.get_model_config(name, **self._as_json)
@@ -62,23 +63,23 @@ class Server:
         finally:
             with suppress(Exception):
                 if loads:
-                    self._client.unload_model(name, **self._patience)
+                    self._client.unload_model(name, **self._timeout)
 
     def count(self, model: Model) -> int | None:
-        """Of the images that it has answered, by its own statistics."""
+        """Return how many images the server has answered, by its own statistics."""
         found = None
         # It counts a request only after answering it, so read until the figure stands still.
-        with suppress(Refusal), self._explained("read the statistics"):
+        with suppress(ModelError), self._explained("read the statistics"):
             for _ in range(MOST_READINGS):
                 versions = self._client.get_inference_statistics(model.name, **self._as_json)["model_stats"]
-                earlier, found = found, sum(int(each.get("inference_count", 0)) for each in versions)
+                earlier, found = found, sum(int(version.get("inference_count", 0)) for version in versions)
                 if found == earlier:
                     break
                 time.sleep(SETTLING_SECONDS)
         return found
 
     def requests(self, model: Model, tensors: list[Any]) -> list[list[Any]]:
-        """For one batch, ready to be sent any number of times."""
+        """Return the requests for one batch, ready to be sent any number of times."""
 
         def encoded(wanted: Any, tensor: Any) -> Any:
             return self._api.InferInput(wanted.name, list(tensor.shape), wanted.datatype).set_data_from_numpy(tensor)
@@ -87,12 +88,12 @@ class Server:
 
     def infer(self, model: Model, request: list[Any], **options: Any) -> Any:
         with self._explained(f"run the model {model.name}"):
-            return self._client.infer(model.name, request, **options, **self._patience)
+            return self._client.infer(model.name, request, **options, **self._timeout)
 
     def top_classes(self, model: Model, request: list[Any], count: int) -> list[str]:
-        """Of a request with one image."""
+        """Return the top classes for a request with one image."""
         answer = self.infer(model, request, outputs=[self._api.InferRequestedOutput(model.output, class_count=count)])
-        found = (each.decode(errors="replace").split(":", 2) for each in answer.as_numpy(model.output).flat)
+        found = (text.decode(errors="replace").split(":", 2) for text in answer.as_numpy(model.output).flat)
         return [f"{(label or [f'class {index}'])[0]} ({float(score):.3g})" for score, index, *label in found]
 
     @property
@@ -103,7 +104,7 @@ class Server:
 
     def _is_live(self) -> bool:
         try:
-            return bool(self._client.is_server_live(**self._patience))
+            return bool(self._client.is_server_live(**self._timeout))
         except Exception:
             del self._clients[threading.current_thread()]  # gRPC would wait ever longer before it calls again.
             return False
@@ -112,12 +113,12 @@ class Server:
     def _explained(self, doing: str) -> Iterator[None]:
         try:
             yield
-        except Refusal:
+        except ModelError:
             raise
         except Exception as error:
             reason = error.message() if isinstance(error, InferenceServerException) else repr(error)
             if "imeout" in reason or "Deadline" in reason:
-                raise Fatal(f"The server did not {doing} within --stall_timeout.") from error
+                raise FatalError(f"The server did not {doing} within --stall_timeout.") from error
             if not self._is_live():
-                raise Fatal(f"The server at {self._address} stopped answering when asked to {doing}.") from error
-            raise Refusal(f"The server could not {doing}: {reason}") from error
+                raise FatalError(f"The server at {self._address} stopped answering when asked to {doing}.") from error
+            raise ModelError(f"The server could not {doing}: {reason}") from error

@@ -1,4 +1,4 @@
-"""A cell's figures, and the CSV files. docs/inference.md describes them."""
+"""A measurement's figures, and the CSV files. docs/inference.md describes them."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ PERCENTILES = (50, 90, 95, 99)
 
 
 def figures(passes: Sequence[Sequence[Timing]], batch: int) -> dict[str, Any]:
-    images, seconds = batch * sum(map(len, passes)), sum(each[-1].ended for each in passes)
-    rates = [batch * len(each) / each[-1].ended for each in passes]
-    latencies = np.percentile([timing.seconds * 1000 for each in passes for timing in each], PERCENTILES)
+    images, seconds = batch * sum(map(len, passes)), sum(timings[-1].ended for timings in passes)
+    rates = [batch * len(timings) / timings[-1].ended for timings in passes]
+    latencies = np.percentile([timing.seconds * 1000 for timings in passes for timing in timings], PERCENTILES)
     return {
         "images_per_sec": float(f"{images / seconds:.6g}"),
         "stdev": float(f"{stdev(rates):.3g}") if len(rates) > 1 else None,
@@ -30,16 +30,18 @@ def figures(passes: Sequence[Sequence[Timing]], batch: int) -> dict[str, Any]:
 
 
 def write_passes(stem: Path, passes: Sequence[Sequence[Timing]], batch: int) -> None:
-    _write(Path(f"{stem}_Time.csv"), ([f"{timing.ended:.5f}" for timing in each] for each in passes))
-    _write(Path(f"{stem}_Throughput.csv"), ([f"{timing.seconds / batch:.5f}" for timing in each] for each in passes))
+    _write(Path(f"{stem}_Time.csv"), ([f"{timing.ended:.5f}" for timing in timings] for timings in passes))
+    _write(
+        Path(f"{stem}_Throughput.csv"), ([f"{timing.seconds / batch:.5f}" for timing in timings] for timings in passes)
+    )
 
 
 def write_summary(folder: Path, measurements: Sequence[dict[str, Any]]) -> None:
-    _write(folder / "summary.csv", [measurements[0], *(each.values() for each in measurements)])
+    _write(folder / "summary.csv", [measurements[0], *(found.values() for found in measurements)])
 
 
 def _write(path: Path, rows: Iterable[Iterable[Any]]) -> None:
-    draft = path.with_name(".draft")
-    with draft.open("w", newline="") as file:
+    partial = path.with_name(".draft")
+    with partial.open("w", newline="") as file:
         csv.writer(file, lineterminator="\n").writerows(rows)
-    draft.replace(path)
+    partial.replace(path)

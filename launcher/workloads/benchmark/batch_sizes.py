@@ -13,7 +13,7 @@ USUAL_IMAGES_PER_GIB = 16 / 3
 
 def batch_for_memory(model: str, memory_mib: float, precision: str) -> int:
     name = model.lower().replace("_", "")
-    per_gib = next((each for names, each in IMAGES_PER_GIB.items() if re.match(names, name)), USUAL_IMAGES_PER_GIB)
+    per_gib = next((count for names, count in IMAGES_PER_GIB.items() if re.match(names, name)), USUAL_IMAGES_PER_GIB)
     gib = memory_mib / 1024
     nominal = max(gib, min(round(gib), gib * 1.03))  # A card reports a little less.
     batch = int(nominal * per_gib * (1 if precision == "fp32" else 2))

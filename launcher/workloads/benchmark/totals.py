@@ -14,7 +14,7 @@ ROUNDING = 0.05
 
 
 def cluster_rates(logs: Sequence[BenchmarkLog], *, synchronous: bool) -> Rates | Failure:
-    """The first log's total, if every log bears it out."""
+    """Return the first log's total, if every log is consistent with it."""
     for log in logs:
         if failure := log.check_finished():
             return failure
@@ -29,7 +29,7 @@ def cluster_rates(logs: Sequence[BenchmarkLog], *, synchronous: bool) -> Rates |
 
 
 def summed_rates(logs: Sequence[BenchmarkLog]) -> Rates | Failure:
-    """For copies, which know nothing of each other."""
+    """Return the sum for copies, which know nothing of each other."""
     scores = {}
     for log in logs:
         if isinstance(alone := cluster_rates([log], synchronous=True), Failure):
@@ -39,7 +39,7 @@ def summed_rates(logs: Sequence[BenchmarkLog]) -> Rates | Failure:
 
 
 def check_total(log: BenchmarkLog, step_rates: Sequence[float]) -> Failure | None:
-    """Whether the total of a finished log fits the step rates of all tasks that train."""
+    """Return a failure unless the total of a finished log fits the step rates of all tasks that train."""
     total, step = log.total, log.last_step
     assert total and step
     implied = sum(step_rates)

@@ -23,11 +23,11 @@ CLUSTER_FLAGS = ("job_name", "task_index", "ps_hosts", "worker_hosts", "controll
 MODES_WITH_PS = ("parameter_server", "distributed_replicated")
 SINGLE_NODE_MODES = ("parameter_server", "replicated", "independent")
 TENSORFLOW_MIB = 320
-"""What one more TensorFlow process costs, libraries shared."""
+"""This is what one more TensorFlow process costs, libraries shared."""
 BIG_MODEL = re.compile(r"resnet_?(50|101|152)|vgg|inception|xception|convnext|nasnet", re.IGNORECASE)
 BIG_MODEL_MIB, BIG_MODEL_MIB_PER_IMAGE = 300, 50
 COPIES_SHARE = 0.8
-"""Of a GPU's memory. Each process needs some more, which TensorFlow does not count."""
+"""Copies share this much of a GPU's memory. Each process needs some more, which TensorFlow does not count."""
 
 
 class Benchmark(Workload):
@@ -39,9 +39,7 @@ class Benchmark(Workload):
     def __init__(self, settings: Settings, gpus: int) -> None:
         super().__init__(settings, gpus)
         run, asked = settings.run, settings.of(BenchmarkSettings)
-        self.resume = settings.job.resume
         self.num_workers = run.num_workers
-        self.colocate_ps = run.colocate_ps
         self.copies_share_a_node = settings.node_kind != "container"
         self.asked = asked
         for name in CLUSTER_FLAGS:
@@ -67,7 +65,8 @@ class Benchmark(Workload):
                 "Change --num_gpus or the workers' machines, or use --device=cpu."
             )
         self.model = asked.model or ("resnet50" if self.on_gpu else self.small_model)
-        self.batch_size = asked.batch_size if isinstance(asked.batch_size, int) else 64 if self.on_gpu else 32
+        default_batch = 64 if self.on_gpu else 32
+        self.batch_size = asked.batch_size if isinstance(asked.batch_size, int) else default_batch
         self._awaits_memory = asked.batch_size == "auto"
         self.halves = asked.halve_on_oom or self._awaits_memory
         self.gpu_fraction = asked.gpu_fraction or (round(COPIES_SHARE / self.copies, 4) if self.copies > 1 else None)
@@ -82,18 +81,18 @@ class Benchmark(Workload):
             self.num_batches = 1000 if self.on_gpu else 50
 
     def check(self) -> None:
-        if self.copies > 1 and self.resume:
+        if self.copies > 1 and self.given.job.resume:
             raise SettingsError("Copies keep no checkpoints, so they cannot resume.")
 
     @abstractmethod
     def program(self, node: NodeFacts) -> list[str]:
-        """The interpreter's arguments that name the program."""
+        """Return the interpreter's arguments that name the program."""
 
     @abstractmethod
     def own_flags(self, node: NodeFacts) -> dict[str, Any]: ...
 
-    def meeting_flags(self, index: int, first_copy: str) -> dict[str, Any]:
-        """Those that make copies begin their timed steps together."""
+    def rendezvous_flags(self, index: int, first_copy: str) -> dict[str, Any]:
+        """Return the flags that make copies begin their timed steps together."""
         return {}
 
     @abstractmethod
@@ -111,7 +110,7 @@ class Benchmark(Workload):
             device="gpu" if self.on_gpu else "cpu",
             num_gpus=self.devices,
         )
-        cluster = {"num_workers": self.num_workers, "num_ps": self.num_ps, "colocate_ps": self.colocate_ps}
+        cluster = {"num_workers": self.num_workers, "num_ps": self.num_ps, "colocate_ps": self.given.run.colocate_ps}
         return {**asdict(filled), **cluster, "variable_update": self.mode, "workload_args": list(filled.workload_args)}
 
     @property
@@ -181,13 +180,10 @@ class Benchmark(Workload):
     def extend_result(
         self, result: JobResult, read_log: Callable[[str], Iterable[str]], spans: Sequence[tuple[float, float]]
     ) -> JobResult:
-        if self.copies == 1 or not result.images_per_sec:
-            return result
-        extended = with_copies(result, spans)
-        return replace(extended, findings=[*result.findings, *extended.findings])
+        return with_copies(result, spans) if self.copies > 1 and result.images_per_sec else result
 
     def passed_flag(self, name: str) -> str | None:
-        """The value of a flag after `--`; the last one counts, as it does for the benchmark."""
+        """Return the value of a flag after `--`; the last one counts, as it does for the benchmark."""
         value = None
         for word in self.asked.workload_args:
             flag, has_value, text = word.lstrip("-").partition("=")
@@ -196,7 +192,7 @@ class Benchmark(Workload):
         return value
 
     def exchanged_bytes(self) -> float | None:
-        """What a worker sends in each step, if that is known."""
+        """Return what a worker sends in each step, if that is known."""
         return model_bytes(self.model)
 
     def _ps_slot(self, index: int) -> Slot:
@@ -205,7 +201,7 @@ class Benchmark(Workload):
         size, images = self.exchanged_bytes(), self.num_workers * self.devices * self.batch_size
         return Slot(
             name=name,
-            node=f"worker/{index % self.num_workers}" if self.colocate_ps else name,
+            node=f"worker/{index % self.num_workers}" if self.given.run.colocate_ps else name,
             kind="service",
             memory_mib=TENSORFLOW_MIB,
             listens=True,
@@ -213,7 +209,7 @@ class Benchmark(Workload):
         )
 
     def _task(self, placement: Placement, spec: Mapping[str, str], services: tuple[str, ...]) -> Task:
-        slot = placement.slot
+        slot, node = placement.slot, placement.node
         role, index = split_name(slot.name)
         flags: dict[str, Any] = {
             "model": self.model,
@@ -223,15 +219,15 @@ class Benchmark(Workload):
             "device": "gpu" if self.on_gpu else "cpu",
             "num_gpus": self.devices,
             "variable_update": self.mode,
-            **self.own_flags(placement.node),
+            **self.own_flags(node),
         }
         if self.num_batches and self.num_batches < 20:  # Or the last step line would lag far behind the total.
             flags["display_every"] = 1
         if slot.listens or role == "controller":
             flags.update(job_name=role, task_index=index, **spec)
         if role == "copy":
-            flags.update(self.meeting_flags(index, spec["copy_hosts"].partition(",")[0]))
-        env = self.environment(placement.node)
+            flags.update(self.rendezvous_flags(index, spec["copy_hosts"].partition(",")[0]))
+        env = self.environment(node)
         if self.on_gpu and role in ("worker", "copy"):
             flags["gpu_memory_frac_for_testing"] = self.gpu_fraction
         else:
@@ -239,22 +235,11 @@ class Benchmark(Workload):
         words = [f"--{name}={value}" for name, value in flags.items() if value is not None]
         # In a collective, the others call worker 0 as they start and report an endpoint failure if it is late.
         first = ("worker/0",) if self.mode == "collective_all_reduce" else services
-        confine = (
-            (f"{placement.node.folder}/confine.py", placement.node.address)
-            if slot.listens and placement.confined
-            else ()
-        )
+        confine = (f"{node.folder}/confine.py", node.address) if slot.listens and placement.confined else ()
         return Task(
             name=slot.name,
             node=slot.node,
-            argv=(
-                placement.node.python,
-                "-u",
-                *confine,
-                *self.program(placement.node),
-                *words,
-                *self.asked.workload_args,
-            ),
+            argv=(node.python, "-u", *confine, *self.program(node), *words, *self.asked.workload_args),
             env=env,
             kind=slot.kind,
             port=placement.port if slot.name in first else None,

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import JobFailed, SettingsError
+from launcher.payload.cnn.errors import BadFlag
+from launcher.payload.cnn.flags import ALL_REDUCE_MODES, spell_out_switches, user_parser
 from launcher.settings.declaration import changed_settings
 from launcher.settings.groups import Settings
 from launcher.types import Failure
@@ -14,9 +16,9 @@ from launcher.workloads.base import NodeFacts, Preparation, main_script, payload
 from launcher.workloads.benchmark.settings import names_a_file
 from launcher.workloads.benchmark.workload import MODES_WITH_PS, Benchmark, with_tensorflow_probe
 
-MODES = (*MODES_WITH_PS, "replicated", "collective_all_reduce")
+MODES = (*MODES_WITH_PS, *ALL_REDUCE_MODES)
 PACKAGE = "launcher_cnn"
-"""Its name on the nodes, which must leave `cnn` free for a module of the user's."""
+"""This is its name on the nodes, which must leave `cnn` free for a module of the user's."""
 SETTINGS_AS_FLAGS = ("precision", "xla", "forward_only", "optimizer", "data_dir", "distortions")
 
 
@@ -30,13 +32,11 @@ class Cnn(Benchmark):
         self._file_on_node = f".launcher-model/{settings.run.run}/{Path(self._model_file).name.replace(':', '_')}"
 
     def check(self) -> None:
-        from launcher.workloads.cnn.flags import check_flags  # pydantic is slow to import.
-
         super().check()
         if names_a_file(self.model):
             self._check_model_file()
         self._check_settings()
-        check_flags(self.asked.workload_args)
+        _check_flags(self.asked.workload_args)
 
     @property
     def uploads(self) -> Sequence[str]:
@@ -74,9 +74,9 @@ class Cnn(Benchmark):
                 flags["keras_weights_file"] = f"{node.checkpoints}/model.weights.h5"
         return flags
 
-    def meeting_flags(self, index: int, first_copy: str) -> dict[str, Any]:
+    def rendezvous_flags(self, index: int, first_copy: str) -> dict[str, Any]:
         address = f"127.0.0.1:{first_copy.rpartition(':')[2]}" if self.copies_share_a_node else first_copy
-        return {"copies": self.copies, "copy_index": index, "meeting": address}
+        return {"copies": self.copies, "copy_index": index, "rendezvous": address}
 
     def environment(self, node: NodeFacts) -> dict[str, str]:
         return {"KERAS_BACKEND": "tensorflow", "TF_USE_LEGACY_KERAS": "0"}
@@ -125,3 +125,14 @@ class Cnn(Benchmark):
             raise SettingsError(f"forward_only does not train. Leave out --optimizer={asked.optimizer}.")
         if not self.synchronous and (asked.forward_only or not self.num_ps):
             raise SettingsError("--cross_replica_sync=false needs a parameter server, and no --forward_only.")
+
+
+def _check_flags(words: Sequence[str]) -> None:
+    """Check what follows `--`, so that a typo costs no node. The program checks how flags combine."""
+    try:
+        flags, unknown = user_parser().parse_known_args(spell_out_switches(words))
+    except BadFlag as error:
+        raise SettingsError(f"After --: {error}.") from error
+    if unknown:
+        known = ", ".join(sorted(vars(flags)))
+        raise SettingsError(f"The cnn workload does not support {' '.join(unknown)}. After -- it takes: {known}.")

@@ -2,6 +2,7 @@
 
 from types import MappingProxyType
 
+from launcher.workloads.benchmark.settings import BenchmarkSettings
 from launcher.workloads.command.settings import CommandSettings
 from launcher.workloads.spec import ResultView, WorkloadSpec
 
@@ -31,7 +32,7 @@ class CommandView(ResultView):
 SPEC = WorkloadSpec(
     name="command",
     workload="launcher.workloads.command.workload:Command",
-    settings=(CommandSettings,),
+    settings=(CommandSettings, BenchmarkSettings),  # It refuses the benchmarks' settings in its own words.
     defaults=lambda values, node_kind: {"stall_timeout": None},
     implies=lambda values: {"workload": "command"} if "command" in values else {},
     chosen_with="--command",

@@ -19,7 +19,7 @@ class TfCnnBenchmarks(Benchmark):
 
     def check(self) -> None:
         super().check()
-        if self.resume:
+        if self.given.job.resume:
             raise SettingsError("tf_cnn_benchmarks cannot resume. The cnn workload and commands can.")
         unsupported = {
             "precision=bf16": self.asked.precision == "bf16",
@@ -69,7 +69,7 @@ class TfCnnBenchmarks(Benchmark):
 
 
 def source_patch(folder: str, if_missing: str) -> SourcePatch:
-    from launcher.bundled.patches import mend
+    from launcher.bundled.patches import fix
 
     # Nodes from one image have the same sources, so each file is parsed once.
-    return SourcePatch(folder, ENTRY_POINT, if_missing, lru_cache(maxsize=None)(mend))
+    return SourcePatch(folder, ENTRY_POINT, if_missing, lru_cache(maxsize=None)(fix))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Final
 
 from launcher.settings.groups import ContainerSettings, Settings
 from launcher.types import NodeKind, is_s3
@@ -10,8 +10,8 @@ from launcher.workloads.benchmark.settings import BenchmarkSettings
 from launcher.workloads.spec import ResultView, SweepRules, WorkloadSpec
 from launcher.workloads.triton.settings import CLIENT_PYTHON, TRITON_IMAGE, InferSettings
 
-CASE_COLUMNS = ("model", "runs_on", "batch_size", "requests_per_batch", "concurrency")
-FIGURE_COLUMNS = ("images_per_sec", "p50_ms", "p90_ms", "p95_ms", "p99_ms")
+CASE_COLUMNS: Final = ("model", "runs_on", "batch_size", "requests_per_batch", "concurrency")
+FIGURE_COLUMNS: Final = ("images_per_sec", "p50_ms", "p90_ms", "p95_ms", "p99_ms")
 HEADER = ("MODEL", "ON", "BATCH", "REQUESTS", "CONCURRENCY", "IMAGES/SEC", "P50 MS", "P90 MS", "P95 MS", "P99 MS")
 
 

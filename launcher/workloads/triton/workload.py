@@ -179,7 +179,7 @@ class Triton(Workload):
             "--exit-timeout-secs=1",
         ]
         variables = " ".join(name for name, _ in self.given.job.env)
-        how = ("contain", self._image, variables) if self._image else ("serve", str(self._asked.server_command))
+        how = ("run_container", self._image, variables) if self._image else ("serve", str(self._asked.server_command))
         argv = ("bash", f"{placement.node.folder}/{PACKAGE}/node.sh", *how, str(self._gpus), repository, *flags)
         # It waits silently, so it must not keep the idle switch from ending the node.
         return Task(name=placement.slot.name, node=placement.slot.node, kind="service", argv=argv, progress=NEVER)

@@ -54,8 +54,8 @@ def test_env_reaches_tasks_and_nothing_else(ec2, home, monkeypatch, tmp_path):
     }
     job = launcher.Cluster(**settings).start()
     log = log_containing(home, "worker/0", "waiting")
-    assert not [each for each in psutil.process_iter(["cmdline"]) if "s3cr3t" in str(each.info["cmdline"])]
-    (disk,) = (ec2.home(each).parent for each in ec2.ids("worker"))
+    assert not [found for found in psutil.process_iter(["cmdline"]) if "s3cr3t" in str(found.info["cmdline"])]
+    (disk,) = (ec2.home(node).parent for node in ec2.ids("worker"))
     (disk / "home/go").touch()
     job.wait()
     assert log.read_bytes().startswith(subprocess.check_output(["cksum"], input=SECRET.encode() * 2))
@@ -77,7 +77,7 @@ def test_a_job_with_secrets_is_watched_but_not_retried(local, home, capsys):
     job = job_of(log_containing(home, "worker/0", "waiting"))
     process.send_signal(signal.SIGKILL)
     finish(process)
-    next(each for each in job_processes(job)["worker/0"] if each.name() == "sleep").kill()
+    next(child for child in job_processes(job)["worker/0"] if child.name() == "sleep").kill()
     with pytest.raises(launcher.JobFailed):
         launcher.attach("default").wait()
     assert "not retried. The values that it was given with --env are not kept" in capsys.readouterr().err

@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from launcher.payload.cnn.errors import Refusal
+from launcher.payload.cnn.errors import UserError
 from launcher.state.logs import LONGEST_LINE, LineSplitter
 from launcher.types import FAILURE_KINDS, Failure
 from launcher.workloads.benchmark.log import BenchmarkLog
@@ -132,7 +132,7 @@ def test_a_line_without_end_is_cut():
     assert max(map(len, lines)) <= LONGEST_LINE + 10_000
 
 
-@pytest.mark.parametrize("refusal", Refusal.__subclasses__())
+@pytest.mark.parametrize("refusal", UserError.__subclasses__())
 def test_each_refusal_of_the_bundled_benchmark_is_final_and_shows_its_reason(refusal):
     log = BenchmarkLog("worker/0")
     for line in ["Running warm up", "ModuleNotFoundError: x", f"FATAL {refusal.label}: /data/a.png is bad."]:

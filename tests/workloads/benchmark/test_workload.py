@@ -1,11 +1,10 @@
 import pytest
 
 from launcher import JobFailed, SettingsError
-from launcher.payload.cnn.flags import build_parser, parse_flags
+from launcher.payload.cnn.flags import build_parser, parse_flags, user_parser
 from launcher.planning.load import load_settings, schema
 from launcher.workloads.base import NodeFacts, Placement
 from launcher.workloads.benchmark.workload import CLUSTER_FLAGS
-from launcher.workloads.cnn.flags import FLAGS
 from launcher.workloads.registry import create_workload
 
 
@@ -170,8 +169,8 @@ def test_cnn_names_an_environment_that_is_too_old():
         ({"workload_args": "--weight_decay=0.1 --num_epochs 2"}, "does not support --weight_decay=0.1 --num_epochs 2"),
         ({"workload_args": "--display=1"}, "does not support --display=1"),
         ({"workload_args": "--cross_replica_sync false"}, "does not support false"),
-        ({"workload_args": "--cross_replica_sync=yes"}, "--cross_replica_sync=yes"),
-        ({"workload_args": "--display_every 0"}, "--display_every=0: .* greater than 0"),
+        ({"workload_args": "--cross_replica_sync=yes"}, "--cross_replica_sync: invalid boolean value: 'yes'"),
+        ({"workload_args": "--display_every 0"}, "--display_every: must be at least 1, not 0"),
         ({"workload_args": "--train_dir"}, "--train_dir: expected one argument"),
     ],
 )
@@ -181,8 +180,8 @@ def test_cnn_refuses_before_any_node_is_started(keywords, message):
 
 
 def test_the_launcher_knows_exactly_the_flags_of_the_cnn_program():
-    set_for_it = {*schema(), *CLUSTER_FLAGS, "meeting", "copy_index", "gpu_memory_frac_for_testing"}
-    assert vars(build_parser().parse_args([])).keys() - set_for_it == FLAGS.keys()
+    set_for_it = {*schema(), *CLUSTER_FLAGS, "rendezvous", "copy_index", "gpu_memory_frac_for_testing"}
+    assert vars(build_parser().parse_args([])).keys() - set_for_it == vars(user_parser().parse_args([])).keys()
 
 
 def test_cnn_settings_reach_the_program(tmp_path):
@@ -202,7 +201,7 @@ def test_cnn_settings_reach_the_program(tmp_path):
 
 def test_cnn_without_training_has_no_checkpoints_and_no_ps_traffic():
     assert parse_flags(tasks(workload="cnn", forward_only=True)["worker/0"].argv[3:]).train_dir is None
-    assert [bool(workload(workload="cnn", forward_only=each).slots[-1].traffic) for each in (False, True)] == [1, 0]
+    assert [bool(workload(workload="cnn", forward_only=flag).slots[-1].traffic) for flag in (False, True)] == [1, 0]
 
 
 @pytest.mark.parametrize(

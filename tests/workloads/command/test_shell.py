@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from launcher.workloads.command.workload import shell_argv
+from launcher.workloads.base import shell_argv
 from tests.helpers import REPOSITORY
 
 CRASH = """python -c 'print(1); raise ValueError("own")'"""

@@ -26,7 +26,7 @@ def logs(result):
     return {task.name: Path(task.log).read_text() for task in result.tasks}
 
 
-def test_every_node_learns_the_cluster_and_its_place(ec2):
+def test_every_node_learns_the_cluster_and_its_rank(ec2):
     result = launcher.launch(
         command="python -c 'import os, json; print(json.dumps(dict(os.environ)))'", num_workers=2, num_ps=1
     )
@@ -126,7 +126,7 @@ def test_a_failed_worker_restarts_all_and_the_ps_is_stopped():
       worker1) echo 'UnavailableError, but it goes on'; [ -e once ] || { touch once; exit 1; };;
     esac"""
     result = launcher.launch(command=command, num_workers=2, num_ps=1)
-    assert (result.attempts, [each.task for each in result.retried]) == (2, ["worker/1"])
+    assert (result.attempts, [failure.task for failure in result.retried]) == (2, ["worker/1"])
     assert not job_processes(result.job)
 
 

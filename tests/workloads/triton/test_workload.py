@@ -49,7 +49,7 @@ def test_the_whole_command_runs_on_ec2_with_models_and_images_in_s3(ec2, tmp_pat
     triton.add_model(tmp_path / "models", "single")
     s3 = ec2.connect("us-east-1", "s3")
     s3.create_bucket(Bucket="bucket")
-    for path in (each for each in (tmp_path / "models").rglob("*") if each.is_file()):
+    for path in filter(Path.is_file, (tmp_path / "models").rglob("*")):
         s3.upload_file(str(path), "bucket", str(path.relative_to(tmp_path)))
     for number, colour in enumerate(["red", "lime", "blue", "white", "black"]):
         s3.put_object(Bucket="bucket", Key=f"images/{number}.png", Body=picture(colour))
@@ -60,23 +60,23 @@ def test_the_whole_command_runs_on_ec2_with_models_and_images_in_s3(ec2, tmp_pat
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)
     found = [
-        [each[key] for key in ("model", "batch_size", "requests_per_batch", "images", "server_images")]
-        for each in result["measurements"]
+        [found[key] for key in ("model", "batch_size", "requests_per_batch", "images", "server_images")]
+        for found in result["measurements"]
     ]
     assert found == [["net", 1, 1, 20, 20], ["net", 6, 2, 24, 24], ["single", 1, 1, 20, 20], ["single", 6, 6, 24, 24]]
     assert done.stderr.count("0.png: red (1)") == done.stderr.count("2.png: blue (1)") == 2
     assert "server/0 |" in done.stderr and "Started HTTPService at 127.0.0.1:" in done.stderr
     output, first = Path(result["output"]), result["measurements"][0]
-    times, each_image = (
+    times, per_image = (
         [list(map(float, row)) for row in rows(output / f"net_1_{name}.csv")] for name in ("Time", "Throughput")
     )
-    assert [len(row) for row in times] == [len(row) for row in each_image] == [5] * 4
+    assert [len(row) for row in times] == [len(row) for row in per_image] == [5] * 4
     assert all(row == sorted(row) for row in times)
     assert first["images_per_sec"] == pytest.approx(20 / sum(row[-1] for row in times), rel=0.01)
-    assert first["p50_ms"] <= first["p90_ms"] <= first["p99_ms"] <= 1000 * max(map(max, each_image)) + 0.01
+    assert first["p50_ms"] <= first["p90_ms"] <= first["p99_ms"] <= 1000 * max(map(max, per_image)) + 0.01
     assert len(rows(output / "summary.csv")) == 5 and not ec2.instances("running")
     made = launcher.report(output)
-    assert [row["p99_ms"] for row in made.rows] == [each["p99_ms"] for each in result["measurements"]]
+    assert [row["p99_ms"] for row in made.rows] == [found["p99_ms"] for found in result["measurements"]]
     assert tmp_path / "charts/latency.png" in made.write_png(tmp_path / "charts")
 
 
@@ -92,12 +92,12 @@ def test_a_running_server_is_measured_honestly_over_both_protocols(tmp_path):
             launcher.infer(url=f"grpc://{grpc}", concurrency="1,2", **settings),
         ]
         for model, requests in {"batching": 1, "single": 4}.items():
-            own = [each for result in results for each in result.measurements if each["model"] == model]
+            own = [found for result in results for found in result.measurements if found["model"] == model]
             statistics = counted(http, model)
-            assert statistics["inference_count"] == sum(each["images"] for each in own) == 3 * 40
-            assert all(each["server_images"] == each["images"] for each in own)
+            assert statistics["inference_count"] == sum(found["images"] for found in own) == 3 * 40
+            assert all(found["server_images"] == found["images"] for found in own)
             assert statistics["execution_count"] == 3 * 10 * requests
-            assert all(each["images_per_sec"] < 400 / requests and each["p50_ms"] > 10 * requests for each in own)
+            assert all(found["images_per_sec"] < 400 / requests and found["p50_ms"] > 10 * requests for found in own)
         assert Path(results[1].tasks[0].log).parents[2].joinpath("single_4_c2_Time.csv").exists()
         with pytest.raises(launcher.JobFailed, match=r"has no model singel\. Did you mean single"):
             launcher.infer(url=http, models="singel")
@@ -139,7 +139,7 @@ def test_a_model_that_fails_to_load_and_a_server_that_dies_keep_the_finished_cel
             launcher.infer(models=models, **settings)
         result = raised.value.result
         assert (result.failure.kind, result.attempts, result.images_per_sec) == (kind, 1, None)
-        assert [each["model"] for each in result.measurements] == ["b_good"]
+        assert [found["model"] for found in result.measurements] == ["b_good"]
         assert len(rows(Path(result.tasks[0].log).parents[2] / "b_good_1_Time.csv")) == 4
         assert [row["status"] for row in launcher.report(result).rows] == ["succeeded", "failed"]
         assert not job_processes(result.job)
@@ -168,7 +168,7 @@ def test_a_container_gets_disk_and_a_second_hop(plain_ec2):
     (plain,), (contained,) = (
         launcher.plan(**settings).requests for settings in ({"command": "true"}, {"model_repository": "node:/models"})
     )
-    sizes = [each["BlockDeviceMappings"][0]["Ebs"]["VolumeSize"] for each in (plain, contained)]
+    sizes = [request["BlockDeviceMappings"][0]["Ebs"]["VolumeSize"] for request in (plain, contained)]
     assert sizes[1] == sizes[0] + 60 and contained["MetadataOptions"]["HttpPutResponseHopLimit"] == 2
 
 
