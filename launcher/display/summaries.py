@@ -1,7 +1,6 @@
 """A job's result, and lists of runs and nodes, as text."""
 
 import json
-import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timezone
@@ -12,9 +11,7 @@ from typing import Any
 from launcher.display.text import duration, printable, table
 from launcher.errors import command_hint
 from launcher.planning.plans import Plan
-from launcher.providers.registry import PROVIDERS
-from launcher.state.job_record import JobRecord
-from launcher.state.result import JobResult, RunStatus, TaskResult
+from launcher.state.result import JobResult, TaskResult
 from launcher.types import Node, dollars, plural
 from launcher.workloads.registry import view_of
 
@@ -132,36 +129,6 @@ def _without_scripts(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_without_scripts, value))
     return "<the idle switch; --json shows it>" if isinstance(value, str) and "\n" in value else value
-
-
-def summarise_run(status: RunStatus) -> str:
-    place = f"{status.provider} {status.region or ''}".strip()
-    cost = f", {dollars(status.hourly_cost)} an hour" if status.hourly_cost else ""
-    lines = [f"Run {status.run} ({place}, owner {status.owner}): {plural(len(status.nodes), 'node')}{cost}"]
-    attach = command_hint("attach", status.run)
-    job, tagged = status.job, max((node.job or "" for node in status.nodes), default="")
-    is_known_here = os.access(JobRecord.named(status.run, tagged).folder, os.F_OK)
-    if tagged and not is_known_here and not (job and str(job.job) > tagged):
-        lines.append(f"  Job {tagged}: launched from another computer. For its logs and result: {attach}")
-    elif job:
-        state: str = job.status
-        if job.status == "running" and not status.supervised:
-            why = "is suspended" if JobRecord.named(status.run, str(job.job)).is_suspended() else "has gone"
-            state = f"its launcher {why}, so nothing here is fetching its logs or retrying it. To go on: {attach}"
-        elif job.images_per_sec:
-            state += f", {shown_rate(job, job.images_per_sec)} {view_of(job).rate_name}"
-        elif job.failure:
-            state += f" ({job.failure.kind})"
-        lines.append(f"  Job {job.job}: {state}")
-    if status.nodes:
-        lines.append(list_nodes(status.nodes, with_run=False))
-    region = [f"--region={status.region}"] if "region" in PROVIDERS[status.provider].located_by else []
-    end = command_hint("terminate", f"--run={status.run}", *region)
-    if stopped := sum(node.asleep for node in status.nodes):
-        lines.append(f"  The disks of {plural(stopped, 'stopped node')} still bill. To end the run: {end}")
-    if status.leftovers:
-        lines.append(f"  Left over, at no cost: {', '.join(status.leftovers)}. To remove: {end}")
-    return printable("\n".join(lines))
 
 
 def list_nodes(nodes: Sequence[Node], *, with_run: bool = True) -> str:

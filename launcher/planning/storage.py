@@ -15,7 +15,7 @@ WRONG_NAME = ("NoSuchBucket", "InvalidBucketName", "ParamValidationError")
 def s3_urls(settings: Settings, workload_inputs: Mapping[str, str]) -> dict[str, str]:
     """Return all that the job reads from or writes to S3, by the name that messages give it."""
     given = {
-        "data_dir": None if "images" in workload_inputs else settings.task.data_dir,
+        "data_dir": settings.task.data_dir,
         **workload_inputs,
         "output": settings.job.output,
         "resume": settings.job.resume,

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import launcher
+from launcher.display.summaries import summarise_plan
 from launcher.state.result import TaskResult
 from launcher.types import Failure
 from tests.helpers import cli, eventually, script
@@ -121,3 +122,17 @@ def test_a_commands_small_rate_is_shown_whole_and_has_steps():
     assert ">0.004</td>" in shown(result)
     assert "succeeded, 0.004 throughput" in cli("status", "default").stdout
     assert result.steps().images_per_sec.tolist() == [0.002, 0.004]
+
+
+def test_a_plan_is_readable_and_its_text_stays_text(local):
+    plan = launcher.plan(command="echo '<b>' s3cr3t-value", env={"TOKEN": "s3cr3t-value"}, num_workers=2)
+    assert repr(plan).startswith("<Plan of run default: 2 workers, 0 GPUs; command: echo '<b>'")
+    assert "&lt;b&gt;" in plan._repr_html_()
+    assert "s3cr3t" not in repr(plan) + plan._repr_html_()
+
+
+def test_a_plan_shows_its_requests_only_on_demand(ec2):
+    plan = launcher.plan()
+    assert "Would request 2 new nodes" in summarise_plan(plan)
+    assert "TagSpecifications" not in summarise_plan(plan)
+    assert "TagSpecifications" in summarise_plan(plan, details=True)

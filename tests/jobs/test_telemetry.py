@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import launcher
-from launcher.workloads.benchmark.batch_sizes import batch_for_memory
+from launcher.workloads.benchmark.models import batch_for_memory
 from tests.helpers import REPOSITORY, cli, eventually, install_program, script, started
 
 pytestmark = [pytest.mark.usefixtures("telemetry"), pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from launcher.payload.cnn.errors import BadModel, CannotSave
-from launcher.workloads.benchmark.model_names import MODELS
+from launcher.workloads.benchmark.models import MODELS
 from tests.payload.lab import step_lines
 
 SOUND = ["softmax", "hidden_softmax", "grey", "any_size", "regularised", "frozen_with_constants", "stateful", "flat"]

@@ -13,7 +13,7 @@ def plan(arguments: Arguments, console: Console) -> None:
 
     settings = load_settings(arguments.settings)
     planned = make_plan(settings, console.progress(quiet=settings.job.quiet), Interrupt())
-    console.result(planned.to_dict(), summarise_plan(planned))
+    console.result(planned.to_dict(), summarise_plan(planned, details=arguments.options.debug))
 
 
 COMMAND = Command("plan", USAGE, "check a launch and show its nodes and price, changing nothing", add_flags, plan)

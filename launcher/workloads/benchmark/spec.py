@@ -8,7 +8,7 @@ from launcher.errors import SettingsError
 from launcher.settings.groups import Settings
 from launcher.settings.sources import did_you_mean
 from launcher.types import Failure
-from launcher.workloads.benchmark.model_names import MODELS, has_model
+from launcher.workloads.benchmark.models import MODELS, has_model
 from launcher.workloads.benchmark.settings import BenchmarkSettings, names_a_file
 from launcher.workloads.spec import ResultView, SweepRules
 

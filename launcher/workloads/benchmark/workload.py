@@ -13,9 +13,8 @@ from launcher.state.result import JobResult
 from launcher.telemetry.copies import with_copies
 from launcher.types import Failure, Rates, Slot, Task, TaskKind, Traffic, plural, split_name
 from launcher.workloads.base import NodeFacts, Placement, Preparation, Probe, Workload, addresses_by_role
-from launcher.workloads.benchmark.batch_sizes import batch_for_memory
 from launcher.workloads.benchmark.log import PROGRESS, BenchmarkLog
-from launcher.workloads.benchmark.model_sizes import model_bytes
+from launcher.workloads.benchmark.models import batch_for_memory, model_bytes
 from launcher.workloads.benchmark.settings import BenchmarkSettings
 from launcher.workloads.benchmark.totals import cluster_rates, summed_rates
 

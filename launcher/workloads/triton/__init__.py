@@ -53,8 +53,6 @@ class _SweepRules(SweepRules):
 
 def _defaults(values: Mapping[str, Any], node_kind: NodeKind) -> dict[str, Any]:
     defaults = {} if "activate" in values else {"python": CLIENT_PYTHON}
-    if is_s3(values.get("images")):  # They are staged as training data is.
-        defaults["data_dir"] = values["images"]
     if node_kind == "container":
         defaults["image"] = TRITON_IMAGE
         if "url" not in values:

@@ -3,8 +3,8 @@
 import json
 import re
 from contextlib import suppress
+from typing import Any
 
-from launcher.state.result import Measurement
 from launcher.types import Failure
 from launcher.workloads.logs import LogLevel, LogReader, TailReader, describe_exit
 
@@ -16,7 +16,7 @@ NEWS = re.compile(r"Started \w+Service|successfully (un)?loaded")
 class ClientLog(LogReader):
     def __init__(self, task: str) -> None:
         super().__init__(task)
-        self.measurements: list[Measurement] = []
+        self.measurements: list[Any] = []
         self._fatal_message: str | None = None
 
     def feed(self, line: str) -> LogLevel:

@@ -207,9 +207,7 @@ class Triton(Workload):
             raise SettingsError("--url measures a server that runs. Leave out --model_repository and --server_command.")
         if asked.url and not URL.fullmatch(asked.url):
             raise SettingsError(f"url={asked.url} must have the form [http|https|grpc|grpcs://]HOST:PORT.")
-        harmless = [*BENCHMARK_SETTINGS_USED, "benchmarks_dir"]
-        if self.given.task.data_dir == self.staged_data:  # Release 0.1.0 stored a job's images in S3 as both.
-            harmless.append("data_dir")
+        harmless = (*BENCHMARK_SETTINGS_USED, "benchmarks_dir")
         refused = [name for name in changed_settings(self.given.of(BenchmarkSettings)) if name not in harmless]
         if run.num_workers > 1:
             refused.append("num_workers")
