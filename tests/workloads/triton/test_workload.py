@@ -216,7 +216,7 @@ def test_docker_is_installed_where_it_is_missing(tmp_path, manager, call):
     docker = f"""printf '#!/bin/sh\\necho docker "$@" >>{tmp_path}/calls; [ "$1" != image ]' >{folder}/docker"""
     install_program(folder, manager, f"{note}; {docker}; chmod +x {folder}/docker")
     script = Path(launcher.__file__).with_name("payload") / "infer/node.sh"
-    for words in (["pull", "triton:1", "2", "yes"], ["contain", "triton:1", "", "2", "s3://bucket/models"]):
+    for words in (["pull", "triton:1", "2", "yes"], ["run_container", "triton:1", "", "2", "s3://bucket/models"]):
         subprocess.run(["/bin/bash", script, *words], env={"PATH": str(folder)}, check=True, start_new_session=True)
     calls = (tmp_path / "calls").read_text()
     assert re.search(f"(?s){call}\n.*enable --now docker.*docker pull triton:1", calls)
