@@ -81,7 +81,7 @@ def test_a_short_value_changes_no_group(local):
     assert [(row["options"]["command"], row["repeats"]) for row in rows] == [("echo rate 1", 2)] * 2
 
 
-def test_credentials_that_an_earlier_release_stored_are_not_shown(local, home):
+def test_credentials_that_release_0_1_0_stored_are_not_shown(local, home):
     result = launcher.launch(command="true")
     stored = result.to_dict()
     stored["settings"]["command"] = f"git clone {URL}"
@@ -92,20 +92,20 @@ def test_credentials_that_an_earlier_release_stored_are_not_shown(local, home):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("is_from_earlier_release", [False, True])
-def test_attach_never_runs_a_masked_command(local, home, is_from_earlier_release):
+@pytest.mark.parametrize("is_from_release_0_1_0", [False, True])
+def test_attach_never_runs_a_masked_command(local, home, is_from_release_0_1_0):
     command = f"echo got {URL}; [ -e tried ] || {{ touch tried; sleep 600; }}"
     process = start_cli(f"--command={command}", "--max_attempts=2")
     job = job_of(log_containing(home, "worker/0", "got"))
     process.kill()
     finish(process)
-    if is_from_earlier_release:
+    if is_from_release_0_1_0:
         (published,) = home.glob(f"local/*/.launcher-node/v1/*/jobs/{job}/job.json")
         published.write_text(published.read_text().replace("https://***@example.com/r.git", URL))
     eventually(lambda: list(home.glob("local/**/tried")))
     kill_at_once(job_processes(job)["worker/0"])
     done = cli("attach", "default")
-    if is_from_earlier_release:
+    if is_from_release_0_1_0:
         assert (done.returncode, (home / f"runs/default/{job}/attempt-2/worker/0.log").read_text()) == (
             0,
             f"got {URL}\n",

@@ -15,13 +15,13 @@ HELD = {"worker/0@1": [["steps"], ["await_signal"], ["steps"], ["total"]]}
 
 
 def let_go(job, number=signal.SIGUSR1):
-    """Lets a held worker finish, or ends it."""
-    (worker,) = [each for each in job_processes(job)["worker/0"] if "python" in each.name()]
+    """Let a held worker finish, or end it."""
+    (worker,) = [process for process in job_processes(job)["worker/0"] if "python" in process.name()]
     worker.send_signal(number)
 
 
 def abandon(home, *flags):
-    """Starts a held job, kills its launcher, and returns the job's name."""
+    """Start a held job, kill its launcher, and return the job's name."""
     process = start_cli(*flags, "--", *script(HELD))
     log = log_containing(home, "worker/0", "waiting for a signal")
     process.kill()
@@ -222,18 +222,19 @@ def test_it_fetches_from_a_stopped_node_that_down_has_kept(ec2, home):
 
 
 @pytest.mark.slow
-def test_the_time_that_a_wrecked_job_lay_there_is_not_its_cost(ec2, telemetry, home):
+def test_the_time_between_a_jobs_end_and_its_takeover_is_not_its_cost(ec2, telemetry, home):
     ec2.configure(prices={"g4dn.xlarge": "3000", "c5.large": "600"})  # A dollar a second.
-    began = time.monotonic()
-    abandon(home)
+    began = time.time()
+    job = abandon(home)
     ec2.client.terminate_instances(InstanceIds=ec2.ids("worker"))
-    worked = time.monotonic() - began
-    time.sleep(3)
+    worked = time.time() - began
+    samples = ec2.job_folder(ec2.ids("ps")[0], job) / "attempt-1/telemetry_ps/0/log"
+    eventually(lambda: samples.exists() and samples.stat().st_mtime > began + worked + 3)  # The sampler goes on.
     assert 0 < json.loads(cli("attach", "default", "--json").stdout)["cost"] < worked
 
 
 @pytest.mark.slow
-def test_it_finishes_a_down_that_a_node_out_of_reach_held_up(ec2, home):
+def test_it_finishes_a_down_that_an_unreachable_node_held_up(ec2, home):
     job = launcher.Cluster(down=True).up().start(start_timeout=8, workload_args=script(HELD))
     log_containing(home, "worker/0", "waiting for a signal")
     (ps,) = ec2.ids("ps")
@@ -275,6 +276,6 @@ def test_it_says_when_there_is_nothing_to_attach_to(ec2, home):
     abandon(home)
     with pytest.raises(launcher.SettingsError, match="You have no run default in us-west-2"):
         launcher.attach("default", region="us-west-2")
-    ec2.client.terminate_instances(InstanceIds=[each["InstanceId"] for each in ec2.instances()])
+    ec2.client.terminate_instances(InstanceIds=[instance["InstanceId"] for instance in ec2.instances()])
     done = cli("attach", "default")
     assert (done.returncode, "its result did not reach this computer" in done.stderr) == (3, True)

@@ -20,7 +20,7 @@ def test_the_example_of_the_manual(anywhere):
         assert cluster.start(num_workers=1, num_ps=0).wait().nodes[0] == result.nodes[0]
     assert lines[-1] == "total images/sec: 201.00"
     assert (result.settings["model"], result.workload, result.provider) == ("vgg16", "tf_cnn_benchmarks", anywhere)
-    assert [(each.node, each.exit_code, each.output) for each in answers] == [
+    assert [(answer.node, answer.exit_code, answer.output) for answer in answers] == [
         (name, 3, "out\nerr\n") for name in ("ps/0", "worker/0", "worker/1")
     ]
     assert launcher.status("study", provider=anywhere) == []
@@ -61,6 +61,21 @@ def test_a_failure_carries_its_result_even_between_processes(local):
     assert isinstance(error, launcher.JobFailed)
     assert "worker/0 exited with code 5" in str(error)
     assert isinstance(error.result, launcher.Result)
+
+
+@pytest.mark.parametrize("detach", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_every_result_that_a_user_gets_is_the_public_one(local, detach):
+    cluster = launcher.Cluster(detach=detach)
+    results = [cluster.start(command="true").wait(), launcher.attach("default").wait()]
+    results.append(cluster.start(command="sleep 600").cancel())
+    with pytest.raises(launcher.JobFailed) as failed:
+        cluster.start(command="false").wait()
+    with pytest.raises(launcher.JobFailed) as attached:
+        launcher.attach("default").wait()
+    results += [failed.value.result, attached.value.result, launcher.attach("default").cancel()]
+    results += [launcher.status("default")[0].job, launcher.launch(command="true", detach=detach)]
+    assert [type(result) for result in results] == [launcher.Result] * 8
+    launcher.attach("default").wait()
 
 
 def test_keyboard_interrupt_stops_the_tasks_and_is_raised(local, home):

@@ -16,7 +16,7 @@ from tests.helpers import cli, eventually, finish, job_of, job_processes, kill_a
 
 @pytest.fixture
 def start(home):
-    """Launches a command job that ends at `open_gate`. Returns the launcher and the job's record."""
+    """Launch a command job that ends at `open_gate`, and return the launcher and the job's record."""
     processes = []
 
     def start(*flags):
@@ -169,7 +169,7 @@ def test_a_second_ctrl_c_leaves_no_record_running(local, home):
 
 
 @pytest.mark.slow
-def test_attach_stops_the_helpers_that_wait_for_a_task_that_vanished(local, home, telemetry):
+def test_attach_stops_the_sidecars_that_wait_for_a_task_that_vanished(local, home, telemetry):
     command = 'echo waiting; until [ "$LAUNCHER_ROLE" = worker ] && [ -e gate ]; do sleep 0.1; done'
     process = start_cli(f"--command={command}", "--num_ps=1")
     job = job_of(log_containing(home, "worker/0", "waiting"))

@@ -20,13 +20,13 @@ def up(**settings):
 
 def running(ec2):
     return sorted(
-        each["Tags"].get("launcher:run", "untagged") for each in ec2.instances("running", "pending", "stopped")
+        instance["Tags"].get("launcher:run", "untagged") for instance in ec2.instances("running", "pending", "stopped")
     )
 
 
 @pytest.fixture
 def second_key(ec2):
-    """Another key pair for the same private key, with a name that is a wildcard to EC2."""
+    """Return another key pair for the same private key, with a name that is a wildcard to EC2."""
     if not ec2.client.describe_key_pairs(Filters=[{"Name": "key-name", "Values": ["[*]"]}])["KeyPairs"]:
         (pair,) = ec2.client.describe_key_pairs(KeyNames=["simulated"], IncludePublicKey=True)["KeyPairs"]
         ec2.client.import_key_pair(KeyName="*", PublicKeyMaterial=pair["PublicKey"].encode())
@@ -74,7 +74,7 @@ def test_a_run_is_matched_exactly_and_stopped_nodes_go_too(ec2):
 
 
 @pytest.mark.slow
-def test_strangers_are_listed_and_spared_unless_included(ec2):
+def test_instances_of_others_are_listed_and_spared_unless_included(ec2):
     ec2.configure(policy=False)  # It lets the launcher end only what the launcher started.
     up(run="mine")
     up(run="theirs", owner="colleague")
@@ -119,17 +119,17 @@ def test_a_run_that_could_not_be_looked_for_is_no_success(monkeypatch):
         launcher.terminate(run="from-elsewhere")
 
 
-def test_a_protected_instance_shields_no_other(ec2):
+def test_if_one_instance_is_protected_the_others_still_end(ec2):
     up(num_workers=2, num_ps=1)
     protected = ec2.instances()[0]["InstanceId"]
     ec2.client.modify_instance_attribute(InstanceId=protected, DisableApiTermination={"Value": True})
     done = cli("terminate", "--yes")
     assert done.returncode == 3
     assert f"still be running: {protected}" in done.stderr
-    assert [each["InstanceId"] for each in ec2.instances()] == [protected]
+    assert [instance["InstanceId"] for instance in ec2.instances()] == [protected]
 
 
-def test_a_vanished_instance_shields_no_other(ec2, monkeypatch):
+def test_if_one_instance_has_vanished_the_others_still_end(ec2, monkeypatch):
     up(num_workers=2, num_ps=1)
     teardown = plan_teardown({"run": "default"}, print)
     ec2.client.terminate_instances(InstanceIds=ec2.ids("ps"))
@@ -170,7 +170,7 @@ def test_all_regions_finds_a_forgotten_run(bare_ec2, home, monkeypatch):
     up(run="forgotten", region="eu-west-1", ami=bare_ec2.make_image(region="eu-west-1"))
     monkeypatch.setenv("LAUNCHER_HOME", str(home / "another computer"))
     assert launcher.status() == []
-    assert [(each.run, each.region) for each in launcher.status(all_regions=True)] == [("forgotten", "eu-west-1")]
+    assert [(found.run, found.region) for found in launcher.status(all_regions=True)] == [("forgotten", "eu-west-1")]
     bare_ec2.configure(faults=[{"action": "DescribeSecurityGroups", "code": "AuthFailure", "times": 1}])
     done = cli("status", "--all_regions")
     assert (done.returncode, "Run forgotten (ec2 eu-west-1" in done.stdout) == (3, True)
@@ -181,15 +181,15 @@ def test_a_run_is_found_wherever_it_was_launched(ec2, local, monkeypatch):
     up(provider="ec2")
     up()
     monkeypatch.setenv("AWS_DEFAULT_REGION", "eu-west-1")
-    places = [(run["provider"], run["region"]) for run in json.loads(cli("status", "--json").stdout)]
-    assert places == [("ec2", "us-east-1"), ("local", None)]
+    locations = [(run["provider"], run["region"]) for run in json.loads(cli("status", "--json").stdout)]
+    assert locations == [("ec2", "us-east-1"), ("local", None)]
     assert [node.provider for node in launcher.terminate(run="default", provider="local", dry_run=True)] == ["local"]
     assert len(launcher.terminate(run="default")) == 2
     assert not running(ec2)
 
 
 @pytest.mark.slow
-def test_trouble_in_one_place_hides_no_other(ec2, local):
+def test_if_one_location_cannot_be_listed_the_others_still_are(ec2, local):
     up(provider="ec2")
     up()
     ec2.configure(faults=[{"action": "DescribeInstances", "code": "RequestExpired"}])

@@ -14,7 +14,7 @@ FILL = "cat /dev/zero >>big"
 
 @pytest.fixture
 def cli(home, monkeypatch):
-    """Runs the command line where the local nodes' folder has 8 MB."""
+    """Run the command line where the local nodes' folder has 8 MB."""
     monkeypatch.setenv("LAUNCHER_PROVIDER", "local")
     (home / "local").mkdir(parents=True)
     mount = 'mount -t tmpfs -o size=8m small "$0" && echo mounted && read -r _'

@@ -29,7 +29,7 @@ def end_during(ec2, home, attempt, role, **how):
 def test_a_node_that_aws_took_is_replaced(ec2, home, role):
     job = start(1, down=True)
     log_containing(home, "worker/0", "images/sec")
-    before = {each["InstanceId"] for each in ec2.instances()}
+    before = {instance["InstanceId"] for instance in ec2.instances()}
     victim = end_during(ec2, home, 1, role, reason="Server.InternalError")
     result = job.wait()
     assert (result.attempts, result.images_per_sec, result.retried[0].kind) == (2, 100.5, "node_reclaimed")
@@ -115,7 +115,7 @@ def test_a_link_that_goes_silent_costs_no_attempt_and_no_byte(ec2, home, quick_l
     asked = len(ec2.calls("DescribeInstances"))
     ec2.control("set_link", instance=node, up=False)
     eventually(lambda: len(ec2.calls("DescribeInstances")) > asked)
-    time.sleep(1)
+    time.sleep(1)  # The outage must outlast the stall timeout.
     ec2.control("set_link", instance=node, up=True)
     assert job.wait().attempts == 1
     assert log.read_bytes() == (ec2.job_folder(node, job.id) / "attempt-1/worker/0/log").read_bytes()
@@ -130,7 +130,7 @@ def test_a_computer_that_is_offline_waits_beyond_every_time_out(ec2, home, quick
     (node,) = ec2.ids("worker")
     ec2.configure(faults=[{"hang_up": True}])
     ec2.control("set_link", instance=node, up=False)
-    time.sleep(14)
+    time.sleep(14)  # The outage must outlast the start timeout and every connection's.
     ec2.configure(faults=[])
     ec2.control("set_link", instance=node, up=True)
     assert job.wait().images_per_sec == 100.5

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 
 import pytest
 
@@ -9,12 +10,21 @@ import launcher
 from tests.helpers import ENDLESS, cli, eventually, finish, job_of, job_processes, log_containing, script, start_cli
 
 
-def abandoned_job(home, worker, *flags):
-    """Starts a job, kills its launcher, and returns worker 0's log."""
+def abandoned_job(home, worker, *flags, last_line="images/sec"):
+    """Start a job, kill its launcher, and return worker 0's log."""
     process = start_cli(*flags, "--", *script({"worker/0": worker}))
-    log = log_containing(home, "worker/0", "images/sec")
+    log = log_containing(home, "worker/0", last_line)
     process.kill()
     finish(process)
+    return log
+
+
+def finished_alone(home, *flags):
+    """Return worker 0's log of a job whose worker finished after its launcher was killed."""
+    log = abandoned_job(home, [["steps"], ["await_signal"], ["total"]], *flags, last_line="waiting for a signal")
+    (worker,) = [process for process in job_processes(job_of(log))["worker/0"] if "python" in process.name()]
+    worker.send_signal(signal.SIGUSR1)
+    eventually(lambda: "worker/0" not in job_processes(job_of(log)))
     return log
 
 
@@ -34,7 +44,7 @@ def test_a_busy_run_is_left_alone(anywhere, home):
 def test_of_two_launches_on_the_same_nodes_one_wins(anywhere):
     cluster = launcher.Cluster(num_workers=3).up()
     jobs = [cluster.start(workload_args=script({"worker/0": ENDLESS})) for _ in range(2)]
-    winner = eventually(lambda: next((job for job in jobs if any("images/sec" in each for each in job.logs())), None))
+    winner = eventually(lambda: next((job for job in jobs if any("images/sec" in line for line in job.logs())), None))
     jobs.remove(winner)
     with pytest.raises(launcher.RunBusy):
         jobs[0].wait()
@@ -60,7 +70,7 @@ def test_a_job_outlives_its_launcher_until_it_is_cancelled(anywhere, home):
 
 @pytest.mark.slow
 def test_the_next_launch_clears_a_leftover_ps_and_logs_fetches_the_rest(anywhere, home):
-    job = job_of(abandoned_job(home, [["steps"], ["sleep", 2], ["total"]]))
+    job = job_of(finished_alone(home))
     eventually(lambda: list(job_processes(job)) == ["ps/0"])
     assert cli("logs", "default").stdout.endswith("total images/sec: 100.50\n")
     assert launcher.launch().status == "succeeded"
@@ -79,12 +89,8 @@ def test_a_job_ended_from_outside_is_not_retried(anywhere, home, command):
     assert not job_processes(result["job"])
 
 
-SOON_DONE = [["steps"], ["sleep", 2], ["total"]]
-
-
 def test_a_smaller_launch_clears_all_nodes_and_fetches_the_earlier_logs(anywhere, home):
-    log = abandoned_job(home, SOON_DONE, "--num_ps=2")
-    eventually(lambda: "worker/0" not in job_processes(job_of(log)))
+    log = finished_alone(home, "--num_ps=2")
     launcher.launch()
     assert not job_processes(job_of(log))
     assert log.read_text().endswith("total images/sec: 100.50\n")
@@ -93,8 +99,7 @@ def test_a_smaller_launch_clears_all_nodes_and_fetches_the_earlier_logs(anywhere
 
 @pytest.mark.slow
 def test_terminate_fetches_the_logs_of_the_job_on_those_nodes(ec2, local, home):
-    log = abandoned_job(home, SOON_DONE, "--provider=ec2", "--benchmarks_dir=~/git0/benchmarks")
-    eventually(lambda: "worker/0" not in job_processes(job_of(log)))
+    log = finished_alone(home, "--provider=ec2", "--benchmarks_dir=~/git0/benchmarks")
     launcher.launch(num_workers=2)
     launcher.terminate(run="default")
     assert log.read_text().endswith("total images/sec: 100.50\n")
