@@ -16,7 +16,7 @@ from launcher.jobs.prepare.early import EarlyPrepare
 from launcher.jobs.termination import end_nodes
 from launcher.planning.plans import Plan
 from launcher.providers.base import PartlyAcquired
-from launcher.remote.job_folder import JobFolder, Spared
+from launcher.remote.job_folder import JobFolder
 from launcher.remote.lease import Lease
 from launcher.remote.shell import NoShell, Shell
 from launcher.state.locations import save_location
@@ -186,20 +186,21 @@ class Fleet:
         return self._shells[node.id]
 
     def _lease_all(self, nodes: Sequence[Node], job: str) -> None:
-        def lease(node: Node, spared: Spared) -> None:
-            self.leases[node.name] = Lease(JobFolder(self._shell(node), job), self._holder)
-            self.leases[node.name].take(spared)
+        def new_leases(due: Sequence[Node]) -> list[Lease]:
+            """Register the leases before any thread takes one, so that `close` finds them after an interrupt."""
+            self.leases.update((node.name, Lease(JobFolder(self._shell(node), job), self._holder)) for node in due)
+            return [self.leases[node.name] for node in due]
 
         due = [node for node in nodes if node.name not in self.leases]
         # The first node decides between two launches, so that they cannot each win some.
         # An earlier job that still works there keeps the run. One that works only elsewhere is broken, and is stopped.
         if due and due[0] == nodes[0] and not (self._has_won and self.leases):
-            self.each(lambda node: lease(node, "work"), [due.pop(0)])
+            self.each(lambda lease: lease.take("work"), new_leases([due.pop(0)]))
         self._has_won = True
         # The launch that lost may have leased the others early, and is about to release them.
         is_busy = tenacity.retry_if_exception(lambda error: type(error) is RunBusy)
         while_busy = retrying(RIVAL_SECONDS, self._plan.interrupt, longest_pause=1, retry=is_busy)
-        self.each(lambda node: while_busy.copy()(lease, node, "nothing"), due)
+        self.each(lambda lease: while_busy.copy()(lease.take, "nothing"), new_leases(due))
 
     def _roll_back(self, job: str | None, created: list[Node], doubt: LauncherError | None = None) -> None:
         provider = self.provider

@@ -3,10 +3,13 @@
 import json
 import os
 import signal
+import threading
 
 import pytest
 
 import launcher
+from launcher.concurrency import Interrupted
+from launcher.jobs.fleet import Fleet
 from tests.helpers import ENDLESS, cli, eventually, finish, job_of, job_processes, log_containing, script, start_cli
 
 
@@ -38,6 +41,29 @@ def test_a_busy_run_is_left_alone(anywhere, home):
     assert (len(status.nodes), status.job.job, status.supervised) == (2, job.id, True)
     assert job_processes(job.id) == before
     job.cancel()
+    assert launcher.launch().status == "succeeded"
+
+
+def test_an_interrupt_while_the_lease_is_being_taken_leaves_the_run_free(local, monkeypatch):
+    launcher.Cluster().up()
+    plan = launcher.plan()
+    fleet = Fleet(plan)
+    open_shell = plan.provider.shell
+    closed = threading.Event()
+
+    def late_shell(*arguments):
+        plan.interrupt.set()
+        if threading.current_thread() is not threading.main_thread():
+            closed.wait()
+        return open_shell(*arguments)
+
+    monkeypatch.setattr(plan.provider, "shell", late_shell)
+    before = set(threading.enumerate())
+    with pytest.raises(Interrupted):
+        fleet.bring_up("interrupted")
+    fleet.close()
+    closed.set()
+    eventually(lambda: set(threading.enumerate()) <= before)  # None goes on renewing a lease.
     assert launcher.launch().status == "succeeded"
 
 
