@@ -1,16 +1,16 @@
 """`Cluster`: a run's nodes, kept for several jobs."""
 
+from collections.abc import Mapping
 from contextlib import closing, suppress
 from dataclasses import asdict
 from typing import Any
 
 from typing_extensions import Unpack
 
-from launcher.api.attach import attach
 from launcher.api.exec import CommandOutput, run_everywhere
 from launcher.api.job import Job
 from launcher.api.keywords import LaunchKeywords, show_keywords
-from launcher.api.launch import infer, launch, plan, start_job
+from launcher.api.launch import plan, start_job
 from launcher.api.search import progress_for
 from launcher.concurrency import Background, Interrupt
 from launcher.display.tables import cluster_tables
@@ -23,7 +23,6 @@ from launcher.providers.base import Provider
 from launcher.providers.registry import create_provider
 from launcher.types import Node, plural
 
-__all__ = ["Cluster", "Job", "attach", "infer", "launch", "plan"]
 IDENTIFYING = ("run", "owner", "provider", "region", "profile", "kubeconfig", "context", "namespace")
 DISPLAYED = (*IDENTIFYING, "config", "num_workers", "num_ps", "worker_type", "ps_type", "spot")
 """Any other keyword may hold a secret, even a misspelt one."""
@@ -89,7 +88,7 @@ class Cluster:
 
     def _repr_html_(self) -> str:
         results = [job._latest() for job in self._jobs]
-        seen = [asdict(node) for fleet in self._fleets for node in fleet.nodes]
+        seen: list[Mapping[str, Any]] = [asdict(node) for fleet in self._fleets for node in fleet.nodes]
         seen += [node for result in results for node in result.nodes]
         return cluster_tables(self._displayed(), list({node["name"]: node for node in seen}.values()), results)
 

@@ -4,15 +4,15 @@ The settings reach it through a pipe, because they may hold secrets.
 """
 
 import os
-import pickle
 import signal
-import subprocess
 import sys
 import threading
 from contextlib import suppress
-from typing import IO, Any, NamedTuple
+from multiprocessing.connection import Connection, Pipe
+from subprocess import DEVNULL, Popen
+from typing import Any, NamedTuple
 
-from launcher.concurrency import Background, Interrupt, Interrupted, poll
+from launcher.concurrency import Background, Interrupt, Interrupted
 from launcher.display.progress import Progress
 from launcher.display.summaries import still_billing
 from launcher.errors import LauncherError
@@ -30,11 +30,13 @@ def supervise(settings: Settings, report: Listener) -> Supervision:
     """Check a launch, and return what will carry it out."""
     if not settings.job.detach:
         return create_supervisor(make_plan(settings, report, Interrupt()))
+    ours, theirs = Pipe()
     program = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import _serve; _serve()"
-    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    process = subprocess.Popen([sys.executable, "-c", program], start_new_session=True, **pipes)
+    with theirs:
+        argv = [sys.executable, "-c", program]
+        process = Popen(argv, stdin=theirs.fileno(), stdout=DEVNULL, stderr=DEVNULL, start_new_session=True)
     threading.Thread(target=process.wait, daemon=True).start()
-    detached = Detached(process, settings, report)
+    detached = Detached(process, ours, settings, report)
     detached.check_settings()
     return detached
 
@@ -48,11 +50,12 @@ class _Answer(NamedTuple):
 class Detached:
     """A Supervision whose `run` returns while the job goes on."""
 
-    def __init__(self, process: subprocess.Popen[bytes], settings: Settings, report: Listener) -> None:
+    def __init__(self, process: Popen[bytes], pipe: Connection, settings: Settings, report: Listener) -> None:
         self.interrupt = Interrupt()
         self.result = JobResult(status="failed")
         self._created: list[Node] = []
         self._process = process
+        self._pipe = pipe
         self._settings = settings
         self._report = report
 
@@ -61,7 +64,7 @@ class Detached:
         try:
             self._ask(self._settings)
         except BaseException:
-            self._hang_up()  # It has changed nothing yet, and now never will.
+            self._pipe.close()  # It has changed nothing yet, and now never will.
             raise
 
     @property
@@ -77,21 +80,10 @@ class Detached:
         return [*self._created, *(node for node in nodes if node.id in replacements)]
 
     def run(self) -> JobResult:
-        def pass_on_interrupt() -> None:
-            poll(lambda: self.interrupt.is_set() or answered.is_set(), float("inf"), None, pause=0.1)
-            if self.interrupt.is_set():
-                self._process.send_signal(signal.SIGTERM)
-
-        answered = threading.Event()
-        relay = threading.Thread(target=pass_on_interrupt, daemon=True)
-        relay.start()
-        try:
+        with self._pipe:
             self._ask("go")
-        finally:
-            answered.set()
-            relay.join()
-            self._hang_up()
         if self.interrupt.is_set():  # It came just as the tasks began to run.
+            self._process.terminate()
             self._process.wait()
             self.result = self.record.read() or self.result
             raise Interrupted
@@ -101,74 +93,64 @@ class Detached:
         self.record.request_cancel()
 
     def _ask(self, request: object) -> None:
-        assert self._process.stdin and self._process.stdout
+        """Send a request, relay events until the answer comes, and raise its error."""
         try:
-            _send(self._process.stdin, request)
-            while not isinstance(message := pickle.load(self._process.stdout), _Answer):
+            self._pipe.send(request)
+            while not isinstance(message := self._receive(), _Answer):
                 self._report(message)
-        except (OSError, EOFError, pickle.UnpicklingError) as error:
+        except (OSError, EOFError) as error:
             raise LauncherError("The launcher's background process has died. `status` shows what it left.") from error
         self.result = message.result or self.result
         self._created = message.created
         if message.error:
             raise message.error
 
-    def _hang_up(self) -> None:
-        for pipe in (self._process.stdin, self._process.stdout):
-            with suppress(OSError):
-                assert pipe
-                pipe.close()
-
-
-class _Relay:
-    """The background process's Listener. Events go to its log, and to the foreground while that listens."""
-
-    def __init__(self) -> None:
-        self._pipe: IO[bytes] | None = os.fdopen(os.dup(1), "wb")
-        self._lock = threading.Lock()
-        self._log = Progress()
-        os.dup2(2, 1)
-
-    def __call__(self, event: Event) -> None:
-        self._log(event)
-        self.send(event)
-
-    def send(self, message: object, *, last: bool = False) -> None:
-        with self._lock, suppress(OSError):
-            pipe = self._pipe
-            if last:
-                self._pipe = None
-            if pipe:
-                _send(pipe, message)
-
-
-def _send(pipe: IO[bytes], message: object) -> None:
-    pipe.write(pickle.dumps(message))
-    pipe.flush()
+    def _receive(self) -> Any:
+        while True:
+            if self.interrupt.is_set():
+                self._process.terminate()  # The background process takes SIGTERM as its interrupt.
+            if self._pipe.poll(0.1):
+                return self._pipe.recv()
 
 
 def _serve() -> None:
-    """Run the launch, as the background process."""
-    relay = _Relay()
+    """Run the launch, as the background process. Events go to its log, and to the foreground while that listens."""
+    pipe = Connection(os.dup(0))
+    os.dup2(1, 0)  # A child that inherited the pipe would hide this process's death from the foreground.
+    sending = threading.Lock()
+    log_event = Progress()
     interrupt = Interrupt()
+
+    def send(message: Event | _Answer, *, last: bool = False) -> None:
+        with sending, suppress(OSError):  # The pipe may be closed at either end.
+            pipe.send(message)
+            if last:
+                pipe.close()
+
+    def relay(event: Event) -> None:
+        log_event(event)
+        send(event)
+
     signal.signal(signal.SIGTERM, lambda *_: interrupt.set())
     try:
-        supervisor = create_supervisor(make_plan(pickle.load(sys.stdin.buffer), relay, interrupt))
+        supervisor = create_supervisor(make_plan(pipe.recv(), relay, interrupt))
     except Exception as error:
-        relay.send(_Answer(None, [], _portable(error)))
+        send(_Answer(None, [], _portable(error)))
         return
     with (supervisor.record.folder / "supervisor.log").open("ab") as log:
         os.dup2(log.fileno(), 2)
 
     def answer(error: Exception | None = None, *, last: bool) -> None:
-        relay.send(_Answer(supervisor.result, supervisor.created(), error and _portable(error)), last=last)
+        send(_Answer(supervisor.result, supervisor.created(), error and _portable(error)), last=last)
 
     def answer_once_tasks_run() -> None:
         supervisor.tasks_run.wait()
         answer(last=True)
 
     answer(last=False)
-    if not sys.stdin.buffer.read(1):  # The foreground left without telling it to go on.
+    try:
+        pipe.recv()
+    except (OSError, EOFError):  # The foreground left without telling it to go on.
         return
     threading.Thread(target=answer_once_tasks_run, daemon=True).start()
     try:

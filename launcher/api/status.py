@@ -1,6 +1,6 @@
 """`status`: the runs that exist, each with its nodes and its latest job."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 
 from typing_extensions import Unpack
@@ -10,19 +10,26 @@ from launcher.api.result import Result
 from launcher.api.search import Listing, Search, run_key, search
 from launcher.concurrency import in_parallel
 from launcher.display.progress import Progress
-from launcher.state import result as stored
 from launcher.state.job_record import JobRecord
 from launcher.types import Node, hourly_cost
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunStatus(stored.RunStatus):
+class RunStatus:
     """One run in one location."""
 
+    run: str
+    owner: str | None
+    provider: str
+    region: str | None
+    nodes: list[Node]
     job: Result | None = None
     """The latest job that this computer started on these nodes."""
     supervised: bool = False
     """Whether a launcher on this computer is following that job now."""
+    hourly_cost: float | None = None
+    leftovers: list[str] = field(default_factory=list)
+    """What is left of a run that has no nodes."""
 
 
 @show_keywords

@@ -1,7 +1,7 @@
 """`terminate`: end nodes by run, by key name, or by both."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,7 +44,7 @@ def terminate(
 
 
 @dataclass(frozen=True)
-class PlannedTeardown:
+class Teardown:
     """The nodes that `terminate` would end, to be shown before it does."""
 
     found: Search
@@ -100,7 +100,7 @@ class PlannedTeardown:
 
 def plan_teardown(
     keywords: Mapping[str, Any], report: Listener, *, all_owners: bool = False, include_untagged: bool = False
-) -> PlannedTeardown:
+) -> Teardown:
     """Find the nodes to end, and report those that are spared."""
     values = locating_values(keywords)
     run, key_name = values.get("run"), keywords.get("key_name")
@@ -109,7 +109,7 @@ def plan_teardown(
     if not (run or key_name):
         raise SettingsError("Say what to terminate: give --run or --key_name, or set LIMIT_TO_KEY or KEY_NAME.")
     found = search(keywords, report, run=run, key_name=key_name)
-    teardown = PlannedTeardown(found, report, all_owners, include_untagged)
+    teardown = Teardown(found, report, all_owners, include_untagged)
     chosen = {node.id for node in teardown.nodes}
     spared = [node for node in found.nodes if node.id not in chosen]
     if untagged := [node for node in spared if not node.run]:
@@ -119,12 +119,3 @@ def plan_teardown(
         why = "Spared, because they have another owner (--owner or --all_owners ends them)"
         report(Alert(f"{why}:\n{list_nodes(foreign)}"))
     return teardown
-
-
-class Teardown:
-    """The former interface, until the command line calls `plan_teardown`."""
-
-    def __init__(self, keywords: Mapping[str, Any], report: Listener, *, force: bool = False, **flags: bool) -> None:
-        planned = plan_teardown(keywords, report, **flags)
-        self.found, self.nodes = planned.found, planned.nodes
-        self.carry_out: Callable[[], list[Node]] = lambda: planned.carry_out(force=force)

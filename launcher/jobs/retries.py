@@ -12,21 +12,16 @@ UNCOUNTED_KINDS = (SpotInterruption.kind, "oom")
 """Retries after these have limits of their own, and do not count toward `max_attempts`."""
 
 
-def attempt_limit(job: JobSettings, failures: Sequence[Failure] = ()) -> int:
+def attempt_limit(job: JobSettings, failures: Sequence[Failure]) -> int:
     """Return the number of the last attempt that the job may make, after these failures."""
     return (job.max_attempts or DEFAULT_ATTEMPTS) + sum(failure.kind in UNCOUNTED_KINDS for failure in failures)
 
 
-def is_retryable(failure: Failure, job: JobSettings) -> bool:
-    """Return whether another attempt may help. A command's own error is retried only if `max_attempts` was given."""
-    if isinstance(failure, OwnError) and job.max_attempts is None:
-        return False
-    return FAILURE_KINDS[failure.kind].retry
-
-
 def earns_retry(failures: Sequence[Failure], job: JobSettings) -> bool:
-    """Return whether the last of a job's failures is retryable, and an attempt is left."""
-    return is_retryable(failures[-1], job) and len(failures) < attempt_limit(job, failures)
+    """Return whether another attempt may help after the last of a job's failures, and one is left."""
+    if isinstance(failures[-1], OwnError) and job.max_attempts is None:  # A command's own error would come again.
+        return False
+    return FAILURE_KINDS[failures[-1].kind].retry and len(failures) < attempt_limit(job, failures)
 
 
 def too_many_interruptions(failures: Sequence[Failure], job: JobSettings) -> str | None:
