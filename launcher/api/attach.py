@@ -60,13 +60,10 @@ def attach(run: str, **settings: Unpack[LocatingKeywords]) -> Job:
 
 def find_attachment(
     run: str, keywords: Mapping[str, Any], report: Listener, interrupt: Interrupt | None = None
-) -> "FoundAttachment":
+) -> "Attachment":
     """Find the run's latest job, and return what will follow it to its end."""
     finder = _Finder(run, keywords, report, interrupt or Interrupt())
-    return FoundAttachment(finder, finder.find())
-
-
-Attachment = find_attachment
+    return Attachment(finder, finder.find())
 
 
 class _Target(NamedTuple):
@@ -144,7 +141,7 @@ class _Finder:
         return target._replace(billing_nodes=sum(node.bills for node in nodes))
 
 
-class FoundAttachment:
+class Attachment:
     """A Supervision of a job that another launcher began. An interrupt leaves the job running."""
 
     def __init__(self, finder: _Finder, target: _Target) -> None:

@@ -107,7 +107,8 @@ class Cluster:
                 created = rescue_output(provider, self._report, provider.run, provider.own_nodes(), force=force)
             ended = end_run(provider, self._report, created, force=force)
         elif created:
-            ended = end_nodes(self._provider(), self._report, created)
+            provider = self._provider()
+            ended = end_nodes(provider, self._report, provider.successors(created))
         if ended:
             self._report(Note(f"Terminated {plural(len(ended), 'node')}."))
         self._fleets, self._jobs = [], []

@@ -6,6 +6,7 @@ from typing import Literal
 
 from launcher.errors import JobCancelled, JobFailed, SettingsError
 from launcher.jobs.analysis import assessed
+from launcher.jobs.judge import ObservedTask, judge
 from launcher.planning.plans import recorded_workload
 from launcher.settings.groups import TelemetrySettings
 from launcher.state.job_record import JobRecord
@@ -46,12 +47,16 @@ def outcome_in_logs(record: JobRecord, result: JobResult) -> Outcome:
     """Return how a job ended that had no supervisor, by its exit codes and local logs."""
     workload = recorded_workload(result)
     readers = {slot.name: workload.reader(slot.name) for slot in workload.slots if slot.kind == "main"}
-    if any(task.exit_code != 0 for task in result.tasks if task.name in readers):
-        return "interrupted"
-    for name, reader in readers.items():
-        for line in read_attempt(record, result.attempts, name):
-            reader.feed(line)
-    return workload.rates(readers)
+    mains = [
+        ObservedTask(name=task.name, kind="main", reader=readers[task.name], ended=True, exit_code=task.exit_code)
+        for task in result.tasks
+        if task.name in readers
+    ]
+    for task in mains:
+        if task.succeeded:  # Only a success needs the logs.
+            for line in read_attempt(record, result.attempts, task.name):
+                task.reader.feed(line)
+    return workload.rates(readers) if judge(mains).state == "succeeded" else "interrupted"
 
 
 def recorded_error(result: JobResult) -> JobFailed | None:

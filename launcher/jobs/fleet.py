@@ -92,9 +92,10 @@ class Fleet:
                 self.created = []  # The other launch is using them.
                 raise
             provider.assign(nodes, job)
+        spare = self._plan.provider_plan.spare if is_first else []
         if not (early and early.has_set_limits):
-            provider.set_limits(shells)
-        if is_first and (self._plan.reused or self._plan.provider_plan.spare):
+            provider.set_limits(shells, spare)
+        if is_first and (self._plan.reused or spare):
             settle_earlier_jobs(self._plan, job, shells)
 
     def use(self, nodes: list[Node]) -> None:
@@ -207,6 +208,7 @@ class Fleet:
         try:
             if doubt:
                 raise doubt
+            created = provider.successors(created)
             self._known.update((node.id, node) for node in created)
             if created:
                 with suppress(CloudError):  # A second launch may have begun its job on them meanwhile.

@@ -67,12 +67,12 @@ class Supervisor:
     """The Supervision that does the work. It is given a locked record, which `run` unlocks at its end."""
 
     def __init__(
-        self, plan: Plan, journal: Journal | None = None, *, is_takeover: bool = False, why_no_retry: str | None = None
+        self, plan: Plan, journal: Journal, *, is_takeover: bool = False, why_no_retry: str | None = None
     ) -> None:
         self.interrupt = plan.interrupt
         self.tasks_run = threading.Event()
         self._plan = plan
-        self._journal: Journal = journal or create_supervisor(plan)._journal
+        self._journal = journal
         self._is_takeover = is_takeover
         self._why_no_retry = why_no_retry
         self._fleet = Fleet(plan)
@@ -265,7 +265,10 @@ class Supervisor:
 
     def _attempt_of(self, number: int, tasks: Sequence[Task], facts: Mapping[str, NodeFacts] | None) -> Attempt:
         tasks = [*tasks, *sampler_tasks(self._plan, number, facts)]
-        return Attempt(number, self._plan, TaskPolicy.of_workload(self._plan), tasks, self._fleet.leases, self.record)
+        policy = TaskPolicy.of_workload(self._plan)
+        attempt = Attempt(number, self._plan, policy, tasks, self._fleet.leases, self.record)
+        attempt.create_logs()
+        return attempt
 
     def _list_logs(self, attempt: Attempt) -> None:
         logs = [f"  tail -f {shlex.quote(str(follower.path))}" for follower in attempt.followers]
