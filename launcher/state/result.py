@@ -162,7 +162,7 @@ class JobResult:
     settings: dict[str, Any] = field(default_factory=dict)
     """The benchmark's settings as they ran, defaults filled in."""
     gpus: int = 0
-    nodes: list[Any] = field(default_factory=list)
+    nodes: list[NodeRecord] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
     started: str | None = None
     seconds: float | None = None
@@ -188,7 +188,7 @@ class JobResult:
     copies: Copies | None = None
     tuning: dict[str, str] = field(default_factory=dict)
     """A digest of each `env` variable that tunes TensorFlow or its libraries. It keeps unlike jobs apart."""
-    measurements: list[dict[str, Any]] = field(default_factory=list)
+    measurements: list[Measurement] = field(default_factory=list)
     """Of inference: one for each model, batch size and concurrency that was finished."""
     cell: dict[str, Any] = field(default_factory=dict)
     """In a sweep, the settings that set this job apart."""
@@ -202,22 +202,6 @@ class JobResult:
         """Return the document that `--json` prints."""
         document: dict[str, Any] = json.loads(json.dumps(asdict(self)))
         return document
-
-
-@dataclass(frozen=True, kw_only=True)
-class RunStatus:
-    run: str
-    owner: str | None
-    provider: str
-    region: str | None
-    nodes: list[Node]
-    job: JobResult | None
-    """The latest job that this computer started on these nodes."""
-    supervised: bool
-    """Whether a launcher on this computer is following that job now."""
-    hourly_cost: float | None = None
-    leftovers: list[str] = field(default_factory=list)
-    """What is left of a run that has no nodes."""
 
 
 def node_record(node: Node) -> NodeRecord:
@@ -240,11 +224,6 @@ def _masked_fields(result: JobResult, env: Variables) -> dict[str, Any]:
         "failure": result.failure and masked(result.failure),
         "retried": list(map(masked, result.retried)),
     }
-
-
-def rate_name(result: JobResult) -> str:
-    """A command's throughput is in a unit of its own."""
-    return "throughput" if result.settings.get("command") else "images/sec"
 
 
 def parse_result(document: dict[str, Any]) -> JobResult:

@@ -46,10 +46,6 @@ class Cell:
     """Its result until it has a job."""
 
     @property
-    def unrun(self) -> JobResult:
-        return self.planned
-
-    @property
     def run(self) -> str:
         return self.settings.run.run
 

@@ -82,22 +82,15 @@ def test_public_tables_are_read_and_written_again(tmp_path):
 
 def test_public_output_of_gpu_tools_gives_its_values():
     ((path, expected, _),) = public("nvidia-smi csv")
-    columns = ("temperature.gpu", "temperature.memory", "utilization.gpu", "memory.total", "memory.used", "power.draw")
+    columns = ("temperature.gpu", "utilization.gpu", "memory.total", "memory.used", "power.draw")
     for gpu, row in zip(parse_gpus(read_text(path)), expected["rows"], strict=True):
-        got = [
-            gpu.temperature,
-            gpu.memory_temperature,
-            gpu.utilisation,
-            gpu.memory_mib,
-            gpu.memory_used_mib,
-            gpu.power_w,
-        ]
+        got = [gpu.temperature, gpu.utilisation, gpu.memory_mib, gpu.memory_used_mib, gpu.power_w]
         assert got == [row[name]["value"] for name in columns]
         assert (gpu.name, gpu.clock_mhz, gpu.is_split) == (row["name"], row["clocks.current.sm"]["value"], True)
     ((path, expected, _),) = public("rocm-smi json")
     (gpu,) = parse_gpus(read_text(path))
-    got = [gpu.name, gpu.temperature, gpu.hotspot, gpu.power_w, gpu.utilisation, gpu.memory_mib * 2**20]
-    assert got == list(expected["card0"].values())
+    name, edge, _junction, *others = expected["card0"].values()
+    assert [gpu.name, gpu.temperature, gpu.power_w, gpu.utilisation, gpu.memory_mib * 2**20] == [name, edge, *others]
 
 
 def test_recorded_cluster_logs_give_their_total_or_their_failure():

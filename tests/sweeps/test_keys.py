@@ -27,13 +27,13 @@ SWEEPS = {
     ),
     "providers": (
         {"provider": ["local", "ec2"], "copies": 2},
-        {"a9996c387c009023": "sweep-local", "e2cc7af7870af534": "sweep-ec2"},
+        {"0b4e888730ee765e": "sweep-local", "e2cc7af7870af534": "sweep-ec2"},
     ),
     "local": (
         {"provider": "local", "benchmarks_dir": "/benchmarks", "precision": "fp16", "telemetry": False},
-        {"6a1f5af978ddac18": "sweep"},
+        {"01e9ada0c4e11ee7": "sweep"},
     ),
-    "local model file": ({"provider": "local", "model": "net.py:build"}, {"8beb04f610bd35fc": "sweep"}),
+    "local model file": ({"provider": "local", "model": "net.py:build"}, {"7bbd8778c41a55d9": "sweep"}),
     "local command": (
         {
             "provider": "local",
@@ -42,7 +42,7 @@ SWEEPS = {
             "upload": "code",
             "env": "TOKEN=abc",
         },
-        {"e9aa94ed803a17f8": "sweep"},
+        {"180feda19ea9eb14": "sweep"},
     ),
     "hosts": (
         {"provider": "hosts", "hosts": "gpu1,gpu2", "num_gpus": [1, 2], "setup": "true"},
@@ -76,13 +76,15 @@ SWEEPS = {
         {"model_repository": "models", "image": ["triton:1", "triton:2"]},
         {"7a5fec332dba809f": "sweep-triton-1-d75a72", "039a340c57c8a1eb": "sweep-triton-2-2ff761"},
     ),
-    "inference at a URL": ({"url": "localhost:8000", "batch_sizes": "1,8"}, {"ab970d13a169b688": "sweep"}),
+    "inference at a URL": ({"url": "localhost:8000", "batch_sizes": "1,8"}, {"8eee7b999f4f6a0b": "sweep"}),
 }
 
 
 @pytest.mark.parametrize("name", SWEEPS)
 def test_cells_keep_their_keys_and_runs(name, monkeypatch):
-    monkeypatch.chdir("/")  # Some keys hold the current folder.
+    # Some keys hold the current folder, and those of the local provider its Python.
+    monkeypatch.chdir("/")
+    monkeypatch.setattr("sys.executable", "/usr/bin/python3")
     monkeypatch.delenv("LAUNCHER_TELEMETRY")
     content, runs_by_key = SWEEPS[name]
     assert {cell.key: cell.run for cell in expand(content, {}).cells} == runs_by_key
