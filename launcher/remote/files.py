@@ -73,13 +73,15 @@ def script(name: str) -> str:
 
 def put(shell: Shell, path: str, file: File) -> None:
     """Replace a file atomically."""
-    _put(shell, path, file.content, file.mode, len(file.content), PurePosixPath(path).name)
+    command = _command("put", path, f"{file.mode:o}", str(len(file.content)), PurePosixPath(path).name)
+    shell.check(f"write {path}", command, file.content)
 
 
 def put_local_file(shell: Shell, path: str, source: Path) -> None:
     """Copy a file atomically. If `path` is a folder or ends in a slash, the file goes into it."""
     details = source.stat()
-    _put(shell, path, lambda: source.open("rb"), stat.S_IMODE(details.st_mode), details.st_size, source.name)
+    command = _command("put", path, f"{stat.S_IMODE(details.st_mode):o}", str(details.st_size), source.name)
+    shell.check(f"write {path}", command, lambda: source.open("rb"))
 
 
 def unpack(shell: Shell, folder: str, archive: bytes | Callable[[], IO[bytes]]) -> None:
@@ -228,10 +230,6 @@ def _name_list(names: Iterable[str]) -> bytes:
 def _unescape(name: str) -> str:
     """Undo what sha256sum does to a name that has a backslash or a line break."""
     return re.sub(r"\\(.)", lambda match: {"n": "\n", "r": "\r"}.get(match[1], match[1]), name)
-
-
-def _put(shell: Shell, path: str, source: bytes | Callable[[], IO[bytes]], mode: int, size: int, name: str) -> None:
-    shell.check(f"write {path}", _command("put", path, f"{mode:o}", str(size), name), source)
 
 
 def _command(*arguments: str) -> str:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
+from datetime import datetime, timezone
 from io import BytesIO
 from typing import IO, NamedTuple, Protocol, TypeVar
 
@@ -138,6 +139,12 @@ class NoShell(Shell):
         """There is no connection to close."""
 
 
+def stand_in_node(node_id: str, name: str, provider: str) -> Node:
+    """Return a Node for a Shell whose work belongs to no run."""
+    now = datetime.now(timezone.utc)
+    return Node(id=node_id, name=name, provider=provider, run=None, owner=None, state="running", type="", launched=now)
+
+
 def full_disk_advice(nodes: Sequence[Node]) -> str:
     names = ", ".join(node.name for node in nodes)
     look = command_hint("ssh", str(nodes[0].run), nodes[0].name, "--", "df -h . && du -sh ./*")
@@ -154,12 +161,7 @@ def shell_exit_code(exit_code: int) -> int:
 
 def despite_drops(work: Callable[[], Value], *, tries: int | None = 4) -> Value:
     """Repeat `work` when the link breaks. Connecting again has its own deadline."""
-    repeat = retrying(
-        0,
-        None,
-        longest_pause=1,
-        retry=tenacity.retry_if_exception_type(ConnectionDropped),
-        stop=tenacity.stop_after_attempt(tries) if tries else tenacity.stop_never,
-    )
+    stop = tenacity.stop_after_attempt(tries) if tries else tenacity.stop_never
+    repeat = retrying(0, None, longest_pause=1, retry=tenacity.retry_if_exception_type(ConnectionDropped), stop=stop)
     value: Value = repeat(work)
     return value

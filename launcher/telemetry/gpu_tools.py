@@ -55,7 +55,8 @@ def _nvidia(text: str) -> Iterator[Gpu]:
             header = names
         elif len(cells) == len(header):
             row = dict(zip(header, cells, strict=True))
-            reasons = re.fullmatch(r"0x[\da-fA-F]+", row.get("clocks_event_reasons.active", ""))
+            mask = re.fullmatch(r"0x[\da-fA-F]+", row.get("clocks_event_reasons.active", ""))
+            reasons = int(mask[0], 16) if mask else 0
             yield Gpu(
                 number=int(_number(row.get("index")) or 0),
                 name=_text(row.get("name")),
@@ -69,9 +70,7 @@ def _nvidia(text: str) -> Iterator[Gpu]:
                 power_w=_number(row.get("power.draw")),
                 clock_mhz=_number(row.get("clocks.sm")),
                 max_clock_mhz=_number(row.get("clocks.max.sm")),
-                throttling=tuple(
-                    why for bits, why in NVIDIA_THROTTLING.items() if reasons and int(reasons[0], 16) & bits
-                ),
+                throttling=tuple(why for bits, why in NVIDIA_THROTTLING.items() if reasons & bits),
                 is_split=row.get("mig.mode.current") == "Enabled",
             )
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import launcher
-from launcher.providers.hosts import exposure
+from launcher.providers.hosts import task_ports
 from launcher.providers.hosts.machine import probe_machine
 from launcher.providers.local.provider import this_computer
 from tests.helpers import cli, install_program, job_processes
@@ -163,9 +163,9 @@ def test_a_public_address_on_another_interface_stops_only_commands_whose_tasks_m
 @pytest.mark.namespaces
 def test_a_translated_public_address_is_refused_unless_a_firewall_closes_it(machines, monkeypatch):
     a, b = machines(2)
-    monkeypatch.setattr(exposure, "is_public", lambda address: address == ROUTER)
+    monkeypatch.setattr(task_ports, "is_public", lambda address: address == ROUTER)
     # The name leads to a router of this test, while SSH goes on to arrive at the machine's own address.
-    monkeypatch.setattr(exposure, "_resolve", lambda _: [ROUTER])
+    monkeypatch.setattr(task_ports, "_resolve", lambda _: [ROUTER])
     with configured(f"route {{}} prohibit {ROUTER}/32"):
         assert launcher.plan(hosts=f"{a},{b}").nodes
     with configured(f"address {{}} {ROUTER}/32 dev lo"), pytest.raises(launcher.SettingsError) as raised:
@@ -178,7 +178,7 @@ def test_a_translated_public_address_is_refused_unless_a_firewall_closes_it(mach
     [("11.0.0.5", True), ("10.0.0.5", False), ("192.168.1.5", False), ("100.64.0.5", False), ("fd00::5", False)],
 )
 def test_private_networks_and_vpns_are_not_public(address, is_public):
-    assert exposure.is_public(address) == is_public
+    assert task_ports.is_public(address) == is_public
 
 
 @pytest.mark.parametrize(

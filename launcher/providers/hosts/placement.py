@@ -7,10 +7,10 @@ from itertools import chain, cycle
 
 from launcher.events import Alert, Event, Note
 from launcher.providers.base import ProviderPlan, node_names
-from launcher.providers.hosts.addresses import LOOPBACK, peer_addresses
 from launcher.providers.hosts.inventory import HostedNode, new_node_id
 from launcher.providers.hosts.preflight import ProbedHosts, check_hosts, duplicates
 from launcher.providers.hosts.ssh_access import HostConnector
+from launcher.providers.hosts.task_ports import LOOPBACK, peer_addresses
 from launcher.remote.ssh.config import Destination
 from launcher.settings.declaration import changed_settings
 from launcher.settings.groups import Settings

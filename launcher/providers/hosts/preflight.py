@@ -68,14 +68,10 @@ def check_hosts(settings: Settings, probed: ProbedHosts, hosts: Mapping[str, Des
     # The first node's lease decides whether the run is free, so that node must not move.
     earlier = [own.host for own in probed.own_nodes if own.node.name == lead]
     if earlier and hosts[lead] in answering and not probed.existing(lead, hosts[lead]):
-        run = settings.run.run
-        problems.append(
-            SettingsError(
-                f"Run {run} has its {lead} on {earlier[0]}, not on {hosts[lead]}.\n"
-                f"List that host first, pick another name with --run, or end the run: "
-                f"{command_hint('terminate', f'--run={run}')}"
-            )
-        )
+        moved = f"Run {settings.run.run} has its {lead} on {earlier[0]}, not on {hosts[lead]}."
+        terminate = command_hint("terminate", f"--run={settings.run.run}")
+        advice = f"List that host first, pick another name with --run, or end the run: {terminate}"
+        problems.append(SettingsError(f"{moved}\n{advice}"))
     problems.raise_all()
 
 

@@ -12,7 +12,7 @@ from launcher.concurrency import Interrupt, in_parallel
 from launcher.errors import CloudError, LauncherError, NodeError, NodeLost, Problems, SettingsError, command_hint
 from launcher.events import Alert, Listener, Phase
 from launcher.providers.base import UNREACHABLE, Acquired, Provider, ProviderPlan, TaskNetwork, reporting_created
-from launcher.providers.hosts import exposure, inventory, preflight
+from launcher.providers.hosts import inventory, preflight, task_ports
 from launcher.providers.hosts.host_list import listed_hosts
 from launcher.providers.hosts.inventory import ANSWER_SECONDS, HostedNode
 from launcher.providers.hosts.placement import HostsPlan, plan_nodes
@@ -58,7 +58,7 @@ class HostsProvider(Provider):
         probed = self._probe()
         plan = plan_nodes(self._settings, self._connector, probed, slots)
         addresses = {hosted.host: str(hosted.node.private_address) for hosted in plan.wanted}
-        alerts = exposure.check_ports(slots, probed.machines, addresses, self._settings.run.allow_open_ports)
+        alerts = task_ports.check_ports(slots, probed.machines, addresses, self._settings.run.allow_open_ports)
         return replace(plan, remarks=[*plan.remarks, *alerts])
 
     def acquire(self, plan: ProviderPlan, job: str | None, kept: Sequence[Node]) -> Acquired:

@@ -7,8 +7,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
-from datetime import datetime, timezone
 from importlib.resources import files
 from typing import TypeVar
 
@@ -17,13 +15,12 @@ import paramiko
 from launcher.concurrency import Interrupt, in_parallel
 from launcher.errors import LauncherError, NodeError, SettingsError, command_hint
 from launcher.events import Alert, Listener
-from launcher.remote.shell import Shell
+from launcher.remote.shell import Shell, stand_in_node
 from launcher.remote.ssh import config
 from launcher.remote.ssh.config import Destination, Endpoint
-from launcher.remote.ssh.connection import JumpHostPool, describe
+from launcher.remote.ssh.connection import JumpHostPool, Login, describe
 from launcher.remote.ssh.host_keys import KnownHosts
-from launcher.remote.ssh.keys import Keyring
-from launcher.remote.ssh.shell import Login, SshShell
+from launcher.remote.ssh.shell import SshShell
 from launcher.settings.groups import AccessSettings
 from launcher.types import Node
 
@@ -37,14 +34,58 @@ REMEMBERED_SECONDS = 10
 
 
 class HostShell(SshShell):
+    """A Shell on a host. It is its own ConnectPolicy."""
+
     def __init__(self, node: Node, endpoint: Endpoint, login: Login, interrupt: Interrupt, report: Listener) -> None:
-        super().__init__(node, login, interrupt, _HostConnectPolicy(endpoint, login.links.keyring, report))
+        super().__init__(node, login, interrupt, self)
         self.endpoint = endpoint
         self.host = endpoint.given
+        self._report = report
+        self._has_warned = False
 
     @property
     def stable_address(self) -> str | None:
         return self.node.public_address  # The private one depends on the job.
+
+    def before_connecting(self, node: Node, *, again: bool) -> None:
+        self._has_warned = False
+        if self.endpoint.needs_proxy_command:
+            raise SettingsError(
+                f"~/.ssh/config reaches {self.host} by a ProxyCommand, which the launcher does not run.\n"
+                "Give it a ProxyJump instead, or use --jump_host."
+            )
+
+    def after_failed_try(self, node: Node, seconds: float, error: BaseException, *, again: bool) -> bool:
+        may_be_crowded = type(error) in (paramiko.SSHException, EOFError, ConnectionResetError)
+        if not (again or (may_be_crowded and seconds < CROWDED_SECONDS)):
+            raise self._refusal(error) from error
+        if seconds > SILENT_WAIT_SECONDS and not self._has_warned:
+            self._has_warned = True
+            self._report(Alert(f"{self.host} is unreachable: {describe(error)}. Still trying."))
+        return getattr(error, "errno", None) != errno.ENETUNREACH
+
+    def explain(self, node: Node, login: Login, error: BaseException) -> LauncherError:
+        if not node.run:
+            return self._refusal(error)
+        return NodeError(
+            f"{node.name} on {self.host} did not come back in time (--start_timeout): {describe(error)}.\n"
+            f"Its tasks may still run. Once it answers again: {command_hint('attach', node.run)}"
+        )
+
+    def _refusal(self, error: BaseException) -> LauncherError:
+        endpoint = self.endpoint
+        name = self.host.host
+        if isinstance(error, paramiko.AuthenticationException):
+            return self._login.links.keyring.rejection(endpoint, str(self.host))
+        if isinstance(error, socket.gaierror):
+            return NodeError(
+                f"The name {endpoint.address} does not resolve: {describe(error)}.\n"
+                f"Check the spelling of {name}, which may be a host, an alias in ~/.ssh/config or a host file."
+            )
+        return NodeError(
+            f"{self.host} ({endpoint.address} port {endpoint.port}) does not answer SSH: {describe(error)}.\n"
+            f"Check that it is switched on, and that this works: {endpoint.ssh_command}"
+        )
 
 
 class HostConnector:
@@ -60,16 +101,7 @@ class HostConnector:
 
     def shell(self, node: Node, host: Destination, interrupt: Interrupt) -> HostShell:
         endpoint = self.endpoint(host)
-        login = Login(
-            address=endpoint.address,
-            port=endpoint.port,
-            user=endpoint.user,
-            credentials=self._jump_hosts.keyring.for_host(endpoint),
-            trust=KnownHosts(endpoint, str(host)),
-            links=self._jump_hosts,
-            hops=endpoint.hops,
-            timeout=self._timeout,
-        )
+        login = self._jump_hosts.login(endpoint, KnownHosts(endpoint, str(host)), timeout=self._timeout)
         return HostShell(node, endpoint, login, interrupt, self._report)
 
     def run_on(
@@ -82,7 +114,8 @@ class HostConnector:
                 return self.failures[host][1]
             failure: LauncherError
             try:
-                shell = shells.enter_context(closing(self.shell(_stand_in(host), host, Interrupt())))
+                node = stand_in_node(str(host), str(host), "hosts")
+                shell = shells.enter_context(closing(self.shell(node, host, Interrupt())))
                 return in_parallel(work, [shell], timeout=seconds)[0]
             except TimeoutError:
                 failure = NodeError(f"{host} gave no answer within {seconds:g} s. Its disks or GPUs may hang.")
@@ -107,58 +140,3 @@ def run_host_script(shell: Shell, *words: str) -> dict[str, list[str]]:
         word, _, value = line.partition(" ")
         answer[word].append(value.strip())
     return answer
-
-
-@dataclass
-class _HostConnectPolicy:
-    endpoint: Endpoint
-    keyring: Keyring
-    report: Listener
-    has_warned: bool = False
-
-    def before_connecting(self, node: Node, *, again: bool) -> None:
-        self.has_warned = False
-        if self.endpoint.needs_proxy_command:
-            raise SettingsError(
-                f"~/.ssh/config reaches {self.endpoint.given} by a ProxyCommand, which the launcher does not run.\n"
-                "Give it a ProxyJump instead, or use --jump_host."
-            )
-
-    def after_failed_try(self, node: Node, seconds: float, error: BaseException, *, again: bool) -> bool:
-        may_be_crowded = type(error) in (paramiko.SSHException, EOFError, ConnectionResetError)
-        if not (again or (may_be_crowded and seconds < CROWDED_SECONDS)):
-            raise self._refusal(error) from error
-        if seconds > SILENT_WAIT_SECONDS and not self.has_warned:
-            self.has_warned = True
-            self.report(Alert(f"{self.endpoint.given} is unreachable: {describe(error)}. Still trying."))
-        return getattr(error, "errno", None) != errno.ENETUNREACH
-
-    def explain(self, node: Node, login: Login, error: BaseException) -> LauncherError:
-        if not node.run:
-            return self._refusal(error)
-        return NodeError(
-            f"{node.name} on {self.endpoint.given} did not come back in time (--start_timeout): {describe(error)}.\n"
-            f"Its tasks may still run. Once it answers again: {command_hint('attach', node.run)}"
-        )
-
-    def _refusal(self, error: BaseException) -> LauncherError:
-        endpoint = self.endpoint
-        host = endpoint.given
-        if isinstance(error, paramiko.AuthenticationException):
-            return self.keyring.rejection(endpoint, str(host))
-        if isinstance(error, socket.gaierror):
-            return NodeError(
-                f"The name {endpoint.address} does not resolve: {describe(error)}.\n"
-                f"Check the spelling of {host.host}, which may be a host, an alias in ~/.ssh/config or a host file."
-            )
-        return NodeError(
-            f"{host} ({endpoint.address} port {endpoint.port}) does not answer SSH: {describe(error)}.\n"
-            f"Check that it is switched on, and that this works: {endpoint.ssh_command}"
-        )
-
-
-def _stand_in(host: Destination) -> Node:
-    """Return a Node for a Shell on a host that need not have one."""
-    name = str(host)
-    now = datetime.now(timezone.utc)
-    return Node(id=name, name=name, provider="hosts", run=None, owner=None, state="running", type="", launched=now)

@@ -16,6 +16,7 @@ from launcher.providers.base import Acquired, Provider, ProviderPlan, TaskNetwor
 from launcher.providers.local import machine
 from launcher.remote.job_folder import cancel_jobs
 from launcher.remote.process import ProcessShell
+from launcher.remote.shell import stand_in_node
 from launcher.state.home import launcher_home, read_document, write_document
 from launcher.state.job_record import JobRecord
 from launcher.state.locations import Location
@@ -113,10 +114,7 @@ class LocalProvider(Provider):
 
 def this_computer(folder: Path) -> ProcessShell:
     """Return a Shell for work that belongs to no run."""
-    now = datetime.now(timezone.utc).isoformat()
-    return ProcessShell(
-        _node({"id": "local", "run": None, "owner": None, "name": "this computer", "launched": now}), folder
-    )
+    return ProcessShell(stand_in_node("local", "this computer", "local"), folder)
 
 
 def _folder(node_id: str) -> Path:

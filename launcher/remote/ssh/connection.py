@@ -8,6 +8,7 @@ import socket
 import threading
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import fabric
@@ -33,32 +34,38 @@ LINK_ERRORS = (OSError, EOFError, paramiko.SSHException)
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
 
 
+@dataclass(frozen=True, kw_only=True)
+class Login:
+    """Where and how to log in to one machine, and for how many seconds a Shell tries."""
+
+    address: str
+    port: int
+    user: str
+    credentials: KeySource
+    trust: HostKeyPolicy
+    links: "JumpHostPool"
+    hops: Hops
+    jump_key: paramiko.PKey | None = None
+    """The key that the jump hosts are sent first."""
+    timeout: float = 0
+
+
 class Connection(fabric.Connection):  # type: ignore[misc]
     """A connection that checks the host key before it logs in, and closes itself when the link goes silent."""
 
     __setattr__ = object.__setattr__  # invoke would store new attributes in its configuration.
 
-    def __init__(
-        self,
-        address: str,
-        port: int,
-        user: str,
-        keys: KeySource,
-        policy: HostKeyPolicy,
-        gateway: "JumpHost | None",
-        tcp_seconds: float,
-    ) -> None:
-        options = {
-            "auth_strategy": KeyAuthentication(user, keys),
-            "transport_factory": self._make_transport,
-            "channel_timeout": tcp_seconds,  # For the tunnels that fabric opens through a jump host.
-        }
+    def __init__(self, login: Login, gateway: "JumpHost | None") -> None:
         no_files = fabric.Config(lazy=True)  # config.py has read ssh_config, with the Include that fabric lacks.
-        super().__init__("unset", user, port, no_files, gateway, connect_timeout=TRY_SECONDS, connect_kwargs=options)
-        self.host = address  # The constructor would take a mistyped HostName for USER@HOST:PORT.
-        self.client.set_missing_host_key_policy(policy)  # fabric's default accepts any host key.
-        self._policy = policy
-        self._tcp_seconds = tcp_seconds
+        super().__init__("unset", login.user, login.port, no_files, gateway=gateway, connect_timeout=TRY_SECONDS)
+        self.login = login
+        self.host = login.address  # The constructor would take a mistyped HostName for USER@HOST:PORT.
+        self.client.set_missing_host_key_policy(login.trust)  # fabric's default accepts any host key.
+        self.connect_kwargs = {
+            "auth_strategy": KeyAuthentication(login.user, login.credentials),
+            "transport_factory": self._make_transport,
+            "channel_timeout": login.links.tcp_seconds,  # For the tunnels that fabric opens through a jump host.
+        }
 
     def open(self) -> None:
         """Log in, or raise one of LINK_ERRORS or a LauncherError."""
@@ -68,7 +75,7 @@ class Connection(fabric.Connection):  # type: ignore[misc]
             super().open()
             self.transport.sock.settimeout(PING_SECONDS)  # paramiko would poll it ten times a second.
             threading.Thread(target=_close_when_silent, args=[self.transport], daemon=True).start()
-            self._policy.logged_in(self.transport)
+            self.login.trust.logged_in(self.transport)
         except BaseException:
             close_quietly(self.client)
             raise
@@ -76,7 +83,7 @@ class Connection(fabric.Connection):  # type: ignore[misc]
     def _open_socket(self) -> socket.socket:
         """Connect directly. paramiko would try no second address after a timeout, and would hide why it failed."""
         try:
-            link = socket.create_connection((self.host, self.port), self._tcp_seconds)
+            link = socket.create_connection((self.host, self.port), self.login.links.tcp_seconds)
         except UnicodeError as error:
             raise socket.gaierror(socket.EAI_NONAME, "that is no host name") from error
         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -84,7 +91,7 @@ class Connection(fabric.Connection):  # type: ignore[misc]
 
     def _make_transport(self, sock: Any, **options: Any) -> paramiko.Transport:
         transport = _Transport(sock, packetizer_class=_Packetizer, **options)
-        known = {key.get_name() for key in self._policy.expected()}
+        known = {key.get_name() for key in self.login.trust.expected()}
         security = transport.get_security_options()
         security.key_types = sorted(
             security.key_types, key=lambda name: re.sub("^rsa-.*", "ssh-rsa", name) not in known
@@ -96,10 +103,9 @@ class Connection(fabric.Connection):  # type: ignore[misc]
 class JumpHost(Connection):
     """A gateway that many threads share. fabric calls `open` for each tunnel, which logs in again if need be."""
 
-    def __init__(self, hop: Endpoint, keyring: Keyring, *arguments: Any) -> None:
-        super().__init__(hop.address, hop.port, hop.user, *arguments)
+    def __init__(self, login: Login, gateway: "JumpHost | None", hop: Endpoint) -> None:
+        super().__init__(login, gateway)
         self._hop = hop
-        self._keyring = keyring
         self._lock = threading.Lock()
         self._failure: tuple[float, Exception] | None = None
 
@@ -119,7 +125,7 @@ class JumpHost(Connection):
 
     def _explain(self, error: Exception) -> Exception:
         if isinstance(error, paramiko.AuthenticationException):
-            return self._keyring.rejection(self._hop, f"The jump host {self._hop.given}")
+            return self.login.links.keyring.rejection(self._hop, f"The jump host {self._hop.given}")
         if isinstance(error, LINK_ERRORS):
             return OSError(f"the jump host {self._hop.given} does not answer ({describe(error)})")
         return error
@@ -147,6 +153,21 @@ class JumpHostPool:
     def hops(self, host: str) -> Hops:
         return config.find_hops(host, self._access.jump_host, lenient=self._lenient)
 
+    def login(
+        self, host: Endpoint, trust: HostKeyPolicy, first_key: paramiko.PKey | None = None, timeout: float = 0
+    ) -> Login:
+        """Return the login to a machine that ssh_config describes."""
+        return Login(
+            address=host.address,
+            port=host.port,
+            user=host.user,
+            credentials=self.keyring.for_host(host, first_key),
+            trust=trust,
+            links=self,
+            hops=host.hops,
+            timeout=timeout,
+        )
+
     def gateway(self, hops: Hops, key: paramiko.PKey | None, user: object) -> JumpHost | None:
         """Return the last of the jump hosts, which try `key` first. They stay connected until every `user` has left."""
         self._users.add(user)
@@ -154,9 +175,8 @@ class JumpHostPool:
             return None
         if (hops, key) not in self._jump_hosts:
             hop = config.resolve(hops[-1], hops[:-1], lenient=self._lenient)
-            keys = self.keyring.for_host(hop, key)
-            previous = self.gateway(hops[:-1], key, user)
-            jump_host = JumpHost(hop, self.keyring, keys, self._policy(hop), previous, self.tcp_seconds)
+            login = self.login(hop, self._policy(hop), first_key=key)
+            jump_host = JumpHost(login, self.gateway(hops[:-1], key, user), hop)
             self._jump_hosts.setdefault((hops, key), jump_host)  # Another thread may have been quicker.
         return self._jump_hosts[hops, key]
 

@@ -4,26 +4,21 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from typing import Protocol
 
 import paramiko
-import tenacity
 
-from launcher.concurrency import Interrupt, retrying
+from launcher.concurrency import Interrupt
 from launcher.errors import LauncherError, NodeError
 from launcher.remote.shell import CHUNK, ConnectionDropped, Sink, Size, Terminal
-from launcher.remote.ssh.config import Hops
 from launcher.remote.ssh.connection import (
     DEAD_LINK_SECONDS,
     LINK_ERRORS,
     Connection,
-    JumpHostPool,
     close_quietly,
     describe,
 )
-from launcher.remote.ssh.host_keys import HostKeyPolicy
-from launcher.remote.ssh.keys import KeySource
+from launcher.remote.ssh.connection import Login as Login
 from launcher.remote.standby import StandbyShell
 from launcher.types import Node
 
@@ -36,21 +31,6 @@ MOST_TRIES_PER_SECOND = 500
 MOST_CHANNELS = 8
 """sshd allows ten on a connection, and frees them a little late."""
 OUTPUT_BEGINS = b"launcher-output-begins\n"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Login:
-    """Where and how to log in to one node, and for how many seconds to try."""
-
-    address: str
-    port: int
-    user: str
-    credentials: KeySource
-    trust: HostKeyPolicy
-    links: JumpHostPool
-    hops: Hops
-    jump_key: paramiko.PKey | None = None
-    timeout: float
 
 
 class ConnectPolicy(Protocol):
@@ -135,50 +115,33 @@ class SshShell(StandbyShell):
         return self._connections[-1]
 
     def _connect_with_retries(self) -> Connection:
-        self._policy.before_connecting(self.node, again=self._has_connected)
-        self._login.trust.before_login()
-        rejected_since: float | None = None
-        since = time.monotonic()
-
-        def is_hopeless(_: tenacity.RetryCallState) -> bool:
-            now = time.monotonic()
-            return now - since > self._login.timeout or now - (rejected_since or now) > REJECTED_KEY_SECONDS
-
-        def after(state: tenacity.RetryCallState) -> None:
-            nonlocal since, rejected_since
-            error = state.outcome and state.outcome.exception()
-            assert error
-            rejected = isinstance(error, paramiko.AuthenticationException)
-            rejected_since = (rejected_since or time.monotonic()) if rejected else None
-            seconds = state.seconds_since_start or 0
-            online = self._policy.after_failed_try(self.node, seconds, error, again=self._has_connected)
-            if self._has_connected and not online:  # The job goes on, however long this computer is cut off.
-                since = time.monotonic()
-
-        def pause(state: tenacity.RetryCallState) -> float:
-            if self._has_connected or rejected_since:  # sshd may punish haste after a rejected key.
-                return tenacity.wait_exponential(multiplier=0.1, max=1)(state)
-            return max(BOOT_POLL_SECONDS, self._login.links.user_count / MOST_TRIES_PER_SECOND)
-
-        rules = {"retry": tenacity.retry_if_exception_type(LINK_ERRORS), "stop": is_hopeless, "after": after}
-        repeat = retrying(0, self._interrupt, longest_pause=0, wait=pause, **rules)
-        try:
-            connection: Connection = repeat(self._try_to_connect)
-        except LINK_ERRORS as error:
-            raise self._policy.explain(self.node, self._login, error) from error
-        self._has_connected = True
-        return connection
-
-    def _try_to_connect(self) -> Connection:
-        if self._given_up:
-            raise self._given_up
         login = self._login
-        gateway = login.links.gateway(login.hops, login.jump_key, self)
-        connection = Connection(
-            login.address, login.port, login.user, login.credentials, login.trust, gateway, login.links.tcp_seconds
-        )
-        connection.open()
-        return connection
+        again = self._has_connected
+        self._policy.before_connecting(self.node, again=again)
+        login.trust.before_login()
+        began = silent_since = time.monotonic()
+        rejected_since = None
+        backoff = 0.1
+        while not self._given_up:
+            try:
+                connection = Connection(login, login.links.gateway(login.hops, login.jump_key, self))
+                connection.open()
+            except LINK_ERRORS as error:
+                is_online = self._policy.after_failed_try(self.node, time.monotonic() - began, error, again=again)
+                now = time.monotonic()
+                if again and not is_online:  # The job goes on, however long this computer is cut off.
+                    silent_since = now
+                is_rejected = isinstance(error, paramiko.AuthenticationException)
+                rejected_since = (rejected_since or now) if is_rejected else None
+                if now - silent_since > login.timeout or now - (rejected_since or now) > REJECTED_KEY_SECONDS:
+                    raise self._policy.explain(self.node, login, error) from error
+            else:
+                self._has_connected = True
+                return connection
+            boot_poll = max(BOOT_POLL_SECONDS, login.links.user_count / MOST_TRIES_PER_SECOND)
+            self._interrupt.sleep(backoff if again or is_rejected else boot_poll)  # sshd may punish rejected keys.
+            backoff = min(backoff * 2, 1)
+        raise self._given_up
 
 
 def _dropped(node: Node) -> ConnectionDropped:

@@ -451,3 +451,24 @@ def test_nodes_can_be_acquired_with_the_plain_plan_of_a_takeover(machines):
     plan = ProviderPlan(slots=[Slot(name="worker/0", node="worker/0", kind="main")], reused=[node])
     acquired = provider.acquire(plan, None, [node])
     assert ([found.id for found in acquired.nodes], acquired.created) == ([node.id], [])
+
+
+@pytest.mark.slow
+@pytest.mark.namespaces
+def test_nodes_share_a_new_login_to_a_jump_host_that_hung_up(machines, ec2, home):
+    gate, a = machines(2)
+    a.address = a.private_address
+    with ssh_file("known_hosts").open("a") as file:
+        file.write(f"{a.known_as} {a.host_key}\n")
+    job = launcher.Cluster(hosts=str(a), jump_host=str(gate)).start(workload_args=WAITS)
+    log = log_containing(home, "worker/0", "waiting for a signal")
+
+    def logins():
+        return (gate.folder / "sshd.log").read_text().count("Accepted publickey")
+
+    before = logins()
+    ec2.control("drop_connections", instance=gate.id)
+    eventually(lambda: logins() > before)
+    assert logins() == before + 1
+    wake_worker(log)
+    assert (job.wait().images_per_sec, job.wait().attempts) == (100.5, 1)

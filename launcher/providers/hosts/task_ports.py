@@ -1,23 +1,69 @@
-"""Check who could reach the tasks' ports. They ask for no login, so they must not answer on the internet."""
+"""Choose the addresses at which tasks meet, and check who else could reach their ports.
+
+The ports ask for no login, so they must not answer on the internet.
+"""
 
 import ipaddress
 import socket
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from launcher.concurrency import in_parallel
 from launcher.errors import Problems, SettingsError
 from launcher.events import Alert
 from launcher.providers.base import TASK_PORTS
-from launcher.providers.hosts.addresses import LOOPBACK
 from launcher.providers.hosts.machine import Machine
+from launcher.providers.hosts.ssh_access import HostConnector, HostShell, run_host_script
 from launcher.remote.ssh.config import Destination, Endpoint
 from launcher.types import Slot
 
-PROBE_SECONDS = 2
+LOOPBACK = "127.0.0.1"
+PEER_PROBE_SECONDS = 20
+CONNECT_SECONDS = 2
 PORTS = f"TCP ports {TASK_PORTS[0]} to {TASK_PORTS[-1]}"
 OPT_IN = f"close {PORTS} to all but the hosts with a firewall, and give --allow_open_ports."
 EXPOSED = "would answer on a public address, and take orders from anyone"
 Machines = Mapping[Destination, Machine]
+
+
+def peer_addresses(connector: HostConnector, machines: Machines) -> tuple[dict[Destination, str], list[Alert]]:
+    """Return each host's first address that answers the next machine in the list, and a warning where none does."""
+    distinct = {machine.boot: machine for machine in machines.values()}
+    if len(distinct) == 1:
+        return {host: [*machine.addresses, LOOPBACK][0] for host, machine in machines.items()}, []
+    # An address that several have, such as Docker's 172.17.0.1, leads each of them to itself.
+    owners = Counter(address for machine in distinct.values() for address in machine.addresses)
+    hosts = list(machines)
+    candidates: dict[Destination, list[str]] = {}
+    peers: dict[Destination, Destination] = {}
+    for index, (host, machine) in enumerate(machines.items()):
+        candidates[host] = [
+            address
+            for address in dict.fromkeys([*machine.addresses, machine.endpoint.address])
+            if owners[address] < 2 and ":" not in address and not address.startswith(("127.", "localhost"))
+        ]
+        if not candidates[host]:
+            raise SettingsError(f"{host} has no IPv4 address of its own, which the other hosts need to reach it.")
+        peers[host] = next(peer for peer in hosts[index:] + hosts if machines[peer].boot != machine.boot)
+    taken = {port for machine in machines.values() for port in machine.taken_ports}
+    port = next(port for port in TASK_PORTS if port not in taken)
+
+    def try_addresses(shell: HostShell) -> list[str]:
+        to_try = [address for host in hosts if peers[host] == shell.host for address in candidates[host]]
+        return run_host_script(shell, "try_addresses", str(port), *to_try)["reached"]
+
+    reached, _ = connector.run_on(peers.values(), try_addresses, PEER_PROBE_SECONDS)
+    addresses = {}
+    alerts = []
+    for host, peer in peers.items():
+        answering = [address for address in candidates[host] if address in reached.get(peer, ())]
+        addresses[host] = (answering or candidates[host])[0]
+        if not answering:
+            silence = f"{peer} gets no answer from {host} at {' or '.join(candidates[host])}, port {port}."
+            alerts.append(
+                Alert(f"{silence} Tasks will try {addresses[host]}. They need {PORTS} open between the hosts.")
+            )
+    return addresses, alerts
 
 
 def check_ports(
@@ -103,7 +149,7 @@ def _resolve(endpoint: Endpoint) -> list[str]:
 def _answers(address: str, port: int) -> bool:
     """Return whether no firewall is in the way. Nothing listens yet, so a refusal is an answer."""
     try:
-        socket.create_connection((address, port), PROBE_SECONDS).close()
+        socket.create_connection((address, port), CONNECT_SECONDS).close()
     except OSError as error:
         return isinstance(error, ConnectionRefusedError)
     return True
