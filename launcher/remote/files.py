@@ -114,7 +114,7 @@ def get(shell: Shell, folder: str, pattern: str) -> dict[str, File]:
 
 def survey(shell: Shell, folder: str, names: Iterable[str], *, follow_links: bool = False) -> dict[str, Entry]:
     """Return what the node has under each of these names. Those that do not exist are left out."""
-    command = _command("survey", folder, "follow" if follow_links else "")
+    command = _command("stat", folder, "follow" if follow_links else "")
     records = os.fsdecode(shell.check(f"look into {folder}", command, _name_list(names))).split("\0")
     entries = {}
     sums = {}

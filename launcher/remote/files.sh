@@ -85,7 +85,7 @@ case $verb in
     # shellcheck disable=SC2016
     xargs -0 sh -c 'for name; do [ -e "$name$0" ] || [ -L "$name$0" ] || mv "$name" "$name$0" || exit; done' "$3"
     ;;
-  survey) # FOLLOW: a kind, a name and a detail for each name in the input that exists, and checksums in batches.
+  stat) # FOLLOW: a kind, a name and a detail for each name in the input that exists, and checksums in batches.
     cd "$path" 2>/dev/null || { cat >/dev/null && exit; }
     if command -v sha256sum >/dev/null; then sum=sha256sum; else sum='shasum -a 256'; fi
     # shellcheck disable=SC2016
@@ -103,7 +103,7 @@ case $verb in
       done
       printf "sums\0\0"
       [ $# -eq 0 ] || find ${follow:+-L} "$@" -prune -type f -exec $sum {} + 2>/dev/null
-      printf "\0"' survey
+      printf "\0"' stat
     ;;
   remove) # The files and empty folders named in the input, and the folders that this leaves empty.
     cd "$path"

@@ -17,8 +17,6 @@ class Gpu(NamedTuple):
     driver: str | None = None
     temperature: float | None = None
     """In °C. For an AMD card it is the edge temperature, if the card reports one."""
-    hotspot: float | None = None
-    memory_temperature: float | None = None
     utilisation: float | None = None
     memory_used_mib: float | None = None
     memory_mib: float | None = None
@@ -63,7 +61,6 @@ def _nvidia(text: str) -> Iterator[Gpu]:
                 uuid=_text(row.get("uuid")),
                 driver=_text(row.get("driver_version")),
                 temperature=_number(row.get("temperature.gpu")),
-                memory_temperature=_number(row.get("temperature.memory")),
                 utilisation=_number(row.get("utilization.gpu")),
                 memory_used_mib=_number(row.get("memory.used")),
                 memory_mib=_number(row.get("memory.total")),
@@ -81,14 +78,11 @@ def _rocm(number: int, card: Mapping[str, Any], driver: str | None) -> Gpu:
     def first(*keys: str, unit: int = 1) -> float | None:
         return next((found / unit for key in keys if (found := _number(values.get(key))) is not None), None)
 
-    edge, junction, memory = (f"temperature (sensor {sensor}) (c)" for sensor in ("edge", "junction", "memory"))
     return Gpu(
         number=number,
         name=_text(values.get("card series")) or _text(values.get("device name")),
         driver=driver,
-        temperature=first(edge, junction),
-        hotspot=first(junction),
-        memory_temperature=first(memory),
+        temperature=first("temperature (sensor edge) (c)", "temperature (sensor junction) (c)"),
         utilisation=first("gpu use (%)"),
         memory_used_mib=first("vram total used memory (b)", unit=2**20),
         memory_mib=first("vram total memory (b)", unit=2**20),
@@ -107,8 +101,6 @@ def _amd(card: Mapping[str, Any]) -> Gpu:
         name=_text(_at(card, "asic", "market_name")),
         driver=_text(_at(card, "driver", "version")),
         temperature=reading("temperature", "edge") or reading("temperature", "hotspot"),
-        hotspot=reading("temperature", "hotspot"),
-        memory_temperature=reading("temperature", "mem"),
         utilisation=reading("usage", "gfx_activity"),
         memory_used_mib=reading("mem_usage", "used_vram"),
         memory_mib=reading("mem_usage", "total_vram"),

@@ -16,9 +16,9 @@ from launcher.providers.ec2.instances import Instance
 from launcher.providers.ec2.key_pairs import KeyPairs
 from launcher.providers.ec2.owners import Owner
 from launcher.remote.ssh import keys
-from launcher.remote.ssh.connection import LINK_ERRORS, JumpHostPool, describe
+from launcher.remote.ssh.connection import LINK_ERRORS, JumpHostPool, Login, describe
 from launcher.remote.ssh.host_keys import Pin
-from launcher.remote.ssh.shell import Login, SshShell
+from launcher.remote.ssh.shell import SshShell
 from launcher.settings.groups import AccessSettings
 from launcher.types import Node
 

@@ -46,9 +46,6 @@ class Identity(NamedTuple):
         with _agent() as agent_keys:
             yield from (key for key in agent_keys if self.public in (None, key.get_base64()))
 
-    def login(self) -> Keys:
-        return self.keys()
-
 
 class Keyring:
     """The user's keys. Each file is read once, because decrypting is slow by design."""
@@ -171,10 +168,6 @@ class KeyAuthentication(NamedTuple):
                 if len(tried) == 1 and not transport.is_active():  # sshd does not hang up after one wrong key.
                     raise EOFError("the connection broke")
         raise paramiko.AuthenticationException("no key is accepted")
-
-
-def find_identity(access: AccessSettings, key_name: str | None, public: str | None) -> Identity:
-    return Keyring(access).for_key_pair(key_name, public)
 
 
 def own_key_path() -> Path:

@@ -11,14 +11,7 @@ import paramiko
 from launcher.concurrency import Interrupt
 from launcher.errors import LauncherError, NodeError
 from launcher.remote.shell import CHUNK, ConnectionDropped, Sink, Size, Terminal
-from launcher.remote.ssh.connection import (
-    DEAD_LINK_SECONDS,
-    LINK_ERRORS,
-    Connection,
-    close_quietly,
-    describe,
-)
-from launcher.remote.ssh.connection import Login as Login
+from launcher.remote.ssh.connection import DEAD_LINK_SECONDS, LINK_ERRORS, Connection, Login, close_quietly, describe
 from launcher.remote.standby import StandbyShell
 from launcher.types import Node
 
