@@ -44,10 +44,11 @@ def retrying(seconds: float, interrupt: Interrupt | None, *, longest_pause: floa
     return tenacity.Retrying(**{**defaults, **rules})
 
 
-def poll(probe: Callable[[], Value], seconds: float, interrupt: Interrupt | None, *, pause: float) -> Any:
+def poll(probe: Callable[[], Value], seconds: float, interrupt: Interrupt | None, *, pause: float) -> Value:
     """Return the first true value of `probe()`, or its last value when the time is up."""
     rules = {"retry": tenacity.retry_if_not_result(bool), "retry_error_callback": lambda state: state.outcome.result()}
-    return retrying(seconds, interrupt, longest_pause=pause, **rules)(probe)
+    value: Value = retrying(seconds, interrupt, longest_pause=pause, **rules)(probe)
+    return value
 
 
 def in_parallel(

@@ -1,4 +1,4 @@
-"""The settings that belong to no one provider or workload. Those declare their own, each in its `settings.py`."""
+"""The settings that providers and workloads share. They declare their own in their `settings.py`."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
