@@ -53,8 +53,8 @@ class Collector:
                 in_parallel(self._fetch_sidecar_logs, shells)
             if is_adopted:
                 with problems.noted(), suppress(NodeLost):
-                    journal.result = migrate_checkpoints(journal.record, journal.result, shells)
-            journal.result = fetch_downloads(journal.record, journal.result, shells, problems)
+                    journal.note_result(migrate_checkpoints(journal.record, journal.result, shells))
+            journal.note_result(fetch_downloads(journal.record, journal.result, shells, problems))
         except Interrupted as error:
             raise NodeError("The results were not all collected: a node is out of reach.") from error
         journal.update()
