@@ -86,7 +86,7 @@ class Slot:
     disk_gb: int = 0
     """The disk space that it needs on top of the image's own."""
     in_container: bool = False
-    needs_tensorflow: bool = True
+    needs_image_setup: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)

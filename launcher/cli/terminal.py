@@ -14,7 +14,7 @@ from launcher.display.text import printable
 from launcher.errors import SettingsError
 from launcher.remote.shell import CHUNK, Shell, Size
 from launcher.remote.user_command import UserCommand, feed
-from launcher.state.logs import LineSplitter
+from launcher.state.lines import LineSplitter
 
 STDIN, STDOUT, STDERR = range(3)
 _WRITING = threading.Lock()

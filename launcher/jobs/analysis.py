@@ -81,7 +81,7 @@ class AttemptLogs:
         return read_samples(self._record.log_path(self._result.attempts, setup_step_name("telemetry", node)))
 
 
-def assessed(record: JobRecord, result: JobResult, thermal_threshold: float) -> JobResult:
+def analyze(record: JobRecord, result: JobResult, thermal_threshold: float) -> JobResult:
     """Return the result of a job that has ended with its telemetry, its findings and its workload's own parts.
 
     This never raises, because the caller has yet to store the result and end the nodes. A bug becomes a finding.

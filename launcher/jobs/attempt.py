@@ -75,7 +75,7 @@ class Attempt:
         for follower in self._all_followers:
             start_log(follower.path)
 
-    def adopt(self) -> None:
+    def take_over(self) -> None:
         """Follow the tasks that another launcher started."""
         self.create_logs()
         for follower in self._all_followers:

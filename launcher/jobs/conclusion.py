@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Literal
 
 from launcher.errors import JobCancelled, JobFailed, SettingsError
-from launcher.jobs.analysis import assessed
+from launcher.jobs.analysis import analyze
 from launcher.jobs.judge import ObservedTask, judge
 from launcher.planning.plans import recorded_workload
 from launcher.settings.groups import TelemetrySettings
@@ -32,7 +32,7 @@ def conclude(record: JobRecord, result: JobResult, outcome: Outcome, threshold: 
         threshold = (record.read_launch() or {}).get("thermal_threshold", TelemetrySettings.thermal_threshold)
     result = with_outcome(result, outcome)
     with suppress(SettingsError):  # A job ends even if its logs cannot be read.
-        result = assessed(record, result, threshold)
+        result = analyze(record, result, threshold)
     return result
 
 

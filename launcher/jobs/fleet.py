@@ -73,7 +73,7 @@ class Fleet:
             if job and is_new and are_booting:
                 leases = [Lease(JobFolder(shell, job), self._holder) for shell in shells]
                 early = EarlyPrepare(leases, provider.set_limits, on_early)
-            self.each(lambda shell: shell.connect(), shells, "Connecting")
+            self.run_parallel(lambda shell: shell.connect(), shells, "Connecting")
             if early:
                 self.leases.update(early.taken(self._plan.interrupt))
         except BaseException:
@@ -142,7 +142,9 @@ class Fleet:
         """Return an error for each running node that is to blame for a failed task."""
         return list(filter(None, in_parallel(self.provider.diagnose, self.running_shells())))
 
-    def each(self, work: Callable[[Item], Value], items: Sequence[Item], phase: str | None = None) -> list[Value]:
+    def run_parallel(
+        self, work: Callable[[Item], Value], items: Sequence[Item], phase: str | None = None
+    ) -> list[Value]:
         """Do a step of the launch on all items at once, and give up on all if one fails."""
 
         def progress(done: int, total: int) -> None:
@@ -196,12 +198,12 @@ class Fleet:
         # The first node decides between two launches, so that they cannot each win some.
         # An earlier job that still works there keeps the run. One that works only elsewhere is broken, and is stopped.
         if due and due[0] == nodes[0] and not (self._has_won and self.leases):
-            self.each(lambda lease: lease.take("work"), new_leases([due.pop(0)]))
+            self.run_parallel(lambda lease: lease.take("work"), new_leases([due.pop(0)]))
         self._has_won = True
         # The launch that lost may have leased the others early, and is about to release them.
         is_busy = tenacity.retry_if_exception(lambda error: type(error) is RunBusy)
         while_busy = retrying(RIVAL_SECONDS, self._plan.interrupt, longest_pause=1, retry=is_busy)
-        self.each(lambda lease: while_busy.copy()(lease.take, "nothing"), new_leases(due))
+        self.run_parallel(lambda lease: while_busy.copy()(lease.take, "nothing"), new_leases(due))
 
     def _roll_back(self, job: str | None, created: list[Node], doubt: LauncherError | None = None) -> None:
         provider = self.provider

@@ -18,7 +18,7 @@ from launcher.types import Failure, Task
 from launcher.workloads.logs import LOG_CUT, LogLevel, LogReader
 
 LINES_SHOWN_OF_A_FLOOD = 10
-ASIDE_SECONDS = 30
+SIDECAR_FETCH_SECONDS = 30
 """A sidecar's log is fetched this often and at the end, which costs far less than a stream from every node."""
 FULL_PACKET = 8 * 1024
 """More is likely to follow so large a piece."""
@@ -162,7 +162,7 @@ class Follower:
         self.ended = True
 
     def _fetch(self) -> str:
-        self._is_over.wait(ASIDE_SECONDS)
+        self._is_over.wait(SIDECAR_FETCH_SECONDS)
         self._check_wanted()
         return self._read_rest()
 

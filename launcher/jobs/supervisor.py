@@ -21,7 +21,7 @@ from launcher.jobs.recovery import fetch_logs
 from launcher.jobs.retries import LONGEST_BACKOFF_SECONDS, attempt_limit, earns_retry, too_many_interruptions
 from launcher.jobs.transfer.collector import Collector
 from launcher.jobs.transfer.downloads import wanted_downloads
-from launcher.jobs.transfer.s3_sync import Storage
+from launcher.jobs.transfer.s3_sync import S3Sync
 from launcher.jobs.transfer.unfetched import mark_unfetched
 from launcher.planning.plans import Plan
 from launcher.providers.base import TaskNetwork
@@ -104,7 +104,7 @@ class Supervisor:
                 is_ours = self.result.status != "running" and not isinstance(error, RunBusy)
                 error = self._carry_out(self._journal.update, error)
                 if is_ours:
-                    error = self._carry_out(lambda: collector.collect(is_adopted=self._is_takeover), error)
+                    error = self._carry_out(lambda: collector.collect(took_over=self._is_takeover), error)
             is_useless = isinstance(error, NodeUnfit) and not (self._plan.reused or self._plan.provider_plan.spare)
             wants_down = self._plan.settings.job.down or is_useless
             if wants_down and self._fleet.was_up and is_ours and not self.result.missing_downloads:
@@ -217,7 +217,7 @@ class Supervisor:
     def _take_over_attempt(self) -> Attempt:
         tasks = [Task(name=slot.name, node=slot.node, argv=(), kind=slot.kind) for slot in self._plan.workload.slots]
         attempt = self._attempt_of(self.result.attempts, tasks, None)
-        attempt.adopt()
+        attempt.take_over()
         self._list_logs(attempt)
         return attempt
 
@@ -228,7 +228,7 @@ class Supervisor:
                 fleet.bring_up(self.record.job, preparer.begin)
                 self._journal.note_nodes(fleet.nodes)
                 if self._attempt:  # A node that was restarted has the end of the last attempt's logs.
-                    fleet.each(lambda lease: fetch_logs(self.record, lease.folder), list(fleet.leases.values()))
+                    fleet.run_parallel(lambda lease: fetch_logs(self.record, lease.folder), list(fleet.leases.values()))
             if any(node.id not in self._facts for node in fleet.nodes):
                 # All of them, so that a new node never has newer uploads than the others.
                 self._facts = preparer.prepare()
@@ -253,9 +253,9 @@ class Supervisor:
         # The nodes get the record too: the job is theirs, whatever becomes of this computer.
         self._publish(fail_fast=self.interrupt)
         leases = list(fleet.leases.values())
-        fleet.each(lambda lease: mark_unfetched(lease.folder), leases)
+        fleet.run_parallel(lambda lease: mark_unfetched(lease.folder), leases)
         sidecars = checkpoints.start_sidecars(ports)
-        Storage(plan, self.record).start_s3_sync(self._attempt.number, leases, sidecars)
+        S3Sync(plan, self.record).start_s3_sync(self._attempt.number, leases, sidecars)
         self._list_logs(self._attempt)
         return self._attempt
 

@@ -168,7 +168,7 @@ def end_nodes(
         with problems.noted():
             provider.release([node for node in nodes if node not in kept])
         with problems.noted():
-            for removed in provider.tidy(run=run, key_name=key_name, owner=owner, spare_launches=not scope):
+            for removed in provider.remove_leftovers(run=run, key_name=key_name, owner=owner, spare_launches=not scope):
                 report(Note(f"Removed {removed}."))
         nodes = []
         # Listed last: a failed listing must not save the known nodes, and very new ones show up late.

@@ -6,7 +6,7 @@ from launcher.errors import LauncherError, SettingsError
 from launcher.events import Listener, Note
 from launcher.providers.base import ProviderPlan
 from launcher.settings.groups import Settings
-from launcher.state.output import S3Refusal, s3_client, split_url
+from launcher.state.output import S3Error, s3_client, split_url
 from launcher.types import is_s3
 
 WRONG_NAME = ("NoSuchBucket", "InvalidBucketName", "ParamValidationError")
@@ -43,7 +43,7 @@ def bucket_problems(settings: Settings, urls: Mapping[str, str], report: Listene
                 is_empty = not client.list_objects_v2(Bucket=bucket, Prefix=searched, MaxKeys=1).get("Contents")
             if is_empty and name != "output":
                 problems.append(SettingsError(f"{name}={url}: there is nothing under s3://{bucket}/{prefix}."))
-        except S3Refusal as error:
+        except S3Error as error:
             if error.code in WRONG_NAME:
                 problems.append(SettingsError(f"{name}={url}: there is no bucket {bucket!r}."))
             else:

@@ -198,7 +198,9 @@ class Provider(ABC):
         """Return all that was made for that run, or for any, besides nodes."""
         return []
 
-    def tidy(self, *, run: str | None, key_name: str | None, owner: str | None, spare_launches: bool) -> list[str]:
+    def remove_leftovers(
+        self, *, run: str | None, key_name: str | None, owner: str | None, spare_launches: bool
+    ) -> list[str]:
         """Remove the leftovers of matching runs that have no nodes, and name them.
 
         With `spare_launches`, keep those of a run to which another launch is adding nodes.

@@ -38,7 +38,7 @@ class RemoteTarget(NamedTuple):
     """Whether the folder had to be made."""
 
 
-class Entry(NamedTuple):
+class PathState(NamedTuple):
     """What is at a path. `content` is a file's SHA-256, `link:TARGET`, FOLDER or UNREADABLE."""
 
     content: str
@@ -112,7 +112,7 @@ def get(shell: Shell, folder: str, pattern: str) -> dict[str, File]:
         }
 
 
-def survey(shell: Shell, folder: str, names: Iterable[str], *, follow_links: bool = False) -> dict[str, Entry]:
+def stat_paths(shell: Shell, folder: str, names: Iterable[str], *, follow_links: bool = False) -> dict[str, PathState]:
     """Return what the node has under each of these names. Those that do not exist are left out."""
     command = _command("stat", folder, "follow" if follow_links else "")
     records = os.fsdecode(shell.check(f"look into {folder}", command, _name_list(names))).split("\0")
@@ -124,7 +124,7 @@ def survey(shell: Shell, folder: str, names: Iterable[str], *, follow_links: boo
                 sums[_unescape(listed) if is_escaped else listed] = sha256
         else:
             content = {"l": f"{LINK}:{detail}", "d": FOLDER, "f": UNREADABLE}[kind[0]]
-            entries[name] = Entry(content, is_executable=kind == "fx", is_folder=kind.endswith("d"))
+            entries[name] = PathState(content, is_executable=kind == "fx", is_folder=kind.endswith("d"))
     return {name[2:]: entry._replace(content=sums.get(name, entry.content)) for name, entry in entries.items()}
 
 
@@ -138,7 +138,7 @@ def locate(shell: Shell, path: str, name: str) -> RemoteTarget:
     return RemoteTarget(folder, name, bool(is_new))
 
 
-def set_aside(shell: Shell, folder: str, names: Iterable[str], suffix: str) -> None:
+def add_suffix(shell: Shell, folder: str, names: Iterable[str], suffix: str) -> None:
     """Add a suffix to the names of these files or folders."""
     shell.check(f"rename files in {folder}", _command("rename", folder, suffix), _name_list(names))
 
@@ -171,9 +171,9 @@ def fetch(shell: Shell, path: str, into: Path) -> None:
                 packed.write(data)
             return stream.wait()
 
-    def recheck(names: list[str]) -> dict[str, Entry]:
+    def recheck(names: list[str]) -> dict[str, PathState]:
         # When a file shrinks or a read fails, tar fills the gap with zeros and goes on.
-        return survey(shell, posixpath.dirname(path), names, follow_links=True)
+        return stat_paths(shell, posixpath.dirname(path), names, follow_links=True)
 
     into.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=into) as packed:
@@ -187,7 +187,7 @@ def fetch(shell: Shell, path: str, into: Path) -> None:
         raise shell.failed(f"read {path}", exit_code, stderr)
 
 
-def _extract(packed: IO[bytes], into: Path, recheck: Callable[[list[str]], Mapping[str, Entry]] | None) -> None:
+def _extract(packed: IO[bytes], into: Path, recheck: Callable[[list[str]], Mapping[str, PathState]] | None) -> None:
     """Write the archive's whole files. Given `recheck`, write only those that match what it finds on the node."""
     packed.seek(0)
     with tarfile.open(fileobj=packed, mode="r:") as archive:

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from launcher.remote import files
-from launcher.remote.files import LINK, Entry
+from launcher.remote.files import LINK, PathState
 from launcher.remote.job_folder import node_folder
 from launcher.remote.shell import Shell
 from launcher.state.home import FORMAT
@@ -30,14 +30,14 @@ class Memo:
         self._name_in_node_folder = f"{digest(key)}.json"
         self._node_folder = f"{node_folder(shell.node)}/uploads"
 
-    def read(self) -> dict[str, Entry]:
+    def read(self) -> dict[str, PathState]:
         older = self._documents(self._node_folder, self._name_in_node_folder)
         if not (document := next(self._documents(MEMOS, self._name), None) or next(older, None)):
             return {}
         executable = set(document.get("executable", ()))
-        return {name: Entry(content, name in executable) for name, content in document["files"].items()}
+        return {name: PathState(content, name in executable) for name, content in document["files"].items()}
 
-    def write(self, entries: Mapping[str, Entry]) -> None:
+    def write(self, entries: Mapping[str, PathState]) -> None:
         document = {
             "format": FORMAT,
             "folder": self._folder,
@@ -46,7 +46,7 @@ class Memo:
         }
         files.put(self._shell, f"{MEMOS}/{self._name}", files.File(json.dumps(document).encode()))
 
-    def is_uploaded(self, name: str, found: Entry) -> bool:
+    def is_uploaded(self, name: str, found: PathState) -> bool:
         """Return whether any upload, or the patch, left exactly this at that path."""
         return any(is_as_sent(found, content) for content in self._all_sent.get(posixpath.join(self._folder, name), ()))
 
@@ -64,7 +64,7 @@ class Memo:
                 yield json.loads(stored.content)
 
 
-def is_as_sent(found: Entry, content: str) -> bool:
+def is_as_sent(found: PathState, content: str) -> bool:
     """Return whether a path still holds what was sent. A memo of release 0.1.0 does not say where a link led."""
     return found.content == content or (content == LINK and found.is_link)
 

@@ -8,8 +8,7 @@ from pathlib import Path
 from launcher.errors import SettingsError
 from launcher.state.home import explained_file_errors
 from launcher.state.job_record import JobRecord
-from launcher.state.lines import LONGEST_LINE as LONGEST_LINE
-from launcher.state.lines import LineSplitter as LineSplitter
+from launcher.state.lines import LONGEST_LINE, LineSplitter
 from launcher.state.result import JobResult, TaskResult
 
 

@@ -16,7 +16,7 @@ from launcher.types import is_s3
 DELIVERED = ("attempt-*/**/*", "downloads/**/*", "checkpoints/**/*", "checkpoints-by-node/**/*", "*.csv", "result.json")
 
 
-class S3Refusal(StorageError):
+class S3Error(StorageError):
     def __init__(self, message: str, code: str) -> None:
         super().__init__(message)
         self.code = code
@@ -45,7 +45,7 @@ def s3_client(profile: str | None, region: str | None) -> Iterator[Any]:
         yield boto3.Session(profile_name=profile, region_name=region).client("s3", config=config)
     except (Boto3Error, BotoCoreError, ClientError) as error:
         code = error.response["Error"].get("Code", "") if isinstance(error, ClientError) else type(error).__name__
-        raise S3Refusal(str(error).splitlines()[0].rstrip("."), code) from error
+        raise S3Error(str(error).splitlines()[0].rstrip("."), code) from error
 
 
 def deliver(record: JobRecord, result: JobResult) -> None:
@@ -65,7 +65,7 @@ def deliver(record: JobRecord, result: JobResult) -> None:
                 if (record.folder / name).is_symlink():
                     Path(target, name).unlink(missing_ok=True)
                 shutil.copy2(record.folder / name, Path(target, name), follow_symlinks=False)
-    except (OSError, S3Refusal) as error:
+    except (OSError, S3Error) as error:
         # Only the nodes need access to S3, unless something is here that they have not sent.
         if not is_s3(target) or any(not name.startswith(("attempt-", "result.json")) for name in names):
             raise StorageError(f"Could not write to {target}: {error}.\nThe files are in {record.folder}.") from error

@@ -9,10 +9,7 @@ from typing import Any, NamedTuple
 from launcher.settings.groups import COMMON_GROUPS, Settings
 from launcher.state.result import JobResult
 from launcher.types import Failure, Rates, Slot, Task, is_s3, split_name
-from launcher.workloads.logs import LogLevel as LogLevel
-from launcher.workloads.logs import LogReader as LogReader
-from launcher.workloads.logs import Step as Step
-from launcher.workloads.logs import step_in as step_in
+from launcher.workloads.logs import LogReader
 
 CHECKPOINTS = "checkpoints"
 TABLES = "tables"
@@ -28,10 +25,6 @@ class SourcePatch(NamedTuple):
     """What to tell the user when it is not."""
     fix: Callable[[bytes, str], tuple[bytes, list[str]]]
     """Takes a source and its file name, and returns the fixed source and the rules that applied. Raises SyntaxError."""
-
-    @property
-    def mend(self) -> Callable[[bytes, str], tuple[bytes, list[str]]]:
-        return self.fix
 
 
 class Probe(NamedTuple):

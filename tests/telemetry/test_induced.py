@@ -23,7 +23,7 @@ ENDLESS = {"num_batches": 10**6, "sample_seconds": 0.5, "workload_args": "--disp
 @pytest.fixture(autouse=True)
 def fresh_samples(monkeypatch):
     """Or those from before the fault would arrive after it, and be counted."""
-    monkeypatch.setattr(follower, "ASIDE_SECONDS", 0.3)
+    monkeypatch.setattr(follower, "SIDECAR_FETCH_SECONDS", 0.3)
 
 
 def kinds(result):

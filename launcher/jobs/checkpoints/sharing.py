@@ -13,7 +13,7 @@ from launcher.events import Alert, Note
 from launcher.jobs.checkpoints import program
 from launcher.jobs.checkpoints.choosing import Choice, Holdings, choose
 from launcher.jobs.fleet import Fleet
-from launcher.jobs.transfer.s3_sync import Storage, setup_step_name
+from launcher.jobs.transfer.s3_sync import S3Sync, setup_step_name
 from launcher.jobs.transfer.uploads import pack
 from launcher.payload.checkpoints.folder import scan
 from launcher.payload.checkpoints.merging import (
@@ -57,16 +57,16 @@ class CheckpointSync:
         self._attempt = attempt
         self._report = plan.report
         self._network = network
-        self._storage = Storage(plan, record)
+        self._s3 = S3Sync(plan, record)
         self._resume = plan.settings.job.resume
         self._nodes = list(plan.workload.preparation().checkpoint_nodes)
-        self._uses_s3 = bool(self._storage.output) or is_s3(self._resume)
+        self._uses_s3 = bool(self._s3.output) or is_s3(self._resume)
         self._has_python = self._uses_s3 or all(facts[node].plain_python for node in self._nodes)
 
     def restore(self) -> None:
         """Give each node the files of all, or those of the job to resume from."""
         if self._has_python:
-            self._fleet.each(self._note_python, self._nodes)
+            self._fleet.run_parallel(self._note_python, self._nodes)
         if not self._nodes or (self._attempt == 1 and not self._resume):
             return
         if len(self._nodes) == 1 and not self._uses_s3:
@@ -95,15 +95,15 @@ class CheckpointSync:
 
     def start_sidecars(self, task_ports: Sequence[int]) -> dict[str, str]:
         """Start what keeps copies of each node's checkpoints. Return the names of these tasks, by node."""
-        if not (self._storage.output or (len(self._nodes) > 1 and self._has_python)):
+        if not (self._s3.output or (len(self._nodes) > 1 and self._has_python)):
             return {}
-        request = {**self._peers(task_ports), "output": self._storage.output, "attempt": self._attempt}
+        request = {**self._peers(task_ports), "output": self._s3.output, "attempt": self._attempt}
 
         def start(node: str) -> str:
             own = [f"attempt-{self._attempt}/{slot.name}" for slot in self._plan.workload.slots if slot.node == node]
             return self._start(node, SIDECAR, "keep_copies", {**request, "tasks": own})
 
-        return dict(zip(self._nodes, self._fleet.each(start, self._nodes), strict=True))
+        return dict(zip(self._nodes, self._fleet.run_parallel(start, self._nodes), strict=True))
 
     def _note_python(self, node: str) -> None:
         """Store the path of the node's Python, for a launcher that knows nothing of the job's environment."""
@@ -112,10 +112,10 @@ class CheckpointSync:
 
     def _describe(self) -> dict[str, Holdings]:
         def describe(node: str) -> Holdings:
-            output = self._storage.output if node == self._nodes[0] else None
+            output = self._s3.output if node == self._nodes[0] else None
             return Holdings.parse(node, self._call(node, "list the checkpoints", "describe", {"output": output}))
 
-        return dict(zip(self._nodes, self._fleet.each(describe, self._nodes), strict=True))
+        return dict(zip(self._nodes, self._fleet.run_parallel(describe, self._nodes), strict=True))
 
     def _earlier_job(self, url: str) -> Choice:
         folders, urls = self._call(self._nodes[0], f"resume from {url}", "describe_earlier_job", {"url": url})
@@ -168,13 +168,13 @@ class CheckpointSync:
         try:
             if len(self._nodes) > 1:
                 server = f"{SIDECAR}_server_{secrets.token_hex(2)}"  # A task's name can be used only once.
-                self._fleet.each(lambda node: self._start(node, server, "serve", peers), self._nodes)
-            self._fleet.each(build_draft, self._nodes, PHASE)
+                self._fleet.run_parallel(lambda node: self._start(node, server, "serve", peers), self._nodes)
+            self._fleet.run_parallel(build_draft, self._nodes, PHASE)
         finally:
             in_parallel(lambda lease: lease.folder.stop(lease.holder), leases)
         # New nodes come last: while there is one, a launcher that takes over makes the same choice again.
         for is_new in (False, True):
-            self._fleet.each(commit, [node for node in self._nodes if holdings[node].is_new == is_new])
+            self._fleet.run_parallel(commit, [node for node in self._nodes if holdings[node].is_new == is_new])
         if shared := [entry for entry in view_of(self._nodes[0], choice.merged).values() if entry.content]:
             size = sum(entry.size for entry in shared) / 1e6
             self._report(Note(f"Checkpoints: {plural(len(shared), 'file')}, {size:,.1f} MB, on every node"))
@@ -207,8 +207,8 @@ class CheckpointSync:
             folder = self._folder(node)
             folder.shell.check("place the checkpoints", f"cd {shlex.quote(folder.path)} && {{ {script}; }}")
 
-        self._fleet.each(send, list(sources), "Uploading the checkpoints")
-        self._fleet.each(put_in_place, list(sources))
+        self._fleet.run_parallel(send, list(sources), "Uploading the checkpoints")
+        self._fleet.run_parallel(put_in_place, list(sources))
 
     def _has_files(self) -> bool:
         def has_files(node: str) -> bool:
@@ -216,7 +216,7 @@ class CheckpointSync:
             path = shlex.quote(f"{folder.path}/{CHECKPOINTS}")
             return bool(folder.shell.check("look for checkpoints", f"[ ! -d {path} ] || ls -A {path}"))
 
-        return any(self._fleet.each(has_files, self._nodes))
+        return any(self._fleet.run_parallel(has_files, self._nodes))
 
     def _peers(self, taken: Sequence[int] = ()) -> dict[str, Any]:
         ports = sorted(set(self._network.ports(len(self._nodes) + len(taken))) - set(taken))[: len(self._nodes)]
@@ -238,29 +238,29 @@ class CheckpointSync:
     def _script(self, node: str, verb: str, request: Mapping[str, Any]) -> str:
         folder, request = self._folder(node), {**request, "node": node}
         if self._uses_s3:
-            return _with_boto3(self._storage, folder.shell, verb, request)
+            return _with_boto3(self._s3, folder.shell, verb, request)
         python = f"{shlex.quote(str(self._facts[node].plain_python))} -I -S"
         return program.command(python, shlex.quote(folder.path), verb, request)
 
 
 def send_the_rest(plan: Plan, record: JobRecord, attempt: int, shells: Sequence[Shell]) -> None:
     """Have the nodes send to S3 what their sidecars have not, and then merge it all there."""
-    storage, nodes = Storage(plan, record), list(plan.workload.preparation().checkpoint_nodes)
-    holders = [shell for shell in shells if storage.output and shell.node.name in nodes]
+    s3, nodes = S3Sync(plan, record), list(plan.workload.preparation().checkpoint_nodes)
+    holders = [shell for shell in shells if s3.output and shell.node.name in nodes]
 
     def send(shell: Shell) -> None:
-        request = {"node": shell.node.name, "nodes": nodes, "output": storage.output, "attempt": attempt}
-        script = _with_boto3(storage, shell, "send_the_rest", {**request, "publishes": shell is holders[0]})
+        request = {"node": shell.node.name, "nodes": nodes, "output": s3.output, "attempt": attempt}
+        script = _with_boto3(s3, shell, "send_the_rest", {**request, "publishes": shell is holders[0]})
         entry_point = shlex.quote(f"{JobFolder(shell, record.job).path}/{program.ENTRY_POINT}")
         script = f"[ -f {entry_point} ] || exit 0\n{script}"  # A job of release 0.1.0 sends them with its logs.
-        program.run(storage.flushing_folder(shell), "send its checkpoints to S3", script)
+        program.run(s3.flushing_folder(shell), "send its checkpoints to S3", script)
 
     in_parallel(send, holders[1:])
     in_parallel(send, holders[:1])
 
 
-def _with_boto3(storage: Storage, shell: Shell, verb: str, request: Mapping[str, Any]) -> str:
-    return storage.in_job_environment(shell, program.command('"$job_python"', '"$own_folder"', verb, request))
+def _with_boto3(s3: S3Sync, shell: Shell, verb: str, request: Mapping[str, Any]) -> str:
+    return s3.in_job_environment(shell, program.command('"$job_python"', '"$own_folder"', verb, request))
 
 
 def _pack(folder: Path, archive: Path) -> None:

@@ -46,7 +46,7 @@ def patch_sources(shell: Shell, patch: SourcePatch) -> PatchOutcome:
             _keep_original(shell, path, source)
             files.put(shell, path, source._replace(content=fixed))
             patched.append(f"{name} ({', '.join(rules)})")
-            written[name] = files.Entry(hashlib.sha256(fixed).hexdigest())
+            written[name] = files.PathState(hashlib.sha256(fixed).hexdigest())
     if written:  # Or the next upload would take these for a job's work, and keep them.
         folder = files.locate(shell, patch.folder, "").folder
         Memo(shell, folder, ["patch", folder]).write(written)

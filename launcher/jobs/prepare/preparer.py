@@ -20,8 +20,8 @@ from launcher.jobs.fleet import Fleet
 from launcher.jobs.prepare.node_probe import NodeProbe
 from launcher.jobs.prepare.patching import PatchOutcome, patch_sources
 from launcher.jobs.prepare.setup_steps import SetupStep, run_setup_step
-from launcher.jobs.transfer.s3_sync import Storage
-from launcher.jobs.transfer.uploads import Sender
+from launcher.jobs.transfer.s3_sync import S3Sync
+from launcher.jobs.transfer.uploads import Uploader
 from launcher.planning.plans import Plan, task_environment
 from launcher.planning.transfers import HOME
 from launcher.remote import files
@@ -46,7 +46,7 @@ class Preparer:
         self._attempt = attempt
         self._report = plan.report
         self._environment = task_environment(plan)
-        self._storage = Storage(plan, record)
+        self._s3 = S3Sync(plan, record)
         self._preparation = plan.workload.preparation()
         self._cleanups = ExitStack()
         self._once = Once()
@@ -69,20 +69,20 @@ class Preparer:
     def prepare(self) -> dict[str, NodeFacts]:
         """Prepare every node, and return their facts by node id."""
         leases = self._leases
-        self._fleet.each(self._unpack, leases)
+        self._fleet.run_parallel(self._unpack, leases)
         self._set_up_image()
         self._install_tools()
         self._set_up(self._upload())
         self._patch_all()
         try:
-            facts = self._fleet.each(self._facts, leases, PHASE)
+            facts = self._fleet.run_parallel(self._facts, leases, PHASE)
         except Exception:
             with suppress(LauncherError, Interrupted):  # A probe may hang; the first error is the one to tell.
                 in_parallel(lambda lease: lease.folder.stop(lease.holder), leases)
             raise
         in_s3 = partial(SetupStep, environment=self._environment, failure_kind="storage_error")
-        self._run(in_s3(name="output", phase="Checking the output in S3", command=self._storage.check_command))
-        self._run(in_s3(name="data", phase="Staging data from S3", command=self._storage.stage_command))
+        self._run(in_s3(name="output", phase="Checking the output in S3", command=self._s3.check_command))
+        self._run(in_s3(name="data", phase="Staging data from S3", command=self._s3.stage_command))
         return {lease.folder.shell.node.id: found for lease, found in zip(leases, facts, strict=True)}
 
     @property
@@ -119,7 +119,7 @@ class Preparer:
         self._run(step)
 
     def _image_script(self, lease: Lease) -> str | None:
-        is_wanted = any(slot.needs_tensorflow for slot in self._plan.workload.slots)
+        is_wanted = any(slot.needs_image_setup for slot in self._plan.workload.slots)
         return self._plan.provider.setup_script(lease.folder.shell.node) if is_wanted else None
 
     def _install_tools(self) -> None:
@@ -131,9 +131,9 @@ class Preparer:
         )
         self._run(step)
 
-    def _senders(self) -> list[Sender]:
+    def _uploaders(self) -> list[Uploader]:
         uploads = self._plan.transfers.uploads
-        return self._once("senders", lambda: [Sender(upload, self._scratch(), uploads) for upload in uploads])
+        return self._once("uploaders", lambda: [Uploader(upload, self._scratch(), uploads) for upload in uploads])
 
     def _scratch(self) -> Path:
         return Path(self._cleanups.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
@@ -141,27 +141,27 @@ class Preparer:
     def _send(self, lease: Lease) -> None:
         def send() -> None:
             with self._machine_lock(lease):
-                for sender in self._senders():
-                    sender.send(lease.folder.shell)
+                for uploader in self._uploaders():
+                    uploader.send(lease.folder.shell)
 
         self._once(("send", lease), send)
 
-    def _upload(self) -> list[Sender]:
-        if senders := self._senders():
-            self._fleet.each(self._send, self._leases, "Uploading")
-        for sender in senders:
-            for event in sender.outcome():
+    def _upload(self) -> list[Uploader]:
+        if uploaders := self._uploaders():
+            self._fleet.run_parallel(self._send, self._leases, "Uploading")
+        for uploader in uploaders:
+            for event in uploader.outcome():
                 self._report(event)
-        return senders
+        return uploaders
 
-    def _set_up(self, senders: Sequence[Sender]) -> None:
+    def _set_up(self, uploaders: Sequence[Uploader]) -> None:
         # The marks of finished setups on the nodes are digests of this text.
         script = " && ".join(f'"$0" -ec {shlex.quote(text)}' for text in self._plan.settings.job.setup)
         # So that `pip install -r requirements.txt` runs again when that file changes.
         named = [
             checksum.sha256
-            for sender in senders
-            for name, checksum in sender.checksums.items()
+            for uploader in uploaders
+            for name, checksum in uploader.checksums.items()
             if posixpath.basename(name) in script
         ]
         step = SetupStep(
@@ -188,14 +188,14 @@ class Preparer:
     def _patch_all(self) -> None:
         name = self._plan.workload.name
         if self._preparation.patch:
-            for outcome, count in Counter(filter(None, self._fleet.each(self._patch, self._leases))).items():
+            for outcome, count in Counter(filter(None, self._fleet.run_parallel(self._patch, self._leases))).items():
                 text = f"{name} on {plural(count, 'node')}: {outcome}"
                 self._report(Alert(text) if outcome.skipped else Note(text))
 
     def _facts(self, lease: Lease) -> NodeFacts:
         facts = self._once(("probe", lease), lambda: self._probe(lease))
         has_output = bool(self._plan.settings.job.output)
-        return replace(facts, staged_data=self._storage.staged_folder(lease), has_output=has_output)
+        return replace(facts, staged_data=self._s3.staged_folder(lease), has_output=has_output)
 
     def _probe(self, lease: Lease) -> NodeFacts:
         node, preparation = lease.folder.shell.node, self._preparation

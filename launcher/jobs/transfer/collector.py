@@ -14,7 +14,7 @@ from launcher.jobs.journal import Journal
 from launcher.jobs.recovery import fetch_logs
 from launcher.jobs.termination import how_to_find_output
 from launcher.jobs.transfer.downloads import Downloads, fetch_downloads, shown
-from launcher.jobs.transfer.s3_sync import Storage
+from launcher.jobs.transfer.s3_sync import S3Sync
 from launcher.jobs.transfer.unfetched import unmark_fetched
 from launcher.planning.plans import Plan
 from launcher.remote.job_folder import JobFolder
@@ -29,29 +29,29 @@ class Collector:
         self._journal = journal
         self._report = plan.report
 
-    def collect(self, *, is_adopted: bool) -> None:
+    def collect(self, *, took_over: bool) -> None:
         record, problems = self._journal.record, Problems()
         if not self._journal.result.tasks:
             return
         record.check_lock()
-        self._fetch(problems, is_adopted=is_adopted)
+        self._fetch(problems, took_over=took_over)
         misnamed = [earlier.job for earlier, result in JobRecord.history(record.run) if result.missing_downloads]
         unmark_fetched(record.run, [record.job, *misnamed], self._fleet.running_shells())
         problems.raise_all(StorageError)
         self._check()
 
-    def _fetch(self, problems: Problems, *, is_adopted: bool) -> None:
+    def _fetch(self, problems: Problems, *, took_over: bool) -> None:
         journal, plan, shells = self._journal, self._plan, self._fleet.running_shells()
-        if not (journal.result.pending_downloads or journal.result.output or is_adopted):
+        if not (journal.result.pending_downloads or journal.result.output or took_over):
             return
         self._report(Phase("Collecting the results"))
         self._try_s3(lambda: send_the_rest(plan, journal.record, journal.result.attempts, shells))
-        self._try_s3(lambda: Storage(plan, journal.record).flush(shells))
+        self._try_s3(lambda: S3Sync(plan, journal.record).flush(shells))
         try:
             # Before the downloads, which keep a node that stops meanwhile.
             if journal.result.output or len(plan.workload.preparation().checkpoint_nodes) > 1:
                 in_parallel(self._fetch_sidecar_logs, shells)
-            if is_adopted:
+            if took_over:
                 with problems.noted(), suppress(NodeLost):
                     journal.note_result(migrate_checkpoints(journal.record, journal.result, shells))
             journal.note_result(fetch_downloads(journal.record, journal.result, shells, problems))

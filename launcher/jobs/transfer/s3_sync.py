@@ -17,7 +17,7 @@ from launcher.state.output import job_output
 from launcher.types import NEVER, Task, is_s3, split_name
 
 
-class Storage:
+class S3Sync:
     """Builds the commands by which nodes stage data from S3 and send their logs there."""
 
     def __init__(self, plan: Plan, record: JobRecord) -> None:

@@ -14,7 +14,7 @@ from launcher.events import Alert, Note
 from launcher.planning.transfers import Upload
 from launcher.planning.upload_contents import UploadContents, explained_upload_errors, some_names
 from launcher.remote import files
-from launcher.remote.files import FOLDER, LINK, Entry
+from launcher.remote.files import FOLDER, LINK, PathState
 from launcher.remote.shell import Shell
 from launcher.remote.upload_memos import Memo, digest, is_as_sent
 from launcher.types import plural
@@ -38,7 +38,7 @@ class UploadSteps:
     """These changed on the node and not here."""
 
 
-class Sender:
+class Uploader:
     """Sends one upload to many nodes. Nodes that lack the same files share an archive in `scratch`."""
 
     def __init__(self, upload: Upload, scratch: Path, others: Sequence[Upload] = ()) -> None:
@@ -54,9 +54,9 @@ class Sender:
         with explained_upload_errors(self.source):
             self.checksums = {name: _checksum(path) for name, path in contents.files.items()}
         self._entries = {
-            **{name: Entry(*checksum) for name, checksum in self.checksums.items()},
-            **{name: Entry(f"{LINK}:{text}") for name, text in contents.links.items()},
-            **dict.fromkeys(contents.empty_folders, Entry(FOLDER)),
+            **{name: PathState(*checksum) for name, checksum in self.checksums.items()},
+            **{name: PathState(f"{LINK}:{text}") for name, text in contents.links.items()},
+            **dict.fromkeys(contents.empty_folders, PathState(FOLDER)),
         }
 
     def send(self, shell: Shell) -> None:
@@ -68,7 +68,7 @@ class Sender:
         # What is only left out still exists here, and on a shared disk it may be the very same file.
         spared = {name: entry for name, entry in earlier.items() if left_out & {name, *_parents(name)}}
         _remove_unchanged(shell, target.folder, {name: earlier[name] for name in earlier.keys() - {*wanted, *spared}})
-        found = {} if target.is_new else files.survey(shell, target.folder, _with_parents(wanted))
+        found = {} if target.is_new else files.stat_paths(shell, target.folder, _with_parents(wanted))
         changes = self._compare(wanted, earlier, found, memo)
 
         if earlier.keys() & changes.send:
@@ -77,7 +77,7 @@ class Sender:
         if changes.remove:
             files.remove(shell, target.folder, changes.remove)
         if changes.set_aside:
-            files.set_aside(shell, target.folder, changes.set_aside, self._suffix)
+            files.add_suffix(shell, target.folder, changes.set_aside, self._suffix)
         if changes.send:
             self._transfer(shell, target, changes.send)
         if changes.send or {**spared, **wanted} != earlier:
@@ -103,7 +103,7 @@ class Sender:
         target = files.locate(shell, self._target, "" if self._is_folder else self.source.name)
         if not (self._is_folder and target.name):
             return target
-        obstacle = files.survey(shell, target.folder, [target.name])[target.name]
+        obstacle = files.stat_paths(shell, target.folder, [target.name])[target.name]
         if not Memo(shell, target.folder, []).is_uploaded(target.name, obstacle):
             raise NodeError(
                 f"Cannot upload the folder {self.source}: {target.folder}/{target.name} on {shell.node.name} is a file "
@@ -113,7 +113,11 @@ class Sender:
         return files.locate(shell, self._target, "")
 
     def _compare(
-        self, wanted: Mapping[str, Entry], earlier: Mapping[str, Entry], found: Mapping[str, Entry], memo: Memo
+        self,
+        wanted: Mapping[str, PathState],
+        earlier: Mapping[str, PathState],
+        found: Mapping[str, PathState],
+        memo: Memo,
     ) -> UploadSteps:
         """Compare what is here now, what was sent last time, and what the node has."""
         edited = [name for name in wanted if name not in earlier or earlier[name].content != wanted[name].content]
@@ -125,7 +129,7 @@ class Sender:
             parents = _parents(name)
             if kept.intersection(parents):
                 continue
-            ours = wanted.get(name, Entry(FOLDER))
+            ours = wanted.get(name, PathState(FOLDER))
             theirs = None if cleared.intersection(parents) else found.get(name)
             if theirs is None:
                 pass
@@ -149,7 +153,7 @@ class Sender:
                 changes.send.append(name)
         return changes
 
-    def _may_replace(self, name: str, theirs: Entry, earlier: Mapping[str, Entry], memo: Memo) -> bool:
+    def _may_replace(self, name: str, theirs: PathState, earlier: Mapping[str, PathState], memo: Memo) -> bool:
         if name in earlier and is_as_sent(theirs, earlier[name].content):
             return True
         return (self._is_data and not theirs.is_link) or memo.is_uploaded(name, theirs)
@@ -186,9 +190,9 @@ def pack(archive: Path, folder: Path, names: Iterable[str], links: Mapping[str, 
                 tar.add(folder / name, name, recursive=False)
 
 
-def _remove_unchanged(shell: Shell, folder: str, gone: Mapping[str, Entry]) -> None:
+def _remove_unchanged(shell: Shell, folder: str, gone: Mapping[str, PathState]) -> None:
     """Remove what an earlier upload sent and has gone here, unless it was changed on the node."""
-    found = files.survey(shell, folder, gone) if gone else {}
+    found = files.stat_paths(shell, folder, gone) if gone else {}
     if unchanged := [name for name, entry in found.items() if is_as_sent(entry, gone[name].content)]:
         files.remove(shell, folder, unchanged)
 

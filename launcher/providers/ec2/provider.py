@@ -201,7 +201,9 @@ class Ec2Provider(Provider):
             for group in made
         ]
 
-    def tidy(self, *, run: str | None, key_name: str | None, owner: str | None, spare_launches: bool) -> list[str]:
+    def remove_leftovers(
+        self, *, run: str | None, key_name: str | None, owner: str | None, spare_launches: bool
+    ) -> list[str]:
         aws, removed = self._aws.uninterruptible, []
 
         def is_wanted(name: str, whose: Owner, made: Sequence[groups.Group]) -> bool:
@@ -256,7 +258,7 @@ class Ec2Provider(Provider):
             )
         if spare := [node for node in diff.spare if node.bills]:
             yield Alert(f"Not used by this job, and still billing: {plural(len(spare), 'more node')} of the run.")
-        if spec.setup_for and any(slot.needs_tensorflow for slot in spec.slots):
+        if spec.setup_for and any(slot.needs_image_setup for slot in spec.slots):
             yield Alert(
                 f"Each new node boots the bare image {spec.image['ImageId']} and then installs TensorFlow.\n"
                 f"An image makes this faster: {command_hint('ami', 'build', f'--worker_type={settings.worker_type}')}"

@@ -76,7 +76,7 @@ class HostShell(SshShell):
         endpoint = self.endpoint
         name = self.host.host
         if isinstance(error, paramiko.AuthenticationException):
-            return self._login.links.keyring.rejection(endpoint, str(self.host))
+            return self._login.jump_hosts.keyring.rejection(endpoint, str(self.host))
         if isinstance(error, socket.gaierror):
             return NodeError(
                 f"The name {endpoint.address} does not resolve: {describe(error)}.\n"

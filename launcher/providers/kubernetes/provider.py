@@ -208,7 +208,9 @@ class KubernetesProvider(Provider):
     def leftovers(self, run: str | None) -> list[Leftover]:
         return [leftover for _, _, leftover in self._objects(run)]
 
-    def tidy(self, *, run: str | None, key_name: str | None, owner: str | None, spare_launches: bool) -> list[str]:
+    def remove_leftovers(
+        self, *, run: str | None, key_name: str | None, owner: str | None, spare_launches: bool
+    ) -> list[str]:
         if key_name:
             return []
         objects = self._objects(run)  # First, so that a launch that begins meanwhile is seen to have nodes.

@@ -42,8 +42,8 @@ class Login:
     port: int
     user: str
     credentials: KeySource
-    trust: HostKeyPolicy
-    links: "JumpHostPool"
+    host_key_policy: HostKeyPolicy
+    jump_hosts: "JumpHostPool"
     hops: Hops
     jump_key: paramiko.PKey | None = None
     """The key that the jump hosts are sent first."""
@@ -60,11 +60,11 @@ class Connection(fabric.Connection):  # type: ignore[misc]
         super().__init__("unset", login.user, login.port, no_files, gateway=gateway, connect_timeout=TRY_SECONDS)
         self.login = login
         self.host = login.address  # The constructor would take a mistyped HostName for USER@HOST:PORT.
-        self.client.set_missing_host_key_policy(login.trust)  # fabric's default accepts any host key.
+        self.client.set_missing_host_key_policy(login.host_key_policy)  # fabric's default accepts any host key.
         self.connect_kwargs = {
             "auth_strategy": KeyAuthentication(login.user, login.credentials),
             "transport_factory": self._make_transport,
-            "channel_timeout": login.links.tcp_seconds,  # For the tunnels that fabric opens through a jump host.
+            "channel_timeout": login.jump_hosts.tcp_seconds,  # For the tunnels that fabric opens through a jump host.
         }
 
     def open(self) -> None:
@@ -75,7 +75,7 @@ class Connection(fabric.Connection):  # type: ignore[misc]
             super().open()
             self.transport.sock.settimeout(PING_SECONDS)  # paramiko would poll it ten times a second.
             threading.Thread(target=_close_when_silent, args=[self.transport], daemon=True).start()
-            self.login.trust.logged_in(self.transport)
+            self.login.host_key_policy.logged_in(self.transport)
         except BaseException:
             close_quietly(self.client)
             raise
@@ -83,7 +83,7 @@ class Connection(fabric.Connection):  # type: ignore[misc]
     def _open_socket(self) -> socket.socket:
         """Connect directly. paramiko would try no second address after a timeout, and would hide why it failed."""
         try:
-            link = socket.create_connection((self.host, self.port), self.login.links.tcp_seconds)
+            link = socket.create_connection((self.host, self.port), self.login.jump_hosts.tcp_seconds)
         except UnicodeError as error:
             raise socket.gaierror(socket.EAI_NONAME, "that is no host name") from error
         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -91,7 +91,7 @@ class Connection(fabric.Connection):  # type: ignore[misc]
 
     def _make_transport(self, sock: Any, **options: Any) -> paramiko.Transport:
         transport = _Transport(sock, packetizer_class=_Packetizer, **options)
-        known = {key.get_name() for key in self.login.trust.expected()}
+        known = {key.get_name() for key in self.login.host_key_policy.expected()}
         security = transport.get_security_options()
         security.key_types = sorted(
             security.key_types, key=lambda name: re.sub("^rsa-.*", "ssh-rsa", name) not in known
@@ -125,7 +125,7 @@ class JumpHost(Connection):
 
     def _explain(self, error: Exception) -> Exception:
         if isinstance(error, paramiko.AuthenticationException):
-            return self.login.links.keyring.rejection(self._hop, f"The jump host {self._hop.given}")
+            return self.login.jump_hosts.keyring.rejection(self._hop, f"The jump host {self._hop.given}")
         if isinstance(error, LINK_ERRORS):
             return OSError(f"the jump host {self._hop.given} does not answer ({describe(error)})")
         return error
@@ -154,7 +154,7 @@ class JumpHostPool:
         return config.find_hops(host, self._access.jump_host, lenient=self._lenient)
 
     def login(
-        self, host: Endpoint, trust: HostKeyPolicy, first_key: paramiko.PKey | None = None, timeout: float = 0
+        self, host: Endpoint, host_key_policy: HostKeyPolicy, first_key: paramiko.PKey | None = None, timeout: float = 0
     ) -> Login:
         """Return the login to a machine that ssh_config describes."""
         return Login(
@@ -162,8 +162,8 @@ class JumpHostPool:
             port=host.port,
             user=host.user,
             credentials=self.keyring.for_host(host, first_key),
-            trust=trust,
-            links=self,
+            host_key_policy=host_key_policy,
+            jump_hosts=self,
             hops=host.hops,
             timeout=timeout,
         )

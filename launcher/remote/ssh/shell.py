@@ -86,7 +86,7 @@ class SshShell(StandbyShell):
 
     def _hang_up(self) -> None:
         close_quietly(*(connection for connection, _ in self._connections))
-        self._login.links.leave(self)
+        self._login.jump_hosts.leave(self)
 
     def _connection(self) -> tuple[Connection, list[paramiko.Channel]]:
         """Return a connection with room for a channel, and its channels. Only a node with many tasks needs two."""
@@ -111,13 +111,13 @@ class SshShell(StandbyShell):
         login = self._login
         again = self._has_connected
         self._policy.before_connecting(self.node, again=again)
-        login.trust.before_login()
+        login.host_key_policy.before_login()
         began = silent_since = time.monotonic()
         rejected_since = None
         backoff = 0.1
         while not self._given_up:
             try:
-                connection = Connection(login, login.links.gateway(login.hops, login.jump_key, self))
+                connection = Connection(login, login.jump_hosts.gateway(login.hops, login.jump_key, self))
                 connection.open()
             except LINK_ERRORS as error:
                 is_online = self._policy.after_failed_try(self.node, time.monotonic() - began, error, again=again)
@@ -131,7 +131,7 @@ class SshShell(StandbyShell):
             else:
                 self._has_connected = True
                 return connection
-            boot_poll = max(BOOT_POLL_SECONDS, login.links.user_count / MOST_TRIES_PER_SECOND)
+            boot_poll = max(BOOT_POLL_SECONDS, login.jump_hosts.user_count / MOST_TRIES_PER_SECOND)
             self._interrupt.sleep(backoff if again or is_rejected else boot_poll)  # sshd may punish rejected keys.
             backoff = min(backoff * 2, 1)
         raise self._given_up

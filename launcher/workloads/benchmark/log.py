@@ -9,8 +9,7 @@ import signal
 from typing import NamedTuple
 
 from launcher.types import Failure
-from launcher.workloads.logs import ERROR, LogLevel, LogReader, Step, describe_exit
-from launcher.workloads.logs import LONGEST_EVIDENCE as LONGEST_EVIDENCE
+from launcher.workloads.logs import ERROR, LONGEST_EVIDENCE, LogLevel, LogReader, Step, describe_exit
 
 NUMBER = r"(-?(?:\d+\.?\d*|nan|inf))"
 STEP = re.compile(rf"(?<![\d.])(\d+)\s+images/sec: {NUMBER} \+/- {NUMBER} \(jitter = {NUMBER}\)\s+{NUMBER}")

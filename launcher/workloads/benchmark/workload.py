@@ -10,9 +10,9 @@ from typing import Any
 from launcher.errors import SettingsError
 from launcher.settings.groups import Settings
 from launcher.state.result import JobResult
-from launcher.telemetry.copies import with_copies
 from launcher.types import Failure, Rates, Slot, Task, TaskKind, Traffic, plural, split_name
 from launcher.workloads.base import NodeFacts, Placement, Preparation, Probe, Workload, addresses_by_role
+from launcher.workloads.benchmark.copies import with_copies
 from launcher.workloads.benchmark.log import PROGRESS, BenchmarkLog
 from launcher.workloads.benchmark.models import batch_for_memory, model_bytes
 from launcher.workloads.benchmark.settings import BenchmarkSettings

@@ -6,8 +6,7 @@ import signal
 from dataclasses import replace
 
 from launcher.types import Failure, OwnError
-from launcher.workloads.logs import LOG_CUT as LOG_CUT
-from launcher.workloads.logs import LogLevel, Step, TailReader, describe_exit
+from launcher.workloads.logs import LOG_CUT, LogLevel, Step, TailReader, describe_exit
 from launcher.workloads.tracebacks import CHILD_KILLED, EXCEPTION, LOST_PEER
 
 NUMBER = re.compile(r"(?<![\w.])([-+]?(?:\d[\d,]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)(_|\.\d| ?[kKMG]\b)?")

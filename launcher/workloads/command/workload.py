@@ -11,8 +11,7 @@ from launcher.settings.declaration import changed_settings
 from launcher.settings.groups import Settings
 from launcher.settings.masking import mask
 from launcher.types import Rates, Slot, Task, split_name
-from launcher.workloads.base import Placement, Preparation, Workload, addresses_by_role
-from launcher.workloads.base import shell_argv as shell_argv
+from launcher.workloads.base import Placement, Preparation, Workload, addresses_by_role, shell_argv
 from launcher.workloads.benchmark.settings import BenchmarkSettings
 from launcher.workloads.command import first_words
 from launcher.workloads.command.log import CommandLog

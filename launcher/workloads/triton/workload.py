@@ -71,7 +71,7 @@ class Triton(Workload):
 
     @property
     def slots(self) -> list[Slot]:
-        client = Slot(name="client/0", node="worker/0", needs_tensorflow=False)
+        client = Slot(name="client/0", node="worker/0", needs_image_setup=False)
         server = Slot(
             name="server/0",
             node="worker/0",
@@ -79,7 +79,7 @@ class Triton(Workload):
             gpus=self._gpus,
             disk_gb=DISK_GB if self._image else 0,
             in_container=bool(self._image),
-            needs_tensorflow=False,
+            needs_image_setup=False,
         )
         return [client] if self._asked.url else [client, server]
 

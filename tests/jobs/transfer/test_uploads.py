@@ -13,7 +13,7 @@ import pytest
 
 import launcher
 from launcher.errors import NodeError, Problems
-from launcher.jobs.transfer.uploads import Sender
+from launcher.jobs.transfer.uploads import Uploader
 from launcher.planning.transfers import plan_transfers
 from launcher.providers.local.provider import this_computer
 from launcher.settings.groups import JobSettings
@@ -77,7 +77,7 @@ def send(node, tmp_path):
     def run(*texts):
         uploads, said = plan_transfers("run", JobSettings(upload=texts), [], Problems()).uploads, []
         for upload in uploads:
-            sender = Sender(upload, Path(tempfile.mkdtemp(dir=tmp_path)), uploads)
+            sender = Uploader(upload, Path(tempfile.mkdtemp(dir=tmp_path)), uploads)
             sender.send(this_computer(node))
             said += [event.text for event in sender.outcome()]
         return "\n".join(said)

@@ -4,7 +4,7 @@ import math
 import pytest
 
 from launcher.payload.cnn.errors import UserError
-from launcher.state.logs import LONGEST_LINE, LineSplitter
+from launcher.state.lines import LONGEST_LINE, LineSplitter
 from launcher.types import FAILURE_KINDS, Failure
 from launcher.workloads.benchmark.log import BenchmarkLog
 from launcher.workloads.benchmark.totals import check_total, cluster_rates
