@@ -107,9 +107,8 @@ class JobFolder:
         mark = "aside" if task.kind == "sidecar" else task.kind  # The name of this file is a stored format.
         details = (mark, end, str(task.port or ""), task.progress or "")
         command = self._command("start", holder, _key(attempt, task.name), *details, enter=enter)
-        self.check_lease_state(
-            self.shell.check(f"start {task.name}", command, f"{script}\n{end}".encode()).decode().strip()
-        )
+        answer = self.shell.check(f"start {task.name}", command, f"{script}\n{end}".encode())
+        self.check_lease_state(answer.decode().strip())
 
     def await_port(self, attempt: int, task: Task, enter: Sequence[str]) -> bool:
         """Return whether the task's port answered before the task ended."""

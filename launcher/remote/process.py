@@ -36,9 +36,6 @@ class ProcessShell(Shell):
         self.connect()
         return _ProcessTerminal(self._home, {**(self._env or os.environ), "TERM": kind}, size)
 
-    def close(self) -> None:
-        """There is no connection to close."""
-
 
 class _ProcessStream:
     def __init__(self, command: str, folder: Path, env: Mapping[str, str] | None, errors: Sink | None) -> None:

@@ -81,8 +81,8 @@ class Shell(ABC):
     def terminal(self, kind: str, size: Size) -> Terminal:
         """Start the user's shell on a terminal whose TERM is `kind`."""
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:  # noqa: B027
+        """Close the connection, if there is one."""
 
     def run(self, command: str, stdin: bytes | IO[bytes] = b"", sink: Sink | None = None) -> Completed:
         """Run a command that reads all its input before it prints much. Given a `sink`, its output goes there."""
@@ -134,9 +134,6 @@ class NoShell(Shell):
 
     def terminal(self, kind: str, size: Size) -> Terminal:
         raise self._why
-
-    def close(self) -> None:
-        """There is no connection to close."""
 
 
 def stand_in_node(node_id: str, name: str, provider: str) -> Node:

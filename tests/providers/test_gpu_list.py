@@ -7,8 +7,7 @@ import sys
 
 import pytest
 
-from launcher.providers.local.machine import visible_gpus
-from launcher.providers.local.provider import this_computer
+from launcher.providers.local.provider import this_computer, visible_gpus
 from launcher.telemetry.gpu_list import list_gpus
 from launcher.telemetry.gpu_tools import parse_gpus
 from tests.helpers import REPOSITORY, install_program

@@ -7,13 +7,16 @@ import sys
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import launcher
 from launcher.providers.hosts import task_ports
-from launcher.providers.hosts.machine import probe_machine
+from launcher.providers.hosts.inventory import probe_machine
+from launcher.providers.hosts.ssh_access import HostShell
 from launcher.providers.local.provider import this_computer
+from launcher.types import Slot
 from tests.helpers import cli, install_program, job_processes
 from tests.payload.lab import NETS
 from tests.rigs.hosts import ip
@@ -173,6 +176,15 @@ def test_a_translated_public_address_is_refused_unless_a_firewall_closes_it(mach
     assert f"{a} at {ROUTER}" in str(raised.value)
 
 
+@pytest.mark.parametrize("address", ["10.0.0.7", "10.0.0.9"], ids=["on loopback", "translated"])
+def test_servers_are_refused_at_an_address_to_which_they_cannot_be_tied(address):
+    interfaces = {"127.0.0.1": "lo", "10.0.0.7": "lo", "10.0.0.5": "eth0"}
+    machines = {"a": SimpleNamespace(interfaces=interfaces, addresses=list(interfaces))}
+    slots = [Slot(name="worker/0", node="worker/0", kind="main", listens=True)]
+    with pytest.raises(launcher.SettingsError, match=f"reach a at {address}, which is on none of its network"):
+        task_ports.check_ports(slots, machines, {"a": address}, allow_open_ports=False)
+
+
 @pytest.mark.parametrize(
     ("address", "is_public"),
     [("11.0.0.5", True), ("10.0.0.5", False), ("192.168.1.5", False), ("100.64.0.5", False), ("fd00::5", False)],
@@ -195,4 +207,5 @@ def test_interfaces_are_read_from_ifconfig_where_there_is_no_ip(tmp_path, monkey
     monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
     shell = this_computer(tmp_path)
     shell.endpoint = None
+    shell.ask = partial(HostShell.ask, shell)
     assert probe_machine(shell).interfaces == {"10.0.0.5": "en0", "fe80::1": "en0"}

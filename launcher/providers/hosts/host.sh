@@ -8,9 +8,7 @@ within() { # SECONDS COMMAND...
   if command -v timeout >/dev/null; then timeout -k 1 "$@"; else shift && "$@"; fi
 }
 
-# FOLDER: prints the nodes in it. Machines may share a home, so each says who it is.
-nodes() {
-  echo "machine $(uname -n) $(cksum 2>/dev/null </etc/machine-id)"
+nodes() { # FOLDER
   for folder in "$1"/host-*; do
     [ -f "$folder/node.json" ] || continue
     job=$(cat "$folder/current" 2>/dev/null)
@@ -41,4 +39,5 @@ try_addresses() {
   wait
 }
 
+echo "machine $(uname -n) $(cksum 2>/dev/null </etc/machine-id)" # Machines may share a home, so each says who it is.
 "$@"

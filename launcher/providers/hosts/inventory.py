@@ -1,25 +1,29 @@
-"""Keep track of nodes. Each is a folder on its host; this computer has a copy for when the host does not answer."""
+"""Ask the hosts what they have: their GPUs, addresses and ports, and our nodes.
 
-import hashlib
+Each node is a folder on its host, and this computer has a copy of its file for when the host does not answer.
+"""
+
 import json
 import re
 import shlex
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from launcher.errors import LauncherError, SettingsError
 from launcher.providers.base import UNREACHABLE
-from launcher.providers.hosts.ssh_access import HostConnector, HostShell, run_host_script
+from launcher.providers.hosts.ssh_access import HostConnector, HostShell
 from launcher.remote import files
 from launcher.remote.job_folder import node_folder
 from launcher.remote.shell import Shell
-from launcher.remote.ssh.config import Destination
+from launcher.remote.ssh.config import Destination, Endpoint
 from launcher.settings.groups import RUN_NAME
 from launcher.state.home import FORMAT, check_format, launcher_home, read_document, write_document
+from launcher.telemetry.gpu_list import list_gpus
 from launcher.types import Node
 
 ANSWER_SECONDS = 30
@@ -28,41 +32,73 @@ PATTERNS = {"id": r"host-[0-9a-f]{12}", "run": RUN_NAME, "name": r"\w+/\d+"}
 """These fields become paths, so they are checked."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    endpoint: Endpoint
+    id: str
+    """Tells it from other machines that share its home folder."""
+    boot: str
+    """Equal for hosts that are one machine."""
+    login: tuple[str, ...]
+    """Equal for hosts that are one login under two names."""
+    addresses: list[str]
+    """Its own IPv4 addresses, beginning with the one at which SSH arrived."""
+    ssh_address: str
+    """The address at which SSH arrived."""
+    interfaces: dict[str, str]
+    """For each IPv4 and IPv6 address, the name of its interface. Empty names if it has no tool that tells."""
+    taken_ports: set[int]
+    gpus: list[str]
+    gpu_problem: str | None
+    """Why there are no GPUs, although a tool for them is installed."""
+
+    @property
+    def type(self) -> str:
+        return " + ".join(f"{count} x {name}" for name, count in Counter(self.gpus).items()) or "no GPU"
+
+
 class HostedNode(NamedTuple):
     node: Node
     host: Destination
-    machine: str
-    """Tells its host from others that share the home folder."""
+    machine_id: str
     is_leased: bool = False
-
-
-class HostSnapshot(NamedTuple):
-    """One host's answer."""
-
-    machine: str
-    nodes: list[HostedNode]
 
 
 class Inventory(NamedTuple):
     nodes: dict[str, HostedNode]
     """By id, each with the host through which this computer reaches it."""
-    snapshots: dict[Destination, HostSnapshot]
+    by_host: dict[Destination, list[HostedNode]]
     errors: dict[Destination, LauncherError]
 
 
-def new_node_id(run: str, owner: str, name: str, login: tuple[str, ...]) -> str:
-    """Derive an id, so that two launches at once make the same node and then meet at its lease."""
-    return f"host-{hashlib.sha256(repr([run, owner, name, *login]).encode()).hexdigest()[:12]}"
+def probe_machine(shell: HostShell) -> Machine:
+    answer = shell.ask("probe")
+    boot = "".join(answer["boot"])
+    address, _, port = "".join(answer["server"]).partition(" ")
+    interfaces = {own: interface for own, _, interface in (line.partition(" ") for line in answer["address"])}
+    gpus, gpu_problem = list_gpus(shell)
+    return Machine(
+        endpoint=shell.endpoint,
+        id="".join(answer["machine"]),
+        boot=boot,
+        login=(boot, "".join(answer["home"]), port),
+        addresses=[own for own in dict.fromkeys([address, *interfaces]) if re.fullmatch(r"[\d.]+", own)],
+        ssh_address=address,
+        interfaces=interfaces,
+        taken_ports={int(number) for number in answer["port"] if number.isdecimal()},
+        gpus=[gpu.name or "GPU" for gpu in gpus],
+        gpu_problem=gpu_problem,
+    )
 
 
 def take_inventory(connector: HostConnector, hosts: Sequence[Destination]) -> Inventory:
     """Ask the hosts for their nodes, and forget the nodes that turn out to be gone."""
     # Read first, so that a node which another launch registers meanwhile is not taken for gone.
     copies = [copy for copy in remembered() if copy.host in hosts]
-    snapshots, errors = connector.run_on(hosts, lambda shell: _take_snapshot(shell, copies), ANSWER_SECONDS)
+    by_host, errors = connector.run_on(hosts, lambda shell: _list_nodes(shell, copies), ANSWER_SECONDS)
     nodes: dict[str, HostedNode] = {}
-    for host, snapshot in snapshots.items():
-        for found in snapshot.nodes:
+    for host in by_host:
+        for found in by_host[host]:
             if found.node.id not in nodes or found.host == host:  # Two hosts may be one machine.
                 nodes[found.node.id] = found._replace(host=host)
     for copy in copies:
@@ -71,14 +107,13 @@ def take_inventory(connector: HostConnector, hosts: Sequence[Destination]) -> In
             nodes[copy.node.id] = copy._replace(node=replace(copy.node, state=UNREACHABLE, reason=reason))
         elif copy.node.id not in nodes:
             forget(copy.node)
-    return Inventory(nodes, snapshots, errors)
+    return Inventory(nodes, by_host, errors)
 
 
-def _take_snapshot(shell: HostShell, copies: Sequence[HostedNode]) -> HostSnapshot:
+def _list_nodes(shell: HostShell, copies: Sequence[HostedNode]) -> list[HostedNode]:
     """Ask a host for its nodes. One that has a copy counts even if the host was renamed or its file is damaged."""
     known = {copy.node.id: copy for copy in copies if copy.host == shell.host}
-    answer = run_host_script(shell, "nodes", str(PurePosixPath(node_folder(shell.node)).parent))
-    machine = "".join(answer["machine"])
+    answer = shell.ask("nodes", str(PurePosixPath(node_folder(shell.node)).parent))
     nodes = []
     for line in answer["node"]:
         folder, job, leased, text = [*line.split(" ", 3), "", "", ""][:4]  # The last is missing if the file is empty.
@@ -86,10 +121,10 @@ def _take_snapshot(shell: HostShell, copies: Sequence[HostedNode]) -> HostSnapsh
         with suppress(KeyError, TypeError, ValueError):
             check_format(document := json.loads(text), f"A node on {shell.node.name}")
             found = _parse(document)
-        if found and found.node.id == folder and (found.machine == machine or folder in known):
+        if found and found.node.id == folder and (found.machine_id in answer["machine"] or folder in known):
             node = replace(found.node, job=job if re.fullmatch(r"\w[\w-]*", job) else None)
             nodes.append(found._replace(node=node, is_leased=leased != "-"))
-    return HostSnapshot(machine, nodes)
+    return nodes
 
 
 def register(shell: Shell, hosted: HostedNode) -> None:
@@ -126,7 +161,7 @@ def _path(node: Node) -> Path:
 
 def _document(hosted: HostedNode) -> dict[str, Any]:
     node = hosted.node
-    details = {"launched": node.launched.isoformat(), "host": str(hosted.host), "machine": hosted.machine}
+    details = {"launched": node.launched.isoformat(), "host": str(hosted.host), "machine": hosted.machine_id}
     return {**{name: getattr(node, name) for name in STORED}, **details}
 
 

@@ -12,10 +12,10 @@ from launcher.concurrency import Interrupt, in_parallel
 from launcher.errors import CloudError, LauncherError, NodeError, NodeLost, Problems, SettingsError, command_hint
 from launcher.events import Alert, Listener, Phase
 from launcher.providers.base import UNREACHABLE, Acquired, Provider, ProviderPlan, TaskNetwork, reporting_created
-from launcher.providers.hosts import inventory, preflight, task_ports
+from launcher.providers.hosts import inventory, task_ports
 from launcher.providers.hosts.host_list import listed_hosts
 from launcher.providers.hosts.inventory import ANSWER_SECONDS, HostedNode
-from launcher.providers.hosts.placement import HostsPlan, plan_nodes
+from launcher.providers.hosts.preflight import HostsPlan, ProbedHosts, probe_hosts, raise_if_passphrase_needed
 from launcher.providers.hosts.ssh_access import HostConnector, HostShell
 from launcher.remote.job_folder import JobFolder, cancel_jobs
 from launcher.remote.shell import NoShell, Shell
@@ -34,7 +34,7 @@ class HostsProvider(Provider):
         self._connector = HostConnector(settings.access, settings.job.start_timeout, report)
         self._seen: dict[str, HostedNode] = {}
         """Every node that this provider has seen, by id, since a Node does not say which host it is on."""
-        self._probed: preflight.ProbedHosts | None = None
+        self._probed: ProbedHosts | None = None
 
     def location(self) -> Location:
         access = self._settings.access
@@ -52,11 +52,11 @@ class HostsProvider(Provider):
         return Location(description=f"on {names}", settings=settings, route=route)
 
     def gpus_per_worker(self) -> int:
-        return preflight.gpus_per_worker(self._settings, self._probe())
+        return self._probe().gpus_per_worker()
 
     def plan(self, slots: Sequence[Slot]) -> HostsPlan:
         probed = self._probe()
-        plan = plan_nodes(self._settings, self._connector, probed, slots)
+        plan = probed.plan(self._connector, slots)
         addresses = {hosted.host: str(hosted.node.private_address) for hosted in plan.wanted}
         alerts = task_ports.check_ports(slots, probed.machines, addresses, self._settings.run.allow_open_ports)
         return replace(plan, remarks=[*plan.remarks, *alerts])
@@ -65,7 +65,7 @@ class HostsProvider(Provider):
         if kept and (losses := self.losses(kept)):
             raise next(iter(losses.values()))
         if not isinstance(plan, HostsPlan):  # A job that was taken over has only its slots.
-            plan = plan_nodes(self._settings, self._connector, self._probe(), plan.slots)
+            plan = self._probe().plan(self._connector, plan.slots)
         wanted = plan.wanted
         self._seen.update({hosted.node.id: hosted for hosted in wanted})
         old_ids = {node.id for node in [*plan.reused, *kept]}
@@ -107,7 +107,7 @@ class HostsProvider(Provider):
         found = inventory.take_inventory(self._connector, self._searched(run))
         nodes = [hosted.node for hosted in found.nodes.values() if run in (None, hosted.node.run)]
         if run and not (self._seen or self._probed):  # The run is still being looked for, so no job is disturbed.
-            preflight.raise_if_passphrase_needed(found.errors.values())
+            raise_if_passphrase_needed(found.errors.values())
             if not (nodes or any(saved["provider"] == "hosts" for saved in saved_locations(run, Problems()))):
                 Problems(found.errors.values()).raise_all()  # "No such run" would be a guess.
         self._seen.update(found.nodes)
@@ -165,13 +165,11 @@ class HostsProvider(Provider):
         earlier = [hosted.host for hosted in inventory.remembered() if hosted.node.run == run]
         return list(dict.fromkeys(self._listed + earlier))
 
-    def _probe(self) -> preflight.ProbedHosts:
+    def _probe(self) -> ProbedHosts:
         """Probe the hosts once, although both `gpus_per_worker` and `plan` need the answer."""
         if not self._probed:
             self._report(Phase("Looking at the hosts"))
-            self._probed = preflight.probe_hosts(
-                self._settings, self._connector, self._listed, self._searched(self.run)
-            )
+            self._probed = probe_hosts(self._settings, self._connector, self._listed, self._searched(self.run))
             self._seen.update(self._probed.inventory.nodes)
         return self._probed
 

@@ -15,7 +15,7 @@ import paramiko
 from launcher.concurrency import Interrupt, in_parallel
 from launcher.errors import LauncherError, NodeError, SettingsError, command_hint
 from launcher.events import Alert, Listener
-from launcher.remote.shell import Shell, stand_in_node
+from launcher.remote.shell import stand_in_node
 from launcher.remote.ssh import config
 from launcher.remote.ssh.config import Destination, Endpoint
 from launcher.remote.ssh.connection import JumpHostPool, Login, describe
@@ -47,6 +47,16 @@ class HostShell(SshShell):
     def stable_address(self) -> str | None:
         return self.node.public_address  # The private one depends on the job.
 
+    def ask(self, *words: str) -> dict[str, list[str]]:
+        """Run a verb of host.sh, and return the values of its lines by their first word. A missing word has none."""
+        program = files(__package__).joinpath("host.sh").read_text()
+        output = self.check("probe the host", shlex.join(["sh", "-c", program, "host", *words]))
+        answer = defaultdict(list)
+        for line in output.decode(errors="replace").splitlines():
+            word, _, value = line.partition(" ")
+            answer[word].append(value.strip())
+        return answer
+
     def before_connecting(self, node: Node, *, again: bool) -> None:
         self._has_warned = False
         if self.endpoint.needs_proxy_command:
@@ -74,13 +84,12 @@ class HostShell(SshShell):
 
     def _refusal(self, error: BaseException) -> LauncherError:
         endpoint = self.endpoint
-        name = self.host.host
         if isinstance(error, paramiko.AuthenticationException):
             return self._login.jump_hosts.keyring.rejection(endpoint, str(self.host))
         if isinstance(error, socket.gaierror):
             return NodeError(
                 f"The name {endpoint.address} does not resolve: {describe(error)}.\n"
-                f"Check the spelling of {name}, which may be a host, an alias in ~/.ssh/config or a host file."
+                f"Check the spelling of {self.host.host}: it may be a host, an alias in ~/.ssh/config or a host file."
             )
         return NodeError(
             f"{self.host} ({endpoint.address} port {endpoint.port}) does not answer SSH: {describe(error)}.\n"
@@ -101,7 +110,7 @@ class HostConnector:
 
     def shell(self, node: Node, host: Destination, interrupt: Interrupt) -> HostShell:
         endpoint = self.endpoint(host)
-        login = self._jump_hosts.login(endpoint, KnownHosts(endpoint, str(host)), timeout=self._timeout)
+        login = self._jump_hosts.login(endpoint, KnownHosts(endpoint, str(host)), key=None, timeout=self._timeout)
         return HostShell(node, endpoint, login, interrupt, self._report)
 
     def run_on(
@@ -129,14 +138,3 @@ class HostConnector:
             outcomes = dict(zip(hosts, in_parallel(run_on_one, hosts), strict=True))
         values = {host: value for host, value in outcomes.items() if not isinstance(value, LauncherError)}
         return values, {host: error for host, error in outcomes.items() if isinstance(error, LauncherError)}
-
-
-def run_host_script(shell: Shell, *words: str) -> dict[str, list[str]]:
-    """Run a verb of host.sh, and return the values of its lines by their first word. A missing word has none."""
-    program = files(__package__).joinpath("host.sh").read_text()
-    output = shell.check("probe the host", shlex.join(["sh", "-c", program, "host", *words]))
-    answer = defaultdict(list)
-    for line in output.decode(errors="replace").splitlines():
-        word, _, value = line.partition(" ")
-        answer[word].append(value.strip())
-    return answer

@@ -12,8 +12,8 @@ from launcher.concurrency import in_parallel
 from launcher.errors import Problems, SettingsError
 from launcher.events import Alert
 from launcher.providers.base import TASK_PORTS
-from launcher.providers.hosts.machine import Machine
-from launcher.providers.hosts.ssh_access import HostConnector, HostShell, run_host_script
+from launcher.providers.hosts.inventory import Machine
+from launcher.providers.hosts.ssh_access import HostConnector, HostShell
 from launcher.remote.ssh.config import Destination, Endpoint
 from launcher.types import Slot
 
@@ -50,7 +50,7 @@ def peer_addresses(connector: HostConnector, machines: Machines) -> tuple[dict[D
 
     def try_addresses(shell: HostShell) -> list[str]:
         to_try = [address for host in hosts if peers[host] == shell.host for address in candidates[host]]
-        return run_host_script(shell, "try_addresses", str(port), *to_try)["reached"]
+        return shell.ask("try_addresses", str(port), *to_try)["reached"]
 
     reached, _ = connector.run_on(peers.values(), try_addresses, PEER_PROBE_SECONDS)
     addresses = {}
@@ -60,9 +60,8 @@ def peer_addresses(connector: HostConnector, machines: Machines) -> tuple[dict[D
         addresses[host] = (answering or candidates[host])[0]
         if not answering:
             silence = f"{peer} gets no answer from {host} at {' or '.join(candidates[host])}, port {port}."
-            alerts.append(
-                Alert(f"{silence} Tasks will try {addresses[host]}. They need {PORTS} open between the hosts.")
-            )
+            outlook = f"Tasks will try {addresses[host]}. They need {PORTS} open between the hosts."
+            alerts.append(Alert(f"{silence} {outlook}"))
     return addresses, alerts
 
 
@@ -90,14 +89,16 @@ def _check_servers(machines: Machines, addresses: Mapping[Destination, str], all
         return [Alert(f"TensorFlow's servers will listen on every interface and take orders from anyone. {advice}")]
     if set(addresses.values()) == {LOOPBACK}:
         return []
-    Problems(
-        SettingsError(
-            f"The other hosts reach {host} at {address}, which is on none of its network interfaces, so "
-            f"TensorFlow's servers cannot be tied to one.\nReach the host by an address of its own, or {OPT_IN}"
-        )
-        for host, address in addresses.items()
-        if not _can_be_confined(machines[host], address)
-    ).raise_all()
+    problems = Problems()
+    for host, address in addresses.items():
+        interfaces = machines[host].interfaces
+        # Other machines' packets for an address of the loopback interface arrive on another one.
+        is_on_loopback = interfaces.get(address) and interfaces[address] == interfaces.get(LOOPBACK)
+        if is_on_loopback or address not in machines[host].addresses:
+            why = f"The other hosts reach {host} at {address}, which is on none of its network interfaces"
+            remedy = f"Reach the host by an address of its own, or {OPT_IN}"
+            problems.append(SettingsError(f"{why}, so TensorFlow's servers cannot be tied to one.\n{remedy}"))
+    problems.raise_all()
     if exposed := _describe_exposed(machines, addresses):
         raise SettingsError(
             f"TensorFlow's servers {EXPOSED}: {exposed}.\n"
@@ -105,12 +106,6 @@ def _check_servers(machines: Machines, addresses: Mapping[Destination, str], all
         )
     names = ", ".join(dict.fromkeys(machines[host].interfaces.get(own) or own for host, own in addresses.items()))
     return [Alert(f"TensorFlow's servers will answer only on {names}, but take orders from anyone there. {advice}")]
-
-
-def _can_be_confined(machine: Machine, address: str) -> bool:
-    """Return whether other machines' packets for this address arrive on the interface that has it."""
-    interface = machine.interfaces.get(address)
-    return address in machine.addresses and not (interface and interface == machine.interfaces.get(LOOPBACK))
 
 
 def _describe_exposed(machines: Machines, tied_to: Mapping[Destination, str | None]) -> str:

@@ -3,26 +3,34 @@
 import hashlib
 import os
 import shutil
+import socket
+import subprocess
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime, timezone
 from functools import cached_property
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from launcher.errors import DamagedFile, SettingsError
 from launcher.events import Alert
 from launcher.providers.base import Acquired, Provider, ProviderPlan, TaskNetwork, node_names, reporting_created
-from launcher.providers.local import machine
 from launcher.remote.job_folder import cancel_jobs
 from launcher.remote.process import ProcessShell
-from launcher.remote.shell import stand_in_node
+from launcher.remote.shell import Shell, stand_in_node
 from launcher.state.home import launcher_home, read_document, write_document
 from launcher.state.job_record import JobRecord
 from launcher.state.locations import Location
+from launcher.telemetry.gpu_list import list_gpus
 from launcher.types import Node, Slot, plural, split_name
 
 SHARED_LIBRARIES_MIB = 300
+GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class LocalProvider(Provider):
@@ -34,7 +42,7 @@ class LocalProvider(Provider):
 
     def plan(self, slots: Sequence[Slot]) -> ProviderPlan:
         needed = SHARED_LIBRARIES_MIB + sum(slot.memory_mib for slot in slots)
-        if needed > (available := machine.available_memory_mib()):
+        if needed > (available := _available_memory_mib()):
             raise SettingsError(
                 f"This job's {plural(len(slots), 'task')} would need at least {needed / 1024:.1f} GiB of memory, "
                 f"but {available / 1024:.1f} GiB is available.\nLower --num_workers, --num_ps or --batch_size."
@@ -85,18 +93,18 @@ class LocalProvider(Provider):
     @contextmanager
     def task_network(self, plan: ProviderPlan) -> Iterator[TaskNetwork]:
         if not any(slot.listens for slot in plan.slots):
-            yield TaskNetwork(is_port_free=machine.port_is_free)
+            yield TaskNetwork(is_port_free=port_is_free)
             return
-        with machine.private_network() as prefix:
+        with _private_network() as prefix:
             confines = prefix is None and not self._settings.run.allow_open_ports
             if prefix is None and not confines:
                 risk = "TensorFlow's servers will listen on every interface and take orders from anyone"
                 self._report(Alert(f"With --allow_open_ports, {risk}: stay behind a firewall."))
-            yield TaskNetwork(prefix=prefix or (), confines_servers=confines, is_port_free=machine.port_is_free)
+            yield TaskNetwork(prefix=prefix or (), confines_servers=confines, is_port_free=port_is_free)
 
     @cached_property
     def _gpus(self) -> list[str]:
-        return machine.visible_gpus(this_computer(Path("/")))
+        return visible_gpus(this_computer(Path("/")))
 
     def _create(self, name: str) -> Node:
         # Derived, not random, so that two launches at once make the same node and then meet at its lease.
@@ -145,3 +153,56 @@ def _node(document: dict[str, Any]) -> Node:
         launched=datetime.fromisoformat(document["launched"]),
         private_address="127.0.0.1",
     )
+
+
+def _available_memory_mib() -> int:
+    limits = [psutil.virtual_memory().available]
+    for path in CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    return min(limits) // 2**20
+
+
+def visible_gpus(shell: Shell) -> list[str]:
+    """Return a value for CUDA_VISIBLE_DEVICES for each GPU that the user lets us see."""
+    for variable in GPU_VARIABLES:
+        if variable in os.environ:
+            return [gpu for gpu in os.environ[variable].split(",") if gpu not in ("", "-1")]
+    return [gpu.uuid or str(gpu.number) for gpu in list_gpus(shell)[0]]
+
+
+def port_is_free(port: int) -> bool:
+    # Asked by connecting: binding would have to listen on every interface.
+    with socket.socket() as probe:
+        probe.settimeout(0.2)
+        return probe.connect_ex(("127.0.0.1", port)) != 0
+
+
+@contextmanager
+def _private_network() -> Iterator[tuple[str, ...] | None]:
+    """Yield a command prefix into a new network that has only loopback, or None if the system allows none.
+
+    The network lives as long as this context or any process in it.
+    """
+    if not (shutil.which("unshare") and shutil.which("nsenter")):
+        yield None
+        return
+    holder = files("launcher").joinpath("payload").joinpath("private_network.py").read_text()
+    ways = [
+        (["--net"], ["--net"]),
+        (["--net", "--map-current-user", "--keep-caps"], ["--net", "--user", "--preserve-credentials"]),
+    ]
+    for create, enter in ways:
+        with subprocess.Popen(
+            ["unshare", *create, sys.executable, "-I", "-c", holder],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        ) as process:
+            prefix = ("nsenter", f"--target={process.pid}", *enter)
+            assert process.stdout
+            if process.stdout.readline() and not subprocess.run([*prefix, "true"], capture_output=True).returncode:
+                yield prefix
+                return
+    yield None

@@ -7,7 +7,7 @@ import re
 import socket
 import threading
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,7 @@ from launcher.errors import LauncherError
 from launcher.remote.ssh import config
 from launcher.remote.ssh.config import Endpoint, Hops
 from launcher.remote.ssh.host_keys import HostKeyPolicy, KnownHosts, Pin
-from launcher.remote.ssh.keys import Identity, KeyAuthentication, Keyring, KeySource
+from launcher.remote.ssh.keys import Identity, Keyring, KeySource
 from launcher.settings.groups import AccessSettings
 
 TRY_SECONDS = 10
@@ -59,10 +59,11 @@ class Connection(fabric.Connection):  # type: ignore[misc]
         no_files = fabric.Config(lazy=True)  # config.py has read ssh_config, with the Include that fabric lacks.
         super().__init__("unset", login.user, login.port, no_files, gateway=gateway, connect_timeout=TRY_SECONDS)
         self.login = login
+        self.channels: list[paramiko.Channel] = []
         self.host = login.address  # The constructor would take a mistyped HostName for USER@HOST:PORT.
         self.client.set_missing_host_key_policy(login.host_key_policy)  # fabric's default accepts any host key.
         self.connect_kwargs = {
-            "auth_strategy": KeyAuthentication(login.user, login.credentials),
+            "auth_strategy": self,
             "transport_factory": self._make_transport,
             "channel_timeout": login.jump_hosts.tcp_seconds,  # For the tunnels that fabric opens through a jump host.
         }
@@ -79,6 +80,22 @@ class Connection(fabric.Connection):  # type: ignore[misc]
         except BaseException:
             close_quietly(self.client)
             raise
+
+    def authenticate(self, transport: paramiko.Transport) -> None:
+        """Try the keys in turn. paramiko's own `auth_strategy` takes the first of two factors for a login."""
+        tried = set()
+        with closing(self.login.credentials()) as keys:
+            for key in keys:
+                blob = key.public_blob.key_blob if key.public_blob else key.asbytes()
+                if blob not in tried:
+                    tried.add(blob)
+                    with suppress(paramiko.SSHException, EOFError):
+                        transport.auth_publickey(self.user, key)
+                if transport.is_authenticated():
+                    return
+                if len(tried) == 1 and not transport.is_active():  # sshd does not hang up after one wrong key.
+                    raise EOFError("the connection broke")
+        raise paramiko.AuthenticationException("no key is accepted")
 
     def _open_socket(self) -> socket.socket:
         """Connect directly. paramiko would try no second address after a timeout, and would hide why it failed."""
@@ -143,26 +160,20 @@ class JumpHostPool:
         self.tcp_seconds = OWN_MACHINE_SECONDS if own_machines else TRY_SECONDS
         self._access = access
         self._lenient = not own_machines
-        self._users: set[object] = set()
+        self.users: set[object] = set()
         self._jump_hosts: dict[tuple[Hops, paramiko.PKey | None], JumpHost] = {}
-
-    @property
-    def user_count(self) -> int:
-        return len(self._users)
 
     def hops(self, host: str) -> Hops:
         return config.find_hops(host, self._access.jump_host, lenient=self._lenient)
 
-    def login(
-        self, host: Endpoint, host_key_policy: HostKeyPolicy, first_key: paramiko.PKey | None = None, timeout: float = 0
-    ) -> Login:
-        """Return the login to a machine that ssh_config describes."""
+    def login(self, host: Endpoint, policy: HostKeyPolicy, key: paramiko.PKey | None, timeout: float = 0) -> Login:
+        """Return the login to a machine that ssh_config describes, which tries `key` first."""
         return Login(
             address=host.address,
             port=host.port,
             user=host.user,
-            credentials=self.keyring.for_host(host, first_key),
-            host_key_policy=host_key_policy,
+            credentials=self.keyring.for_host(host, key),
+            host_key_policy=policy,
             jump_hosts=self,
             hops=host.hops,
             timeout=timeout,
@@ -170,19 +181,18 @@ class JumpHostPool:
 
     def gateway(self, hops: Hops, key: paramiko.PKey | None, user: object) -> JumpHost | None:
         """Return the last of the jump hosts, which try `key` first. They stay connected until every `user` has left."""
-        self._users.add(user)
+        self.users.add(user)
         if not hops:
             return None
         if (hops, key) not in self._jump_hosts:
             hop = config.resolve(hops[-1], hops[:-1], lenient=self._lenient)
-            login = self.login(hop, self._policy(hop), first_key=key)
-            jump_host = JumpHost(login, self.gateway(hops[:-1], key, user), hop)
+            jump_host = JumpHost(self.login(hop, self._policy(hop), key), self.gateway(hops[:-1], key, user), hop)
             self._jump_hosts.setdefault((hops, key), jump_host)  # Another thread may have been quicker.
         return self._jump_hosts[hops, key]
 
     def leave(self, user: object) -> None:
-        self._users.discard(user)
-        if not self._users:
+        self.users.discard(user)
+        if not self.users:
             close_quietly(*reversed(list(self._jump_hosts.values())))
 
     def source_address(self, address: str, identity: Identity | None) -> str:

@@ -101,8 +101,7 @@ class KnownHosts(HostKeyPolicy):
         if old := next((entry for entry in self._entries if not entry.marker), None):
             forget = shlex.join(["ssh-keygen", "-f", str(old.path), "-R", endpoint.known_as])
             raise NodeError(
-                f"{subject} has changed from that in {old.path}, line {old.line}. "
-                "Another machine may be answering.\n"
+                f"{subject} has changed from that in {old.path}, line {old.line}. Another machine may be answering.\n"
                 f"If you know why, remove the old key and log in once: {forget} && {endpoint.ssh_command}"
             )
         path = endpoint.known_hosts[0]

@@ -5,8 +5,8 @@ import hashlib
 import io
 import os
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Container, Generator, Iterator
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,9 +42,8 @@ class Identity(NamedTuple):
     def keys(self) -> Keys:
         if self.key:
             yield self.key
-            return
-        with _agent() as agent_keys:
-            yield from (key for key in agent_keys if self.public in (None, key.get_base64()))
+        else:
+            yield from (key for key in _agent_keys() if self.public in (None, key.get_base64()))
 
 
 class Keyring:
@@ -63,10 +62,8 @@ class Keyring:
         if isinstance(key, SettingsError):
             raise key
         if key and public not in (None, key.get_base64()):
-            raise SettingsError(
-                f"{path} is not the private key of the key pair {key_name}.\n"
-                "Point SSH_KEY_PATH at that pair's key, or KEY_NAME at this key's pair."
-            )
+            advice = "Point SSH_KEY_PATH at that pair's key, or KEY_NAME at this key's pair."
+            raise SettingsError(f"{path} is not the private key of the key pair {key_name}.\n{advice}")
         if key:
             return Identity(f"the key {path}", key, key.get_base64())
         if (own := own_identity()) and key_name == pair_name(str(own.public)):
@@ -78,9 +75,7 @@ class Keyring:
             raise _encrypted(path)
         advice = "Set SSH_KEY_PATH (or --ssh_key_path), or add the key to your agent with ssh-add."
         if str(key_name).startswith(PAIR_PREFIX):
-            advice += (
-                " A key that the launcher made is ~/.launcher/keys/id_ed25519 on the computer that launched the run."
-            )
+            advice += " The launcher's own key is ~/.launcher/keys/id_ed25519 on the computer that launched the run."
         raise SettingsError(f"There is no private key for the key pair {key_name}.\n{advice}")
 
     def for_host(self, endpoint: Endpoint, first: paramiko.PKey | None = None) -> KeySource:
@@ -88,12 +83,10 @@ class Keyring:
 
         def keys() -> Keys:
             named, defaults = self._paths(endpoint)
-            publics = {_public_half(path) for path in named + defaults}
             if first:
                 yield first
             yield from self._from_files(named)
-            with _agent() as agent_keys:
-                yield from sorted(agent_keys, key=lambda key: key.get_base64() not in publics)
+            yield from _agent_keys(preferred={_public_half(path) for path in named + defaults})
             yield from self._from_files(defaults)
 
         return keys
@@ -102,8 +95,7 @@ class Keyring:
         """Return the error to raise when a host has accepted none of the keys from `for_host`."""
         named, defaults = self._paths(endpoint)
         found = {path: self._load(path) for path in named + defaults}
-        with _agent() as agent_keys:
-            in_agent = [key.get_base64() for key in agent_keys]
+        in_agent = [key.get_base64() for key in _agent_keys()]
         for path, key in found.items():
             if key is None and _public_half(path) not in in_agent:
                 return _encrypted(path)
@@ -148,28 +140,6 @@ class Keyring:
             return self._files[path]
 
 
-class KeyAuthentication(NamedTuple):
-    """An `auth_strategy` that tries keys in turn. paramiko's own takes the first of two factors for a login."""
-
-    user: str
-    keys: KeySource
-
-    def authenticate(self, transport: paramiko.Transport) -> None:
-        tried = set()
-        with closing(self.keys()) as keys:
-            for key in keys:
-                blob = key.public_blob.key_blob if key.public_blob else key.asbytes()
-                if blob not in tried:
-                    tried.add(blob)
-                    with suppress(paramiko.SSHException, EOFError):
-                        transport.auth_publickey(self.user, key)
-                if transport.is_authenticated():
-                    return
-                if len(tried) == 1 and not transport.is_active():  # sshd does not hang up after one wrong key.
-                    raise EOFError("the connection broke")
-        raise paramiko.AuthenticationException("no key is accepted")
-
-
 def own_key_path() -> Path:
     return launcher_home() / "keys" / "id_ed25519"
 
@@ -191,20 +161,15 @@ def pair_name(public: str) -> str:
     return f"{PAIR_PREFIX}{hashlib.sha256(public.encode()).hexdigest()[:16]}"
 
 
-@contextmanager
-def _agent() -> Iterator[Sequence[paramiko.PKey]]:
-    """Yield the agent's keys, which sign until the context ends. Threads cannot share a connection to the agent."""
-    with ExitStack() as stack:
-        keys: Sequence[paramiko.PKey] = ()
-        with suppress(paramiko.SSHException):
-            keys = stack.enter_context(closing(paramiko.Agent())).get_keys()
-        yield keys
+def _agent_keys(preferred: Container[str | None] = ()) -> Keys:
+    """Yield the agent's keys, which can sign until the generator ends. Threads cannot share an agent connection."""
+    with suppress(paramiko.SSHException), closing(paramiko.Agent()) as agent:
+        yield from sorted(agent.get_keys(), key=lambda key: key.get_base64() not in preferred)
 
 
 def _encrypted(path: Path | str) -> PassphraseNeeded:
-    return PassphraseNeeded(
-        f"The key {path} is encrypted.\nAdd it to your agent with ssh-add, or set LAUNCHER_SSH_KEY_PASSPHRASE."
-    )
+    advice = "Add it to your agent with ssh-add, or set LAUNCHER_SSH_KEY_PASSPHRASE."
+    return PassphraseNeeded(f"The key {path} is encrypted.\n{advice}")
 
 
 def _public_half(path: Path) -> str | None:
@@ -226,10 +191,8 @@ def _load_private_key(path: Path, passphrase: str | None) -> paramiko.PKey | Non
         key = load(data, None)
     except (TypeError, ValueError, UnsupportedAlgorithm) as error:
         if not isinstance(error, TypeError) and "password" not in str(error):
-            raise SettingsError(
-                f"{path} is not a private key in OpenSSH or PEM format. "
-                "SSH_KEY_PATH must name the private key, not a .pub or .ppk file."
-            ) from error
+            advice = "SSH_KEY_PATH must name the private key, not a .pub or .ppk file."
+            raise SettingsError(f"{path} is not a private key in OpenSSH or PEM format. {advice}") from error
         if not passphrase:
             return None
         try:

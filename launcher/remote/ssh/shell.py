@@ -45,7 +45,7 @@ class SshShell(StandbyShell):
         self._interrupt = interrupt
         self._policy = policy
         self._lock = threading.Lock()
-        self._connections: list[tuple[Connection, list[paramiko.Channel]]] = []
+        self._connections: list[Connection] = []
         self._has_connected = False
         self._given_up: NodeError | None = None
 
@@ -78,27 +78,27 @@ class SshShell(StandbyShell):
 
     def _open_channel(self) -> paramiko.Channel:
         with self._lock:
-            connection, channels = self._connection()
+            connection = self._connection()
             with _link(self.node):
                 channel: paramiko.Channel = connection.transport.open_session(timeout=DEAD_LINK_SECONDS * 2)
-            channels.append(channel)
+            connection.channels.append(channel)
         return channel
 
     def _hang_up(self) -> None:
-        close_quietly(*(connection for connection, _ in self._connections))
+        close_quietly(*self._connections)
         self._login.jump_hosts.leave(self)
 
-    def _connection(self) -> tuple[Connection, list[paramiko.Channel]]:
-        """Return a connection with room for a channel, and its channels. Only a node with many tasks needs two."""
+    def _connection(self) -> Connection:
+        """Return a connection with room for a channel. Only a node with many tasks needs two."""
         if self._given_up:
             raise self._given_up
-        self._connections = [pair for pair in self._connections if pair[0].is_connected]
-        for connection, channels in self._connections:
-            channels[:] = [channel for channel in channels if not channel.closed]
-            if len(channels) < MOST_CHANNELS:
-                return connection, channels
+        self._connections = [connection for connection in self._connections if connection.is_connected]
+        for connection in self._connections:
+            connection.channels = [channel for channel in connection.channels if not channel.closed]
+            if len(connection.channels) < MOST_CHANNELS:
+                return connection
         try:
-            self._connections.append((self._connect_with_retries(), []))
+            self._connections.append(self._connect_with_retries())
         except NodeError as error:
             self._given_up = error
             raise
@@ -131,14 +131,10 @@ class SshShell(StandbyShell):
             else:
                 self._has_connected = True
                 return connection
-            boot_poll = max(BOOT_POLL_SECONDS, login.jump_hosts.user_count / MOST_TRIES_PER_SECOND)
+            boot_poll = max(BOOT_POLL_SECONDS, len(login.jump_hosts.users) / MOST_TRIES_PER_SECOND)
             self._interrupt.sleep(backoff if again or is_rejected else boot_poll)  # sshd may punish rejected keys.
             backoff = min(backoff * 2, 1)
         raise self._given_up
-
-
-def _dropped(node: Node) -> ConnectionDropped:
-    return ConnectionDropped(f"The connection to {node.name} ({node.id}) broke.")
 
 
 @contextmanager
@@ -146,7 +142,7 @@ def _link(node: Node) -> Iterator[None]:
     try:
         yield
     except LINK_ERRORS as error:
-        raise _dropped(node) from error
+        raise ConnectionDropped(f"The connection to {node.name} ({node.id}) broke.") from error
 
 
 class _SshStream:
@@ -155,11 +151,10 @@ class _SshStream:
     def __init__(self, channel: paramiko.Channel, node: Node, errors: Sink | None, *, has_marker: bool) -> None:
         self._channel = channel
         self._node = node
-        self._errors = errors or self._keep_stderr
         self._greeting = b"" if has_marker else None
         # Unread, standard error would fill the channel's window and stop the output too.
         self._stderr = b""
-        self._stderr_reader = threading.Thread(target=self._read_stderr, daemon=True)
+        self._stderr_reader = threading.Thread(target=self._read_stderr, args=[errors], daemon=True)
         self._stderr_reader.start()
 
     @property
@@ -167,15 +162,16 @@ class _SshStream:
         return not (self._channel.closed or self._channel.eof_received)
 
     def read(self) -> bytes:
-        data = self._receive()
-        while data and self._greeting is not None:
-            self._greeting, marker, data = (self._greeting + data).partition(OUTPUT_BEGINS)
-            if marker:
-                self._greeting = None
-            data = data or self._receive()
-        if not data and self._channel.recv_exit_status() < 0:
-            raise _dropped(self._node)
-        return data
+        with _link(self._node):  # Receiving also sends, to make room for more.
+            while data := self._channel.recv(CHUNK):
+                if self._greeting is not None:
+                    before, marker, data = (self._greeting + data).partition(OUTPUT_BEGINS)
+                    self._greeting = None if marker else before
+                if data:
+                    return data
+            if self._channel.recv_exit_status() < 0:
+                raise EOFError
+        return b""
 
     def write(self, data: bytes) -> None:
         with suppress(*LINK_ERRORS):  # Reading will say whether the command or the link ended.
@@ -196,14 +192,10 @@ class _SshStream:
     def close(self) -> None:
         close_quietly(self._channel)
 
-    def _receive(self) -> bytes:
-        with _link(self._node):  # Receiving also sends, to make room for more.
-            return self._channel.recv(CHUNK)
-
-    def _read_stderr(self) -> None:
+    def _read_stderr(self, errors: Sink | None) -> None:
         with suppress(*LINK_ERRORS):
             while data := self._channel.recv_stderr(CHUNK):
-                self._errors(data)
-
-    def _keep_stderr(self, data: bytes) -> None:
-        self._stderr = (self._stderr + data)[-CHUNK:]
+                if errors:
+                    errors(data)
+                else:
+                    self._stderr = (self._stderr + data)[-CHUNK:]

@@ -5,7 +5,7 @@ import socket
 import pytest
 
 import launcher
-from launcher.providers.local import machine
+from launcher.providers.local.provider import port_is_free
 from tests.helpers import ENDLESS, job_processes, log_containing, script, started
 from tests.providers.damage import cli_with_read_only, leave_a_job_running
 from tests.rigs.isolation import MARK
@@ -35,7 +35,7 @@ def test_open_ports_are_warned_of_and_busy_ones_avoided(local, tmp_path, monkeyp
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     with socket.create_server(("127.0.0.1", 0)) as busy:
         taken = busy.getsockname()[1]
-        free = [port for port in range(19000, 19100) if machine.port_is_free(port)][:2]
+        free = [port for port in range(19000, 19100) if port_is_free(port)][:2]
         monkeypatch.setattr("launcher.providers.base.TASK_PORTS", [taken] * 50 + free)
         result = launcher.launch(quiet=True, allow_open_ports=True)
     assert started(result.tasks[0].log)["flags"]["ps_hosts"] == f"127.0.0.1:{free[1]}"
