@@ -1,5 +1,6 @@
 """`status`: the runs that exist, each with its nodes and its latest job."""
 
+import os
 from dataclasses import dataclass, field
 from itertools import groupby
 
@@ -10,8 +11,12 @@ from launcher.api.result import Result
 from launcher.api.search import Listing, Search, run_key, search
 from launcher.concurrency import in_parallel
 from launcher.display.progress import Progress
+from launcher.display.summaries import describe_outcome, list_nodes
+from launcher.display.text import printable
+from launcher.errors import command_hint
+from launcher.providers.registry import PROVIDERS
 from launcher.state.job_record import JobRecord
-from launcher.types import Node, hourly_cost
+from launcher.types import Node, dollars, hourly_cost, plural
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,3 +81,40 @@ def _status_of(nodes: list[Node]) -> RunStatus:
         supervised=bool(record and record.is_supervised() and not record.is_suspended()),
         hourly_cost=hourly_cost(nodes),
     )
+
+
+def summarise_status(status: RunStatus) -> str:
+    location = f"{status.provider} {status.region or ''}".strip()
+    cost = f", {dollars(status.hourly_cost)} an hour" if status.hourly_cost else ""
+    lines = [f"Run {status.run} ({location}, owner {status.owner}): {plural(len(status.nodes), 'node')}{cost}"]
+    if job := _describe_job(status):
+        lines.append(f"  {job}")
+    if status.nodes:
+        lines.append(list_nodes(status.nodes, with_run=False))
+    region = [f"--region={status.region}"] if "region" in PROVIDERS[status.provider].located_by else []
+    terminate = command_hint("terminate", f"--run={status.run}", *region)
+    if stopped := sum(node.asleep for node in status.nodes):
+        lines.append(f"  The disks of {plural(stopped, 'stopped node')} still bill. To end the run: {terminate}")
+    if status.leftovers:
+        lines.append(f"  Left over, at no cost: {', '.join(status.leftovers)}. To remove: {terminate}")
+    return printable("\n".join(lines))
+
+
+def _describe_job(status: RunStatus) -> str | None:
+    attach = command_hint("attach", status.run)
+    job = status.job
+    on_nodes = max((node.job or "" for node in status.nodes), default="")
+    is_known_here = os.access(JobRecord.named(status.run, on_nodes).folder, os.F_OK)
+    if on_nodes and not is_known_here and not (job and str(job.job) > on_nodes):
+        return f"Job {on_nodes}: launched from another computer. For its logs and result: {attach}"
+    if not job:
+        return None
+    state: str = job.status
+    if job.status == "running" and not status.supervised:
+        why = "is suspended" if JobRecord.named(status.run, str(job.job)).is_suspended() else "has gone"
+        state = f"its launcher {why}, so nothing here is fetching its logs or retrying it. To go on: {attach}"
+    elif job.images_per_sec:
+        state += f", {describe_outcome(job)}"
+    elif job.failure:
+        state += f" ({job.failure.kind})"
+    return f"Job {job.job}: {state}"

@@ -16,8 +16,7 @@ SWITCHES = {
 }
 """Every command has these. They and --quiet may also stand before the command's name."""
 LAUNCHER = Command(
-    "launcher",
-    "[COMMAND] [SETTINGS] [-- BENCHMARK FLAGS]",
+    "launcher [COMMAND] [SETTINGS] [-- BENCHMARK FLAGS]",
     "The default command is launch. A setting is also the variable LAUNCHER_<NAME> and a key of the --config file.",
     launch.add_flags,
     subcommands=COMMANDS,
@@ -37,15 +36,14 @@ def parse(argv: Sequence[str]) -> Arguments:
         *others, last = (subcommand.name for subcommand in command.subcommands)
         parser.error(f"{command.name} must be followed by {', '.join(others)} or {last}.")
     options, unknown = parser.parse_known_intermixed_args(list(_normalised(words, parser)))
-    name = prog.removeprefix("launcher ")
     if unknown:
-        parser.error(_explain_unknown(unknown[0], name, parser))
+        parser.refuse(unknown[0])
     if parser.remainder:
         setattr(options, parser.remainder[0], remainder or None)
     elif remainder is not None:
-        parser.error(f"{name} takes nothing after --")
+        parser.error(f"{prog.removeprefix('launcher ')} takes nothing after --")
     settings = {key: value for key, value in vars(options).items() if key in parser.settings or key == "config"}
-    return Arguments(command, parser, settings, options).with_run(getattr(options, "named_run", None))
+    return Arguments(command, parser, settings, options).with_positional("run", getattr(options, "named_run", None))
 
 
 def split_remainder(argv: Sequence[str]) -> tuple[list[str], list[str] | None]:
@@ -59,15 +57,15 @@ def split_remainder(argv: Sequence[str]) -> tuple[list[str], list[str] | None]:
 
 def add_flags(parser: Parser, command: Command, *, recursively: bool = False) -> None:
     """Give the parser the command's flags and subcommands. Only shell completion needs the subcommands' flags too."""
-    parser.usage, parser.description = f"{parser.prog} {command.usage}", command.summary
+    parser.usage = parser.prog + command.usage.removeprefix(command.name)
+    parser.description = command.summary
     if command.subcommands:
         subparsers = parser.add_subparsers(title="Commands", metavar="COMMAND", prog=parser.prog)
         for subcommand in command.subcommands:
             subparser = subparsers.add_parser(subcommand.name, help=subcommand.summary)
             if recursively:
                 add_flags(subparser, subcommand, recursively=True)
-    if command.add_flags:
-        command.add_flags(parser)
+    command.add_flags(parser)
     general = parser.section("General")
     if parser.settings:
         general.add_argument("--config", metavar="FILE", help="a YAML file of settings")
@@ -88,15 +86,14 @@ def _take_command(words: list[str]) -> tuple[Command, str]:
         known = {subcommand.name: subcommand for subcommand in command.subcommands}
         if name not in known:
             wrong = f"{prog} {name}".removeprefix("launcher ")
-            raise SettingsError(
-                f"There is no command {wrong}.{did_you_mean(name, known)} Commands: {', '.join(known)}."
-            )
+            advice = f"{did_you_mean(name, known)} Commands: {', '.join(known)}."
+            raise SettingsError(f"There is no command {wrong}.{advice}")
         words.remove(name)
         command, prog = known[name], f"{prog} {name}"
     if command is LAUNCHER and "--version" in words:
         raise Help(f"launcher {__version__}")
     if command is LAUNCHER and not {"-h", "--help"} & set(words):
-        return launch.COMMAND, "launcher launch"
+        return launch.launch, "launcher launch"
     return command, prog
 
 
@@ -112,11 +109,3 @@ def _normalised(words: list[str], parser: Parser) -> Iterator[str]:
             yield f"--{name}=true"
         else:
             yield f"--{name}{equals}{value}"
-
-
-def _explain_unknown(word: str, command: str, parser: Parser) -> str:
-    advice = f" {parser.remainder[1]}" if parser.remainder else ""
-    if not word.startswith("-"):
-        return f"unexpected argument {word}.{advice}"
-    flag = word.partition("=")[0]
-    return f"{command} has no flag {flag}.{did_you_mean(flag.lstrip('-'), parser.flag_names(), '--') or advice}"

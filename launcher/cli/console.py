@@ -6,18 +6,18 @@ import io
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, TextIO
 
 from launcher.display.text import printable
 from launcher.errors import SettingsError
+from launcher.events import Alert
 from launcher.settings.masking import mask
 
 if TYPE_CHECKING:
     from launcher.display.progress import Progress
-    from launcher.events import Event
 
 
 class Console:
@@ -38,9 +38,9 @@ class Console:
         self._progress = Progress(quiet=quiet, live=True)
         return self._progress
 
-    def report(self, event: "Event") -> None:
+    def alert(self, text: str) -> None:
         if self._progress:
-            self._progress(event)
+            self._progress(Alert(text))
 
     def result(self, document: Any, text: str | None) -> None:
         """Print a command's result. Only the first counts, so that `--json` gives exactly one document."""
@@ -48,13 +48,13 @@ class Console:
         if self.as_json:
             text = json.dumps(document, indent=2, default=datetime.isoformat)
         if text and not self._has_result:
-            self._print(text, flush=True)
+            self._write(f"{text}\n", flush=True)
         self._has_result = True
 
     def lines(self, lines: Iterable[str], *, flush: bool) -> None:
         """Print a result that is other programs' text, for as long as it can be written."""
         for line in lines:
-            if not self._print(printable(line) if self._on_terminal else line, flush=flush):
+            if not self._write(f"{printable(line) if self._on_terminal else line}\n", flush=flush):
                 return
 
     def say(self, text: str) -> None:
@@ -68,7 +68,7 @@ class Console:
             self._closing_lines.append(text)
 
     def confirm(self, question: str) -> bool:
-        if not _can_ask():
+        if not sys.stdin.isatty():
             raise SettingsError("Nothing was changed: there is no terminal to ask on. Add --yes.")
         with suppress(OSError):
             print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
@@ -77,12 +77,12 @@ class Console:
     def ask_secret(self, prompt: str) -> str | None:
         self._flush_progress()
         with suppress(EOFError):
-            return getpass.getpass(prompt) if _can_ask() else None
+            return getpass.getpass(prompt) if sys.stdin.isatty() else None
         return None
 
     def close(self) -> None:
         self._flush_progress()
-        self._write(sys.stdout.flush)
+        self._write("", flush=True)
         if self.write_error:
             self.say(f"Error: {self.write_error}")
         for text in self._closing_lines:
@@ -92,13 +92,10 @@ class Console:
         except OSError:
             _discard(sys.stderr)
 
-    def _print(self, text: str, *, flush: bool) -> bool:
-        return self._write(lambda: print(text, flush=flush))
-
-    def _write(self, write: Callable[[], None]) -> bool:
+    def _write(self, text: str, *, flush: bool) -> bool:
         """Write to standard output, and return whether that worked."""
         try:
-            write()
+            print(text, end="", flush=flush)
         except OSError as error:
             # A reader that has left, such as `head` or a closed terminal, must not change the exit code.
             if not (isinstance(error, BrokenPipeError) or (self._on_terminal and error.errno == errno.EIO)):
@@ -113,10 +110,6 @@ class Console:
     def _flush_progress(self) -> None:
         if self._progress:
             self._progress.flush()
-
-
-def _can_ask() -> bool:
-    return bool(sys.stdin and sys.stdin.isatty())
 
 
 def prepare_streams() -> None:

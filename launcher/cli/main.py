@@ -14,7 +14,6 @@ from launcher.cli.arguments import LAUNCHER, add_flags, parse, split_remainder
 from launcher.cli.console import Console, prepare_streams
 from launcher.cli.parser import Arguments, Help, Parser
 from launcher.errors import INTERRUPTED_EXIT_CODE, LauncherError, PassphraseNeeded, command_hint
-from launcher.planning.load import some_values
 from launcher.settings.masking import Variables, mask
 
 
@@ -22,7 +21,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     gc.set_threshold(50_000)  # Loading boto3 makes many objects and no garbage.
     atexit.register(gc.freeze)  # Or Python's last collection walks through all of boto3, for a quarter of a second.
     if "_ARGCOMPLETE" in os.environ:
-        _complete()
+        from argcomplete.finders import CompletionFinder
+
+        parser = Parser(prog=LAUNCHER.name)
+        add_flags(parser, LAUNCHER, recursively=True)
+        CompletionFinder()(parser, always_complete_options=False)  # It answers the shell's tab key, and exits.
     prepare_streams()
     words = list(sys.argv[1:] if argv is None else argv)
     # Read ahead of the parser, so that they also apply to its errors.
@@ -34,15 +37,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # Nothing is left to clean up, so no traceback from here on.
         console.close()
     return exit_code or (console.write_error.exit_code if console.write_error else 0)
-
-
-def _complete() -> None:
-    """Answer the shell's request for tab completions, and exit."""
-    from argcomplete.finders import CompletionFinder
-
-    parser = Parser(prog=LAUNCHER.name)
-    add_flags(parser, LAUNCHER, recursively=True)
-    CompletionFinder()(parser, always_complete_options=False)
 
 
 def _run(words: list[str], console: Console, *, debug: bool) -> int:
@@ -57,13 +51,12 @@ def _run(words: list[str], console: Console, *, debug: bool) -> int:
         _print_empty_result(console, status="interrupted")
         console.say(f"Interrupted. To see what is running: {command_hint('status')}")
         return INTERRUPTED_EXIT_CODE
-    except Exception as raised:
+    except Exception as error:
         env = _given_env(arguments)
         if debug:
             console.say(mask(traceback.format_exc(), env))
-        error = raised
         if not isinstance(error, LauncherError):
-            error = LauncherError(f"Unexpected {raised!r}. This is a bug in the launcher; --debug shows where.")
+            error = LauncherError(f"Unexpected {error!r}. This is a bug in the launcher; --debug shows where.")
         error.reword(lambda text: mask(text, env))
         _print_empty_result(console, status="failed", failure=error.failure)
         console.say(f"Error: {error}")
@@ -81,17 +74,14 @@ def _given_env(arguments: Arguments | None) -> Variables:
     """Return the variables of `env`, whose values must not be shown."""
     if arguments and "env" in arguments.settings:
         with suppress(LauncherError):
-            keywords = {name: arguments.settings[name] for name in ("env", "config")}
-            return tuple(some_values(keywords, ["env"]).get("env", ()))
+            return tuple(arguments.value("env") or ())
     return ()
 
 
 def _handle(arguments: Arguments, console: Console) -> int | None:
-    handle = arguments.command.handle
-    assert handle, "parse returns no command that has subcommands"
     try:
-        return handle(arguments, console)
+        return arguments.command.handle(arguments, console)
     except PassphraseNeeded:  # It is raised before anything has changed.
         if not (passphrase := console.ask_secret("Passphrase of the SSH key: ")):
             raise
-        return handle(arguments.with_settings(ssh_key_passphrase=passphrase), console)
+        return arguments.command.handle(arguments.with_settings(ssh_key_passphrase=passphrase), console)

@@ -1,13 +1,15 @@
 """What a command is made of: its flags, which for settings come from their declarations, and its handler."""
 
 import argparse
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from launcher.cli.console import Console
-from launcher.errors import SettingsError, command_hint
-from launcher.planning.load import schema, some_values
+from launcher.errors import Problems, SettingsError, command_hint
+from launcher.planning.load import locating_names, locating_values, schema, some_values
 from launcher.settings.declaration import Declaration
+from launcher.settings.sources import did_you_mean
 
 
 class Help(Exception):
@@ -21,7 +23,7 @@ class Parser(argparse.ArgumentParser):
         super().__init__(**options, allow_abbrev=False, add_help=False)
         self.settings: dict[str, Declaration] = {}
         self.remainder: tuple[str, str] | None = None
-        """The name under which it takes the words after `--`, and a sentence that says what goes there."""
+        """The option that takes the words after `--`, and a sentence that says what goes there."""
         self._sections: dict[str, Any] = {}
 
     def section(self, title: str) -> Any:
@@ -33,8 +35,11 @@ class Parser(argparse.ArgumentParser):
     def add_switch(self, name: str, help: str) -> None:
         self.add_argument(f"--{name}", action="store_true", help=help)
 
-    def add_remainder(self, name: str, advice: str) -> None:
-        self.remainder = (name, advice)
+    def add_run_flags(self, positional: str = "named_run") -> None:
+        """Add RUN, and the settings that lead to its nodes. `parse` takes a `named_run` as --run."""
+        self.add_argument(positional, nargs="?", metavar="RUN", help="the same as --run")
+        help = {"run": "name of the run", "provider": "look only there (default: wherever the run was launched)"}
+        self.add_settings(locating_names(), "Settings", help)
 
     def add_settings(self, names: Iterable[str], title: str = "", help: Mapping[str, str] = {}) -> None:
         """Add flags for these settings of a launch. Default title: the heading of each one's group."""
@@ -56,15 +61,20 @@ class Parser(argparse.ArgumentParser):
             details = {"nargs": "?", "const": "true", "metavar": "NAME"}
         elif declared.is_list:
             details["action"] = "append"
-        help = (help or declared.help).replace("%", "%%")
-        flag = self.section(title or declared.heading).add_argument(
-            f"--{declared.name}", *aliases, help=help, **details
-        )
+        details["help"] = (help or declared.help).replace("%", "%%")
+        flag = self.section(title or declared.heading).add_argument(f"--{declared.name}", *aliases, **details)
         if choices := ("true", "false") if declared.type is bool else declared.choices:
             flag.completer = lambda **_: choices
 
-    def flag_names(self) -> list[str]:
-        return [action.dest for action in self._actions if action.option_strings]
+    def refuse(self, word: str) -> NoReturn:
+        """Raise the error for a word that this command does not know."""
+        advice = f" {self.remainder[1]}" if self.remainder else ""
+        if not word.startswith("-"):
+            self.error(f"unexpected argument {word}.{advice}")
+        flag = word.partition("=")[0]
+        known = [action.dest for action in self._actions if action.option_strings]
+        advice = did_you_mean(flag.lstrip("-"), known, "--") or advice
+        self.error(f"{self.prog.removeprefix('launcher ')} has no flag {flag}.{advice}")
 
     def print_help(self, file: object = None) -> NoReturn:
         raise Help(self.format_help())
@@ -83,30 +93,65 @@ class Arguments(NamedTuple):
     options: argparse.Namespace
     """All the flags and positional arguments."""
 
+    def value(self, name: str) -> Any:
+        """Return one setting's checked value, from its flag, the environment or the file. No other one is checked."""
+        return some_values({name: self.settings[name], "config": self.settings["config"]}, [name]).get(name)
+
     @property
     def quiet(self) -> bool:
-        keywords = {name: self.settings[name] for name in ("quiet", "config")}
-        return bool(some_values(keywords, ["quiet"]).get("quiet"))
+        return bool(self.value("quiet"))
+
+    def required_run(self) -> str:
+        if run := locating_values(self.settings).get("run"):
+            return str(run)
+        raise SettingsError(f"Name the run, as in: {command_hint(self.command.name, 'default')}")
 
     def with_settings(self, **settings: Any) -> "Arguments":
         return self._replace(settings={**self.settings, **settings})
 
-    def with_run(self, run: str | None) -> "Arguments":
-        """Take a positional RUN, if there was one, as --run."""
-        if run is None:
+    def with_positional(self, name: str, value: str | None) -> "Arguments":
+        """Take a positional argument, if there was one, as the setting of that name."""
+        if value is None:
             return self
-        if self.settings["run"] not in (None, run):
-            self.parser.error(f"two runs are named: {run} and {self.settings['run']}")
-        return self.with_settings(run=run)
+        if self.settings[name] not in (None, value):
+            self.parser.error(f"{name.upper()} is given twice: {value} and {self.settings[name]}")
+        return self.with_settings(**{name: value})
+
+    def without_bad_config(self, console: Console, *, needs_saved_location: bool) -> "Arguments":
+        """Leave out a settings file that cannot be used, unless the command could then end the wrong run."""
+        from launcher.state.locations import saved_locations
+
+        try:
+            locating_values(self.settings)
+            return self
+        except SettingsError as error:
+            without_file = self.with_settings(config=os.devnull)
+            run = locating_values(without_file.settings).get("run")  # This raises if the mistake is not the file's.
+            if needs_saved_location and not (run and len(saved_locations(run, Problems())) == 1):
+                flags = f"--config={os.devnull}, --run, and any --region or --profile"
+                raise SettingsError(f"{error}\nTo go on without the file, add {flags}.") from error
+            console.say(f"{error}\nGoing on without that file.")
+            return without_file
+
+
+Handler = Callable[[Arguments, Console], int | None]
+"""It may return an exit code."""
 
 
 class Command(NamedTuple):
-    """A command has either a handler, which may return an exit code, or subcommands."""
+    """A command has either a handler or subcommands. Its usage starts with its name."""
 
-    name: str
     usage: str
-    """What follows its name."""
     summary: str
-    add_flags: Callable[[Parser], None] | None = None
-    handle: Callable[[Arguments, Console], int | None] | None = None
+    add_flags: Callable[[Parser], None] = lambda parser: None
+    handle: Handler = lambda arguments, console: None
     subcommands: Sequence["Command"] = ()
+
+    @property
+    def name(self) -> str:
+        return self.usage.split()[0]
+
+
+def command(usage: str, summary: str, add_flags: Callable[[Parser], None]) -> Callable[[Handler], Command]:
+    """Return a decorator that makes a Command of its handler."""
+    return lambda handle: Command(usage, summary, add_flags, handle)

@@ -11,7 +11,6 @@ from launcher.cli.console import Console
 from launcher.concurrency import Background, Interrupt, Interrupted
 from launcher.display.summaries import still_billing, summarise_result
 from launcher.errors import INTERRUPTED_EXIT_CODE, LauncherError, command_hint
-from launcher.events import Alert
 from launcher.jobs.conclusion import with_outcome
 from launcher.jobs.supervisor import Supervision
 from launcher.state.job_record import JobRecord
@@ -48,7 +47,7 @@ def run_interruptibly(
     def on_signal(*_: object) -> None:
         if not interrupt.is_set():
             interrupt.set()
-            console.report(Alert(f"{message} Ctrl-C again leaves at once."))
+            console.alert(f"{message} Ctrl-C again leaves at once.")
             return
         threading.Timer(2, os._exit, [INTERRUPTED_EXIT_CODE]).start()  # In case the terminal takes no output.
         result = result_so_far()

@@ -25,29 +25,21 @@ def pass_through(command: UserCommand) -> int:
 
 
 def prefix_lines(command: UserCommand) -> int:
-    output, errors = (_Prefixer(command.shell.node.name, descriptor) for descriptor in (STDOUT, STDERR))
-    with closing(output), closing(errors):
-        return command.run((), output.write, errors.write)
+    """Run the command, and write whole lines that start with its node's name."""
 
-
-class _Prefixer:
-    def __init__(self, node: str, descriptor: int) -> None:
-        self._node = node
-        self._descriptor = descriptor
-        self._splitter = LineSplitter()
-
-    def write(self, data: bytes) -> None:
-        self._show(self._splitter.feed(data))
-
-    def close(self) -> None:
-        self._show(self._splitter.finish())
-
-    def _show(self, lines: list[str]) -> None:
-        text = "".join(f"{self._node} | {line}\n" for line in lines)
-        if os.isatty(self._descriptor):
+    def show(descriptor: int, lines: list[str]) -> None:
+        text = "".join(f"{command.shell.node.name} | {line}\n" for line in lines)
+        if os.isatty(descriptor):
             text = printable(text)
         with _WRITING:
-            _write(self._descriptor, text.encode(sys.stdout.encoding, "backslashreplace"))
+            _write(descriptor, text.encode(sys.stdout.encoding, "backslashreplace"))
+
+    out, err = LineSplitter(), LineSplitter()
+    try:
+        return command.run((), lambda data: show(STDOUT, out.feed(data)), lambda data: show(STDERR, err.feed(data)))
+    finally:
+        show(STDERR, err.finish())
+        show(STDOUT, out.finish())
 
 
 def interact(shell: Shell) -> int:
@@ -77,7 +69,7 @@ def interact(shell: Shell) -> int:
 def read_input() -> Iterator[bytes]:
     """Yield standard input. It avoids sys.stdin, whose lock a waiting thread would hold when Python exits."""
     with suppress(OSError):
-        while sys.stdin and (data := os.read(STDIN, CHUNK)):
+        while data := os.read(STDIN, CHUNK):
             yield data
 
 

@@ -28,7 +28,7 @@ from tests.helpers import ENDLESS, cli, eventually, finish, job_of, job_processe
         ("export tecton", "Did you mean tekton?"),
         ("status -- x", "status takes nothing after --"),
         ("infer a --images=b", "IMAGES is given twice"),
-        ("status a --run b", "two runs are named"),
+        ("status a --run b", "RUN is given twice: a and b"),
         ("status --model=x", "status has no flag --model"),
         ("logs", "Name the run"),
         ("logs absent", "no logs of a run absent"),

@@ -1,10 +1,8 @@
-"""`launcher ami build|list|delete`."""
-
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from launcher.cli.console import Console
-from launcher.cli.parser import Arguments, Command, Parser
+from launcher.cli.parser import Arguments, Command, Parser, command
 from launcher.display.text import printable, table
 from launcher.errors import INTERRUPTED_EXIT_CODE, Problems, SettingsError, command_hint
 from launcher.images import BUILD_SETTINGS
@@ -20,6 +18,7 @@ def add_build_flags(parser: Parser) -> None:
     parser.add_settings(BUILD_SETTINGS, "Settings")
 
 
+@command("build [FLAGS]", "build an AMI for --worker_type, or a container image", add_build_flags)
 def build(arguments: Arguments, console: Console) -> None:
     from launcher.cli.signals import run_interruptibly
     from launcher.images import container
@@ -44,6 +43,7 @@ def add_account_flags(parser: Parser) -> None:
     parser.add_settings(["region", "profile"])
 
 
+@command("list [FLAGS]", "list the images that were built", add_account_flags)
 def list_images(arguments: Arguments, console: Console) -> None:
     from launcher.images.ami import account
     from launcher.providers.ec2.images import built_images
@@ -59,6 +59,7 @@ def add_delete_flags(parser: Parser) -> None:
     add_account_flags(parser)
 
 
+@command("delete AMI... [FLAGS]", "delete built images and their snapshots", add_delete_flags)
 def delete(arguments: Arguments, console: Console) -> int:
     from launcher.images.ami import account, find_built
     from launcher.providers.ec2 import images
@@ -92,9 +93,5 @@ def _table(images: "list[Image]") -> str:
     return printable(table(rows))
 
 
-SUBCOMMANDS = [
-    Command("build", "[FLAGS]", "build an AMI for --worker_type, or a container image", add_build_flags, build),
-    Command("list", "[FLAGS]", "list the images that were built", add_account_flags, list_images),
-    Command("delete", "AMI... [FLAGS]", "delete built images and their snapshots", add_delete_flags, delete),
-]
-COMMAND = Command("ami", "build|list|delete", "build, list or delete images with TensorFlow", subcommands=SUBCOMMANDS)
+SUMMARY = "build, list or delete images with TensorFlow"
+ami = Command("ami build|list|delete", SUMMARY, subcommands=[build, list_images, delete])

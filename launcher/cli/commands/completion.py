@@ -1,20 +1,15 @@
-"""`launcher completion`."""
-
 from launcher.cli.console import Console
-from launcher.cli.parser import Arguments, Command, Parser
+from launcher.cli.parser import Arguments, Parser, command
 
 
 def add_flags(parser: Parser) -> None:
-    parser.add_argument(
-        "shell", choices=["bash", "zsh"], help='for its start-up file: eval "$(launcher completion bash)"'
-    )
+    help = 'for its start-up file: eval "$(launcher completion bash)"'
+    parser.add_argument("shell", choices=["bash", "zsh"], help=help)
 
 
+@command("completion bash|zsh", "print the script that turns on tab completion", add_flags)
 def completion(arguments: Arguments, console: Console) -> None:
     from argcomplete.shell_integration import shellcode
 
     script = shellcode(["launcher"], shell=arguments.options.shell)
     console.result(script, script)
-
-
-COMMAND = Command("completion", "bash|zsh", "print the script that turns on tab completion", add_flags, completion)

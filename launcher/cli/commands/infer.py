@@ -1,8 +1,6 @@
-"""`launcher infer`."""
-
 from launcher.cli.commands.launch import launch, settings_in_reading_order
 from launcher.cli.console import Console
-from launcher.cli.parser import Arguments, Command, Parser
+from launcher.cli.parser import Arguments, Parser, command
 from launcher.planning.load import schema
 from launcher.providers.ec2.settings import RecipeSettings
 from launcher.settings.declaration import names_in
@@ -11,6 +9,7 @@ from launcher.workloads import triton
 from launcher.workloads.registry import WORKLOADS
 from launcher.workloads.triton.settings import InferSettings
 
+USAGE = "infer --model_repository=REPOSITORY [SETTINGS] [IMAGES]"
 ALIASES = {
     "models": ("-m", "--model"),
     "batch_sizes": ("-b", "--batch_size"),
@@ -35,13 +34,7 @@ def add_flags(parser: Parser) -> None:
             parser.add_setting(declared)
 
 
+@command(USAGE, "measure the throughput and latency of models on Triton", add_flags)
 def infer(arguments: Arguments, console: Console) -> None:
-    if (images := arguments.options.named_images) is not None:
-        if arguments.settings["images"] is not None:
-            arguments.parser.error("IMAGES is given twice")
-        arguments = arguments.with_settings(images=images)
-    launch(arguments.with_settings(workload=triton.SPEC.name), console)
-
-
-USAGE = "--model_repository=REPOSITORY [SETTINGS] [IMAGES]"
-COMMAND = Command("infer", USAGE, "measure the throughput and latency of models on Triton", add_flags, infer)
+    arguments = arguments.with_positional("images", arguments.options.named_images)
+    launch.handle(arguments.with_settings(workload=triton.SPEC.name), console)

@@ -1,7 +1,5 @@
-"""`launcher launch`, the default command."""
-
 from launcher.cli.console import Console
-from launcher.cli.parser import Arguments, Command, Parser
+from launcher.cli.parser import Arguments, Parser, command
 from launcher.planning.load import load_settings, schema
 from launcher.providers.registry import PROVIDERS
 from launcher.settings.declaration import Declaration
@@ -24,17 +22,13 @@ def settings_in_reading_order() -> list[Declaration]:
 def add_flags(parser: Parser) -> None:
     parser.add_settings([name for name, declared in schema().items() if declared.common], "Most used")
     parser.add_settings(declared.name for declared in settings_in_reading_order())
-    parser.add_remainder("workload_args", "Flags for the benchmark go after --")
+    parser.remainder = ("workload_args", "Flags for the benchmark go after --")
 
 
+@command(f"launch {USAGE}", "get or reuse nodes, run a job, stream its logs and print the result", add_flags)
 def launch(arguments: Arguments, console: Console) -> None:
     from launcher.api.detach import supervise
     from launcher.cli.signals import run_job
 
     settings = load_settings(arguments.settings)
     run_job(supervise(settings, console.progress(quiet=settings.job.quiet)), console)
-
-
-COMMAND = Command(
-    "launch", USAGE, "get or reuse nodes, run a job, stream its logs and print the result", add_flags, launch
-)

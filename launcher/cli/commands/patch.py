@@ -1,10 +1,8 @@
-"""`launcher patch`."""
-
 from dataclasses import asdict
 from pathlib import Path
 
 from launcher.cli.console import Console
-from launcher.cli.parser import Arguments, Command, Parser
+from launcher.cli.parser import Arguments, Parser, command
 from launcher.display.text import printable
 from launcher.errors import JobFailed, SettingsError
 from launcher.types import Failure
@@ -14,6 +12,7 @@ def add_flags(parser: Parser) -> None:
     parser.add_argument("folder", metavar="DIR", help="the checkout, or its scripts/tf_cnn_benchmarks")
 
 
+@command("patch DIR", "patch a tensorflow/benchmarks checkout in place", add_flags)
 def patch(arguments: Arguments, console: Console) -> None:
     from launcher.jobs.prepare.patching import patch_sources
     from launcher.providers.local.provider import this_computer
@@ -27,6 +26,3 @@ def patch(arguments: Arguments, console: Console) -> None:
     console.result(asdict(outcome), printable(f"{folder}: {outcome}"))
     if outcome.skipped:
         raise JobFailed(Failure("py3_error", None, "Some files were left as they are. Fix their syntax by hand."))
-
-
-COMMAND = Command("patch", "DIR", "patch a tensorflow/benchmarks checkout in place", add_flags, patch)

@@ -1,11 +1,10 @@
-"""`launcher plan`."""
-
 from launcher.cli.commands.launch import USAGE, add_flags
 from launcher.cli.console import Console
-from launcher.cli.parser import Arguments, Command
+from launcher.cli.parser import Arguments, command
 from launcher.planning.load import load_settings
 
 
+@command(f"plan {USAGE}", "check a launch and show its nodes and price, changing nothing", add_flags)
 def plan(arguments: Arguments, console: Console) -> None:
     from launcher.concurrency import Interrupt
     from launcher.display.summaries import summarise_plan
@@ -14,6 +13,3 @@ def plan(arguments: Arguments, console: Console) -> None:
     settings = load_settings(arguments.settings)
     planned = make_plan(settings, console.progress(quiet=settings.job.quiet), Interrupt())
     console.result(planned.to_dict(), summarise_plan(planned, details=arguments.options.debug))
-
-
-COMMAND = Command("plan", USAGE, "check a launch and show its nodes and price, changing nothing", add_flags, plan)

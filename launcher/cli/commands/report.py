@@ -1,9 +1,7 @@
-"""`launcher report`."""
-
 from pathlib import Path
 
 from launcher.cli.console import Console
-from launcher.cli.parser import Arguments, Command, Parser
+from launcher.cli.parser import Arguments, Parser, command
 from launcher.errors import SettingsError
 from launcher.types import plural
 
@@ -18,16 +16,12 @@ def add_flags(parser: Parser) -> None:
     add("--html", metavar="FILE", help="write one page with the table, findings and charts")
     add("--png", metavar="DIR", help="write the charts")
     add("--baseline", metavar="PATH", action="append", help="exit with 1 if a result is worse than it is there")
-    add(
-        "--tolerance",
-        metavar="PERCENT",
-        type=float,
-        help="the least drop that counts (default: 2 with repeats, else 5)",
-    )
+    add("--tolerance", metavar="PERCENT", type=float, help="least drop that counts (default: 2 with repeats, else 5)")
     add("--thermal_threshold", metavar="CELSIUS", type=float, help="temperature from which a GPU is reported as hot")
     parser.add_switch("k80", "draw TensorFlow's published K80 figures of 2017 for reference")
 
 
+@command("report PATH... [FLAGS]", "compare jobs, sweeps and logs in tables, CSV and charts", add_flags)
 def report(arguments: Arguments, console: Console) -> int:
     from launcher.reporting.report import report as make_report
 
@@ -64,8 +58,3 @@ def report(arguments: Arguments, console: Console) -> int:
     if console.as_json or prints_csv:  # The text has them already.
         console.say_last("\n".join(made.regressions))
     return 1
-
-
-COMMAND = Command(
-    "report", "PATH... [FLAGS]", "compare jobs, sweeps and logs in tables, CSV and charts", add_flags, report
-)

@@ -1,5 +1,3 @@
-"""`launcher ssh`."""
-
 import os
 import shlex
 import signal
@@ -7,19 +5,18 @@ from contextlib import closing
 from dataclasses import asdict
 
 from launcher.cli.console import Console
-from launcher.cli.existing_runs import add_run_flags, required_run
-from launcher.cli.parser import Arguments, Command, Parser
+from launcher.cli.parser import Arguments, Parser, command
 from launcher.errors import SettingsError, command_hint
 
 
 def add_flags(parser: Parser) -> None:
-    add_run_flags(parser, "run_or_node")
-    parser.add_argument(
-        "node", nargs="?", metavar="NODE", help="such as ps/0 (default: worker/0, or all for a command)"
-    )
-    parser.add_remainder("words", "A command goes after --")
+    parser.add_run_flags("run_or_node")
+    help = "such as ps/0 (default: worker/0, or all for a command)"
+    parser.add_argument("node", nargs="?", metavar="NODE", help=help)
+    parser.remainder = ("words", "A command goes after --")
 
 
+@command("ssh RUN [NODE] [FLAGS] [-- COMMAND]", "open a shell on a node, or run a command on one or all", add_flags)
 def ssh(arguments: Arguments, console: Console) -> int:
     from launcher.api import exec
     from launcher.cli import terminal
@@ -27,8 +24,8 @@ def ssh(arguments: Arguments, console: Console) -> int:
     run, node_name, words = arguments.options.run_or_node, arguments.options.node, arguments.options.words
     if node_name is None and "/" in (run or ""):  # A setting names the run.
         run, node_name = None, run
-    arguments = arguments.with_run(run)
-    run = required_run(arguments)
+    arguments = arguments.with_positional("run", run)
+    run = arguments.required_run()
     if not words:
         node_name = node_name or "worker/0"
     provider, nodes = exec.find_nodes(run, node_name, arguments.settings, console.progress(quiet=arguments.quiet))
@@ -57,8 +54,3 @@ def ssh(arguments: Arguments, console: Console) -> int:
     if not_running:
         raise not_running
     return next(filter(None, exit_codes), 0)
-
-
-COMMAND = Command(
-    "ssh", "RUN [NODE] [FLAGS] [-- COMMAND]", "open a shell on a node, or run a command on one or all", add_flags, ssh
-)

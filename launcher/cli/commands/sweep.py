@@ -1,10 +1,8 @@
-"""`launcher sweep`."""
-
 from typing import TYPE_CHECKING
 
 from launcher.cli.commands import launch
 from launcher.cli.console import Console
-from launcher.cli.parser import Arguments, Command, Parser
+from launcher.cli.parser import Arguments, Parser, command
 from launcher.display.text import printable, table
 from launcher.errors import command_hint
 from launcher.settings.declaration import schema_of
@@ -22,6 +20,7 @@ def add_flags(parser: Parser) -> None:
     launch.add_flags(parser)
 
 
+@command(f"sweep FILE {launch.USAGE}", "run a matrix of jobs on reused nodes, or what is missing of it", add_flags)
 def sweep(arguments: Arguments, console: Console) -> int:
     from launcher.cli.signals import run_interruptibly
     from launcher.reporting.report import report
@@ -70,7 +69,3 @@ def _say_what_is_left(work: "Sweep", console: Console) -> None:
         console.say_last("To run the failed cells again, add --retry_failed.")
     if any(result.job for result in work.results):
         console.say_last(f"For charts: {command_hint('report', str(work.record.folder), '--html=report.html')}")
-
-
-USAGE = f"FILE {launch.USAGE}"
-COMMAND = Command("sweep", USAGE, "run a matrix of jobs on reused nodes, or what is missing of it", add_flags, sweep)

@@ -1,16 +1,13 @@
-"""`launcher terminate`."""
-
 from dataclasses import asdict
 
 from launcher.cli.console import Console
-from launcher.cli.existing_runs import add_run_flags, without_bad_config
-from launcher.cli.parser import Arguments, Command, Parser
+from launcher.cli.parser import Arguments, Parser, command
 from launcher.errors import INTERRUPTED_EXIT_CODE
 from launcher.types import plural
 
 
 def add_flags(parser: Parser) -> None:
-    add_run_flags(parser)
+    parser.add_run_flags()
     key_help = "EC2 key pair (default without a run: $LIMIT_TO_KEY, else $KEY_NAME)"
     parser.add_settings(["key_name"], "Settings", {"key_name": key_help})
     parser.add_switch("dry_run", "only list the nodes")
@@ -19,11 +16,12 @@ def add_flags(parser: Parser) -> None:
     parser.add_switch("include_untagged", "also end instances with that key which the launcher did not start")
 
 
+@command("terminate [RUN] [FLAGS]", "end the nodes of a run, of a key pair, or of both", add_flags)
 def terminate(arguments: Arguments, console: Console) -> int:
     from launcher.api.terminate import plan_teardown
     from launcher.display.summaries import list_nodes
 
-    arguments = without_bad_config(arguments, console, needs_saved_location=True)
+    arguments = arguments.without_bad_config(console, needs_saved_location=True)
     options = arguments.options
     report = console.progress(quiet=arguments.quiet)
     teardown = plan_teardown(
@@ -46,8 +44,3 @@ def terminate(arguments: Arguments, console: Console) -> int:
     done = f"Terminated {plural(len(ended), 'node')} {found.where}."
     console.result(list(map(asdict, ended)), done if ended else nothing)
     return 0
-
-
-COMMAND = Command(
-    "terminate", "[RUN] [FLAGS]", "end the nodes of a run, of a key pair, or of both", add_flags, terminate
-)
