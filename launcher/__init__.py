@@ -1,49 +1,34 @@
-"""Put a training benchmark on a cluster with one command. Only the names in `__all__` are public."""
+"""Put a training benchmark on a cluster with one command. Only the names imported here are public."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
-__all__ = [
-    "CloudError",
-    "Cluster",
-    "Job",
-    "JobFailed",
-    "LauncherError",
-    "Plan",
-    "Report",
-    "Result",
-    "RunBusy",
-    "SettingsError",
-    "attach",
-    "infer",
-    "launch",
-    "plan",
-    "report",
-    "status",
-    "sweep",
-    "terminate",
-]
 
 if TYPE_CHECKING:
-    from launcher.api.attach import attach
-    from launcher.api.cluster import Cluster
-    from launcher.api.job import Job
-    from launcher.api.launch import infer, launch, plan
-    from launcher.api.result import Result
-    from launcher.api.status import status
-    from launcher.api.terminate import terminate
-    from launcher.errors import CloudError, JobFailed, LauncherError, RunBusy, SettingsError
-    from launcher.planning.plans import Plan
-    from launcher.reporting.report import Report, report
-    from launcher.sweeps.runner import sweep
+    from launcher.api.attach import attach as attach
+    from launcher.api.launch import Cluster as Cluster
+    from launcher.api.launch import Job as Job
+    from launcher.api.launch import infer as infer
+    from launcher.api.launch import launch as launch
+    from launcher.api.launch import plan as plan
+    from launcher.api.result import Result as Result
+    from launcher.api.status import status as status
+    from launcher.api.terminate import terminate as terminate
+    from launcher.errors import CloudError as CloudError
+    from launcher.errors import JobFailed as JobFailed
+    from launcher.errors import LauncherError as LauncherError
+    from launcher.errors import RunBusy as RunBusy
+    from launcher.errors import SettingsError as SettingsError
+    from launcher.planning.plans import Plan as Plan
+    from launcher.reporting.report import Report as Report
+    from launcher.reporting.report import report as report
+    from launcher.sweeps.runner import sweep as sweep
 else:
     # The same names, each loaded at its first use, so that `import launcher` stays quick however the package grows.
     _MODULES = {
         "api.attach": ("attach",),
-        "api.cluster": ("Cluster",),
-        "api.job": ("Job",),
-        "api.launch": ("infer", "launch", "plan"),
+        "api.launch": ("Cluster", "Job", "infer", "launch", "plan"),
         "api.result": ("Result",),
         "api.status": ("status",),
         "api.terminate": ("terminate",),
@@ -52,6 +37,7 @@ else:
         "reporting.report": ("Report", "report"),
         "sweeps.runner": ("sweep",),
     }
+    __all__ = sorted(name for names in _MODULES.values() for name in names)
 
     def __getattr__(name: str) -> object:
         for module, names in _MODULES.items():

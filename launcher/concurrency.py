@@ -9,7 +9,8 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterable
-from concurrent.futures import Future
+from concurrent import futures
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 import tenacity
@@ -35,13 +36,9 @@ class Interrupt(threading.Event):
 
 def retrying(seconds: float, interrupt: Interrupt | None, *, longest_pause: float, **rules: Any) -> Any:
     """Return a tenacity.Retrying with short first pauses, a deadline and a sleep that can be interrupted."""
-    defaults = {
-        "stop": tenacity.stop_after_delay(seconds),
-        "wait": tenacity.wait_exponential(multiplier=0.1, max=longest_pause) + tenacity.wait_random(0, 0.05),
-        "sleep": (interrupt or Interrupt()).sleep,
-        "reraise": True,
-    }
-    return tenacity.Retrying(**{**defaults, **rules})
+    rules.setdefault("stop", tenacity.stop_after_delay(seconds))
+    rules.setdefault("wait", tenacity.wait_exponential(0.1, max=longest_pause) + tenacity.wait_random(0, 0.05))
+    return tenacity.Retrying(sleep=(interrupt or Interrupt()).sleep, reraise=True, **rules)
 
 
 def poll(probe: Callable[[], Value], seconds: float, interrupt: Interrupt | None, *, pause: float) -> Value:
@@ -103,16 +100,13 @@ class Once:
     """Do the work for a key only once. Whoever asks meanwhile or later gets its value or its error."""
 
     def __init__(self) -> None:
-        self._outcomes: dict[Hashable, Future[Any]] = {}
+        self._outcomes: dict[Hashable, futures.Future[Any]] = {}
 
     def __call__(self, key: Hashable, work: Callable[[], Value]) -> Value:
-        own: Future[Value] = Future()
-        outcome: Future[Value] = self._outcomes.setdefault(key, own)
+        own: futures.Future[Value] = futures.Future()
+        outcome: futures.Future[Value] = self._outcomes.setdefault(key, own)
         if outcome is own:
-            try:
-                own.set_result(work())
-            except Exception as error:
-                own.set_exception(error)
+            _settle(own, work)
         return outcome.result()
 
 
@@ -120,22 +114,9 @@ class Background(Generic[Value]):
     """Run work on a thread of its own. The interpreter waits for it, so its clean-up always runs."""
 
     def __init__(self, work: Callable[[], Value], interrupt: Interrupt) -> None:
-        self._finished = threading.Event()
+        self.outcome: futures.Future[Value] = futures.Future()
         self._interrupt = interrupt
-        self._error: BaseException | None = None
-        threading.Thread(target=self._run, args=[work]).start()
-
-    def _run(self, work: Callable[[], Value]) -> None:
-        try:
-            self._value = work()
-        except BaseException as error:
-            self._error = error
-        finally:
-            self._finished.set()
-
-    @property
-    def is_done(self) -> bool:
-        return self._finished.is_set()
+        threading.Thread(target=_settle, args=[self.outcome, work]).start()
 
     def wait(self) -> Value:
         """Return the work's value or raise its error. Ctrl-C interrupts the work, and is raised after its clean-up."""
@@ -145,11 +126,17 @@ class Background(Generic[Value]):
             self._interrupt.set()
             self._await_end()
             raise
-        if self._error:
-            raise self._error
-        return self._value
+        return self.outcome.result()
 
     def _await_end(self) -> None:
-        # In short waits: a signal that the kernel hands to another thread does not wake this one.
-        while not self._finished.wait(0.2):
-            pass
+        while not self.outcome.done():
+            # In short waits: a signal that the kernel hands to another thread does not wake this one.
+            with suppress(futures.TimeoutError):
+                self.outcome.exception(timeout=0.2)
+
+
+def _settle(outcome: futures.Future[Value], work: Callable[[], Value]) -> None:
+    try:
+        outcome.set_result(work())
+    except BaseException as error:
+        outcome.set_exception(error)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from importlib import import_module
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 from launcher.types import FAILURE_KINDS, Failure
 
@@ -112,24 +112,20 @@ class JobFailed(LauncherError):
 
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure)
-        self._failure = failure
 
     @property
     def failure(self) -> Failure:
-        return self._failure
+        return cast(Failure, self.args[0])
 
     def reword(self, change: Callable[[str], str]) -> None:
-        self._failure = reworded(self._failure, change)
-        self.args = (self._failure,)
+        self.args = (reworded(self.failure, change),)
 
 
 class JobCancelled(JobFailed):
+    exit_code = INTERRUPTED_EXIT_CODE
+
     def __init__(self, failure: Failure | None = None) -> None:
         super().__init__(failure or Failure("cancelled", None, "The job was cancelled."))
-
-    @property
-    def exit_code(self) -> int:
-        return INTERRUPTED_EXIT_CODE
 
 
 class Problems(list[LauncherError]):

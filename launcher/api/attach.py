@@ -9,21 +9,11 @@ from typing import Any, NamedTuple
 from typing_extensions import Unpack
 
 from launcher.api.cancel import cancel
-from launcher.api.job import Job
 from launcher.api.keywords import LocatingKeywords, show_keywords
+from launcher.api.launch import Job
 from launcher.api.search import Listing, progress_for, search
 from launcher.concurrency import Interrupt, poll
-from launcher.errors import (
-    CloudError,
-    LauncherError,
-    NodeError,
-    NodeLost,
-    Problems,
-    RunBusy,
-    SettingsError,
-    TakenOver,
-    command_hint,
-)
+from launcher.errors import LauncherError, NodeError, Problems, RunBusy, SettingsError, TakenOver, command_hint
 from launcher.events import Alert, Listener, Note, Output, Phase
 from launcher.jobs import takeover
 from launcher.jobs.conclusion import conclude_abandoned, outcome_in_logs, recorded_error
@@ -299,19 +289,15 @@ class _Tail:
 def _outcome_without_nodes(record: JobRecord, result: JobResult, *, has_nodes: bool) -> Rates | Failure:
     """Return how a job ended that no node has any more. It may have succeeded, by the logs that are here."""
     if not result.tasks:
-        hint = command_hint("cancel", record.run)
-        return CloudError(
-            f"The launcher of job {result.job} left before any task began. Launch it again.\n"
-            f"If its setup still keeps the run busy, wait for that or end it: {hint}"
-        ).failure
+        why = f"The launcher of job {result.job} left before any task began. Launch it again."
+        advice = f"If its setup still keeps the run busy, wait for that or end it: {command_hint('cancel', record.run)}"
+        return Failure("cloud_error", None, f"{why}\n{advice}")
     if isinstance(outcome := outcome_in_logs(record, result), Rates):
         return outcome
     if has_nodes:
-        return CloudError(f"A later job has taken the nodes of job {result.job}.").failure
-    return NodeLost(
-        f"The nodes of job {result.job} have ended, and its result did not reach this computer. "
-        f"What was fetched of its logs is in {record.folder}."
-    ).failure
+        return Failure("cloud_error", None, f"A later job has taken the nodes of job {result.job}.")
+    why = f"The nodes of job {result.job} have ended, and its result did not reach this computer."
+    return Failure("node_lost", None, f"{why} What was fetched of its logs is in {record.folder}.")
 
 
 def _latest_on(nodes: list[Node], history: History) -> tuple[JobRecord, JobResult] | None:

@@ -37,7 +37,11 @@ def supervise(settings: Settings, report: Listener) -> Supervision:
         process = Popen(argv, stdin=theirs.fileno(), stdout=DEVNULL, stderr=DEVNULL, start_new_session=True)
     threading.Thread(target=process.wait, daemon=True).start()
     detached = Detached(process, ours, settings, report)
-    detached.check_settings()
+    try:
+        detached.ask(settings)  # The background process plans the launch, and this raises what it finds wrong.
+    except BaseException:
+        ours.close()  # It has changed nothing yet, and now never will.
+        raise
     return detached
 
 
@@ -59,14 +63,6 @@ class Detached:
         self._settings = settings
         self._report = report
 
-    def check_settings(self) -> None:
-        """Have the background process plan the launch, and raise what it finds wrong."""
-        try:
-            self._ask(self._settings)
-        except BaseException:
-            self._pipe.close()  # It has changed nothing yet, and now never will.
-            raise
-
     @property
     def record(self) -> JobRecord:
         return JobRecord.named(str(self.result.run), str(self.result.job))
@@ -81,7 +77,7 @@ class Detached:
 
     def run(self) -> JobResult:
         with self._pipe:
-            self._ask("go")
+            self.ask("go")
         if self.interrupt.is_set():  # It came just as the tasks began to run.
             self._process.terminate()
             self._process.wait()
@@ -92,7 +88,7 @@ class Detached:
     def cancel(self) -> None:
         self.record.request_cancel()
 
-    def _ask(self, request: object) -> None:
+    def ask(self, request: object) -> None:
         """Send a request, relay events until the answer comes, and raise its error."""
         try:
             self._pipe.send(request)

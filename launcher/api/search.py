@@ -101,7 +101,8 @@ def search(
             candidates.setdefault((*location.key.values(), *location.route), Listing(provider, settings, []))
         except LauncherError as error:
             # Someone who works only locally need not have an account, but a run that is unknown here may be there.
-            if isinstance(error, NotSetUp) and is_optional and (not run or _ran_elsewhere(run, spec.name)):
+            is_elsewhere = not run or any(result.provider != spec.name for _, result in JobRecord.history(run))
+            if isinstance(error, NotSetUp) and is_optional and is_elsewhere:
                 report(Alert(f"{spec} was not searched. {str(error).splitlines()[0]}"))
             else:
                 problems.append(error)
@@ -194,10 +195,6 @@ def _locations_of_jobs(run: str | None) -> list[dict[str, Any]]:
             if location not in locations:
                 locations.append(location)
     return locations
-
-
-def _ran_elsewhere(run: str, provider: str) -> bool:
-    return any(result.provider != provider for _, result in JobRecord.history(run))
 
 
 def _rank(node: Node) -> tuple[str, int]:

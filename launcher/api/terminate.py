@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from typing_extensions import Unpack
@@ -54,21 +55,21 @@ class Teardown:
 
     @property
     def nodes(self) -> list[Node]:
-        chosen = self._providers_by_node()
-        return [node for node in self.found.nodes if node.id in chosen]
+        return [node for node in self.found.nodes if node.id in self._chosen]
 
     def carry_out(self, *, force: bool = False) -> list[Node]:
         """End the nodes and return them. Do all that can be done before raising."""
-        chosen = self._providers_by_node()
         ended = []
         for provider, _, _ in self.found.listings:
+            nodes = [node for node in self.nodes if self._chosen[node.id] is provider]
             with self.found.problems.noted():
-                ended += self._end(provider, [node for node in self.nodes if chosen[node.id] is provider], force=force)
+                ended += self._end(provider, nodes, force=force)
         self.found.raise_errors()
         return ended
 
-    def _providers_by_node(self) -> dict[str, Provider]:
-        """Return one provider for each chosen node's id, although several locations may list the node."""
+    @cached_property
+    def _chosen(self) -> dict[str, Provider]:
+        """One provider for each chosen node's id, although several locations may list the node."""
         listings = self.found.listings
         return {node.id: provider for provider, _, nodes in listings for node in nodes if self._wants(provider, node)}
 
@@ -88,9 +89,8 @@ class Teardown:
             rescued += rescue_output(provider, self.report, run, its_nodes, force=force)
 
         def late_nodes() -> list[Node]:
-            chosen = self._providers_by_node()
             listed = provider.nodes(run=scope.run, key_name=scope.key_name)
-            return [node for node in listed if node.run and self._wants(provider, node) and node.id not in chosen]
+            return [node for node in listed if node.run and self._wants(provider, node) and node.id not in self._chosen]
 
         ended = end_nodes(provider, self.report, rescued, more=late_nodes, scope=scope, force=force)
         for run in runs:

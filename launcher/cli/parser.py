@@ -63,7 +63,8 @@ class Parser(argparse.ArgumentParser):
             details["action"] = "append"
         details["help"] = (help or declared.help).replace("%", "%%")
         flag = self.section(title or declared.heading).add_argument(f"--{declared.name}", *aliases, **details)
-        if choices := ("true", "false") if declared.type is bool else declared.choices:
+        choices = ("true", "false") if declared.type is bool else declared.choices
+        if choices:
             flag.completer = lambda **_: choices
 
     def refuse(self, word: str) -> NoReturn:

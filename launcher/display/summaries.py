@@ -1,4 +1,4 @@
-"""A job's result, and lists of runs and nodes, as text."""
+"""Results, plans and nodes as text and as HTML. Only chosen settings appear, since others may hold secrets."""
 
 import json
 from collections import Counter
@@ -8,6 +8,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+from launcher.display import markup
 from launcher.display.text import duration, printable, table
 from launcher.errors import command_hint
 from launcher.planning.plans import Plan
@@ -16,6 +17,7 @@ from launcher.types import Node, dollars, plural
 from launcher.workloads.registry import view_of
 
 MOST_DOWNLOADS_LISTED = 8
+NODE_COLUMNS = ("name", "id", "type", "zone", "public_address", "private_address")
 
 
 def shown_rate(result: JobResult, rate: float | None) -> str | None:
@@ -32,7 +34,7 @@ def result_facts(result: JobResult) -> dict[str, str]:
         nodes = f"{plural(settings['num_workers'], 'worker')} + {settings['num_ps']} ps"
         facts["cluster"] = f"{nodes} on {result.provider}, {plural(result.gpus, 'GPU') if result.gpus else 'CPU'}"
     if machine := result.tasks and result.hardware.get(result.tasks[0].node):
-        facts["hardware"] = describe_machine(machine)
+        facts["hardware"] = _describe_machine(machine)
     if result.images_per_sec is not None:
         facts.update(view.rate_facts(result.images_per_sec))
     if result.findings:
@@ -55,7 +57,7 @@ def result_facts(result: JobResult) -> dict[str, str]:
     return facts
 
 
-def describe_machine(hardware: Mapping[str, Any]) -> str:
+def _describe_machine(hardware: Mapping[str, Any]) -> str:
     if gpus := Counter(gpu["name"] or "GPU" for gpu in hardware.get("gpus", [])):
         return " + ".join(f"{count} x {name}" for name, count in gpus.items())
     return f"{plural(hardware['cores'], 'core')} of {hardware['cpu']}" if "cpu" in hardware else "not known"
@@ -77,12 +79,9 @@ def summarise_result(result: JobResult) -> str:
 def _task_rate(result: JobResult, task: TaskResult) -> str:
     """Return the task's rate, and for tasks that should share a GPU also the one that it had."""
     if result.copies and (gpus := result.hardware.get(task.node, {}).get("gpus")):
-        return f"{task.images_per_sec} on {', '.join(map(describe_gpu, gpus))}"
+        names = [f"{gpu['name'] or 'GPU'} ({gpu.get('uuid') or gpu['number']})" for gpu in gpus]
+        return f"{task.images_per_sec} on {', '.join(names)}"
     return str(task.images_per_sec)
-
-
-def describe_gpu(gpu: Mapping[str, Any]) -> str:
-    return f"{gpu['name'] or 'GPU'} ({gpu.get('uuid') or gpu['number']})"
 
 
 def describe_outcome(result: JobResult) -> str:
@@ -139,3 +138,31 @@ def list_nodes(nodes: Sequence[Node], *, with_run: bool = True) -> str:
         cells = [node.run, node.owner, node.name, node.id, node.type, node.state, node.zone, address]
         rows.append([*(cell or "-" for cell in cells), duration((now - node.launched).total_seconds())])
     return printable(table([row[0 if with_run else 2 :] for row in rows], "  "))
+
+
+def result_tables(result: JobResult) -> str:
+    tasks = [(task.name, task.node, task.exit_code, shown_rate(result, task.images_per_sec)) for task in result.tasks]
+    view = view_of(result)
+    header, *rows = view.table() or [[]]
+    return markup.page(
+        markup.paragraph(f"Job {result.job} of run {result.run}: {result.status}", markup.BOLD),
+        markup.paragraph(str(result.failure or ""), markup.ALERT),
+        markup.facts(result_facts(result)),
+        markup.grid([name.lower() for name in header], rows),
+        markup.grid(["task", "node", "exit code", f"its own {view.rate_name}"], tasks),
+        markup.paragraph(f"When the job ended:\n{still_billing(result)}" if result.billing_nodes else "", markup.ALERT),
+    )
+
+
+def cluster_tables(settings: dict[str, object], nodes: Sequence[Mapping[str, Any]], jobs: Sequence[JobResult]) -> str:
+    seen = f"{plural(len(nodes), 'node')} when last seen" if nodes else "no nodes known here"
+    rows = [
+        (job.job, job.workload, job.settings.get("model"), job.status, shown_rate(job, job.images_per_sec))
+        for job in jobs
+    ]
+    return markup.page(
+        markup.paragraph(f"Cluster: {seen}", markup.BOLD),
+        markup.facts(settings),
+        markup.grid(NODE_COLUMNS, ([node.get(column) for column in NODE_COLUMNS] for node in nodes)),
+        markup.grid(["job", "workload", "model", "status", "images/sec"], rows),
+    )

@@ -10,7 +10,7 @@ from jupyter_client.manager import start_new_kernel
 from nbclient import NotebookClient
 
 import launcher
-from launcher.display.notebook import LATEST_LINES, REDRAW_SECONDS
+from launcher.display.progress import LATEST_LINES, REDRAW_SECONDS
 from tests.helpers import ENDLESS, REPOSITORY, eventually, job_of, job_processes, log_containing, script
 
 EXAMPLES = REPOSITORY / "docs/examples"
