@@ -55,10 +55,9 @@ class Build:
         """Return the image for the recipe, and build it unless that has been done before."""
         settings = self._load_settings()
         aws = Aws.connect(settings.aws, self.interrupt)
-        catalog = Catalog(aws)
         ec2, options = settings.of(Ec2Settings), settings.of(RecipeSettings)
-        worker_type = catalog.require(ec2.worker_type)
-        base = Image.of(catalog.image(images.base_image(aws, worker_type, options)))
+        worker_type = Catalog(aws).require(ec2.worker_type)
+        base = Image.of(images.describe(aws, images.base_image(aws, worker_type, options)))
         digest = recipe.digest(options, worker_type.accelerator)
         disk_gb = ec2.disk_gb or base.size_gb + images.SETUP_GB
         name = f"launcher-{worker_type.accelerator}-{digest}-{base.id}-{disk_gb}gb"
@@ -105,7 +104,14 @@ class Build:
             with closing(plan.provider.shell(builder)) as shell:
                 shell.check("remove the keys", shlex.join(["sh", "-c", ami_file("seal.sh")]))
             self.interrupt.check()
-            images.create(aws, builder.id, name, tags)
+            aws.uninterruptible.call(
+                "ec2:CreateImage",  # EC2 restarts the instance, so that its disk is consistent.
+                ignoring=["InvalidAMIName.Duplicate"],
+                InstanceId=builder.id,
+                Name=name,
+                Description="Made by launcher ami build",
+                TagSpecifications=instances.tag_specifications(tags, "image", "snapshot"),
+            )
             try:
                 return self._await_image(aws, name)
             except Interrupted:

@@ -18,6 +18,7 @@ from launcher.events import Listener, Note, Output, Phase
 from launcher.images import BUILD_SETTINGS
 from launcher.planning.load import some_values, with_defaults
 from launcher.planning.local_files import read_scripts
+from launcher.providers.base import NotSetUp
 from launcher.providers.ec2 import recipe
 from launcher.providers.ec2.settings import RecipeSettings
 from launcher.settings.groups import ContainerSettings, Settings
@@ -87,7 +88,6 @@ def build(keywords: Mapping[str, Any], engine: str | None, report: Listener) -> 
 
 
 def _own_repository(settings: Settings) -> str:
-    from launcher.providers.base import NotSetUp
     from launcher.providers.ec2.api import Aws
 
     try:
@@ -100,14 +100,11 @@ def _own_repository(settings: Settings) -> str:
 
 def _prepare_ecr(settings: Settings, account: str, region: str, name: str, *, report: Listener) -> str:
     """Create the repository if it is missing, and return the password."""
-    from launcher.providers.ec2.api import Aws, AwsError
+    from launcher.providers.ec2.api import Aws
 
     aws = Aws.connect(replace(settings.aws, region=region))
-    try:
-        aws.call("ecr:DescribeRepositories", registryId=account, repositoryNames=[name])
-    except AwsError as error:
-        if error.code != "RepositoryNotFoundException":
-            raise
+    missing = ["RepositoryNotFoundException"]
+    if not aws.call("ecr:DescribeRepositories", ignoring=missing, registryId=account, repositoryNames=[name]):
         aws.call("ecr:CreateRepository", registryId=account, repositoryName=name)
         report(Note(f"Created the ECR repository {name} in {region}. What it stores bills until you delete it."))
     token = aws.call("ecr:GetAuthorizationToken")["authorizationData"][0]["authorizationToken"]

@@ -64,14 +64,14 @@ class Acquired(NamedTuple):
     """Whether the new ones take their time to answer."""
 
 
+@dataclass(eq=False)
 class PartlyAcquired(Exception):
     """Raised by `acquire` in place of `cause`, so that the caller can end the nodes that were created before it."""
 
-    def __init__(self, cause: BaseException, created: list[Node], doubt: LauncherError | None = None) -> None:
-        self.cause = cause
-        self.created = created
-        self.doubt = doubt
-        """Why it is not known whether there are more."""
+    cause: BaseException
+    created: list[Node]
+    doubt: LauncherError | None = None
+    """Why it is not known whether there are more."""
 
 
 @contextmanager

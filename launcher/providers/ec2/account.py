@@ -55,8 +55,7 @@ def ambient_profile() -> str | None:
 
 
 def regions(values: Mapping[str, Any]) -> list[str]:
-    described = _connect(values).listing("ec2:DescribeRegions", "Regions")
-    return sorted(region["RegionName"] for region in described)
+    return sorted(region["RegionName"] for region in _connect(values).listing("ec2:DescribeRegions"))
 
 
 def without_foreign_profile(saved: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,10 +1,9 @@
 """Create or restart a job's instances: zone by zone, and for as long as the user will wait for capacity."""
 
 import math
-import secrets
 import time
 from collections.abc import Callable, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
@@ -13,11 +12,10 @@ import tenacity
 from launcher.concurrency import Interrupted, poll, retrying
 from launcher.errors import CloudError
 from launcher.events import Alert, Listener, Note, Phase
+from launcher.providers.base import Provider
 from launcher.providers.ec2 import groups, instances, quotas
 from launcher.providers.ec2.api import CONSISTENCY_SECONDS, NO_CAPACITY, Aws, AwsError
-from launcher.providers.ec2.claim import claimed
-from launcher.providers.ec2.launch_spec import LaunchSpec
-from launcher.providers.ec2.node_diff import NodeDiff
+from launcher.providers.ec2.launch_spec import LaunchSpec, NodeDiff
 from launcher.providers.ec2.ssh_access import SshAccess
 from launcher.providers.ec2.subnets import Subnet
 from launcher.types import Node, plural
@@ -38,22 +36,27 @@ class _RunChanged(Exception):
 
 @dataclass(kw_only=True)
 class Acquisition:
-    """One call of `acquire`."""
+    """One call of `acquire`. It knows all the instances that it creates, so that none leaks when it fails."""
 
+    provider: Provider
     aws: Aws
-    starter: "Starter"
     ssh: SshAccess
     report: Listener
     claim_holder: str
-    timeout: float
+    names: Sequence[str]
+    kept: Sequence[Node]
+    tags: dict[str, str]
+    """For the new instances. LAUNCH is unique to this call."""
+    ended: Set[str]
+    """The ids of the instances that are known to have ended. It grows as more do."""
     spec: LaunchSpec | None
     """The plan's, if it has one. It is made again whenever the run's nodes have changed."""
     make_spec: Callable[[NodeDiff], LaunchSpec]
-    list_nodes: Callable[[], NodeDiff]
-    release: Callable[[Sequence[Node]], None]
+    _created: dict[str, Node] = field(default_factory=dict)
+    _is_answer_lost: bool = False
 
     def run(self, wait_seconds: float) -> list[Node]:
-        """Return the job's nodes, all running."""
+        """Return the job's nodes, all running, in the order of `names`."""
 
         def announce(state: tenacity.RetryCallState) -> None:
             if state.attempt_number == 1 and state.outcome:
@@ -67,38 +70,63 @@ class Acquisition:
         has_changed = tenacity.retry_if_exception_type(_RunChanged)
         replan = retrying(math.inf, self.aws.interrupt, longest_pause=3, retry=has_changed)
         try:
-            return list(rounds(replan, self._try_all_zones))
+            return sorted(rounds(replan, self._try_all_zones), key=lambda node: self.names.index(node.name))
         except NoCapacity as error:
             wait = "a longer --wait_for_capacity" if wait_seconds else "--wait_for_capacity=MINUTES"
             raise NoCapacity(f"{error}\nTry {wait}, other instance types or another --region.") from error
 
+    def created(self) -> list[Node]:
+        """Return the instances that it has created and that live, also those of a request whose answer never came."""
+        known = len(self._created)
+
+        def found_more() -> bool:
+            self._created.update((node.id, node) for node in self._list_own(self.aws.uninterruptible))
+            return len(self._created) > known
+
+        if self._is_answer_lost:
+            poll(found_more, LOST_ANSWER_SECONDS, None, pause=3)
+            self._is_answer_lost = False
+        return [node for node in self._created.values() if node.id not in self.ended]
+
+    def _list_own(self, aws: Aws) -> Sequence[Node]:
+        return instances.describe(aws, instances.exactly(f"tag:{instances.LAUNCH}", self.tags[instances.LAUNCH]))
+
+    def _diff(self) -> NodeDiff:
+        """List the run's nodes. Raise the loss of a kept one that has gone."""
+        listed = {node.id: node for node in self.provider.own_nodes()}
+        doubtful = [node for node in self.kept if node.id not in listed or listed[node.id].asleep]
+        if losses := list(self.provider.losses(doubtful).values()):
+            raise losses[0]
+        kept_ids = {node.id for node in self.kept}
+        return NodeDiff.of([*self.kept, *(node for node in listed.values() if node.id not in kept_ids)], self.names)
+
     def _try_all_zones(self) -> list[Node]:
-        diff = self.list_nodes()
+        diff = self._diff()
         if not diff.missing:
-            return await_running(self.aws, diff.reused, self.timeout, self.report)
+            return self.provider.wake(diff.reused)
         if not (self.spec and self.spec.diff.has_same_nodes(diff)):
             self.spec = self.make_spec(diff)
         refusals = ""
         for subnet in self.spec.subnets:
             try:
-                created = self._create(self.spec, subnet)
-                return await_running(self.aws, [*diff.reused, *created], self.timeout, self.report)
+                return self.provider.wake([*diff.reused, *self._create(self.spec, subnet)])
             except NoCapacity as error:
                 refusals += f"\n  {subnet.zone}: {error}"
                 self.report(Note(f"No capacity in {subnet.zone}."))
-                self.release(self.starter.created())
+                self.provider.release(self.created())
         where = "any usable zone"
         if diff.existing:
             where = f"this zone, where the run's other {plural(len(diff.existing), 'node')} hold it"
         raise NoCapacity(f"There is no capacity in {where}:{refusals}")
 
     def _create(self, spec: LaunchSpec, subnet: Subnet) -> list[Node]:
+        """Start the missing instances, and hold the run's claim until EC2 lists them."""
         aws, run = self.aws, spec.run
         aws.interrupt.check()
-        key_name = spec.key_name or self.ssh.key_pairs.create()
-        tags = spec.group_tags(key_name)
-        with claimed(aws, run, subnet.vpc, self.claim_holder, tags, self.report):
-            if not self.list_nodes().has_same_nodes(spec.diff):
+        key_name = spec.key_name or self.ssh.import_key_pair()
+        tags = {**spec.tags, instances.KEY_NAME: key_name}
+        with groups.claimed(aws, run, subnet.vpc, self.claim_holder, tags, self.report):
+            if not self._diff().has_same_nodes(spec.diff):
                 raise _RunChanged
             self.report(Phase(f"Requesting {plural(len(spec.diff.missing), 'instance')} in {subnet.zone}"))
             group = groups.ensure_group(aws, run, subnet.vpc, tags)
@@ -106,55 +134,24 @@ class Acquisition:
                 self.ssh.admit(run.run, run.owner, group, spec.network.ssh_sources)
             if (placement := spec.placement_group(subnet)) == groups.placement_name(run, subnet.zone):
                 groups.ensure_placement_group(aws, placement, group["GroupId"], tags)
-            return self.starter.create(spec.requests(subnet, key_name, group["GroupId"], self.starter.tags))
+            requests = spec.requests(subnet, key_name, group["GroupId"], self.tags)
+            nodes = {node.id: node for request in requests for node in self._send(request)}
 
+            def are_listed() -> bool:
+                listed = self._list_own(aws)
+                nodes.update((node.id, node) for node in listed if node.id in nodes and node.state == "running")
+                return nodes.keys() <= {node.id for node in listed}
 
-class Starter:
-    """Creates the instances of one `acquire`, and knows them all, so that none leaks when that fails."""
-
-    def __init__(self, aws: Aws, job: str | None, deadline: int, ended: Set[str]) -> None:
-        """`ended` has the ids of the instances that are known to have ended, and grows as more do."""
-        self.tags = {instances.LAUNCH: secrets.token_hex(8), instances.DEADLINE: str(deadline)}
-        if job:
-            self.tags[instances.JOB] = job
-        self._own = instances.exactly(f"tag:{instances.LAUNCH}", self.tags[instances.LAUNCH])
-        self._aws = aws
-        self._ended = ended
-        self._created: dict[str, Node] = {}
-        self._is_answer_lost = False
-
-    def create(self, requests: Sequence[dict[str, Any]]) -> list[Node]:
-        """Send RunInstances requests that carry `tags`, and return the new instances once EC2 lists them."""
-        nodes = {node.id: node for request in requests for node in self._send(request)}
-
-        def are_listed() -> bool:
-            listed = instances.describe(self._aws, self._own)
-            nodes.update((node.id, node) for node in listed if node.id in nodes and node.state == "running")
-            return nodes.keys() <= {node.id for node in listed}
-
-        poll(are_listed, CONSISTENCY_SECONDS, self._aws.interrupt, pause=2)
+            poll(are_listed, CONSISTENCY_SECONDS, aws.interrupt, pause=2)
         return list(nodes.values())
 
-    def created(self) -> list[Node]:
-        """Return the instances that it has created and that live, also those of a request whose answer never came."""
-        known = len(self._created)
-
-        def found_more() -> bool:
-            self._created.update((node.id, node) for node in instances.describe(self._aws.uninterruptible, self._own))
-            return len(self._created) > known
-
-        if self._is_answer_lost:
-            poll(found_more, LOST_ANSWER_SECONDS, None, pause=3)
-            self._is_answer_lost = False
-        return [node for node in self._created.values() if node.id not in self._ended]
-
     def _send(self, request: dict[str, Any]) -> Sequence[Node]:
-        self._aws.interrupt.check()
+        self.aws.interrupt.check()
         what = f"{request['MinCount']} x {request['InstanceType']}"
         # The spot quota is slow to notice that instances have ended.
-        retry_on = [*JUST_MADE, quotas.SPOT_EXCEEDED] if self._ended else JUST_MADE
+        retry_on = [*JUST_MADE, quotas.SPOT_EXCEEDED] if self.ended else JUST_MADE
         try:
-            answer = self._aws.call("ec2:RunInstances", doing=f"start {what}", retry_on=retry_on, **request)
+            answer = self.aws.call("ec2:RunInstances", doing=f"start {what}", retry_on=retry_on, **request)
         except Interrupted:
             self._is_answer_lost = True
             raise
@@ -163,10 +160,10 @@ class Starter:
             if error.code in TRY_ELSEWHERE:
                 raise NoCapacity(f"{what}: {error.reason}") from error
             spot = "SpotOptions" in request.get("InstanceMarketOptions", {})
-            raise quotas.with_advice(error, self._aws.region, request["InstanceType"], spot=spot) from error
+            raise quotas.with_advice(error, self.aws.region, request["InstanceType"], spot=spot) from error
         # They count as pending until a listing, which has their public addresses, says otherwise.
         known = {"Tags": request["TagSpecifications"][0]["Tags"], "State": {"Name": "pending"}}
-        nodes = [instances.as_node({**described, **known}, self._aws.region) for described in answer["Instances"]]
+        nodes = [instances.as_node({**described, **known}, self.aws.region) for described in answer["Instances"]]
         self._created.update((node.id, node) for node in nodes)
         return nodes
 

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from email.utils import parsedate_to_datetime
 from functools import cache
 from typing import Any
@@ -16,7 +16,7 @@ import tenacity
 from botocore import exceptions as boto_errors
 from botocore import xform_name
 from botocore.config import Config
-from botocore.loaders import Loader, create_loader
+from botocore.loaders import create_loader
 from botocore.parsers import ResponseParserError
 
 from launcher.concurrency import Interrupt, retrying
@@ -25,6 +25,7 @@ from launcher.events import Alert, Listener
 from launcher.providers.base import NotSetUp
 from launcher.settings.groups import AwsSettings
 
+Codes = Collection[str]
 CONSISTENCY_SECONDS = 60
 """How long EC2 may deny that something new exists."""
 BUSY_SECONDS = 120
@@ -36,15 +37,11 @@ OFFLINE = "Offline"
 THROTTLED = ("RequestLimitExceeded", "Throttling", "ThrottlingException", "TooManyRequestsException")
 NO_CAPACITY = ("InsufficientInstanceCapacity", "InsufficientCapacity", "InsufficientHostCapacity")
 DENIED = ("UnauthorizedOperation", "AccessDenied", "AccessDeniedException")
-CLIENT_NAMES = {"servicequotas": "service-quotas"}
 NETWORK_ERRORS = (boto_errors.ConnectionError, boto_errors.HTTPClientError, ResponseParserError)
 
-_RENEW = "Renew your AWS credentials."
 ADVICE = {
     "AuthFailure": "Check your AWS credentials, this computer's clock, and that the region is enabled.",
     "InvalidClientTokenId": "Check your AWS credentials, and that the region is enabled.",
-    "ExpiredToken": _RENEW,
-    "RequestExpired": _RENEW,
     "OperationNotPermitted": "Turn off its termination protection.",
     "DependencyViolation": "An instance, a network interface or another group's rule still uses it.",
     "OptInRequired": "Accept the image's terms in the AWS Marketplace.",
@@ -52,6 +49,7 @@ ADVICE = {
     "ReservationCapacityExceeded": "The reservation is used up. Launch fewer nodes, or leave it out.",
     "": "Check or renew your AWS credentials.",
     OFFLINE: "Check the network and the region.",
+    **dict.fromkeys(["ExpiredToken", "RequestExpired"], "Renew your AWS credentials."),
     **dict.fromkeys(THROTTLED, "The account is being throttled. Try again in a minute."),
     **dict.fromkeys(DENIED, "Your AWS identity needs the permission {action}."),
 }
@@ -65,31 +63,16 @@ class AwsError(CloudError):
     may_have_worked = False
 
 
-@cache
-def _shared_loader() -> Loader:
-    """Return one loader for all sessions, because reading EC2's API description takes a third of a second."""
-    return create_loader(os.environ.get("AWS_DATA_PATH"))
+_shared_loader = cache(create_loader)
+"""One loader serves all sessions, because reading EC2's API description takes a third of a second."""
 
 
 class _Session:
-    def __init__(self, settings: AwsSettings) -> None:
+    def __init__(self, boto: boto3.Session) -> None:
+        self.boto = boto
         self.clock_offset = 0.0
         self._clients: dict[tuple[str, bool], Any] = {}
         self._lock = threading.Lock()
-        try:
-            core = botocore.session.get_session()
-            core.register_component("data_loader", _shared_loader())
-            self.boto = boto3.Session(botocore_session=core, profile_name=settings.profile, region_name=settings.region)
-            if self.boto.get_credentials() is None:
-                raise NotSetUp(
-                    "There are no AWS credentials.\n"
-                    "Set them up (aws configure, or --profile), or run on this computer with --provider=local."
-                )
-            if not self.boto.region_name:
-                raise NotSetUp("There is no AWS region. Give --region, or set AWS_DEFAULT_REGION.")
-            self.client("ec2", brief=False)
-        except (boto_errors.BotoCoreError, boto_errors.ClientError, ValueError) as error:
-            raise SettingsError(f"Cannot use the AWS settings: {error}") from error
 
     def client(self, service: str, *, brief: bool) -> Any:
         with self._lock:
@@ -98,7 +81,7 @@ class _Session:
                 retries: Any = {"mode": "standard", "total_max_attempts": 1}
                 config = Config(retries=retries, connect_timeout=5, read_timeout=5 if brief else 60)
                 region = "us-east-1" if service == "pricing" else None
-                name: Any = CLIENT_NAMES.get(service, service)
+                name: Any = "service-quotas" if service == "servicequotas" else service
                 self._clients[service, brief] = self.boto.client(name, region_name=region, config=config)
             return self._clients[service, brief]
 
@@ -108,12 +91,28 @@ class Aws:
     """A connection to one region. Its retries end when `interrupt` is set."""
 
     session: _Session
-    interrupt: Interrupt = field(default_factory=Interrupt)
+    interrupt: Interrupt
     is_brief: bool = False
 
     @classmethod
     def connect(cls, settings: AwsSettings, interrupt: Interrupt | None = None) -> "Aws":
-        return cls(_Session(settings), interrupt or Interrupt())
+        """Find the credentials and the region, which may ask the network."""
+        try:
+            core = botocore.session.get_session()
+            core.register_component("data_loader", _shared_loader(os.environ.get("AWS_DATA_PATH")))
+            boto = boto3.Session(botocore_session=core, profile_name=settings.profile, region_name=settings.region)
+            if boto.get_credentials() is None:
+                raise NotSetUp(
+                    "There are no AWS credentials.\n"
+                    "Set them up (aws configure, or --profile), or run on this computer with --provider=local."
+                )
+            if not boto.region_name:
+                raise NotSetUp("There is no AWS region. Give --region, or set AWS_DEFAULT_REGION.")
+            session = _Session(boto)
+            session.client("ec2", brief=False)
+        except (boto_errors.BotoCoreError, boto_errors.ClientError, ValueError) as error:
+            raise SettingsError(f"Cannot use the AWS settings: {error}") from error
+        return cls(session, interrupt or Interrupt())
 
     @property
     def region(self) -> str:
@@ -134,13 +133,7 @@ class Aws:
         return time.time() + self.session.clock_offset
 
     def call(
-        self,
-        action: str,
-        *,
-        doing: str = "",
-        retry_on: Collection[str] = (),
-        ignoring: Collection[str] = (),
-        **params: Any,
+        self, action: str, *, doing: str = "", retry_on: Codes = (), ignoring: Codes = (), **params: Any
     ) -> dict[str, Any]:
         """Return the answer to `action`, which is IAM's name for the call.
 
@@ -171,8 +164,11 @@ class Aws:
         wait = tenacity.wait_random_exponential(multiplier=0.2, min=0.1, max=3)
         return dict(retrying(0, self.interrupt, longest_pause=0, retry=retry, wait=wait, stop=is_over)(send))
 
-    def listing(self, action: str, key: str, **params: Any) -> list[Any]:
-        """Return the items under `key`, from all pages."""
+    def listing(self, action: str, *filters: Any, key: str = "", **params: Any) -> list[Any]:
+        """Return the items under `key`, from all pages. Default: what the action describes."""
+        key = key or action.partition(":Describe")[2]
+        if filters:
+            params["Filters"] = filters
         page = self.call(action, **params)
         items = list(page.get(key, []))
         while page.get("NextToken"):

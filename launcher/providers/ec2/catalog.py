@@ -1,18 +1,18 @@
-"""What AWS says about instance types, their prices, and images."""
+"""What AWS says about instance types: their hardware, their prices, and the speed that their network allows."""
 
 import json
 import math
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
 from launcher.concurrency import in_parallel
-from launcher.errors import SettingsError
+from launcher.events import Alert, Event, Note
 from launcher.providers.base import NoSuchType
 from launcher.providers.ec2.api import Aws
 from launcher.providers.ec2.settings import Ec2Settings
-from launcher.types import split_name
+from launcher.types import Slot, split_name
 
 Prices = dict[tuple[str, str], float]
 """US dollars an hour, by instance type and zone."""
@@ -23,6 +23,12 @@ SUCCESSORS = {
     "p3.2xlarge": "g5.xlarge (1 A10G) or g6e.xlarge (1 L40S)",
     "p3.8xlarge": "g5.12xlarge (4 A10G) or g6e.12xlarge (4 L40S)",
     "p3.16xlarge": "g5.48xlarge (8 A10G) or p4d.24xlarge (8 A100)",
+}
+SLOW_STEP_SECONDS = 0.25
+"""A rule of thumb: transfers that take longer than this in each step keep today's GPUs waiting."""
+FASTER_TYPES = {
+    "x86_64": ("c6in.large", "c6in.xlarge", "c6in.2xlarge", "c6in.4xlarge", "c6in.8xlarge", "c6in.16xlarge"),
+    "arm64": ("c7gn.large", "c7gn.xlarge", "c7gn.2xlarge", "c7gn.4xlarge", "c7gn.8xlarge"),
 }
 
 
@@ -48,7 +54,7 @@ def type_name(settings: Ec2Settings, node_name: str) -> str:
 
 
 class Catalog:
-    """Looks up instance types and images, and asks about every type only once."""
+    """Looks up instance types, and asks about every type only once."""
 
     def __init__(self, aws: Aws) -> None:
         self._aws = aws
@@ -58,9 +64,8 @@ class Catalog:
     def find(self, name: str) -> InstanceType | None:
         with self._locks.setdefault(name, threading.Lock()):
             if name not in self._types:
-                found = self._aws.listing(
-                    "ec2:DescribeInstanceTypes", "InstanceTypes", ignoring=["InvalidInstanceType"], InstanceTypes=[name]
-                )
+                unknown = ["InvalidInstanceType"]
+                found = self._aws.listing("ec2:DescribeInstanceTypes", ignoring=unknown, InstanceTypes=[name])
                 self._types[name] = _as_type(found[0]) if found else None
             return self._types[name]
 
@@ -71,16 +76,6 @@ class Catalog:
         if name.startswith(("p2.", "p3.")):
             advice = f"The p2 and p3 types are retired. Use {SUCCESSORS.get(name, 'g4dn, g5 or g6')}."
         raise NoSuchType(f"{self._aws.region} has no instance type {name}. {advice}")
-
-    def image(self, ami: str) -> dict[str, Any]:
-        found = self._aws.listing("ec2:DescribeImages", "Images", ignoring=["InvalidAMIID"], ImageIds=[ami])
-        if not found:
-            raise SettingsError(
-                f"There is no image {ami} in {self._aws.region}. Images belong to one region: check AMI and --region."
-            )
-        if (state := found[0].get("State", "available")) != "available":
-            raise SettingsError(f"The image {ami} is {state}, not available. Wait for it, or choose another.")
-        return dict(found[0])
 
 
 def _as_type(described: dict[str, Any]) -> InstanceType:
@@ -105,7 +100,6 @@ def look_up_prices(aws: Aws, types: Collection[str], zones: Collection[str], *, 
         return {(name, zone): price for name, price in zip(types, prices, strict=True) for zone in zones}
     history = aws.listing(
         "ec2:DescribeSpotPriceHistory",
-        "SpotPriceHistory",
         doing="look up spot prices",
         InstanceTypes=list(types),
         ProductDescriptions=["Linux/UNIX"],
@@ -130,7 +124,7 @@ def _on_demand_price(aws: Aws, name: str) -> float:
     }
     filters = [{"Type": "TERM_MATCH", "Field": field, "Value": value} for field, value in wanted.items()]
     products = aws.listing(
-        "pricing:GetProducts", "PriceList", doing="look up prices", ServiceCode="AmazonEC2", Filters=filters
+        "pricing:GetProducts", *filters, key="PriceList", doing="look up prices", ServiceCode="AmazonEC2"
     )
     terms = (term for product in products for term in json.loads(product)["terms"]["OnDemand"].values())
     dimensions = (dimension for term in terms for dimension in term["priceDimensions"].values())
@@ -141,3 +135,32 @@ def _price(value: str | float) -> float:
     if not 0 < float(value) < math.inf:
         raise ValueError(value)
     return float(value)
+
+
+def ps_ceiling(catalog: Catalog, ps_type: str, slots: Sequence[Slot]) -> tuple[float, Event] | None:
+    """Return the cluster's highest images/sec and a remark on it, if the model is known and the ps have own nodes."""
+    traffic = next((slot.traffic for slot in slots if slot.traffic and slot.node == slot.name), None)
+    current = traffic and catalog.find(ps_type)
+    if not (traffic and current and current.baseline_gbit):
+        return None
+
+    def step_seconds(candidate: InstanceType) -> float:
+        return traffic.bytes * 8 / ((candidate.baseline_gbit or 0) * 1e9)
+
+    ceiling = traffic.images / step_seconds(current)
+    sustained = f"at the {current.baseline_gbit:g} Gbit/s that a {ps_type} sustains"
+    text = f"The ps allow at most {ceiling:,.0f} images/sec, {sustained}."
+    if step_seconds(current) <= SLOW_STEP_SECONDS or not any(slot.gpus for slot in slots):
+        return ceiling, Note(text)
+    better = None
+    for name in FASTER_TYPES[current.architecture]:
+        found = catalog.find(name)
+        if found and (found.baseline_gbit or 0) > current.baseline_gbit:
+            better = found
+            if step_seconds(found) <= SLOW_STEP_SECONDS:
+                break
+    remedy = "A"
+    if better:
+        remedy = f"--ps_type={better.name} allows {traffic.images / step_seconds(better):,.0f} images/sec, and a"
+    text += f" The GPUs will probably wait for them.\n{remedy} higher --num_ps spreads the load."
+    return ceiling, Alert(text)

@@ -70,7 +70,8 @@ def admit_ssh(aws: Aws, group: groups.Group, port: int, sources: Sequence[str]) 
 
 
 def find_user_group(aws: Aws, name: str, vpc: str) -> groups.Group:
-    found = groups.find_groups(aws, exactly("group-id" if name.startswith("sg-") else "group-name", name))
+    wanted = exactly("group-id" if name.startswith("sg-") else "group-name", name)
+    found: list[groups.Group] = aws.listing("ec2:DescribeSecurityGroups", wanted)
     for group in found:
         if group["VpcId"] == vpc:
             return group

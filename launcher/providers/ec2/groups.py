@@ -1,13 +1,17 @@
-"""Create, find and remove a run's security group and placement groups."""
+"""A run's security group and placement groups, and the empty group that is its lock."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+import math
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import tenacity
 
 from launcher.concurrency import poll, retrying
-from launcher.errors import CloudError
+from launcher.errors import CloudError, RunBusy
+from launcher.events import Listener, Phase
 from launcher.providers.ec2 import instances
 from launcher.providers.ec2.api import CONSISTENCY_SECONDS, Aws, AwsError
 from launcher.providers.ec2.instances import exactly, tags_of
@@ -19,6 +23,12 @@ NOT_FOUND = "InvalidGroup.NotFound"
 IN_USE = ("DependencyViolation", "InvalidPlacementGroup.InUse")
 HAS_PLACEMENT = "launcher:has_placement_group"
 """On the security group, so that runs without one need neither the call nor the permission to look."""
+HOLDER = "launcher:claimed_by"
+RENEWED = "launcher:claimed_at"
+CLAIM_RENEW_SECONDS = 15
+CLAIM_EXPIRY_SECONDS = CONSISTENCY_SECONDS
+"""By then, whatever a killed holder started is listed."""
+CLAIM_WAIT_SECONDS = 600
 
 
 def group_name(run: RunSettings) -> str:
@@ -26,12 +36,9 @@ def group_name(run: RunSettings) -> str:
     return f"launcher-{run.run}-{hashlib.sha256(repr([run.owner, run.run]).encode()).hexdigest()[:8]}"
 
 
-def find_groups(aws: Aws, *filters: Any) -> list[Group]:
-    return aws.listing("ec2:DescribeSecurityGroups", "SecurityGroups", Filters=filters)
-
-
 def find_named(aws: Aws, name: str, vpc: str) -> Group | None:
-    return next(iter(find_groups(aws, exactly("group-name", name), exactly("vpc-id", vpc))), None)
+    found = aws.listing("ec2:DescribeSecurityGroups", exactly("group-name", name), exactly("vpc-id", vpc))
+    return found[0] if found else None
 
 
 def create_group(aws: Aws, name: str, vpc: str, purpose: str, tags: Mapping[str, str]) -> str | None:
@@ -57,7 +64,7 @@ def authorize(aws: Aws, group: str, rule: Mapping[str, Any]) -> None:
 
 
 def set_tags(aws: Aws, resources: Sequence[str], tags: Mapping[str, str]) -> None:
-    retry_on = [NOT_FOUND, "InvalidInstanceID.NotFound"]
+    retry_on = [NOT_FOUND, instances.NOT_FOUND]
     aws.call("ec2:CreateTags", retry_on=retry_on, Resources=resources, Tags=instances.tag_list(tags))
 
 
@@ -88,21 +95,18 @@ def ensure_placement_group(aws: Aws, name: str, security_group: str, tags: Mappi
     )
 
 
-def find_placement_groups(aws: Aws, *filters: Any) -> list[Group]:
-    return aws.listing("ec2:DescribePlacementGroups", "PlacementGroups", Filters=filters)
-
-
 def groups_by_run(aws: Aws, run: str | None) -> dict[tuple[str, Owner], list[Group]]:
     """Return all groups that launches made, by run and owner, in the order for removing them."""
     wanted = exactly(f"tag:{instances.RUN}", run) if run else exactly("tag-key", instances.RUN)
-    found = find_groups(aws, wanted)
+    found = aws.listing("ec2:DescribeSecurityGroups", wanted)
     if any(HAS_PLACEMENT in tags_of(group) for group in found):
-        found = [*find_placement_groups(aws, wanted), *found]
+        found = [*aws.listing("ec2:DescribePlacementGroups", wanted), *found]
     by_run: dict[tuple[str, Owner], list[Group]] = {}
     for group in found:
         tags = tags_of(group)
         if run in (None, tags[instances.RUN]):
-            by_run.setdefault((tags[instances.RUN], Owner.from_tags(tags)), []).append(group)
+            owner = Owner(tags.get(instances.OWNER, ""), tags.get(instances.IDENTITY))
+            by_run.setdefault((tags[instances.RUN], owner), []).append(group)
     return by_run
 
 
@@ -132,3 +136,63 @@ def delete(aws: Aws, group: Group, has_nodes: Callable[[], bool]) -> bool:
     # Network interfaces hold on to a group for a little while after their instance has gone.
     is_in_use = tenacity.retry_if_exception(lambda error: isinstance(error, AwsError) and error.code in IN_USE)
     return bool(retrying(CONSISTENCY_SECONDS, None, longest_pause=3, retry=is_in_use)(try_once))
+
+
+def is_foreign_claim(aws: Aws, group: Group, holder: str) -> bool:
+    """Return whether the group shows that another launch is adding nodes now."""
+    tags = tags_of(group)
+    renewed = int(tags[RENEWED]) if tags.get(RENEWED, "").isdecimal() else -math.inf
+    return tags.get(HOLDER) != holder and abs(aws.now() - renewed) < CLAIM_EXPIRY_SECONDS
+
+
+@contextmanager
+def claimed(
+    aws: Aws, run: RunSettings, vpc: str, holder: str, tags: Mapping[str, str], report: Listener
+) -> Iterator[None]:
+    """Hold the run's claim for the length of the block, so that only one launch at a time adds nodes.
+
+    Listings are too stale to decide that, but EC2 lets only one caller create a security group of a given name.
+    So an empty group is the lock. Its holder keeps it until its new nodes are listed.
+    """
+    name = f"{group_name(run)}-claim"
+
+    def take() -> str | None:
+        stamped = {**tags, HOLDER: holder, RENEWED: str(int(aws.now()))}
+        if made := create_group(aws, name, vpc, "Exists while a launch adds nodes to a run", stamped):
+            return made
+        if (found := find_named(aws, name, vpc)) and is_foreign_claim(aws, found, holder):
+            limit = f"for {CLAIM_EXPIRY_SECONDS} s at most if it was killed"
+            report(Phase(f"Waiting for another launch of this run, {limit}"))
+        elif found and not _delete_claim(aws, found["GroupId"]):  # By id, so never a claim that someone has made since.
+            set_tags(aws, [found["GroupId"]], stamped)
+            return str(found["GroupId"])
+        return None
+
+    if not (group_id := poll(take, CLAIM_WAIT_SECONDS, aws.interrupt, pause=3)):
+        raise RunBusy(f"Another launch has been adding nodes to run {run.run} for {CLAIM_WAIT_SECONDS} s. Try again.")
+
+    def stamp(time: float) -> None:
+        with suppress(CloudError):  # A claim also expires by itself, and goes with the run's other groups.
+            set_tags(aws.uninterruptible.brief, [group_id], {RENEWED: str(int(time))})
+
+    def renew() -> None:
+        while not released.wait(CLAIM_RENEW_SECONDS):
+            stamp(aws.now())
+
+    released = threading.Event()
+    threading.Thread(target=renew, daemon=True).start()
+    try:
+        yield
+    finally:
+        released.set()
+        if not _delete_claim(aws.uninterruptible, group_id):
+            stamp(0)
+
+
+def _delete_claim(aws: Aws, group_id: str) -> bool:
+    """Return whether the claim has gone. If not, it is handed on by its tags, a weaker lock than its name."""
+    try:
+        aws.call("ec2:DeleteSecurityGroup", ignoring=[NOT_FOUND], GroupId=group_id)
+    except CloudError:
+        return False
+    return True

@@ -15,7 +15,7 @@ import paramiko
 from launcher.concurrency import poll
 from launcher.errors import NodeError
 from launcher.providers.ec2.api import Aws, AwsError
-from launcher.providers.ec2.instances import Instance
+from launcher.providers.ec2.instances import NOT_FOUND, Instance
 from launcher.remote.ssh.host_keys import Pin, is_pinned_unchecked, parse_public_key
 
 TOKEN_FOLDER = "/run/launcher-login-token"
@@ -88,8 +88,7 @@ class VerifiedPin(Pin):
 
     def _pin_from_console(self) -> bool:
         """Pin the best of the keys that cloud-init printed last, and return whether there was one."""
-        not_yet = ["InvalidInstanceID.NotFound"]
-        read = partial(self._aws.call, "ec2:GetConsoleOutput", retry_on=not_yet, InstanceId=self._node.id)
+        read = partial(self._aws.call, "ec2:GetConsoleOutput", retry_on=[NOT_FOUND], InstanceId=self._node.id)
         # Only Nitro instances have the latest output. The others answer with what was buffered.
         answer = read(ignoring=["UnsupportedOperation"], Latest=True) or read()
         blocks = CONSOLE_BLOCK.findall(answer.get("Output") or "")

@@ -62,9 +62,20 @@ class Image:
         )
 
 
+def describe(aws: Aws, ami: str) -> dict[str, Any]:
+    """Return EC2's description of an image that must be available."""
+    if not (found := aws.listing("ec2:DescribeImages", ignoring=["InvalidAMIID"], ImageIds=[ami])):
+        raise SettingsError(
+            f"There is no image {ami} in {aws.region}. Images belong to one region: check AMI and --region."
+        )
+    if (state := found[0].get("State", "available")) != "available":
+        raise SettingsError(f"The image {ami} is {state}, not available. Wait for it, or choose another.")
+    return dict(found[0])
+
+
 def built_images(aws: Aws) -> list[Image]:
     """Return the account's own images, newest first. Anyone can publish an image with our tags."""
-    found = aws.listing("ec2:DescribeImages", "Images", Owners=["self"], Filters=[exactly("tag-key", RECIPE)])
+    found = aws.listing("ec2:DescribeImages", exactly("tag-key", RECIPE), Owners=["self"])
     return sorted(map(Image.of, found), key=lambda image: (image.created, image.id), reverse=True)
 
 
@@ -79,7 +90,10 @@ def newest_built(aws: Aws, instance_type: InstanceType, settings: RecipeSettings
             return False
         if settings.base_ami:
             return image.base == settings.base_ami
-        return _is_standard_base(aws, instance_type, image.base)
+        # Otherwise its base must be one that `base_image` may have chosen, today or earlier.
+        _, owner, name = _base_family(instance_type)
+        filters = [{"Name": "name", "Values": [name]}, exactly("image-id", str(image.base))]
+        return bool(aws.listing("ec2:DescribeImages", *filters, Owners=[owner], IncludeDeprecated=True))
 
     wanted = ("available", instance_type.architecture, instance_type.accelerator)
     fitting = (image for image in built_images(aws) if (image.state, image.architecture, image.accelerator) == wanted)
@@ -97,7 +111,7 @@ def base_image(aws: Aws, instance_type: InstanceType, settings: RecipeSettings) 
     with suppress(CloudError, KeyError):  # It needs a permission of its own, and the name leads there too.
         return str(aws.brief.call("ssm:GetParameter", Name=f"/aws/service/{parameter}/ami-id")["Parameter"]["Value"])
     filters = [{"Name": "name", "Values": [name]}, exactly("state", "available")]
-    if found := aws.listing("ec2:DescribeImages", "Images", Owners=[owner], Filters=filters):
+    if found := aws.listing("ec2:DescribeImages", *filters, Owners=[owner]):
         return str(max(found, key=lambda image: image["CreationDate"])["ImageId"])
     raise SettingsError(
         f"{aws.region} has no image named {name}.\n"
@@ -117,25 +131,6 @@ def _base_family(instance_type: InstanceType) -> tuple[str, str, str]:
     return parameter, CANONICAL, f"ubuntu/images/hvm-ssd-gp3/ubuntu-noble-24.04-{cpu}-server-*"
 
 
-def _is_standard_base(aws: Aws, instance_type: InstanceType, base: str | None) -> bool:
-    """Return whether `base_image` may have chosen it, today or earlier."""
-    _, owner, name = _base_family(instance_type)
-    filters = [{"Name": "name", "Values": [name]}, exactly("image-id", str(base))]
-    return bool(aws.listing("ec2:DescribeImages", "Images", Owners=[owner], Filters=filters, IncludeDeprecated=True))
-
-
-def create(aws: Aws, instance: str, name: str, tags: Mapping[str, str]) -> None:
-    """Begin an image unless its name is taken. EC2 restarts the instance, so that its disk is consistent."""
-    aws.uninterruptible.call(
-        "ec2:CreateImage",
-        ignoring=["InvalidAMIName.Duplicate"],
-        InstanceId=instance,
-        Name=name,
-        Description="Made by launcher ami build",
-        TagSpecifications=instances.tag_specifications(tags, "image", "snapshot"),
-    )
-
-
 def await_named(aws: Aws, name: str, *, ready: bool = True) -> Image:
     """Return the image once it is listed and, with `ready`, no longer pending."""
 
@@ -143,10 +138,9 @@ def await_named(aws: Aws, name: str, *, ready: bool = True) -> Image:
         return next((image for image in built_images(aws) if image.name == name), None)
 
     def await_listed() -> Image:
-        image: Image | None = poll(find, CONSISTENCY_SECONDS, aws.interrupt, pause=3)
-        if not image:
-            raise CloudError("EC2 does not list it.")
-        return image
+        if image := poll(find, CONSISTENCY_SECONDS, aws.interrupt, pause=3):
+            return image
+        raise CloudError("EC2 does not list it.")
 
     def finished() -> Image | None:
         image = await_listed()  # A new image may also drop out of a listing again.
@@ -175,7 +169,7 @@ def delete(aws: Aws, image: Image) -> None:
     tagged = []
     problems = Problems()
     with problems.noted():
-        tagged = aws.listing("ec2:DescribeSnapshots", "Snapshots", OwnerIds=["self"], Filters=filters)
+        tagged = aws.listing("ec2:DescribeSnapshots", *filters, OwnerIds=["self"])
     for snapshot in dict.fromkeys([*image.snapshots, *(found["SnapshotId"] for found in tagged)]):
         try:
             aws.call(

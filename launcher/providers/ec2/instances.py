@@ -1,4 +1,4 @@
-"""Instances as Nodes. Their tags are a stored format: see docs/formats.md."""
+"""List instances as Nodes, and terminate them. Their tags are a stored format: see docs/formats.md."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,8 +6,10 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timedelta, timezone
 from typing import Any
 
-from launcher.errors import NodeLost, NodeReclaimed, SpotInterruption, command_hint
-from launcher.providers.ec2.api import Aws
+from launcher.concurrency import poll
+from launcher.errors import CloudError, NodeLost, NodeReclaimed, SpotInterruption, command_hint
+from launcher.events import Listener, Phase
+from launcher.providers.ec2.api import CONSISTENCY_SECONDS, Aws, AwsError
 from launcher.types import Node
 
 FORMAT = "launcher:format"
@@ -25,6 +27,9 @@ DEADLINE = "launcher:deadline"
 TOKEN_DIGEST = "launcher:token_sha256"
 MAX_FILTER_VALUES = 200
 STILL_LISTED = timedelta(minutes=30)
+NOT_FOUND = "InvalidInstanceID.NotFound"
+ONE_INSTANCE_ERRORS = (NOT_FOUND, "OperationNotPermitted", "UnauthorizedOperation")
+SHUTDOWN_SECONDS = 900
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +75,7 @@ def exactly(name: str, *values: str) -> Any:
 
 def describe(aws: Aws, *filters: Any) -> list[Instance]:
     """Return the matching instances, oldest first, ended ones too."""
-    found = aws.listing("ec2:DescribeInstances", "Reservations", doing="list instances", Filters=filters)
+    found = aws.listing("ec2:DescribeInstances", *filters, key="Reservations", doing="list instances")
     nodes = (as_node(instance, aws.region) for reservation in found for instance in reservation["Instances"])
     return sorted(nodes, key=lambda node: (node.launched, node.id))
 
@@ -146,7 +151,54 @@ def lost(node: Node) -> NodeLost:
     if reason.startswith("Client.InstanceInitiatedShutdown"):
         what += " It was idle for --idle_minutes, passed --max_hours, or was shut down by hand."
     if node.asleep and node.job:
-        return NodeLost(
-            f"{what}\nIts disk is kept. To start it and fetch its logs: {command_hint('attach', str(node.run))}"
-        )
+        attach = command_hint("attach", str(node.run))
+        return NodeLost(f"{what}\nIts disk is kept. To start it and fetch its logs: {attach}")
     return NodeLost(f"{what}\nThe same command again replaces or restarts it.")
+
+
+def terminate(aws: Aws, nodes: Sequence[Node], report: Listener) -> dict[str, str]:
+    """Return, by id, the problem with every node that is not seen to end. One failure stops no other."""
+    report(Phase("Terminating instances", 0, len(nodes)))
+    problems = {node_id: str(error) for node_id, error in _request_termination(aws, nodes).items()}
+    requested = [node.id for node in nodes if node.id not in problems]
+    left = requested
+
+    def all_ended() -> bool:
+        nonlocal left
+        left = [node.id for node in describe_ids(aws, left).values() if node.state != "terminated"]
+        report(Phase("Terminating instances", len(requested) - len(left), len(nodes)))
+        return not left
+
+    try:
+        poll(all_ended, SHUTDOWN_SECONDS, None, pause=3)
+    except CloudError as error:
+        return problems | dict.fromkeys(left, f"Could not confirm the termination. {error}")
+    return problems | dict.fromkeys(left, f"EC2 has not finished terminating after {SHUTDOWN_SECONDS} s.")
+
+
+def _request_termination(aws: Aws, nodes: Sequence[Node]) -> dict[str, AwsError]:
+    """Ask EC2 to terminate the nodes, again for those that it does not know yet. Return its refusals by id."""
+    errors: dict[str, AwsError] = {}
+    recent = {node.id for node in nodes if is_recent(node)}
+    due = [node.id for node in nodes]
+
+    def request(ids: Sequence[str]) -> None:
+        try:
+            aws.call("ec2:TerminateInstances", InstanceIds=ids)
+        except AwsError as error:
+            if error.code in ONE_INSTANCE_ERRORS and len(ids) > 1:  # It fails the call for the others too.
+                request(ids[: len(ids) // 2])
+                request(ids[len(ids) // 2 :])
+            elif error.code != NOT_FOUND or ids[0] in recent:
+                errors.update(dict.fromkeys(ids, error))
+
+    def all_requested() -> bool:
+        for node_id in due:
+            errors.pop(node_id, None)
+        for batch in batches(due):
+            request(batch)
+        due[:] = [node_id for node_id, error in errors.items() if error.code == NOT_FOUND]
+        return not due
+
+    poll(all_requested, CONSISTENCY_SECONDS, None, pause=3)
+    return errors

@@ -1,4 +1,4 @@
-"""What new instances will be like, and the requests that start them."""
+"""Which nodes a job lacks, what they will be like, and the requests that start them."""
 
 import secrets
 import shlex
@@ -8,15 +8,77 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from launcher.bundled import ami_file
+from launcher.errors import SettingsError, command_hint
 from launcher.providers.ec2 import groups, host_keys, images, instances
 from launcher.providers.ec2.catalog import Prices, type_name
-from launcher.providers.ec2.node_diff import NodeDiff
-from launcher.providers.ec2.owners import run_tags
+from launcher.providers.ec2.instances import Instance
+from launcher.providers.ec2.owners import Owner
 from launcher.providers.ec2.settings import Ec2Settings
 from launcher.providers.ec2.subnets import Reservation, Subnet
 from launcher.providers.idle import IdleLimits
 from launcher.settings.groups import RunSettings
-from launcher.types import Slot, split_name
+from launcher.types import Node, Slot, plural, split_name
+
+
+@dataclass(frozen=True)
+class NodeDiff:
+    """Which of a run's nodes a job can use, and which it lacks."""
+
+    reused: list[Instance]
+    spare: list[Instance]
+    missing: list[str]
+
+    @classmethod
+    def of(cls, nodes: Sequence[Node], names: Sequence[str]) -> "NodeDiff":
+        existing = [Instance.of(node) for node in nodes]
+        by_name = {node.name: node for node in reversed(existing)}  # Of two with one rank, the first keeps it.
+        reused = [by_name[name] for name in names if name in by_name]
+        used = {node.id for node in reused}
+        spare = [node for node in existing if node.id not in used]
+        return cls(reused, spare, [name for name in names if name not in by_name])
+
+    @property
+    def existing(self) -> list[Instance]:
+        return [*self.reused, *self.spare]
+
+    @property
+    def template(self) -> Instance | None:
+        """Return the node from which new ones copy all that the settings leave open."""
+        return next(iter(self.existing), None)
+
+    def has_same_nodes(self, other: "NodeDiff") -> bool:
+        return {node.id for node in self.existing} == {node.id for node in other.existing}
+
+    def check_reusable(self, settings: Ec2Settings) -> None:
+        """Refuse settings that contradict the nodes that exist."""
+        differences = {difference for node in self.existing for difference in _differences(node, settings)}
+        if differences:
+            run = self.existing[0].run
+            raise SettingsError(
+                f"Run {run} exists with {'; '.join(sorted(differences))}. Its {plural(len(self.existing), 'node')} "
+                "stay as they are, and running ones bill.\n"
+                f"Pick another name with --run, or end it: {command_hint('terminate', f'--run={run}')}"
+            )
+
+
+def _differences(node: Instance, settings: Ec2Settings) -> Iterator[str]:
+    markets = {True: "spot", False: "on-demand"}
+    for what, actual, wanted in [
+        (f"the {split_name(node.name)[0]} type", node.type, type_name(settings, node.name)),
+        ("the image", node.image, settings.ami),
+        ("the key pair", node.key_name, settings.key_name),
+        ("the zone", node.zone, settings.zone),
+        ("the subnet", node.subnet, settings.subnet),
+        ("the market", markets[node.spot], markets[settings.spot]),
+        ("the placement group", node.placement_group, settings.placement_group),
+        ("the instance profile", _profile_name(node.instance_profile), _profile_name(settings.instance_profile)),
+    ]:
+        if wanted and actual != wanted and not (actual and wanted is True):
+            yield f"{what} {actual or 'none'}, not {'one of its own' if wanted is True else wanted}"
+
+
+def _profile_name(name_or_arn: str | None) -> str | None:
+    return name_or_arn and name_or_arn.rpartition("/")[2]
 
 
 class NetworkSpec(NamedTuple):
@@ -54,8 +116,12 @@ class LaunchSpec:
         prices += [self.prices.get((type_name(self.settings, name), subnet.zone)) for name in self.diff.missing]
         return None if None in prices else round(sum(filter(None, prices)), 6)
 
-    def group_tags(self, key_name: str) -> dict[str, str]:
-        return {**dict(self.settings.tags), **run_tags(self.run), instances.KEY_NAME: key_name}
+    @property
+    def tags(self) -> dict[str, str]:
+        """Return the tags of all that is made for the run."""
+        name, identity = Owner.parse(self.run.owner)
+        tags = {**dict(self.settings.tags), instances.FORMAT: "1", instances.RUN: self.run.run, instances.OWNER: name}
+        return {**tags, instances.IDENTITY: identity} if identity else tags
 
     def placement_group(self, subnet: Subnet) -> str | None:
         if self.diff.template:
@@ -88,8 +154,7 @@ class LaunchSpec:
         token = secrets.token_hex(32)
         tags = {
             "Name": f"{self.run.run}/{role}",
-            **dict(self.settings.tags),
-            **run_tags(self.run),
+            **self.tags,
             instances.ROLE: role,
             instances.FIRST_RANK: str(first_rank),
             instances.TOKEN_DIGEST: host_keys.token_digest(token),
@@ -142,10 +207,7 @@ class LaunchSpec:
         elif self.image.get("RootDeviceName") in sizes:
             more = max((slot.disk_gb for slot in self.slots), default=0)
             sizes[self.image["RootDeviceName"]] += more + (images.SETUP_GB if self.setup_for else 0)
-        return [
-            {"DeviceName": name, "Ebs": {"DeleteOnTermination": True, "VolumeSize": size}}
-            for name, size in sizes.items()
-        ]
+        return [{"DeviceName": name, "Ebs": {"DeleteOnTermination": True, "VolumeSize": sizes[name]}} for name in sizes]
 
 
 def _consecutive(names: Sequence[str]) -> Iterator[list[str]]:

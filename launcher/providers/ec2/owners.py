@@ -1,14 +1,12 @@
 """Whose a run is: a name and, unless `--owner` gave that name, the AWS identity of the person who launched it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache
 from typing import NamedTuple
 
 from launcher.errors import CloudError, SettingsError
-from launcher.providers.ec2 import instances
 from launcher.providers.ec2.instances import Instance
-from launcher.settings.groups import RunSettings
 from launcher.settings.owner import user_name
 from launcher.types import Node
 
@@ -30,18 +28,8 @@ class Owner(NamedTuple):
     def of(cls, node: Node) -> "Owner":
         return cls(cls.parse(node.owner or "").name, Instance.of(node).identity)
 
-    @classmethod
-    def from_tags(cls, tags: Mapping[str, str]) -> "Owner":
-        return cls(tags.get(instances.OWNER, ""), tags.get(instances.IDENTITY))
-
     def __str__(self) -> str:
         return f"{self.name}{SEPARATOR}{self.identity}" if self.identity else self.name
-
-
-def run_tags(run: RunSettings) -> dict[str, str]:
-    name, identity = Owner.parse(run.owner)
-    tags = {instances.FORMAT: "1", instances.RUN: run.run, instances.OWNER: name}
-    return {**tags, instances.IDENTITY: identity} if identity else tags
 
 
 class Ownership:
@@ -50,7 +38,7 @@ class Ownership:
     def __init__(self, given: str, find_identity: Callable[[], str]) -> None:
         self.name, self._given_identity = Owner.parse(given or user_name())
         self._is_given = bool(given)
-        self._find_identity = find_identity
+        self._find_identity = cache(find_identity)
         self._seen: dict[tuple[str | None, str], set[str | None]] = {}
         """The identities on the nodes that were listed, by run and owner's name."""
         self._joined: dict[str | None, str | None] = {}
@@ -85,7 +73,13 @@ class Ownership:
         """Return the identity for which the caller acts in this run."""
         if self._is_given:
             return self._given_identity or self._joined.get(run)
-        return self._own_identity(run)
+        try:
+            return self._find_identity()
+        except CloudError as error:
+            flags = self._choices(run) or "--owner=NAME"
+            raise CloudError(
+                f"{error}\nIt tells your runs from those of others named {self.name}. To do without it: {flags}"
+            ) from error
 
     def for_new_nodes(self, run: str, existing: Sequence[Node]) -> Owner:
         """Return the owner of new nodes. It is that of the run's others, whose security group they must share."""
@@ -105,16 +99,3 @@ class Ownership:
 
     def _choices(self, run: str | None) -> str:
         return " or ".join(f"--owner={Owner(self.name, identity)}" for identity in self._identities(run))
-
-    def _own_identity(self, run: str | None) -> str:
-        try:
-            return self._caller
-        except CloudError as error:
-            flags = self._choices(run) or "--owner=NAME"
-            raise CloudError(
-                f"{error}\nIt tells your runs from those of others named {self.name}. To do without it: {flags}"
-            ) from error
-
-    @cached_property
-    def _caller(self) -> str:
-        return self._find_identity()

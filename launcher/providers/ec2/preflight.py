@@ -14,8 +14,7 @@ from launcher.providers.ec2 import firewall, groups, images, quotas, subnets
 from launcher.providers.ec2.api import Aws, optional
 from launcher.providers.ec2.catalog import Catalog, InstanceType, Prices, look_up_prices, type_name
 from launcher.providers.ec2.instances import exactly
-from launcher.providers.ec2.launch_spec import LaunchSpec, NetworkSpec
-from launcher.providers.ec2.node_diff import NodeDiff
+from launcher.providers.ec2.launch_spec import LaunchSpec, NetworkSpec, NodeDiff
 from launcher.providers.ec2.settings import Ec2Settings, RecipeSettings
 from launcher.providers.ec2.ssh_access import SshAccess
 from launcher.providers.ec2.subnets import Reservation, Subnet
@@ -101,8 +100,8 @@ class Ec2Preflight:
 
     def _find_key(self, key_name: str | None) -> Identity | None:
         if key_name:
-            return self.ssh.key_pairs.identity(key_name, must_exist=bool(self.diff.missing))
-        return self.ssh.key_pairs.identity_to_import()
+            return self.ssh.identity(key_name, must_exist=bool(self.diff.missing))
+        return self.ssh.identity_to_import()
 
     def _find_image(self) -> tuple[dict[str, Any], bool] | None:
         """Return the new nodes' image as EC2 describes it, and whether it is a bare one that must be set up."""
@@ -110,22 +109,31 @@ class Ec2Preflight:
             return None
         template, recipe = self.diff.template, self.settings.of(RecipeSettings)
         if ami := template.image if template else self._ec2.ami:
-            return self.catalog.image(ami), bool(template and template.setup_for)
+            return images.describe(self.aws, ami), bool(template and template.setup_for)
         worker_type = self.catalog.require(self._ec2.worker_type)
         if built := images.newest_built(self.aws, worker_type, recipe):
-            return self.catalog.image(built.id), False
-        return self.catalog.image(images.base_image(self.aws, worker_type, recipe)), True
+            return images.describe(self.aws, built.id), False
+        return images.describe(self.aws, images.base_image(self.aws, worker_type, recipe)), True
 
     def _find_reservation(self) -> Reservation | None:
-        if self.diff.missing and self._ec2.capacity_reservation:
-            return subnets.find_reservation(self.aws, self._ec2.capacity_reservation)
-        return None
+        name = self._ec2.capacity_reservation
+        if not (self.diff.missing and name):
+            return None
+        unknown = ["InvalidCapacityReservationId"]
+        found = self.aws.listing("ec2:DescribeCapacityReservations", ignoring=unknown, CapacityReservationIds=[name])
+        if not found:
+            raise SettingsError(f"There is no capacity reservation {name} in {self.aws.region}.")
+        (details,) = found
+        if details["State"] != "active":
+            raise SettingsError(f"The capacity reservation {name} is {details['State']}, not active.")
+        is_block = details.get("ReservationType") == "capacity-block"
+        count = details["AvailableInstanceCount"]
+        return Reservation(name, details["InstanceType"], details["AvailabilityZone"], count, is_block)
 
     def _check_placement_group(self) -> None:
         name = self._ec2.placement_group
-        if not (self.diff.missing and name and isinstance(name, str)):
-            return
-        if not groups.find_placement_groups(self.aws, exactly("group-name", name)):
+        is_named = self.diff.missing and name and name is not True
+        if is_named and not self.aws.listing("ec2:DescribePlacementGroups", exactly("group-name", str(name))):
             raise SettingsError(
                 f"There is no placement group {name} in {self.aws.region}. --placement_group alone makes one."
             )
@@ -156,9 +164,9 @@ class Ec2Preflight:
         is_public = not ssh.is_private and (first.gives_public_addresses or asks_for_public_address)
 
         problems, sources = Problems(), []
-        with problems.noted():
+        with problems.noted(), optional(self.report, "The subnet's routes were not checked."):
             if asks_for_public_address:
-                self._check_gateway(first)
+                subnets.check_internet_gateway(self.aws.brief, first)
         with problems.noted():
             if self.diff.missing and (access.ssh_from or not user_groups):
                 sources = ssh.sources(None if is_public else first.sample_address, identity)
@@ -173,14 +181,6 @@ class Ec2Preflight:
             return []
         own = groups.find_named(self.aws, groups.group_name(self.settings.run), vpc) or {}
         return [group_id for group_id in self.diff.template.security_groups if group_id != own.get("GroupId")]
-
-    def _check_gateway(self, subnet: Subnet) -> None:
-        with optional(self.report, "The subnet's routes were not checked."):
-            if not subnets.has_internet_gateway(self.aws.brief, subnet):
-                raise SettingsError(
-                    f"The subnet {subnet.id} has no route to an internet gateway.\n"
-                    "Reach its nodes with --jump_host, or with --private_ip from inside the network."
-                )
 
     def _own_address(self) -> str | None:
         with suppress(CloudError):

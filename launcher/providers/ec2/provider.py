@@ -1,6 +1,7 @@
 """The Provider for EC2."""
 
 import secrets
+import shlex
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -13,14 +14,13 @@ from launcher.concurrency import Interrupt, in_parallel
 from launcher.errors import CloudError, NodeLost, command_hint
 from launcher.events import Alert, Event, Listener, Note
 from launcher.providers.base import Acquired, Provider, ProviderPlan, node_names, reporting_created
-from launcher.providers.ec2 import bandwidth, claim, groups, instances, recipe, termination
+from launcher.providers.ec2 import groups, instances, recipe
 from launcher.providers.ec2.account import ambient_profile, find_caller
-from launcher.providers.ec2.acquisition import Acquisition, Starter, await_running
+from launcher.providers.ec2.acquisition import Acquisition, await_running
 from launcher.providers.ec2.api import Aws, optional
-from launcher.providers.ec2.catalog import Catalog, type_name
+from launcher.providers.ec2.catalog import Catalog, ps_ceiling, type_name
 from launcher.providers.ec2.instances import Instance, exactly
-from launcher.providers.ec2.launch_spec import LaunchSpec
-from launcher.providers.ec2.node_diff import NodeDiff
+from launcher.providers.ec2.launch_spec import LaunchSpec, NodeDiff
 from launcher.providers.ec2.owners import Owner, Ownership
 from launcher.providers.ec2.preflight import Ec2Preflight
 from launcher.providers.ec2.settings import Ec2Settings, RecipeSettings
@@ -77,10 +77,10 @@ class Ec2Provider(Provider):
         self._switch.keep_deadline(node.deadline for node in diff.existing)
         self._switch.check_kept_deadline()
         spec = self._launch_spec(slots, self._report, diff)
-        remarks, ps_ceiling = list(self._remarks(spec)), None
+        remarks, ceiling = list(self._remarks(spec)), None
         with optional(self._report, "The ceiling that the ps put on images/sec is not known."):
-            if found := bandwidth.ps_ceiling(self._catalog, self._ec2.ps_type, slots):
-                ps_ceiling, remark = found
+            if found := ps_ceiling(self._catalog, self._ec2.ps_type, slots):
+                ceiling, remark = found
                 remarks.append(remark)
         requests = []
         if diff.missing:
@@ -93,7 +93,7 @@ class Ec2Provider(Provider):
             reused=list(diff.reused),
             spare=list(diff.spare),
             hourly_cost=spec.hourly_cost(spec.subnets[0]),
-            ps_ceiling=ps_ceiling,
+            ps_ceiling=ceiling,
             baseline_gbit={used.name: used.baseline_gbit for used in types if used.baseline_gbit},
             requests=requests,
             remarks=remarks,
@@ -103,35 +103,27 @@ class Ec2Provider(Provider):
         )
 
     def acquire(self, plan: ProviderPlan, job: str | None, kept: Sequence[Node]) -> Acquired:
-        names = node_names(plan.slots)
-
-        def list_nodes() -> NodeDiff:
-            listed = {node.id: node for node in self.own_nodes()}
-            doubtful = [node for node in kept if node.id not in listed or listed[node.id].asleep]
-            if losses := list(self.losses(doubtful).values()):
-                raise losses[0]
-            kept_ids = {node.id for node in kept}
-            return NodeDiff.of([*kept, *(node for node in listed.values() if node.id not in kept_ids)], names)
-
         wait_seconds = self._settings.limits.wait_for_capacity * 60
         if deadline := self._switch.limits.deadline:
             wait_seconds = min(wait_seconds, deadline - time.time())
-        starter = Starter(self._aws, job, deadline, self._ended)
+        tags = {instances.LAUNCH: secrets.token_hex(8), instances.DEADLINE: str(deadline)}
+        if job:
+            tags[instances.JOB] = job
         acquisition = Acquisition(
+            provider=self,
             aws=self._aws,
-            starter=starter,
             ssh=self._ssh,
             report=self._report,
             claim_holder=self._claim_holder,
-            timeout=self._settings.job.start_timeout,
+            names=node_names(plan.slots),
+            kept=kept,
+            tags=tags,
+            ended=self._ended,
             spec=plan.launch_spec if isinstance(plan, Ec2Plan) else None,
             make_spec=partial(self._launch_spec, plan.slots, lambda event: None),  # The plan has reported it all.
-            list_nodes=list_nodes,
-            release=self.release,
         )
-        with reporting_created(starter.created):
-            nodes = sorted(acquisition.run(wait_seconds), key=lambda node: names.index(node.name))
-            return Acquired(nodes, starter.created(), are_booting=True)
+        with reporting_created(acquisition.created):
+            return Acquired(acquisition.run(wait_seconds), acquisition.created(), are_booting=True)
 
     def wake(self, nodes: Sequence[Node]) -> list[Node]:
         return await_running(self._aws, nodes, self._settings.job.start_timeout, self._report)
@@ -184,15 +176,22 @@ class Ec2Provider(Provider):
     def release(self, nodes: Sequence[Node]) -> None:
         if not nodes:
             return
-        ended, error = termination.terminate(self._aws.uninterruptible, nodes, self._report)
+        problems = instances.terminate(self._aws.uninterruptible, nodes, self._report)
+        ended = {node.id for node in nodes} - problems.keys()
         self._ended |= ended
         for node_id in ended:
             forget_host_key(node_id)
-        if error:
-            raise error
+        if alive := [node for node in nodes if node.id in problems]:
+            raise CloudError("\n".join([*dict.fromkeys(problems.values()), self.how_to_end(alive)]))
 
     def how_to_end(self, nodes: Sequence[Node]) -> str:
-        return termination.still_running(nodes)
+        region = f"--region={nodes[0].region}"
+        ours = sorted({(node.run, str(Owner.of(node))) for node in nodes if node.run and node.owner})
+        commands = [command_hint("terminate", f"--run={run}", f"--owner={owner}", region) for run, owner in ours]
+        ids = [node.id for node in nodes]
+        commands.append(shlex.join(["aws", "ec2", "terminate-instances", region, "--instance-ids", *ids]))
+        names = ", ".join(f"{node.id} ({node.name})" for node in nodes)
+        return f"These may still be running: {names}\nTo end them: " + "\nor: ".join(commands)
 
     def leftovers(self, run: str | None) -> list[Leftover]:
         return [
@@ -208,7 +207,7 @@ class Ec2Provider(Provider):
 
         def is_wanted(name: str, whose: Owner, made: Sequence[groups.Group]) -> bool:
             key_names = [instances.tags_of(group).get(instances.KEY_NAME) for group in made]
-            is_launching = any(claim.is_foreign_claim(aws, group, self._claim_holder) for group in made)
+            is_launching = any(groups.is_foreign_claim(aws, group, self._claim_holder) for group in made)
             if key_name not in (None, *key_names) or (spare_launches and is_launching):
                 return False
             return owner is None or self._ownership.may_remove(name, whose)

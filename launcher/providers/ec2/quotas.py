@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from launcher.errors import CloudError
@@ -46,7 +47,8 @@ def shortages(aws: Aws, catalog: Catalog, starting: Sequence[str], *, spot: bool
         return sum(found.vcpus * count for name, count in counts.items() if (found := catalog.find(name)))
 
     quotas = sorted({quota for name in set(starting) if (quota := quota_of(name, spot=spot))})
-    limits = {quota: _limit(aws, quota) for quota in quotas}
+    look_up = partial(aws.call, "servicequotas:GetServiceQuota", doing="look up quotas", ServiceCode="ec2")
+    limits = {quota: int(look_up(QuotaCode=quota.code)["Quota"]["Value"]) for quota in quotas}
     running = instances.describe(aws, instances.exactly("instance-state-name", "pending", "running")) if quotas else []
     found = []
     for quota, limit in limits.items():
@@ -62,8 +64,3 @@ def _advice(region: str, quota: Quota | None, *, spot: bool) -> str:
     named = f"quota for {quota.title} ({quota.code})" if quota else "quota for this type"
     ending = ", or leave out --spot." if spot else "."
     return f"Ask Service Quotas in {region} to raise the EC2 vCPU {named}, or launch fewer or smaller nodes{ending}"
-
-
-def _limit(aws: Aws, quota: Quota) -> int:
-    answer = aws.call("servicequotas:GetServiceQuota", doing="look up quotas", ServiceCode="ec2", QuotaCode=quota.code)
-    return int(answer["Quota"]["Value"])

@@ -4,16 +4,17 @@ import math
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
 
 import paramiko
 
-from launcher.errors import CloudError, NodeError
+from launcher.errors import CloudError, NodeError, PassphraseNeeded, SettingsError
 from launcher.events import Alert, Listener, Note, Phase
 from launcher.providers.ec2 import firewall, groups, instances
 from launcher.providers.ec2.api import OFFLINE, Aws, AwsError
 from launcher.providers.ec2.host_keys import VerifiedPin
 from launcher.providers.ec2.instances import Instance
-from launcher.providers.ec2.key_pairs import KeyPairs
 from launcher.providers.ec2.owners import Owner
 from launcher.remote.ssh import keys
 from launcher.remote.ssh.connection import LINK_ERRORS, JumpHostPool, Login, describe
@@ -38,8 +39,8 @@ class SshAccess:
         self._timeout = timeout
         self._report = report
         self._jump_hosts = JumpHostPool(access)
-        self.key_pairs = KeyPairs(aws, self._jump_hosts.keyring, access.ssh_key_path)
         self._lock = threading.RLock()
+        self._identities: dict[str | None, keys.Identity] = {}
         self._admitted: dict[tuple[str | None, str | None], float] = {}
         self._reported: set[str] = set()
         self._recent: dict[str, Node] = {}
@@ -56,21 +57,55 @@ class SshAccess:
     def shell(self, node: Instance) -> SshShell:
         with self._lock:
             self._recent[node.id] = node
-        access = self.access
         address = str(self._private_address(node) or node.public_address)
-        identity = self.key_pairs.identity(node.key_name)
+        identity = self.identity(node.key_name)
         login = Login(
             address=address,
-            port=access.ssh_port,
-            user=access.ssh_user,
+            port=self.access.ssh_port,
+            user=self.access.ssh_user,
             credentials=identity.keys,
-            host_key_policy=self._host_key_policy(node, _named(node, address, access.ssh_port)),
+            host_key_policy=self._host_key_policy(node, _named(node, address, self.access.ssh_port)),
             jump_hosts=self._jump_hosts,
             hops=self._jump_hosts.hops(address),
             jump_key=identity.key,
             timeout=self._timeout,
         )
         return SshShell(node, login, self._aws.interrupt, self)
+
+    def identity(self, name: str | None, *, must_exist: bool = False) -> keys.Identity:
+        """Return the private key for a key pair. A node keeps its key when the pair is deleted."""
+        with self._lock:
+            if name not in self._identities or must_exist:
+                self._identities[name] = self._jump_hosts.keyring.for_key_pair(name, self._public_key(name, must_exist))
+            return self._identities[name]
+
+    def identity_to_import(self) -> keys.Identity | None:
+        """Return the key for a launch that names no key pair, or None until the launcher's own has been made."""
+        if not self.access.ssh_key_path:
+            return keys.own_identity()
+        identity = self._jump_hosts.keyring.for_key_pair(None, None)
+        if not identity.key:
+            raise PassphraseNeeded(
+                f"The key {self.access.ssh_key_path} is encrypted, and must be opened to make a key pair of it.\n"
+                "Set LAUNCHER_SSH_KEY_PASSPHRASE, or name its key pair with KEY_NAME."
+            )
+        return identity
+
+    def import_key_pair(self) -> str:
+        """Import that key as a key pair and return its name. It is safe to repeat, also from two launches at once."""
+        if not self.access.ssh_key_path:
+            keys.make_own_key()
+        identity = self.identity_to_import()
+        assert identity and identity.key
+        name = keys.pair_name(identity.key.get_base64())
+        self._aws.call(
+            "ec2:ImportKeyPair",
+            ignoring=["InvalidKeyPair.Duplicate"],
+            KeyName=name,
+            PublicKeyMaterial=f"{identity.key.get_name()} {identity.key.get_base64()}".encode(),
+            TagSpecifications=instances.tag_specifications({instances.FORMAT: "1"}, "key-pair"),
+        )
+        return name
 
     def sources(self, private_address: str | None, identity: keys.Identity | None) -> list[str]:
         """Return the ranges that nodes must admit, when they are reached at such a private address or a public one."""
@@ -100,16 +135,15 @@ class SshAccess:
             note = Note(f"Still trying SSH to {node.name}, for up to {self._timeout:g} s: {describe(error)}")
             self._report_once("silent", note)
         elif seconds > SILENT_WAIT_SECONDS:
-            self._report_once(
-                "offline", Alert("This computer seems to be offline. A job goes on meanwhile; still trying.")
-            )
+            alert = Alert("This computer seems to be offline. A job goes on meanwhile; still trying.")
+            self._report_once("offline", alert)
         self._keep_admitted(Instance.of(node))
         return self._online
 
     def explain(self, node: Node, login: Login, error: BaseException) -> NodeError:
         where = _named(node, login.address, login.port)
         if isinstance(error, paramiko.AuthenticationException):
-            key = self.key_pairs.identity(Instance.of(node).key_name)
+            key = self.identity(Instance.of(node).key_name)
             return NodeError(
                 f"{where} keeps rejecting {key.description} for the user {login.user}.\n"
                 "Check --ssh_user (ubuntu on Ubuntu, ec2-user on Amazon Linux) and SSH_KEY_PATH. "
@@ -122,6 +156,19 @@ class SshAccess:
             f"{where} did not answer SSH within {login.timeout:g} s: {describe(error)}.{route}\n"
             "Check that the security group admits that port from this computer (--ssh_from), or raise --start_timeout."
         )
+
+    def _public_key(self, name: str | None, must_exist: bool) -> str | None:
+        pairs = None
+        with suppress(CloudError):  # Only a check: SSH will tell too.
+            query: dict[str, Any] = {"KeyNames": [str(name)], "IncludePublicKey": True}
+            pairs = self._aws.brief.listing("ec2:DescribeKeyPairs", ignoring=["InvalidKeyPair"], **query)
+        if must_exist and pairs == []:
+            raise SettingsError(
+                f"There is no key pair {name} in {self._aws.region}. Key pairs belong to one region: check KEY_NAME "
+                "and --region, or leave KEY_NAME out to have one made."
+            )
+        words = pairs[0].get("PublicKey", "").split() if pairs else []
+        return words[1] if len(words) > 1 and words[1].startswith("AAAA") else None
 
     def _private_address(self, node: Node) -> str | None:
         """Return the node's private address, if that is the one to connect to."""
@@ -144,16 +191,16 @@ class SshAccess:
         """Update the SSH rule, because a laptop's address changes. With a user's group, only for `ssh_from`."""
         with self._lock:
             owner = str(Owner.of(node))
-            is_due = (
-                self._online and time.monotonic() - self._admitted.get((node.run, owner), -math.inf) > READMIT_SECONDS
-            )
-            if not (is_due and node.security_groups and (self.access.ssh_from or len(node.security_groups) == 1)):
+            is_due = time.monotonic() - self._admitted.get((node.run, owner), -math.inf) > READMIT_SECONDS
+            needs_rule = node.security_groups and (self.access.ssh_from or len(node.security_groups) == 1)
+            if not (self._online and is_due and needs_rule):
                 return
             self._admitted[node.run, owner] = time.monotonic()
             try:
-                for group in groups.find_groups(self._aws.brief, instances.exactly("group-id", *node.security_groups)):
+                own = instances.exactly("group-id", *node.security_groups)
+                for group in self._aws.brief.listing("ec2:DescribeSecurityGroups", own):
                     if instances.tags_of(group).get(instances.RUN) == node.run:
-                        sources = self.sources(self._private_address(node), self.key_pairs.identity(node.key_name))
+                        sources = self.sources(self._private_address(node), self.identity(node.key_name))
                         self.admit(node.run, owner, group, sources)
             except CloudError as error:
                 self._report_once("rule", Alert(f"The run's SSH rule may be out of date. {error}"))

@@ -29,7 +29,7 @@ class Reservation(NamedTuple):
 def find_subnets(aws: Aws, subnet_id: str | None, zone: str | None, types: Collection[str]) -> list[Subnet]:
     """Return that subnet, or else the default subnet of every zone that offers every type."""
     wanted = exactly("subnet-id", subnet_id) if subnet_id else exactly("default-for-az", "true")
-    subnets = aws.listing("ec2:DescribeSubnets", "Subnets", Filters=[wanted])
+    subnets = aws.listing("ec2:DescribeSubnets", wanted)
     if not subnets:
         what = f"subnet {subnet_id}. Check --subnet" if subnet_id else "default VPC. Name a subnet with --subnet"
         raise SettingsError(f"{aws.region} has no {what}.")
@@ -37,7 +37,11 @@ def find_subnets(aws: Aws, subnet_id: str | None, zone: str | None, types: Colle
     if zone and zone not in by_zone:
         raise SettingsError(f"There is no subnet to use in {zone}, only in {', '.join(sorted(by_zone))}.")
     zones = [zone] if zone else sorted(by_zone)
-    offered = _zones_by_type(aws, types) if types else {}
+    if not types:
+        return [by_zone[zone] for zone in zones]
+    wanted = exactly("instance-type", *types)
+    found = aws.listing("ec2:DescribeInstanceTypeOfferings", wanted, LocationType="availability-zone")
+    offered = {name: sorted(item["Location"] for item in found if item["InstanceType"] == name) for name in types}
     if usable := [by_zone[zone] for zone in zones if all(zone in offered[name] for name in types)]:
         return usable
     offerings = "; ".join(f"{name}: {', '.join(offered[name]) or 'nowhere'}" for name in sorted(types))
@@ -47,29 +51,16 @@ def find_subnets(aws: Aws, subnet_id: str | None, zone: str | None, types: Colle
     )
 
 
-def find_reservation(aws: Aws, reservation: str) -> Reservation:
-    found = aws.listing(
-        "ec2:DescribeCapacityReservations",
-        "CapacityReservations",
-        ignoring=["InvalidCapacityReservationId"],
-        CapacityReservationIds=[reservation],
-    )
-    if not found:
-        raise SettingsError(f"There is no capacity reservation {reservation} in {aws.region}.")
-    (details,) = found
-    if details["State"] != "active":
-        raise SettingsError(f"The capacity reservation {reservation} is {details['State']}, not active.")
-    is_block = details.get("ReservationType") == "capacity-block"
-    count = details["AvailableInstanceCount"]
-    return Reservation(reservation, details["InstanceType"], details["AvailabilityZone"], count, is_block)
-
-
-def has_internet_gateway(aws: Aws, subnet: Subnet) -> bool:
-    tables = aws.listing("ec2:DescribeRouteTables", "RouteTables", Filters=[exactly("vpc-id", subnet.vpc)])
+def check_internet_gateway(aws: Aws, subnet: Subnet) -> None:
+    tables = aws.listing("ec2:DescribeRouteTables", exactly("vpc-id", subnet.vpc))
     links = [(link, table) for table in tables for link in table.get("Associations", [])]
     own = [table for link, table in links if link.get("SubnetId") == subnet.id]
     table = (own or [table for link, table in links if link.get("Main")])[0]
-    return any(route.get("GatewayId", "").startswith("igw-") for route in table["Routes"])
+    if not any(route.get("GatewayId", "").startswith("igw-") for route in table["Routes"]):
+        raise SettingsError(
+            f"The subnet {subnet.id} has no route to an internet gateway.\n"
+            "Reach its nodes with --jump_host, or with --private_ip from inside the network."
+        )
 
 
 def _as_subnet(subnet: dict[str, Any]) -> Subnet:
@@ -78,13 +69,3 @@ def _as_subnet(subnet: dict[str, Any]) -> Subnet:
     sample = str(ipaddress.ip_network(subnet["CidrBlock"], strict=False)[4])
     public = bool(subnet.get("MapPublicIpOnLaunch"))
     return Subnet(subnet["SubnetId"], subnet["VpcId"], subnet["AvailabilityZone"], public, sample)
-
-
-def _zones_by_type(aws: Aws, types: Collection[str]) -> dict[str, list[str]]:
-    found = aws.listing(
-        "ec2:DescribeInstanceTypeOfferings",
-        "InstanceTypeOfferings",
-        LocationType="availability-zone",
-        Filters=[exactly("instance-type", *types)],
-    )
-    return {name: sorted(item["Location"] for item in found if item["InstanceType"] == name) for name in types}

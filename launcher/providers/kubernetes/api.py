@@ -6,7 +6,6 @@ because they take over a second to import.
 
 import json
 import os
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -29,7 +28,6 @@ OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 OFFLINE_SECONDS = 10
 ANSWER_SECONDS = 30
 MOST_CONNECTIONS = 32
-VERBS = {"GET": "list", "POST": "create", "PATCH": "patch", "DELETE": "delete"}
 ROLE_ADVICE = "Ask for the Role in docs/kubernetes-role.yaml, or choose another --namespace or --context."
 
 
@@ -63,24 +61,21 @@ class Api:
         return f"{self.context}/{self.namespace}"
 
     def find(self, resource: str, **query: str) -> list[Object]:
-        return list(self.call("GET", resource, query=query)["items"] or [])
+        path = f"{api_path(self.namespace, resource)}?{urlencode(query)}"
+        return list(self._send("GET", path, None, f"list {resource}")["items"] or [])
 
-    def create(self, resource: str, body: Object, **query: str) -> Object | None:
-        """Return the new object, or None if it exists."""
-        try:
-            return self.call("POST", resource, body=body, query=query)
-        except ApiError as error:
-            if error.status != HTTPStatus.CONFLICT:
-                raise
-        return None
+    def create(self, resource: str, body: Object, **query: str) -> Object:
+        """Return the new object, or an empty one if it exists."""
+        path = f"{api_path(self.namespace, resource)}?{urlencode(query)}"
+        return self._send("POST", path, body, f"create {resource}", HTTPStatus.CONFLICT)
+
+    def patch(self, resource: str, name: str, change: Object) -> None:
+        self._send("PATCH", api_path(self.namespace, resource, name), change, f"patch {resource}")
 
     def remove(self, resource: str, name: str) -> None:
         """Delete the object, unless it has gone."""
-        try:
-            self.call("DELETE", resource, name, body={"propagationPolicy": "Background"})
-        except ApiError as error:
-            if error.status != HTTPStatus.NOT_FOUND:
-                raise
+        path = api_path(self.namespace, resource, name)
+        self._send("DELETE", path, {"propagationPolicy": "Background"}, f"delete {resource}", HTTPStatus.NOT_FOUND)
 
     def allows(self, verb: str, resource: str) -> bool:
         """Return whether the user may do this in the namespace."""
@@ -90,12 +85,6 @@ class Api:
         review = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
         answer = self._send("POST", review, {"spec": {"resourceAttributes": wanted}}, "check the permissions")
         return bool(answer["status"]["allowed"])
-
-    def call(
-        self, method: str, resource: str, name: str = "", *, body: Any = None, query: Mapping[str, str] | None = None
-    ) -> Object:
-        path = f"{api_path(self.namespace, resource, name)}?{urlencode(query or {})}"
-        return self._send(method, path, body, f"{VERBS[method]} {resource}")
 
     def open_exec(self, pod: str, query: list[tuple[str, str]], protocol: str) -> Any:
         """Return the WebSocket of a command in the pod."""
@@ -119,7 +108,7 @@ class Api:
         """Return the headers that log in. They are asked for each time, because a token may have to be renewed."""
         return {auth["key"]: auth["value"] for auth in self.configuration.auth_settings().values() if auth["value"]}
 
-    def _send(self, method: str, path: str, body: Any, doing: str) -> Object:
+    def _send(self, method: str, path: str, body: Any, doing: str, ignoring: HTTPStatus | None = None) -> Object:
         import urllib3
 
         kind = "merge-patch+json" if method == "PATCH" else "json"
@@ -136,6 +125,8 @@ class Api:
                 )
             except urllib3.exceptions.HTTPError as error:
                 raise self._unreachable(error) from error
+            if answer.status == ignoring:
+                return {}
             with suppress(ValueError):
                 if answer.status < HTTPStatus.MULTIPLE_CHOICES:
                     return dict(json.loads(answer.data))
@@ -144,10 +135,8 @@ class Api:
         return dict(retrying(OFFLINE_SECONDS, None, longest_pause=2, retry=RETRY_IF_TRANSIENT)(send))
 
     def _unreachable(self, error: Exception) -> ApiError:
-        cause = error.__cause__ or error
-        return ApiError(
-            f"Cannot reach {self.configuration.host}: {str(cause) or 'no answer'}\nCheck the network and --context."
-        )
+        cause = str(error.__cause__ or error) or "no answer"
+        return ApiError(f"Cannot reach {self.configuration.host}: {cause}\nCheck the network and --context.")
 
     def _refusal(self, doing: str, status: int, body: bytes) -> ApiError:
         reason = body.decode(errors="replace").strip()[:400]

@@ -5,7 +5,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from launcher.errors import Problems, SettingsError
@@ -72,14 +72,6 @@ def own_field(variable: str, path: str) -> Object:
     return {"name": variable, "valueFrom": {"fieldRef": {"fieldPath": path}}}
 
 
-def owner_references(jobs: Sequence[Object]) -> list[Object]:
-    """Return the references by which Kubernetes removes an object once all of the Jobs have gone."""
-    return [
-        {"apiVersion": "batch/v1", "kind": "Job", "name": job["metadata"]["name"], "uid": job["metadata"]["uid"]}
-        for job in jobs
-    ]
-
-
 def check(settings: KubernetesSettings) -> None:
     """Raise all that is wrong with the settings at once."""
     problems = Problems()
@@ -99,18 +91,19 @@ def check(settings: KubernetesSettings) -> None:
     problems.raise_all()
 
 
+@dataclass(frozen=True)
 class Manifests:
     """The objects of one run. `name` is that of the Service, and starts those of the Jobs."""
 
-    def __init__(self, name: str, run: RunSettings, settings: KubernetesSettings, slots: Sequence[Slot]) -> None:
-        self.name = name
-        self._run = run
-        self._settings = settings
-        self._slots = slots
+    name: str
+    run: RunSettings
+    settings: KubernetesSettings
+    slots: Sequence[Slot]
+    labels: Mapping[str, str] = field(default_factory=dict)
 
     def metadata(self, name: str) -> Object:
-        annotations = {"launcher/format": str(FORMAT), RUN: self._run.run, OWNER: self._run.owner}
-        return {"name": name, "labels": {NAME: self.name}, "annotations": annotations}
+        annotations = {"launcher/format": str(FORMAT), RUN: self.run.run, OWNER: self.run.owner}
+        return {"name": name, "labels": {NAME: self.name, **self.labels}, "annotations": annotations}
 
     def service(self) -> Object:
         spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {NAME: self.name}}
@@ -119,24 +112,21 @@ class Manifests:
     def network_policy(self) -> Object:
         """Return the policy that lets only these pods reach each other. What they reach themselves is not limited."""
         pods = {"podSelector": {"matchLabels": {NAME: self.name}}}
-        return {
-            "apiVersion": API_VERSIONS[POLICIES],
-            "kind": "NetworkPolicy",
-            "metadata": self.metadata(self.name),
-            "spec": {**pods, "policyTypes": ["Ingress"], "ingress": [{"from": [pods]}]},
-        }
+        spec = {**pods, "policyTypes": ["Ingress"], "ingress": [{"from": [pods]}]}
+        metadata = self.metadata(self.name)
+        return {"apiVersion": API_VERSIONS[POLICIES], "kind": "NetworkPolicy", "metadata": metadata, "spec": spec}
 
     def shape(self, role: str) -> dict[str, Any]:
         """Return what the role's pods are like, by the name of the setting."""
-        settings = self._settings
+        settings = self.settings
         shape = {**asdict(settings), "kubeconfig": None, "context": None, "namespace": None}
         for name in ("cpu", "memory"):
             own = shape.pop(f"ps_{name}")
             shape[name] = (role == "ps" and own) or shape[name]
-        gpus = gpus_seen(self._slots, f"{role}/0")
+        gpus = gpus_seen(self.slots, f"{role}/0")
         resource = settings.gpu_resource or NVIDIA
         if resource.endswith("/vgpu"):
-            share = next(slot.gpu_fraction for slot in self._slots if slot.node == f"{role}/0")
+            share = next(slot.gpu_fraction for slot in self.slots if slot.node == f"{role}/0")
             gpus = math.ceil(round(gpus * (share or 1) * VGPUS_PER_GPU, 6))
         shape["gpu_resource"] = resource if gpus else None
         shape["gpu_units"] = (settings.gpu_units or gpus) if gpus else None
@@ -145,7 +135,7 @@ class Manifests:
     def job(self, role: str, program: Mapping[str, Any], rules: Mapping[str, Any], *mounts: str) -> Object:
         """Return the role's Job. `program` has the container's command and variables. `rules` add to the spec."""
         metadata = self.metadata(f"{self.name}-{role}")
-        size = role_sizes(self._slots)[role]
+        size = role_sizes(self.slots)[role]
         metadata["labels"][ROLE] = role
         template = {
             "metadata": {key: {**metadata[key], **more} for key, more in LEAVE_ALONE.items()},
@@ -155,7 +145,7 @@ class Manifests:
         return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}
 
     def _pod(self, role: str, program: Mapping[str, Any], more_mounts: Sequence[str]) -> Object:
-        settings, shape = self._settings, self.shape(role)
+        settings, shape = self.settings, self.shape(role)
         uses_mps = shape.get("gpu_resource", "").endswith("/vgpu")
         volumes: list[tuple[Object, Object]] = [
             ({"emptyDir": {}}, {"mountPath": SCRATCH}),
@@ -182,7 +172,7 @@ class Manifests:
         together = {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [same_host]}}
         optional = {
             "hostIPC": uses_mps,
-            "affinity": any(slot.beside for slot in self._slots) and together,
+            "affinity": any(slot.beside for slot in self.slots) and together,
             "nodeSelector": dict(settings.node_selector),
             "tolerations": list(map(_toleration, settings.toleration)),
             "imagePullSecrets": [{"name": name} for name in settings.pull_secret],

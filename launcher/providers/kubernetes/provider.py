@@ -1,5 +1,6 @@
 """Each role is one Indexed Job, which grows and shrinks. Its pods only wait: the work comes through `exec`."""
 
+import hashlib
 import json
 import shlex
 import time
@@ -14,32 +15,15 @@ from importlib.resources import files
 from launcher.bundled import ami_file
 from launcher.concurrency import Interrupt, in_parallel
 from launcher.errors import CloudError, NodeError, NodeLost, SettingsError, command_hint
-from launcher.events import Alert, Event, Listener, Note, Phase
+from launcher.events import Alert, Listener, Note, Phase
 from launcher.providers.base import Acquired, Provider, ProviderPlan, node_names, reporting_created
 from launcher.providers.idle import IdleSwitch, why_halted
-from launcher.providers.kubernetes import manifests, network_policy, pod_status, sizing
+from launcher.providers.kubernetes import indexed_jobs, manifests, pod_status
 from launcher.providers.kubernetes.api import ROLE_ADVICE, Api, ApiError, load_api
-from launcher.providers.kubernetes.manifests import (
-    OWNER,
-    RUN,
-    SCRATCH,
-    Manifests,
-    Object,
-    object_name,
-    owner_references,
-    role_sizes,
-)
+from launcher.providers.kubernetes.indexed_jobs import NamespaceSnapshot, annotation, selector, take_snapshot
+from launcher.providers.kubernetes.manifests import OWNER, RUN, SCRATCH, Manifests, Object, object_name, role_sizes
 from launcher.providers.kubernetes.pending_pods import PendingPodPolicy
 from launcher.providers.kubernetes.settings import KubernetesSettings
-from launcher.providers.kubernetes.snapshot import (
-    JOB,
-    OURS,
-    NamespaceSnapshot,
-    annotation,
-    is_finished,
-    selector,
-    take_snapshot,
-)
 from launcher.remote.shell import Shell
 from launcher.settings.groups import Settings
 from launcher.state.locations import KEY_SETTINGS, Location
@@ -86,7 +70,6 @@ class KubernetesProvider(Provider):
         )
 
     def gpus_per_worker(self) -> int:
-        """Return how many GPUs a pod asks for."""
         asked, pods = self._settings.task, self._pod_settings
         wants_one = asked.device == "gpu" or asked.gpu_fraction or pods.gpu_resource or pods.gpu_units
         return 0 if asked.device == "cpu" else asked.num_gpus or int(bool(wants_one))
@@ -97,7 +80,7 @@ class KubernetesProvider(Provider):
         needs_policy = not self._settings.run.allow_open_ports
         objects = self._manifests(slots)
         policy = objects.network_policy()
-        has_policy = network_policy.create(self._api, policy, is_needed=needs_policy, dryRun="All")
+        has_policy = self._create_policy(policy, is_needed=needs_policy, dryRun="All")
         snapshot = take_snapshot(self._api, self._name)
         self._switch.keep_deadline(_deadlines(snapshot))
         self._switch.check_kept_deadline()
@@ -115,7 +98,7 @@ class KubernetesProvider(Provider):
                 if error.status == HTTPStatus.UNPROCESSABLE_ENTITY:
                     raise SettingsError(str(error)) from None
                 raise
-        remarks: list[Event] = list(self._switch.remarks())
+        remarks = list(self._switch.remarks())
         if not (self.gpus_per_worker() or self._settings.task.device):
             remarks.append(Note("The pods ask for no GPU. For GPUs, give --num_gpus."))
         reused = [existing.pop(name) for name in node_names(slots) if name in existing]
@@ -143,7 +126,7 @@ class KubernetesProvider(Provider):
                 missing = {f"{role}/{rank}" for rank in range(have, size)}
                 added |= missing  # Before the call, whose answer may get lost.
                 if indexed_job and missing:
-                    sizing.resize(self._api, indexed_job, size)
+                    indexed_jobs.resize(self._api, indexed_job, size)
                 indexed_job = indexed_job or self._api.create("jobs", self._job(objects, role))
                 if indexed_job:
                     jobs.append(indexed_job)
@@ -162,7 +145,7 @@ class KubernetesProvider(Provider):
     def assign(self, nodes: Sequence[Node], job: str) -> None:
         def annotate(node: Node) -> None:
             with suppress(ApiError):  # If the pod has gone, its shell says why.
-                self._api.call("PATCH", "pods", node.id, body={"metadata": {"annotations": {JOB: job}}})
+                self._api.patch("pods", node.id, {"metadata": {"annotations": {indexed_jobs.JOB: job}}})
 
         in_parallel(annotate, nodes)
 
@@ -178,8 +161,7 @@ class KubernetesProvider(Provider):
         deadline = str(self._switch.limits.deadline)
         for job in jobs:
             if annotation(job, DEADLINE) != deadline:
-                change = {"metadata": {"annotations": {DEADLINE: deadline}}}
-                self._api.call("PATCH", "jobs", job["metadata"]["name"], body=change)
+                self._api.patch("jobs", job["metadata"]["name"], {"metadata": {"annotations": {DEADLINE: deadline}}})
 
     def nodes(self, *, run: str | None = None, key_name: str | None = None) -> list[Node]:
         if key_name:
@@ -199,14 +181,17 @@ class KubernetesProvider(Provider):
         return why_halted(shell, SCRATCH)
 
     def release(self, nodes: Sequence[Node]) -> None:
-        sizing.end(self._api, nodes)
+        by_run: dict[str, set[str]] = {}
+        for node in nodes:
+            by_run.setdefault(object_name(str(node.run), node.owner), set()).add(node.name)
+        in_parallel(lambda name: indexed_jobs.end_ranks(self._api, name, by_run[name]), by_run)
 
     def how_to_end(self, nodes: Sequence[Node]) -> str:
         where = f"--context={self._api.context} --namespace={self._api.namespace}"
         return f"To end them: kubectl {where} delete jobs --selector={selector(self._name)}"
 
     def leftovers(self, run: str | None) -> list[Leftover]:
-        return [leftover for _, _, leftover in self._objects(run)]
+        return list(self._objects(run).values())
 
     def remove_leftovers(
         self, *, run: str | None, key_name: str | None, owner: str | None, spare_launches: bool
@@ -216,7 +201,7 @@ class KubernetesProvider(Provider):
         objects = self._objects(run)  # First, so that a launch that begins meanwhile is seen to have nodes.
         in_use = {(node.run, node.owner) for node in self.nodes(run=run)} if objects else set()
         removed = []
-        for resource, name, leftover in objects:
+        for (resource, name), leftover in objects.items():
             if (leftover.run, leftover.owner) not in in_use and owner in (None, leftover.owner):
                 self._api.remove(resource, name)
                 removed.append(leftover.description)
@@ -225,17 +210,14 @@ class KubernetesProvider(Provider):
     def shell(self, node: Node, gpus: int = 0) -> Shell:
         from launcher.providers.kubernetes.shell import PodShell  # It needs the extra.
 
-        def find_loss() -> NodeLost | None:
-            return self.losses([node]).get(node.id)
-
-        return PodShell(node, self._api, find_loss, self._settings.job.start_timeout, self._report, self._interrupt)
+        return PodShell(node, self._api, self, self._settings.job.start_timeout, self._report, self._interrupt)
 
     @cached_property
     def _api(self) -> Api:
         return load_api(self._pod_settings)
 
     def _manifests(self, slots: Sequence[Slot]) -> Manifests:
-        return Manifests(self._name, self._settings.run, self._pod_settings, slots)
+        return Manifests(self._name, self._settings.run, self._pod_settings, slots, indexed_jobs.OURS)
 
     def _ran_out_of_memory(self, shell: Shell) -> bool:
         """Return whether the kernel has killed a process in the pod since this was last asked."""
@@ -244,16 +226,14 @@ class KubernetesProvider(Provider):
             return bool(shell.check("check the memory", command))
         return False
 
-    def _objects(self, run: str | None) -> list[tuple[str, str, Leftover]]:
-        """Return the resource, name and description of each Service and Job of that run, or of any."""
-        objects = []
+    def _objects(self, run: str | None) -> dict[tuple[str, str], Leftover]:
+        """Return the Services and Jobs of that run, or of any, by resource and name."""
+        objects = {}
         for resource, kind in [("services", "Service"), ("jobs", "Job")]:
             for item in self._api.find(resource, labelSelector=selector()):
                 name = item["metadata"]["name"]
                 if run in (None, annotation(item, RUN)):
-                    objects.append(
-                        (resource, name, Leftover(annotation(item, RUN), annotation(item, OWNER), f"{kind} {name}"))
-                    )
+                    objects[resource, name] = Leftover(annotation(item, RUN), annotation(item, OWNER), f"{kind} {name}")
         return objects
 
     def _check_permissions(self) -> None:
@@ -275,7 +255,7 @@ class KubernetesProvider(Provider):
 
     def _usable_job(self, snapshot: NamespaceSnapshot, role: str, size: int) -> Object | None:
         """Return the role's Job if it has pods. Raise if it lacks a rank that it can never bring back."""
-        if not (job := snapshot.job(role)) or is_finished(job):
+        if not (job := snapshot.job(role)) or indexed_jobs.is_finished(job):
             return None
         ranks = snapshot.ranks(role)
         gap = min(set(range(len(ranks) + 1)) - set(ranks))
@@ -290,8 +270,6 @@ class KubernetesProvider(Provider):
         job = objects.job(role, program, JOB_RULES)
         job["metadata"]["annotations"][DEADLINE] = str(self._switch.limits.deadline)
         job["metadata"]["annotations"][SHAPE] = json.dumps(objects.shape(role))
-        for metadata in (job["metadata"], job["spec"]["template"]["metadata"]):
-            metadata["labels"].update(OURS)
         return job
 
     def _make_room(self, snapshot: NamespaceSnapshot, role: str, size: int) -> tuple[Object | None, int]:
@@ -304,21 +282,36 @@ class KubernetesProvider(Provider):
         if have < size:
             self._interrupt.check()
             if (old := snapshot.job(role)) and (not job or old["spec"]["completions"] > have):
-                sizing.resize(self._api, old, have)
-                sizing.await_shrinking(self._api, self._name, {role: have})
+                indexed_jobs.resize(self._api, old, have)
+                indexed_jobs.await_shrinking(self._api, self._name, {role: have})
         return job, have
 
     def _create_network(self, objects: Manifests, jobs: Sequence[Object], *, needs_policy: bool) -> None:
-        """Create the Service and the NetworkPolicy, which go with the Jobs."""
-        service = objects.service()
-        service["metadata"]["labels"].update(OURS)
-        service["metadata"]["ownerReferences"] = owner_references(jobs)
-        self._api.create("services", service)
+        """Create the Service and the NetworkPolicy. They go with the Jobs, so a policy needs only `create`."""
+        self._api.create("services", _owned_by(jobs, objects.service()))
         owners = self._api.find("jobs", labelSelector=selector(self._name))  # Another launch may have made some.
-        policy = network_policy.owned_by(owners, objects.network_policy())
-        is_open = owners and not network_policy.create(self._api, policy, is_needed=needs_policy)
+        policy = _owned_by(owners, objects.network_policy())
+        # Named for its owners: a policy of earlier Jobs may still exist, and be removed a moment later.
+        digest = hashlib.sha256(repr(sorted(job["metadata"]["uid"] for job in owners)).encode()).hexdigest()[:6]
+        policy["metadata"]["name"] += f"-{digest}"
+        is_open = owners and not self._create_policy(policy, is_needed=needs_policy)
         if is_open and not self._settings.run.allow_open_ports:  # With it, the plan has said so.
             self._report(NO_POLICY)
+
+    def _create_policy(self, policy: Object, *, is_needed: bool, **query: str) -> bool:
+        """Return whether the cluster has accepted the policy. Raise if it has not and the policy is needed."""
+        try:
+            self._api.create(manifests.POLICIES, policy, **query)
+        except ApiError as error:
+            if error.is_transient:
+                raise
+            if is_needed:
+                raise CloudError(
+                    f"Without a NetworkPolicy, any pod could reach the tasks and give them orders. {error}\n"
+                    "If something else keeps other pods away, give --allow_open_ports."
+                ) from error
+            return False
+        return True
 
     def _old_problems(self, snapshot: NamespaceSnapshot) -> set[str]:
         """Return the names of the run's ended pods, and the versions of the warnings so far."""
@@ -341,9 +334,8 @@ class KubernetesProvider(Provider):
             self._report(Phase("Starting pods", len(names) - len(missing), len(names)))
             if not missing:
                 return [running[name] for name in names]
-            pending = [
-                pod for key, pod in pods.items() if key not in old_problems and pod_status.name_of(pod) in missing
-            ]
+            new_pods = (pod for name, pod in pods.items() if name not in old_problems)
+            pending = [pod for pod in new_pods if pod_status.name_of(pod) in missing]
             for pod in pending:
                 if loss := pod_status.loss(pod_status.name_of(pod), pod):
                     raise loss
@@ -360,9 +352,18 @@ class KubernetesProvider(Provider):
         return {event["metadata"]["resourceVersion"]: event for event in events}
 
 
+def _owned_by(jobs: Sequence[Object], item: Object) -> Object:
+    """Return the object with the references by which Kubernetes removes it once all of the Jobs have gone."""
+    references = [
+        {"apiVersion": "batch/v1", "kind": "Job", "name": job["metadata"]["name"], "uid": job["metadata"]["uid"]}
+        for job in jobs
+    ]
+    return {**item, "metadata": {**item["metadata"], "ownerReferences": references}}
+
+
 def _deadlines(snapshot: NamespaceSnapshot) -> list[int]:
     """Return the deadlines of the Jobs that still have pods."""
-    deadlines = (annotation(job, DEADLINE) for job in snapshot.jobs if not is_finished(job))
+    deadlines = (annotation(job, DEADLINE) for job in snapshot.jobs if not indexed_jobs.is_finished(job))
     return [int(text) for text in deadlines if text.isdecimal()]
 
 

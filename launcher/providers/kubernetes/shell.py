@@ -15,8 +15,9 @@ import tenacity
 import websocket
 
 from launcher.concurrency import Interrupt, poll, retrying
-from launcher.errors import NodeError, NodeLost
+from launcher.errors import NodeError
 from launcher.events import Alert, Listener
+from launcher.providers.base import Provider
 from launcher.providers.kubernetes.api import RETRY_IF_TRANSIENT, Api, ApiError
 from launcher.providers.kubernetes.manifests import CONTAINER, ENTER_HOME
 from launcher.remote.shell import CHUNK, ConnectionDropped, Sink, Size, Terminal
@@ -38,20 +39,14 @@ KILLED = 137
 
 
 class PodShell(StandbyShell):
-    """Reconnects for `timeout` seconds, if it has connected before. `find_loss` says why the pod has ended, if so."""
+    """Reconnects for `timeout` seconds, if it has connected before. It asks the provider why the pod has ended."""
 
     def __init__(
-        self,
-        node: Node,
-        api: Api,
-        find_loss: Callable[[], NodeLost | None],
-        timeout: float,
-        report: Listener,
-        interrupt: Interrupt,
+        self, node: Node, api: Api, provider: Provider, timeout: float, report: Listener, interrupt: Interrupt
     ) -> None:
         super().__init__(node)
         self._api = api
-        self._find_loss = find_loss
+        self._provider = provider
         self._timeout = timeout
         self._report = report
         self._interrupt = interrupt
@@ -113,7 +108,7 @@ class PodShell(StandbyShell):
 
         def has_ended() -> bool:
             with suppress(ApiError):
-                self._given_up = self._given_up or self._find_loss()
+                self._given_up = self._given_up or self._provider.losses([self.node]).get(self.node.id)
             return bool(self._given_up)
 
         poll(has_ended, seconds, None, pause=0.2)

@@ -7,7 +7,7 @@ import re
 import pytest
 
 import launcher
-from launcher.providers.ec2 import claim
+from launcher.providers.ec2 import groups
 from tests.helpers import ENDLESS, cli, eventually, finish, log_containing, script, start_cli, started
 
 FULL = {"action": "RunInstances", "code": "InsufficientInstanceCapacity", "status": 500}
@@ -121,7 +121,7 @@ def test_the_claim_of_a_killed_launch_expires_and_its_nodes_are_reused(ec2, monk
     finish(process)
     (worker,) = ec2.ids("worker")
     assert len(ec2.own_groups()) == 2
-    monkeypatch.setattr(claim, "EXPIRY_SECONDS", 3)
+    monkeypatch.setattr(groups, "CLAIM_EXPIRY_SECONDS", 3)
     assert launcher.launch().nodes[0]["id"] == worker
     assert (len(ec2.instances()), len(ec2.own_groups())) == (2, 1)
 

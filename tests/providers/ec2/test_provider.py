@@ -6,10 +6,18 @@ from datetime import datetime, timezone
 import pytest
 
 import launcher
+from launcher.concurrency import Interrupt
+from launcher.planning.load import load_settings
 from launcher.providers.base import PartlyAcquired, ProviderPlan
+from launcher.providers.registry import create_provider
 from launcher.types import Node
 
 EC2_KEYS = "subnet key_name security_groups placement_group instance_profile setup_for identity token_digest deadline"
+
+
+def test_creating_it_does_not_even_look_for_credentials(monkeypatch):
+    monkeypatch.setattr("boto3.Session", lambda **options: pytest.fail("It connected to AWS."))
+    assert create_provider(load_settings({"provider": "ec2"}), print, Interrupt()).run == "default"
 
 
 def test_its_nodes_have_the_shared_fields_and_those_of_ec2(ec2):

@@ -1,16 +1,19 @@
-"""The launcher's Jobs and pods in a namespace, at one moment."""
+"""The launcher's Indexed Jobs and their pods: listing them as nodes, and resizing them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import filterfalse
 
+from launcher.concurrency import poll
+from launcher.errors import CloudError
 from launcher.providers.kubernetes import pod_status
 from launcher.providers.kubernetes.api import Api
 from launcher.providers.kubernetes.manifests import NAME, OWNER, ROLE, RUN, Object
 from launcher.state.home import check_format
 from launcher.types import Node, split_name
 
+ENDING_SECONDS = 90
 JOB = "launcher/job"
 OURS = {"app.kubernetes.io/managed-by": "launcher"}
 """Exported objects lack it, and so are left alone."""
@@ -44,7 +47,6 @@ class NamespaceSnapshot:
         return next((job for job in self.jobs if job["metadata"]["labels"][ROLE] == role), None)
 
     def ranks(self, role: str) -> list[int]:
-        """Return the ranks of the role's nodes."""
         names = (split_name(node.name) for node in self.nodes())
         return [rank for its_role, rank in names if its_role == role]
 
@@ -94,3 +96,45 @@ def take_snapshot(api: Api, name: str | None = None) -> NamespaceSnapshot:
     for job in jobs:
         check_format({"format": int(annotation(job, "launcher/format") or 1)}, f"The Job {job['metadata']['name']}")
     return NamespaceSnapshot(api.region, jobs, api.find("pods", labelSelector=selector(name)))
+
+
+def resize(api: Api, job: Object, size: int) -> None:
+    """Set the number of pods. This is also how pods end, since a Job would replace one that was only deleted."""
+    if size:
+        api.patch("jobs", job["metadata"]["name"], {"spec": {"completions": size, "parallelism": size}})
+    else:
+        api.remove("jobs", job["metadata"]["name"])
+
+
+def await_shrinking(api: Api, name: str, sizes: Mapping[str, int]) -> None:
+    """Return once no role has pods, or a record of completed ones, beyond its size."""
+    left: list[str] = []
+
+    def is_surplus(pod: Object) -> bool:
+        role, rank = split_name(pod_status.name_of(pod))
+        # A Job that stays keeps the record of its ended pods.
+        return role in sizes and rank >= sizes[role] and not (sizes[role] and pod_status.state_of(pod) == "terminated")
+
+    def has_shrunk() -> bool:
+        snapshot = take_snapshot(api, name)
+        left[:] = [pod["metadata"]["name"] for pod in snapshot.pods if is_surplus(pod)]
+        jobs = {role: job for role in sizes if (job := snapshot.job(role))}
+        return not left and all(max(completed_indexes(job), default=-1) < sizes[role] for role, job in jobs.items())
+
+    if not poll(has_shrunk, ENDING_SECONDS, None, pause=0.1):
+        raise CloudError(f"After {ENDING_SECONDS} s, {', '.join(left)} still have not ended. Is their machine down?")
+
+
+def end_ranks(api: Api, name: str, ending: set[str]) -> None:
+    """End these ranks of one run, whichever pods have them. A higher one that has never had a job goes with them."""
+    snapshot = take_snapshot(api, name)
+    staying = [split_name(node.name) for node in snapshot.nodes() if node.job and node.name not in ending]
+    sizes = {}
+    for role, lowest in sorted(map(split_name, ending), reverse=True):
+        sizes[role] = max([lowest, *(rank + 1 for its_role, rank in staying if its_role == role)])
+    for role, size in sizes.items():
+        if (job := snapshot.job(role)) and size < job["spec"]["completions"]:
+            resize(api, job, size)
+    await_shrinking(api, name, sizes)
+    if alive := [f"{role}/{rank}" for role, rank in sorted(map(split_name, ending)) if rank < sizes[role]]:
+        raise CloudError(f"{', '.join(alive)} cannot end before the higher ranks of the same Job.")
