@@ -26,7 +26,7 @@ LARGEST_LOG = 32 * 2**20
 CLOCK_SLACK_SECONDS = 10
 
 
-def sampler_tasks(plan: Plan, attempt: int, facts: Mapping[str, NodeFacts] | None) -> list[Task]:
+def sampler_tasks(plan: Plan, attempt: int, facts: Mapping[str, NodeFacts]) -> list[Task]:
     """Return a sampler for each node that has Python 3. Without the nodes' facts, they can only be followed."""
     tasks, telemetry = [], plan.settings.telemetry
     if not telemetry.telemetry:

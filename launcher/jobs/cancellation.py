@@ -1,6 +1,6 @@
 """End a job from outside its supervisor, whether that is at work, suspended or gone."""
 
-from collections.abc import Collection, Iterator, Sequence, Set
+from collections.abc import Collection, Sequence, Set
 from contextlib import suppress
 
 from launcher.concurrency import poll
@@ -71,10 +71,8 @@ def close_records(
             conclude_abandoned(record, result, "cancelled" if was_cancelled else "interrupted")
 
 
-def _jobs_at(provider: Provider, run: str) -> Iterator[tuple[JobRecord, JobResult]]:
-    for record, result in JobRecord.history(run):
-        if provider.owns_job(record, result):
-            yield record, result
+def _jobs_at(provider: Provider, run: str) -> list[tuple[JobRecord, JobResult]]:
+    return [(record, result) for record, result in JobRecord.history(run) if provider.owns_job(record, result)]
 
 
 def _take_over_if_suspended(record: JobRecord, report: Listener) -> None:

@@ -1,10 +1,9 @@
 """The one way that a job gets its final status: from its supervisor, from its logs, or when it is given up."""
 
-from contextlib import suppress
 from dataclasses import replace
 from typing import Literal
 
-from launcher.errors import JobCancelled, JobFailed, SettingsError
+from launcher.errors import JobCancelled, JobFailed
 from launcher.jobs.analysis import analyze
 from launcher.jobs.judge import ObservedTask, judge
 from launcher.planning.plans import recorded_workload
@@ -30,10 +29,7 @@ def conclude(record: JobRecord, result: JobResult, outcome: Outcome, threshold: 
     """Return the result with its final status and its analysis. The thermal `threshold` defaults to the stored one."""
     if threshold is None:
         threshold = (record.read_launch() or {}).get("thermal_threshold", TelemetrySettings.thermal_threshold)
-    result = with_outcome(result, outcome)
-    with suppress(SettingsError):  # A job ends even if its logs cannot be read.
-        result = analyze(record, result, threshold)
-    return result
+    return analyze(record, with_outcome(result, outcome), threshold)
 
 
 def conclude_abandoned(record: JobRecord, result: JobResult, outcome: Outcome) -> None:

@@ -2,17 +2,17 @@
 
 import resource
 import secrets
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TypeVar
+from functools import partial
 
 import tenacity
 
-from launcher.concurrency import in_parallel, retrying
+from launcher.concurrency import Interrupted, Item, Value, in_parallel, retrying
 from launcher.errors import CloudError, LauncherError, NodeLost, RunBusy, command_hint
 from launcher.events import Alert, Note, Phase
-from launcher.jobs.earlier_jobs import settle_earlier_jobs
-from launcher.jobs.prepare.early import EarlyPrepare
+from launcher.jobs.recovery import settle_earlier_jobs
 from launcher.jobs.termination import end_nodes
 from launcher.planning.plans import Plan
 from launcher.providers.base import PartlyAcquired
@@ -21,9 +21,6 @@ from launcher.remote.lease import Lease
 from launcher.remote.shell import NoShell, Shell
 from launcher.state.locations import save_location
 from launcher.types import Node, plural
-
-Item = TypeVar("Item")
-Value = TypeVar("Value")
 
 RIVAL_SECONDS = 10
 """How long a launch that lost the first node gets to release the others."""
@@ -35,13 +32,13 @@ class Fleet:
     def __init__(self, plan: Plan) -> None:
         self.provider = plan.provider
         self._plan = plan
-        self._report = plan.report
         self.nodes: list[Node] = []
         """Those in use. A lost one is missing until it has been replaced."""
         self.was_up = False
         self.created: list[Node] = []
         """What this launch added to the run and did not roll back."""
         self.leases: dict[str, Lease] = {}
+        self.closed = threading.Event()
         self._shells: dict[str, Shell] = {}
         self._holder = secrets.token_hex(8)
         self._has_won = False
@@ -58,7 +55,7 @@ class Fleet:
         _raise_descriptor_limit()
         lead = next((node for node in self._plan.reused if node.state == "running"), None)
         if job and lead and not self.was_up:
-            self._report(Phase("Checking that the run is free"))
+            self._plan.report(Phase("Checking that the run is free"))
             self._lease_all([lead], job)
         save_location(provider.run, provider.location())
         try:
@@ -66,19 +63,15 @@ class Fleet:
         except PartlyAcquired as partly:
             self._roll_back(job, partly.created, partly.doubt)
             raise partly.cause from partly.cause.__cause__
-        early = None
+        has_limits = False
         try:
             shells = [self._shell(node) for node in nodes]
             is_new = not (self.was_up or self._known) and len(created) == len(nodes)
             if job and is_new and are_booting:
-                leases = [Lease(JobFolder(shell, job), self._holder) for shell in shells]
-                early = EarlyPrepare(leases, provider.set_limits, on_early)
-            self.run_parallel(lambda shell: shell.connect(), shells, "Connecting")
-            if early:
-                self.leases.update(early.taken(self._plan.interrupt))
+                has_limits = self._connect_and_begin(shells, job, on_early)
+            else:
+                self.run_parallel(lambda shell: shell.connect(), shells, "Connecting")
         except BaseException:
-            if early:
-                early.give_up()
             self._roll_back(job, created)
             raise
         self._known.update((node.id, node) for node in nodes)
@@ -93,10 +86,38 @@ class Fleet:
                 raise
             provider.assign(nodes, job)
         spare = self._plan.provider_plan.spare if is_first else []
-        if not (early and early.has_set_limits):
+        if not has_limits:
             provider.set_limits(shells, spare)
         if is_first and (self._plan.reused or spare):
             settle_earlier_jobs(self._plan, job, shells)
+
+    def _connect_and_begin(self, shells: Sequence[Shell], job: str, on_early: Callable[[Lease], None]) -> bool:
+        """Connect, and lease each node and put it to work while the others boot. Return whether the limits are set.
+
+        Only a failure to connect is raised. The usual steps repeat whatever else failed, and report it.
+        """
+
+        def set_limits() -> bool:
+            with suppress(LauncherError, Interrupted):
+                self.provider.set_limits(shells)
+                return True
+            return False
+
+        def begin(lease: Lease) -> None:
+            lease.folder.shell.connect()
+            with suppress(LauncherError, Interrupted):
+                lease.take("any")  # Another launch that has been here first wins.
+                threading.Thread(target=on_early, args=[lease], daemon=True).start()
+
+        leases = [Lease(JobFolder(shell, job), self._holder) for shell in shells]
+        steps: list[Callable[[], object]] = [set_limits, partial(self.run_parallel, begin, leases, "Connecting")]
+        try:
+            has_limits, _ = self.run_parallel(lambda step: step(), steps)
+        except BaseException:
+            in_parallel(Lease.release, leases)
+            raise
+        self.leases.update((lease.folder.shell.node.name, lease) for lease in leases if lease.path)
+        return bool(has_limits)
 
     def use(self, nodes: list[Node]) -> None:
         """Count these nodes as up, without connecting to them."""
@@ -142,14 +163,12 @@ class Fleet:
         """Return an error for each running node that is to blame for a failed task."""
         return list(filter(None, in_parallel(self.provider.diagnose, self.running_shells())))
 
-    def run_parallel(
-        self, work: Callable[[Item], Value], items: Sequence[Item], phase: str | None = None
-    ) -> list[Value]:
+    def run_parallel(self, work: Callable[[Item], Value], items: Sequence[Item], phase: str = "") -> list[Value]:
         """Do a step of the launch on all items at once, and give up on all if one fails."""
 
         def progress(done: int, total: int) -> None:
             if phase:
-                self._report(Phase(phase, done, total))
+                self._plan.report(Phase(phase, done, total))
 
         return in_parallel(work, items, fail_fast=self._plan.interrupt, progress=progress)
 
@@ -157,6 +176,7 @@ class Fleet:
         return [self._shell(node) for node in self.nodes if node.state == "running"]
 
     def close(self) -> None:
+        self.closed.set()
         in_parallel(Lease.release, list(self.leases.values()))
         for shell in list(self._shells.values()):
             shell.close()
@@ -164,14 +184,13 @@ class Fleet:
     def end_run(self, job: str) -> None:
         """End the run's nodes, but none that a later job made while this launcher was out of touch."""
 
-        # A job's name starts with its time.
-        def others() -> list[Node]:
+        def others() -> list[Node]:  # A job's name starts with its time.
             return [node for node in self.provider.own_nodes() if (node.job or "").rpartition("-")[0] <= job]
 
-        ended = end_nodes(self.provider, self._report, self.nodes, more=others)
+        ended = end_nodes(self.provider, self._plan.report, self.nodes, more=others)
         self._known.clear()
         self.created = []
-        self._report(Note(f"Terminated {plural(len(ended), 'node')}."))
+        self._plan.report(Note(f"Terminated {plural(len(ended), 'node')}."))
 
     def count_billing(self) -> int:
         """Return how many of the run's nodes cost money. If they cannot be listed, say how to end them."""
@@ -179,7 +198,7 @@ class Fleet:
             nodes = [node for node in self.provider.own_nodes() if node.bills]
         except LauncherError as error:
             if nodes := [node for node in self._known.values() if node.bills]:
-                self._report(Alert(f"{error}\n{self.provider.how_to_end(nodes)}"))
+                self._plan.report(Alert(f"{error}\n{self.provider.how_to_end(nodes)}"))
         return len(nodes)
 
     def _shell(self, node: Node) -> Shell:
@@ -217,12 +236,12 @@ class Fleet:
                     taken = {node.id for node in provider.own_nodes() if node.job not in (None, job)}
                     created = [node for node in created if node.id not in taken]
             if created:
-                self._report(Alert(f"Rolling back the {plural(len(created), 'node')} that this launch created."))
-            for node in end_nodes(provider, self._report, created, force=True):
+                self._plan.report(Alert(f"Rolling back the {plural(len(created), 'node')} that this launch created."))
+            for node in end_nodes(provider, self._plan.report, created, force=True):
                 del self._known[node.id]
         except LauncherError as error:
             hint = command_hint("terminate", f"--run={provider.run}")
-            self._report(Alert(f"The rollback is incomplete. {error}\nTo finish it: {hint}"))
+            self._plan.report(Alert(f"The rollback is incomplete. {error}\nTo finish it: {hint}"))
 
 
 def _raise_descriptor_limit() -> None:

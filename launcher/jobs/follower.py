@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.concurrency import Interrupted
@@ -26,22 +27,18 @@ FLOOD_BYTES = 128 * 1024
 LARGEST_BACKLOG = 2 * 1024 * 1024
 
 
+@dataclass(eq=False)
 class Follower:
     """Stores a task's output at `path` and feeds it to the `reader`, on a thread of its own."""
 
-    def __init__(
-        self,
-        task: Task,
-        attempt: int,
-        folder: JobFolder,
-        path: Path,
-        reader: LogReader,
-        show: Callable[[str, LogLevel], None],
-    ) -> None:
-        self.task = task
-        self.folder = folder
-        self.path = path
-        self.reader = reader
+    task: Task
+    attempt: int
+    folder: JobFolder
+    path: Path
+    reader: LogReader
+    show: Callable[[str, LogLevel], None]
+
+    def __post_init__(self) -> None:
         self.spawned = False
         self.ready = False
         self.ended = False
@@ -50,8 +47,6 @@ class Follower:
         self.disk_was_full = False
         self.error: Exception | None = None
         """Why the log can be followed no further."""
-        self._attempt = attempt
-        self._show = show
         self._offset = 0
         self._splitter = LineSplitter()
         self._backlog = bytearray()
@@ -62,7 +57,7 @@ class Follower:
         self._abandoned = False
         self._is_over = threading.Event()
         self._copier = threading.Thread(target=self._guard, args=[self._follow], daemon=True)
-        start_log(path)
+        start_log(self.path)  # So that the log can be read before its task starts.
 
     def observe(self) -> ObservedTask:
         """Return what the judge needs to know of the task now."""
@@ -71,9 +66,8 @@ class Follower:
         if isinstance(self.error, LauncherError):
             error = self.error.failure
         elif ended and self._state == "unstarted":
-            error = Failure(
-                "task_died", self.task.name, f"{self.task.name} never started: its launcher left too early."
-            )
+            message = f"{self.task.name} never started: its launcher left too early."
+            error = Failure("task_died", self.task.name, message)
         return ObservedTask(
             name=self.task.name,
             kind=self.task.kind,
@@ -85,22 +79,17 @@ class Follower:
             error=error,
         )
 
-    def begin(self, prefix: Sequence[str]) -> None:
-        """Follow a task that has just been started."""
+    def begin(self, prefix: Sequence[str] = ()) -> None:
+        """Follow a task that this launcher or another has started. What is here of its log is read, but not shown."""
 
         def await_port() -> None:
-            self.ready = self.folder.await_port(self._attempt, self.task, prefix)
+            self.ready = self.folder.await_port(self.attempt, self.task, prefix)
 
         self.spawned = True
         self.ready = self.task.port is None
         self._copier.start()
         if not self.ready:
             threading.Thread(target=self._guard, args=[await_port], daemon=True).start()
-
-    def take_over(self) -> None:
-        """Follow a task that another launcher was to start. What is here of its log is read first, and not shown."""
-        self.spawned = self.ready = True
-        self._copier.start()
 
     def abandon(self) -> None:
         """Stop following, whatever the task does."""
@@ -117,7 +106,7 @@ class Follower:
             skipped, lines = self._lines(bytes(self._backlog))
             self._backlog.clear()
             if skipped:
-                self._show(f"({skipped // 1024} KiB came too fast to show. The log has them.)", "normal")
+                self.show(f"({skipped // 1024} KiB came too fast to show. The log has them.)", "normal")
             self._read(lines, shown=LINES_SHOWN_OF_A_FLOOD if skipped else len(lines))
 
     def catch_up(self, pause: Callable[[float], None]) -> None:
@@ -125,7 +114,7 @@ class Follower:
         if self._copier.is_alive():
             known = None
             with suppress(NodeLost):  # The copier finds that out too.
-                known = self.folder.tasks().get((self._attempt, self.task.name))
+                known = self.folder.tasks().get((self.attempt, self.task.name))
             log_size = known.log_size if known and known.state == "running" else math.inf
             while self._copier.is_alive() and self._offset < log_size:
                 pause(0.05)
@@ -139,9 +128,8 @@ class Follower:
 
     def _guard(self, work: Callable[[], None]) -> None:
         try:
-            work()
-        except Interrupted:
-            pass
+            with suppress(Interrupted):
+                work()
         except Exception as error:
             self.error = self.error or error
 
@@ -168,7 +156,7 @@ class Follower:
 
     def _copy(self) -> str:
         self._check_wanted()
-        self._stream = self.folder.follow_log(self._attempt, self.task.name, self._offset)
+        self._stream = self.folder.follow_log(self.attempt, self.task.name, self._offset)
         with closing(self._stream) as stream:
             self._check_wanted()
             for data in iter(stream.read, b""):
@@ -181,7 +169,7 @@ class Follower:
         return state
 
     def _read_rest(self) -> str:
-        status = self.folder.read_rest(self._attempt, self.task.name, self._offset, self._store)
+        status = self.folder.read_rest(self.attempt, self.task.name, self._offset, self._store)
         self.disk_was_full, self._log_is_cut = status.disk_was_full, status.log_is_cut
         return status.state
 
@@ -207,4 +195,4 @@ class Follower:
         """Feed the reader, and show the errors and the last `shown` lines."""
         for index, line in enumerate(lines, -len(lines)):
             if (level := self.reader.feed(line)) == "error" or index >= -shown:
-                self._show(line, level)
+                self.show(line, level)

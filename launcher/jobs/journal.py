@@ -22,7 +22,7 @@ from launcher.settings.masking import mask, mask_settings
 from launcher.state.home import check_format
 from launcher.state.job_record import JobRecord
 from launcher.state.output import job_output
-from launcher.state.result import JobResult, node_record, parse_result, tuning_of, without_secrets
+from launcher.state.result import JobResult, TaskResult, node_record, parse_result, tuning_of, without_secrets
 from launcher.types import Node, Rates, hourly_cost
 
 NOT_KEPT = ("detach", "env")
@@ -69,10 +69,6 @@ class Journal:
         )
         return cls(plan, record, result, _stored_settings(plan))
 
-    def note_result(self, result: JobResult) -> None:
-        """Replace the result in memory. The next `update` stores it."""
-        self.result = result
-
     def update(self, **changes: Any) -> None:
         """Change the result and store it. Raise TakenOver if the job is another launcher's by now."""
         self.result = without_secrets(replace(self.result, **changes), self._env)
@@ -103,11 +99,12 @@ class Journal:
         self.record.check_lock()
         return gzip.compress(json.dumps({**self.result.to_dict(), "launch": self.launch}).encode())
 
-    def conclude(self, ending: Rates | Exception) -> None:
+    def conclude(self, ending: Rates | Exception, tasks: Sequence[TaskResult]) -> None:
         """Conclude the job, only in memory, so that a full disk keeps no node alive.
 
         An error is masked in place, because the caller goes on to raise it.
         """
+        self.result = replace(self.result, tasks=list(tasks))
         if isinstance(ending, LauncherError):
             ending.reword(lambda text: mask(text, self._env))
         try:

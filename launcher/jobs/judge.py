@@ -80,7 +80,8 @@ def judge(
     if all(task.succeeded for task in mains):  # What becomes of the services no longer matters.
         return replace(verdict, state="succeeded")
 
-    if failure := _first_cause(tasks):
+    if failures := list(filter(None, map(_failure, tasks))):
+        failure = min(failures, key=lambda failure: failure.precedence)  # The one that best explains the others.
         since = now if previous.failing_since is None else previous.failing_since
         if now - since < _seconds_for_cause(failure, mains):
             return replace(verdict, state="failing", failing_since=since)
@@ -100,12 +101,6 @@ def _progress(task: ObservedTask) -> int:
     """Return a number that grows as the task advances. For a reader that knows no better, any output counts."""
     advance = task.output_bytes if task.reader.progress is None else task.reader.progress
     return advance + 1 if task.ended else advance
-
-
-def _first_cause(tasks: Sequence[ObservedTask]) -> Failure | None:
-    """Return the failure that best explains the others, if there is any."""
-    failures = filter(None, map(_failure, tasks))
-    return min(failures, key=lambda failure: failure.precedence, default=None)
 
 
 def _failure(task: ObservedTask) -> Failure | None:

@@ -1,4 +1,4 @@
-"""Fetch the rest of a job's output without being its supervisor, and conclude the job if it has ended."""
+"""Recover jobs that have no supervisor: fetch their output, conclude them, and clear their nodes for the next job."""
 
 from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
@@ -8,16 +8,16 @@ from functools import partial
 from itertools import product
 
 from launcher.concurrency import in_parallel, poll
-from launcher.errors import NodeLost, Problems
+from launcher.errors import LauncherError, NodeLost, Problems, StorageError, command_hint
 from launcher.events import Alert, Listener
-from launcher.jobs.checkpoints.migration import migrate_checkpoints, unmigrated_jobs
 from launcher.jobs.conclusion import conclude, outcome_in_logs
 from launcher.jobs.cost import metered
 from launcher.jobs.journal import read_job, recency
-from launcher.jobs.transfer.downloads import fetch_downloads
-from launcher.jobs.transfer.unfetched import marked_jobs, nodes_with_missing_output, unmark_fetched
+from launcher.jobs.transfer import unfetched
+from launcher.jobs.transfer.downloads import fetch_downloads, jobs_with_downloads_on
+from launcher.planning.plans import Plan
 from launcher.providers.base import Provider
-from launcher.remote.job_folder import JobFolder, TaskState
+from launcher.remote.job_folder import JobFolder, TaskState, cancel_jobs
 from launcher.remote.shell import Shell, despite_drops
 from launcher.state.job_record import JobRecord
 from launcher.state.logs import start_log, write_log
@@ -26,6 +26,8 @@ from launcher.state.result import JobResult, TaskResult
 from launcher.types import Node, plural
 
 SIDECAR_END_SECONDS = 5
+SPARE_NODE_SECONDS = 20
+WOKEN_NODE_SECONDS = 600
 
 
 @contextmanager
@@ -47,12 +49,7 @@ def wake_nodes(provider: Provider, report: Listener, nodes: Sequence[Node], purp
 
 
 def fetch_missing_logs(
-    provider: Provider,
-    run: str,
-    shells: Sequence[Shell],
-    *,
-    cancelled: Set[str] = frozenset(),
-    sparing: str | None = None,
+    provider: Provider, run: str, shells: Sequence[Shell], *, cancelled: Set[str] = frozenset(), sparing: str = ""
 ) -> None:
     """Fetch what these nodes have beyond the local logs, for each of the run's jobs that nobody supervises.
 
@@ -64,8 +61,8 @@ def fetch_missing_logs(
 
     def look(shell: Shell) -> None:
         with problems.noted(), suppress(NodeLost):  # Its supervisor may just have carried out `down`.
-            marked.update(dict.fromkeys(marked_jobs(shell), shell))
-            unmigrated.update(dict.fromkeys(unmigrated_jobs(shell), shell))
+            marked.update(dict.fromkeys(unfetched.marked_jobs(shell), shell))
+            unmigrated.update(dict.fromkeys(unfetched.unmigrated_jobs(shell), shell))
 
     in_parallel(look, shells)
     marked.update(unmigrated)
@@ -74,12 +71,13 @@ def fetch_missing_logs(
         with problems.noted():
             _learn_of_job(JobRecord.named(run, job), shell, is_marked=job in marked)
     for record, result in JobRecord.history(run):
-        is_wanted = record.job in unmigrated or nodes_with_missing_output(result) & {shell.node.id for shell in shells}
+        holders = unfetched.nodes_with_missing_output(result)
+        is_wanted = record.job in unmigrated or any(shell.node.id in holders for shell in shells)
         if is_wanted and record.job != sparing and not record.is_supervised():
             with problems.noted(), record.lock():
                 current = record.read() or result
                 if record.job in unmigrated:
-                    current = migrate_checkpoints(record, current, shells)
+                    current = unfetched.migrate_checkpoints(record, current, shells)
                 current, last_active = fetch_job(record, current, shells)
                 if current.status == "running" and _has_ended(provider, run, current):
                     outcome = outcome_in_logs(record, current)
@@ -87,8 +85,10 @@ def fetch_missing_logs(
                         outcome = "cancelled"
                     current = conclude(record, metered(current, last_active), outcome)
                 record.write(current)
-                _download_and_deliver(record, current, shells)
-    unmark_fetched(run, list(marked), shells)
+                current = fetch_downloads(record, current, shells, problems)
+                record.write(current)
+                deliver(record, current)
+    unfetched.unmark_fetched(run, list(marked), shells)
     problems.raise_all()
 
 
@@ -99,18 +99,10 @@ def _has_ended(provider: Provider, run: str, result: JobResult) -> bool:
     return not (ids and any(node.id in ids and not node.ended for node in provider.nodes(run=run)))
 
 
-def _download_and_deliver(record: JobRecord, result: JobResult, shells: Sequence[Shell]) -> None:
-    problems = Problems()
-    record.write(result := fetch_downloads(record, result, shells, problems))
-    with problems.noted():
-        deliver(record, result)
-    problems.raise_all()
-
-
 def _learn_of_job(record: JobRecord, shell: Shell, *, is_marked: bool) -> None:
     """Take in what other computers did: a job whose output nobody has fetched, or more of one that began here."""
     own = record.read()
-    if record.is_supervised() or (own and not nodes_with_missing_output(own)):
+    if record.is_supervised() or (own and not unfetched.nodes_with_missing_output(own)):
         return
     published = read_job(shell, record.job)
     if not published or published.result.job != record.job:
@@ -176,3 +168,42 @@ def fetch_logs(record: JobRecord, folder: JobFolder) -> dict[tuple[int, str], Ta
     for (attempt, task), known in tasks.items():
         despite_drops(partial(fetch, attempt, task, known.log_size))
     return tasks
+
+
+def settle_earlier_jobs(plan: Plan, job: str | None, used: Sequence[Shell]) -> None:
+    """Stop earlier jobs on the run's spare nodes, as leasing has on those in use, and fetch their output from all.
+
+    Raise StorageError if `job` could overwrite files that an earlier job has yet to download.
+    """
+    run, spare = plan.run, plan.provider_plan.spare
+    nodes = [shell.node for shell in used]
+    _settle(plan, job, used, spare, SPARE_NODE_SECONDS)
+    waiting = jobs_with_downloads_on(run, nodes) if job else []
+    # A job's files are downloaded once all its nodes have said how it ended.
+    ids = {node["id"] for result in waiting for node in result.nodes}
+    if stopped := [node for node in spare if node.asleep and node.id in ids]:
+        woken = wake_nodes(plan.provider, plan.report, stopped, "to download an earlier job's output.")
+        _settle(plan, job, used, [node for node in spare if node not in stopped] + woken, WOKEN_NODE_SECONDS)
+        waiting = jobs_with_downloads_on(run, nodes)
+    if waiting:
+        raise StorageError(
+            f"The downloads of job {waiting[0].job} are still only on the nodes, and this job could overwrite them.\n"
+            f"Remove the cause, for example with {command_hint('ssh', run)}, and launch again. Or use another --run.\n"
+            f"To give them up and end the nodes: {command_hint('terminate', f'--run={run}', '--force')}"
+        )
+
+
+def _settle(plan: Plan, job: str | None, used: Sequence[Shell], spare: Sequence[Node], seconds: float) -> None:
+    def clear(shells: list[Shell]) -> None:
+        in_parallel(lambda shell: shell.connect(), shells)
+        plan.provider.set_limits(shells)
+        if job:
+            cancel_jobs(shells)
+
+    try:
+        with open_shells(plan.provider, spare) as shells:
+            in_parallel(clear, [shells], fail_fast=plan.interrupt, timeout=seconds)
+            fetch_missing_logs(plan.provider, plan.run, [*used, *shells])
+    except (LauncherError, TimeoutError) as error:
+        cause = str(error) or "A node that this job does not use is out of reach."
+        plan.report(Alert(f"An earlier job may have left tasks or unfetched output. {cause}"))

@@ -2,9 +2,8 @@
 
 import shlex
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import replace
 from typing import Any, Protocol
 
 from launcher.concurrency import Interrupt, Interrupted, in_parallel
@@ -19,15 +18,15 @@ from launcher.jobs.journal import Journal
 from launcher.jobs.prepare.preparer import Preparer
 from launcher.jobs.recovery import fetch_logs
 from launcher.jobs.retries import LONGEST_BACKOFF_SECONDS, attempt_limit, earns_retry, too_many_interruptions
-from launcher.jobs.transfer.collector import Collector
+from launcher.jobs.transfer.collector import collect_output
 from launcher.jobs.transfer.downloads import wanted_downloads
 from launcher.jobs.transfer.s3_sync import S3Sync
 from launcher.jobs.transfer.unfetched import mark_unfetched
-from launcher.planning.plans import Plan
+from launcher.planning.plans import Plan, task_environment
 from launcher.providers.base import TaskNetwork
 from launcher.state.job_record import JobRecord
 from launcher.state.output import deliver
-from launcher.state.result import JobResult, TaskResult
+from launcher.state.result import JobResult
 from launcher.types import Failure, Node, Rates, Task
 from launcher.workloads.base import NodeFacts, Placement
 
@@ -66,24 +65,19 @@ def create_supervisor(plan: Plan) -> "Supervisor":
 class Supervisor:
     """The Supervision that does the work. It is given a locked record, which `run` unlocks at its end."""
 
-    def __init__(
-        self, plan: Plan, journal: Journal, *, is_takeover: bool = False, why_no_retry: str | None = None
-    ) -> None:
+    def __init__(self, plan: Plan, journal: Journal, *, is_takeover: bool = False, why_no_retry: str = "") -> None:
         self.interrupt = plan.interrupt
+        self.record = journal.record
         self.tasks_run = threading.Event()
         self._plan = plan
         self._journal = journal
         self._is_takeover = is_takeover
         self._why_no_retry = why_no_retry
         self._fleet = Fleet(plan)
-        self._report = plan.report
         self._cancelled = False
         self._attempt: Attempt | None = None
         self._facts: dict[str, NodeFacts] = {}
-
-    @property
-    def record(self) -> JobRecord:
-        return self._journal.record
+        self._error: Exception | None = None
 
     @property
     def result(self) -> JobResult:
@@ -97,54 +91,62 @@ class Supervisor:
         self.interrupt.set()
 
     def run(self) -> JobResult:
-        collector = Collector(self._plan, self._fleet, self._journal)
+        plan, fleet, journal = self._plan, self._fleet, self._journal
         try:
-            with closing(self._fleet), self._watching_for_cancel():
-                error = self._run_to_conclusion()
-                is_ours = self.result.status != "running" and not isinstance(error, RunBusy)
-                error = self._carry_out(self._journal.update, error)
+            with closing(fleet):
+                threading.Thread(target=self._watch_for_cancel, daemon=True).start()
+                self._run_to_conclusion()
+                is_ours = self.result.status != "running" and not isinstance(self._error, RunBusy)
+                with self._deferring_error():
+                    journal.update()
                 if is_ours:
-                    error = self._carry_out(lambda: collector.collect(took_over=self._is_takeover), error)
-            is_useless = isinstance(error, NodeUnfit) and not (self._plan.reused or self._plan.provider_plan.spare)
-            wants_down = self._plan.settings.job.down or is_useless
-            if wants_down and self._fleet.was_up and is_ours and not self.result.missing_downloads:
-                error = self._carry_out(self._down, error)
-            error = self._carry_out(self._count_billing, error)
+                    with self._deferring_error():
+                        collect_output(plan, fleet, journal, took_over=self._is_takeover)
+            is_useless = isinstance(self._error, NodeUnfit) and not (plan.reused or plan.provider_plan.spare)
+            wants_down = plan.settings.job.down or is_useless
+            if wants_down and fleet.was_up and is_ours and not self.result.missing_downloads:
+                with self._deferring_error():
+                    self.record.check_lock()
+                    fleet.end_run(self.record.job)
+            with self._deferring_error():
+                journal.update(billing_nodes=fleet.count_billing())
             if is_ours:
-                error = self._carry_out(self._deliver, error)
+                with self._deferring_error():
+                    self.record.check_lock()
+                    deliver(self.record, self.result)
         finally:
             self.record.unlock()
-        if isinstance(error, LauncherError):
-            error.result = self.result
-        if error:
-            raise error
+        if isinstance(self._error, LauncherError):
+            self._error.result = self.result
+        if self._error:
+            raise self._error
         return self.result
 
-    def _carry_out(self, step: Callable[[], None], error: Exception | None) -> Exception | None:
-        """Do a step whatever has failed before, and return the error to raise at the end."""
+    @contextmanager
+    def _deferring_error(self) -> Iterator[None]:
+        """Keep the block's error for the end of `run`, so that the later steps are still done."""
         try:
-            step()
+            yield
         except LauncherError as later:
             # Nodes that were meant to end and did not matter more than why the job failed.
-            if isinstance(error, LauncherError) and str(error) != str(later):
-                self._report(Alert(str(error)))
-            return later
-        return error
+            if isinstance(self._error, LauncherError) and str(self._error) != str(later):
+                self._plan.report(Alert(str(self._error)))
+            self._error = later
 
-    def _run_to_conclusion(self) -> Exception | None:
-        """Run and conclude the job, and return the error that ended it, if any."""
+    def _run_to_conclusion(self) -> None:
+        """Run and conclude the job. An error that ends it is kept for the end of `run`."""
         if self.result.status != "running":  # It was taken over only for its downloads and its `down`.
             self._fleet.use(self._plan.reused)
-            return recorded_error(self.result)
+            self._error = recorded_error(self.result)
+            return
         try:
             rates = self._run_job()
-        except Exception as raised:
-            error = JobCancelled() if self._cancelled and isinstance(raised, Interrupted) else raised
-            if not self._leaves_job_running(error):
-                self._conclude(error)
-            return error
-        self._conclude(rates)
-        return None
+        except Exception as error:
+            self._error = JobCancelled() if self._cancelled and isinstance(error, Interrupted) else error
+            if not self._leaves_job_running(self._error):
+                self._conclude(self._error)
+        else:
+            self._conclude(rates)
 
     def _leaves_job_running(self, error: BaseException) -> bool:
         """Return whether the job goes on without this supervisor. Ctrl-C only ends a job that was launched here."""
@@ -153,7 +155,7 @@ class Supervisor:
         return isinstance(error, TakenOver) and bool(self._attempt)
 
     def _run_job(self) -> Rates:
-        self._report(Note(f"Job {self.record.job}, {self._plan.workload.summary}"))
+        self._plan.report(Note(f"Job {self.record.job}, {self._plan.workload.summary}"))
         self._journal.update()
         if self._is_takeover:
             self._fleet.take_over(self.record.job)
@@ -179,26 +181,27 @@ class Supervisor:
         if not (remedy or earns_retry(failures, job)):
             return False
         if why_not := too_many_interruptions(failures, job) or self._why_no_retry:
-            self._report(Alert(f"The job is not retried. {why_not}"))
+            self._plan.report(Alert(f"The job is not retried. {why_not}"))
             return False
         if remedy:
             self._plan.workload.apply_remedy(error.failure)
         self._journal.update(retried=failures)
         next_step = remedy or f"Retrying in {backoff:g} s."
-        self._report(Alert(f"Attempt {len(failures)} failed: {error}\n{next_step}", repeats=True))
+        self._plan.report(Alert(f"Attempt {len(failures)} failed: {error}\n{next_step}", repeats=True))
         self.interrupt.sleep(0 if remedy else backoff)
         return True
 
     def _run_attempt(self, network: TaskNetwork) -> Rates:
         try:
             is_under_way = self._is_takeover and not self._attempt
-            self._attempt = self._take_over_attempt() if is_under_way else self._next_attempt(network)
-            readers = self._attempt.run(network.prefix, self.tasks_run.set, self._leaves_job_running)
+            self._attempt = self._take_over_attempt(network) if is_under_way else self._next_attempt(network)
+            self._list_logs(self._attempt)
+            readers = self._attempt.run(self.tasks_run.set, self._leaves_job_running)
             rates = self._plan.workload.rates(readers)
             if isinstance(rates, Failure):
                 raise JobFailed(rates)
             if rates.warning:
-                self._report(Alert(rates.warning))
+                self._plan.report(Alert(rates.warning))
             return rates
         except (JobCancelled, RunBusy):
             raise
@@ -214,11 +217,10 @@ class Supervisor:
                 raise min(losses, key=lambda loss: loss.failure.precedence) from error
             raise
 
-    def _take_over_attempt(self) -> Attempt:
+    def _take_over_attempt(self, network: TaskNetwork) -> Attempt:
         tasks = [Task(name=slot.name, node=slot.node, argv=(), kind=slot.kind) for slot in self._plan.workload.slots]
-        attempt = self._attempt_of(self.result.attempts, tasks, None)
+        attempt = self._attempt_of(self.result.attempts, tasks, network, facts={})
         attempt.take_over()
-        self._list_logs(attempt)
         return attempt
 
     def _next_attempt(self, network: TaskNetwork) -> Attempt:
@@ -234,17 +236,18 @@ class Supervisor:
                 self._facts = preparer.prepare()
         facts = {node.name: self._facts[node.id] for node in fleet.nodes}
         plan.workload.fit(list(facts.values()))
-        checkpoints = CheckpointSync(plan, network, self.record, fleet, facts, self.result.attempts + 1)
+        s3 = S3Sync(plan, self.record)
+        checkpoints = CheckpointSync(plan, network, s3, fleet, facts, self.result.attempts + 1)
         checkpoints.restore()
         ports = network.ports(len(slots))
         placements = [
             Placement(slot=slot, node=facts[slot.node], port=port, confined=network.confines_servers)
             for slot, port in zip(slots, ports, strict=True)
         ]
-        self._attempt = self._attempt_of(self.result.attempts + 1, plan.workload.tasks(placements), facts)
+        self._attempt = self._attempt_of(self.result.attempts + 1, plan.workload.tasks(placements), network, facts)
         self._journal.update(
             attempts=self._attempt.number,
-            tasks=self._task_results(over=False),
+            tasks=self._attempt.task_results(is_over=False),
             settings=dict(plan.workload.settings),
             versions=dict(facts[slots[0].node].versions),
             hardware={name: dict(node.hardware) for name, node in facts.items()},
@@ -254,48 +257,29 @@ class Supervisor:
         self._publish(fail_fast=self.interrupt)
         leases = list(fleet.leases.values())
         fleet.run_parallel(lambda lease: mark_unfetched(lease.folder), leases)
-        sidecars = checkpoints.start_sidecars(ports)
-        S3Sync(plan, self.record).start_s3_sync(self._attempt.number, leases, sidecars)
-        self._list_logs(self._attempt)
+        s3.start_sidecars(self._attempt.number, leases, checkpoints.start_sidecars(ports))
         return self._attempt
 
     def _publish(self, **limits: Any) -> None:
         document = self._journal.published()
         in_parallel(lambda lease: lease.folder.publish(document), list(self._fleet.leases.values()), **limits)
 
-    def _attempt_of(self, number: int, tasks: Sequence[Task], facts: Mapping[str, NodeFacts] | None) -> Attempt:
-        tasks = [*tasks, *sampler_tasks(self._plan, number, facts)]
-        policy = TaskPolicy.of_workload(self._plan)
-        attempt = Attempt(number, self._plan, policy, tasks, self._fleet.leases, self.record)
-        attempt.create_logs()
-        return attempt
+    def _attempt_of(self, number: int, tasks: list[Task], network: TaskNetwork, facts: dict[str, NodeFacts]) -> Attempt:
+        plan, stall_timeout = self._plan, self._plan.settings.job.stall_timeout
+        policy = TaskPolicy("Running", plan.workload.reader, task_environment(plan), stall_timeout, network.prefix)
+        tasks = [*tasks, *sampler_tasks(plan, number, facts)]
+        return Attempt(number, plan, policy, tasks, self._fleet.leases, self.record)
 
     def _list_logs(self, attempt: Attempt) -> None:
         logs = [f"  tail -f {shlex.quote(str(follower.path))}" for follower in attempt.followers]
         if len(logs) > MOST_LOGS_LISTED:
             logs[1:-1] = [f"  ... and {len(logs) - 2} more like these"]
         last = attempt_limit(self._plan.settings.job, self.result.retried)
-        self._report(Note("\n".join([f"Attempt {attempt.number} of {last}. Logs:", *logs])))
-
-    def _task_results(self, *, over: bool) -> list[TaskResult]:
-        assert self._attempt
-        return [
-            TaskResult(
-                name=follower.task.name,
-                node=follower.task.node,
-                exit_code=follower.exit_code,
-                images_per_sec=None,
-                log=str(follower.path),
-                log_complete=follower.ended or (over and not follower.spawned),
-            )
-            for follower in self._attempt.followers
-        ]
+        self._plan.report(Note("\n".join([f"Attempt {attempt.number} of {last}. Logs:", *logs])))
 
     def _conclude(self, ending: Rates | Exception) -> None:
         leases = self._fleet.leases
-        if self._attempt:
-            self._journal.note_result(replace(self.result, tasks=self._task_results(over=True)))
-        self._journal.conclude(ending)
+        self._journal.conclude(ending, self._attempt.task_results(is_over=True) if self._attempt else self.result.tasks)
         # On an unreachable node the job may have succeeded, so no failure is published. An attach will find out.
         in_doubt = any(not task.log_complete and task.node in leases for task in self.result.tasks)
         if self.result.tasks and not (in_doubt and self.result.status == "failed"):
@@ -304,30 +288,9 @@ class Supervisor:
                 if self._plan.settings.job.down:  # An attach elsewhere gets the time to fetch the results.
                     in_parallel(lambda lease: lease.folder.await_watcher(), leases.values(), timeout=WATCHER_SECONDS)
 
-    @contextmanager
-    def _watching_for_cancel(self) -> Iterator[None]:
+    def _watch_for_cancel(self) -> None:
         """Cancel the job when the user asks, also while it waits for nodes."""
-
-        def watch() -> None:
-            while not done.wait(0.2):
-                errors = [lease.error for lease in list(self._fleet.leases.values())]
-                if self.record.is_cancel_requested() or any(isinstance(error, JobCancelled) for error in errors):
-                    self.cancel()
-
-        done = threading.Event()
-        threading.Thread(target=watch, daemon=True).start()
-        try:
-            yield
-        finally:
-            done.set()
-
-    def _deliver(self) -> None:
-        self.record.check_lock()
-        deliver(self.record, self.result)
-
-    def _down(self) -> None:
-        self.record.check_lock()
-        self._fleet.end_run(self.record.job)
-
-    def _count_billing(self) -> None:
-        self._journal.update(billing_nodes=self._fleet.count_billing())
+        while not self._fleet.closed.wait(0.2):
+            errors = [lease.error for lease in list(self._fleet.leases.values())]
+            if self.record.is_cancel_requested() or any(isinstance(error, JobCancelled) for error in errors):
+                self.cancel()

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, timezone
+from functools import partial
 from typing import Any, NamedTuple
 
 from launcher.concurrency import Interrupt, in_parallel
@@ -36,7 +37,7 @@ class FoundJob(NamedTuple):
     """The settings that its nodes keep."""
     nodes: list[Node]
     """Those of its nodes that still exist, now running."""
-    why_stopped: str | None
+    why_stopped: str
     """Why some had been stopped, if that was meant."""
 
 
@@ -62,7 +63,7 @@ def find_job(provider: Provider, report: Listener, interrupt: Interrupt, nodes: 
         result, launch = max(filter(None, answers.values()), key=lambda answer: recency(answer.result))
         ids = [node["id"] for node in result.nodes if node["id"] in by_id]
     record = JobRecord.named(provider.run, str(result.job))
-    return FoundJob(record, result, launch, [by_id[node_id] for node_id in ids], reasons[0] if reasons else None)
+    return FoundJob(record, result, launch, [by_id[node_id] for node_id in ids], reasons[0] if reasons else "")
 
 
 def is_outdated(result: JobResult, shell: Shell) -> bool:
@@ -159,8 +160,10 @@ def take_over(
     began = datetime.fromisoformat(str(result.started))
     provider = create_provider(settings, report, interrupt, began)
     present = {node.id: node for node in job.nodes}
+    ended_node = partial(Node, provider=settings.run.provider, run=provider.run, owner=provider.owner, launched=began)
     nodes = [
-        present.get(node["id"]) or _ended_node(node, provider, settings.run.provider, began) for node in result.nodes
+        present.get(node["id"]) or ended_node(id=node["id"], name=node["name"], type=node["type"], state="terminated")
+        for node in result.nodes
     ]
     provider_plan = ProviderPlan(slots=workload.slots, reused=nodes)
     plan = Plan(settings, provider, workload, transfers, provider_plan, began, report, interrupt)
@@ -170,11 +173,6 @@ def take_over(
     ended = min(fetched.last_active, datetime.now(timezone.utc)) if is_over else None
     journal = Journal(plan, job.record, result, launch, ended)
     return Supervisor(plan, journal, is_takeover=True, why_no_retry=why_no_retry)
-
-
-def _ended_node(described: Mapping[str, Any], provider: Provider, name: str, launched: datetime) -> Node:
-    known = {key: described[key] for key in ("id", "name", "type")}
-    return Node(**known, provider=name, run=provider.run, owner=provider.owner, state="terminated", launched=launched)
 
 
 def _time_of(job: str | None) -> str:

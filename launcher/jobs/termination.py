@@ -103,7 +103,9 @@ def rescue_output(provider: Provider, report: Listener, run: str, nodes: Sequenc
     try:
         requested = request_cancel(provider, report, run)
         if force:
-            _mark_cancelled(provider, nodes)
+            # The mark keeps a supervisor on another computer from taking the end for a loss, and replacing the nodes.
+            with suppress(LauncherError, TimeoutError), open_shells(provider, nodes) as shells:
+                in_parallel(lambda shell: JobFolder(shell, "").cancel_current(), shells, timeout=BRIEF_CONNECT_SECONDS)
             return list(nodes)
         at_risk = _unfetched_output([result for _, result in JobRecord.history(run)], nodes)
         stopped = [node for node in at_risk if node.asleep]
@@ -135,12 +137,6 @@ def _connect(shells: Sequence[Shell], report: Listener, run: str, *, is_needed: 
         if is_needed:
             report(Alert(str(error) or f"A node of run {run} did not answer within {CONNECT_SECONDS} s."))
     return list(answering)  # A copy, because a late one may still connect.
-
-
-def _mark_cancelled(provider: Provider, nodes: Sequence[Node]) -> None:
-    """Keep a supervisor on another computer from taking the end for a loss, and replacing the nodes."""
-    with suppress(LauncherError, TimeoutError), open_shells(provider, nodes) as shells:
-        in_parallel(lambda shell: JobFolder(shell, "").cancel_current(), shells, timeout=BRIEF_CONNECT_SECONDS)
 
 
 def end_nodes(

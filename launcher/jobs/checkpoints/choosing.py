@@ -5,19 +5,8 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from launcher.errors import StorageError
-from launcher.payload.checkpoints.merging import (
-    CHECKPOINTS,
-    SPARES,
-    Files,
-    Index,
-    Merged,
-    latest_common,
-    merge,
-    node_order,
-    parse_files,
-    parse_index,
-    writers_in,
-)
+from launcher.payload.checkpoints import merging
+from launcher.payload.checkpoints.merging import CHECKPOINTS, SPARES, Files, Index, Merged
 from launcher.types import is_s3
 
 
@@ -38,11 +27,11 @@ class Holdings(NamedTuple):
     @classmethod
     def parse(cls, node: str, answer: Mapping[str, Any]) -> "Holdings":
         try:
-            indexes = {writer: parse_index(index) for writer, index in answer["indexes"].items()}
-            files, baseline = parse_files(answer["files"]), parse_files(answer["baseline"])
-            private = {writer: parse_files(own) for writer, own in answer.get("private", {}).items()}
+            indexes = {writer: merging.parse_index(index) for writer, index in answer["indexes"].items()}
+            files, baseline = merging.parse_files(answer["files"]), merging.parse_files(answer["baseline"])
+            private = {writer: merging.parse_files(own) for writer, own in answer.get("private", {}).items()}
             for entry in [*files.values(), *baseline.values()]:
-                node_order(entry.writer)
+                merging.node_order(entry.writer)
         except (KeyError, TypeError, ValueError) as error:
             raise StorageError(f"The list of checkpoints on {node} is damaged ({error}).") from error
         return cls(files, baseline, answer["generation"], indexes, answer["is_new"], private, answer.get("spares", []))
@@ -80,23 +69,23 @@ def choose(nodes: Mapping[str, Holdings], took_part: Collection[str] = ()) -> Ch
         for writer, index in holdings.indexes.items():
             if writer == node or writer not in indexes:
                 indexes[writer] = index
-    writers = writers_in(indexes.values()).union(*(holdings.private for holdings in present))
+    writers = merging.writers_in(indexes.values()).union(*(holdings.private for holdings in present))
     gone = writers.union(took_part if indexes else ()) - {node for node in nodes if not nodes[node].is_new}
     last = {node: indexes[node].snapshots[-1] for node in indexes if indexes[node].snapshots}
     # A node that was seen to have written nothing, and later than any other wrote, has no part in any save.
     latest_write = max((time for holdings in present for time in _write_times(holdings)), default=0)
     if not gone & writers and all(latest_write <= (last[node].until if node in last else 0) for node in gone):
-        return Choice(merge(holdings.files for holdings in present), sources, {})
+        return Choice(merging.merge(holdings.files for holdings in present), sources, {})
 
-    lost = {node: last[node].files if node in last else {} for node in sorted(gone, key=node_order)}
+    lost = {node: last[node].files if node in last else {} for node in sorted(gone, key=merging.node_order)}
     writers |= {entry.writer for holdings in present for entry in holdings.files.values()}
-    common = latest_common(indexes, writers | gone).values()
+    common = merging.latest_common(indexes, writers | gone).values()
     snapshots = [snapshot.files for snapshot in common]
     baselines = [files for holdings in present for files in (holdings.baseline, *holdings.private.values())]
     # What the last attempt began with is later than any snapshot of the attempts before it.
     is_stale = any(snapshot.attempt < latest.attempt for snapshot in common for latest in last.values())
     for folders in (baselines, snapshots) if is_stale else (snapshots, baselines):
-        merged = merge(folders)
+        merged = merging.merge(folders)
         if folders and all(entry.content in sources for found in merged.values() for entry in found if entry.is_file):
             return Choice(merged, sources, lost, is_from_snapshots=folders is snapshots)
     return Choice({}, sources, lost)

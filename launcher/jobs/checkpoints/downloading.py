@@ -61,9 +61,8 @@ class CheckpointDownload:
         return folder.shell.check("look for checkpoints", script).decode()
 
     def _fetch_set_aside(self, folder: JobFolder) -> None:
-        files.fetch(
-            folder.shell, f"{folder.path}/{SET_ASIDE}/.", self._record.folder / SET_ASIDE / folder.shell.node.name
-        )
+        target = self._record.folder / SET_ASIDE / folder.shell.node.name
+        files.fetch(folder.shell, f"{folder.path}/{SET_ASIDE}/.", target)
 
     def _describe(self, folder: JobFolder, state: str) -> None:
         node = folder.shell.node.name
@@ -79,10 +78,8 @@ class CheckpointDownload:
             write_document(self._parts / "nodes" / f"{node}.json", answer)
 
     def _merge(self, folders: Mapping[str, JobFolder], awaited: Collection[str], *, is_whole: bool) -> None:
-        answers = {
-            f"{path.parent.name}/{path.stem}": read_document(path) for path in self._parts.glob("nodes/*/*.json")
-        }
-        holdings = {node: Holdings.parse(node, answer or {}) for node, answer in answers.items()}
+        answers = {f"{path.parent.name}/{path.stem}": path for path in self._parts.glob("nodes/*/*.json")}
+        holdings = {node: Holdings.parse(node, read_document(path) or {}) for node, path in answers.items()}
         choice = choose(holdings, awaited)
         paths = lay_out(choice.merged)
         if is_s3(self._output) and not is_whole:  # S3 has a whole set, which a part must not replace.

@@ -15,17 +15,9 @@ from launcher.jobs.checkpoints.choosing import Choice, Holdings, choose
 from launcher.jobs.fleet import Fleet
 from launcher.jobs.transfer.s3_sync import S3Sync, setup_step_name
 from launcher.jobs.transfer.uploads import pack
+from launcher.payload.checkpoints import merging
 from launcher.payload.checkpoints.folder import scan
-from launcher.payload.checkpoints.merging import (
-    BY_NODE,
-    CHECKPOINTS,
-    SET_ASIDE,
-    SYNC,
-    Files,
-    merge,
-    parse_files,
-    view_of,
-)
+from launcher.payload.checkpoints.merging import BY_NODE, CHECKPOINTS, SET_ASIDE, SYNC, Files
 from launcher.planning.plans import Plan
 from launcher.providers.base import TaskNetwork
 from launcher.remote import files
@@ -36,28 +28,20 @@ from launcher.types import NEVER, Task, is_s3, plural
 from launcher.workloads.base import NodeFacts
 
 SIDECAR = "checkpoints"
-PHASE = "Sharing the checkpoints"
 
 
 class CheckpointSync:
     """The checkpoints of one attempt. Files go from node to node or through S3, never by way of this computer."""
 
     def __init__(
-        self,
-        plan: Plan,
-        network: TaskNetwork,
-        record: JobRecord,
-        fleet: Fleet,
-        facts: Mapping[str, NodeFacts],
-        attempt: int,
-    ):
+        self, plan: Plan, network: TaskNetwork, s3: S3Sync, fleet: Fleet, facts: Mapping[str, NodeFacts], attempt: int
+    ) -> None:
         self._plan = plan
         self._fleet = fleet
         self._facts = facts
         self._attempt = attempt
-        self._report = plan.report
         self._network = network
-        self._s3 = S3Sync(plan, record)
+        self._s3 = s3
         self._resume = plan.settings.job.resume
         self._nodes = list(plan.workload.preparation().checkpoint_nodes)
         self._uses_s3 = bool(self._s3.output) or is_s3(self._resume)
@@ -83,7 +67,7 @@ class CheckpointSync:
         holdings = self._describe()
         choice = choose(holdings, self._nodes if self._attempt > 1 else ())
         if choice.lost:
-            self._report(Alert(_describe_loss(choice)))
+            self._plan.report(Alert(_describe_loss(choice)))
         self._share(choice, holdings)
         if self._resume and not choice.merged:
             if is_s3(self._resume):
@@ -122,7 +106,7 @@ class CheckpointSync:
         # Whoever wrote them in that job, its generations mean nothing in this one.
         merged = {
             name: [entry._replace(generation=0) for entry in entries]
-            for name, entries in merge(map(parse_files, folders)).items()
+            for name, entries in merging.merge(map(merging.parse_files, folders)).items()
         }
         return Choice(merged, {content: [("", place)] for content, place in urls.items()}, lost={})
 
@@ -140,44 +124,35 @@ class CheckpointSync:
                     private.setdefault(entry.writer, {})[name] = entry
 
         def build_draft(node: str) -> None:
-            view = view_of(node, choice.merged)
             # A writer that this job does not have leaves its files in the care of the first node.
             view = {
                 name: entry if entry.writer in self._nodes else entry._replace(writer=self._nodes[0])
-                for name, entry in view.items()
+                for name, entry in merging.view_of(node, choice.merged).items()
             }
             strays = self._strays(choice) if node == self._nodes[0] else {}
             needed = [entry for part in (view, strays, *private.values()) for entry in part.values() if entry.is_file]
-            request = {
-                **peers,
-                "files": view,
-                "strays": strays,
-                "private": private,
-                "sources": {entry.content: choice.sources[entry.content] for entry in needed},
-                "generation": generation,
-            }
-            self._call(node, "gather the checkpoints", "build_draft", request)
+            sources = {entry.content: choice.sources[entry.content] for entry in needed}
+            draft = {"files": view, "strays": strays, "private": private, "sources": sources, "generation": generation}
+            self._call(node, "gather the checkpoints", "build_draft", {**peers, **draft})
 
         def commit(node: str) -> None:
-            kept = {
-                name: f"{SET_ASIDE}/attempt-{self._attempt - 1}/{name}"
-                for name in choice.left_out(node, holdings[node].files)
-            }
+            left_out = choice.left_out(node, holdings[node].files)
+            kept = {name: f"{SET_ASIDE}/attempt-{self._attempt - 1}/{name}" for name in left_out}
             self._call(node, "replace the checkpoints", "commit", {"set_aside": kept})
 
         try:
             if len(self._nodes) > 1:
                 server = f"{SIDECAR}_server_{secrets.token_hex(2)}"  # A task's name can be used only once.
                 self._fleet.run_parallel(lambda node: self._start(node, server, "serve", peers), self._nodes)
-            self._fleet.run_parallel(build_draft, self._nodes, PHASE)
+            self._fleet.run_parallel(build_draft, self._nodes, "Sharing the checkpoints")
         finally:
             in_parallel(lambda lease: lease.folder.stop(lease.holder), leases)
         # New nodes come last: while there is one, a launcher that takes over makes the same choice again.
         for is_new in (False, True):
             self._fleet.run_parallel(commit, [node for node in self._nodes if holdings[node].is_new == is_new])
-        if shared := [entry for entry in view_of(self._nodes[0], choice.merged).values() if entry.content]:
+        if shared := [entry for entry in merging.view_of(self._nodes[0], choice.merged).values() if entry.content]:
             size = sum(entry.size for entry in shared) / 1e6
-            self._report(Note(f"Checkpoints: {plural(len(shared), 'file')}, {size:,.1f} MB, on every node"))
+            self._plan.report(Note(f"Checkpoints: {plural(len(shared), 'file')}, {size:,.1f} MB, on every node"))
 
     def _strays(self, choice: Choice) -> Files:
         """Return the copies of lost nodes' files that are newer than the chosen set, by the path to keep them at."""

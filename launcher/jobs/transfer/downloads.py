@@ -1,17 +1,20 @@
 """Download what a job made, with or without its supervisor. Each node's copy is kept under downloads/<node>/."""
 
+import filecmp
 import posixpath
+import secrets
+import shutil
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from launcher.concurrency import in_parallel
 from launcher.errors import NodeLost, Problems, StorageError
 from launcher.jobs.checkpoints.downloading import CheckpointDownload
-from launcher.jobs.transfer.local_copies import place_file
-from launcher.jobs.transfer.unfetched import BEGAN
+from launcher.jobs.transfer.unfetched import BEGAN, OWN_CHECKPOINTS
 from launcher.planning.plans import Plan
 from launcher.remote import files
 from launcher.remote.job_folder import JobFolder
@@ -20,10 +23,8 @@ from launcher.state.home import explained_file_errors, read_document, write_docu
 from launcher.state.job_record import JobRecord
 from launcher.state.result import JobResult
 from launcher.types import Node
-from launcher.workloads.base import CHECKPOINTS, TABLES
+from launcher.workloads.base import TABLES
 
-OWN_CHECKPOINTS = f"<{CHECKPOINTS}>"
-"""Stands for a node's checkpoints among a result's pending downloads."""
 OWN_TABLES = f"<{TABLES}>"
 
 
@@ -137,9 +138,8 @@ def fetch_downloads(record: JobRecord, result: JobResult, shells: Sequence[Shell
     placed = _write_local_copies(record, result, downloads, problems) if result.status == "succeeded" else []
     with problems.noted():
         downloads.save()
-    return replace(
-        result, downloads=list(dict.fromkeys([*placed, *result.downloads, *kept])), missing_downloads=missing
-    )
+    paths = list(dict.fromkeys([*placed, *result.downloads, *kept]))
+    return replace(result, downloads=paths, missing_downloads=missing)
 
 
 def _write_local_copies(record: JobRecord, result: JobResult, downloads: Downloads, problems: Problems) -> list[str]:
@@ -162,7 +162,7 @@ def _write_local_copies(record: JobRecord, result: JobResult, downloads: Downloa
             try:
                 if match.is_dir():
                     target.mkdir(parents=True, exist_ok=True)
-                edits = [place_file(path, target / path.relative_to(match), record, result) for path in own]
+                edits = [_place_file(path, target / path.relative_to(match), record, result) for path in own]
             except OSError as error:
                 problems.append(StorageError(f"Could not copy {match} to {target}: {error}."))
                 continue
@@ -170,6 +170,38 @@ def _write_local_copies(record: JobRecord, result: JobResult, downloads: Downloa
                 placed += map(str, [target, *filter(None, edits)])
         downloads.placed.append(text)
     return placed
+
+
+def _place_file(source: Path, target: Path, record: JobRecord, result: JobResult) -> Path | None:
+    """Replace `target` at once. A file that was edited since the job began stays beside it, and is returned.
+
+    An older one moves into the job's folder, under `replaced/`.
+    """
+    target = target.resolve()
+    edit = None
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if target.exists() and not target.is_file():
+        raise IsADirectoryError(f"{target} is not a plain file")
+    if target.exists() and filecmp.cmp(source, target, shallow=False):
+        return None
+    draft = target.with_name(f".launcher.{secrets.token_hex(8)}")
+    try:
+        shutil.copy(source, draft)
+        if target.exists():
+            if target.stat().st_ctime >= datetime.fromisoformat(str(result.started)).timestamp():
+                edit = kept = _unused(target.with_name(f"{target.name}.local-{record.job}"))
+            else:
+                kept = _unused(record.folder / "replaced" / target.relative_to(target.anchor))
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(target, kept)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+    return edit
+
+
+def _unused(path: Path) -> Path:
+    return path.with_name(f"{path.name}-{secrets.token_hex(2)}") if path.exists() else path
 
 
 def _is_in_git_folder(path: Path) -> bool:

@@ -47,7 +47,7 @@ class S3Sync:
         """Return the command that writes a first object, to show that the node may."""
         return _command(lease, "push", lease.path, self.output, "no") if self.output else None
 
-    def start_s3_sync(self, attempt: int, leases: Sequence[Lease], sidecars: Mapping[str, str]) -> None:
+    def start_sidecars(self, attempt: int, leases: Sequence[Lease], sidecars: Mapping[str, str]) -> None:
         """Start the tasks that send the logs. `sidecars` names the task that sends each node's checkpoints."""
         if not self.output:
             return

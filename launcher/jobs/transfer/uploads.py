@@ -7,7 +7,6 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 from launcher.errors import NodeError
 from launcher.events import Alert, Note
@@ -19,10 +18,8 @@ from launcher.remote.shell import Shell
 from launcher.remote.upload_memos import Memo, digest, is_as_sent
 from launcher.types import plural
 
-
-class Checksum(NamedTuple):
-    sha256: str
-    is_executable: bool
+States = Mapping[str, PathState]
+"""What is at each path, by its name in the upload."""
 
 
 @dataclass
@@ -34,7 +31,7 @@ class UploadSteps:
     """An upload made these, and they are in the way."""
     set_aside: list[str] = field(default_factory=list)
     """These are in the way too, but may be the only copy."""
-    keep: list[str] = field(default_factory=list)
+    keep: set[str] = field(default_factory=set)
     """These changed on the node and not here."""
 
 
@@ -43,7 +40,7 @@ class Uploader:
 
     def __init__(self, upload: Upload, scratch: Path, others: Sequence[Upload] = ()) -> None:
         self.source, self._target, self._is_data = upload
-        self.sent: set[str] = set()
+        self._sent: set[str] = set()
         self._kept: set[str] = set()
         self._set_aside: set[str] = set()
         self._suffix = f".node-{secrets.token_hex(3)}"
@@ -52,12 +49,9 @@ class Uploader:
         self._is_folder = self.source.is_dir()
         self._contents = contents = UploadContents(upload, others)
         with explained_upload_errors(self.source):
-            self.checksums = {name: _checksum(path) for name, path in contents.files.items()}
-        self._entries = {
-            **{name: PathState(*checksum) for name, checksum in self.checksums.items()},
-            **{name: PathState(f"{LINK}:{text}") for name, text in contents.links.items()},
-            **dict.fromkeys(contents.empty_folders, PathState(FOLDER)),
-        }
+            self.files = {name: _state_of(path) for name, path in contents.files.items()}
+        links = {name: PathState(f"{LINK}:{text}") for name, text in contents.links.items()}
+        self._entries = self.files | links | dict.fromkeys(contents.empty_folders, PathState(FOLDER))
 
     def send(self, shell: Shell) -> None:
         target = self._locate(shell)
@@ -89,7 +83,7 @@ class Uploader:
     def outcome(self) -> Iterator[Note | Alert]:
         """Say what was done, on all nodes together."""
         ignored = f"; {len(self._contents.ignored)} ignored by git" if self._contents.ignored else ""
-        yield Note(f"{self.source}: sent {len(self.sent)} of {plural(len(self.checksums), 'file')}{ignored}")
+        yield Note(f"{self.source}: sent {len(self._sent)} of {plural(len(self.files), 'file')}{ignored}")
         if self._kept:
             yield Alert(
                 f"{self.source}: not sent, because they changed on a node and not here: "
@@ -112,22 +106,15 @@ class Uploader:
         files.remove(shell, target.folder, [target.name])
         return files.locate(shell, self._target, "")
 
-    def _compare(
-        self,
-        wanted: Mapping[str, PathState],
-        earlier: Mapping[str, PathState],
-        found: Mapping[str, PathState],
-        memo: Memo,
-    ) -> UploadSteps:
+    def _compare(self, wanted: States, earlier: States, found: States, memo: Memo) -> UploadSteps:
         """Compare what is here now, what was sent last time, and what the node has."""
         edited = [name for name in wanted if name not in earlier or earlier[name].content != wanted[name].content]
         changed_here = _with_parents(edited)
         changes = UploadSteps()
         cleared: set[str] = set()
-        kept: set[str] = set()
         for name in sorted(_with_parents(wanted)):  # A folder comes before what is in it.
             parents = _parents(name)
-            if kept.intersection(parents):
+            if changes.keep.intersection(parents):
                 continue
             ours = wanted.get(name, PathState(FOLDER))
             theirs = None if cleared.intersection(parents) else found.get(name)
@@ -146,14 +133,13 @@ class Uploader:
                 changes.set_aside.append(name)
                 cleared.add(name)
             else:
-                changes.keep.append(name)
-                kept.add(name)
+                changes.keep.add(name)
                 continue
             if name in wanted:
                 changes.send.append(name)
         return changes
 
-    def _may_replace(self, name: str, theirs: PathState, earlier: Mapping[str, PathState], memo: Memo) -> bool:
+    def _may_replace(self, name: str, theirs: PathState, earlier: States, memo: Memo) -> bool:
         if name in earlier and is_as_sent(theirs, earlier[name].content):
             return True
         return (self._is_data and not theirs.is_link) or memo.is_uploaded(name, theirs)
@@ -163,10 +149,10 @@ class Uploader:
             if self._is_folder:
                 archive = self._archive(names)
                 files.unpack(shell, target.folder, lambda: archive.open("rb"))
-                self.sent.update(self.checksums.keys() & names)
+                self._sent.update(self.files.keys() & names)
             else:
                 files.put_local_file(shell, posixpath.join(target.folder, target.name), self.source)
-                self.sent.add(self.source.name)
+                self._sent.add(self.source.name)
 
     def _archive(self, names: Sequence[str]) -> Path:
         path = self._scratch / digest([str(self.source), *names])
@@ -190,7 +176,7 @@ def pack(archive: Path, folder: Path, names: Iterable[str], links: Mapping[str, 
                 tar.add(folder / name, name, recursive=False)
 
 
-def _remove_unchanged(shell: Shell, folder: str, gone: Mapping[str, PathState]) -> None:
+def _remove_unchanged(shell: Shell, folder: str, gone: States) -> None:
     """Remove what an earlier upload sent and has gone here, unless it was changed on the node."""
     found = files.stat_paths(shell, folder, gone) if gone else {}
     if unchanged := [name for name, entry in found.items() if is_as_sent(entry, gone[name].content)]:
@@ -206,6 +192,6 @@ def _with_parents(names: Iterable[str]) -> set[str]:
     return {part for name in names for part in (name, *_parents(name))}
 
 
-def _checksum(path: Path) -> Checksum:
+def _state_of(path: Path) -> PathState:
     with path.open("rb") as file:
-        return Checksum(files.sha256_of(file), bool(path.stat().st_mode & 0o100))
+        return PathState(files.sha256_of(file), bool(path.stat().st_mode & 0o100))

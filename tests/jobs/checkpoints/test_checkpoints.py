@@ -4,6 +4,7 @@ import importlib.util
 import json
 import re
 import signal
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -59,13 +60,24 @@ def reclaim(ec2, rank):
     ec2.control("end", instance=worker(ec2, rank), reason="Server.SpotInstanceTermination")
 
 
-def copied(ec2, bucket, job, rank):
-    """The names in the latest snapshot of that worker which would outlive it."""
+def last_snapshot(ec2, bucket, job, rank):
+    """The start, the end and the files of that worker's latest snapshot which would outlive it."""
     texts = [bucket.read(f"default/{job}/checkpoint-sync/indexes/worker/{rank}")]
     paths = ec2.home(worker(ec2, 1 - rank)).glob(f".launcher-node/**/{job}/**/copies/worker/{rank}/index.json")
     texts += [path.read_bytes() for path in paths]
     snapshots = [snapshot for text in texts if text for snapshot in json.loads(text)[0]]
-    return {name for _, since, until, files in snapshots[-1:] if until > since + 1 for name in files}
+    return snapshots[-1][1:] if snapshots else (0, 0, {})
+
+
+def copied(ec2, bucket, job, rank):
+    """The names in that snapshot, once it has been seen to last."""
+    since, until, files = last_snapshot(ec2, bucket, job, rank)
+    return set(files) if until > since + 1 else set()
+
+
+def await_next_snapshot(ec2, bucket, job, rank):
+    now = time.time()
+    eventually(lambda: last_snapshot(ec2, bucket, job, rank)[1] > now)
 
 
 def test_down_keeps_every_ranks_files_and_resume_gives_each_its_own(anywhere, tmp_path):
@@ -136,7 +148,7 @@ def test_s3_gets_the_merged_folder_from_the_nodes_alone(ec2, bucket):
 @pytest.mark.parametrize("output", [None, "s3://bucket"])
 @pytest.mark.parametrize("lost", [0, 1])
 def test_a_lost_node_takes_all_back_to_the_last_set_that_was_copied_whole(ec2, bucket, home, output, lost):
-    """The survivor overwrites its shard and deletes an old file once the other has gone."""
+    """The survivor overwrites its shard and deletes an old file once the other has gone, and is slow to exit."""
     survivor = """echo 10 >shard-$RANK; echo 10 >old-$RANK; echo saved
       trap 'echo 20 >shard-$RANK; rm old-$RANK; sleep 4; exit' TERM; sleep 600 & wait"""
     command = f"{ENTER}{ATTEMPT}if [ $attempt = 1 ]; then {survivor}; fi; {SHOW}"
@@ -154,15 +166,18 @@ def test_a_lost_node_takes_all_back_to_the_last_set_that_was_copied_whole(ec2, b
 @pytest.mark.parametrize("is_replaced", [True, False])
 def test_a_lost_nodes_save_that_the_others_had_not_finished_is_set_aside(ec2, bucket, home, is_replaced):
     first = """echo 10 >shard-$RANK; echo saved; until [ -e ~/go ]; do sleep 0.1; done
-      if [ $RANK = 0 ]; then exec 3>shard-0; echo 2 >&3; else sleep 3; echo 20 >shard-1; touch late; fi; sleep 600"""
+      if [ $RANK = 0 ]; then exec 3>shard-0; echo 2 >&3; echo writing; else echo 20 >shard-1; touch late; fi
+      sleep 600"""
     command = f"{ENTER}{ATTEMPT}if [ $attempt = 1 ]; then {first}; fi; {SHOW}"
     job = launcher.Cluster(spot=True).start(
         command=command, num_workers=2, down=True, max_interruptions=int(is_replaced)
     )
     log_containing(home, "worker/1", "saved")
     eventually(lambda: all(copied(ec2, bucket, job.id, rank) for rank in (0, 1)))
-    for rank in (0, 1):
-        (ec2.home(worker(ec2, rank)) / "go").touch()
+    (ec2.home(worker(ec2, 0)) / "go").touch()
+    log_containing(home, "worker/0", "writing")
+    await_next_snapshot(ec2, bucket, job.id, 1)
+    (ec2.home(worker(ec2, 1)) / "go").touch()
     eventually(lambda: "late" in copied(ec2, bucket, job.id, 1))
     reclaim(ec2, 1)
     with suppress(launcher.CloudError):
@@ -175,10 +190,12 @@ def test_a_lost_nodes_save_that_the_others_had_not_finished_is_set_aside(ec2, bu
 @pytest.mark.slow
 @pytest.mark.parametrize("output", [None, "s3://bucket"])
 def test_a_first_save_does_not_count_without_the_part_of_a_node_that_was_lost_during_it(ec2, bucket, home, output):
-    first = "trap 'touch shard-0 metadata; exit' TERM; sleep 4; echo ready; sleep 600 & wait"
+    first = "trap 'touch shard-0 metadata; exit' TERM; echo ready; sleep 600 & wait"
     command = f"{ENTER}{ATTEMPT}if [ $attempt = 1 ]; then {first}; fi; {SHOW}"
     job = launcher.Cluster(spot=True).start(command=command, num_workers=2, output=output)
     log_containing(home, "worker/0", "ready")
+    for rank in (0, 1):
+        await_next_snapshot(ec2, bucket, job.id, rank)
     reclaim(ec2, 1)
     result = job.wait()
     assert (seen(result), len(contents(folder_of(result) / "checkpoints-set-aside"))) == ([[], []], 2)
@@ -199,6 +216,7 @@ def test_a_job_that_ends_with_a_lost_node_still_has_its_shard(ec2, bucket, home)
 
 @pytest.mark.slow
 def test_resume_takes_a_whole_set_from_a_job_whose_nodes_all_went_during_a_save(ec2, bucket, home):
+    """A look at a half-written save leaves no trace to wait for, so the pause spans two looks."""
     command = f"""{ENTER}echo 10 >a-$RANK; echo 10 >b-$RANK; echo saved
       until [ -e ~/go ]; do sleep 0.1; done
       echo 20 >a-$RANK; exec 3>b-$RANK; echo 2 >&3; sleep 5; echo halfway; sleep 600"""
