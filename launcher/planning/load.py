@@ -8,12 +8,12 @@ from typing import Any
 from launcher.errors import Problems, SettingsError
 from launcher.providers.registry import PROVIDERS
 from launcher.providers.spec import ProviderSpec
-from launcher.settings import guards, sources
 from launcher.settings.declaration import Schema, names_in, schema_of
 from launcher.settings.file import from_file
 from launcher.settings.groups import COMMON_GROUPS, AccessSettings, LimitSettings, RunSettings, Settings
+from launcher.settings.guards import SWEEP_SETTINGS, refuse_sweep_variables
 from launcher.settings.owner import user_name
-from launcher.settings.sources import Given, Layer
+from launcher.settings.sources import Given, Layer, did_you_mean, from_environment, from_keywords, variable_for
 from launcher.settings.validation import validate
 from launcher.workloads.registry import WORKLOADS, default_workload
 
@@ -36,7 +36,7 @@ def load_settings(keywords: Mapping[str, Any], *, below: Layer | None = None, ab
     """
     settings = with_defaults(validate(schema(), _merge(keywords, below, above)))
     if below is None:
-        guards.refuse_sweep_variables()
+        refuse_sweep_variables()
     check_limits(settings)
     return settings
 
@@ -57,10 +57,8 @@ def some_values(keywords: Mapping[str, Any], names: Collection[str]) -> dict[str
 
 def stored_values(values: Mapping[str, Any], origin: str) -> dict[str, Any]:
     """Check settings that came back from JSON. A later release may have stored some that this one does not know."""
-    known = schema()
-    stored = validate(
-        known, {name: Given(value, origin) for name, value in values.items() if name in known and value is not None}
-    )
+    known = {name: Given(value, origin) for name, value in values.items() if name in schema() and value is not None}
+    stored = validate(schema(), known)
     # The user name was the default owner. Taken as a given one, it would match the nodes of others with that name.
     if stored.get("owner") == user_name():
         stored["owner"] = _provider_of(stored).default_owner()
@@ -77,7 +75,7 @@ def with_defaults(values: Mapping[str, Any]) -> Settings:
 
 
 def check_limits(settings: Settings) -> None:
-    """Refuse the limits on spending that the provider cannot enforce."""
+    """Refuse the limits on spending that the provider cannot enforce, and variables that only look like a limit."""
     limits, provider, problems = settings.limits, PROVIDERS[settings.run.provider], Problems()
     if limits.max_hourly_cost is not None and not provider.has_prices:
         why = f"--provider={provider.name} has no prices"
@@ -86,8 +84,10 @@ def check_limits(settings: Settings) -> None:
         if not provider.powers_off and getattr(limits, name) not in (0, getattr(LimitSettings, name)):
             why = f"--provider={provider.name} never powers a machine off"
             problems.append(SettingsError(f"--{name} cannot be enforced: {why}. Leave it out, or give --{name}=0."))
-    with problems.noted():
-        guards.refuse_misspelt_limits(schema())
+    known = [variable_for(name) for name in (*schema(), *SWEEP_SETTINGS)]
+    for variable, value in os.environ.items():
+        if value and variable.startswith(("LAUNCHER_MAX_", "LAUNCHER_IDLE_")) and variable not in known:
+            problems.append(SettingsError(f"${variable} is no setting.{did_you_mean(variable, known, '$')}"))
     problems.raise_all()
 
 
@@ -112,9 +112,9 @@ def _merge(keywords: Mapping[str, Any], below: Layer | None = None, above: Layer
     for layer in (
         from_file(schema(), config) if config else {},
         below or {},
-        sources.from_environment(schema()),
+        from_environment(schema()),
         above or {},
-        sources.from_keywords(schema(), keywords),
+        from_keywords(schema(), keywords),
     ):
         present = {name: given for name, given in layer.items() if given.value is not None}
         merged = {name: given for name, given in merged.items() if name not in layer}

@@ -8,7 +8,7 @@ from launcher import text_files
 from launcher.errors import Problems, SettingsError
 from launcher.planning.load import schema
 from launcher.planning.transfers import writable_path
-from launcher.settings.groups import ON_NODE, JobSettings, Settings
+from launcher.settings.groups import Settings, local_data
 from launcher.types import is_s3
 
 MOST_SCRIPT_KIB = 64
@@ -16,21 +16,10 @@ MOST_SCRIPT_KIB = 64
 
 
 def with_local_files(settings: Settings, problems: Problems) -> Settings:
-    resolved: dict[str, Any] = {}
-    # Local tasks start in their node's folder, but the user's relative paths start here.
-    is_local = settings.node_kind == "this computer"
+    resolved = {}
     for name, value in settings.changed().items():
         with problems.noted():
-            if (kind := schema()[name].path) == "script":
-                resolved[name] = read_scripts(name, value)
-            elif kind == "data" and value and not (is_s3(value) or value.startswith(ON_NODE)):
-                resolved[name] = str(Path(value).expanduser().resolve())
-            elif is_local and (kind == "on_node" or (name == "python" and "/" in value)) and Path(value).exists():
-                resolved[name] = str(Path(value).absolute())
-    with problems.noted():
-        resolved["output"] = _local_output(settings.job)
-    with problems.noted():
-        resolved["resume"] = _local_resume(settings.job)
+            resolved[name] = _resolved(name, value, is_local=settings.node_kind == "this computer")
     return settings.replace(**resolved)
 
 
@@ -41,19 +30,23 @@ def read_scripts(name: str, value: Any) -> Any:
     return value and _script_text(name, value)
 
 
-def _local_output(job: JobSettings) -> str | None:
-    if not job.output or is_s3(job.output):
-        return job.output
-    return str(writable_path(f"output={job.output}", job.output, is_folder=True))
-
-
-def _local_resume(job: JobSettings) -> str | None:
-    if not job.resume or is_s3(job.resume):
-        return job.resume
-    folder = Path(job.resume).expanduser().absolute()
-    if not any(folder.glob("checkpoints/*")):
-        raise SettingsError(f"resume={job.resume}: there is nothing in {folder}/checkpoints. Name OUTPUT/RUN/JOB.")
-    return str(folder)
+def _resolved(name: str, value: Any, *, is_local: bool) -> Any:
+    kind = schema()[name].path
+    if kind == "script":
+        return read_scripts(name, value)
+    if kind == "data" and (path := local_data(value)):
+        return str(path)
+    if name == "output" and not is_s3(value):
+        return str(writable_path(f"output={value}", value, is_folder=True))
+    if name == "resume" and not is_s3(value):
+        folder = Path(value).expanduser().absolute()
+        if not any(folder.glob("checkpoints/*")):
+            raise SettingsError(f"resume={value}: there is nothing in {folder}/checkpoints. Name OUTPUT/RUN/JOB.")
+        return str(folder)
+    # Local tasks start in their node's folder, but the user's relative paths start here.
+    if is_local and (kind == "on_node" or (name == "python" and "/" in value)) and Path(value).exists():
+        return str(Path(value).absolute())
+    return value
 
 
 def _script_text(name: str, text: str) -> str:

@@ -11,19 +11,19 @@ from typing import Any
 from launcher.concurrency import Interrupt
 from launcher.errors import Problems, SettingsError
 from launcher.events import Alert, Event, Listener, Note
-from launcher.planning import storage, transfers
 from launcher.planning.load import stored_values, with_defaults
 from launcher.planning.local_files import with_local_files
-from launcher.planning.transfers import Transfers
+from launcher.planning.transfers import Transfers, plan_transfers
 from launcher.planning.upload_contents import upload_alerts
 from launcher.providers.base import TASK_PORTS, NoSuchType, Provider, ProviderPlan, node_names
 from launcher.providers.registry import PROVIDERS, create_provider
 from launcher.remote.job_folder import Environment
-from launcher.settings.declaration import changed_settings, names_in
-from launcher.settings.groups import COMMON_GROUPS, MAX_NODES, RunSettings, Settings
-from launcher.settings.masking import Variables, mask
+from launcher.settings.declaration import names_in
+from launcher.settings.groups import COMMON_GROUPS, MAX_NODES, Settings, TaskSettings
+from launcher.settings.masking import mask
+from launcher.state.output import S3Error, s3_client, split_url
 from launcher.state.result import JobResult
-from launcher.types import Node, Slot, dollars, plural, split_name
+from launcher.types import Node, Slot, dollars, is_s3, plural, split_name
 from launcher.workloads.base import NodeFacts, Placement, Workload
 from launcher.workloads.registry import WORKLOADS, create_workload
 
@@ -100,9 +100,8 @@ class Plan:
 
     def __repr__(self) -> str:
         cost = f", {dollars(self.hourly_cost)} an hour" if self.hourly_cost else ""
-        return (
-            f"<Plan of run {self.run}: {_count_nodes(self)}, {plural(self.gpus, 'GPU')}{cost}; {self.workload.summary}>"
-        )
+        size = f"{_count_nodes(self)}, {plural(self.gpus, 'GPU')}"
+        return f"<Plan of run {self.run}: {size}{cost}; {self.workload.summary}>"
 
     def _repr_html_(self) -> str:
         facts = {
@@ -125,57 +124,53 @@ class Plan:
 
 def make_plan(settings: Settings, report: Listener, interrupt: Interrupt, *, offline: bool = False) -> Plan:
     """Check a launch, and raise all its problems at once. With `offline`, ask neither the provider nor S3."""
+
+    def report_masked(event: Event) -> None:  # A task's own output is passed on as its log has it.
+        report(replace(event, text=mask(event.text, settings.job.env)) if isinstance(event, Note | Alert) else event)
+
     run = settings.run
     began = datetime.now(timezone.utc)
     problems = Problems()
-    report = masked_events(report, settings.job.env)
-    if (total := run.num_workers + (0 if run.colocate_ps else run.num_ps or 0)) > MAX_NODES:
+    # These stand in for the workload's own if its settings are wrong, so that the other checks can still run.
+    slots: Sequence[Slot] = run.worker_slots() + run.ps_slots()
+    s3_inputs: Mapping[str, str] = {}
+    more_uploads: Sequence[str] = ()
+    if (total := len(node_names(slots))) > MAX_NODES:
         raise SettingsError(f"A run has at most {MAX_NODES} nodes, not {total}. Lower --num_workers or --num_ps.")
     settings = with_local_files(settings, problems)
-    more_uploads: list[str] = []
-    urls = storage.s3_urls(settings, {})
     with problems.noted():
         _check_workload_choice(settings)
     for note in _foreign_settings(settings):
-        report(note)
-    provider = create_provider(settings, report, interrupt, began)
+        report_masked(note)
+    provider = create_provider(settings, report_masked, interrupt, began)
     with problems.noted():
         gpus = settings.task.num_gpus or 1  # If the type is wrong, so that the other checks can still run.
         try:
             gpus = provider.gpus_per_worker()
         except NoSuchType as error:
             problems.append(error)
-        slots: Sequence[Slot] = _nominal_slots(run)
         with problems.noted():
             workload = create_workload(settings, gpus)
             slots = workload.slots
-            urls = storage.s3_urls(settings, workload.s3_inputs)
+            s3_inputs = workload.s3_inputs
             workload.check()
-            more_uploads += workload.uploads
+            more_uploads = workload.uploads
         provider_plan = ProviderPlan(slots=slots, reused=[]) if offline else provider.plan(slots)
-        storage.check_nodes_have_credentials(settings, urls, provider_plan)
-    moved = transfers.plan_transfers(run.run, settings.job, more_uploads, problems)
+        _check_node_credentials(settings, _s3_urls(settings, s3_inputs), provider_plan)
+    transfers = plan_transfers(run.run, settings.job, more_uploads, problems)
     with problems.noted():
-        for alert in upload_alerts(moved.uploads):
-            report(alert)
+        for alert in upload_alerts(transfers.uploads):
+            report_masked(alert)
     if not offline:
-        problems += storage.bucket_problems(settings, urls, report)
+        for name, url in _s3_urls(settings, s3_inputs).items():
+            with problems.noted():
+                _check_bucket(settings, name, url, report_masked)
     problems.raise_all()
-    plan = Plan(settings, provider, workload, moved, provider_plan, began, report, interrupt)
+    plan = Plan(settings, provider, workload, transfers, provider_plan, began, report_masked, interrupt)
     if not offline:
-        report(Note(_describe_cluster(plan, gpus * run.num_workers)))
-        for remark in provider_plan.remarks:
-            report(remark)
+        for event in (Note(_describe_cluster(plan, gpus * run.num_workers)), *provider_plan.remarks):
+            report_masked(event)
     return plan
-
-
-def masked_events(report: Listener, env: Variables) -> Listener:
-    """Return a listener that masks secrets in notes and alerts. A task's own output is passed on as its log has it."""
-
-    def report_masked(event: Event) -> None:
-        report(replace(event, text=mask(event.text, env)) if isinstance(event, Note | Alert) else event)
-
-    return report_masked
 
 
 def data_readers(plan: Plan) -> list[str]:
@@ -208,12 +203,6 @@ def _foreign_settings(settings: Settings) -> Iterator[Note]:
             yield Note(f"Ignored, because they are for {provider}: {', '.join(ignored)}")
 
 
-def _nominal_slots(run: RunSettings) -> list[Slot]:
-    """Return the slots to check the provider with when the workload's own settings are wrong."""
-    counts = {"worker": run.num_workers, "ps": 0 if run.colocate_ps else run.num_ps or 0}
-    return [Slot(name=f"{role}/{rank}", node=f"{role}/{rank}") for role in counts for rank in range(counts[role])]
-
-
 def _count_nodes(plan: Plan) -> str:
     roles = Counter(split_name(name)[0] for name in plan.nodes)
     return " + ".join(f"{count} ps" if role == "ps" else plural(count, role) for role, count in roles.items())
@@ -222,16 +211,48 @@ def _count_nodes(plan: Plan) -> str:
 def _describe_cluster(plan: Plan, gpus_present: int) -> str:
     unused = f" in use, of {gpus_present}" if gpus_present > plan.gpus else " in total"
     reused = f"; reusing {plural(len(plan.reused), 'node')}" if plan.reused else ""
-    return (
-        f"Run {plan.run} {plan.provider.location()}: {_count_nodes(plan)}, {plural(plan.gpus, 'GPU')}{unused}{reused}"
-    )
+    size = f"{_count_nodes(plan)}, {plural(plan.gpus, 'GPU')}"
+    return f"Run {plan.run} {plan.provider.location()}: {size}{unused}{reused}"
 
 
 def _check_workload_choice(settings: Settings) -> None:
     """Refuse the settings that only another workload reads."""
     chosen = WORKLOADS[settings.job.workload]
+    shared = [group for group in COMMON_GROUPS if group is not TaskSettings]
+    foreign = settings.changed().keys() - set(names_in(*shared, *chosen.settings))
     for other in WORKLOADS.values():
-        groups = [group for group in other.settings if group not in (*COMMON_GROUPS, *chosen.settings)]
-        if unused := [name for group in groups for name in changed_settings(settings.of(group))]:
+        if unused := [name for name in names_in(*other.settings) if name in foreign]:
             hint = other.chosen_with or f"--workload={other.name}"
             raise SettingsError(f"The {chosen.name} workload does not use {' or '.join(unused)}. That is for {hint}.")
+
+
+def _s3_urls(settings: Settings, workload_inputs: Mapping[str, str]) -> dict[str, str]:
+    """Return all that the job reads from or writes to S3, by the name that messages give it."""
+    job = settings.job
+    given = {"data_dir": settings.task.data_dir, **workload_inputs, "output": job.output, "resume": job.resume}
+    return {name: url for name, url in given.items() if url and is_s3(url)}
+
+
+def _check_node_credentials(settings: Settings, urls: Mapping[str, str], provider_plan: ProviderPlan) -> None:
+    has_keys = any(name.startswith("AWS_") for name, _ in settings.job.env)
+    if provider_plan.no_s3_access and urls and not has_keys:
+        raise SettingsError(
+            f"The nodes need access to {' and '.join(urls.values())}, and your credentials are never copied to them.\n"
+            f"{provider_plan.no_s3_access}"
+        )
+
+
+def _check_bucket(settings: Settings, name: str, url: str, report: Listener) -> None:
+    """Check what can be seen from this computer before a node bills. The nodes check their own access."""
+    bucket, prefix = split_url(f"{url.rstrip('/')}/checkpoints" if name == "resume" else url)
+    # A job that lost its first node may have only the nodes' own copies.
+    searched = prefix.removesuffix("s/") if name == "resume" else prefix
+    try:
+        with s3_client(settings.aws.profile, settings.aws.region) as client:
+            is_empty = not client.list_objects_v2(Bucket=bucket, Prefix=searched, MaxKeys=1).get("Contents")
+        if is_empty and name != "output":
+            raise SettingsError(f"{name}={url}: there is nothing under s3://{bucket}/{prefix}.")
+    except S3Error as error:
+        if error.code in ("NoSuchBucket", "InvalidBucketName", "ParamValidationError"):
+            raise SettingsError(f"{name}={url}: there is no bucket {bucket!r}.") from error
+        report(Note(f"{url} is left for the nodes to check. From this computer: {error}."))

@@ -3,7 +3,7 @@
 import os
 import posixpath
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,8 +30,8 @@ class Download(NamedTuple):
 class Transfers:
     workdir: str = HOME
     """Where tasks start. All other remote paths here start in the node's home."""
-    uploads: Sequence[Upload] = field(default_factory=list)
-    downloads: Sequence[Download] = field(default_factory=list)
+    uploads: Sequence[Upload] = ()
+    downloads: Sequence[Download] = ()
 
     def from_home(self, path: str) -> str:
         return _from_home(self.workdir, path)
@@ -48,7 +48,7 @@ def plan_transfers(run: str, job: JobSettings, more_uploads: Sequence[str], prob
     uploads = sorted(uploads, key=lambda upload: any(replaced_link(other, upload) for other in uploads))
     for text in job.download:
         with problems.noted():
-            downloads.append(parse_download(text, workdir))
+            downloads.append(_parse_download(text, workdir))
     return Transfers(workdir=workdir, uploads=uploads, downloads=downloads)
 
 
@@ -80,7 +80,7 @@ def _is_only_local(text: str) -> bool:
     return ":" not in text or os.path.lexists(os.path.expanduser(text))  # noqa: PTH111
 
 
-def parse_download(text: str, workdir: str = HOME) -> Download:
+def _parse_download(text: str, workdir: str) -> Download:
     remote, has_local, local = text.partition(":")
     if not remote.strip("/~") or (has_local and not local):
         raise SettingsError(f"download={text} must have the form REMOTE or REMOTE:LOCAL, such as out:./results.")

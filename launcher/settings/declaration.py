@@ -6,32 +6,18 @@ from typing import Any, Literal, get_args, get_origin
 
 Pairs = tuple[tuple[str, str], ...]
 """Given as KEY=VALUE, or as a mapping."""
-PathKind = Literal["script", "data", "on_node"]
-"""A `script` may name a local file, which is then read. `data` is local, in S3 or on the node."""
 
 
-def setting(
-    default: Any,
-    help: str,
-    default_text: str = "",
-    *,
-    env: str | None = None,
-    common: bool = False,
-    flag: bool = True,
-    secret: bool = False,
-    commas: bool = False,
-    path: PathKind | None = None,
-    **limits: Any,
-) -> Any:
+def setting(default: Any, help: str, default_text: str = "", **options: Any) -> Any:
     """Declare a setting, as a field of a frozen dataclass whose docstring is its heading in --help.
 
-    `default_text` describes a default that other code chooses. `env` is a variable read besides LAUNCHER_<NAME>,
-    `common` puts it first in --help, a `secret` is never shown or stored, a list with `commas` may be
-    comma-separated, and `limits` are pydantic's constraints.
+    `default_text` describes a default that other code chooses. The `options` are those of `Declaration`, and
+    pydantic's constraints such as `ge`.
     """
-    texts = {"purpose": help, "default_text": default_text}
-    options = {"env": env, "common": common, "flag": flag, "secret": secret, "commas": commas, "path": path}
-    return field(default=default, metadata={**texts, **options, "limits": limits}, repr=not secret)
+    limits = {name: value for name, value in options.items() if name not in names_in(Declaration)}
+    own = {name: value for name, value in options.items() if name not in limits}
+    metadata = {"purpose": help, "default_text": default_text, "limits": limits, **own}
+    return field(default=default, metadata=metadata, repr=not options.get("secret"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,12 +31,13 @@ class Declaration:
     purpose: str
     default_text: str
     limits: Mapping[str, Any]
-    env: str | None
-    common: bool
-    flag: bool
-    secret: bool
-    commas: bool
-    path: PathKind | None
+    env: str | None = None  # A variable that is read besides LAUNCHER_<NAME>.
+    common: bool = False  # It comes first in --help.
+    flag: bool = True
+    secret: bool = False  # It is never shown or stored.
+    commas: bool = False  # Its items may be comma-separated.
+    path: Literal["script", "data", "on_node"] | None = None
+    """A `script` may name a local file, which is then read. `data` is local, in S3 or on the node."""
 
     @property
     def heading(self) -> str:

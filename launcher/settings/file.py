@@ -7,7 +7,7 @@ from typing import Any
 
 from launcher.errors import SettingsError
 from launcher.settings.declaration import Declaration, Pairs, Schema
-from launcher.settings.guards import SWEEP_SETTINGS, misplaced_sweep_setting
+from launcher.settings.guards import FOR_ONE_JOB, SWEEP_SETTINGS
 from launcher.settings.sources import Given, did_you_mean
 
 FilePath = str | os.PathLike[str]
@@ -33,7 +33,9 @@ def entries(
         origin = origin_of(path, key.start_mark)
         name = key.value.lstrip("-").replace("-", "_") if key.id == "scalar" else "like this"
         if name in SWEEP_SETTINGS and name not in more_keys:
-            raise SettingsError(f"{origin}: {misplaced_sweep_setting(name)}")
+            in_file = ", or at the top of the sweep's file" if name in ("runs", "max_cost") else ""
+            advice = f"give it as --{name}{in_file}.{FOR_ONE_JOB.get(name, '')}"
+            raise SettingsError(f"{origin}: {name} is only for `sweep`: {advice}")
         if name not in schema and name not in more_keys:
             raise SettingsError(f"{origin}: there is no setting {name}.{did_you_mean(name, [*schema, *more_keys])}")
         if name in lines:
@@ -44,23 +46,20 @@ def entries(
 
 def given(declaration: Declaration, node: Any, origin: str) -> Given:
     """Return a node's raw value. Scalars stay text until their setting's type is known, so `run: 010` is "010"."""
-    return Given(None if node.tag.endswith(":null") else _value(declaration, node, origin), origin)
-
-
-def _value(declaration: Declaration, node: Any, origin: str) -> Any:
-    name = declaration.name
 
     def text(item: Any) -> str:
         if item.id != "scalar":
-            raise SettingsError(f"{origin}: {name} must be a plain value or a list of them.")
+            raise SettingsError(f"{origin}: {declaration.name} must be a plain value or a list of them.")
         return str(item.value)
 
+    if node.tag.endswith(":null"):
+        return Given(None, origin)
     if node.id == "mapping" and declaration.type is Pairs:
         pairs = {text(key): text(item) for key, item in node.value}
         if len(pairs) < len(node.value):
-            raise SettingsError(f"{origin}: a key of {name} is given twice.")
-        return pairs
-    return [text(item) for item in node.value] if node.id == "sequence" else text(node)
+            raise SettingsError(f"{origin}: a key of {declaration.name} is given twice.")
+        return Given(pairs, origin)
+    return Given([text(item) for item in node.value] if node.id == "sequence" else text(node), origin)
 
 
 def compose(path: FilePath, content: bytes | None = None) -> Any:

@@ -1,12 +1,13 @@
-"""The settings that providers and workloads share. They declare their own in their `settings.py`."""
+"""The settings that providers and workloads share. They declare their own in their folders."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from launcher.settings.declaration import Pairs, changed_settings, setting
-from launcher.types import NodeKind
+from launcher.types import NodeKind, Slot, is_s3
 
 Group = TypeVar("Group")
 
@@ -31,6 +32,16 @@ class RunSettings:
     colocate_ps: bool = setting(False, "run the parameter servers on the workers' nodes, round-robin")
     owner: str = setting("", "who owns the run", "your user name, plus your AWS identity on EC2", max_length=256)
     allow_open_ports: bool = setting(False, "run even if the tasks' ports cannot be closed to outsiders")
+
+    def worker_slots(self, **needs: Any) -> list[Slot]:
+        return [Slot(name=f"worker/{index}", node=f"worker/{index}", **needs) for index in range(self.num_workers)]
+
+    def ps_slots(self, **needs: Any) -> list[Slot]:
+        slots = []
+        for index in range(self.num_ps or 0):
+            node = f"worker/{index % self.num_workers}" if self.colocate_ps else f"ps/{index}"
+            slots.append(Slot(name=f"ps/{index}", node=node, kind="service", **needs))
+        return slots
 
 
 @dataclass(frozen=True)
@@ -220,3 +231,8 @@ class Settings:
 
 def _values_for(group: Any, values: Mapping[str, Any]) -> dict[str, Any]:
     return {declared.name: values[declared.name] for declared in fields(group) if declared.name in values}
+
+
+def local_data(text: str | None) -> Path | None:
+    """Return the path that a `data` setting names, unless it is in S3 or on the node."""
+    return Path(text).expanduser().resolve() if text and not (is_s3(text) or text.startswith(ON_NODE)) else None

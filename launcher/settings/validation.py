@@ -19,9 +19,8 @@ def validate(schema: Schema, given: Layer) -> dict[str, Any]:
         declared = schema[name]
         value = _path_as_text(value)
         try:
-            values[name] = _validator(declared).validate_python(
-                _as_list(declared, value) if declared.is_list else value
-            )
+            raw = _as_list(declared, value) if declared.is_list else value
+            values[name] = _validator(declared).validate_python(raw)
         except ValueError as error:
             shown = "that" if declared.secret else repr(value)
             where = f" ({origin})" if origin else ""

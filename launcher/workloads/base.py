@@ -1,15 +1,16 @@
 """The Workload base class, and the data that it exchanges with the supervisor."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from importlib.resources import files
 from typing import Any, NamedTuple
 
+from launcher.settings.declaration import changed_settings
 from launcher.settings.groups import COMMON_GROUPS, Settings
 from launcher.state.result import JobResult
 from launcher.types import Failure, Rates, Slot, Task, is_s3, split_name
-from launcher.workloads.logs import LogReader
+from launcher.workloads.logs import LogReader, ReadLog, Spans
 
 CHECKPOINTS = "checkpoints"
 TABLES = "tables"
@@ -72,7 +73,6 @@ class NodeFacts:
     staged_data: str | None = None
     """The folder with this node's share of `Workload.staged_data`."""
     has_output: bool = False
-    """Whether the job has an `output`."""
 
     @property
     def checkpoints(self) -> str:
@@ -95,6 +95,9 @@ class Placement:
     port: int
     confined: bool = False
     """Whether a server must answer only on the interface that has its node's address."""
+
+    def task(self, argv: Sequence[str], **details: Any) -> Task:
+        return Task(name=self.slot.name, node=self.slot.node, kind=self.slot.kind, argv=tuple(argv), **details)
 
 
 class Workload(ABC):
@@ -123,6 +126,7 @@ class Workload(ABC):
     def settings(self) -> Mapping[str, Any]:
         """The settings for the job's record, from which `attach` builds the workload again."""
         recorded: dict[str, Any] = {"num_workers": self.given.run.num_workers, "num_gpus": self.gpus or None}
+        recorded |= {name: getattr(self.given.task, name) for name in changed_settings(self.given.task)}
         for group in self.given.groups:
             if type(group) not in COMMON_GROUPS:
                 recorded.update(asdict(group))
@@ -131,8 +135,7 @@ class Workload(ABC):
     @property
     def slots(self) -> Sequence[Slot]:
         """The tasks that need a node. The first one's output is shown."""
-        names = [f"worker/{index}" for index in range(self.given.run.num_workers)]
-        return [Slot(name=name, node=name, gpus=self.gpus) for name in names]
+        return self.given.run.worker_slots(gpus=self.gpus)
 
     @property
     def uploads(self) -> Sequence[str]:
@@ -182,13 +185,8 @@ class Workload(ABC):
         own = {task: reader.last_step.images_per_sec for task, reader in readers.items() if reader.last_step}
         return Rates(sum(own.values()) if len(own) == len(readers) else None, own)
 
-    def extend_result(
-        self, result: JobResult, read_log: Callable[[str], Iterable[str]], spans: Sequence[tuple[float, float]]
-    ) -> JobResult:
-        """Return the result of a job that has ended, in any way, with this workload's own parts and findings added.
-
-        `read_log` yields a task's lines. `spans` has the times of the first and last step of the `step_tasks`.
-        """
+    def extend_result(self, result: JobResult, read_log: ReadLog, spans: Spans) -> JobResult:
+        """Add this workload's own parts and findings to the result of a job that has ended, in any way."""
         return result
 
 
@@ -207,11 +205,8 @@ def shell_argv(command: str | Sequence[str], job_folder: str, address: str) -> t
     return "sh", f"{job_folder}/run_command.sh", address, *commands
 
 
-def payload_package(folder: str, package: str) -> dict[str, bytes]:
-    """Return the files of payload/FOLDER as a package of that name, for `Preparation.files`."""
+def payload_program(folder: str, package: str) -> dict[str, bytes]:
+    """Return payload/FOLDER as a package of that name, and run_FOLDER.py to start it, for `Preparation.files`."""
     sources = files("launcher").joinpath("payload").joinpath(folder).iterdir()
-    return {f"{package}/{file.name}": file.read_bytes() for file in sources if file.name.endswith((".py", ".sh"))}
-
-
-def main_script(package: str) -> bytes:
-    return f"from {package}.__main__ import main\n\nmain()\n".encode()
+    program = {f"{package}/{file.name}": file.read_bytes() for file in sources if file.name.endswith((".py", ".sh"))}
+    return {**program, f"run_{folder}.py": f"from {package}.__main__ import main\n\nmain()\n".encode()}

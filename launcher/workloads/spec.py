@@ -80,7 +80,7 @@ class WorkloadSpec:
     workload: str
     """Its Workload class, as `module:Class`. It is imported only when chosen."""
     settings: tuple[type, ...] = ()
-    """The groups that it reads, besides the common ones. The other workloads' settings are refused."""
+    """Its own groups, and TaskSettings if it reads those. The other workloads' settings are refused."""
     defaults: Callable[[Mapping[str, Any], NodeKind], dict[str, Any]] = lambda values, node_kind: {}
     implies: Callable[[Mapping[str, Any]], dict[str, str]] = lambda values: {}
     """Given the values from one source, returns the `workload` if they choose this one. A later entry wins."""

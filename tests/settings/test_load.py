@@ -7,7 +7,7 @@ from launcher import SettingsError
 from launcher.cli.commands.launch import settings_in_reading_order
 from launcher.planning.load import load_settings
 from launcher.providers.ec2.settings import Ec2Settings
-from launcher.workloads.benchmark.settings import BenchmarkSettings
+from launcher.workloads.benchmark import BenchmarkSettings
 from tests.helpers import REPOSITORY
 
 

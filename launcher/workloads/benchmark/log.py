@@ -22,7 +22,6 @@ NOISE = re.compile(
     r"I\d{4} |\S+ \S+: I tensorflow|INFO:tensorflow:|WARNING: All log messages before absl"
     r"|To enable the following instructions|W\d{4} .*(ABORTED: Cleanup|deprecation\.py|need a 'logdir')"
     r"|WARNING:tensorflow:(From |Standard services)|=== Source Location Trace|[\w./]+\.(h|cc):\d+$|$"
-    r"|\S+: UserWarning: .* is deprecated"
 )
 NOISE_WITH_A_SECOND_LINE = re.compile(r"Instructions for updating:|\S+: UserWarning: .* is deprecated")
 SEARCHED_ENDS = 2000
@@ -139,7 +138,6 @@ class BenchmarkLog(LogReader):
         super().__init__(task)
         self.started = False
         self.progress = 0
-        self.step_rows = 0
         self.total: float | None = None
         self.device_batch: float | None = None
         self._evidence: dict[FailurePattern, str] = {}
@@ -221,7 +219,6 @@ class BenchmarkLog(LogReader):
             return bool(MILESTONE.search(line))
         if found := STEP.search(line):
             self.last_step = Step(int(found[1]), *map(float, found.groups()[1:]))
-            self.step_rows += 1
         elif found := TOTAL.search(line):
             self.total = float(found[1])
         return bool(found)

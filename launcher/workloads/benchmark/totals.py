@@ -5,12 +5,17 @@ So the totals of a cluster are never added. They are checked against what the st
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
+from statistics import stdev
 
-from launcher.types import Failure, Rates
+from launcher.state.result import Copies, JobResult
+from launcher.types import Failure, Finding, Rates
 from launcher.workloads.benchmark.log import BenchmarkLog
+from launcher.workloads.logs import Spans
 
 ROUNDING = 0.05
 """Step rates are printed with one decimal."""
+ENOUGH_OVERLAP = 0.8
 
 
 def cluster_rates(logs: Sequence[BenchmarkLog], *, synchronous: bool) -> Rates | Failure:
@@ -52,3 +57,25 @@ def check_total(log: BenchmarkLog, step_rates: Sequence[float]) -> Failure | Non
     if (implied - slack) / below <= total <= (implied + slack) * above:
         return None
     return log.bogus_total(f"The step rates imply {implied:.1f}. Some revisions miscount; very short runs are noisy.")
+
+
+def with_copies(result: JobResult, spans: Spans) -> JobResult:
+    """Add up the copies' scores, and say when their sum may mislead."""
+    scores = [task.images_per_sec for task in result.tasks if task.images_per_sec]
+    findings = list(result.findings)
+    overlap = longest = None
+    if len(spans) == len(scores):
+        overlap = round(max(min(end for _, end in spans) - max(start for start, _ in spans), 0), 2)
+        longest = round(max(end - start for start, end in spans), 2)
+        if overlap < ENOUGH_OVERLAP * longest - 0.2:  # Each time is good to a tenth of a second.
+            message = (
+                f"All copies ran together for only {overlap:.1f} s of the {longest:.1f} s that the slowest took, so "
+                "their sum overstates what the machine can do at once. Raise --num_batches."
+            )
+            findings.append(Finding("little_overlap", "copy/0", message))
+    if len({tuple(gpu["uuid"] for gpu in machine.get("gpus", [])) for machine in result.hardware.values()}) > 1:
+        message = "The copies did not all get the same GPU, so their sum is not what one GPU can do."
+        findings.append(Finding("several_gpus", "copy/0", message))
+    total, spread = round(sum(scores), 2), round(stdev(scores), 2)
+    copies = Copies(scores=scores, sum=total, stdev=spread, overlap_seconds=overlap, longest_seconds=longest)
+    return replace(result, copies=copies, findings=findings)

@@ -1,8 +1,8 @@
-"""What tf_cnn_benchmarks and the bundled benchmark share: settings, cluster layout, flags and output."""
+"""The cluster layout and the flags that tf_cnn_benchmarks and the bundled benchmark share."""
 
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from importlib.resources import files
 from typing import Any
@@ -10,15 +10,16 @@ from typing import Any
 from launcher.errors import SettingsError
 from launcher.settings.groups import Settings
 from launcher.state.result import JobResult
-from launcher.types import Failure, Rates, Slot, Task, TaskKind, Traffic, plural, split_name
+from launcher.types import Failure, Rates, Slot, Task, Traffic, plural, split_name
 from launcher.workloads.base import NodeFacts, Placement, Preparation, Probe, Workload, addresses_by_role
-from launcher.workloads.benchmark.copies import with_copies
+from launcher.workloads.benchmark import BenchmarkSettings
 from launcher.workloads.benchmark.log import PROGRESS, BenchmarkLog
 from launcher.workloads.benchmark.models import batch_for_memory, model_bytes
-from launcher.workloads.benchmark.settings import BenchmarkSettings
-from launcher.workloads.benchmark.totals import cluster_rates, summed_rates
+from launcher.workloads.benchmark.totals import cluster_rates, summed_rates, with_copies
+from launcher.workloads.logs import ReadLog, Spans
 
 CLUSTER_FLAGS = ("job_name", "task_index", "ps_hosts", "worker_hosts", "controller_host")
+RECORDED_FLAGS = ("model", "batch_size", "num_batches", "num_warmup_batches", "device", "num_gpus", "variable_update")
 MODES_WITH_PS = ("parameter_server", "distributed_replicated")
 SINGLE_NODE_MODES = ("parameter_server", "replicated", "independent")
 TENSORFLOW_MIB = 320
@@ -38,7 +39,6 @@ class Benchmark(Workload):
     def __init__(self, settings: Settings, gpus: int) -> None:
         super().__init__(settings, gpus)
         run, asked = settings.run, settings.of(BenchmarkSettings)
-        self.num_workers = run.num_workers
         self.copies_share_a_node = settings.node_kind != "container"
         self.asked = asked
         for name in CLUSTER_FLAGS:
@@ -49,9 +49,8 @@ class Benchmark(Workload):
         self.synchronous = (self.passed_flag("cross_replica_sync") or "true").lower() in ("true", "t", "1")
         self.copies = asked.copies
         self.has_comparable_rates = self.copies == 1
-        if self.copies > 1 and (
-            run.num_workers > 1 or run.num_ps or asked.variable_update not in (None, *SINGLE_NODE_MODES)
-        ):
+        asks_for_cluster = run.num_workers > 1 or run.num_ps or asked.variable_update not in (None, *SINGLE_NODE_MODES)
+        if self.copies > 1 and asks_for_cluster:
             raise SettingsError(
                 "Copies are independent and share one node. Leave out the cluster's settings, or --copies."
             )
@@ -64,6 +63,8 @@ class Benchmark(Workload):
                 "Change --num_gpus or the workers' machines, or use --device=cpu."
             )
         self.model = asked.model or ("resnet50" if self.on_gpu else self.small_model)
+        self.exchanged_bytes = model_bytes(self.model)
+        """What a worker sends in each step, if that is known."""
         default_batch = 64 if self.on_gpu else 32
         self.batch_size = asked.batch_size if isinstance(asked.batch_size, int) else default_batch
         self._awaits_memory = asked.batch_size == "auto"
@@ -88,17 +89,15 @@ class Benchmark(Workload):
         """Return the interpreter's arguments that name the program."""
 
     @abstractmethod
-    def own_flags(self, node: NodeFacts) -> dict[str, Any]: ...
-
-    def rendezvous_flags(self, index: int, first_copy: str) -> dict[str, Any]:
-        """Return the flags that make copies begin their timed steps together."""
-        return {}
+    def own_flags(self, placement: Placement, hosts: Mapping[str, str]) -> dict[str, Any]:
+        """Return the flags that only this program has. `hosts` has the tasks' addresses, such as `ps_hosts`."""
 
     @abstractmethod
     def environment(self, node: NodeFacts) -> dict[str, str]: ...
 
     @property
     def settings(self) -> dict[str, Any]:
+        run = self.given.run
         filled = replace(
             self.asked,
             model=self.model,
@@ -109,7 +108,7 @@ class Benchmark(Workload):
             device="gpu" if self.on_gpu else "cpu",
             num_gpus=self.devices,
         )
-        cluster = {"num_workers": self.num_workers, "num_ps": self.num_ps, "colocate_ps": self.given.run.colocate_ps}
+        cluster = {"num_workers": run.num_workers, "num_ps": self.num_ps, "colocate_ps": run.colocate_ps}
         return {**asdict(filled), **cluster, "variable_update": self.mode, "workload_args": list(filled.workload_args)}
 
     @property
@@ -121,26 +120,27 @@ class Benchmark(Workload):
 
     @property
     def slots(self) -> list[Slot]:
+        run = replace(self.given.run, num_ps=self.num_ps)
         listens = bool(self.num_ps) or self.mode not in SINGLE_NODE_MODES
-        worker_mib = TENSORFLOW_MIB
-        if BIG_MODEL.search(self.model) and not (self.on_gpu or self.asked.forward_only):
-            worker_mib += BIG_MODEL_MIB + BIG_MODEL_MIB_PER_IMAGE * self.batch_size * self.devices
         gpus = self.devices if self.on_gpu else 0
-        first = Slot(name="copy/0", node="copy/0", gpus=gpus, memory_mib=worker_mib, gpu_fraction=self.gpu_fraction)
+        mib = TENSORFLOW_MIB
+        if BIG_MODEL.search(self.model) and not (self.on_gpu or self.asked.forward_only):
+            mib += BIG_MODEL_MIB + BIG_MODEL_MIB_PER_IMAGE * self.batch_size * self.devices
+        workers = run.worker_slots(gpus=gpus, memory_mib=mib, gpu_fraction=self.gpu_fraction, listens=listens)
         if self.copies > 1:  # The first asks for the GPUs that all share.
+            first = replace(workers[0], name="copy/0", node="copy/0")
             names = (f"copy/{index}" for index in range(1, self.copies))
             copies = [first, *(replace(first, name=name, node=name, gpus=0, beside=first.name) for name in names)]
             return [replace(slot, node="worker/0") for slot in copies] if self.copies_share_a_node else copies
-        # Under a controller the workers only serve, as a ps does otherwise.
-        controlled = self.mode == "distributed_all_reduce"
-        kind: TaskKind = "service" if controlled else "main"
-        slots = [
-            replace(first, name=name, node=name, kind=kind, listens=listens)
-            for name in (f"worker/{index}" for index in range(self.num_workers))
-        ]
-        if controlled:
-            slots.insert(0, Slot(name="controller/0", node="worker/0", memory_mib=TENSORFLOW_MIB))
-        return [*slots, *map(self._ps_slot, range(self.num_ps))]
+        if self.mode == "distributed_all_reduce":  # Under a controller the workers only serve, as a ps does otherwise.
+            controller = Slot(name="controller/0", node="worker/0", memory_mib=TENSORFLOW_MIB)
+            return [controller, *(replace(slot, kind="service") for slot in workers)]
+        traffic = None
+        if self.exchanged_bytes and self.num_ps:
+            # In every step each worker sends a ps its share of the gradients, and gets as many weights back.
+            images = run.num_workers * self.devices * self.batch_size
+            traffic = Traffic(self.exchanged_bytes * run.num_workers / self.num_ps, images)
+        return workers + run.ps_slots(memory_mib=TENSORFLOW_MIB, listens=True, traffic=traffic)
 
     @property
     def step_tasks(self) -> Sequence[str]:
@@ -161,24 +161,21 @@ class Benchmark(Workload):
         self.batch_size //= 2
 
     def tasks(self, placements: Sequence[Placement]) -> list[Task]:
-        spec = {
+        hosts = {
             "controller_host" if role == "controller" else f"{role}_hosts": ",".join(addresses)
             for role, addresses in addresses_by_role(placements).items()
         }
         services = tuple(placement.slot.name for placement in placements if placement.slot.kind == "service")
-        return [self._task(placement, spec, services) for placement in placements]
+        return [self._task(placement, hosts, services) for placement in placements]
 
     def reader(self, task: str) -> BenchmarkLog:
         return BenchmarkLog(task)
 
     def rates(self, readers: Mapping[str, BenchmarkLog]) -> Rates | Failure:
-        if self.copies > 1:
-            return summed_rates(list(readers.values()))
-        return cluster_rates(list(readers.values()), synchronous=self.synchronous)
+        logs = list(readers.values())
+        return summed_rates(logs) if self.copies > 1 else cluster_rates(logs, synchronous=self.synchronous)
 
-    def extend_result(
-        self, result: JobResult, read_log: Callable[[str], Iterable[str]], spans: Sequence[tuple[float, float]]
-    ) -> JobResult:
+    def extend_result(self, result: JobResult, read_log: ReadLog, spans: Spans) -> JobResult:
         return with_copies(result, spans) if self.copies > 1 and result.images_per_sec else result
 
     def passed_flag(self, name: str) -> str | None:
@@ -190,42 +187,17 @@ class Benchmark(Workload):
                 value = text if has_value else str(flag == name)
         return value
 
-    def exchanged_bytes(self) -> float | None:
-        """Return what a worker sends in each step, if that is known."""
-        return model_bytes(self.model)
-
-    def _ps_slot(self, index: int) -> Slot:
-        name = f"ps/{index}"
-        # In every step each worker sends this ps its share of the gradients, and gets as many weights back.
-        size, images = self.exchanged_bytes(), self.num_workers * self.devices * self.batch_size
-        return Slot(
-            name=name,
-            node=f"worker/{index % self.num_workers}" if self.given.run.colocate_ps else name,
-            kind="service",
-            memory_mib=TENSORFLOW_MIB,
-            listens=True,
-            traffic=Traffic(size * self.num_workers / self.num_ps, images) if size else None,
-        )
-
-    def _task(self, placement: Placement, spec: Mapping[str, str], services: tuple[str, ...]) -> Task:
+    def _task(self, placement: Placement, hosts: Mapping[str, str], services: tuple[str, ...]) -> Task:
         slot, node = placement.slot, placement.node
         role, index = split_name(slot.name)
-        flags: dict[str, Any] = {
-            "model": self.model,
-            "batch_size": "<auto>" if self._awaits_memory else self.batch_size,
-            "num_batches": self.num_batches,
-            "num_warmup_batches": self.asked.num_warmup_batches,
-            "device": "gpu" if self.on_gpu else "cpu",
-            "num_gpus": self.devices,
-            "variable_update": self.mode,
-            **self.own_flags(node),
-        }
+        recorded = self.settings
+        flags = {name: recorded[name] for name in RECORDED_FLAGS} | self.own_flags(placement, hosts)
+        if self._awaits_memory:
+            flags["batch_size"] = "<auto>"
         if self.num_batches and self.num_batches < 20:  # Or the last step line would lag far behind the total.
             flags["display_every"] = 1
         if slot.listens or role == "controller":
-            flags.update(job_name=role, task_index=index, **spec)
-        if role == "copy":
-            flags.update(self.rendezvous_flags(index, spec["copy_hosts"].partition(",")[0]))
+            flags.update(job_name=role, task_index=index, **hosts)
         env = self.environment(node)
         if self.on_gpu and role in ("worker", "copy"):
             flags["gpu_memory_frac_for_testing"] = self.gpu_fraction
@@ -235,31 +207,29 @@ class Benchmark(Workload):
         # In a collective, the others call worker 0 as they start and report an endpoint failure if it is late.
         first = ("worker/0",) if self.mode == "collective_all_reduce" else services
         confine = (f"{node.folder}/confine.py", node.address) if slot.listens and placement.confined else ()
-        return Task(
-            name=slot.name,
-            node=slot.node,
-            argv=(node.python, "-u", *confine, *self.program(node), *words, *self.asked.workload_args),
+        return placement.task(
+            (node.python, "-u", *confine, *self.program(node), *words, *self.asked.workload_args),
             env=env,
-            kind=slot.kind,
             port=placement.port if slot.name in first else None,
             after=() if slot.name in first or (services and self.awaits_services) else first,
             progress=PROGRESS if slot.kind == "main" else None,
         )
 
     def _choose_mode(self, asked_ps: int | None) -> tuple[str, int]:
+        workers = self.given.run.num_workers
         replicate = self.synchronous and asked_ps != 0
         mode = self.asked.variable_update or ("distributed_replicated" if replicate else "parameter_server")
         num_ps = int(mode in MODES_WITH_PS) if asked_ps is None else asked_ps
         if num_ps and mode not in MODES_WITH_PS:
             raise SettingsError(f"variable_update={mode} has no parameter servers. Leave out --num_ps={num_ps}.")
-        if self.num_workers > 1 and mode in ("replicated", "independent"):
+        if workers > 1 and mode in ("replicated", "independent"):
             raise SettingsError(
-                f"variable_update={mode} runs on one node, but num_workers is {self.num_workers}. "
+                f"variable_update={mode} runs on one node, but num_workers is {workers}. "
                 "Use distributed_replicated for a cluster."
             )
-        if not num_ps and mode in MODES_WITH_PS and (self.num_workers > 1 or mode not in SINGLE_NODE_MODES):
+        if not num_ps and mode in MODES_WITH_PS and (workers > 1 or mode not in SINGLE_NODE_MODES):
             raise SettingsError(
-                f"variable_update={mode} with {plural(self.num_workers, 'worker')} needs a parameter server. "
+                f"variable_update={mode} with {plural(workers, 'worker')} needs a parameter server. "
                 "Raise --num_ps, or choose an all-reduce mode with --variable_update."
             )
         if not self.synchronous and mode != "parameter_server":

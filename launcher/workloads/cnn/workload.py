@@ -2,7 +2,7 @@
 
 import hashlib
 import symtable
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,9 @@ from launcher.payload.cnn.errors import BadFlag
 from launcher.payload.cnn.flags import ALL_REDUCE_MODES, spell_out_switches, user_parser
 from launcher.settings.declaration import changed_settings
 from launcher.settings.groups import Settings
-from launcher.types import Failure
-from launcher.workloads.base import NodeFacts, Preparation, main_script, payload_package
-from launcher.workloads.benchmark.settings import names_a_file
+from launcher.types import Failure, split_name
+from launcher.workloads.base import NodeFacts, Placement, Preparation, payload_program
+from launcher.workloads.benchmark import names_a_file
 from launcher.workloads.benchmark.workload import MODES_WITH_PS, Benchmark, with_tensorflow_probe
 
 MODES = (*MODES_WITH_PS, *ALL_REDUCE_MODES)
@@ -30,27 +30,26 @@ class Cnn(Benchmark):
         super().__init__(settings, gpus)
         self._model_file, _, self._function = self.model.rpartition(":")
         self._file_on_node = f".launcher-model/{settings.run.run}/{Path(self._model_file).name.replace(':', '_')}"
+        self._saves = self.copies == 1 and not self.asked.forward_only
+        if self.asked.forward_only:
+            self.exchanged_bytes = None
 
     def check(self) -> None:
         super().check()
         if names_a_file(self.model):
             self._check_model_file()
         self._check_settings()
-        _check_flags(self.asked.workload_args)
+        self._check_flags()
 
     @property
     def uploads(self) -> Sequence[str]:
         return [f"{self._model_path}:{self._file_on_node}"] if self._model_file else []
 
     def preparation(self) -> Preparation:
-        package = payload_package("cnn", PACKAGE)
-        digest = hashlib.sha256(b"".join(package[name] for name in sorted(package))).hexdigest()
-        preparation = Preparation(
-            files={**package, "run_cnn.py": main_script(PACKAGE)},
-            revision=f"cnn-{digest[:12]}",
-            checkpoint_nodes=[self.slots[0].node] if self._saves else [],
-        )
-        return with_tensorflow_probe(preparation)
+        files = payload_program("cnn", PACKAGE)
+        digest = hashlib.sha256(b"".join(files[name] for name in sorted(files))).hexdigest()
+        savers = [self.slots[0].node] if self._saves else []
+        return with_tensorflow_probe(Preparation(files=files, revision=f"cnn-{digest[:12]}", checkpoint_nodes=savers))
 
     def program(self, node: NodeFacts) -> list[str]:
         python, keras = node.versions.get("python", "3.10"), node.versions.get("keras", "3")
@@ -62,8 +61,8 @@ class Cnn(Benchmark):
             raise JobFailed(Failure("fatal_environment_error", None, message))
         return [f"{node.folder}/run_cnn.py"]
 
-    def own_flags(self, node: NodeFacts) -> dict[str, Any]:
-        asked = self.asked
+    def own_flags(self, placement: Placement, hosts: Mapping[str, str]) -> dict[str, Any]:
+        asked, node = self.asked, placement.node
         flags = {name: getattr(asked, name) for name in changed_settings(asked) if name in SETTINGS_AS_FLAGS}
         flags["data_dir"] = node.data_folder(asked.data_dir)
         if self._model_file:
@@ -72,21 +71,14 @@ class Cnn(Benchmark):
             flags["train_dir"] = node.checkpoints
             if node.has_output:
                 flags["keras_weights_file"] = f"{node.checkpoints}/model.weights.h5"
+        if self.copies > 1:  # They meet at the first, to begin their timed steps together.
+            first = hosts["copy_hosts"].partition(",")[0]
+            address = f"127.0.0.1:{first.rpartition(':')[2]}" if self.copies_share_a_node else first
+            flags.update(copies=self.copies, copy_index=split_name(placement.slot.name)[1], rendezvous=address)
         return flags
-
-    def rendezvous_flags(self, index: int, first_copy: str) -> dict[str, Any]:
-        address = f"127.0.0.1:{first_copy.rpartition(':')[2]}" if self.copies_share_a_node else first_copy
-        return {"copies": self.copies, "copy_index": index, "rendezvous": address}
 
     def environment(self, node: NodeFacts) -> dict[str, str]:
         return {"KERAS_BACKEND": "tensorflow", "TF_USE_LEGACY_KERAS": "0"}
-
-    def exchanged_bytes(self) -> float | None:
-        return None if self.asked.forward_only else super().exchanged_bytes()
-
-    @property
-    def _saves(self) -> bool:
-        return self.copies == 1 and not self.asked.forward_only
 
     @property
     def _model_path(self) -> Path:
@@ -126,13 +118,12 @@ class Cnn(Benchmark):
         if not self.synchronous and (asked.forward_only or not self.num_ps):
             raise SettingsError("--cross_replica_sync=false needs a parameter server, and no --forward_only.")
 
-
-def _check_flags(words: Sequence[str]) -> None:
-    """Check what follows `--`, so that a typo costs no node. The program checks how flags combine."""
-    try:
-        flags, unknown = user_parser().parse_known_args(spell_out_switches(words))
-    except BadFlag as error:
-        raise SettingsError(f"After --: {error}.") from error
-    if unknown:
-        known = ", ".join(sorted(vars(flags)))
-        raise SettingsError(f"The cnn workload does not support {' '.join(unknown)}. After -- it takes: {known}.")
+    def _check_flags(self) -> None:
+        """Check what follows `--`, so that a typo costs no node. The program checks how flags combine."""
+        try:
+            flags, unknown = user_parser().parse_known_args(spell_out_switches(self.asked.workload_args))
+        except BadFlag as error:
+            raise SettingsError(f"After --: {error}.") from error
+        if unknown:
+            known = ", ".join(sorted(vars(flags)))
+            raise SettingsError(f"The cnn workload does not support {' '.join(unknown)}. After -- it takes: {known}.")

@@ -1,12 +1,21 @@
 """Any shell command, run on every node."""
 
+from dataclasses import dataclass
 from types import MappingProxyType
 
-from launcher.workloads.benchmark.settings import BenchmarkSettings
-from launcher.workloads.command.settings import CommandSettings
+from launcher.settings.declaration import setting
+from launcher.workloads.benchmark import BenchmarkSettings
 from launcher.workloads.spec import ResultView, WorkloadSpec
 
 LONGEST_SHOWN = 80
+
+
+@dataclass(frozen=True)
+class CommandSettings:
+    """Your own command"""
+
+    command: str | None = setting(None, "shell command to run on every node instead of a benchmark", common=True)
+    metric: str | None = setting(None, "regular expression whose first group is the throughput in the output")
 
 
 def first_words(command: str) -> str:

@@ -6,13 +6,13 @@ import signal
 from dataclasses import replace
 
 from launcher.types import Failure, OwnError
-from launcher.workloads.logs import LOG_CUT, LogLevel, Step, TailReader, describe_exit
-from launcher.workloads.tracebacks import CHILD_KILLED, EXCEPTION, LOST_PEER
+from launcher.workloads.logs import CHILD_KILLED, LOG_CUT, LOST_PEER, LogLevel, Step, TailReader, describe_exit
 
 NUMBER = re.compile(r"(?<![\w.])([-+]?(?:\d[\d,]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)(_|\.\d| ?[kKMG]\b)?")
 """The second group is a sign that the first is not the whole number."""
 THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 COLOUR = re.compile(r"\x1b\[[\d;]*m")
+EXCEPTION = re.compile(r"[\w.]*(Error|Exception): ")
 CAUSES = {
     "storage_error": (r"No space left on device|Disk quota exceeded", "ran out of disk space."),
     "oom": (r"ResourceExhaustedError|OutOfMemoryError|CUDA out of memory|^MemoryError", "ran out of memory."),
@@ -39,7 +39,6 @@ class CommandLog(TailReader):
         self.last_match: str | None = None
         self._metric = metric
         self._has_peers = has_peers
-        self.errors = self._tracebacks
 
     @property
     def rate(self) -> float | None:
@@ -71,7 +70,11 @@ class CommandLog(TailReader):
         died = Failure("task_died", self.task, f"{self.task} {describe_exit(exit_code)}.", lines)
         if exit_code is None:
             return died
-        number = self._tracebacks.signal_number(exit_code)
+        number = None  # The signal that ended the command, or the rank that failed first.
+        if 128 < exit_code < 128 + signal.NSIG:
+            number = exit_code - 128
+        elif (rank_exit_code := self._tracebacks.rank_exit_code or 0) < 0:
+            number = -rank_exit_code
         if number and exit_code <= 128:
             died = replace(died, message=f"A rank of {self.task} {describe_exit(128 + number)}.")
         # A process raises these against itself, also when it falls over after an exception or a lost peer.

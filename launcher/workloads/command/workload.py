@@ -12,10 +12,9 @@ from launcher.settings.groups import Settings
 from launcher.settings.masking import mask
 from launcher.types import Rates, Slot, Task, split_name
 from launcher.workloads.base import Placement, Preparation, Workload, addresses_by_role, shell_argv
-from launcher.workloads.benchmark.settings import BenchmarkSettings
-from launcher.workloads.command import first_words
+from launcher.workloads.benchmark import BenchmarkSettings
+from launcher.workloads.command import CommandSettings, first_words
 from launcher.workloads.command.log import CommandLog
-from launcher.workloads.command.settings import CommandSettings
 
 TASK_SETTINGS_USED = ("device", "num_gpus", "data_dir")
 
@@ -23,7 +22,7 @@ TASK_SETTINGS_USED = ("device", "num_gpus", "data_dir")
 class Command(Workload):
     def __init__(self, settings: Settings, gpus: int) -> None:
         super().__init__(settings, gpus)
-        run, asked, task = settings.run, settings.of(CommandSettings), settings.task
+        asked, task = settings.of(CommandSettings), settings.task
         if not (asked.command and asked.command.strip()):
             raise SettingsError("The command workload needs --command.")
         self._gpus = 0 if task.device == "cpu" else task.num_gpus or max(gpus, task.device == "gpu")
@@ -35,8 +34,6 @@ class Command(Workload):
             self._metric = re.compile(asked.metric) if asked.metric else None
         except re.error as error:
             raise SettingsError(f"metric is not a regular expression: {error}.") from error
-        self._run = run
-        self._task_settings = task
         self._command = asked.command
 
     @property
@@ -46,22 +43,15 @@ class Command(Workload):
 
     @property
     def settings(self) -> dict[str, Any]:
-        run = self._run
+        run = self.given.run
         cluster = {"num_workers": run.num_workers, "num_ps": run.num_ps or 0, "colocate_ps": run.colocate_ps}
-        used = {name: getattr(self._task_settings, name) for name in TASK_SETTINGS_USED}
+        used = {name: getattr(self.given.task, name) for name in TASK_SETTINGS_USED}
         return {**asdict(self.given.of(CommandSettings)), **cluster, **used, "num_gpus": self._gpus or used["num_gpus"]}
 
     @property
     def slots(self) -> list[Slot]:
-        run = self._run
-        slots = [
-            Slot(name=f"worker/{index}", node=f"worker/{index}", gpus=self._gpus, may_listen=True)
-            for index in range(run.num_workers)
-        ]
-        for index in range(run.num_ps or 0):
-            node = f"worker/{index % run.num_workers}" if run.colocate_ps else f"ps/{index}"
-            slots.append(Slot(name=f"ps/{index}", node=node, kind="service", may_listen=True))
-        return slots
+        run = self.given.run
+        return run.worker_slots(gpus=self._gpus, may_listen=True) + run.ps_slots(may_listen=True)
 
     @property
     def step_tasks(self) -> Sequence[str]:
@@ -74,21 +64,11 @@ class Command(Workload):
             raise SettingsError(f"A command is not given {names}. Put its own flags into --command.")
 
     def preparation(self) -> Preparation:
-        nodes = list(dict.fromkeys(slot.node for slot in self.slots))
-        return Preparation(checkpoint_nodes=nodes)
+        return Preparation(checkpoint_nodes=list(dict.fromkeys(slot.node for slot in self.slots)))
 
     def tasks(self, placements: Sequence[Placement]) -> list[Task]:
         cluster = addresses_by_role(placements)
-        return [
-            Task(
-                name=placement.slot.name,
-                node=placement.slot.node,
-                kind=placement.slot.kind,
-                argv=shell_argv(self._command, placement.node.folder, placement.node.address),
-                env={name: str(value) for name, value in self._variables(placement, placements[0], cluster).items()},
-            )
-            for placement in placements
-        ]
+        return [self._task(placement, placements[0], cluster) for placement in placements]
 
     def reader(self, task: str) -> CommandLog:
         return CommandLog(task, self._metric, has_peers=len(self.slots) > 1)
@@ -103,24 +83,27 @@ class Command(Workload):
         why = "matched nothing" if first.last_match is None else f"last matched {first.last_match!r}, which is no rate,"
         return Rates(None, own, f"The job has no throughput: --metric {why} in the output of {first.task}.")
 
-    def _variables(self, placement: Placement, master: Placement, cluster: Mapping[str, list[str]]) -> dict[str, Any]:
+    def _task(self, placement: Placement, master: Placement, cluster: Mapping[str, list[str]]) -> Task:
+        node, asked, workers = placement.node, self.given.task, self.given.run.num_workers
         role, index = split_name(placement.slot.name)
-        torchrun = {"MASTER_ADDR": master.node.address, "MASTER_PORT": master.port, "NNODES": self._run.num_workers}
+        torchrun = {"MASTER_ADDR": master.node.address, "MASTER_PORT": master.port, "NNODES": workers}
         variables: dict[str, Any] = {
             "TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": role, "index": index}}),
             "LAUNCHER_ROLE": role,
             "LAUNCHER_INDEX": index,
-            "LAUNCHER_CHECKPOINT_DIR": placement.node.checkpoints,
+            "LAUNCHER_CHECKPOINT_DIR": node.checkpoints,
         }
         if role == "worker":
-            torchrun.update(NODE_RANK=index, NPROC_PER_NODE=self._gpus or self._task_settings.num_gpus or 1)
+            torchrun.update(NODE_RANK=index, NPROC_PER_NODE=self._gpus or asked.num_gpus or 1)
             # For a script that is started without torchrun, which sets these anew for each of its processes.
-            variables.update(RANK=index, WORLD_SIZE=self._run.num_workers, LOCAL_RANK=0)
-        if role != "worker" or self._task_settings.device == "cpu":
+            variables.update(RANK=index, WORLD_SIZE=workers, LOCAL_RANK=0)
+        if role != "worker" or asked.device == "cpu":
             variables["CUDA_VISIBLE_DEVICES"] = ""
-        elif self._task_settings.num_gpus:
+        elif asked.num_gpus:
             variables["LAUNCHER_GPU_LIMIT"] = self._gpus
-        if data := placement.node.data_folder(self._task_settings.data_dir):
+        if data := node.data_folder(asked.data_dir):
             variables["LAUNCHER_DATA_DIR"] = data
         # torchrun takes each of its options from a variable with this prefix.
-        return {**variables, **torchrun, **{f"PET_{name}": value for name, value in torchrun.items()}}
+        variables |= torchrun | {f"PET_{name}": value for name, value in torchrun.items()}
+        env = {name: str(value) for name, value in variables.items()}
+        return placement.task(shell_argv(self._command, node.folder, node.address), env=env)

@@ -1,9 +1,7 @@
 """tf_cnn_benchmarks, from a checkout on the nodes."""
 
 from launcher.settings.groups import Settings
-from launcher.workloads.benchmark.settings import BenchmarkSettings, benchmark_defaults, from_workload_args
-from launcher.workloads.benchmark.spec import BenchmarkSweepRules, BenchmarkView, cannot_export
-from launcher.workloads.spec import WorkloadSpec
+from launcher.workloads.benchmark import BenchmarkSettings, BenchmarkSweepRules, benchmark_spec
 
 
 class _SweepRules(BenchmarkSweepRules):
@@ -20,13 +18,8 @@ class _SweepRules(BenchmarkSweepRules):
         return settings.replace(data_name=asked.data_name or data_name, workload_args=(*flags, *asked.workload_args))
 
 
-SPEC = WorkloadSpec(
+SPEC = benchmark_spec(
     name="tf_cnn_benchmarks",
     workload="launcher.workloads.tf_cnn_benchmarks.workload:TfCnnBenchmarks",
-    settings=(BenchmarkSettings,),
-    defaults=benchmark_defaults,
-    settings_in_args=from_workload_args,
-    cannot_export=cannot_export,
-    view=BenchmarkView,
     sweep_rules=_SweepRules(),
 )

@@ -1,12 +1,13 @@
 """tf_cnn_benchmarks, from a checkout of tensorflow/benchmarks that is on the nodes."""
 
 import posixpath
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
 from launcher.errors import SettingsError
-from launcher.workloads.base import NodeFacts, Preparation, SourcePatch
-from launcher.workloads.benchmark.settings import names_a_file
+from launcher.workloads.base import NodeFacts, Placement, Preparation, SourcePatch
+from launcher.workloads.benchmark import names_a_file
 from launcher.workloads.benchmark.workload import Benchmark, with_tensorflow_probe
 
 SUBFOLDER = "scripts/tf_cnn_benchmarks"
@@ -40,7 +41,7 @@ class TfCnnBenchmarks(Benchmark):
     def program(self, node: NodeFacts) -> list[str]:
         return [posixpath.join(node.expand(self._folder), ENTRY_POINT)]
 
-    def own_flags(self, node: NodeFacts) -> dict[str, Any]:
+    def own_flags(self, placement: Placement, hosts: Mapping[str, str]) -> dict[str, Any]:
         asked = self.asked
         # `distortions` is always given because its default differs between revisions.
         flags: dict[str, Any] = {"optimizer": asked.optimizer, "distortions": asked.distortions}
@@ -50,7 +51,7 @@ class TfCnnBenchmarks(Benchmark):
             "use_fp16": asked.precision == "fp16",
             "xla": asked.xla,
             "forward_only": asked.forward_only,
-            "data_dir": node.data_folder(asked.data_dir),
+            "data_dir": placement.node.data_folder(asked.data_dir),
             "data_name": asked.data_name,
             "all_reduce_spec": not self.passed_flag("all_reduce_spec") and ALL_REDUCE_SPECS.get(self.mode),
         }

@@ -6,7 +6,7 @@ from typing import Any, Final
 
 from launcher.settings.groups import ContainerSettings, Settings
 from launcher.types import NodeKind, is_s3
-from launcher.workloads.benchmark.settings import BenchmarkSettings
+from launcher.workloads.benchmark import BenchmarkSettings
 from launcher.workloads.spec import ResultView, SweepRules, WorkloadSpec
 from launcher.workloads.triton.settings import CLIENT_PYTHON, TRITON_IMAGE, InferSettings
 

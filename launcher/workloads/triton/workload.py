@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,21 +12,13 @@ from typing import Any
 
 from launcher.errors import Problems, SettingsError, import_extra
 from launcher.settings.declaration import changed_settings
-from launcher.settings.groups import ON_NODE, ContainerSettings, Settings
+from launcher.settings.groups import ON_NODE, ContainerSettings, Settings, local_data
 from launcher.settings.sources import did_you_mean
 from launcher.state.result import JobResult
 from launcher.types import NEVER, Rates, Slot, Task, is_s3, plural
-from launcher.workloads.base import (
-    TABLES,
-    NodeFacts,
-    Placement,
-    Preparation,
-    Workload,
-    main_script,
-    payload_package,
-    shell_argv,
-)
-from launcher.workloads.benchmark.settings import BenchmarkSettings
+from launcher.workloads.base import TABLES, NodeFacts, Placement, Preparation, Workload, payload_program, shell_argv
+from launcher.workloads.benchmark import BenchmarkSettings
+from launcher.workloads.logs import ReadLog, Spans
 from launcher.workloads.triton.log import ClientLog, ServerLog
 from launcher.workloads.triton.settings import CLIENT_HOME, CLIENT_PYTHON, TRITON_IMAGE, InferSettings
 
@@ -41,16 +33,16 @@ DISK_GB = 60
 class Triton(Workload):
     def __init__(self, settings: Settings, gpus: int) -> None:
         super().__init__(settings, gpus)
-        self._asked = settings.of(InferSettings)
-        benchmark = settings.of(BenchmarkSettings)
+        asked = self._asked = settings.of(InferSettings)
+        benchmark = self._benchmark = settings.of(BenchmarkSettings)
         self._is_local = settings.node_kind == "this computer"
-        uses_gpus = not (self._asked.url or benchmark.device == "cpu")
+        uses_gpus = not (asked.url or benchmark.device == "cpu")
         self._gpus = benchmark.num_gpus or max(gpus, benchmark.device == "gpu") if uses_gpus else 0
         if self._gpus > gpus:
             raise SettingsError(f"The node has {plural(gpus, 'GPU')}, not {self._gpus}. Change --num_gpus or its type.")
-        scheme = (self._asked.url or "").partition("://")[0]
-        self._protocol = self._asked.protocol or ("grpc" if scheme in ("grpc", "grpcs") else "http")
-        in_container = not (self._asked.url or self._asked.server_command)
+        scheme = (asked.url or "").partition("://")[0]
+        self._protocol = asked.protocol or ("grpc" if scheme in ("grpc", "grpcs") else "http")
+        in_container = not (asked.url or asked.server_command)
         self._image = settings.of(ContainerSettings).image or TRITON_IMAGE if in_container else None
 
     @property
@@ -61,32 +53,24 @@ class Triton(Workload):
 
     @property
     def settings(self) -> dict[str, Any]:
-        used = {name: getattr(self.given.of(BenchmarkSettings), name) for name in BENCHMARK_SETTINGS_USED}
-        filled = {
-            "protocol": self._protocol,
-            "num_gpus": self._gpus or None,
-            "image": self.given.of(ContainerSettings).image or self._image,
-        }
+        used = {name: getattr(self._benchmark, name) for name in BENCHMARK_SETTINGS_USED}
+        image = self.given.of(ContainerSettings).image or self._image
+        filled = {"protocol": self._protocol, "num_gpus": self._gpus or None, "image": image}
         return {**asdict(self._asked), **used, **filled}
 
     @property
     def slots(self) -> list[Slot]:
         client = Slot(name="client/0", node="worker/0", needs_image_setup=False)
-        server = Slot(
-            name="server/0",
-            node="worker/0",
-            kind="service",
-            gpus=self._gpus,
-            disk_gb=DISK_GB if self._image else 0,
-            in_container=bool(self._image),
-            needs_image_setup=False,
+        disk_gb = DISK_GB if self._image else 0
+        server = replace(
+            client, name="server/0", kind="service", gpus=self._gpus, disk_gb=disk_gb, in_container=bool(self._image)
         )
         return [client] if self._asked.url else [client, server]
 
     @property
     def uploads(self) -> list[str]:
-        sources = {name: self._source(name) for name in ("model_repository", "images")}
-        return [f"{path}:{self._target(name)}" for name, path in sources.items() if path and not self._is_local]
+        sources = {name: local_data(getattr(self._asked, name)) for name in ("model_repository", "images")}
+        return [f"{path}:{self._target(name, path)}" for name, path in sources.items() if path and not self._is_local]
 
     @property
     def staged_data(self) -> str | None:
@@ -103,25 +87,21 @@ class Triton(Workload):
         return {name: path for name, path in paths.items() if path and is_s3(path)}
 
     def check(self) -> None:
-        problems = Problems()
-        for check in (self._check_server, self._check_numbers, self._check_repository, self._check_images):
+        problems = Problems(map(SettingsError, [*self._setting_problems(), *self._file_problems()]))
+        if self._is_local and self.given.job.python == sys.executable and not find_spec("tritonclient"):
             with problems.noted():
-                check()
+                import_extra("tritonclient", "Inference on this computer", "tritonclient[http,grpc]", "pillow")
         problems.raise_all()
 
     def preparation(self) -> Preparation:
-        package = payload_package("infer", PACKAGE)
-        node_sh = ["bash", "-c", package[f"{PACKAGE}/node.sh"].decode(), "node.sh"]
+        files = payload_program("infer", PACKAGE)
+        node_sh = ["bash", "-c", files[f"{PACKAGE}/node.sh"].decode(), "node.sh"]
         setup = []
         if self.given.job.python == CLIENT_PYTHON:
             setup.append([*node_sh, "client", CLIENT_HOME])
         if self._image:
             setup.append([*node_sh, "pull", self._image, str(self._gpus), "no" if self._is_local else "yes"])
-        return Preparation(
-            files={**package, "run_infer.py": main_script(PACKAGE)},
-            setup=" && ".join(map(shlex.join, setup)),
-            leaves_tables=True,
-        )
+        return Preparation(files=files, setup=" && ".join(map(shlex.join, setup)), leaves_tables=True)
 
     def tasks(self, placements: Sequence[Placement]) -> list[Task]:
         return [self._client(placements[0], placements[-1].port), *map(self._server, placements[1:])]
@@ -134,9 +114,7 @@ class Triton(Workload):
         measurements = readers["client/0"].measurements
         return Rates(measurements[0]["images_per_sec"] if len(measurements) == 1 else None, {})
 
-    def extend_result(
-        self, result: JobResult, read_log: Callable[[str], Iterable[str]], spans: Sequence[tuple[float, float]]
-    ) -> JobResult:
+    def extend_result(self, result: JobResult, read_log: ReadLog, spans: Spans) -> JobResult:
         client = ClientLog("client/0")
         for line in read_log(client.task):
             client.feed(line)
@@ -144,7 +122,6 @@ class Triton(Workload):
 
     def _client(self, placement: Placement, port: int) -> Task:
         asked, node = self._asked, placement.node
-        benchmark = self.given.of(BenchmarkSettings)
         flags = {
             "url": asked.url or f"127.0.0.1:{port}",
             "owns_server": int(not asked.url),
@@ -156,8 +133,8 @@ class Triton(Workload):
             "scaling": asked.scaling,
             "classes": asked.classes,
             "passes": asked.passes,
-            "num_batches": benchmark.num_batches,
-            "num_warmup_batches": benchmark.num_warmup_batches,
+            "num_batches": self._benchmark.num_batches,
+            "num_warmup_batches": self._benchmark.num_warmup_batches,
             "start_timeout": self.given.job.start_timeout,
             "stall_timeout": self.given.job.stall_timeout,
             "tables": f"{node.folder}/{TABLES}",
@@ -165,8 +142,7 @@ class Triton(Workload):
         lists = {name: value if isinstance(value, list | tuple) else [value] for name, value in flags.items()}
         words = [f"--{name}={item}" for name in lists for item in dict.fromkeys(lists[name]) if item is not None]
         command = shlex.join(["exec", "python", f"{node.folder}/run_infer.py", *words])
-        argv = shell_argv(command, node.folder, node.address)
-        return Task(name=placement.slot.name, node=placement.slot.node, kind="main", argv=argv)
+        return placement.task(shell_argv(command, node.folder, node.address))
 
     def _server(self, placement: Placement) -> Task:
         repository, protocol = str(self._path_on_node("model_repository", placement.node)), self._protocol
@@ -182,66 +158,52 @@ class Triton(Workload):
         how = ("run_container", self._image, variables) if self._image else ("serve", str(self._asked.server_command))
         argv = ("bash", f"{placement.node.folder}/{PACKAGE}/node.sh", *how, str(self._gpus), repository, *flags)
         # It waits silently, so it must not keep the idle switch from ending the node.
-        return Task(name=placement.slot.name, node=placement.slot.node, kind="service", argv=argv, progress=NEVER)
+        return placement.task(argv, progress=NEVER)
 
-    def _source(self, name: str) -> Path | None:
-        """Return the path that the setting names, if it is on this computer."""
-        text = getattr(self._asked, name)
-        return Path(text).expanduser().resolve() if text and not (is_s3(text) or text.startswith(ON_NODE)) else None
-
-    def _target(self, name: str) -> str:
-        source = self._source(name)
-        return f"~/.launcher-infer/{self.given.run.run}/{name}/{source.name.replace(':', '_') if source else ''}"
+    def _target(self, name: str, source: Path) -> str:
+        return f"~/.launcher-infer/{self.given.run.run}/{name}/{source.name.replace(':', '_')}"
 
     def _path_on_node(self, name: str, node: NodeFacts) -> str | None:
-        if source := self._source(name):
-            return str(source) if self._is_local else node.expand(self._target(name))
         text = getattr(self._asked, name)
+        if source := local_data(text):
+            return str(source) if self._is_local else node.expand(self._target(name, source))
         return text and node.expand(text.removeprefix(ON_NODE).rstrip("/"))
 
-    def _check_server(self) -> None:
+    def _setting_problems(self) -> Iterator[str]:
         asked, run = self._asked, self.given.run
         if not (asked.url or asked.model_repository):
-            raise SettingsError("Give --model_repository, or --url for a server that already runs.")
+            yield "Give --model_repository, or --url for a server that already runs."
         if asked.url and (asked.model_repository or asked.server_command):
-            raise SettingsError("--url measures a server that runs. Leave out --model_repository and --server_command.")
+            yield "--url measures a server that runs. Leave out --model_repository and --server_command."
         if asked.url and not URL.fullmatch(asked.url):
-            raise SettingsError(f"url={asked.url} must have the form [http|https|grpc|grpcs://]HOST:PORT.")
+            yield f"url={asked.url} must have the form [http|https|grpc|grpcs://]HOST:PORT."
         harmless = (*BENCHMARK_SETTINGS_USED, "benchmarks_dir")
-        refused = [name for name in changed_settings(self.given.of(BenchmarkSettings)) if name not in harmless]
+        refused = [name for name in changed_settings(self._benchmark) if name not in harmless]
         if run.num_workers > 1:
             refused.append("num_workers")
         if run.num_ps:
             refused.append("num_ps")
         if refused:
-            raise SettingsError(f"Inference does not use {', '.join(refused)}. It has --models and --batch_sizes.")
-        if self._is_local and self.given.job.python == sys.executable and not find_spec("tritonclient"):
-            import_extra("tritonclient", "Inference on this computer", "tritonclient[http,grpc]", "pillow")
-
-    def _check_numbers(self) -> None:
+            yield f"Inference does not use {', '.join(refused)}. It has --models and --batch_sizes."
         for name, most in {"batch_sizes": 65536, "concurrency": 256}.items():
-            if wrong := [number for number in getattr(self._asked, name) if not 1 <= number <= most]:
-                raise SettingsError(f"{name} cannot have {wrong[0]}: each must be from 1 to {most}.")
-        if self._asked.scaling != "NONE" and not self._asked.images:
-            raise SettingsError(f"scaling={self._asked.scaling} needs IMAGES: synthetic input is not scaled.")
+            if wrong := [number for number in getattr(asked, name) if not 1 <= number <= most]:
+                yield f"{name} cannot have {wrong[0]}: each must be from 1 to {most}."
+        if asked.scaling != "NONE" and not asked.images:
+            yield f"scaling={asked.scaling} needs IMAGES: synthetic input is not scaled."
 
-    def _check_repository(self) -> None:
-        if not (folder := self._source("model_repository")):
-            return
-        known = sorted(path.name for path in folder.glob("*/") if path.is_dir() and path.name[0] != ".")
-        if not known:
-            raise SettingsError(
-                f"model_repository={self._asked.model_repository}: there is no model's folder in {folder}."
-            )
-        if unknown := [name for name in self._asked.models if name not in known]:
-            hint = did_you_mean(unknown[0], known)
-            raise SettingsError(f"There is no model {unknown[0]} in {folder}.{hint} It has: {', '.join(known)}.")
-
-    def _check_images(self) -> None:
-        if not (path := self._source("images")) or path.is_file():
-            return
-        if not path.is_dir():
-            raise SettingsError(f"There is no file or folder {path}. IMAGES may also be s3://BUCKET/PREFIX.")
-        names = (name for _, _, names in os.walk(path, followlinks=True) for name in names)
-        if not any(name.lower().endswith(IMAGE_SUFFIXES) for name in names):
-            raise SettingsError(f"There is no image in {path}: no file there ends in {', '.join(IMAGE_SUFFIXES)}.")
+    def _file_problems(self) -> Iterator[str]:
+        asked = self._asked
+        if folder := local_data(asked.model_repository):
+            known = sorted(path.name for path in folder.glob("*/") if path.is_dir() and path.name[0] != ".")
+            if not known:
+                yield f"model_repository={asked.model_repository}: there is no model's folder in {folder}."
+            elif unknown := [name for name in asked.models if name not in known]:
+                hint = did_you_mean(unknown[0], known)
+                yield f"There is no model {unknown[0]} in {folder}.{hint} It has: {', '.join(known)}."
+        images = local_data(asked.images)
+        if images and images.is_dir():
+            names = (name for _, _, names in os.walk(images, followlinks=True) for name in names)
+            if not any(name.lower().endswith(IMAGE_SUFFIXES) for name in names):
+                yield f"There is no image in {images}: no file there ends in {', '.join(IMAGE_SUFFIXES)}."
+        elif images and not images.is_file():
+            yield f"There is no file or folder {images}. IMAGES may also be s3://BUCKET/PREFIX."

@@ -8,6 +8,7 @@ from launcher.state.lines import LONGEST_LINE, LineSplitter
 from launcher.types import FAILURE_KINDS, Failure
 from launcher.workloads.benchmark.log import BenchmarkLog
 from launcher.workloads.benchmark.totals import check_total, cluster_rates
+from launcher.workloads.logs import step_in
 from tests.helpers import REPOSITORY
 
 LOGS = REPOSITORY / "tests/workloads/benchmark/recorded_logs"
@@ -30,10 +31,10 @@ def finished(rate, total, task="worker/0", steps=100):
 def test_recorded_logs_get_their_verdict(name):
     path, case = LOGS / name, CASES[name]
     log, splitter, data = BenchmarkLog("task/0"), LineSplitter(), path.read_bytes()
-    alarmed = False
+    alarmed, step_rows = False, 0
     for start in range(0, len(data), 37):  # In pieces, as it arrives from a node.
         for line in splitter.feed(data[start : start + 37]):
-            log.feed(line)
+            step_rows += bool(step_in(line, log))
             alarmed = alarmed or bool(log.alarm())
     flags = dict(flag[2:].partition("=")[::2] for flag in case["flags"])
     is_service = case["role"] == "ps" or (case["role"] == "worker" and "controller_host" in flags)
@@ -50,7 +51,7 @@ def test_recorded_logs_get_their_verdict(name):
     assert (failure and failure.kind) == case["failure_kind"]
     assert not alarmed or case["failure_kind"] in ("retryable_endpoint_failure", "oom")
     assert not failure or failure.lines
-    assert (log.total, log.step_rows) == (case["total_images_per_sec"], case["step_rows"])
+    assert (log.total, step_rows) == (case["total_images_per_sec"], case["step_rows"])
     expected = {name: float(value) for name, value in (case["last_step_row"] or {}).items()}
     assert (log.last_step._asdict() if log.last_step else {}) == pytest.approx(expected, nan_ok=True)
 
