@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from launcher.payload.cnn import classifier, cluster, data_files, inputs, parameter_servers, worker
+from launcher.payload.cnn import classifier, cluster, exchange, inputs, worker
 from launcher.payload.cnn.flags import parse_flags
 from tests.payload import nets
 
@@ -22,13 +22,13 @@ def work(words):
 
 
 def serve(words):
-    threading.Thread(target=parameter_servers.serve, args=[parse_flags(words)], daemon=True).start()
+    threading.Thread(target=exchange.serve, args=[parse_flags(words)], daemon=True).start()
 
 
 def batches(words, steps):
     """The images and labels of each step, for each device of one worker."""
     flags = parse_flags(words)
-    files = data_files.find_data(flags.data_dir)
+    files = inputs.find_data(flags.data_dir)
     model = classifier.Classifier(flags, files.classes)
     server = cluster.start_server(flags)
     with tf.Graph().as_default() as graph:

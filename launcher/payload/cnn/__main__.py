@@ -18,7 +18,7 @@ def main() -> None:
             _prefer_onednn()
         _import_tensorflow()  # Only now, so that a wrong flag is reported at once.
         if flags.job_name == "ps":
-            from .parameter_servers import serve
+            from .exchange import serve
 
             serve(flags)
         else:
@@ -42,7 +42,3 @@ def _import_tensorflow() -> None:
     import_module("tensorflow")
     gc.freeze()
     gc.enable()
-
-
-if __name__ == "__main__":
-    main()

@@ -1,11 +1,13 @@
-"""The Keras model, named or the user's own: what to feed it, and what its output means."""
+"""The Keras model, named or the user's own: how it is built, what to feed it, and what its output means."""
 
+import inspect
 import runpy
 import sys
 import traceback
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +15,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from .batch_norm import fuse
-from .errors import BadModel, UserError
-from .models import build_named_model
+from .errors import BadFlag, BadModel, UserError
 
+layers = keras.layers
+ALIASES = {"inception3": "inceptionv3"}
 DEFAULT_IMAGE_SIZE = 224
 POLICIES = {"fp32": "float32", "fp16": "mixed_float16", "bf16": "mixed_bfloat16"}
 
@@ -31,13 +33,14 @@ class Classifier:
         keras.utils.set_random_seed(flags.tf_random_seed)
         keras.config.set_dtype_policy(POLICIES[flags.precision])
         with tf.device("/cpu:0"), self.blame_model():
-            self.model = self._call_users_function() if is_own else build_named_model(self.name, classes)
+            self.model = self._call_users_function() if is_own else _build_named_model(self.name, classes)
             self.input_shape, self.classes = self._read_shapes()
             self._check_weights(flags)
             self._gives_probabilities = is_own and self._sums_to_one()
         for layer in _layers_of(self.model):
-            fuse(layer)
-        scalers = (keras.layers.Rescaling, keras.layers.Normalization)
+            if type(layer) is layers.BatchNormalization and not (layer.synchronized or getattr(layer, "renorm", False)):
+                layer.call = partial(_fused_batch_norm, layer)
+        scalers = (layers.Rescaling, layers.Normalization)
         self.scales_pixels = any(isinstance(layer, scalers) for layer in _layers_of(self.model))
 
     def logits(self, outputs: Any) -> Any:
@@ -123,3 +126,90 @@ class Classifier:
 def _layers_of(model: Any) -> Iterator[Any]:
     for layer in model.layers:
         yield from _layers_of(layer) if isinstance(layer, keras.Model) else [layer]
+
+
+def _build_named_model(name: str, classes: int | None) -> Any:
+    """Build one of ours or of `keras.applications`, with logits and random weights. Nothing is downloaded."""
+    ours = {"tiny": _tiny, "alexnet": _alexnet, "resnet20": _resnet20}
+    theirs = {key.lower(): value for key, value in vars(keras.applications).items() if inspect.isfunction(value)}
+    spelling = name.lower().replace("_", "")
+    size = {"classes": classes} if classes else {}
+    if spelling in ours:
+        return ours[spelling](**size)
+    if builder := theirs.get(ALIASES.get(spelling, spelling)):
+        return builder(weights=None, classifier_activation=None, **size)
+    raise BadFlag(f"unknown --model={name}. Give FILE.py:FUNCTION, or one of: {', '.join([*ours, *sorted(theirs)])}")
+
+
+def _tiny(classes: int = 10) -> Any:
+    return keras.Sequential(
+        [
+            keras.Input((32, 32, 3)),
+            layers.Conv2D(16, 3, strides=2, activation="relu"),
+            layers.Conv2D(32, 3, strides=2, activation="relu"),
+            layers.Flatten(),
+            layers.Dense(64, activation="relu"),
+            layers.Dense(classes),
+        ]
+    )
+
+
+def _alexnet(classes: int = 1000) -> Any:
+    """Build AlexNet in one tower and without local response normalisation."""
+    return keras.Sequential(
+        [
+            keras.Input((227, 227, 3)),
+            layers.Conv2D(64, 11, strides=4, activation="relu"),
+            layers.MaxPooling2D(3, 2),
+            layers.Conv2D(192, 5, padding="same", activation="relu"),
+            layers.MaxPooling2D(3, 2),
+            *(layers.Conv2D(filters, 3, padding="same", activation="relu") for filters in (384, 384, 256)),
+            layers.MaxPooling2D(3, 2),
+            layers.Flatten(),
+            layers.Dense(4096, activation="relu"),
+            layers.Dropout(0.5),
+            layers.Dense(4096, activation="relu"),
+            layers.Dropout(0.5),
+            layers.Dense(classes),
+        ]
+    )
+
+
+def _resnet20(classes: int = 10) -> Any:
+    """Build the ResNet for CIFAR-10, with projections where the size changes."""
+
+    def convolve(x: Any, filters: int, size: int, strides: int = 1) -> Any:
+        x = layers.Conv2D(filters, size, strides, padding="same", use_bias=False)(x)
+        return layers.BatchNormalization(momentum=0.9)(x)
+
+    images = keras.Input((32, 32, 3))
+    x = layers.ReLU()(convolve(images, 16, 3))
+    for filters in [16] * 3 + [32] * 3 + [64] * 3:
+        strides = filters // x.shape[-1]
+        shortcut = x if strides == 1 else convolve(x, filters, 1, strides)
+        x = layers.ReLU()(convolve(x, filters, 3, strides))
+        x = layers.ReLU()(convolve(x, filters, 3) + shortcut)
+    return keras.Model(images, layers.Dense(classes)(layers.GlobalAveragePooling2D()(x)))
+
+
+def _fused_batch_norm(layer: Any, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
+    """Compute and learn what the layer would, in TensorFlow's one operation. Keras 3 takes a dozen passes."""
+    if mask is not None or len(inputs.shape) != 4 or layer.axis not in (-1, 3) or None in inputs.shape:
+        return type(layer).call(layer, inputs, training, mask)
+    learns, channels = bool(training and layer.trainable), inputs.shape[-1]
+    mean, variance = tf.convert_to_tensor(layer.moving_mean), tf.convert_to_tensor(layer.moving_variance)
+    outputs, batch_mean, batch_variance, *_ = tf.raw_ops.FusedBatchNormV3(
+        x=inputs,
+        scale=layer.gamma if layer.scale else tf.ones(channels),
+        offset=layer.beta if layer.center else tf.zeros(channels),
+        mean=[] if learns else mean,
+        variance=[] if learns else variance,
+        epsilon=layer.epsilon,
+        is_training=learns,
+    )
+    if learns:
+        count, share = inputs.shape.num_elements() // channels, 1 - layer.momentum
+        unbiasing = (count - 1) / count  # The operation gives the sample variance, and Keras keeps the plain one.
+        layer.moving_mean.assign(mean * layer.momentum + batch_mean * share)
+        layer.moving_variance.assign(variance * layer.momentum + batch_variance * (unbiasing * share))
+    return tf.cast(outputs, layer.compute_dtype)

@@ -1,16 +1,63 @@
-"""How the devices' gradients become new weights, where there is no parameter server."""
+"""How the devices' gradients become new weights: on one worker, by all-reduce, or on parameter servers."""
 
 from abc import ABC, abstractmethod
 from argparse import Namespace
 from itertools import count
-from typing import Any
+from typing import Any, NoReturn
 
 import tensorflow as tf
 
-from .cluster import devices_of, host_of
-from .optimizer import Optimizer
+from .cluster import devices_of, host_of, open_session, start_server, unset_variable
 
+VECTORS = {"sgd": ["weights"], "momentum": ["weights", "velocity"], "adam": ["weights", "mean", "variance"]}
+BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-7
 DEVICE_GROUP, HOST_GROUP = 1, 2
+
+
+class Optimizer:
+    """Holds the weights or a shard of them, and updates them as Keras would, in one operation on a flat vector."""
+
+    def __init__(self, flags: Namespace, device: str, name: str) -> None:
+        self._flags = flags
+        self.device = device
+        with tf.device(device):
+            self.vectors = [unset_variable(f"{name}/{part}", tf.float32) for part in VECTORS[flags.optimizer]]
+            self.updates = unset_variable(f"{name}/updates", tf.float64, [])
+        self.weights = self.vectors[0]
+        self.variables = [*self.vectors, self.updates]
+
+    def apply(self, gradient: Any) -> Any:
+        with tf.device(self.device), tf.control_dependencies([gradient]):
+            if self._flags.precision == "fp32":
+                return self._update(gradient)
+            overflowed = tf.reduce_any(tf.math.is_nan(gradient[:1]))  # A tower then makes all of it NaN.
+            return tf.group(tf.cond(overflowed, tf.no_op, lambda: self._update(gradient)))
+
+    def _update(self, gradient: Any) -> Any:
+        rate = self._flags.init_learning_rate
+        weights, *slots = [vector.handle for vector in self.vectors]
+        shared = {"var": weights, "use_locking": True}  # Asynchronous workers update at the same time.
+        updates = self.updates.assign_add(1)
+        if self._flags.optimizer == "sgd":
+            update = tf.raw_ops.ResourceApplyGradientDescent(**shared, alpha=rate, delta=gradient)
+        elif self._flags.optimizer == "momentum":
+            update = tf.raw_ops.ResourceApplyKerasMomentum(
+                **shared, accum=slots[0], lr=rate, grad=gradient, momentum=self._flags.momentum
+            )
+        else:
+            update = tf.raw_ops.ResourceApplyAdam(
+                **shared,
+                m=slots[0],
+                v=slots[1],
+                beta1_power=BETA_1 ** tf.cast(updates, tf.float32),
+                beta2_power=BETA_2 ** tf.cast(updates, tf.float32),
+                lr=rate,
+                beta1=BETA_1,
+                beta2=BETA_2,
+                epsilon=EPSILON,
+                grad=gradient,
+            )
+        return tf.group(update, updates.op)
 
 
 class Exchange(ABC):
@@ -92,6 +139,67 @@ class AllReduce(Exchange):
         return results
 
 
+class ParameterServers(Exchange):
+    """A worker's end of the traffic with the servers. It keeps a copy of the weights, and renews it after each step.
+
+    All weights form one vector, cut into an even shard for each ps. A ps has an inbox and an outbox for each
+    worker. It waits for a gradient in every inbox, applies their mean and puts the new weights in every outbox.
+    That is the barrier which keeps steps synchronous, and a ps needs to know nothing about the model.
+    Asynchronous workers bypass the boxes, and update the shards themselves.
+    """
+
+    def __init__(self, flags: Namespace, size: int) -> None:
+        self._flags = flags
+        servers = range(len(flags.ps_hosts))
+        self._shard_sizes = shard_sizes(size, len(servers))
+        self._copy = unset_variable("weights", tf.float32)
+        self.shards = [_shard(flags, ps) for ps in servers]
+
+    def weights(self) -> list[Any]:
+        return [self._copy.read_value()] * int(self._flags.num_gpus)
+
+    def update(self, gradients: list[Any]) -> Any:
+        pieces = tf.split(mean(gradients), self._shard_sizes)
+        received = []
+        for ps, (shard, piece) in enumerate(zip(self.shards, pieces, strict=True)):
+            with tf.device(shard.device):
+                if self._flags.cross_replica_sync:
+                    with tf.control_dependencies([_box("inbox", ps, self._flags.task_index).enqueue([piece])]):
+                        received.append(_box("outbox", ps, self._flags.task_index).dequeue())
+                else:
+                    with tf.control_dependencies([shard.apply(piece)]):
+                        received.append(shard.weights.read_value())
+        return self._keep(received)
+
+    def refresh(self) -> Any:
+        received = []
+        for shard in self.shards:
+            with tf.device(shard.device):
+                received.append(shard.weights.read_value())
+        return self._keep(received)
+
+    def broadcast(self, vector: Any) -> Any:
+        me, workers = self._flags.task_index, range(self._flags.num_workers)
+        with tf.device(self.shards[0].device), tf.control_dependencies([vector]):
+            done = [_box("arrival", 0, me).enqueue([0.0])]
+            if me == 0:
+                with tf.control_dependencies([_box("arrival", 0, rank).dequeue() for rank in workers]):
+                    done += [_box("answer", 0, rank, tf.float64).enqueue([vector]) for rank in workers]
+            with tf.control_dependencies(done):
+                return _box("answer", 0, me, tf.float64).dequeue()
+
+    def step_counter(self, step: Any) -> tuple[Any, Any]:
+        """Return two operations on the count of all workers' steps: reset it, and run `step` and increment it."""
+        with tf.device(self.shards[0].device):
+            counter = unset_variable("steps", tf.int64, [])
+            with tf.control_dependencies([step]):  # Unlike assign_add, this gives no two workers the same number.
+                before = tf.raw_ops.ResourceCountUpTo(resource=counter.handle, limit=tf.int64.max, T=tf.int64)
+            return counter.assign(0, read_value=False), before + 1
+
+    def _keep(self, pieces: list[Any]) -> Any:
+        return self._copy.assign(tf.concat(pieces, 0), read_value=False)
+
+
 def mean(tensors: list[Any]) -> Any:
     return tf.add_n(tensors) / len(tensors) if len(tensors) > 1 else tensors[0]
 
@@ -110,3 +218,34 @@ def _reduce(tensor: Any, group: int, size: int, key: int, final_op: str, method:
         subdiv_offsets=[0],
         communication_hint=method,
     )
+
+
+def serve(flags: Namespace) -> NoReturn:
+    """Be a parameter server until stopped."""
+    server, ps, workers = start_server(flags), flags.task_index, range(flags.num_workers)
+    with tf.Graph().as_default() as graph:
+        shard = _shard(flags, ps)
+        with tf.control_dependencies([shard.apply(mean([_box("inbox", ps, rank).dequeue() for rank in workers]))]):
+            weights = shard.weights.read_value()
+        step = tf.group([_box("outbox", ps, rank).enqueue([weights]) for rank in workers])
+    session = open_session(flags, server, graph)
+    print(f"Running parameter server {ps}")
+    while True:
+        session.run(step)
+
+
+def shard_sizes(size: int, shards: int) -> list[int]:
+    return [(size + index) // shards for index in range(shards)]
+
+
+def _device(ps: int) -> str:
+    return f"/job:ps/replica:0/task:{ps}/device:CPU:0"
+
+
+def _shard(flags: Namespace, ps: int) -> Optimizer:
+    return Optimizer(flags, _device(ps), f"shard{ps}")
+
+
+def _box(name: str, ps: int, worker: int, dtype: Any = tf.float32) -> Any:
+    with tf.device(_device(ps)):
+        return tf.queue.FIFOQueue(1, [dtype], shared_name=f"{name}-{worker}")

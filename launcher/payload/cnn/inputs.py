@@ -1,23 +1,69 @@
-"""A batch for each device, synthetic or read through tf.data."""
+"""A batch for each device: synthetic, or read through tf.data from the files in --data_dir."""
 
 import re
 from argparse import Namespace
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from .classifier import Classifier
 from .cluster import devices_of, host_of, load, unset_variable, v1
-from .data_files import IMAGENET_CLASSES, DataFiles
 from .errors import BadData, BadFlag
 
+RECORD_PATTERNS = ("train-*-of-*", "*.tfrecord", "*.tfrecords")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif")
+IMAGENET_CLASSES = 1001
+"""ImageNet's records count from 1, and keep 0 for the background."""
+SHARE_MARK = ".launcher-share"
 RECORD_FEATURES = {
     "image/encoded": tf.io.FixedLenFeature([], tf.string),
     "image/class/label": tf.io.FixedLenFeature([], tf.int64),
 }
 OPEN_RECORD_FILES = 4
 SHUFFLED_RECORDS = 1024
+
+
+class DataFiles(NamedTuple):
+    folder: Path
+    paths: list[str]
+    labels: list[int] | None
+    """One for each image. None if the paths are TFRecords."""
+    classes: int
+    is_share: bool
+    """Whether the other workers have other files."""
+
+
+def find_data(data_dir: str) -> DataFiles:
+    folder = Path(data_dir)
+    try:
+        entries = _visible(folder)
+        is_share = (folder / SHARE_MARK).exists()
+        for pattern in RECORD_PATTERNS:
+            if records := [path for path in entries if path.match(pattern)]:
+                # To TensorFlow an empty file is a sound one without records.
+                if empty := next((path for path in records if not path.stat().st_size), None):
+                    raise BadData(f"{empty} is empty. Replace or remove it.")
+                return DataFiles(folder, list(map(str, records)), None, IMAGENET_CLASSES, is_share)
+        classes = [path for path in entries if path.is_dir()]
+        paths, labels = [], []
+        for label, subfolder in enumerate(classes):
+            images = [str(path) for path in _visible(subfolder) if path.suffix.lower() in IMAGE_SUFFIXES]
+            if not (images or is_share):
+                raise BadData(f"{subfolder} holds no images ({', '.join(IMAGE_SUFFIXES)}), but each folder is a class.")
+            paths += images
+            labels += [label] * len(images)
+    except OSError as error:
+        raise BadData(f"{error.filename}: {error.strerror}. --data_dir must be a folder on every worker.") from error
+    if not paths:
+        whose = "This worker's share in " if is_share else ""
+        raise BadData(f"{whose}{folder} holds no TFRecords ({', '.join(RECORD_PATTERNS)}) and no folders of images.")
+    return DataFiles(folder, paths, labels, max(len(classes), 2), is_share)
+
+
+def _visible(folder: Path) -> list[Path]:
+    return sorted((path for path in folder.iterdir() if not path.name.startswith(".")), key=str)
 
 
 class Inputs:
@@ -43,7 +89,7 @@ class Inputs:
     def advance(self, session: Any) -> None:
         """Put the next step's data into `batches`."""
 
-    def _next_batch(self, rank: int, device: str) -> tuple[Any, Any]:
+    def _next_batch(self, rank: int, device: str) -> Any:
         def image(number: Any) -> Any:
             return tf.random.stateless_normal(self._classifier.input_shape, [self._flags.tf_random_seed, number])
 
@@ -90,7 +136,7 @@ class FileInputs(Inputs):
             self._blame_a_file(session.run(self._opened_at))
             raise
 
-    def _next_batch(self, rank: int, device: str) -> tuple[Any, Any]:
+    def _next_batch(self, rank: int, device: str) -> Any:
         host = host_of(self._flags)
         with tf.device(host):
             examples = self._examples(rank % self._readers).map(self._decode, tf.data.AUTOTUNE)
@@ -100,8 +146,7 @@ class FileInputs(Inputs):
         with tf.device(device):
             iterator = v1.data.make_initializable_iterator(batches if device == host else batches.prefetch(1))
             self._starts.append(iterator.initializer)
-            images, labels = iterator.get_next()
-        return images, labels
+            return iterator.get_next()
 
     def _examples(self, reader: int) -> Any:
         """Return an endless data set of encoded images with their labels."""

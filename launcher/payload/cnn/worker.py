@@ -1,21 +1,96 @@
-"""A worker from start to end. Its step and total lines are those of tf_cnn_benchmarks."""
+"""A worker from start to end, with its checkpoints. Its step and total lines are those of tf_cnn_benchmarks."""
 
+import hashlib
+import os
 import sys
 import time
 from argparse import Namespace
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 import tensorflow as tf
 
-from .checkpoints import Checkpoints, replacing
 from .classifier import Classifier
-from .cluster import await_copies, start_server
-from .data_files import DataFiles, find_data
-from .errors import CannotSave
-from .training import Training
+from .cluster import await_copies, await_parameter_servers, start_server
+from .errors import BadCheckpoint, CannotSave
+from .inputs import DataFiles, find_data
+from .training import Snapshot, Training
+
+
+class Checkpoints:
+    """Worker 0's one checkpoint, which is replaced as training goes on. `layout` describes the model's variables."""
+
+    def __init__(self, flags: Namespace, layout: str) -> None:
+        self._flags = flags
+        self._path = Path(flags.train_dir).expanduser() / "checkpoint.npz"
+        digest = hashlib.sha256(layout.encode()).hexdigest()[:8]
+        self._kind = f"{flags.optimizer} in {flags.precision} on a model with layout {digest}"
+        self._writer = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+        self.start_clock(0)
+
+    def read(self) -> Snapshot | None:
+        advice = "Remove it, or choose another --train_dir."
+        try:
+            with np.load(self._path) as file:
+                kind = str(file["kind"])
+                found = Snapshot(int(file["step"]), file["vectors"], float(file["updates"]), file["device_state"])
+        except FileNotFoundError:
+            return None
+        except (OSError, EOFError, ValueError, KeyError, BadZipFile) as error:
+            raise BadCheckpoint(f"{self._path} cannot be read. {advice} ({error})") from error
+        if kind != self._kind:
+            raise BadCheckpoint(f"{self._path} is of {kind}, not of {self._kind}. {advice}")
+        if found.step >= self._flags.num_batches:
+            raise BadCheckpoint(f"{self._path} is at step {found.step}, so --num_batches leaves none to time. {advice}")
+        return found
+
+    def start_clock(self, step: int) -> None:
+        self._saved_step, self._saved_at = step, time.monotonic()
+
+    def is_due(self, step: int) -> bool:
+        steps, seconds = self._flags.save_model_steps, self._flags.save_model_secs
+        if not self._saved_step < step < self._flags.num_batches:  # After the last, a retry would have nothing to time.
+            return False
+        if steps and step // steps > self._saved_step // steps:
+            return True
+        return 0 < seconds <= time.monotonic() - self._saved_at and (not self._writing or self._writing.done())
+
+    def save(self, step: int, freeze: Callable[[int], Callable[[], Snapshot]]) -> None:
+        self.wait()
+        self.start_clock(step)
+        self._writing = self._writer.submit(self._write, freeze(step))
+
+    def wait(self) -> None:
+        if self._writing:
+            self._writing.result()
+
+    def _write(self, fetch: Callable[[], Snapshot]) -> None:
+        snapshot = fetch()
+        try:
+            with replacing(self._path) as partial:
+                np.savez(partial, kind=self._kind, **snapshot._asdict())
+        except OSError as error:  # The measurement is still good.
+            print(f"Warning: step {snapshot.step} was not saved to {self._path}: {error}\n", end="")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a hidden file to write, which then replaces `path` atomically."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}")
+    try:
+        yield partial
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def work(flags: Namespace) -> None:
@@ -26,7 +101,9 @@ def work(flags: Namespace) -> None:
     classifier = Classifier(flags, files.classes if files else None)
     _print_banner(flags, classifier, files)
     is_chief = flags.task_index == 0
-    with closing(Training(flags, server, classifier, files)) as training:
+    training = Training(flags, classifier, files)
+    await_parameter_servers(flags)
+    with closing(training.open_session(server)):
         checkpoints = Checkpoints(flags, training.tower.layout) if is_chief and flags.train_dir else None
         first_step = _warm_up(flags, training, checkpoints)
         _time_steps(flags, training, checkpoints, first_step)
