@@ -1,25 +1,33 @@
-"""The archive that exported pods run: the workloads with their checks, and the user's small files.
+"""The Jobs of an export, and the archive that their pods run: the workloads, and the user's small files.
 
-It holds every module of the launcher that they import. Those need Python 3.10 and nothing else.
+The archive holds every module of the launcher that PROGRAMS import, so there is no list to keep. Those modules need
+Python 3.10 and nothing else.
 """
 
 import ast
 import base64
 import hashlib
 import io
+import json
+import math
 import os
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from importlib.resources import files
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from launcher.errors import SettingsError
-from launcher.planning.plans import Plan
+from launcher.planning.plans import Plan, task_environment
 from launcher.planning.transfers import Upload
 from launcher.planning.upload_contents import UploadContents, explained_upload_errors
-from launcher.providers.kubernetes.manifests import Object
+from launcher.providers.kubernetes import manifests
+from launcher.providers.kubernetes.manifests import NAME, Manifests, Object, literal, object_name, role_sizes
+from launcher.providers.kubernetes.settings import KubernetesSettings
+from launcher.settings.declaration import names_in
+from launcher.settings.groups import RunSettings, Settings, TaskSettings
 from launcher.workloads.registry import WORKLOADS
 
 FOLDER = "/launcher-export"
@@ -29,6 +37,8 @@ LARGEST_KIB = 170
 PROGRAMS = ("launcher.export.in_pod", "launcher.export.pipeline_steps")
 UNUSED_PAYLOAD = ("confine.py", "private_network.py", "s3.py")
 """These are left out to make room for uploads."""
+CARRIED = ("workload", "setup", "start_timeout", "stall_timeout")
+"""Those of the job's settings that the pods need."""
 MAIN = b"import importlib, sys\n\nimportlib.import_module(f'launcher.export.{sys.argv.pop(1)}').main()\n"
 
 
@@ -45,58 +55,75 @@ class Bundle:
         self._scripts: dict[str, str] = {}
         self._members = {"__main__.py": Member(MAIN)}
         self._add_modules([*PROGRAMS, *(spec.workload.partition(":")[0] for spec in specs)])
-        self._add_payload("payload")
-        for folder in (folder for spec in specs for folder in spec.payload):
-            self._add_payload(f"payload/{folder}")
+        for folder in ["payload", *(f"payload/{folder}" for spec in specs for folder in spec.payload)]:
+            for file in files("launcher").joinpath(folder).iterdir():
+                if file.name.endswith((".py", ".sh")) and file.name not in UNUSED_PAYLOAD:
+                    self._members[f"launcher/{folder}/{file.name}"] = Member(file.read_bytes())
         uploads = dict.fromkeys(upload for plan in plans for upload in plan.transfers.uploads)
-        self.uploads = {upload: self._add_upload(upload) for upload in uploads}
+        self._uploads = {upload: self._add_upload(upload) for upload in uploads}
         """What in_pod.py needs to unpack each upload."""
         self.digest = _digest(repr(sorted(self._members.items())))
 
-    def add_script(self, text: str) -> str:
-        """Add a shell script, and return its path in a pod."""
-        name = f"start-{_digest(text)}.sh"
-        self._scripts[name] = text
-        return f"{FOLDER}/{name}"
+    def job_objects(self, plan: Plan, name: str, config_map: str, cell: Mapping[str, Any]) -> list[Object]:
+        """Return the job's objects, and keep its start script for the ConfigMap, whose name is `config_map`."""
+        settings = plan.settings
+        roles = list(role_sizes(plan.workload.slots))
+        variables = [variable for variable, _ in settings.job.env]
+        carried = (*names_in(RunSettings, TaskSettings, *WORKLOADS[plan.workload.name].settings), *CARRIED)
+        order = {
+            "settings": {key: value for key, value in settings.changed().items() if key in carried},
+            "gpus": plan.provider.gpus_per_worker(),
+            "cell": cell,
+            "env": variables,
+            "uploads": [self._uploads[upload] for upload in plan.transfers.uploads],
+            "coordinator": f"{name}-{roles[0]}-0.{name}",
+        }
+        start = replace(task_environment(plan), secrets=()).script(f'exec "$job_python" {ARCHIVE} in_pod', {})
+        script = f"start-{_digest(start)}.sh"
+        self._scripts[script] = start
+        command = ["sh", "-c", f'{manifests.ENTER_HOME} && exec "$(command -v bash || echo sh)" {FOLDER}/{script}']
+        secrets = [
+            {"name": variable, "valueFrom": {"secretKeyRef": {"name": secret_name(settings), "key": variable}}}
+            for variable in variables
+        ]
+        builder = Manifests(name, settings.run, settings.of(KubernetesSettings), plan.workload.slots)
+        # The policy is first, so that a pipeline which may not make it starts no pod.
+        objects = [] if settings.run.allow_open_ports else [builder.network_policy()]
+        objects.append(builder.service())
+        for role in roles:
+            own_order = {"name": "EXPORTED_JOB", "value": literal(json.dumps({**order, "role": role}))}
+            env = [own_order, manifests.own_field("POD_IP", "status.podIP"), *secrets]
+            # With a plain backoffLimit or a deadline of its own, a Job would delete its pods, and their logs with them.
+            rules = {"backoffLimitPerIndex": 0}
+            job = builder.job(role, {"command": command, "env": env}, rules, f"configmap:{config_map}:{FOLDER}:ro")
+            if hours := settings.limits.max_hours:
+                job["spec"]["template"]["spec"]["activeDeadlineSeconds"] = math.ceil(hours * 3600)
+            objects.append(job)
+        return objects
 
-    def config_map(self, metadata: Object) -> Object:
+    def config_map(self, name: str) -> Object:
         packed = io.BytesIO()
         with zipfile.ZipFile(packed, "w") as archive:
-            for name, (content, is_executable) in sorted(self._members.items()):
-                member = zipfile.ZipInfo(name)  # Without today's date, so that the output is the same each time.
+            for path, (content, is_executable) in sorted(self._members.items()):
+                member = zipfile.ZipInfo(path)  # Without today's date, so that the output is the same each time.
                 member.external_attr = (0o755 if is_executable else 0o644) << 16
                 archive.writestr(member, content, zipfile.ZIP_DEFLATED, 9)
         if packed.tell() > LARGEST_KIB * 1024:
             raise _too_large()
-        binary = {Path(ARCHIVE).name: base64.b64encode(packed.getvalue()).decode()}
-        return {
-            "apiVersion": "v1",
-            "kind": "ConfigMap",
-            "metadata": metadata,
-            "data": self._scripts,
-            "binaryData": binary,
-        }
+        archives = {Path(ARCHIVE).name: base64.b64encode(packed.getvalue()).decode()}
+        return new_object("v1", "ConfigMap", name, export=name, data=self._scripts, binaryData=archives)
 
     def _add_modules(self, names: list[str]) -> None:
         """Add these modules and all that they import. A package that is only passed through stays empty."""
         for name in names:  # The list grows.
             spec = find_spec(name)
-            assert spec and spec.origin
-            path = (
-                Path(*name.split("."), "__init__.py")
-                if spec.parent == name
-                else Path(*name.split(".")).with_suffix(".py")
-            )
+            assert spec and spec.origin and spec.parent
+            path = Path(*spec.parent.split("."), Path(spec.origin).name)
             source = Path(spec.origin).read_bytes()
             self._members[str(path)] = Member(source)
             for package in path.parents[:-1]:
                 self._members.setdefault(f"{package}/__init__.py", Member(b""))
             names += set(_imports(source, spec.parent)) - set(names)
-
-    def _add_payload(self, folder: str) -> None:
-        for file in files("launcher").joinpath(folder).iterdir():
-            if file.name.endswith((".py", ".sh")) and file.name not in UNUSED_PAYLOAD:
-                self._members[f"launcher/{folder}/{file.name}"] = Member(file.read_bytes())
 
     def _add_upload(self, upload: Upload) -> dict[str, str]:
         with explained_upload_errors(upload.source):
@@ -109,6 +136,16 @@ class Bundle:
         prefix = f"uploads/{_digest(repr(members))}/"
         self._members.update({prefix + name: member for name, member in members.items()})
         return {"prefix": prefix, "target": f"{upload.target}/" if upload.source.is_dir() else upload.target}
+
+
+def new_object(version: str, kind: str, name: str, export: str, **content: Any) -> Object:
+    """Return an object that is labelled with the name of its export."""
+    return {"apiVersion": version, "kind": kind, "metadata": {"name": name, "labels": {NAME: export}}, **content}
+
+
+def secret_name(settings: Settings) -> str:
+    """Return the name of the Secret with the values of `env`, which no manifest holds."""
+    return f"{object_name(settings.run.run)}-env"
 
 
 def _imports(source: bytes, package: str | None) -> Iterator[str]:

@@ -187,21 +187,16 @@ class Coordinator:
 
     def _record(self, began: datetime) -> JobResult:
         facts = {node: self._facts[node] for node in self._nodes if node in self._facts}
+        tasks = []
+        for slot in self._slots:
+            code = self._exit_codes.get(slot.name)
+            tasks.append(TaskResult(name=slot.name, node=slot.node, exit_code=code, images_per_sec=None, log=""))
         return replace(
             self._planned,
             job=f"{began:%Y%m%d-%H%M%S}-{secrets.token_hex(2)}",
             started=began.isoformat(),
             seconds=round((datetime.now(timezone.utc) - began).total_seconds(), 2),
-            tasks=[
-                TaskResult(
-                    name=slot.name,
-                    node=slot.node,
-                    exit_code=self._exit_codes.get(slot.name),
-                    images_per_sec=None,
-                    log="",
-                )
-                for slot in self._slots
-            ],
+            tasks=tasks,
             versions=next((dict(known.versions) for known in facts.values()), {}),
             hardware={node: cast(Hardware, known.hardware) for node, known in facts.items()},
         )

@@ -10,16 +10,20 @@ from launcher.concurrency import Interrupt
 from launcher.display.text import printable
 from launcher.errors import Problems, SettingsError
 from launcher.events import Alert, Listener, Note
-from launcher.export import jobs
-from launcher.export.bundle import Bundle
+from launcher.export.bundle import Bundle, secret_name
 from launcher.export.tekton import Pipeline
 from launcher.planning.load import load_settings, some_values
 from launcher.planning.plans import Plan, make_plan
+from launcher.providers.kubernetes import manifests
 from launcher.providers.kubernetes.manifests import NAME, Object, object_name
 from launcher.providers.kubernetes.settings import KubernetesSettings
-from launcher.settings.groups import RunSettings, Settings
+from launcher.settings.declaration import names_in
+from launcher.settings.groups import LimitSettings, RunSettings, Settings, TaskSettings
+from launcher.settings.masking import names_with_secrets
 from launcher.sweeps.cells import expand
 from launcher.sweeps.preflight import checked_cells
+from launcher.types import is_s3
+from launcher.workloads.registry import WORKLOADS
 
 
 class Export(NamedTuple):
@@ -47,8 +51,8 @@ def kubernetes(keywords: Mapping[str, Any], report: Listener) -> Export:
     plan = _plan(load_settings(_for_pods(keywords)), report)
     bundle = Bundle([plan])
     name = _name([plan], bundle)
-    objects = jobs.objects(plan, name, bundle, name, {})
-    objects.append(bundle.config_map({"name": name, "labels": {NAME: name}}))  # Last, because nobody reads it.
+    objects = bundle.job_objects(plan, name, name, {})
+    objects.append(bundle.config_map(name))  # Last, because nobody reads it.
     remarks = [
         plan.workload.summary,
         *(f"  {task}: {line}" for task, line in plan.commands.items()),
@@ -106,12 +110,43 @@ def _for_pods(keywords: Mapping[str, Any]) -> dict[str, Any]:
 def _plan(settings: Settings, report: Listener) -> Plan:
     problems = Problems()
     with problems.noted():
-        jobs.check(settings)
+        _check(settings)
     with problems.noted():
         plan = make_plan(settings, report, Interrupt(), offline=True)
-        jobs.refuse_credentials(plan.settings)
+        _refuse_credentials(plan.settings)
     problems.raise_all()
     return plan
+
+
+def _check(settings: Settings) -> None:
+    """Refuse the settings that only work with a launcher, and those that no pod can have."""
+    refused = [name for name in ("download", "output", "resume", "detach") if getattr(settings.job, name)]
+    if is_s3(settings.task.data_dir):
+        refused.append("a data_dir in S3")
+    refused += WORKLOADS[settings.job.workload].cannot_export(settings)
+    if settings.limits.idle_minutes not in (0, LimitSettings.idle_minutes):
+        refused.append("idle_minutes")
+    if refused:
+        raise SettingsError(
+            f"An export cannot do {', '.join(refused)}. Leave that out (a --volume can hold data and results), "
+            "or launch with --provider=kubernetes."
+        )
+    manifests.check(settings.of(KubernetesSettings))
+
+
+def _refuse_credentials(settings: Settings) -> None:
+    """Raise if the manifests would hold a credential in a URL or a value of `env`. Scripts must have been read.
+
+    Masking it is no way out, since a masked command could not run.
+    """
+    exported = (*names_in(TaskSettings, *WORKLOADS[settings.job.workload].settings), "setup", "activate")
+    values = {name: value for name, value in settings.values().items() if name in exported}
+    if names := names_with_secrets(values, settings.job.env):
+        raise SettingsError(
+            f"The export would show a credential in a URL, or a value of --env, in {' and '.join(names)}.\n"
+            "Give it as --env=NAME=VALUE, and write $NAME in its place, inside single quotes: "
+            "--setup='git clone https://$TOKEN@HOST/REPOSITORY'. The pods then read it from a Secret."
+        )
 
 
 def _name(plans: Sequence[Plan], bundle: Bundle, *more: object) -> str:
@@ -127,7 +162,7 @@ def _export(objects: list[Object], remarks: list[str], plans: Sequence[Plan], re
         for item in objects:
             item["metadata"]["namespace"] = namespace
     if settings.job.env:
-        words = ["kubectl", "create", "secret", "generic", jobs.secret_name(settings)]
+        words = ["kubectl", "create", "secret", "generic", secret_name(settings)]
         if namespace:
             words.append(f"--namespace={namespace}")
         command = " ".join([shlex.join(words), *(f"--from-literal={name}=VALUE" for name, _ in settings.job.env)])

@@ -33,7 +33,7 @@ FOLDER = Path(SCRATCH, "jobs", "export")
 
 
 class Pod:
-    """`order` is what export/jobs.py has put into $EXPORTED_JOB."""
+    """`order` is what export/bundle.py has put into $EXPORTED_JOB."""
 
     def __init__(self, order: Mapping[str, Any]) -> None:
         self._order = order
@@ -183,11 +183,9 @@ def main() -> None:
     except LauncherError as error:
         sys.exit(f"Error: {error}")
     rate = f", {view_of(result).rate_name} {result.images_per_sec}" if result.images_per_sec else ""
-    verdict = [
-        f"Job {result.job}: {result.status}{rate}",
-        result.failure,
-        *(finding.message for finding in result.findings),
-    ]
-    lines = [f"{RESULT_MARK}{json.dumps(result.to_dict())}", *map(str, filter(None, verdict))]
+    lines = [f"{RESULT_MARK}{json.dumps(result.to_dict())}", f"Job {result.job}: {result.status}{rate}"]
+    if result.failure:
+        lines.append(str(result.failure))
+    lines += [finding.message for finding in result.findings]
     print("\n" + "\n".join(lines), flush=True)
     os._exit(int(result.status != "succeeded"))  # The container's end stops the tasks.

@@ -3,17 +3,17 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 from launcher.errors import SettingsError
-from launcher.export import jobs
-from launcher.export.bundle import ARCHIVE, FOLDER, Bundle
+from launcher.export.bundle import ARCHIVE, FOLDER, Bundle, new_object
 from launcher.export.coordinator import planned_result
 from launcher.images import container
 from launcher.planning.plans import Plan
 from launcher.providers.ec2.settings import RecipeSettings
-from launcher.providers.kubernetes.manifests import NAME, POLICIES, Object, literal, object_name
+from launcher.providers.kubernetes.manifests import POLICIES, Object, literal, object_name
 from launcher.providers.kubernetes.settings import KubernetesSettings
 from launcher.sweeps.cells import describe_values
 
@@ -45,6 +45,7 @@ class Pipeline:
 
     def __init__(self, name: str, cells: Sequence[tuple[Plan, Mapping[str, Any]]], builder_image: str | None) -> None:
         self._name = name
+        self._object = partial(new_object, export=name)
         self._cells = cells
         self._builder_image = builder_image
         self._images = [str(plan.settings.of(KubernetesSettings).image) for plan, _ in cells]
@@ -66,7 +67,7 @@ class Pipeline:
         }
         return [
             *self._account(),
-            bundle.config_map(self._metadata(name)),
+            bundle.config_map(name),
             *orders,
             *(self._build_objects() if self._builder_image else []),
             *self._tasks(),
@@ -74,24 +75,16 @@ class Pipeline:
             self._object("tekton.dev/v1", "PipelineRun", name, spec=run),
         ]
 
-    def _metadata(self, name: str) -> Object:
-        return {"name": name, "labels": {NAME: self._name}}
-
-    def _object(self, version: str, kind: str, name: str, **content: Any) -> Object:
-        return {"apiVersion": version, "kind": kind, "metadata": self._metadata(name), **content}
-
     def _account(self) -> list[Object]:
         name = self._name
         rbac = "rbac.authorization.k8s.io"
-        binding = {
-            "subjects": [{"kind": "ServiceAccount", "name": name}],
-            "roleRef": {"apiGroup": rbac, "kind": "Role", "name": name},
-        }
+        account = {"kind": "ServiceAccount", "name": name}
+        role = {"apiGroup": rbac, "kind": "Role", "name": name}
         rules = [*PERMISSIONS, POLICY_PERMISSION] if self._has_policies else PERMISSIONS
         return [
             self._object("v1", "ServiceAccount", name, secrets=self._pull_secrets),  # The build pushes with these.
             self._object(f"{rbac}/v1", "Role", name, rules=rules),
-            self._object(f"{rbac}/v1", "RoleBinding", name, **binding),
+            self._object(f"{rbac}/v1", "RoleBinding", name, subjects=[account], roleRef=role),
         ]
 
     def _order(self, number: int, plan: Plan, values: Mapping[str, Any], bundle: Bundle) -> Object:
@@ -104,7 +97,7 @@ class Pipeline:
             "first": plan.nodes[0],
             "wait_for_capacity": plan.settings.limits.wait_for_capacity,
             "start_timeout": plan.settings.job.start_timeout,
-            "objects": jobs.objects(plan, name, bundle, self._name, values),
+            "objects": bundle.job_objects(plan, name, self._name, values),
         }
         return self._object("v1", "ConfigMap", f"{self._name}-cell-{number}", data={"cell.json": json.dumps(order)})
 
@@ -116,31 +109,16 @@ class Pipeline:
         return self._object("tekton.dev/v1", "Task", f"{self._name}-{name}", spec=spec)
 
     def _tasks(self) -> list[Object]:
-        def step(*arguments: str) -> Object:
-            no_gpu = [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]
-            return {"image": "$(params.image)", "script": STEP_SCRIPT, "args": list(arguments), "env": no_gpu}
-
-        def texts(*names: str) -> list[Object]:
-            return [{"name": name, "type": "string"} for name in names]
-
         programs = {FOLDER: self._name}
         results = ("throughput", "summary")
-        made = ["jobs", "services", POLICIES] if self._has_policies else ["jobs", "services"]
+        cell = _step("cell", "/cell/cell.json", "$(params.image)", "$(params.run)", *map(_result_path, results))
+        with_cell = {**programs, "/cell": "$(params.cell)"}
+        report = _step("report", "$(params.summaries[*])")
+        resources = ["jobs", "services", POLICIES] if self._has_policies else ["jobs", "services"]
         return [
-            self._task(
-                "benchmark",
-                step("cell", "/cell/cell.json", "$(params.image)", "$(params.run)", *map(_result_path, results)),
-                {**programs, "/cell": "$(params.cell)"},
-                params=texts("image", "run", "cell"),
-                results=texts(*results),
-            ),
-            self._task(
-                "report",
-                step("report", "$(params.summaries[*])"),
-                programs,
-                params=[*texts("image"), {"name": "summaries", "type": "array"}],
-            ),
-            self._task("clean", step("clean", "$(params.run)", *made), programs, params=texts("image", "run")),
+            self._task("benchmark", cell, with_cell, params=_texts("image", "run", "cell"), results=_texts(*results)),
+            self._task("report", report, programs, params=[*_texts("image"), {"name": "summaries", "type": "array"}]),
+            self._task("clean", _step("clean", "$(params.run)", *resources), programs, params=_texts("image", "run")),
         ]
 
     def _build_objects(self) -> list[Object]:
@@ -158,7 +136,7 @@ class Pipeline:
         }
         context = self._object("v1", "ConfigMap", f"{self._name}-context", data=container.context_files())
         mounts = {variables["CONTEXT"]: context["metadata"]["name"]}
-        return [context, self._task("build", step, mounts, results=[{"name": "image", "type": "string"}])]
+        return [context, self._task("build", step, mounts, results=_texts("image"))]
 
     def _pipeline(self) -> Object:
         def use(name: str, **params: Any) -> Object:
@@ -168,10 +146,8 @@ class Pipeline:
 
         names = [f"cell-{number}" for number in range(1, len(self._cells) + 1)]
         tasks = [use("build")] if self._builder_image else []
-        tasks += [
-            use(name, image=image, run=THIS_RUN, cell=f"{self._name}-{name}")
-            for name, image in zip(names, self._images, strict=True)
-        ]
+        for name, image in zip(names, self._images, strict=True):
+            tasks.append(use(name, image=image, run=THIS_RUN, cell=f"{self._name}-{name}"))
         tasks.append(use("report", image=self._images[0], summaries=[_result(name, "summary") for name in names]))
         # One after another, or they would spoil each other's figures.
         for earlier, task in pairwise(tasks):
@@ -181,6 +157,16 @@ class Pipeline:
             "finally": [use("clean", image=self._images[0], run=THIS_RUN)],
             "results": [{"name": f"{name}-throughput", "value": _result(name, "throughput")} for name in names],
         }
+
+
+def _step(*arguments: str) -> Object:
+    """Return a step that runs pipeline_steps.py."""
+    no_gpu = [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]
+    return {"image": "$(params.image)", "script": STEP_SCRIPT, "args": list(arguments), "env": no_gpu}
+
+
+def _texts(*names: str) -> list[Object]:
+    return [{"name": name, "type": "string"} for name in names]
 
 
 def _result(task: str, name: str) -> str:

@@ -68,11 +68,5 @@ try:
 except (OSError, subprocess.CalledProcessError):
     pass
 
-facts = {
-    "commit": commit,
-    "python": sys.executable,
-    "versions": versions,
-    "gpus": gpus,
-    "gpu_problem": gpu_problem,
-}
+facts = {"commit": commit, "python": sys.executable, "versions": versions, "gpus": gpus, "gpu_problem": gpu_problem}
 sys.stdout.write("launcher-probe " + json.dumps(facts) + "\n")

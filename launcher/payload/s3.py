@@ -53,7 +53,7 @@ class Object(NamedTuple):
 
 def split_url(url: str) -> Tuple[str, str]:
     bucket, _, prefix = url[len("s3://") :].rstrip("/").partition("/")
-    return bucket, prefix and prefix + "/"
+    return bucket, f"{prefix}/" if prefix else ""
 
 
 def list_objects(url: str) -> Iterator[Object]:
@@ -125,11 +125,12 @@ def download(url: str, objects: List[Object], folder: Path) -> None:
             "Launch new nodes with a larger --disk_gb, or more workers to share the data."
         )
     bucket, remaining, lock = split_url(url)[0], iter(objects), threading.Lock()
-    done, failed = [0], threading.Event()
+    done, failed = 0, threading.Event()
 
     def count(size: int) -> None:
+        nonlocal done
         with lock:
-            done[0] += size
+            done += size
 
     def work() -> None:
         for item in remaining:
@@ -145,7 +146,7 @@ def download(url: str, objects: List[Object], folder: Path) -> None:
     with ThreadPoolExecutor(THREADS) as pool:
         workers = [pool.submit(work) for _ in range(THREADS)]
         while wait(workers, timeout=5).not_done:
-            print(f"{done[0] / 1e6:,.1f} of {total / 1e6:,.1f} MB")
+            print(f"{done / 1e6:,.1f} of {total / 1e6:,.1f} MB")
     for worker in workers:
         worker.result()
     print(f"Copied {len(objects)} files, {total / 1e6:,.1f} MB")

@@ -20,7 +20,7 @@ from contextlib import suppress
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from subprocess import Popen
-    from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence, Tuple
+    from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 
     Sample = Dict[str, Any]
 
@@ -254,19 +254,14 @@ def queues() -> "Sample":
     """Return the bytes between tasks that are not yet delivered, by peer, and those that nobody here has read."""
     unsent: "Dict[str, int]" = {}
     unread = 0
-    for peer, sending, receiving in connections():
-        unsent[peer] = unsent.get(peer, 0) + sending
-        unread += receiving
-    return {"unsent": {peer: count for peer, count in unsent.items() if count}, "unread": unread}
-
-
-def connections() -> "Iterator[Tuple[str, int, int]]":
     for line in (read("/proc/net/tcp") + read("/proc/net/tcp6")).splitlines():
         _, local, remote, state, queued = line.split(None, 5)[:5]
         is_between_nodes = state == "01" and remote[:-5] != local[:-5]
         if is_between_nodes and (int(local[-4:], 16) in TASK_PORTS or int(remote[-4:], 16) in TASK_PORTS):
             peer = ".".join(map(str, int(remote[-13:-5], 16).to_bytes(4, sys.byteorder)))
-            yield peer, int(queued[:8], 16), int(queued[9:], 16)
+            unsent[peer] = unsent.get(peer, 0) + int(queued[:8], 16)
+            unread += int(queued[9:], 16)
+    return {"unsent": {peer: count for peer, count in unsent.items() if count}, "unread": unread}
 
 
 class LogSizes:

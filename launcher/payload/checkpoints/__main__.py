@@ -4,18 +4,15 @@ import fcntl
 import json
 import sys
 import threading
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Callable, Dict
+from typing import Any, Dict
 
 from . import restoring
-from .folder import Folder
+from .folder import Folder, unlink
 from .merging import SPARES, SYNC, parse_files
-from .peers import Peers
-from .sidecar import Sidecar
-from .snapshots import Recorder
-from .stores import DiskStore, indexes_on_disk, neighbour
+from .snapshots import Recorder, Sidecar
+from .stores import DiskStore, Peers, indexes_on_disk
 
 Request = Dict[str, Any]
 ALL_SENT = "pushed-all"
@@ -63,10 +60,6 @@ def build_draft(folder: Folder, request: Request) -> None:
             restoring.download(path, entry, sources[entry.content], folder.job_folder / path, folder, peers)
 
 
-def commit(folder: Folder, request: Request) -> None:
-    restoring.commit(folder, request["set_aside"])
-
-
 def offer(folder: Folder, request: Request) -> None:
     """Fill a folder with links to the files that the launcher wants, so that it can fetch them in one go."""
     outbox = folder.job_folder / SYNC / "outbox"
@@ -77,20 +70,22 @@ def offer(folder: Folder, request: Request) -> None:
 
 
 def keep_copies(folder: Folder, request: Request) -> None:
+    """Run beside the node's tasks, and keep its snapshots in S3 or else on its own disk and the next node's."""
     peers, job_folder, url = peers_in(request), folder.job_folder, request["output"]
+    nodes = list(peers.addresses)
     tasks = [job_folder / task for task in request["tasks"]]
-    sidecar = partial(Sidecar, folder, attempt=request["attempt"], nodes=peers.nodes, tasks=tasks)
     if url:
         from .bucket import BucketStore, publish
 
-        with suppress(FileNotFoundError):
-            (job_folder / ALL_SENT).unlink()
-        publishing = partial(publish, url) if folder.node == peers.nodes[0] else None
-        sidecar(BucketStore(url, folder.node)).run(publishing, (job_folder / ALL_SENT).touch)
+        unlink(job_folder / ALL_SENT)
+        recorder = Recorder(folder, BucketStore(url, folder.node), request["attempt"], nodes)
+        publishing = partial(publish, url) if folder.node == nodes[0] else None
+        Sidecar(recorder, tasks).run(publishing, (job_folder / ALL_SENT).touch)
     else:
         peers.serve(folder.node, job_folder)
-        mirror = DiskStore(job_folder, neighbour(folder.node, peers, -1), peers).mirror
-        sidecar(DiskStore(job_folder, folder.node, peers)).run(mirror, lambda: None)
+        recorder = Recorder(folder, DiskStore(job_folder, folder.node, peers), request["attempt"], nodes)
+        mirror = DiskStore(job_folder, peers.neighbour(folder.node, -1), peers).mirror
+        Sidecar(recorder, tasks).run(mirror, lambda: None)
 
 
 def send_the_rest(folder: Folder, request: Request) -> None:
@@ -107,8 +102,7 @@ def send_the_rest(folder: Folder, request: Request) -> None:
             publish(request["output"])
         (folder.job_folder / ALL_SENT).touch()
     except OSError:
-        with suppress(FileNotFoundError):
-            (folder.job_folder / ALL_SENT).unlink()
+        unlink(folder.job_folder / ALL_SENT)
         raise
 
 
@@ -117,8 +111,8 @@ def peers_in(request: Request) -> Peers:
 
 
 def main() -> None:
-    verbs = [describe, describe_earlier_job, serve, build_draft, commit, offer, keep_copies, send_the_rest]
-    by_name: Dict[str, Callable[[Folder, Request], None]] = {verb.__name__: verb for verb in verbs}
+    verbs = [describe, describe_earlier_job, serve, build_draft, restoring.commit, offer, keep_copies, send_the_rest]
+    by_name = {verb.__name__: verb for verb in verbs}
     job_folder, request = Path(sys.argv[0]).absolute().parent, json.load(sys.stdin)
     try:
         by_name[sys.argv[1]](Folder(job_folder, request["node"]), request)

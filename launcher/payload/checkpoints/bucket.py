@@ -5,24 +5,11 @@ import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from types import SimpleNamespace
 from typing import IO, Any, Dict, Iterable, Iterator, List, Optional, Tuple
 
-from .merging import (
-    BY_NODE,
-    CHECKPOINTS,
-    FOREVER,
-    LINK,
-    SYNC,
-    UNHASHED,
-    Entry,
-    Files,
-    Index,
-    latest_common,
-    lay_out,
-    merge,
-    origin_of,
-    parse_index,
-)
+from . import merging
+from .merging import BY_NODE, CHECKPOINTS, FOREVER, LINK, SYNC, UNHASHED, Entry, Files, Index, parse_index
 from .stores import Store
 
 # s3.py lies beside this package, in the job's folder.
@@ -85,8 +72,10 @@ class BucketStore(Store):
     def put(self, name: str, content: str, source: IO[bytes], taken: Iterable[str]) -> str:
         slots = (f"{self._url}/{SYNC}/{self._node}/{slot}/{name}" for slot in itertools.count())
         place = next(slot for slot in slots if slot not in taken)
+        # boto3 closes what it has uploaded, and the caller must still see whether the file has changed.
+        kept_open = SimpleNamespace(read=source.read, seek=source.seek, tell=source.tell, close=lambda: None)
         with explained(f"write to {place}"):
-            s3.client.upload_fileobj(KeptOpen(source), *locate(place), Config=s3.IN_ONE_PIECE)
+            s3.client.upload_fileobj(kept_open, *locate(place), Config=s3.IN_ONE_PIECE)
         return place
 
     def write_index(self, index: Index) -> None:
@@ -95,16 +84,6 @@ class BucketStore(Store):
         with suppress(*s3.S3_ERRORS):
             for bucket, key in map(locate, unused):
                 s3.client.delete_object(Bucket=bucket, Key=key)
-
-
-class KeptOpen:
-    """boto3 closes what it has uploaded, and the caller must still see whether the file has changed."""
-
-    def __init__(self, source: IO[bytes]) -> None:
-        self.read, self.seek, self.tell = source.read, source.seek, source.tell
-
-    def close(self) -> None:
-        """Leave it to the caller."""
 
 
 def indexes_at(url: str) -> Dict[str, Index]:
@@ -122,8 +101,8 @@ def places_in(indexes: Dict[str, Index]) -> Dict[str, str]:
 def publish(url: str) -> None:
     """Copy the latest set that all nodes have sent to `checkpoints/`. The copies are made inside S3."""
     indexes = indexes_at(url)
-    common = latest_common(indexes, set(indexes)).values()
-    paths, places = lay_out(merge(snapshot.files for snapshot in common)), places_in(indexes)
+    common = merging.latest_common(indexes, set(indexes)).values()
+    paths, places = merging.lay_out(merging.merge(snapshot.files for snapshot in common)), places_in(indexes)
     if not paths:
         return
     before = read_json(f"{url}/{LISTING}") or {}
@@ -138,7 +117,7 @@ def publish(url: str) -> None:
             s3.client.copy({"Bucket": bucket, "Key": key}, *locate(f"{url}/{path}"), Config=s3.IN_ONE_PIECE)
     listing = {
         "format": 1,
-        "files": sorted(origin_of(path)[1] for path in paths if path.startswith(f"{CHECKPOINTS}/")),
+        "files": sorted(merging.origin_of(path)[1] for path in paths if path.startswith(f"{CHECKPOINTS}/")),
         "contents": contents,
         "times": {path: entry.mtime_ns for path, entry in paths.items()},
         "final": all(snapshot.until == FOREVER for snapshot in common),
@@ -150,7 +129,7 @@ def publish(url: str) -> None:
 def earlier_job(url: str) -> Tuple[List[Files], Dict[str, str]]:
     """Return the folders of a job to resume from, and the URL of each content."""
     listing, indexes = read_json(f"{url}/{LISTING}") or {}, indexes_at(url)
-    common = latest_common(indexes, set(indexes))
+    common = merging.latest_common(indexes, set(indexes))
     if common and not listing.get("final"):
         return [snapshot.files for snapshot in common.values()], places_in(indexes)
     contents = listing.get("contents", {})
@@ -164,7 +143,7 @@ def earlier_job(url: str) -> Tuple[List[Files], Dict[str, str]]:
                     found[path] = (f"{UNHASHED}s3://{locate(url)[0]}/{item.key}", item.size, item.modified_ns)
     folders: Dict[str, Files] = {}
     for path, (content, size, modified_ns) in found.items():
-        node, name = origin_of(path)
+        node, name = merging.origin_of(path)
         mtime_ns = listing.get("times", {}).get(path, modified_ns)
         folders.setdefault(node, {})[name] = Entry(content, size, mtime_ns, 0o644, node, 0)
     if not folders:

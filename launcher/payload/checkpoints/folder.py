@@ -33,10 +33,13 @@ def version(details: os.stat_result) -> Tuple[int, int]:
     return details.st_size, details.st_mtime_ns
 
 
-def sha256_of(source: IO[bytes]) -> str:
+def sha256_of(source: IO[bytes], copy: Optional[IO[bytes]] = None) -> str:
+    """Read a stream to its end, and also write it to `copy` if there is one."""
     digest = hashlib.sha256()
     for data in iter(lambda: source.read(CHUNK), b""):
         digest.update(data)
+        if copy:
+            copy.write(data)
     return digest.hexdigest()
 
 
@@ -45,6 +48,11 @@ def write_json(path: Path, document: Any) -> None:
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     draft.write_text(json.dumps(document))
     draft.replace(path)
+
+
+def unlink(path: Path) -> None:
+    with suppress(FileNotFoundError):
+        path.unlink()
 
 
 def scan(root: Path) -> Scan:

@@ -10,12 +10,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, ContextManager, Dict, List
+from typing import IO, Any, ContextManager, Dict, List
 
-from .folder import Folder, scan, version, write_json
+from .folder import Folder, scan, unlink, version, write_json
 from .merging import CHECKPOINTS, SPARES, SYNC, UNHASHED, Entry, Files
-from .peers import Peers
-from .stores import neighbour, receive
+from .stores import Peers, receive
 
 THREADS = 8
 RETRY_SECONDS = 30
@@ -59,7 +58,7 @@ def build_draft(
     with ThreadPoolExecutor(THREADS) as pool:
         placed = dict(pool.map(lambda name: (name, place(name)), present))
     (draft / "spares").mkdir()
-    for name, entry in private.get(neighbour(folder.node, peers, -1), {}).items():
+    for name, entry in private.get(peers.neighbour(folder.node, -1), {}).items():
         if not entry.content.startswith(UNHASHED):
             download(name, entry, sources[entry.content], draft / "spares" / entry.content, folder, peers)
     baseline = {"format": 1, "generation": generation, "files": {**files, **placed}, "private": private}
@@ -79,8 +78,8 @@ def download(name: str, entry: Entry, sources: List[List[str]], path: Path, fold
                 problem = "its checksum is wrong"
             except OSError as error:
                 problem = str(error)
-            where = f"{node} at {peers.address(node)}" if node else place
         if time.monotonic() > deadline:
+            where = "{} at {}:{}".format(node, *peers.addresses[node]) if node else place
             sys.exit(f"{name} could not be copied from {where}: {problem}")
         time.sleep(0.2)  # The other node's server may be starting.
 
@@ -93,13 +92,13 @@ def open_source(node: str, place: str, folder: Folder, peers: Peers) -> ContextM
     return (folder.job_folder / place).open("rb") if node == folder.node else peers.open(node, place)
 
 
-def commit(folder: Folder, set_aside: Dict[str, str]) -> None:
+def commit(folder: Folder, request: Dict[str, Any]) -> None:
     """Put the draft in place. `set_aside` gives a path in the job's folder to each old file that must be kept."""
     draft = folder.job_folder / SYNC / "draft"
     if not (draft / "baseline.json").exists():  # The answer to an earlier call was lost.
         return
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    for name, place in set_aside.items():
+    for name, place in request["set_aside"].items():
         (folder.job_folder / place).parent.mkdir(parents=True, exist_ok=True)
         shutil.move(str(folder.path / name), str(folder.job_folder / place))
     if folder.path.is_symlink() and folder.path.is_dir():
@@ -118,8 +117,7 @@ def refill(path: Path, draft: Path) -> None:
     """Make a folder match the draft file by file. The job linked it, and may write to it by its real name."""
     old, new = scan(path).files, scan(draft).files
     for name in old.keys() - new.keys():
-        with suppress(FileNotFoundError):
-            (path / name).unlink()
+        unlink(path / name)
     for name, found in new.items():
         if name not in old or (old[name].link, version(old[name].details)) != (found.link, version(found.details)):
             copy = (path / name).with_name(f".launcher.{secrets.token_hex(8)}")

@@ -1,15 +1,23 @@
-"""Take snapshots of a checkpoint folder while a job writes to it. No snapshot holds a half-written file."""
+"""Take snapshots of a checkpoint folder while a job writes to it, so that its checkpoints outlive the node.
+
+No snapshot holds a half-written file.
+"""
 
 import os
+import resource
+import threading
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
-from typing import IO, Dict, Iterable, List, Set
+from typing import IO, Callable, Dict, Iterable, List, Optional, Set
 
 from .folder import Folder, Found, scan, sha256_of, version
 from .merging import FOREVER, Files, Index, Snapshot, latest_common, writers_in
 from .stores import Store
 
+LOOK_SECONDS = 2
+TICK_SECONDS = 0.2
 SETTLE_SECONDS = 1
 """A file that was written to more recently may not be whole."""
 KEEPS_CHANGING_SECONDS = 60
@@ -19,28 +27,39 @@ MOST_SNAPSHOTS = 3
 
 
 class Recorder:
+    """Takes one node's snapshots in one attempt."""
+
     def __init__(self, folder: Folder, store: Store, attempt: int, nodes: List[str]) -> None:
-        self._folder = folder
-        self._store = store
+        self.folder = folder
+        self.store = store
+        self.nodes = nodes
         self._attempt = attempt
-        self._nodes = nodes
-        self._index = (store.own_index() or Index([], {}, [], False))._replace(has_ended=False)
+        self._has_started = False
         self._others: Dict[str, Index] = {}
         self._changing_since: Dict[str, float] = {}
-        store.write_index(self._index)
+
+    def start(self) -> None:
+        """Take up the node's stored index, unless that is done already."""
+        if not self._has_started:
+            self._write((self.store.own_index() or Index([], {}, [], False))._replace(has_ended=False))
+            self._has_started = True
 
     def look(self, settle_seconds: float = SETTLE_SECONDS) -> bool:
         """Record what the folder holds now. Return whether that was all of it."""
-        folder, began, earlier = self._folder, time.time(), self._latest_files()
+        self.start()
+        folder, began = self.folder, time.time()
+        snapshots = self._index.snapshots
+        earlier = snapshots[-1].files if snapshots and snapshots[-1].attempt == self._attempt else folder.baseline
         listed = scan(folder.path)
         files = folder.deleted(listed.files)
         for name, found in listed.files.items():
             known = [entry for entry in (folder.baseline.get(name), earlier.get(name)) if found.is_still(entry)]
             files[name] = known[0] if known and known[0] else folder.written(found)
-        if any(entry.writer == folder.node for entry in files.values()):
-            self._announce_writing()
+        if folder.node not in self._index.writers and any(entry.writer == folder.node for entry in files.values()):
+            self._write(self._index._replace(writers=[*self._index.writers, folder.node]))
         own = {name: found for name, found in listed.files.items() if files[name].writer == folder.node}
-        due = {name: found for name, found in own.items() if not (found.link or self._has(files[name].content))}
+        stored = self._index.places
+        due = {name: found for name, found in own.items() if not (found.link or files[name].content in stored)}
         with ExitStack() as stack:
             # Held open, a file stays one version even if it is replaced meanwhile.
             sources: Dict[str, IO[bytes]] = {}
@@ -50,7 +69,7 @@ class Recorder:
             changing = self._changing(due, sources, settle_seconds)
             for name in changing:
                 del files[name]
-                if name in earlier and self._is_safe(name, earlier):
+                if name in earlier and (earlier[name].writer != folder.node or earlier[name].content in stored):
                     if began - self._changing_since[name] < KEEPS_CHANGING_SECONDS:
                         return False  # Its old version would be mixed with the new ones of other files.
                     files[name] = earlier[name]
@@ -67,24 +86,10 @@ class Recorder:
             snapshots[-1] = snapshots[-1]._replace(until=FOREVER)
         self._write(self._index._replace(snapshots=snapshots, has_ended=True))
 
-    def _has(self, content: str) -> bool:
-        return content in self._index.places
-
-    def _is_safe(self, name: str, files: Files) -> bool:
-        return files[name].writer != self._folder.node or self._has(files[name].content)
-
-    def _latest_files(self) -> Files:
-        latest = self._index.snapshots[-1:]
-        return latest[0].files if latest and latest[0].attempt == self._attempt else self._folder.baseline
-
-    def _announce_writing(self) -> None:
-        if self._folder.node not in self._index.writers:
-            self._write(self._index._replace(writers=[*self._index.writers, self._folder.node]))
-
     def _changing(self, due: Dict[str, Found], sources: Dict[str, IO[bytes]], settle_seconds: float) -> Set[str]:
         youngest = max((found.details.st_mtime for found in due.values()), default=0)
         time.sleep(min(max(youngest + settle_seconds - time.time(), 0), settle_seconds))
-        writing = open_for_writing(self._folder.path) if due else set()
+        writing = open_for_writing(self.folder.path) if due else set()
         changing = {
             name
             for name, found in due.items()
@@ -95,7 +100,7 @@ class Recorder:
 
     def _store_files(self, sources: Dict[str, IO[bytes]], files: Files, found: Dict[str, Found]) -> Dict[str, str]:
         size = sum(files[name].size for name in sources)
-        if sources and not self._store.has_room(size, size):
+        if sources and not self.store.has_room(size):
             raise OSError(f"there is no room on this disk for a copy of {size / 1e6:,.0f} MB")
         places = dict(self._index.places)
         taken = set(places.values())
@@ -104,7 +109,7 @@ class Recorder:
             files[name] = files[name]._replace(content=content)
             if content not in places:
                 source.seek(0)
-                places[content] = self._store.put(name, content, source, taken)
+                places[content] = self.store.put(name, content, source, taken)
             if not is_unchanged(source, found[name]):
                 raise OSError(f"{name} changed while it was copied")
         return places
@@ -118,7 +123,7 @@ class Recorder:
                 snapshots[-1] = snapshots[-1]._replace(until=min(snapshots[-1].until, snapshot.since))
                 snapshot = snapshot._replace(since=max(snapshot.since, snapshots[-1].since + 1e-6))
             snapshots.append(snapshot)
-            if self._folder.node in writers:
+            if self.folder.node in writers:
                 writers = sorted(writers_in([self._index, *self._ask_others()]))
                 snapshots = self._still_needed(snapshots, set(writers))
             else:  # Its snapshot only shows until when it had written nothing.
@@ -128,22 +133,22 @@ class Recorder:
         self._write(Index(snapshots, places, writers, False))
 
     def _ask_others(self) -> Iterable[Index]:
-        for node in self._nodes:
+        for node in self.nodes:
             with suppress(OSError):
-                index = self._store.safe_index(node)
+                index = self.store.safe_index(node)
                 if index:
                     self._others[node] = index
         return self._others.values()
 
     def _still_needed(self, snapshots: List[Snapshot], writers: Set[str]) -> List[Snapshot]:
         """Keep those that go with the other writers' and with all nodes', and the latest."""
-        commons = [latest_common(self._others, nodes).get(self._folder.node) for nodes in (writers, set(self._nodes))]
+        commons = [latest_common(self._others, nodes).get(self.folder.node) for nodes in (writers, set(self.nodes))]
         moments = [common[:2] for common in commons if common]
         later = [snapshot for snapshot in snapshots if all(snapshot[:2] > moment for moment in moments)]
         return [snapshot for snapshot in snapshots if snapshot[:2] in moments] + later[-MOST_SNAPSHOTS:]
 
     def _write(self, index: Index) -> None:
-        self._store.write_index(index)
+        self.store.write_index(index)
         self._index = index
 
 
@@ -161,3 +166,77 @@ def open_for_writing(folder: Path) -> Set[int]:
                     if descriptor.lstat().st_mode & 0o200 and os.path.realpath(descriptor).startswith(prefix):
                         inodes.add(descriptor.stat().st_ino)
     return inodes
+
+
+class Sidecar:
+    """Snapshots the folder while the node's tasks run. `tasks` are their folders."""
+
+    def __init__(self, recorder: Recorder, tasks: List[Path]) -> None:
+        self._recorder = recorder
+        self._tasks = tasks
+        self._last_error = ""
+        self._is_done = threading.Event()
+
+    def run(self, shared_work: Optional[Callable[[], None]], on_whole: Callable[[], None]) -> None:
+        """Return when the tasks have ended. `shared_work` for other nodes is repeated until theirs have ended too."""
+        hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        with suppress(ValueError, OSError):  # Each file of a save is held open.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+        helper = threading.Thread(target=self._repeat, args=[shared_work], daemon=True)
+        if shared_work:
+            helper.start()
+        while not self._have_tasks_ended():
+            self._try(self._recorder.look)
+            # All nodes look at the same moments, so that even a save which is soon replaced is seen by all.
+            moment = (time.time() // LOOK_SECONDS + 1) * LOOK_SECONDS
+            while time.time() < moment and not self._have_tasks_ended():
+                time.sleep(max(min(moment - time.time(), TICK_SECONDS), 0))
+        while not self._try(partial(self._end, on_whole)):
+            time.sleep(LOOK_SECONDS)
+        if shared_work:
+            while not all(map(self._has_ended, self._recorder.nodes)):
+                time.sleep(self._recorder.store.poll_seconds)
+            self._is_done.set()
+            helper.join()
+
+    def _have_tasks_ended(self) -> bool:
+        return all((task / "exit").exists() for task in self._tasks)
+
+    def _end(self, on_whole: Callable[[], None]) -> None:
+        self._recorder.start()
+        is_whole = False
+        if not self._may_be_cut_short():
+            with suppress(OSError):  # The launcher fetches what is not stored.
+                is_whole = self._recorder.look(0)
+        self._recorder.end(is_whole)
+        if is_whole:
+            on_whole()
+
+    def _may_be_cut_short(self) -> bool:
+        """Return whether a task failed just as something was written."""
+        failures = [task / "exit" for task in self._tasks if (task / "exit").read_text().strip() != "0"]
+        times = [found.details.st_mtime for found in scan(self._recorder.folder.path).files.values()]
+        return any(max(times, default=0) > failure.stat().st_mtime - SETTLE_SECONDS for failure in failures)
+
+    def _has_ended(self, node: str) -> bool:
+        try:
+            index = self._recorder.store.safe_index(node)
+        except OSError:
+            return True
+        return bool(index and index.has_ended)
+
+    def _repeat(self, shared_work: Callable[[], None]) -> None:
+        is_last = False
+        while not is_last:
+            is_last = self._is_done.wait(self._recorder.store.poll_seconds)
+            self._try(shared_work)
+
+    def _try(self, work: Callable[[], object]) -> bool:
+        try:
+            work()
+        except OSError as error:
+            if str(error) != self._last_error and not isinstance(error, (ConnectionRefusedError, FileNotFoundError)):
+                print(f"The latest checkpoint is not copied yet: {error}", flush=True)
+            self._last_error = str(error)
+            return False
+        return True

@@ -118,7 +118,8 @@ def work(flags: Namespace) -> None:
 
 def _warm_up(flags: Namespace, training: Training, checkpoints: Checkpoints | None) -> int:
     """Run the warm-up, and return how many of the timed steps earlier attempts have done."""
-    start = (checkpoints and checkpoints.read()) or training.initial_snapshot()
+    saved = checkpoints.read() if checkpoints else None
+    start = saved or training.initial_snapshot()
     first_step = training.restore(start)
     if first_step:
         print(f"Resuming from step {first_step}")

@@ -1,7 +1,5 @@
 """The client's command line, which workloads/triton/workload.py writes."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import sys

@@ -1,19 +1,17 @@
 """The user's images, decoded once and kept on the disk, so that memory does not grow with their number."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from .errors import FatalError
-from .models import ImageSize
+from .server import ImageSize
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 AT_ONCE = 256
@@ -29,12 +27,11 @@ class Images:
         if source.is_file():
             self._paths.append(source)
         if not self._paths:
-            raise FatalError(
-                f"There is no image in {source}: none of its {len(found)} files ends in {', '.join(SUFFIXES)}."
-            )
-        self._source, self._scratch = source, scratch
-        self._image_size: ImageSize | None = None
-        self._store: IO[bytes] | None = None
+            suffixes = ", ".join(SUFFIXES)
+            raise FatalError(f"There is no image in {source}: none of its {len(found)} files ends in {suffixes}.")
+        self._source = source
+        self._image_size = ImageSize(0, 0, 0)
+        self._store = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
         self.names: list[str] = []
         """The file names of the images that could be decoded."""
 
@@ -43,13 +40,16 @@ class Images:
             return
         self._image_size, self.names = image_size, []
         broken: list[str] = []
-        self._store = tempfile.TemporaryFile(dir=self._scratch)  # noqa: SIM115
+        self._store.seek(0)  # Those of the last size are written over.
         with ThreadPoolExecutor(os.cpu_count()) as threads:
             for start in range(0, len(self._paths), AT_ONCE):
                 paths = self._paths[start : start + AT_ONCE]
                 for path, pixels in zip(paths, threads.map(lambda path: _decode(path, image_size), paths)):
-                    (self.names if pixels else broken).append(path.name)
-                    self._write(pixels)
+                    if pixels:
+                        self.names.append(path.name)
+                        self._write(pixels)
+                    else:
+                        broken.append(path.name)
                 if start % (20 * AT_ONCE) == 19 * AT_ONCE:
                     print(f"Decoded {start + len(paths)} of {len(self._paths)} images")
         print(f"Prepared {len(self.names)} images at {image_size.width} x {image_size.height}")
@@ -62,20 +62,17 @@ class Images:
             raise FatalError(f"None of the images in {self._source} can be decoded.")
 
     def pixels(self, indexes: Iterable[int]) -> Any:
-        assert self._image_size and self._store
         size, descriptor = int(np.prod(self._image_size)), self._store.fileno()
         data = b"".join(os.pread(descriptor, size, size * (index % len(self.names))) for index in indexes)
         return np.frombuffer(data, np.uint8).reshape(-1, *self._image_size)
 
     def _write(self, pixels: bytes) -> None:
-        assert self._store
         try:
             self._store.write(pixels)
             self._store.flush()
         except OSError as error:
-            raise FatalError(
-                f"Cannot keep the decoded images: {error.strerror}. Use fewer, or raise --disk_gb."
-            ) from error
+            message = f"Cannot keep the decoded images: {error.strerror}. Use fewer, or raise --disk_gb."
+            raise FatalError(message) from error
 
 
 def _count(number: int, noun: str) -> str:

@@ -1,29 +1,122 @@
-"""Every model, batch size and concurrency in turn. Each result is printed and written as soon as it is known."""
+"""Measure every model, batch size and concurrency in turn. Each result is printed and written as soon as it is known.
+
+docs/inference.md describes the figures and the CSV files.
+"""
 
 from __future__ import annotations
 
+import csv
 import difflib
 import json
 import math
+import time
 from argparse import Namespace
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Any
+from statistics import stdev
+from typing import Any, NamedTuple
 
-from . import tables
+import numpy as np
+
 from .errors import FatalError, ModelError
 from .images import Images
-from .models import Model
-from .passes import LoadGenerator
-from .server import Server
+from .server import Model, Server
 
 MARK = "launcher-measurement: "
 IMAGES_CLASSIFIED = 3
 FEW_BATCHES = 20
 URL_SECONDS = 10
 """A server that already runs has no reason to be late."""
+WINDOW_BYTES = 512 * 2**20
+"""So much is encoded ahead of the clock."""
+BATCHES_FOR_EACH_SENDER = 16
+"""A pass has at least so many. With fewer, most of it would run below the concurrency."""
+SYNTHETIC_SECONDS = 2
+FEWEST_SYNTHETIC, MOST_SYNTHETIC = 10, 20_000
+REPORT_SECONDS = 15
+PERCENTILES = (50, 90, 95, 99)
+
+
+class Timing(NamedTuple):
+    ended: float
+    """Seconds since its pass began."""
+    seconds: float
+
+
+@dataclass
+class LoadGenerator:
+    """One measurement: a warm-up, and timed passes. The clock runs only while requests are under way."""
+
+    server: Server
+    model: Model
+    batch: int
+    concurrency: int
+    images: int | None
+    """How many there are, or None if they are synthetic."""
+    tensors: Callable[[int], Any]
+    """Gives the batch that starts at an image."""
+
+    def __post_init__(self) -> None:
+        self._encoded: dict[int, list[Any]] = {}
+        self._senders = ThreadPoolExecutor(self.concurrency)
+        self._reported = time.monotonic()
+
+    def close(self) -> None:
+        self._encoded.clear()
+        self._senders.shutdown(wait=False)
+
+    def warm_up(self, batches: int) -> int:
+        """Send the warm-up, and return how many batches a pass should have."""
+        timings = self._send([0] * max(batches, self.concurrency)) if batches else []
+        fewest = BATCHES_FOR_EACH_SENDER * self.concurrency if self.concurrency > 1 else 1
+        if self.images:
+            return max(math.ceil(self.images / self.batch), fewest)
+        fitting = SYNTHETIC_SECONDS * self.concurrency / timings[-1].seconds if timings else 0
+        return max(min(math.ceil(fitting), MOST_SYNTHETIC), FEWEST_SYNTHETIC, fewest)
+
+    def time_pass(self, batches: int) -> list[Timing]:
+        """Return the timings as the batches ended. The last batch is filled from the first images."""
+        starts = [number * self.batch % (self.images or 1) for number in range(batches)]
+        most_encoded = max(WINDOW_BYTES // (self.batch * self.model.sample_bytes), 2 * self.concurrency)
+        window = batches if len(set(starts)) <= most_encoded else most_encoded
+        timings: list[Timing] = []
+        for first in range(0, batches, window):
+            before = timings[-1].ended if timings else 0
+            for ended, seconds in self._send(starts[first : first + window]):
+                timings.append(Timing(before + ended, seconds))
+        return timings
+
+    def _send(self, starts: list[int]) -> list[Timing]:
+        def send() -> None:
+            for requests in due:
+                sent = time.perf_counter()
+                for request in requests:
+                    self.server.infer(self.model, request)
+                answered = time.perf_counter()
+                timings.append(Timing(answered - began, answered - sent))
+
+        self._encoded = {start: self._encoded[start] for start in starts if start in self._encoded}
+        for start in starts:
+            if start not in self._encoded:
+                self._encoded[start] = self.server.requests(self.model, self.tensors(start))
+        due = iter([self._encoded[start] for start in starts])
+        timings: list[Timing] = []
+        began = time.perf_counter()
+        senders = [self._senders.submit(send) for _ in range(self.concurrency)]
+        unfinished = set(senders)
+        while unfinished:
+            unfinished = wait(senders, REPORT_SECONDS).not_done
+            if timings and time.monotonic() - self._reported > REPORT_SECONDS:  # A silent job would count as stalled.
+                self._reported = time.monotonic()
+                print(f"Measuring {self.model.name}: the latest batch took {timings[-1].seconds * 1000:.1f} ms")
+        for sender in senders:
+            sender.result()
+        return sorted(timings)
 
 
 class Session:
@@ -33,10 +126,10 @@ class Session:
         self._images = Images(Path(flags.images), self._folder.parent) if flags.images else None
         self._server = Server(flags.url, flags.protocol, flags.stall_timeout)
         self._measurements: list[dict[str, Any]] = []
+        self._errors: list[str] = []
 
     def run(self) -> None:
         flags = self._flags
-        errors: list[str] = []
         self._server.wait(flags.start_timeout if flags.owns_server else URL_SECONDS)
         for name in self._model_names():
             try:
@@ -46,13 +139,16 @@ class Session:
                         try:
                             self._measure(model, batch, concurrency)
                         except ModelError as error:
-                            _warn(errors, f"At batch size {batch}: {error}")
+                            self._warn(f"At batch size {batch}: {error}")
             except ModelError as error:
-                _warn(errors, str(error))
-        if len(errors) > 1:
-            raise FatalError(f"{errors[0]} ({len(errors) - 1} more such errors are in the log.)")
-        if errors:
-            raise FatalError(errors[0])
+                self._warn(str(error))
+        if self._errors:
+            first, *others = self._errors
+            raise FatalError(f"{first} ({len(others)} more such errors are in the log.)" if others else first)
+
+    def _warn(self, message: str) -> None:
+        self._errors.append(message)
+        print(f"WARNING: {message}")
 
     def _model_names(self) -> list[str]:
         wanted, known = self._flags.models, self._server.model_names()
@@ -97,7 +193,7 @@ class Session:
             "model": model.name,
             "batch_size": batch,
             "concurrency": concurrency,
-            **tables.figures(passes, batch),
+            **_figures(passes, batch),
             "server_images": None if before is None or after is None else after - before,
             "requests_per_batch": math.ceil(batch / (model.largest_batch or 1)),
             "input": " ".join("x".join(map(str, item.shape)) for item in model.inputs),
@@ -105,8 +201,10 @@ class Session:
         }
         self._measurements.append(found)
         suffix = "" if concurrency == 1 or len(flags.concurrency) == 1 else f"_c{concurrency}"
-        tables.write_passes(self._folder / f"{model.name}_{batch}{suffix}", passes, batch)
-        tables.write_summary(self._folder, self._measurements)
+        stem = self._folder / f"{model.name}_{batch}{suffix}"
+        _write_csv(f"{stem}_Time.csv", ([f"{ended:.5f}" for ended, _ in timings] for timings in passes))
+        _write_csv(f"{stem}_Throughput.csv", ([f"{took / batch:.5f}" for _, took in timings] for timings in passes))
+        _write_csv(self._folder / "summary.csv", [found.keys(), *(row.values() for row in self._measurements)])
         print(f"{MARK}{json.dumps(found)}")
         rate = f"{found['images_per_sec']:.1f} images/sec, p50 {found['p50_ms']:.1f} ms, p99 {found['p99_ms']:.1f} ms"
         print(f"{model.name}, batch {batch}, concurrency {concurrency}: {rate}")
@@ -117,6 +215,22 @@ class Session:
             print(f"WARNING: the server counted {counts}. Others may be using it, or it may be one of several.")
 
 
-def _warn(errors: list[str], message: str) -> None:
-    errors.append(message)
-    print(f"WARNING: {message}")
+def _figures(passes: Sequence[Sequence[Timing]], batch: int) -> dict[str, Any]:
+    images, seconds = batch * sum(map(len, passes)), sum(timings[-1].ended for timings in passes)
+    rates = [batch * len(timings) / timings[-1].ended for timings in passes]
+    latencies = np.percentile([timing.seconds * 1000 for timings in passes for timing in timings], PERCENTILES)
+    return {
+        "images_per_sec": float(f"{images / seconds:.6g}"),
+        "stdev": float(f"{stdev(rates):.3g}") if len(rates) > 1 else None,
+        **{f"p{percent}_ms": round(float(value), 3) for percent, value in zip(PERCENTILES, latencies)},
+        "passes": len(passes),
+        "images": images,
+        "seconds": round(seconds, 6),
+    }
+
+
+def _write_csv(path: Path | str, rows: Iterable[Iterable[Any]]) -> None:
+    draft = Path(path).with_name(".draft")
+    with draft.open("w", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows(rows)
+    draft.replace(path)

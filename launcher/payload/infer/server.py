@@ -1,4 +1,4 @@
-"""Triton, the same over HTTP and gRPC."""
+"""Triton, the same over HTTP and gRPC: what its models take, and how a batch becomes requests that they accept."""
 
 from __future__ import annotations
 
@@ -7,15 +7,98 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from tritonclient.utils import InferenceServerException, triton_to_np_dtype
 
 from .errors import FatalError, ModelError
-from .models import Model
 
+USUAL_SIDE = 224
+"""This serves a model that takes images of any size."""
+VGG_MEANS = {1: [128], 3: [123, 117, 104]}
+CHANNELS_FIRST = {"FORMAT_NCHW": True, "FORMAT_NHWC": False}
 MOST_READINGS = 5
 SETTLING_SECONDS = 0.15
+
+
+class ImageSize(NamedTuple):
+    height: int
+    width: int
+    channels: int
+
+
+class Input(NamedTuple):
+    name: str
+    datatype: str
+    dtype: Any
+    shape: tuple[int, ...]
+    """The shape of one image or sample."""
+    channels_first: bool | None
+    """None if it is no image."""
+
+
+class Model:
+    """`config` and `metadata` are the server's, as JSON."""
+
+    def __init__(self, config: dict[str, Any], metadata: dict[str, Any]) -> None:
+        self.name: str = metadata["name"]
+        self.output: str = metadata["outputs"][0]["name"]
+        self.largest_batch = int(config.get("max_batch_size", 0))
+        self.caches = bool(config.get("response_cache", {}).get("enable"))
+        kinds = {group.get("kind", "").removeprefix("KIND_") for group in config.get("instance_group", [])}
+        self.runs_on = "+".join(sorted(kinds)) or None
+        formats = {item["name"]: item.get("format", "") for item in config.get("input", [])}
+        shapes = [[int(size) for size in item["shape"]] for item in metadata["inputs"]]
+        # A model that does not batch may still have an axis for its one image.
+        self.has_batch_axis = bool(self.largest_batch) or all(len(shape) == 4 for shape in shapes)
+        if not self.largest_batch and self.has_batch_axis and (fixed := max(shape[0] for shape in shapes)) > 1:
+            raise ModelError(f"{self.name} takes exactly {fixed} images in each request. Give it a max_batch_size.")
+        if self.has_batch_axis:
+            shapes = [shape[1:] for shape in shapes]
+        self.inputs = [self._input(item, shape, formats) for item, shape in zip(metadata["inputs"], shapes)]
+        self.sample_bytes = sum(int(np.prod(item.shape)) * np.dtype(item.dtype).itemsize for item in self.inputs)
+
+    def image_size(self, scaling: str) -> ImageSize:
+        first = self.inputs[0]
+        if len(self.inputs) > 1 or (first.channels_first is None and len(first.shape) != 2):
+            shapes = ", ".join(f"{item.name} {list(item.shape)}" for item in self.inputs)
+            raise ModelError(
+                f"{self.name} does not take one image, but {shapes}. Leave out IMAGES for synthetic input."
+            )
+        if scaling != "NONE" and np.dtype(first.dtype).kind in "iub":
+            raise ModelError(f"{self.name} takes {first.datatype}, which cannot hold {scaling} scaling. Use -s NONE.")
+        sizes = (*first.shape[1:], first.shape[0]) if first.channels_first else (*first.shape, 1)
+        return ImageSize(*sizes[:3])
+
+    def tensors(self, pixels: Any, scaling: str) -> list[Any]:
+        """Return the input, from bytes by image, row, column and channel."""
+        (wanted,) = self.inputs
+        if scaling == "INCEPTION":
+            pixels = pixels / np.float32(127.5) - 1
+        elif scaling == "VGG":
+            pixels = pixels - np.array(VGG_MEANS[pixels.shape[-1]], np.float32)
+        pixels = pixels.transpose(0, 3, 1, 2) if wanted.channels_first else pixels
+        return [np.ascontiguousarray(pixels, wanted.dtype).reshape(len(pixels), *wanted.shape)]
+
+    def synthetic(self, count: int) -> list[Any]:
+        """Return random inputs. Whole numbers are 0, which is also a valid index."""
+        random = np.random.default_rng(0)
+        return [random.random((count, *item.shape), np.float32).astype(item.dtype) for item in self.inputs]
+
+    def _input(self, described: dict[str, Any], shape: list[int], formats: dict[str, str]) -> Input:
+        name, datatype = described["name"], described["datatype"]
+        dtype = triton_to_np_dtype(datatype)
+        channels_first = None
+        if len(shape) == 3 and (shape[0] in VGG_MEANS or shape[2] in VGG_MEANS):
+            channels_first = CHANNELS_FIRST.get(formats.get(name, ""), shape[2] not in VGG_MEANS)
+            shape = [USUAL_SIDE if size < 0 else size for size in shape]
+        if datatype == "BYTES" or dtype is None or min(shape, default=0) < 0:
+            raise ModelError(
+                f"The input {name} of {self.name} is {datatype} {shape}. "
+                "Only numbers in a fixed shape, or images, can be made for it."
+            )
+        return Input(name, datatype, dtype, tuple(shape), channels_first)
 
 
 class Server:
@@ -27,7 +110,8 @@ class Server:
         self._protocol = protocol
         is_http = protocol == "http"
         self._options: dict[str, Any] = {"ssl": scheme.endswith("s")}
-        self._options.update({"network_timeout": answer_seconds} if is_http else {})
+        if is_http:
+            self._options["network_timeout"] = answer_seconds
         self._timeout = {} if is_http else {"client_timeout": answer_seconds}
         self._as_json = {} if is_http else {"as_json": True, **self._timeout}
         self._clients: dict[threading.Thread, Any] = {}
@@ -59,10 +143,10 @@ class Server:
             with self._explained(f"describe the model {name}"):
                 config = self._client.get_model_config(name, **self._as_json)
                 metadata = self._client.get_model_metadata(name, **self._as_json)
-            yield Model(config.get("config", config), metadata, triton_to_np_dtype)
+            yield Model(config.get("config", config), metadata)
         finally:
-            with suppress(Exception):
-                if loads:
+            if loads:
+                with suppress(Exception):
                     self._client.unload_model(name, **self._timeout)
 
     def count(self, model: Model) -> int | None:
@@ -79,12 +163,15 @@ class Server:
         return found
 
     def requests(self, model: Model, tensors: list[Any]) -> list[list[Any]]:
-        """Return the requests for one batch, ready to be sent any number of times."""
+        """Return the requests that together hold one batch, ready to be sent any number of times."""
 
-        def encoded(wanted: Any, tensor: Any) -> Any:
-            return self._api.InferInput(wanted.name, list(tensor.shape), wanted.datatype).set_data_from_numpy(tensor)
+        def encoded(wanted: Input, tensor: Any, start: int) -> Any:
+            part = tensor[start : start + step] if model.has_batch_axis else tensor[start]
+            return self._api.InferInput(wanted.name, list(part.shape), wanted.datatype).set_data_from_numpy(part)
 
-        return [list(map(encoded, model.inputs, part)) for part in model.split(tensors)]
+        step = model.largest_batch or 1
+        starts = range(0, len(tensors[0]), step)
+        return [[encoded(wanted, tensor, start) for wanted, tensor in zip(model.inputs, tensors)] for start in starts]
 
     def infer(self, model: Model, request: list[Any], **options: Any) -> Any:
         with self._explained(f"run the model {model.name}"):
