@@ -82,7 +82,9 @@ def _parse(path: str, text: str) -> tuple[ReportEntry, TimedSteps]:
             steps.append((float(stamp[1]) if stamp else None, step))
     head = text.partition(BANNER)[2][:20_000].partition("==========")[0]
     banner = {label: value.strip() for label, value in BANNER_LINE.findall(BANNER + head)} if head else {}
-    entry = _from_banner(path, text, head, banner)
+    entry = ReportEntry(path=path, source="log", status="incomplete", workload="tf_cnn_benchmarks")
+    if banner:
+        entry = _with_banner(entry, text, head, banner)
     log.device_batch = entry.batch_size
     last = log.last_step
     failure: Failure | None
@@ -106,9 +108,7 @@ def _parse(path: str, text: str) -> tuple[ReportEntry, TimedSteps]:
     return entry, steps
 
 
-def _from_banner(path: str, text: str, head: str, banner: dict[str, str]) -> ReportEntry:
-    if not banner:
-        return ReportEntry(path=path, source="log", status="incomplete", workload="tf_cnn_benchmarks")
+def _with_banner(entry: ReportEntry, text: str, head: str, banner: dict[str, str]) -> ReportEntry:
     gpu = GPU_NAME.search(text)
     system = gpu[1] if gpu else None
     mode = "inference" if banner.get("Mode", "").startswith("forward") else "train"
@@ -121,11 +121,9 @@ def _from_banner(path: str, text: str, head: str, banner: dict[str, str]) -> Rep
         "asynchronous": banner.get("Sync") == "False",
         "data_name": dataset and re.match(r"(cifar10|coco|librispeech)?", dataset)[0],  # type: ignore[index]
     }
-    entry = ReportEntry(
-        path=path,
-        source="log",
-        status="incomplete",
-        workload="cnn" if "Shapes" in banner else "tf_cnn_benchmarks",
+    entry = replace(
+        entry,
+        workload="cnn" if "Shapes" in banner else entry.workload,
         model=banner.get("Model"),
         batch_size=int(batch[1]) if batch else None,
         precision=banner.get("Precision", "").partition(",")[0] or None,

@@ -6,7 +6,9 @@ import textwrap
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from itertools import islice
+from contextlib import suppress
+from itertools import chain, dropwhile
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import matplotlib
@@ -14,11 +16,17 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from launcher.display.text import printable
-from launcher.reporting.groups import SERIES, SHAPE, RepeatGroup, key_of, label, varying
-from launcher.reporting.timelines import Points, Timeline, timeline
+from launcher.errors import LauncherError
+from launcher.jobs.analysis import AttemptLogs
+from launcher.reporting import lambda_files
+from launcher.reporting.bare_logs import parse_logs, read_text
+from launcher.reporting.entries import ReportEntry
+from launcher.reporting.groups import SERIES, SHAPE, RepeatGroup, label, partition, rate_name_of, varying
+from launcher.state.job_record import JobRecord
 from launcher.types import dollars
 
-MOST_PANELS, MOST_LINES, MOST_BARS, MOST_SEARCHED = 6, 6, 30, 100
+Points = list[tuple[float, float]]
+MOST_PANELS, MOST_LINES, MOST_BARS, MOST_SEARCHED, MOST_NODES = 6, 6, 30, 100, 16
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 """They stay apart for the colour-blind."""
 STYLE = {
@@ -41,6 +49,7 @@ K80 = {
     ("resnet152", 32): (19.4, 146, 291, 565, 981),
 }
 """TensorFlow's published images/sec of May 2017, on p2.8xlarge with synthetic data, by model and batch per GPU."""
+LATENCY_AXIS = "latency of a batch, ms: p50, dotted to p99\n(the numbers are batch sizes)"
 PLAIN_NUMBERS = FuncFormatter(lambda value, _: f"{value:,.10g}")
 
 
@@ -49,6 +58,13 @@ class Chart(NamedTuple):
     title: str
     caption: str
     png: bytes
+
+
+class Timeline(NamedTuple):
+    rates: Points
+    """The first task's own."""
+    temperatures: list[Points]
+    cpu: Points
 
 
 def draw_charts(groups: Sequence[RepeatGroup], *, k80: bool, thermal_threshold: float) -> list[Chart]:
@@ -62,10 +78,10 @@ def draw_charts(groups: Sequence[RepeatGroup], *, k80: bool, thermal_threshold: 
 
 def _series_by_model(groups: Iterable[RepeatGroup], names: Sequence[str]) -> dict[str, list[list[RepeatGroup]]]:
     """Return each model's series, in which the groups have the same values for `names`."""
-    models: dict[str, dict[object, list[RepeatGroup]]] = defaultdict(lambda: defaultdict(list))
+    models = defaultdict(list)
     for group in groups:
-        models[str(group.first.model or group.first.workload)][key_of(group.first, names)].append(group)
-    return {model: list(series.values()) for model, series in models.items()}
+        models[str(group.first.model or group.first.workload)].append(group)
+    return {model: list(partition(own, names).values()) for model, own in models.items()}
 
 
 def _scaling(groups: Sequence[RepeatGroup], k80: bool) -> Chart | None:
@@ -93,7 +109,7 @@ def _scaling(groups: Sequence[RepeatGroup], k80: bool) -> Chart | None:
             name = f"reference: K80 as published in 2017, batch {batch}"
             axes.plot(K80_GPUS, K80[model, batch], "s--", color="black", markersize=3, linewidth=1, label=name)
             sizes.update(K80_GPUS)
-        _label_panel(panel, axes, model, "devices")
+        _label_panel(panel, axes, model, series, "devices")
         axes.set(yscale="log")
         axes.set_xticks(sorted(sizes), map(str, sorted(sizes)))
         axes.set_xticks([], minor=True)
@@ -138,7 +154,7 @@ def _latency(groups: Sequence[RepeatGroup]) -> Chart | None:
             members.sort(key=lambda group: group.first.batch_size or 0)
             _latency_line(axes, members, colour, _wrapped(label(members[0].first, differing), 70))
             count += 1
-        _label_panel(panel, axes, model, "latency of a batch, ms: p50, dotted to p99\n(the numbers are batch sizes)")
+        _label_panel(panel, axes, model, series, LATENCY_AXIS)
         axes.set_ylim(0, axes.get_ylim()[1] * 1.08)
         _log_ticks(axes.xaxis, (1, 2, 5))
         axes.yaxis.set_major_formatter(PLAIN_NUMBERS)
@@ -157,8 +173,8 @@ def _latency_line(axes: Any, members: Sequence[RepeatGroup], colour: str, name: 
         axes.annotate(group.first.batch_size, point, (0, 5), textcoords="offset points", ha="center", color=colour)
 
 
-def _label_panel(panel: Any, axes: Any, model: str, xlabel: str) -> None:
-    axes.set(title=_wrapped(model, 60), xlabel=xlabel, ylabel="images/sec", xscale="log")
+def _label_panel(panel: Any, axes: Any, model: str, series: list[list[RepeatGroup]], xlabel: str) -> None:
+    axes.set(title=_wrapped(model, 60), xlabel=xlabel, ylabel=rate_name_of(chain(*series)), xscale="log")
     axes.grid()
     panel.legend(loc="outside lower left")
 
@@ -176,7 +192,7 @@ def _throughput(groups: Sequence[RepeatGroup]) -> Chart | None:
     if not any(group.mean for group in groups):
         return None
     caption = f"Means of the repeats, with one standard deviation.{_share(MOST_BARS, len(groups), 'rows')}"
-    return _chart("throughput", "Throughput by model", caption, _bars(groups, bar, "images/sec"))
+    return _chart("throughput", "Throughput by model", caption, _bars(groups, bar, rate_name_of(groups)))
 
 
 def _cost(groups: Sequence[RepeatGroup]) -> Chart | None:
@@ -186,20 +202,17 @@ def _cost(groups: Sequence[RepeatGroup]) -> Chart | None:
 
     if not (priced := [group for group in groups if group.dollars_per_million_images]):
         return None
-    caption = (
-        f"The job's instances at its rate, without the time to start them.{_share(MOST_BARS, len(priced), 'rows')}"
-    )
+    share = _share(MOST_BARS, len(priced), "rows")
+    caption = f"The job's instances at its rate, without the time to start them.{share}"
     return _chart("cost", "Cost", caption, _bars(priced, bar, "US dollars per million images"))
 
 
 def _fastest_of_each_model(groups: Sequence[RepeatGroup]) -> list[RepeatGroup]:
     """Return at most MOST_BARS groups, by model."""
-    by_model = defaultdict(list)
-    for group in sorted(groups, key=lambda group: -(group.mean or 0)):
-        by_model[group.first.model].append(id(group))
-    ranks = {identity: rank for members in by_model.values() for rank, identity in enumerate(members)}
+    by_model = partition(sorted(groups, key=lambda group: -(group.mean or 0)), ["model"])
+    ranks = {group: rank for members in by_model.values() for rank, group in enumerate(members)}
     kept = set(sorted(ranks, key=ranks.__getitem__)[:MOST_BARS])
-    return sorted((group for group in groups if id(group) in kept), key=lambda group: group.first.model or "")
+    return sorted((group for group in groups if group in kept), key=lambda group: group.first.model or "")
 
 
 def _bars(
@@ -233,14 +246,17 @@ def _over_time(groups: Sequence[RepeatGroup], threshold: float) -> Chart | None:
         kinds = {finding.kind for entry in group.entries for finding in entry.findings} - {"nan_loss"}
         return not kinds, not group.mean, -(group.first.devices or 0)
 
-    entries = (max(group.entries, key=lambda entry: len(entry.findings)) for group in sorted(groups, key=interest))
-    lines = ((entry, line) for entry in islice(entries, MOST_SEARCHED) if (line := timeline(entry)))
-    if not (drawn := list(islice(lines, MOST_PANELS))):
+    drawn: list[tuple[ReportEntry, Timeline, str]] = []
+    for group in sorted(groups, key=interest)[:MOST_SEARCHED]:
+        entry = max(group.entries, key=lambda entry: len(entry.findings))
+        if len(drawn) < MOST_PANELS and (line := _read_timeline(entry)):
+            drawn.append((entry, line, rate_name_of([group])))
+    if not drawn:
         return None
     figure, panels = _panels(len(drawn), 3.2)
     names = ["model", *varying(groups, ("system", "batch_size", "precision", "mode", "options")), "devices"]
-    for panel, (entry, line) in zip(panels, drawn, strict=True):
-        _timeline(panel, line, _wrapped(label(entry, names) or entry.path, 52), threshold)
+    for panel, (entry, line, rate_name) in zip(panels, drawn, strict=True):
+        _draw_timeline(panel, line, _wrapped(label(entry, names) or entry.path, 52), rate_name, threshold)
     caption = (
         "The first worker's own rate, averaged over its steps so far, and under it the GPUs' temperatures or else the "
         "CPU's load. One run for each row of the table: those with findings first, then the largest."
@@ -248,7 +264,52 @@ def _over_time(groups: Sequence[RepeatGroup], threshold: float) -> Chart | None:
     return _chart("timeline", "Over time", caption + _share(len(drawn), len(groups), "rows"), figure)
 
 
-def _timeline(panel: Any, line: Timeline, title: str, threshold: float) -> None:
+def _read_timeline(entry: ReportEntry) -> Timeline | None:
+    """Return None if nothing has a time. To spare memory, logs are read again for the few entries that are drawn."""
+    with suppress(OSError, LauncherError):
+        found = _job_timeline(Path(entry.path)) if entry.source == "job" else _lambda_timeline(entry)
+        return found if found and (len(found.rates) > 1 or found.temperatures) else None
+    return None
+
+
+def _job_timeline(folder: Path) -> Timeline | None:
+    record = JobRecord("", "", folder)
+    if not ((result := record.read()) and result.tasks):
+        return None
+    logs, first = AttemptLogs(record, result), result.tasks[0]
+    temperatures = defaultdict(list)
+    for node in result.nodes[:MOST_NODES]:
+        used = logs.gpus(node["name"])
+        for sample in logs.samples(node["name"]):
+            for gpu in sample.gpu_readings:
+                if gpu.number in used and gpu.temperature is not None:
+                    temperatures[node["name"], gpu.number].append((sample.time, gpu.temperature))
+    rates = [(time, step.images_per_sec) for time, step in logs.steps(first.name) if time]
+    cpu = [(sample.time, sample.cpu_percent) for sample in logs.samples(first.node) if sample.cpu_percent is not None]
+    return Timeline(rates, list(temperatures.values()), cpu)
+
+
+def _lambda_timeline(entry: ReportEntry) -> Timeline | None:
+    path = Path(entry.path)
+    if entry.source == "telemetry":
+        samples = lambda_files.parse_thermal(read_text(path))
+        own = dropwhile(lambda sample: sample.images_per_sec == samples[0].images_per_sec, samples)
+        rates = [(sample.time, sample.images_per_sec) for sample in own if sample.images_per_sec]
+    elif lambda_files.folder_facts(path):
+        samples = lambda_files.thermal_log_of(path, entry.devices)
+        _, steps = next(parse_logs("", read_text(path)))
+        rates = [(time, step.images_per_sec) for time, step in steps if time]
+    else:
+        return None
+    temperatures = defaultdict(list)
+    for sample in samples:
+        for number, temperature in enumerate(sample.temperatures):
+            if temperature is not None:
+                temperatures[number].append((sample.time, temperature))
+    return Timeline(rates, list(temperatures.values()), [])
+
+
+def _draw_timeline(panel: Any, line: Timeline, title: str, rate_name: str, threshold: float) -> None:
     began = min(points[0][0] for points in (line.rates, line.cpu, *line.temperatures) if points)
 
     def plot(axes: Any, points: Points, **style: Any) -> None:
@@ -257,7 +318,7 @@ def _timeline(panel: Any, line: Timeline, title: str, threshold: float) -> None:
     above, below = panel.subplots(2, sharex=True)
     plot(above, line.rates, color=COLOURS[0], marker="." if len(line.rates) < 50 else None)
     peak = max((rate for _, rate in line.rates if math.isfinite(rate)), default=0) or 1
-    above.set(title=title, ylabel="images/sec", ylim=(0, 1.15 * peak))
+    above.set(title=title, ylabel=rate_name, ylim=(0, 1.15 * peak))
     for points in line.temperatures:
         plot(below, points, color=COLOURS[1], linewidth=1)
     if line.temperatures:

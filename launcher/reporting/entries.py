@@ -1,11 +1,18 @@
-"""A report's entry, which is one measurement from a job, a log or a table."""
+"""A report's entry, which is one measurement, and the entries of the launcher's own jobs."""
 
-from dataclasses import asdict, dataclass, field, fields
+import shlex
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
+from pathlib import Path
 from typing import Any
 
+from launcher.providers.registry import PROVIDERS
 from launcher.settings.masking import mask, mask_all
 from launcher.state.home import FORMAT
-from launcher.types import Failure, Finding
+from launcher.state.result import JobResult
+from launcher.telemetry.findings import hot_or_throttled
+from launcher.types import Failure, Finding, split_name
+from launcher.workloads.registry import view_of
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -62,3 +69,93 @@ class ReportEntry:
 
 
 FIELDS = [declared.name for declared in fields(ReportEntry)]
+HAVE_COLUMNS = {"workload", "model", "batch_size", "precision", "forward_only", "distortions", "variable_update"}
+HAVE_COLUMNS |= {"num_workers", "num_ps", "num_gpus", "worker_type", "ps_type", "device", "workload_args", "repeat"}
+
+
+def job_entries(path: Path | str, result: JobResult, thermal_threshold: float | None) -> Iterator[ReportEntry]:
+    """Yield one entry for the job, or one for each of its measurements and one more if it did not succeed."""
+    view, settings = view_of(result), {**result.cell, **result.settings}
+    own = view.report_fields()
+    workers = settings.get("num_workers")
+    devices = workers and workers * (settings.get("num_gpus") or 1)
+    batch = None if settings.get("batch_size") == "auto" else settings.get("batch_size")
+    provider = PROVIDERS.get(str(result.provider))
+    has_types = provider and provider.has_setting("worker_type")
+    types = {split_name(node["name"])[0]: node.get("type") for node in result.nodes} if has_types else {}
+    entry = ReportEntry(
+        path=str(path),
+        source="job",
+        status="incomplete" if result.status == "running" else result.status,
+        images_per_sec=result.images_per_sec,
+        failure=result.failure,
+        workload=result.workload,
+        model=settings.get("model"),
+        batch_size=batch,
+        global_batch=batch and devices and batch * devices,
+        precision=settings.get("precision"),
+        mode=own.get("mode"),
+        data=own.get("data"),
+        distortions=bool(settings.get("distortions")),
+        options={**_options(result, settings, view.report_options), **own.get("options", {})},
+        system=own.get("system") or _system(result, types.get("worker") or settings.get("worker_type")),
+        tensorflow=result.versions.get("tensorflow"),
+        revision=result.versions.get("benchmark", "").removeprefix(f"{result.workload}-")[:12] or None,
+        variable_update=settings.get("variable_update"),
+        devices=devices,
+        workers=workers,
+        ps=settings.get("num_ps"),
+        ps_type=types.get("ps") or settings.get("ps_type"),
+        hourly_cost=result.hourly_cost or None,
+        cost=result.cost or None,
+        gpus=list(_gpus(result)),
+        findings=result.findings if thermal_threshold is None else _findings_at(result, thermal_threshold),
+    )
+    for measurement in result.measurements:
+        is_on_cpu = measurement["runs_on"] == "CPU" and result.gpus
+        devices = 1 if is_on_cpu else result.gpus or 1
+        measured: dict[str, Any] = {name: value for name, value in measurement.items() if name in FIELDS}
+        yield replace(
+            entry,
+            **measured,
+            status="succeeded",
+            failure=None,
+            options={**entry.options, "concurrency": measurement["concurrency"]},
+            system=f"{entry.system} (CPU)" if is_on_cpu else entry.system,
+            devices=None if own.get("system") else devices,  # Those of someone else's server are not known.
+        )
+        entry = replace(entry, cost=None, findings=[])  # They are the job's, and count once.
+    if not (result.measurements and result.status == "succeeded"):
+        yield entry
+
+
+def _options(result: JobResult, settings: Mapping[str, Any], usual: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what has no column of its own, but keeps the job apart from others."""
+    options = {name: settings[name] for name, value in usual.items() if settings.get(name, value) != value}
+    if words := settings.get("workload_args"):
+        options["flags"] = shlex.join(words)
+    shown = HAVE_COLUMNS.union(usual)
+    varied = {name: value for name, value in result.cell.items() if name not in shown and value is not None}
+    return {**options, **result.tuning, **varied}
+
+
+def _system(result: JobResult, instance_type: str | None) -> str | None:
+    if instance_type:
+        has_unused_gpus = result.settings.get("device") == "cpu" and instance_type[0] in "gp"
+        return f"{instance_type} (CPU)" if has_unused_gpus else instance_type
+    workers = [machine for name, machine in result.hardware.items() if split_name(name)[0] == "worker"]
+    gpus = {gpu["name"] or "GPU" for machine in workers for gpu in machine.get("gpus", [])}
+    return " + ".join(sorted(gpus or {machine["cpu"] for machine in workers if "cpu" in machine})) or None
+
+
+def _gpus(result: JobResult) -> Iterator[dict[str, Any]]:
+    for node, usage in result.telemetry.items():
+        names = {gpu["number"]: gpu["name"] for gpu in result.hardware.get(node, {}).get("gpus", [])}
+        yield from ({"node": node, "name": names.get(gpu["number"]), **gpu} for gpu in usage["gpus"])
+
+
+def _findings_at(result: JobResult, thermal_threshold: float) -> list[Finding]:
+    findings = [finding for finding in result.findings if finding.kind not in ("hot_gpu", "throttled_gpu")]
+    for node, usage in result.telemetry.items():
+        findings += hot_or_throttled(node, usage["gpus"], thermal_threshold)
+    return findings

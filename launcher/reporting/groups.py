@@ -9,6 +9,8 @@ from statistics import fmean, stdev
 from typing import Any
 
 from launcher.reporting.entries import ReportEntry
+from launcher.workloads.registry import WORKLOADS
+from launcher.workloads.spec import ResultView
 
 WORK = ("workload", "model", "batch_size", "precision", "mode", "data", "distortions", "options")
 MACHINE = ("system", "tensorflow", "revision")
@@ -34,7 +36,7 @@ def key_of(entry: ReportEntry, names: Iterable[str]) -> tuple[Any, ...]:
     )
 
 
-@dataclass
+@dataclass(eq=False)
 class RepeatGroup:
     """The entries that repeat one measurement."""
 
@@ -78,6 +80,11 @@ class RepeatGroup:
         prices = [entry.hourly_cost for entry in self.entries if entry.hourly_cost and entry.images_per_sec]
         return fmean(prices) / 3600 / self.mean * 1e6 if prices and self.mean else None
 
+    @cached_property
+    def measures(self) -> dict[str, float | None]:
+        values = {name: getattr(self, name) for name in MEASURES}
+        return {name: value and round(value, 6) for name, value in values.items()}
+
     def latency(self, name: str) -> float | None:
         """Return the mean of the repeats' percentile, such as `p99_ms`."""
         known = [value for entry in self.entries if (value := getattr(entry, name))]
@@ -95,6 +102,14 @@ class RepeatGroup:
         return ", ".join(f"{count} {text}" if len(self.entries) > 1 else text for text, count in outcomes.items())
 
 
+def partition(groups: Iterable[RepeatGroup], names: Sequence[str]) -> dict[tuple[Any, ...], list[RepeatGroup]]:
+    """Put together the groups that agree in the named fields, in their order."""
+    parts = defaultdict(list)
+    for group in groups:
+        parts[key_of(group.first, names)].append(group)
+    return parts
+
+
 def group_entries(entries: Sequence[ReportEntry]) -> list[RepeatGroup]:
     """Return the groups series by series, from small to large."""
     machines = defaultdict(set)
@@ -107,16 +122,14 @@ def group_entries(entries: Sequence[ReportEntry]) -> list[RepeatGroup]:
         # Without a banner, nothing shows that two logs measure the same.
         key = key_of(like, SHAPE if like.model or like.options else (*SHAPE, "path"))
         groups.setdefault(key, RepeatGroup([], like)).entries.append(entry)
-    series, singles = defaultdict(list), defaultdict(list)
-    for group in sorted(groups.values(), key=lambda group: [size or 0 for size in key_of(group.first, SIZE)]):
-        series[key_of(group.first, SERIES)].append(group)
-        if group.mean and group.first.devices == 1 and not group.first.ps:
-            singles[key_of(group.first, (*WORK, *MACHINE))].append(group)
+    by_size = sorted(groups.values(), key=lambda group: [size or 0 for size in key_of(group.first, SIZE)])
+    on_one_device = (group for group in by_size if group.mean and group.first.devices == 1 and not group.first.ps)
+    series, singles = partition(by_size, SERIES), partition(on_one_device, (*WORK, *MACHINE))
     for members in series.values():
         measured = [group for group in members if group.mean and group.first.devices]
         # One process on one device exchanges nothing, so it is the base for any way of exchanging.
         if measured and measured[0].first.devices != 1:
-            measured = singles[key_of(measured[0].first, (*WORK, *MACHINE))][:1] + measured
+            measured = singles.get(key_of(measured[0].first, (*WORK, *MACHINE)), [])[:1] + measured
         if len({group.first.devices for group in measured}) > 1:
             for group in (*members, measured[0]):
                 group.base = measured[0]
@@ -140,7 +153,22 @@ def varying(groups: Sequence[RepeatGroup], names: Iterable[str]) -> list[str]:
     return [name for name in names if len({key_of(group.first, [name]) for group in groups}) > 1]
 
 
-def field_text(entry: ReportEntry, name: str) -> str:
+def columns_of(groups: Sequence[RepeatGroup]) -> list[str]:
+    """Return the fields that a table of these groups shows."""
+    differing = varying(groups, SHAPE)
+    names = [name for name in SHAPE if name in (*differing, "model", "devices")]
+    if all(group.first.workers in (None, 1, group.first.devices) for group in groups) and "workers" in names:
+        names.remove("workers" if any(group.first.workers != group.first.devices for group in groups) else "devices")
+    return names
+
+
+def rate_name_of(groups: Iterable[RepeatGroup]) -> str:
+    """Return what the workloads of these groups call their rate."""
+    specs = (WORKLOADS.get(str(group.first.workload)) for group in groups if group.mean)
+    return " or ".join(sorted({(spec.view if spec else ResultView).rate_name for spec in specs})) or "images/sec"
+
+
+def _field_text(entry: ReportEntry, name: str) -> str:
     value = getattr(entry, name)
     if name == "options":
         return " ".join(key if option is True else f"{key}={option}" for key, option in value.items())
@@ -149,5 +177,13 @@ def field_text(entry: ReportEntry, name: str) -> str:
     return "?" if value is None else str(value)
 
 
+def cell_text(entry: ReportEntry, name: str) -> str:
+    if name == "model" and not entry.model:
+        if entry.source != "job":
+            return entry.path
+        return "-" if entry.mode else str(entry.workload)  # Only what trains or infers is expected to have a model.
+    return "" if name == "ps_type" and not entry.ps_type else _field_text(entry, name)
+
+
 def label(entry: ReportEntry, names: Iterable[str]) -> str:
-    return ", ".join(LABELS.get(name, "{}").format(field_text(entry, name)) for name in names if getattr(entry, name))
+    return ", ".join(LABELS.get(name, "{}").format(_field_text(entry, name)) for name in names if getattr(entry, name))

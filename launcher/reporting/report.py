@@ -1,6 +1,6 @@
-"""`report`: the Report, and the forms that it takes."""
+"""`report`, and the Report with its table and lists, as text and as a page."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -11,8 +11,7 @@ from launcher.display.text import printable, table
 from launcher.errors import SettingsError, import_extra
 from launcher.reporting.baseline import Change, compare
 from launcher.reporting.entries import ReportEntry
-from launcher.reporting.groups import MEASURES, group_entries
-from launcher.reporting.overview import overview
+from launcher.reporting.groups import SERIES, RepeatGroup, cell_text, columns_of, group_entries, label, rate_name_of
 from launcher.reporting.sources import Source, SourceReader
 from launcher.reporting.spreadsheets import tidy_csv, wide_csvs
 from launcher.settings.file import FilePath
@@ -23,34 +22,43 @@ if TYPE_CHECKING:
     from launcher.reporting.charts import Chart
 
 MOST_LISTED = 50
+HEADINGS = {"batch_size": "batch", "tensorflow": "TensorFlow", "variable_update": "update", "ps_type": "ps type"}
+FIGURES: dict[str, Callable[[RepeatGroup], str | None]] = {
+    "stdev": lambda group: None if group.stdev is None else f"{group.stdev:,.2f}",
+    "p50 ms": lambda group: f"{value:,.2f}" if (value := group.latency("p50_ms")) else None,
+    "p99 ms": lambda group: f"{value:,.2f}" if (value := group.latency("p99_ms")) else None,
+    "runs": lambda group: str(group.repeats),
+    "speed-up": lambda group: f"{group.speedup:.2f}" if group.speedup else None,
+    "efficiency": lambda group: f"{group.efficiency:.0%}" if group.efficiency else None,
+    "$/million": lambda group: dollars(price) if (price := group.dollars_per_million_images) else None,
+    "note": lambda group: group.outcomes_without_rate,
+}
+GPU_READINGS = {
+    "peak_temperature": "up to {:g} °C",
+    "utilisation": "{:.0f}% busy",
+    "peak_memory_mib": "up to {:,.0f} MiB",
+    "power_w": "{:.0f} W",
+    "clock_mhz": "{:.0f} MHz",
+}
 
 
 class Report:
     """Measurements side by side. `str()` gives the table; in a notebook it shows its charts too."""
 
-    def __init__(
-        self,
-        entries: Sequence[ReportEntry],
-        changes: Sequence[Change] = (),
-        *,
-        k80: bool = False,
-        thermal_threshold: float | None = None,
-    ) -> None:
+    def __init__(self, entries: list[ReportEntry], changes: list[Change], k80: bool, thermal_threshold: float) -> None:
         self._entries = entries
-        self._groups = group_entries(entries)
         self._changes = changes
         self._k80 = k80
-        self._threshold = thermal_threshold or TelemetrySettings.thermal_threshold
+        self._threshold = thermal_threshold
+        self._groups = group_entries(entries)
+        self._runs = [group for group in self._groups if group.first.source != "telemetry"]
+        self._names = columns_of(self._runs)
 
     @property
     def rows(self) -> list[dict[str, Any]]:
         """Return what `--json` prints: a row for each job or log, with the figures of the repeats that it is among."""
-        groups = {id(entry): group for group in self._groups for entry in group.entries}
-        rows = []
-        for entry in self._entries:
-            figures = {name: getattr(groups[id(entry)], name) for name in MEASURES}
-            rows.append({**entry.to_dict(), **{name: value and round(value, 6) for name, value in figures.items()}})
-        return rows
+        measures = {id(entry): group.measures for group in self._groups for entry in group.entries}
+        return [{**entry.to_dict(), **measures[id(entry)]} for entry in self._entries]
 
     @property
     def regressions(self) -> list[str]:
@@ -75,41 +83,69 @@ class Report:
         """Write one page that needs no other file."""
         _write(Path(path), markup.document("Benchmark report", self._html(self._charts)).encode())
 
-    def __str__(self) -> str:
-        view = overview(self._groups)
-        parts = ["\n".join(filter(None, [view.common, table([view.header, *view.rows])]))]
-        for title, lines in self._lists(view.lists):
+    def __repr__(self) -> str:
+        parts = ["\n".join(filter(None, [self._common(), table(self._table("images/sec"))]))]
+        for title, lines in self._lists().items():
             parts.append("\n  ".join([f"{title}:", *(line.replace("\n", "\n  ") for line in lines)]))
         return printable("\n\n".join(filter(None, parts)))
-
-    def __repr__(self) -> str:
-        return str(self)
 
     def _repr_html_(self) -> str:
         with suppress(SettingsError):
             return self._html(self._charts)
         return self._html([]) + markup.paragraph("For charts, install matplotlib.", markup.ALERT)
 
-    def _lists(self, lists: dict[str, list[str]]) -> Iterator[tuple[str, list[str]]]:
-        others = [f"{verdict}: {message}" for verdict, message in self._changes if verdict != "regression"]
-        for title, lines in {**lists, "Against the baseline": others, "Regressions": self.regressions}.items():
+    def _common(self) -> str:
+        """Return what holds for every row."""
+        return label(self._runs[0].first, [name for name in SERIES if name not in self._names]) if self._runs else ""
+
+    def _table(self, rate_name: str) -> list[Sequence[str]]:
+        """Return the header and the rows, without empty columns."""
+        groups = self._runs
+        columns = {HEADINGS.get(name, name): [cell_text(group.first, name) for group in groups] for name in self._names}
+        columns[rate_name] = [f"{group.mean:,.2f}" if group.mean else "-" for group in groups]
+        columns.update((title, [figure(group) or "" for group in groups]) for title, figure in FIGURES.items())
+        columns = {title: cells for title, cells in columns.items() if any(cells)}
+        return [list(columns), *zip(*columns.values(), strict=True)]
+
+    def _lists(self) -> dict[str, list[str]]:
+        """Return the lists that follow the table, by title."""
+        entries = [entry for group in self._groups for entry in group.entries]
+        lists = {
+            "Without a result": list(dict.fromkeys(filter(None, map(self._why_no_result, entries)))),
+            "Findings": [f"{self._name(entry)}: {finding.message}" for entry in entries for finding in entry.findings],
+            "GPU readings": [line for entry in entries if entry.source == "telemetry" for line in _readings(entry)],
+            "Against the baseline": [f"{kind}: {text}" for kind, text in self._changes if kind != "regression"],
+            "Regressions": self.regressions,
+        }
+        for lines in lists.values():
             if len(lines) > MOST_LISTED:
-                lines = [*lines[:MOST_LISTED], f"... and {len(lines) - MOST_LISTED} more"]
-            if lines:
-                yield title, lines
+                lines[MOST_LISTED:] = [f"... and {len(lines) - MOST_LISTED} more"]
+        return {title: lines for title, lines in lists.items() if lines}
+
+    def _name(self, entry: ReportEntry) -> str:
+        return label(entry, self._names) if entry.source in ("job", "table") else entry.path
+
+    def _why_no_result(self, entry: ReportEntry) -> str | None:
+        if failure := entry.failure:
+            text = f"{self._name(entry)}: {failure.message}"
+            if entry.source == "job" and entry.path and not entry.path.endswith(".json"):
+                text += f" ({entry.path})"
+            if failure.lines and failure.kind != "bogus_result":
+                text += f"\n  | {failure.lines[-1]}"
+            return text
+        if entry.status == "incomplete" and entry.source == "log":
+            return f"{entry.path}: It ends before a total, and shows no error."
+        return None
 
     def _html(self, charts: Sequence["Chart"]) -> str:
-        view = overview(self._groups)
+        header, *rows = self._table(rate_name_of(self._runs))
         costs = [entry.cost for entry in self._entries if entry.cost]
         measured = sum(bool(entry.images_per_sec) for entry in self._entries)
         spent = f"The jobs' instances cost {dollars(sum(costs))}." if costs else "No run has a price."
-        found = "" if view.lists["Findings"] else " No findings."
-        parts = [
-            markup.paragraph(f"{measured} of {plural(len(self._entries), 'run')} gave a rate. {spent}{found}"),
-            markup.paragraph(view.common, markup.BOLD),
-            markup.grid(view.header, view.rows),
-        ]
-        for title, lines in self._lists(view.lists):
+        found = "" if any(entry.findings for entry in self._entries) else " No findings."
+        summary = f"{measured} of {plural(len(self._entries), 'run')} gave a rate. {spent}{found}"
+        parts = [markup.paragraph(summary), markup.paragraph(self._common(), markup.BOLD), markup.grid(header, rows)]
+        for title, lines in self._lists().items():
             parts += [markup.heading(title), *(markup.paragraph(line, markup.ALERT) for line in lines)]
         for chart in charts:
             picture = markup.picture(chart.png, chart.title)
@@ -140,7 +176,13 @@ def report(
     if not (entries := SourceReader(thermal_threshold).read(paths)):
         raise SettingsError("Name the jobs, sweeps or logs to report.")
     changes = [] if baseline is None else compare(entries, SourceReader(None).read(baseline), tolerance)
-    return Report(entries, changes, k80=k80, thermal_threshold=thermal_threshold)
+    return Report(entries, changes, k80, thermal_threshold or TelemetrySettings.thermal_threshold)
+
+
+def _readings(entry: ReportEntry) -> Iterator[str]:
+    for gpu in entry.gpus:
+        known = [entry.system, *(form.format(gpu[name]) for name, form in GPU_READINGS.items() if name in gpu)]
+        yield f"{entry.path}, GPU {gpu['number']}: {', '.join(filter(None, known))}"
 
 
 def _write(path: Path, content: bytes) -> Path:

@@ -11,8 +11,7 @@ from typing import Any
 from launcher.errors import SettingsError
 from launcher.reporting import lambda_files
 from launcher.reporting.bare_logs import TimedSteps, is_benchmark_log, only_serves, parse_logs, read_text
-from launcher.reporting.entries import ReportEntry
-from launcher.reporting.job_entries import job_entries
+from launcher.reporting.entries import ReportEntry, job_entries
 from launcher.settings.file import FilePath
 from launcher.settings.groups import RUN_NAME, TelemetrySettings
 from launcher.state.home import check_format, launcher_home

@@ -1,5 +1,6 @@
 """The state folder, and the one way that files in it are written and read."""
 
+import fcntl
 import hashlib
 import json
 import os
@@ -10,7 +11,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from launcher.errors import DamagedFile, SettingsError
 
@@ -32,7 +33,7 @@ def launcher_home() -> Path:
     return home
 
 
-def make_folder(folder: Path) -> None:
+def _make_folder(folder: Path) -> None:
     """Make a folder and its parents. Under the state folder, no other user can enter them."""
     home = launcher_home()
     if folder.is_relative_to(home):
@@ -52,10 +53,22 @@ def explained_file_errors() -> Iterator[None]:
         ) from error
 
 
+def try_lock(path: Path) -> IO[bytes] | None:
+    """Lock a file until it is closed or this process ends, and return it. Return None if another holds the lock."""
+    with explained_file_errors():
+        _make_folder(path.parent)
+        file = path.open("ab", buffering=0)
+        with suppress(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return file
+    file.close()
+    return None
+
+
 def write_once(path: Path, content: bytes) -> None:
     """Make a private file unless it exists. Of two writers at once, both end up with the first one's."""
     with explained_file_errors():
-        make_folder(path.parent)
+        _make_folder(path.parent)
         with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".") as draft, suppress(FileExistsError):
             draft.write(content)
             draft.flush()
@@ -75,12 +88,11 @@ def computer_id() -> str:
 def write_document(path: Path, document: Mapping[str, Any]) -> None:
     """Write versioned JSON so that a reader sees all of it or none."""
     with explained_file_errors():
-        make_folder(path.parent)
+        _make_folder(path.parent)
         descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".")
         try:
             with os.fdopen(descriptor, "w") as draft:
-                json.dump({"format": FORMAT, **document}, draft, indent=2)
-                draft.write("\n")
+                draft.write(json.dumps({"format": FORMAT, **document}, indent=2) + "\n")
             Path(name).replace(path)
         finally:
             Path(name).unlink(missing_ok=True)

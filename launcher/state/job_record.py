@@ -1,28 +1,35 @@
-"""A job's folder on this computer: `runs/<run>/<job>/` with `result.json` and the logs."""
+"""A job's folder on this computer: `runs/<run>/<job>/` with `result.json`, the logs and its supervisor's lock."""
 
+import fcntl
+import os
 import secrets
 import threading
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timezone
-from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from launcher.errors import DamagedFile, SettingsError, TakenOver, command_hint
-from launcher.state.home import explained_file_errors, launcher_home, read_document, write_document
-from launcher.state.job_lock import JobLock
+from launcher.concurrency import poll
+from launcher.errors import DamagedFile, RunBusy, SettingsError, TakenOver, command_hint
+from launcher.state.home import explained_file_errors, launcher_home, read_document, try_lock, write_document
 from launcher.state.result import JobResult, parse_result
 
+LOCK_FILE = ".supervisor"
+"""The supervisor holds an flock on it, and writes its pid there."""
+LOCK_WAIT_SECONDS = 2
+"""Whoever asks whether the lock is held takes it for a moment."""
 _WRITING = threading.RLock()
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class JobRecord:
     run: str
     job: str
     folder: Path
+    _lock: IO[bytes] | None = field(default=None, init=False, compare=False)
+    _lock_identity: os.stat_result | None = field(default=None, init=False, compare=False)
 
     @classmethod
     def new(cls, run: str) -> "JobRecord":
@@ -80,39 +87,57 @@ class JobRecord:
     def is_cancel_requested(self) -> bool:
         return (self.folder / ".cancel").exists()
 
-    def lock(self) -> JobLock:
-        """Mark the job as supervised until the returned lock is closed or this process ends, or raise RunBusy."""
-        self._lock.acquire()
-        return self._lock
+    def lock(self) -> IO[bytes]:
+        """Mark the job as supervised until the returned file is closed or this process ends, or raise RunBusy."""
+        if not (lock := poll(lambda: try_lock(self.folder / LOCK_FILE), LOCK_WAIT_SECONDS, None, pause=0.1)):
+            raise RunBusy(f"Another launcher on this computer is working on job {self.job}.")
+        self._lock, self._lock_identity = lock, os.fstat(lock.fileno())
+        with suppress(OSError):  # On a full disk the lock still works.
+            lock.truncate(0)
+            lock.write(f"{os.getpid()}\n".encode())
+        return lock
 
     def unlock(self) -> None:
-        self._lock.close()
+        if self._lock:
+            self._lock.close()
 
     def revoke_lock(self) -> None:
-        """Take the job from its supervisor, which can then write nothing more to this record."""
-        self._lock.revoke()
+        """Take the job from its supervisor, which can then write nothing more. A rename needs no room on the disk."""
+        with explained_file_errors(), suppress(FileNotFoundError):
+            (self.folder / LOCK_FILE).rename(self.folder / f".revoked-{secrets.token_hex(4)}")
 
     def check_lock(self) -> None:
         """Raise TakenOver if the lock that was taken through this object has been revoked."""
-        if self._lock.was_revoked():
-            raise TakenOver(
-                f"Another launcher took over job {self.job} while this one was suspended.\n"
-                f"For the rest of the logs and the result: {command_hint('attach', self.run)}"
-            )
+        own = self._lock_identity
+        with suppress(OSError):
+            if own and any(os.path.samestat(own, path.stat()) for path in self.folder.glob(".revoked-*")):
+                raise TakenOver(
+                    f"Another launcher took over job {self.job} while this one was suspended.\n"
+                    f"For the rest of the logs and the result: {command_hint('attach', self.run)}"
+                )
 
     def is_supervised(self) -> bool:
         """Return whether a process on this computer holds the lock, even a suspended one."""
-        return self._lock.is_held()
+        try:
+            with (self.folder / LOCK_FILE).open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
 
     def is_suspended(self) -> bool:
-        return self._lock.is_suspended()
+        """Return whether Ctrl-Z or SIGSTOP has stopped the supervisor."""
+        import psutil  # It reads /proc as it loads.
+
+        with suppress(psutil.Error, ValueError):
+            if pid := self.supervisor_pid():
+                return bool(psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+        return False
 
     def supervisor_pid(self) -> int | None:
-        return self._lock.holder()
-
-    @cached_property
-    def _lock(self) -> JobLock:
-        return JobLock(self.folder)
+        with suppress(OSError, ValueError):
+            return int((self.folder / LOCK_FILE).read_bytes()) if self.is_supervised() else None
+        return None
 
 
 def _parse_stored(path: Path, document: dict[str, Any]) -> JobResult:

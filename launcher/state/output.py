@@ -50,15 +50,17 @@ def s3_client(profile: str | None, region: str | None) -> Iterator[Any]:
 
 def deliver(record: JobRecord, result: JobResult) -> None:
     """Copy the folder of a job that has ended. The result goes last, so that whoever sees it finds the rest."""
-    # A record that came from a node must not be able to choose a folder here.
-    target = result.output if is_s3(result.output) else _launch_output(record)
+    launch, target = record.read_launch() or {}, result.output
+    if not is_s3(target):  # A record that came from a node must not be able to choose a folder here.
+        target = job_output(launch["output"], record) if launch.get("output") else None
     if not target or result.status == "running":
         return
     paths = (path for pattern in DELIVERED for path in record.folder.glob(pattern))
     names = [str(path.relative_to(record.folder)) for path in paths if path.is_file() or path.is_symlink()]
     try:
         if is_s3(target):
-            _upload(record, names, target, result.region)
+            with s3_client(launch.get("s3_profile"), result.region) as client:
+                _upload(client, record, names, target)
         elif Path(target).resolve() != record.folder.resolve():
             for name in names:
                 Path(target, name).parent.mkdir(parents=True, exist_ok=True)
@@ -71,23 +73,16 @@ def deliver(record: JobRecord, result: JobResult) -> None:
             raise StorageError(f"Could not write to {target}: {error}.\nThe files are in {record.folder}.") from error
 
 
-def _launch_output(record: JobRecord) -> str | None:
-    output = (record.read_launch() or {}).get("output")
-    return job_output(output, record) if output else None
-
-
-def _upload(record: JobRecord, names: list[str], target: str, region: str | None) -> None:
+def _upload(client: Any, record: JobRecord, names: list[str], target: str) -> None:
     bucket, prefix = split_url(target)
-    profile = (record.read_launch() or {}).get("s3_profile")
-    with s3_client(profile, region) as client:
-        checkpoints = [name for name in names if name.startswith("checkpoints")]
-        for name in names:
-            path = record.folder / name
-            if name == "result.json" and checkpoints:
-                listing = json.dumps(_listing(record, checkpoints)).encode()
-                client.put_object(Bucket=bucket, Key=f"{prefix}checkpoints.json", Body=listing)
-            if not (path.is_symlink() or _is_log_in_s3(client, bucket, f"{prefix}{name}", path)):
-                client.upload_file(str(path), bucket, f"{prefix}{name}")
+    checkpoints = [name for name in names if name.startswith("checkpoints")]
+    for name in names:
+        path = record.folder / name
+        if name == "result.json" and checkpoints:
+            listing = json.dumps(_listing(record, checkpoints)).encode()
+            client.put_object(Bucket=bucket, Key=f"{prefix}checkpoints.json", Body=listing)
+        if not (path.is_symlink() or _is_log_in_s3(client, bucket, f"{prefix}{name}", path)):
+            client.upload_file(str(path), bucket, f"{prefix}{name}")
 
 
 def _listing(record: JobRecord, names: list[str]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Any, Literal, TypedDict, cast
 
 from launcher.errors import reworded
@@ -200,8 +201,7 @@ class JobResult:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the document that `--json` prints."""
-        document: dict[str, Any] = json.loads(json.dumps(asdict(self)))
-        return document
+        return dict(json.loads(json.dumps(asdict(self))))
 
 
 def node_record(node: Node) -> NodeRecord:
@@ -215,9 +215,7 @@ def without_secrets(result: JobResult, env: Variables) -> JobResult:
 
 
 def _masked_fields(result: JobResult, env: Variables) -> dict[str, Any]:
-    def masked(failure: Failure) -> Failure:
-        return reworded(failure, lambda text: mask(text, env))
-
+    masked = partial(reworded, change=lambda text: mask(text, env))
     return {
         "settings": mask_settings(result.settings, env),
         "cell": mask_settings(result.cell, env),

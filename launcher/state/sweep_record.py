@@ -1,13 +1,12 @@
 """A sweep's folder on this computer: `sweeps/<name>/` with `sweep.json` and a result for each cell."""
 
-import fcntl
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any, TypedDict
 
 from launcher.errors import RunBusy
-from launcher.state.home import explained_file_errors, launcher_home, read_document, write_document
+from launcher.state.home import launcher_home, read_document, try_lock, write_document
 from launcher.state.job_record import JobRecord
 from launcher.state.result import JobResult, parse_result
 
@@ -70,14 +69,6 @@ class SweepRecord:
         write_document(self.folder / "cells" / f"{key}.json", result.to_dict())
 
     def lock(self) -> IO[bytes]:
-        with explained_file_errors():
-            self.folder.mkdir(parents=True, exist_ok=True)
-            lock = (self.folder / ".lock").open("wb")
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            lock.close()
-            raise RunBusy(
-                f"The sweep {self.folder.name} is running already. Wait for it, or name another with --run."
-            ) from None
-        return lock
+        if lock := try_lock(self.folder / ".lock"):
+            return lock
+        raise RunBusy(f"The sweep {self.folder.name} is running already. Wait for it, or name another with --run.")

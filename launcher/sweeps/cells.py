@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from launcher.errors import Problems, SettingsError
-from launcher.planning.load import comparable, load_settings, schema, some_values
+from launcher.planning.load import comparable, load_settings, schema
 from launcher.providers.registry import PROVIDERS
 from launcher.settings.declaration import names_in, schema_of
 from launcher.settings.groups import AccessSettings, LimitSettings, Settings, SweepSettings, TelemetrySettings
@@ -19,12 +18,10 @@ from launcher.settings.masking import mask_settings
 from launcher.settings.sources import Given, Layer, sweep_variables
 from launcher.settings.validation import validate
 from launcher.state.result import JobResult
-from launcher.sweeps.lambda_config import read_lambda_config
-from launcher.sweeps.matrix import MOST_CELLS, NOT_GIVEN, Matrix, read_matrix
+from launcher.sweeps.matrix import MOST_CELLS, NOT_GIVEN, Matrix, SweepSource, read_matrix
 from launcher.workloads.registry import WORKLOADS
 from launcher.workloads.spec import SweepRules
 
-SweepSource = str | os.PathLike[str] | Mapping[str, Any]
 SAME_FOR_ALL = ("run", "owner", "down", "quiet")
 SIZES = ("num_workers", "num_ps", "num_gpus", "repeat")
 PART_OF_A_POD = ("device", "num_gpus", "gpu_fraction", "copies")
@@ -78,7 +75,7 @@ def expand(source: SweepSource, keywords: Mapping[str, Any]) -> Expansion:
     """Load each cell's settings. Flags beat a cell's own values, then come the environment and the rest of the file."""
     keywords = {name: value for name, value in keywords.items() if value is not None}
     own = {name: Given(keywords.pop(name), "") for name in names_in(SweepSettings) if name in keywords}
-    matrix, stem = _read(source, keywords)
+    matrix, stem = read_matrix(source, keywords)
     in_file = {{"repeats": "runs"}.get(name, name): given for name, given in matrix.options.items()}
     options = SweepSettings(**validate(schema_of([SweepSettings]), {**in_file, **sweep_variables(), **own}))
     if matrix.is_lambda_config or options.min_gpus or options.max_gpus:
@@ -100,19 +97,6 @@ def expand(source: SweepSource, keywords: Mapping[str, Any]) -> Expansion:
         raise SettingsError("A sweep cannot detach. Run it under tmux or nohup; the same command takes it up again.")
     cells = {cell.key: cell for cell in _cells(layers, loaded)}
     return Expansion(loaded[0].run.run, options, list(cells.values()), matrix.is_lambda_config)
-
-
-def _read(source: SweepSource, keywords: dict[str, Any]) -> tuple[Matrix, str]:
-    if isinstance(source, Mapping):
-        return read_matrix(source), "sweep"
-    path = Path(os.path.expanduser(source))  # noqa: PTH111  (pathlib raises for an unknown user)
-    if not path.is_file() and Path(f"{path}.sh").is_file():  # Lambda's scripts are given it without its ending.
-        path = Path(f"{path}.sh")
-    if path.suffix != ".sh":
-        return read_matrix(path), path.stem
-    data_dir = some_values(keywords, ["data_dir"]).get("data_dir")
-    keywords.pop("data_dir", None)  # It is for the real data alone.
-    return read_lambda_config(path, data_dir), path.stem
 
 
 def _add_gpu_counts(matrix: Matrix, options: SweepSettings) -> None:

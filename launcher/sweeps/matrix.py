@@ -1,21 +1,38 @@
-"""What a sweep file asks for, and the YAML form of one."""
+"""Read a sweep's file, which is YAML or a `config_*.sh` of Lambda's scripts. The latter is parsed, and never run."""
 
+import difflib
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from math import prod
+from pathlib import Path
 from typing import Any
 
 from launcher.errors import SettingsError
-from launcher.planning.load import comparable, schema
+from launcher.planning.load import comparable, schema, some_values
+from launcher.reporting.bare_logs import read_text
 from launcher.settings import file
-from launcher.settings.sources import Given, Layer
+from launcher.settings.sources import Given, Layer, did_you_mean
 
+SweepSource = file.FilePath | Mapping[str, Any]
 NOT_GIVEN = Given(None, "")
 OWN_KEYS = ("matrix", "cells", "exclude", "repeats", "runs", "max_cost")
 MOST_CELLS = 10_000
+LAMBDA_KEYS = {
+    "RUN_MODE": ("train", "inference"),
+    "PRECISION": ("fp32", "fp16"),
+    "DATA_MODE": ("syn", "real"),
+    "VARIABLE_UPDATE": ("replicated", "parameter_server", "independent"),
+    "MODELS": (),
+}
+"""In the order of Lambda's loops. A key that is missing has its first choice."""
+ASSIGNMENT = re.compile(
+    r"""(?m)^([ \t]*)(?:export +)?(\w+)([ \t]*\+?)=("[^"]*"|'[^']*'|\([^)]*\)|[^\s;]*)(?=([^\n]*))"""
+)
+LAMBDA_DATA_DIR = "~/imagenet_mini"
 
 
 @dataclass(kw_only=True)
@@ -51,12 +68,22 @@ def _matches(cell: Layer, rule: Mapping[str, Sequence[Given]]) -> bool:
     )
 
 
-def read_matrix(source: str | os.PathLike[str] | Mapping[str, Any]) -> Matrix:
-    path, content = "the sweep", None
+def read_matrix(source: SweepSource, keywords: dict[str, Any]) -> tuple[Matrix, str]:
+    """Return the matrix and its file's name. A config of Lambda's takes `data_dir` out of the keywords."""
     if isinstance(source, Mapping):
         content = json.dumps(source, default=_plain, indent=1, ensure_ascii=False).encode()
-    else:
-        path = os.fspath(source)
+        return _read_yaml("the sweep", content), "sweep"
+    path = Path(os.path.expanduser(source))  # noqa: PTH111  (pathlib raises for an unknown user)
+    if not path.is_file() and Path(f"{path}.sh").is_file():  # Lambda's scripts are given it without its ending.
+        path = Path(f"{path}.sh")
+    if path.suffix != ".sh":
+        return _read_yaml(path), path.stem
+    data_dir = some_values(keywords, ["data_dir"]).get("data_dir")
+    keywords.pop("data_dir", None)  # It is for the real data alone.
+    return _read_lambda_config(path, data_dir or LAMBDA_DATA_DIR), path.stem
+
+
+def _read_yaml(path: file.FilePath, content: bytes | None = None) -> Matrix:
     matrix = Matrix()
     axes: dict[str, list[Layer]] = {}
 
@@ -105,3 +132,53 @@ def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     return list(value) if isinstance(value, range | set) else str(value)
+
+
+def _read_lambda_config(path: Path, data_dir: str) -> Matrix:
+    values = _assignments(path)
+    common = {"num_batches": Given(100, ""), "batch_size": Given("auto", ""), "num_ps": Given(0, "")}
+    if not values.get("MODELS"):
+        raise SettingsError(f'{path} names no model. It needs a line such as MODELS="resnet50 vgg16".')
+    axes = []
+    for key, choices in LAMBDA_KEYS.items():
+        given = values.get(key) or [Given(choices[0], "")]
+        for word, origin in given:
+            if choices and word not in choices:
+                hint = did_you_mean(word.lower(), choices) or f" Its values: {', '.join(choices)}."
+                raise SettingsError(f"{origin}: {key} cannot be {word!r}.{hint}")
+        axes.append([cell for value in given for cell in _lambda_cells(key, value, data_dir)])
+    return Matrix(common=common, axes=axes, options={"repeats": Given(3, "")}, is_lambda_config=True)
+
+
+def _assignments(path: Path) -> dict[str, list[Given]]:
+    """Return the words that the file assigns to each of Lambda's keys."""
+    try:
+        text = read_text(path)
+    except OSError as error:
+        raise SettingsError(f"Cannot read {path}: {error.strerror}.") from error
+    values: dict[str, list[Given]] = {}
+    for found in ASSIGNMENT.finditer(text):
+        indent, key, adds, value, rest = found.groups()
+        origin = f"{path}, line {text.count(chr(10), 0, found.start()) + 1}"
+        not_run = f"{origin}: the file is not run, so {key}"
+        if key.startswith("TF_"):
+            raise SettingsError(f"{not_run} would not reach the benchmark. Take it out, and pass --env={key}=VALUE.")
+        if key not in LAMBDA_KEYS:
+            if hint := difflib.get_close_matches(key.upper(), LAMBDA_KEYS, n=1, cutoff=0.85):
+                raise SettingsError(f"{origin}: there is no key {key}. Did you mean {hint[0]}?")
+            continue
+        is_plain = not (re.search("[$`]", value) or (indent and key in values)) and re.fullmatch(r"[\s;]*(#.*)?", rest)
+        if not (is_plain and adds in ("", "+")):
+            raise SettingsError(f'{not_run} must be set once, to plain words: {key}="a b"')
+        words = [Given(word, origin) for word in value.replace("\\\n", "").strip("\"'()").split()]
+        values[key] = values.get(key, []) + words if adds else words
+    return values
+
+
+def _lambda_cells(key: str, given: Given, data_dir: str) -> list[Layer]:
+    if key == "DATA_MODE":
+        choices = [(None, False)] if given.value == "syn" else [(data_dir, True), (data_dir, False)]
+        return [{"data_dir": Given(folder, ""), "distortions": Given(distorts, "")} for folder, distorts in choices]
+    if key == "RUN_MODE":
+        return [{"forward_only": Given(given.value == "inference", "")}]
+    return [{"model" if key == "MODELS" else key.lower(): given}]

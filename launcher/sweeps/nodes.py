@@ -4,13 +4,13 @@ import math
 import threading
 import time
 from collections.abc import Collection, Iterable, Mapping
+from functools import cache
 
 from launcher.concurrency import Interrupt
 from launcher.errors import command_hint
 from launcher.events import Alert, Listener, Note
 from launcher.jobs.cost import Charge, accrued
 from launcher.jobs.termination import NodesKept, end_nodes, end_run
-from launcher.providers.base import Provider
 from launcher.providers.registry import create_provider
 from launcher.settings.groups import Settings
 from launcher.state.sweep_record import BillingNode, SweepRecord
@@ -24,7 +24,7 @@ class SweepNodes:
         self._record = record
         self._settings = runs
         self._report = report
-        self._providers: dict[str, Provider] = {}
+        self._provider = cache(lambda run: create_provider(runs[run], report, Interrupt()))
         self._lock = threading.RLock()
 
     @property
@@ -106,11 +106,6 @@ class SweepNodes:
 
     def _location(self, run: str) -> dict[str, str]:
         return {name: value for name, value in self._provider(run).location().key.items() if value}
-
-    def _provider(self, run: str) -> Provider:
-        if run not in self._providers:
-            self._providers[run] = create_provider(self._settings[run], self._report, Interrupt())
-        return self._providers[run]
 
 
 def _charges(nodes: Iterable[BillingNode]) -> list[Charge]:

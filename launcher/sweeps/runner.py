@@ -1,8 +1,10 @@
 """`sweep`: run the cells that have no result yet, one after another."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import replace
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from statistics import median
 from typing import Any
@@ -25,23 +27,23 @@ from launcher.jobs.transfer.downloads import shown
 from launcher.planning.load import locating_names, locating_values
 from launcher.planning.plans import Plan, make_plan
 from launcher.providers.registry import PROVIDERS
-from launcher.settings.groups import Settings, SweepSettings
+from launcher.settings.groups import Settings
 from launcher.state.job_record import JobRecord
 from launcher.state.result import JobResult
 from launcher.state.sweep_record import SweepRecord
-from launcher.sweeps.budget import Budget
-from launcher.sweeps.cells import Cell, SweepSource, expand, sweep_rules
+from launcher.sweeps.cells import Cell, Expansion, expand, sweep_rules
+from launcher.sweeps.matrix import SweepSource
 from launcher.sweeps.nodes import SweepNodes
 from launcher.sweeps.preflight import checked_cells, skipped, unknown_price
 from launcher.types import FAILURE_KINDS, dollars, plural
 
 
+@dataclass
 class _Relay:
     """Passes on a job's phases under a heading, and each warning once. The job's logs have the rest."""
 
-    def __init__(self, listener: Listener) -> None:
-        self.listener = listener
-        self._alerts: set[str] = set()
+    listener: Listener
+    _alerts: set[str] = field(default_factory=set)
 
     def __call__(self, event: Event, heading: str = "") -> None:
         if isinstance(event, Phase):
@@ -54,40 +56,33 @@ class _Relay:
 def plan_sweep(source: SweepSource, keywords: Mapping[str, Any], report: Listener) -> "Sweep":
     """Check every cell, with its provider too, and return the sweep. This changes nothing."""
     expansion, relay, interrupt = expand(source, keywords), _Relay(report), Interrupt()
-    return Sweep(expansion.name, expansion.options, checked_cells(expansion, relay, interrupt), relay, interrupt)
+    return Sweep(expansion, checked_cells(expansion, relay, interrupt), relay, interrupt)
 
 
 class Sweep:
     """The checked cells of a sweep, with the results that they have so far."""
 
-    def __init__(
-        self, name: str, options: SweepSettings, cells: list[Cell], relay: _Relay, interrupt: Interrupt
-    ) -> None:
-        self.name = name
-        self.options = options
+    def __init__(self, expansion: Expansion, cells: list[Cell], relay: _Relay, interrupt: Interrupt) -> None:
+        self.name = expansion.name
+        self.options = expansion.options
         self.cells = cells
         self.interrupt = interrupt
+        self.current_run = cells[0].run
+        self.why_stopped: str | None = None
+        """The limit that ended the sweep early, if one did."""
         self._relay = relay
         self._listener = relay.listener
+        self._began = time.monotonic()
         self._busy_run: str | None = None
         """Another job is using its nodes."""
         self._left_output_behind = False
         """Then no further cell runs, for it could overwrite that output on the nodes."""
-        self._runs = {cell.run: cell.settings for cell in self.cells}
-        self.current_run = self.cells[0].run
+        self._runs = {cell.run: cell.settings for cell in cells}
         self._open_record()
-        self._budget = Budget(
-            self.options.max_cost, lambda: self._nodes.spent, lambda: self._runs[self.current_run], self.interrupt
-        )
 
     @property
     def results(self) -> list[JobResult]:
         return list(self._results.values())
-
-    @property
-    def why_stopped(self) -> str | None:
-        """Return the limit that ended the sweep early, if one did."""
-        return self._budget.reached
 
     def is_missing(self, cell: Cell) -> bool:
         result = self._results[cell.key]
@@ -99,9 +94,9 @@ class Sweep:
         with self.record.lock():
             self._open_record()
             self._begin()
-            self._waiting = [cell for cell in self.cells if self.is_missing(cell)]
             try:
-                with self._budget.enforced(self._count_nodes):
+                # Two threads, so that a cloud that does not answer cannot delay a limit.
+                with _every(5, self._count_nodes), _every(0.2, self._check_limits):
                     self._resume()
                     while self._waiting and not self._left_output_behind:
                         self._run_next()
@@ -133,7 +128,8 @@ class Sweep:
             if not result.job:
                 record.write_outcome(key, result)
         record.write()
-        missing = sum(map(self.is_missing, self.cells))
+        self._waiting = [cell for cell in self.cells if self.is_missing(cell)]
+        missing = len(self._waiting)
         again = "" if missing else " --fresh measures them again."
         self._listener(Note(f"Sweep {self.name}: {plural(len(self.cells), 'cell')}, {missing} to run.{again}"))
 
@@ -173,10 +169,10 @@ class Sweep:
 
     def _run_next(self) -> None:
         cell = self._waiting[0]
-        self._budget.check((cell.planned.hourly_cost or 0) * self._expected_seconds([cell]) / 3600)
+        self._check_limits((cell.planned.hourly_cost or 0) * self._expected_seconds([cell]) / 3600)
         self.interrupt.check()
         self.current_run = cell.run
-        report = partial(self._relay, heading=f"{self._position(1)} {cell}{self._estimates()}")
+        report = partial(self._relay, heading=self._progress_line(str(cell), under_way=1))
         supervisor = None
         try:
             self._nodes.enter(cell.run)
@@ -234,7 +230,7 @@ class Sweep:
         if earlier := next((result for result in comparable if result.images_per_sec), None):
             settings = sweep_rules(settings).carry_over(settings, earlier)
         if hours := settings.limits.max_hours:
-            settings = settings.replace(max_hours=max(hours - self._budget.hours, 1e-3))
+            settings = settings.replace(max_hours=max(hours - self._hours(), 1e-3))
         return settings.replace(down=False)
 
     def _store(self, cell: Cell, result: JobResult) -> None:
@@ -244,7 +240,7 @@ class Sweep:
     def _conclude(self, cell: Cell, result: JobResult) -> None:
         self._store(cell, result)
         self._waiting.remove(cell)
-        line = f"{self._position(0)} {cell}: {describe_outcome(result)}{self._estimates()}"
+        line = self._progress_line(f"{cell}: {describe_outcome(result)}")
         self._listener(Alert(f"{line}\n{result.failure}") if result.status == "failed" else Note(line))
 
     def _release(self, run: str) -> None:
@@ -275,9 +271,25 @@ class Sweep:
 
     def _count_nodes(self) -> None:
         if (run := self.current_run) in self.record.runs and PROVIDERS[self._runs[run].run.provider].has_prices:
-            nodes = self._nodes.count(run)
-            if self.options.max_cost and any(node.bills and not node.hourly_cost for node in nodes):
-                self._budget.stop(f"--max_cost={self.options.max_cost:g}, because the price of a node is not known")
+            with suppress(LauncherError):
+                nodes = self._nodes.count(run)
+                if self.options.max_cost and any(node.bills and not node.hourly_cost for node in nodes):
+                    self._stop_at(f"--max_cost={self.options.max_cost:g}, because the price of a node is not known")
+
+    def _check_limits(self, upcoming_cost: float = 0) -> None:
+        """Stop at `max_cost` or `max_hours`, which hold for the sweep as a whole."""
+        max_cost, max_hours = self.options.max_cost, self._runs[self.current_run].limits.max_hours
+        if max_cost and self._nodes.spent + upcoming_cost >= max_cost:
+            self._stop_at(f"--max_cost={max_cost:g}")
+        elif max_hours and self._hours() >= max_hours:
+            self._stop_at(f"--max_hours={max_hours:g}")
+
+    def _stop_at(self, limit: str) -> None:
+        self.why_stopped = limit
+        self.interrupt.set()
+
+    def _hours(self) -> float:
+        return (time.monotonic() - self._began) / 3600
 
     def _expected_seconds(self, cells: Sequence[Cell]) -> float:
         """Expect each cell to take as long as the latest job of its kind did, or else as the median job."""
@@ -287,16 +299,30 @@ class Sweep:
         usual = median(seconds for _, seconds in times) if times else 0
         return sum(latest.get(cell.kind, usual) for cell in cells)
 
-    def _position(self, under_way: int) -> str:
-        return f"[{len(self.cells) - len(self._waiting) + under_way}/{len(self.cells)}]"
-
-    def _estimates(self) -> str:
-        parts = []
+    def _progress_line(self, text: str, under_way: int = 0) -> str:
+        estimates = []
         if seconds := self._expected_seconds(self._waiting):
-            parts.append(f"about {duration(seconds)} left")
+            estimates.append(f"about {duration(seconds)} left")
         if spent := self._nodes.spent:
-            parts.append(f"{dollars(spent)} so far")
-        return f" ({', '.join(parts)})" if parts else ""
+            estimates.append(f"{dollars(spent)} so far")
+        line = f"[{len(self.cells) - len(self._waiting) + under_way}/{len(self.cells)}] {text}"
+        return f"{line} ({', '.join(estimates)})" if estimates else line
+
+
+@contextmanager
+def _every(seconds: float, work: Callable[[], None]) -> Iterator[None]:
+    """Repeat the work in the background until the block ends."""
+
+    def repeat() -> None:
+        while not done.wait(seconds):
+            work()
+
+    done = threading.Event()
+    threading.Thread(target=repeat, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
 
 
 def _has_prices(plan: Plan) -> bool:
@@ -318,10 +344,9 @@ def sweep(file: SweepSource, **settings: Unpack[SweepKeywords]) -> list[Result]:
     quiet = locating_values({name: settings.get(name) for name in ("quiet", "config")}).get("quiet")
     progress = Progress(quiet=bool(quiet))
     work = plan_sweep(file, settings, progress)
-    if work.options.dry_run:
-        return list(map(Result.of, work.results))
     try:
-        Background(work.run, work.interrupt).wait()
+        if not work.options.dry_run:
+            Background(work.run, work.interrupt).wait()
     except Interrupted:  # Not by Ctrl-C, which is a KeyboardInterrupt here.
         raise JobCancelled from None
     except LauncherError as error:

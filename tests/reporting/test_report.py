@@ -155,3 +155,12 @@ def test_a_log_is_not_taken_for_the_output(tmp_path):
     logs = write_logs(tmp_path / "logs", log_text(100), log_text(100))
     assert cli("report", "--csv", logs / "0.log", logs / "1.log").returncode == 2
     assert len(list(csv.DictReader(cli("report", logs, "--csv").stdout.splitlines()))) == 2
+
+
+def test_the_page_names_the_rate_as_the_workload_does(local, tmp_path):
+    result = launcher.launch(command="echo rate 7", metric=r"rate (\d+)")
+    page = launcher.report(result)._repr_html_()
+    assert (">throughput</th>" in page, "images/sec" in page) == (True, False)
+    logs = write_logs(tmp_path / "logs", log_text(100))
+    assert ">images/sec</th>" in launcher.report(logs)._repr_html_()
+    assert ">images/sec or throughput</th>" in launcher.report(result, logs)._repr_html_()
