@@ -4,7 +4,6 @@ import csv
 import io
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from operator import attrgetter
 from typing import Any
 
 from launcher.reporting.entries import FIELDS
@@ -18,16 +17,16 @@ TIDY_COLUMNS = (*(name for name in FIELDS if name != "gpus"), "peak_temperature"
 
 
 def tidy_csv(rows: Iterable[Mapping[str, Any]]) -> str:
-    table: list[Sequence[object]] = [TIDY_COLUMNS]
-    for row in rows:
+    def cells(row: Mapping[str, Any]) -> list[Any]:
         flat = {
             "failure": row["failure"] and row["failure"]["kind"],
             "options": " ".join(f"{name}={value}" for name, value in row["options"].items()),
             "findings": " ".join(dict.fromkeys(finding["kind"] for finding in row["findings"])),
             "peak_temperature": max((gpu.get("peak_temperature") or 0 for gpu in row["gpus"]), default=0) or None,
         }
-        table.append([flat.get(name, row.get(name)) for name in TIDY_COLUMNS])
-    return _csv(table)
+        return [flat[name] if name in flat else row[name] for name in TIDY_COLUMNS]
+
+    return _csv([TIDY_COLUMNS, *map(cells, rows)])
 
 
 def wide_csvs(groups: Sequence[RepeatGroup]) -> Iterator[tuple[str, str]]:
@@ -39,13 +38,12 @@ def wide_csvs(groups: Sequence[RepeatGroup]) -> Iterator[tuple[str, str]]:
     for (mode, precision), members in tables.items():
         models = [*WIDE_MODELS, *sorted({str(group.first.model) for group in members} - set(WIDE_MODELS))]
         rows = sorted(_wide_rows(members).items())
-        for what, cell in {"throughput": _throughput, "bs": attrgetter("first.global_batch")}.items():
+        for what, cell in {"throughput": _throughput, "bs": _batch}.items():
             table: list[list[object]] = [[*WIDE_HEADER, *models]]
             for (name, devices), row in rows:
                 cells = [cell(row[model]) if model in row else None for model in models]
                 table.append([f"{devices}x {name}" if devices > 1 else name, devices, *cells])
-            safe_words = ("".join(filter(str.isalnum, word)) for word in (mode, what, precision))
-            yield f"tf-{'-'.join(safe_words)}.csv", _csv(table)
+            yield f"tf-{_file_safe(mode)}-{what}-{_file_safe(precision)}.csv", _csv(table)
 
 
 def _wide_rows(groups: Sequence[RepeatGroup]) -> dict[tuple[str, int], dict[str | None, RepeatGroup]]:
@@ -70,6 +68,14 @@ def _throughput(group: RepeatGroup) -> object:
     if not group.mean:
         return "failed" if any(entry.status == "failed" for entry in group.entries) else "incomplete"
     return round(group.mean) if group.mean >= 1 else round(group.mean, 2)
+
+
+def _batch(group: RepeatGroup) -> object:
+    return group.first.global_batch
+
+
+def _file_safe(word: str) -> str:
+    return "".join(filter(str.isalnum, word))
 
 
 def _csv(rows: Iterable[Iterable[object]]) -> str:
