@@ -17,6 +17,8 @@ seen = {"read": [], "changed": [], "connected": [], "started": []}
 def audit(event, arguments):
     if event == "open":
         path, _, flags = arguments
+        if isinstance(path, int):  # A pipe, or a file that was opened before.
+            return
         if flags & (os.O_WRONLY | os.O_RDWR):
             seen["changed"].append(str(path))
         elif not (str(path).endswith(MODULE_SUFFIXES) or path in sys.path):
@@ -83,10 +85,14 @@ def test_help_loads_no_library_and_nothing_that_runs_jobs(line):
 
 
 @pytest.mark.parametrize("line", ["status --provider=local", "plan --provider=local --command=true"])
-def test_a_local_command_that_only_looks_needs_no_cloud_library_and_changes_nothing(line):
+def test_a_local_command_that_only_looks_needs_no_cloud_library_and_changes_nothing(line, tmp_path, monkeypatch):
+    scratch = tmp_path / "scratch"  # For the unnamed files that hold a child process's errors.
+    scratch.mkdir()
+    monkeypatch.setenv("TMPDIR", str(scratch))
     seen = watch_command(line)
     assert not seen["packages"] & SLOW_LIBRARIES
-    assert [*seen["changed"], *seen["connected"]] == []
+    assert [path for path in seen["changed"] if not path.startswith(str(scratch))] == []
+    assert [*scratch.iterdir(), *seen["connected"]] == []
 
 
 def test_the_public_names_are_listed_for_completion():
