@@ -8,12 +8,14 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent import futures
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, Generic, TypeVar
 
 import tenacity
+
+from launcher.errors import LauncherError, Problems
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
@@ -94,6 +96,38 @@ def in_parallel(
     if errors:
         raise errors[0]
     return [values[index] for index in range(len(threads))]
+
+
+def try_all(
+    work: Callable[[Item], Value], items: Iterable[Item], problems: Problems, fail_fast: Interrupt | None = None
+) -> list[Value | None]:
+    """Run `work` on all items at once. An item that raises a LauncherError gives None, and adds to `problems`."""
+
+    def run(item: Item) -> Value | LauncherError:
+        try:
+            return work(item)
+        except LauncherError as error:
+            return error
+
+    outcomes = in_parallel(run, items, fail_fast=fail_fast)
+    problems.extend(outcome for outcome in outcomes if isinstance(outcome, LauncherError))
+    return [None if isinstance(outcome, LauncherError) else outcome for outcome in outcomes]
+
+
+@contextmanager
+def repeating(seconds: float, work: Callable[[], None]) -> Iterator[None]:
+    """Repeat the work in the background until the block ends."""
+
+    def repeat() -> None:
+        while not done.wait(seconds):
+            work()
+
+    done = threading.Event()
+    threading.Thread(target=repeat, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
 
 
 class Once:

@@ -1,5 +1,6 @@
 """The plain data that every layer shares."""
 
+import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass, field, replace
 from datetime import datetime
@@ -42,6 +43,11 @@ class Node:
     @property
     def asleep(self) -> bool:
         return self.state in ("stopping", "stopped")
+
+    @property
+    def job_time(self) -> str:
+        """When its job was launched, as the start of that job's name. These sort by time."""
+        return (self.job or "").rpartition("-")[0]
 
     def terminated(self) -> "Node":
         return replace(self, state="terminated", bills=False)
@@ -211,6 +217,11 @@ def hourly_cost(nodes: Iterable[Node]) -> float | None:
     """Return what the nodes that bill cost together, or None if a price is not known."""
     prices = [node.hourly_cost for node in nodes if node.bills]
     return None if None in prices else round(sum(filter(None, prices)), 6)
+
+
+def short_digest(text: str, length: int) -> str:
+    """Return the start of the text's SHA-256. It is part of stored names, so it must never change."""
+    return hashlib.sha256(text.encode()).hexdigest()[:length]
 
 
 def dollars(amount: float) -> str:

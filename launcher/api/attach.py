@@ -27,6 +27,7 @@ from launcher.planning.plans import recorded_workload
 from launcher.providers.shared_home import own_jobs
 from launcher.remote.job_folder import JobFolder
 from launcher.remote.shell import Shell
+from launcher.settings.owner import IDENTITY_SEPARATOR
 from launcher.state.job_record import JobRecord
 from launcher.state.lines import LONGEST_LINE, LineSplitter
 from launcher.state.locations import save_location
@@ -92,7 +93,7 @@ class _Finder:
     def _is_meant(self, result: JobResult) -> bool:
         asked = {name: self.keywords.get(name) for name in ("provider", "region", "owner")}
         if asked["owner"]:
-            asked["owner"] = asked["owner"].partition("@aws:")[0]
+            asked["owner"] = asked["owner"].partition(IDENTITY_SEPARATOR)[0]
         return all(value is None or getattr(result, name) in (None, value) for name, value in asked.items())
 
     def _find_among(self, history: History, wanted: str | None) -> _Target:

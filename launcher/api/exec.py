@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from launcher.api.search import search
-from launcher.concurrency import Interrupt, in_parallel
-from launcher.errors import CloudError, LauncherError, Problems, SettingsError, command_hint
+from launcher.concurrency import Interrupt, in_parallel, try_all
+from launcher.errors import CloudError, Problems, SettingsError, command_hint
 from launcher.events import Listener
 from launcher.jobs.recovery import open_shells
 from launcher.providers.base import Provider
@@ -58,23 +58,17 @@ def not_running(nodes: Sequence[Node]) -> CloudError | None:
 
 def run_on(provider: Provider, nodes: Sequence[Node], command: str, run: Callable[[UserCommand], Value]) -> list[Value]:
     """Have `run` carry out the command on each running node. If one fails the others go on; Ctrl-C stops all."""
-
-    def run_one(user_command: UserCommand) -> Value | LauncherError:
-        try:
-            return run(user_command)
-        except LauncherError as error:
-            return error
-
+    problems = Problems()
     with open_shells(provider, nodes) as shells:
         commands = [UserCommand(shell, command) for shell in shells]
         try:
-            outcomes = in_parallel(run_one, commands, fail_fast=Interrupt())
+            outcomes = try_all(run, commands, problems, fail_fast=Interrupt())
         except BaseException:
             with suppress(TimeoutError):  # An unreachable node stops it once it notices the lost connection.
                 in_parallel(UserCommand.stop, commands, timeout=STOP_SECONDS)
             raise
-    Problems(outcome for outcome in outcomes if isinstance(outcome, LauncherError)).raise_all()
-    return [outcome for outcome in outcomes if not isinstance(outcome, LauncherError)]
+    problems.raise_all()
+    return [outcome for outcome in outcomes if outcome is not None]
 
 
 def capture(command: UserCommand, stdin: Iterable[bytes] = ()) -> CommandOutput:

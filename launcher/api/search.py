@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from launcher.concurrency import Interrupt, in_parallel
+from launcher.concurrency import Interrupt, try_all
 from launcher.display.progress import Progress
 from launcher.errors import CloudError, LauncherError, Problems, SettingsError, command_hint
 from launcher.events import Alert, Listener
@@ -107,13 +107,13 @@ def search(
             else:
                 problems.append(error)
 
-    def list_nodes(candidate: Listing) -> Listing | LauncherError:
+    def list_nodes(candidate: Listing) -> Listing:
         try:
             return candidate._replace(nodes=candidate.provider.nodes(run=run, key_name=key_name))
-        except LauncherError as error:
-            if isinstance(error, CloudError) and len(candidates) > 2:
-                return CloudError(f"{candidate.provider.location().description.capitalize()}: {error}")
-            return error
+        except CloudError as error:
+            if len(candidates) > 2:
+                raise CloudError(f"{candidate.provider.location().description.capitalize()}: {error}") from error
+            raise
 
     locations, are_all_known = _known_locations(run, explicit, report)
     if all_regions or not (run and locations and are_all_known):
@@ -130,9 +130,8 @@ def search(
             with problems.noted():
                 for region in PROVIDERS[provider].regions(account):
                     consider({**account, "region": region})
-    answers = in_parallel(list_nodes, candidates.values())
-    problems.extend(answer for answer in answers if isinstance(answer, LauncherError))
-    return Search(run, key_name, [answer for answer in answers if isinstance(answer, Listing)], problems)
+    listings = try_all(list_nodes, candidates.values(), problems)
+    return Search(run, key_name, list(filter(None, listings)), problems)
 
 
 def progress_for(keywords: Mapping[str, Any]) -> Progress:

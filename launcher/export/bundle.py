@@ -6,7 +6,6 @@ Python 3.10 and nothing else.
 
 import ast
 import base64
-import hashlib
 import io
 import json
 import math
@@ -23,11 +22,11 @@ from launcher.errors import SettingsError
 from launcher.planning.plans import Plan, task_environment
 from launcher.planning.transfers import Upload
 from launcher.planning.upload_contents import UploadContents, explained_upload_errors
-from launcher.providers.kubernetes import manifests
+from launcher.providers.kubernetes import KubernetesSettings, manifests
 from launcher.providers.kubernetes.manifests import NAME, Manifests, Object, literal, object_name, role_sizes
-from launcher.providers.kubernetes.settings import KubernetesSettings
 from launcher.settings.declaration import names_in
 from launcher.settings.groups import RunSettings, Settings, TaskSettings
+from launcher.types import short_digest
 from launcher.workloads.registry import WORKLOADS
 
 FOLDER = "/launcher-export"
@@ -175,7 +174,7 @@ def _files_of(upload: Upload) -> dict[str, Path]:
 
 
 def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:8]
+    return short_digest(text, 8)
 
 
 def _too_large() -> SettingsError:

@@ -14,9 +14,8 @@ from launcher.export.bundle import Bundle, secret_name
 from launcher.export.tekton import Pipeline
 from launcher.planning.load import load_settings, some_values
 from launcher.planning.plans import Plan, make_plan
-from launcher.providers.kubernetes import manifests
+from launcher.providers.kubernetes import KubernetesSettings, manifests
 from launcher.providers.kubernetes.manifests import NAME, Object, object_name
-from launcher.providers.kubernetes.settings import KubernetesSettings
 from launcher.settings.declaration import names_in
 from launcher.settings.groups import LimitSettings, RunSettings, Settings, TaskSettings
 from launcher.settings.masking import names_with_secrets

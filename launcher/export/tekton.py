@@ -13,8 +13,8 @@ from launcher.export.coordinator import planned_result
 from launcher.images import container
 from launcher.planning.plans import Plan
 from launcher.providers.ec2.settings import RecipeSettings
+from launcher.providers.kubernetes import KubernetesSettings
 from launcher.providers.kubernetes.manifests import POLICIES, Object, literal, object_name
-from launcher.providers.kubernetes.settings import KubernetesSettings
 from launcher.sweeps.cells import describe_values
 
 PERMISSIONS = [

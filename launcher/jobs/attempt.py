@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from launcher.concurrency import Interrupted, in_parallel
-from launcher.errors import JobCancelled, JobFailed, LauncherError, NodeError, TakenOver
+from launcher.concurrency import Interrupted, in_parallel, try_all
+from launcher.errors import JobCancelled, JobFailed, LauncherError, NodeError, Problems, TakenOver
 from launcher.events import Alert, Output, Phase
 from launcher.jobs.follower import Follower
 from launcher.jobs.judge import SETTLE_SECONDS, Timeouts, Verdict, judge
@@ -191,7 +191,7 @@ class Attempt:
         if not all(follower.ended for follower in self.followers):
             self.plan.report(Phase("Stopping tasks"))
 
-        def stop(lease: Lease) -> LauncherError | None:
+        def stop(lease: Lease) -> None:
             try:
                 lease.folder.stop(lease.holder)
                 for follower in self._all_followers:
@@ -199,12 +199,11 @@ class Attempt:
                         follower.join()
                 lease.folder.confirm_lease(lease.holder)
             except Interrupted:
-                return NodeError(f"{lease.folder.shell.node.name} is unreachable, so its tasks may still run.")
-            except LauncherError as error:
-                return error
-            return None
+                raise NodeError(f"{lease.folder.shell.node.name} is unreachable, so its tasks may still run.") from None
 
-        return [error for error in in_parallel(stop, self.leases.values()) if error]
+        problems = Problems()
+        try_all(stop, self.leases.values(), problems)
+        return problems
 
     def _full_disks(self) -> str | None:
         """Return what to tell the user about the nodes whose disks were full while their tasks ran."""

@@ -184,8 +184,8 @@ class Fleet:
     def end_run(self, job: str) -> None:
         """End the run's nodes, but none that a later job made while this launcher was out of touch."""
 
-        def others() -> list[Node]:  # A job's name starts with its time.
-            return [node for node in self.provider.own_nodes() if (node.job or "").rpartition("-")[0] <= job]
+        def others() -> list[Node]:
+            return [node for node in self.provider.own_nodes() if node.job_time <= job]
 
         ended = end_nodes(self.provider, self._plan.report, self.nodes, more=others)
         self._known.clear()

@@ -45,9 +45,9 @@ def find_job(provider: Provider, report: Listener, interrupt: Interrupt, nodes: 
     """Return the latest job that began an attempt on these nodes. Stopped nodes of that job are started again."""
     by_id = {node.id: node for node in nodes}
     reasons: list[str] = []
-    # A job's name starts with its time. Only the nodes of the latest are asked, or started.
-    latest = max(_time_of(node.job) for node in nodes)
-    ids = [node.id for node in nodes if _time_of(node.job) == latest]
+    # Only the nodes of the latest job are asked, or started.
+    latest = max(node.job_time for node in nodes)
+    ids = [node.id for node in nodes if node.job_time == latest]
     answers: dict[str, Published | None] = {}
     while unasked := [by_id[node_id] for node_id in ids if node_id not in answers]:  # A node's tag may be out of date.
         if stopped := [node for node in unasked if node.asleep]:
@@ -173,7 +173,3 @@ def take_over(
     ended = min(fetched.last_active, datetime.now(timezone.utc)) if is_over else None
     journal = Journal(plan, job.record, result, launch, ended)
     return Supervisor(plan, journal, is_takeover=True, why_no_retry=why_no_retry)
-
-
-def _time_of(job: str | None) -> str:
-    return (job or "").rpartition("-")[0]

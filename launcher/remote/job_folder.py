@@ -1,6 +1,5 @@
 """A job's folder on one node, through job_folder.sh. Tasks there outlive any connection."""
 
-import hashlib
 import re
 import secrets
 import shlex
@@ -14,7 +13,7 @@ from launcher.concurrency import in_parallel
 from launcher.errors import JobCancelled, NodeLost, TakenOver, command_hint
 from launcher.remote import files
 from launcher.remote.shell import Completed, Shell, Sink, Stream, despite_drops
-from launcher.types import Node, Task
+from launcher.types import Node, Task, short_digest
 
 Spared = Literal["nothing", "work", "any"]
 """What keeps a node from being leased, besides another lease: an earlier job's live main task, or any earlier job."""
@@ -78,7 +77,7 @@ class JobFolder:
         self.job = job
         self.path = f"{node_folder(shell.node)}/jobs/{job}"
         # Named by content, so that two releases of the launcher can share a node.
-        digest = hashlib.sha256(control_script().encode()).hexdigest()[:8]
+        digest = short_digest(control_script(), 8)
         self._control = f"{node_folder(shell.node)}/control-{digest}.sh"
 
     def open_lease(self, holder: str, spared: Spared) -> Stream:

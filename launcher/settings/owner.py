@@ -1,7 +1,10 @@
-"""The owner of a run that was given none."""
+"""The owner of a run."""
 
 import getpass
 import os
+
+IDENTITY_SEPARATOR = "@aws:"
+"""In `--owner`, it stands between a name and the identity that tells two people of that name apart."""
 
 
 def user_name() -> str:

@@ -1,7 +1,6 @@
 """The state folder, and the one way that files in it are written and read."""
 
 import fcntl
-import hashlib
 import json
 import os
 import secrets
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from launcher.errors import DamagedFile, SettingsError
+from launcher.types import short_digest
 
 FORMAT = 1
 OWN_ENTRIES = {"runs", "sweeps", "keys", "host_keys", "hosts", "local", "computer.json"}
@@ -82,7 +82,7 @@ def computer_id() -> str:
         if not path.exists():
             write_once(path, json.dumps({"format": FORMAT, "id": secrets.token_hex(6)}).encode())
         return str((read_document(path) or {})["id"])
-    return hashlib.sha256(repr([socket.gethostname(), str(path)]).encode()).hexdigest()[:12]
+    return short_digest(repr([socket.gethostname(), str(path)]), 12)
 
 
 def write_document(path: Path, document: Mapping[str, Any]) -> None:

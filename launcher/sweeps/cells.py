@@ -19,6 +19,7 @@ from launcher.settings.sources import Given, Layer, sweep_variables
 from launcher.settings.validation import validate
 from launcher.state.result import JobResult
 from launcher.sweeps.matrix import MOST_CELLS, NOT_GIVEN, Matrix, SweepSource, read_matrix
+from launcher.types import short_digest
 from launcher.workloads.registry import WORKLOADS
 from launcher.workloads.spec import SweepRules
 
@@ -143,7 +144,7 @@ def _run_name(name: str, suffixes: list[Any]) -> str:
     safe = re.sub(r"[^A-Za-z0-9._-]+", "-", whole)
     if safe == whole and len(safe) <= 64:
         return safe
-    return f"{safe[:57]}-{hashlib.sha256(whole.encode()).hexdigest()[:6]}"
+    return f"{safe[:57]}-{short_digest(whole, 6)}"
 
 
 def _key(settings: Settings, values: Mapping[str, Any]) -> str:
@@ -154,7 +155,7 @@ def _key(settings: Settings, values: Mapping[str, Any]) -> str:
         deciding["env"] = _slow_digest(json.dumps(deciding["env"]))
     if settings.job.upload or settings.job.setup:
         deciding["folder"] = str(Path.cwd())
-    return hashlib.sha256(json.dumps(deciding, sort_keys=True).encode()).hexdigest()[:16]
+    return short_digest(json.dumps(deciding, sort_keys=True), 16)
 
 
 @cache

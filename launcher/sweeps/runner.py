@@ -1,9 +1,8 @@
 """`sweep`: run the cells that have no result yet, one after another."""
 
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from statistics import median
@@ -15,7 +14,7 @@ from launcher.api.attach import find_attachment
 from launcher.api.cancel import cancel
 from launcher.api.keywords import SweepKeywords, show_keywords
 from launcher.api.result import Result
-from launcher.concurrency import Background, Interrupt, Interrupted
+from launcher.concurrency import Background, Interrupt, Interrupted, repeating
 from launcher.display.progress import Progress
 from launcher.display.summaries import describe_outcome
 from launcher.display.text import duration
@@ -96,7 +95,7 @@ class Sweep:
             self._begin()
             try:
                 # Two threads, so that a cloud that does not answer cannot delay a limit.
-                with _every(5, self._count_nodes), _every(0.2, self._check_limits):
+                with repeating(5, self._count_nodes), repeating(0.2, self._check_limits):
                     self._resume()
                     while self._waiting and not self._left_output_behind:
                         self._run_next()
@@ -307,22 +306,6 @@ class Sweep:
             estimates.append(f"{dollars(spent)} so far")
         line = f"[{len(self.cells) - len(self._waiting) + under_way}/{len(self.cells)}] {text}"
         return f"{line} ({', '.join(estimates)})" if estimates else line
-
-
-@contextmanager
-def _every(seconds: float, work: Callable[[], None]) -> Iterator[None]:
-    """Repeat the work in the background until the block ends."""
-
-    def repeat() -> None:
-        while not done.wait(seconds):
-            work()
-
-    done = threading.Event()
-    threading.Thread(target=repeat, daemon=True).start()
-    try:
-        yield
-    finally:
-        done.set()
 
 
 def _has_prices(plan: Plan) -> bool:

@@ -7,7 +7,7 @@ from launcher.settings.declaration import names_in
 from launcher.settings.groups import TaskSettings
 from launcher.workloads import triton
 from launcher.workloads.registry import WORKLOADS
-from launcher.workloads.triton.settings import InferSettings
+from launcher.workloads.triton import InferSettings
 
 USAGE = "infer --model_repository=REPOSITORY [SETTINGS] [IMAGES]"
 ALIASES = {

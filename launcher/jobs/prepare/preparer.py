@@ -1,6 +1,5 @@
 """Get each node ready for a job: its image, uploads, setup, the patch, the node probe, and S3."""
 
-import hashlib
 import posixpath
 import shlex
 import tempfile
@@ -32,7 +31,7 @@ from launcher.remote.job_folder import Environment
 from launcher.remote.lease import Lease
 from launcher.remote.shell import Completed
 from launcher.state.job_record import JobRecord
-from launcher.types import Failure, Task, gpus_seen, plural
+from launcher.types import Failure, Task, gpus_seen, plural, short_digest
 from launcher.workloads.base import NodeFacts, SourcePatch, shell_argv
 from launcher.workloads.logs import TailReader, describe_exit
 
@@ -64,7 +63,7 @@ class SetupStep(NamedTuple):
             return None
         argv = shell_argv(self.steps or command, lease.path, str(shell.node.private_address))
         if self.once_for is not None:
-            digest = hashlib.sha256(repr([command, self.once_for]).encode()).hexdigest()[:16]
+            digest = short_digest(repr([command, self.once_for]), 16)
             mark = f"{lease.path}/../../{self.name}-{digest}"
             if shell.check("look for an earlier setup", f"[ ! -f {shlex.quote(mark)} ] || echo done"):
                 return None

@@ -1,6 +1,5 @@
 """The nodes' own traffic with S3, through payload/s3.py: data in, and logs out."""
 
-import hashlib
 import posixpath
 import re
 import shlex
@@ -14,7 +13,7 @@ from launcher.remote.lease import Lease
 from launcher.remote.shell import Shell
 from launcher.state.job_record import JobRecord
 from launcher.state.output import job_output
-from launcher.types import NEVER, Task, is_s3, split_name
+from launcher.types import NEVER, Task, is_s3, short_digest, split_name
 
 
 class S3Sync:
@@ -33,7 +32,7 @@ class S3Sync:
         if not self._data:
             return None
         url = self._data.rstrip("/")
-        name = f"{re.sub(r'[^A-Za-z0-9]+', '_', url[5:])[-100:]}-{hashlib.sha256(url.encode()).hexdigest()[:8]}"
+        name = f"{re.sub(r'[^A-Za-z0-9]+', '_', url[5:])[-100:]}-{short_digest(url, 8)}"
         return posixpath.normpath(f"{lease.path}/../../data/{name}")
 
     def stage_command(self, lease: Lease) -> str | None:

@@ -1,15 +1,13 @@
 """A run's security group and placement groups, and the empty group that is its lock."""
 
-import hashlib
 import math
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import tenacity
 
-from launcher.concurrency import poll, retrying
+from launcher.concurrency import poll, repeating, retrying
 from launcher.errors import CloudError, RunBusy
 from launcher.events import Listener, Phase
 from launcher.providers.ec2 import instances
@@ -17,6 +15,7 @@ from launcher.providers.ec2.api import CONSISTENCY_SECONDS, Aws, AwsError
 from launcher.providers.ec2.instances import exactly, tags_of
 from launcher.providers.ec2.owners import Owner
 from launcher.settings.groups import RunSettings
+from launcher.types import short_digest
 
 Group = dict[str, Any]
 NOT_FOUND = "InvalidGroup.NotFound"
@@ -33,7 +32,7 @@ CLAIM_WAIT_SECONDS = 600
 
 def group_name(run: RunSettings) -> str:
     # Group names ignore case and run names do not; the digest also tells owners apart.
-    return f"launcher-{run.run}-{hashlib.sha256(repr([run.owner, run.run]).encode()).hexdigest()[:8]}"
+    return f"launcher-{run.run}-{short_digest(repr([run.owner, run.run]), 8)}"
 
 
 def find_named(aws: Aws, name: str, vpc: str) -> Group | None:
@@ -175,16 +174,10 @@ def claimed(
         with suppress(CloudError):  # A claim also expires by itself, and goes with the run's other groups.
             set_tags(aws.uninterruptible.brief, [group_id], {RENEWED: str(int(time))})
 
-    def renew() -> None:
-        while not released.wait(CLAIM_RENEW_SECONDS):
-            stamp(aws.now())
-
-    released = threading.Event()
-    threading.Thread(target=renew, daemon=True).start()
     try:
-        yield
+        with repeating(CLAIM_RENEW_SECONDS, lambda: stamp(aws.now())):
+            yield
     finally:
-        released.set()
         if not _delete_claim(aws.uninterruptible, group_id):
             stamp(0)
 

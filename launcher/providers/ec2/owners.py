@@ -7,10 +7,8 @@ from typing import NamedTuple
 
 from launcher.errors import CloudError, SettingsError
 from launcher.providers.ec2.instances import Instance
-from launcher.settings.owner import user_name
+from launcher.settings.owner import IDENTITY_SEPARATOR, user_name
 from launcher.types import Node
-
-SEPARATOR = "@aws:"
 
 
 class Owner(NamedTuple):
@@ -21,7 +19,7 @@ class Owner(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Owner":
-        name, _, identity = text.partition(SEPARATOR)
+        name, _, identity = text.partition(IDENTITY_SEPARATOR)
         return cls(name, identity or None)
 
     @classmethod
@@ -29,7 +27,7 @@ class Owner(NamedTuple):
         return cls(cls.parse(node.owner or "").name, Instance.of(node).identity)
 
     def __str__(self) -> str:
-        return f"{self.name}{SEPARATOR}{self.identity}" if self.identity else self.name
+        return f"{self.name}{IDENTITY_SEPARATOR}{self.identity}" if self.identity else self.name
 
 
 class Ownership:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from launcher.concurrency import in_parallel
-from launcher.errors import CloudError, LauncherError, Problems, SettingsError
+from launcher.concurrency import try_all
+from launcher.errors import CloudError, Problems, SettingsError
 from launcher.events import Listener
 from launcher.providers.ec2 import firewall, groups, images, quotas, subnets
 from launcher.providers.ec2.api import Aws, optional
@@ -207,16 +207,7 @@ class Ec2Preflight:
 
 def _side_by_side(problems: Problems, *checks: Callable[[], Any]) -> list[Any]:
     """Run the checks at once and return their values. One that fails gives None, and adds to `problems`."""
-
-    def run(check: Callable[[], Any]) -> Any:
-        try:
-            return check()
-        except LauncherError as error:
-            return error
-
-    outcomes = in_parallel(run, checks)
-    problems.extend(outcome for outcome in outcomes if isinstance(outcome, LauncherError))
-    return [None if isinstance(outcome, LauncherError) else outcome for outcome in outcomes]
+    return try_all(lambda check: check(), checks, problems)
 
 
 def _option_problems(settings: Ec2Settings) -> Iterator[str]:

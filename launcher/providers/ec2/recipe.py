@@ -1,11 +1,11 @@
 """What goes into an image: ami/setup.sh with its options."""
 
-import hashlib
 import shlex
 from dataclasses import asdict
 
 from launcher.bundled import ami_file
 from launcher.providers.ec2.settings import RecipeSettings
+from launcher.types import short_digest
 
 
 def setup_script(settings: RecipeSettings, accelerator: str, *, check_device: str = "cpu") -> str:
@@ -19,4 +19,4 @@ def setup_script(settings: RecipeSettings, accelerator: str, *, check_device: st
 
 def digest(settings: RecipeSettings, accelerator: str) -> str:
     """Return the digest of all but the base image. It is stored in images' names and tags."""
-    return hashlib.sha256(setup_script(settings, accelerator).encode()).hexdigest()[:16]
+    return short_digest(setup_script(settings, accelerator), 16)

@@ -1,8 +1,20 @@
 """Machines that the user already has, reached over SSH and never powered off."""
 
-from launcher.providers.hosts.settings import HostsSettings
+from dataclasses import dataclass
+
 from launcher.providers.spec import ProviderSpec
+from launcher.settings.declaration import setting
 from launcher.settings.groups import AccessSettings
+
+
+@dataclass(frozen=True)
+class HostsSettings:
+    """Your own machines"""
+
+    hosts: tuple[str, ...] = setting(
+        (), "comma-separated [USER@]HOST[:PORT] or ssh_config aliases, or a file that lists them; repeatable"
+    )
+
 
 SPEC = ProviderSpec(
     name="hosts",

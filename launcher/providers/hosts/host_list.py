@@ -7,7 +7,7 @@ from pathlib import Path
 
 from launcher import text_files
 from launcher.errors import Problems, SettingsError
-from launcher.providers.hosts.settings import HostsSettings
+from launcher.providers.hosts import HostsSettings
 from launcher.remote.ssh.config import Destination
 from launcher.settings.groups import Settings
 

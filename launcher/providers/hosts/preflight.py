@@ -1,6 +1,5 @@
 """Plan which node goes on which host, and refuse a list or a machine that cannot serve. Nothing on them is changed."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +15,7 @@ from launcher.providers.hosts.task_ports import LOOPBACK, peer_addresses
 from launcher.remote.ssh.config import Destination
 from launcher.settings.declaration import changed_settings
 from launcher.settings.groups import Settings
-from launcher.types import Node, Slot, plural, split_name
+from launcher.types import Node, Slot, plural, short_digest, split_name
 
 PROBE_SECONDS = 90
 FOR_EC2 = ("ssh_from", "private_ip", "host_keys")
@@ -119,7 +118,7 @@ class ProbedHosts:
         # The id is derived, so that two launches at once make the same node and then meet at its lease.
         key = repr([run.run, run.owner, name, *machine.login])
         node = Node(
-            id=f"host-{hashlib.sha256(key.encode()).hexdigest()[:12]}",
+            id=f"host-{short_digest(key, 12)}",
             provider="hosts",
             run=run.run,
             owner=run.owner,

@@ -1,8 +1,35 @@
 """Nodes as the pods of Indexed Jobs."""
 
-from launcher.providers.kubernetes.settings import KubernetesSettings
+from dataclasses import dataclass
+
 from launcher.providers.spec import ProviderSpec
-from launcher.settings.groups import LimitSettings
+from launcher.settings.declaration import Pairs, setting
+from launcher.settings.groups import ContainerSettings, LimitSettings
+
+
+@dataclass(frozen=True)
+class KubernetesSettings(ContainerSettings):
+    """Kubernetes"""
+
+    kubeconfig: str | None = setting(None, "kubeconfig file", "$KUBECONFIG, ~/.kube/config or in-cluster")
+    context: str | None = setting(None, "kubeconfig context", "the current one")
+    namespace: str | None = setting(None, "namespace of the pods", "the context's")
+    cpu: str | None = setting(None, "CPU request of each pod, such as 4 or 500m")
+    memory: str | None = setting(None, "memory request and limit of each pod, such as 16Gi")
+    ps_cpu: str | None = setting(None, "CPU request of a parameter server", "`cpu`")
+    ps_memory: str | None = setting(None, "memory request and limit of a parameter server", "`memory`")
+    gpu_resource: str | None = setting(None, "resource name of the GPUs", "nvidia.com/gpu")
+    gpu_units: int | None = setting(
+        None, "units of gpu_resource per worker or copy", "num_gpus; for vgpu, tenths of a GPU", ge=1
+    )
+    node_selector: Pairs = setting((), "KEY=VALUE, a label that the pods' Kubernetes nodes must have; repeatable")
+    toleration: tuple[str, ...] = setting((), "KEY[=VALUE][:EFFECT], a taint that the pods tolerate; repeatable")
+    volume: tuple[str, ...] = setting(
+        (), "KIND:SOURCE:PATH[:ro] to mount; KIND is pvc, host, secret or configmap; repeatable"
+    )
+    pull_secret: tuple[str, ...] = setting((), "Secret with the credentials for the image's registry; repeatable")
+    service_account: str | None = setting(None, "service account of the pods, such as one with access to S3")
+
 
 SPEC = ProviderSpec(
     name="kubernetes",

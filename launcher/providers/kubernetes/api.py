@@ -20,8 +20,8 @@ import yaml
 from launcher.concurrency import in_parallel, retrying
 from launcher.errors import CloudError, SettingsError, import_extra
 from launcher.providers.base import NotSetUp
+from launcher.providers.kubernetes import KubernetesSettings
 from launcher.providers.kubernetes.manifests import API_VERSIONS, Object, api_path
-from launcher.providers.kubernetes.settings import KubernetesSettings
 
 IN_CLUSTER = "in-cluster"
 OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")

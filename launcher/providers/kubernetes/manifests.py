@@ -1,6 +1,5 @@
 """From settings and slots to Kubernetes objects, for the provider and for exports. Nothing here calls a cluster."""
 
-import hashlib
 import math
 import re
 from collections import Counter
@@ -9,10 +8,10 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from launcher.errors import Problems, SettingsError
-from launcher.providers.kubernetes.settings import KubernetesSettings
+from launcher.providers.kubernetes import KubernetesSettings
 from launcher.settings.groups import RunSettings
 from launcher.state.home import FORMAT
-from launcher.types import Slot, gpus_seen, split_name
+from launcher.types import Slot, gpus_seen, short_digest, split_name
 
 Object = dict[str, Any]
 POLICIES = "networkpolicies"
@@ -54,7 +53,7 @@ def api_path(namespace: str, resource: str, name: str = "") -> str:
 def object_name(run: str, *distinction: object) -> str:
     """Return a name that is short enough for a role and an index to follow in a DNS label."""
     words = re.sub(r"[^a-z0-9]+", "-", run.lower())[:24].strip("-")
-    digest = hashlib.sha256(repr([run, *distinction]).encode()).hexdigest()[:6]
+    digest = short_digest(repr([run, *distinction]), 6)
     return f"run-{words}-{digest}" if words[0].isdigit() else f"{words}-{digest}"
 
 

@@ -1,6 +1,5 @@
 """Each role is one Indexed Job, which grows and shrinks. Its pods only wait: the work comes through `exec`."""
 
-import hashlib
 import json
 import shlex
 import time
@@ -18,16 +17,15 @@ from launcher.errors import CloudError, NodeError, NodeLost, SettingsError, comm
 from launcher.events import Alert, Listener, Note, Phase
 from launcher.providers.base import Acquired, Provider, ProviderPlan, node_names, reporting_created
 from launcher.providers.idle import IdleSwitch, why_halted
-from launcher.providers.kubernetes import indexed_jobs, manifests, pod_status
+from launcher.providers.kubernetes import KubernetesSettings, indexed_jobs, manifests, pod_status
 from launcher.providers.kubernetes.api import ROLE_ADVICE, Api, ApiError, load_api
 from launcher.providers.kubernetes.indexed_jobs import NamespaceSnapshot, annotation, selector, take_snapshot
 from launcher.providers.kubernetes.manifests import OWNER, RUN, SCRATCH, Manifests, Object, object_name, role_sizes
 from launcher.providers.kubernetes.pending_pods import PendingPodPolicy
-from launcher.providers.kubernetes.settings import KubernetesSettings
 from launcher.remote.shell import Shell
 from launcher.settings.groups import Settings
 from launcher.state.locations import KEY_SETTINGS, Location
-from launcher.types import Leftover, Node, Slot
+from launcher.types import Leftover, Node, Slot, short_digest
 
 PERMISSIONS = {
     "jobs": ["create", "list", "patch", "delete"],
@@ -292,7 +290,7 @@ class KubernetesProvider(Provider):
         owners = self._api.find("jobs", labelSelector=selector(self._name))  # Another launch may have made some.
         policy = _owned_by(owners, objects.network_policy())
         # Named for its owners: a policy of earlier Jobs may still exist, and be removed a moment later.
-        digest = hashlib.sha256(repr(sorted(job["metadata"]["uid"] for job in owners)).encode()).hexdigest()[:6]
+        digest = short_digest(repr(sorted(job["metadata"]["uid"] for job in owners)), 6)
         policy["metadata"]["name"] += f"-{digest}"
         is_open = owners and not self._create_policy(policy, is_needed=needs_policy)
         if is_open and not self._settings.run.allow_open_ports:  # With it, the plan has said so.

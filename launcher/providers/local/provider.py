@@ -1,6 +1,5 @@
 """Each node is a folder under LAUNCHER_HOME, and its tasks are processes on this computer."""
 
-import hashlib
 import os
 import shutil
 import socket
@@ -26,7 +25,7 @@ from launcher.state.home import launcher_home, read_document, write_document
 from launcher.state.job_record import JobRecord
 from launcher.state.locations import Location
 from launcher.telemetry.gpu_list import list_gpus
-from launcher.types import Node, Slot, plural, split_name
+from launcher.types import Node, Slot, plural, short_digest, split_name
 
 SHARED_LIBRARIES_MIB = 300
 GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
@@ -110,7 +109,7 @@ class LocalProvider(Provider):
         # Derived, not random, so that two launches at once make the same node and then meet at its lease.
         key = repr([str(launcher_home()), self.owner, self.run, name])
         document = {
-            "id": f"local-{hashlib.sha256(key.encode()).hexdigest()[:12]}",
+            "id": f"local-{short_digest(key, 12)}",
             "run": self.run,
             "owner": self.owner,
             "name": name,

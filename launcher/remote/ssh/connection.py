@@ -1,6 +1,5 @@
 """SSH connections to nodes and jump hosts. fabric logs in and tunnels; this adds host key checks and keepalives."""
 
-import hashlib
 import ipaddress
 import logging
 import re
@@ -21,6 +20,7 @@ from launcher.remote.ssh.config import Endpoint, Hops
 from launcher.remote.ssh.host_keys import HostKeyPolicy, KnownHosts, Pin
 from launcher.remote.ssh.keys import Identity, Keyring, KeySource
 from launcher.settings.groups import AccessSettings
+from launcher.types import short_digest
 
 TRY_SECONDS = 10
 OWN_MACHINE_SECONDS = 5
@@ -218,7 +218,7 @@ class JumpHostPool:
         known_hosts = KnownHosts(hop, whose)
         if known_hosts.expected() or not self._lenient or self._access.host_keys == "strict":
             return known_hosts
-        return Pin(f"jump-{hashlib.sha256(hop.known_as.encode()).hexdigest()[:12]}", whose)
+        return Pin(f"jump-{short_digest(hop.known_as, 12)}", whose)
 
 
 class _Packetizer(Packetizer):

@@ -1,7 +1,6 @@
 """Choose the private keys to log in with: from --ssh_key_path, ssh_config, the agent or the launcher's own file."""
 
 import copy
-import hashlib
 import io
 import os
 import threading
@@ -19,6 +18,7 @@ from launcher.errors import LauncherError, NodeError, PassphraseNeeded, Settings
 from launcher.remote.ssh.config import Endpoint
 from launcher.settings.groups import AccessSettings
 from launcher.state.home import launcher_home, write_once
+from launcher.types import short_digest
 
 PAIR_PREFIX = "launcher-"
 DEFAULT_KEYS = ("id_ed25519", "id_ecdsa", "id_rsa")
@@ -158,7 +158,7 @@ def own_identity() -> Identity | None:
 
 def pair_name(public: str) -> str:
     """Derive a key pair's name from its key, so that a pair of this name is the right one, whoever made it first."""
-    return f"{PAIR_PREFIX}{hashlib.sha256(public.encode()).hexdigest()[:16]}"
+    return f"{PAIR_PREFIX}{short_digest(public, 16)}"
 
 
 def _agent_keys(preferred: Container[str | None] = ()) -> Keys:

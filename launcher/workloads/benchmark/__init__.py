@@ -41,7 +41,7 @@ class BenchmarkSettings(TaskSettings):
     halve_on_oom: bool = setting(False, "retry with half the batch size when memory runs out; implied by auto")
     num_batches: int | None = setting(None, "number of timed steps", "1000 on GPUs, 50 on CPUs", common=True, ge=1)
     num_warmup_batches: int = setting(10, "number of steps before the timed ones", ge=0)
-    variable_update: VariableUpdate | None = setting(  # noqa: RUF009
+    variable_update: VariableUpdate | None = setting(
         None, "how gradients are shared", "distributed_replicated in a cluster"
     )
     precision: Literal["fp32", "fp16", "bf16"] = setting("fp32", "floating-point precision")

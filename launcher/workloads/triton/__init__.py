@@ -1,18 +1,44 @@
 """Inference on a Triton server."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, Final
+from typing import Any, Final, Literal
 
+from launcher.settings.declaration import setting
 from launcher.settings.groups import ContainerSettings, Settings
 from launcher.types import NodeKind, is_s3
 from launcher.workloads.benchmark import BenchmarkSettings
 from launcher.workloads.spec import ResultView, SweepRules, WorkloadSpec
-from launcher.workloads.triton.settings import CLIENT_PYTHON, TRITON_IMAGE, InferSettings
 
+TRITON_IMAGE = "nvcr.io/nvidia/tritonserver:25.08-py3"
+CLIENT_HOME = "launcher-client"
+CLIENT_PYTHON = f"~/{CLIENT_HOME}/bin/python"
+"""The inference client's Python, which is installed on the node."""
 CASE_COLUMNS: Final = ("model", "runs_on", "batch_size", "requests_per_batch", "concurrency")
 FIGURE_COLUMNS: Final = ("images_per_sec", "p50_ms", "p90_ms", "p95_ms", "p99_ms")
 HEADER = ("MODEL", "ON", "BATCH", "REQUESTS", "CONCURRENCY", "IMAGES/SEC", "P50 MS", "P90 MS", "P95 MS", "P99 MS")
+
+
+@dataclass(frozen=True)
+class InferSettings:
+    """Inference"""
+
+    model_repository: str | None = setting(
+        None, "Triton model repository: a folder, s3://BUCKET/PREFIX or node:PATH", path="data"
+    )
+    models: tuple[str, ...] = setting((), "comma-separated models to measure", "all", commas=True)
+    batch_sizes: tuple[int, ...] = setting((), "comma-separated batch sizes", "1", commas=True)
+    concurrency: tuple[int, ...] = setting((), "comma-separated numbers of batches in flight", "1", commas=True)
+    images: str | None = setting(
+        None, "input images: a file, a folder, s3://BUCKET/PREFIX or node:PATH", "synthetic", path="data"
+    )
+    scaling: Literal["NONE", "INCEPTION", "VGG"] = setting("NONE", "pixel scaling")
+    classes: int = setting(0, "number of top classes to show for the first images", ge=0)
+    passes: int = setting(4, "number of timed passes over the images", ge=1)
+    protocol: Literal["http", "grpc"] | None = setting(None, "protocol of the client", "what `url` says, else http")
+    url: str | None = setting(None, "HOST:PORT of a running Triton, to measure from this computer")
+    server_command: str | None = setting(None, "command that starts an installed tritonserver", "run it in a container")
 
 
 class TritonView(ResultView):

@@ -19,8 +19,8 @@ from launcher.types import NEVER, Rates, Slot, Task, is_s3, plural
 from launcher.workloads.base import TABLES, NodeFacts, Placement, Preparation, Workload, payload_program, shell_argv
 from launcher.workloads.benchmark import BenchmarkSettings
 from launcher.workloads.logs import ReadLog, Spans
+from launcher.workloads.triton import CLIENT_HOME, CLIENT_PYTHON, TRITON_IMAGE, InferSettings
 from launcher.workloads.triton.log import ClientLog, ServerLog
-from launcher.workloads.triton.settings import CLIENT_HOME, CLIENT_PYTHON, TRITON_IMAGE, InferSettings
 
 PACKAGE = "launcher_infer"
 BENCHMARK_SETTINGS_USED = ("device", "num_gpus", "num_batches", "num_warmup_batches")

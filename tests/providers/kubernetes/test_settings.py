@@ -6,10 +6,9 @@ import pytest
 import yaml
 
 import launcher
-from launcher.providers.kubernetes import pod_status
+from launcher.providers.kubernetes import KubernetesSettings, pod_status
 from launcher.providers.kubernetes.api import load_api
 from launcher.providers.kubernetes.provider import PERMISSIONS
-from launcher.providers.kubernetes.settings import KubernetesSettings
 from tests.helpers import REPOSITORY
 
 
