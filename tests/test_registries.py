@@ -151,6 +151,7 @@ def test_their_settings_are_flags_and_variables(toy, monkeypatch, capfd):
 def test_their_settings_are_swept_and_reported(toy):
     results = launcher.sweep({**toy, "sheep": [2, 4]})
 
+    assert "sheep/sec" in str(launcher.report(results))
     rows = launcher.report(results).rows
     assert [(row["options"]["sheep"], row["images_per_sec"]) for row in rows] == [(2, 2), (4, 4)]
     assert not list(toy["shelf"].glob("*/*/*"))
@@ -160,6 +161,11 @@ def test_a_jobs_record_keeps_the_workloads_settings(toy):
     result = launcher.launch(**toy, sheep=5, down=True)
 
     assert result.settings["sheep"] == 5
+
+
+def test_parameter_servers_are_refused_if_the_workload_has_none(toy):
+    with pytest.raises(launcher.SettingsError, match="count workload has no parameter servers"):
+        launcher.plan(**toy, num_ps=2)
 
 
 def test_the_shipped_workloads_run_on_the_new_provider(toy):

@@ -48,7 +48,7 @@ class LocatingKeywords(TypedDict, total=False):
     quiet: bool
 
 
-class InferKeywords(LocatingKeywords, total=False):
+class JobKeywords(LocatingKeywords, total=False):
     run: str
     num_workers: int
     num_ps: int | None
@@ -140,7 +140,7 @@ class InferKeywords(LocatingKeywords, total=False):
     server_command: str | None
 
 
-class LaunchKeywords(InferKeywords, total=False):
+class LaunchKeywords(JobKeywords, total=False):
     images: FilePath | None
 
 

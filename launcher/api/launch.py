@@ -10,7 +10,7 @@ from typing_extensions import Unpack
 
 from launcher.api.detach import supervise
 from launcher.api.exec import CommandOutput, run_everywhere
-from launcher.api.keywords import InferKeywords, LaunchKeywords, show_keywords
+from launcher.api.keywords import JobKeywords, LaunchKeywords, show_keywords
 from launcher.api.result import Result
 from launcher.api.search import progress_for
 from launcher.concurrency import Background, Interrupt, Interrupted, poll
@@ -45,7 +45,7 @@ def launch(**settings: Unpack[LaunchKeywords]) -> Result:
 
 
 @show_keywords
-def infer(images: Any = None, **settings: Unpack[InferKeywords]) -> Result:
+def infer(images: Any = None, **settings: Unpack[JobKeywords]) -> Result:
     """Measure models on Triton. The keywords are the flags of `launcher infer`; the result has `measurements`."""
     return _start_job({**settings, "images": images, "workload": "triton"})._work.wait()
 

@@ -54,7 +54,10 @@ class Bundle:
         self._scripts: dict[str, str] = {}
         self._members = {"__main__.py": Member(MAIN)}
         self._add_modules([*PROGRAMS, *(spec.workload.partition(":")[0] for spec in specs)])
-        for folder in ["payload", *(f"payload/{folder}" for spec in specs for folder in spec.payload)]:
+        # A pod calls `preparation` too, so it needs each folder that `payload_program` reads there.
+        sent = {name for plan in plans for name in plan.workload.preparation().files}
+        programs = [folder.name for folder in files("launcher.payload").iterdir() if f"run_{folder.name}.py" in sent]
+        for folder in ["payload", *(f"payload/{name}" for name in programs)]:
             for file in files("launcher").joinpath(folder).iterdir():
                 if file.name.endswith((".py", ".sh")) and file.name not in UNUSED_PAYLOAD:
                     self._members[f"launcher/{folder}/{file.name}"] = Member(file.read_bytes())

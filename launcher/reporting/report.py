@@ -84,7 +84,7 @@ class Report:
         _write(Path(path), markup.document("Benchmark report", self._html(self._charts)).encode())
 
     def __repr__(self) -> str:
-        parts = ["\n".join(filter(None, [self._common(), table(self._table("images/sec"))]))]
+        parts = ["\n".join(filter(None, [self._common(), table(self._table())]))]
         for title, lines in self._lists().items():
             parts.append("\n  ".join([f"{title}:", *(line.replace("\n", "\n  ") for line in lines)]))
         return printable("\n\n".join(filter(None, parts)))
@@ -98,11 +98,11 @@ class Report:
         """Return what holds for every row."""
         return label(self._runs[0].first, [name for name in SERIES if name not in self._names]) if self._runs else ""
 
-    def _table(self, rate_name: str) -> list[Sequence[str]]:
+    def _table(self) -> list[Sequence[str]]:
         """Return the header and the rows, without empty columns."""
         groups = self._runs
         columns = {HEADINGS.get(name, name): [cell_text(group.first, name) for group in groups] for name in self._names}
-        columns[rate_name] = [f"{group.mean:,.2f}" if group.mean else "-" for group in groups]
+        columns[rate_name_of(groups)] = [f"{group.mean:,.2f}" if group.mean else "-" for group in groups]
         columns.update((title, [figure(group) or "" for group in groups]) for title, figure in FIGURES.items())
         columns = {title: cells for title, cells in columns.items() if any(cells)}
         return [list(columns), *zip(*columns.values(), strict=True)]
@@ -138,7 +138,7 @@ class Report:
         return None
 
     def _html(self, charts: Sequence["Chart"]) -> str:
-        header, *rows = self._table(rate_name_of(self._runs))
+        header, *rows = self._table()
         costs = [entry.cost for entry in self._entries if entry.cost]
         measured = sum(bool(entry.images_per_sec) for entry in self._entries)
         spent = f"The jobs' instances cost {dollars(sum(costs))}." if costs else "No run has a price."

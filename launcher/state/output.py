@@ -50,10 +50,12 @@ def s3_client(profile: str | None, region: str | None) -> Iterator[Any]:
 
 def deliver(record: JobRecord, result: JobResult) -> None:
     """Copy the folder of a job that has ended. The result goes last, so that whoever sees it finds the rest."""
+    if result.status == "running":
+        return
     launch, target = record.read_launch() or {}, result.output
     if not is_s3(target):  # A record that came from a node must not be able to choose a folder here.
         target = job_output(launch["output"], record) if launch.get("output") else None
-    if not target or result.status == "running":
+    if not target:
         return
     paths = (path for pattern in DELIVERED for path in record.folder.glob(pattern))
     names = [str(path.relative_to(record.folder)) for path in paths if path.is_file() or path.is_symlink()]

@@ -86,7 +86,7 @@ def unknown_price(provider: str) -> SettingsError:
         return SettingsError(f"max_cost cannot be checked: --provider={provider} has no prices. Leave it out.")
     return SettingsError(
         "max_cost cannot be checked, because the price of a node is not known.\n"
-        f"Try again once {PROVIDERS[provider]} gives prices, or leave it out and limit the sweep with --max_hours."
+        "Try again once prices can be looked up, or leave it out and limit the sweep with --max_hours."
     )
 
 

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from importlib.resources import files
 from typing import Any, NamedTuple
 
+from launcher.errors import SettingsError
 from launcher.settings.declaration import changed_settings
 from launcher.settings.groups import COMMON_GROUPS, Settings
 from launcher.state.result import JobResult
@@ -157,8 +158,10 @@ class Workload(ABC):
         """The tasks whose steps mark the timed part of the job."""
         return [self.slots[0].name]
 
-    def check(self) -> None:  # noqa: B027
+    def check(self) -> None:
         """Raise SettingsError if a new job could not run. A recorded job is read without this check."""
+        if self.given.run.num_ps and not any(slot.name.startswith("ps/") for slot in self.slots):
+            raise SettingsError(f"The {self.name} workload has no parameter servers. Leave out --num_ps.")
 
     def preparation(self) -> Preparation:
         return Preparation()

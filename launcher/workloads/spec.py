@@ -90,7 +90,5 @@ class WorkloadSpec:
     """Splits what follows `--` into settings and the program's own flags."""
     cannot_export: Callable[[Settings], list[str]] = lambda settings: []
     """Names what these settings ask for that needs a launcher to follow the job."""
-    payload: tuple[str, ...] = ()
-    """The folders of payload/ that its preparation reads, which an export must carry."""
     view: type[ResultView] = ResultView
     sweep_rules: SweepRules = field(default_factory=SweepRules)

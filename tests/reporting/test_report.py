@@ -157,10 +157,16 @@ def test_a_log_is_not_taken_for_the_output(tmp_path):
     assert len(list(csv.DictReader(cli("report", logs, "--csv").stdout.splitlines()))) == 2
 
 
-def test_the_page_names_the_rate_as_the_workload_does(local, tmp_path):
+def test_text_and_page_name_the_rate_as_the_workload_does(local, tmp_path):
     result = launcher.launch(command="echo rate 7", metric=r"rate (\d+)")
     page = launcher.report(result)._repr_html_()
     assert (">throughput</th>" in page, "images/sec" in page) == (True, False)
+    assert ("throughput" in str(launcher.report(result)), "images/sec" in str(launcher.report(result))) == (True, False)
     logs = write_logs(tmp_path / "logs", log_text(100))
     assert ">images/sec</th>" in launcher.report(logs)._repr_html_()
     assert ">images/sec or throughput</th>" in launcher.report(result, logs)._repr_html_()
+
+
+def test_it_says_why_no_wide_table_was_written(local, tmp_path):
+    launcher.launch(run="plain", command="echo rate 7", metric=r"rate (\d+)")
+    assert "--lambda_csv wrote nothing" in cli("report", "plain", f"--lambda_csv={tmp_path / 'wide'}").stderr

@@ -3,7 +3,6 @@
 import inspect
 import typing
 
-import pytest
 from typing_extensions import Unpack
 
 from launcher.api import keywords
@@ -31,15 +30,16 @@ def annotations_for(declared):
     return [written, *ACCEPTED_FOR.get(declared.type, [])]
 
 
-@pytest.mark.parametrize("typed_dict", ["LocatingKeywords", "InferKeywords", "LaunchKeywords", "SweepKeywords"])
-def test_the_keywords_match_the_declarations(typed_dict):
+def test_the_keywords_match_the_declarations():
     declarations = {**schema(), **schema_of([SweepSettings])}
-    names = {
-        "LocatingKeywords": set(locating_names()) - {"run"},
-        "InferKeywords": set(schema()) - {"images"},
-        "LaunchKeywords": set(schema()),
-        "SweepKeywords": set(declarations),
-    }[typed_dict]
+    # Each class extends the one before, so the first that is wrong is the one to change.
+    check_keywords("LocatingKeywords", set(locating_names()) - {"run"}, declarations)
+    check_keywords("JobKeywords", set(schema()) - {"images"}, declarations)
+    check_keywords("LaunchKeywords", set(schema()), declarations)
+    check_keywords("SweepKeywords", set(declarations), declarations)
+
+
+def check_keywords(typed_dict, names, declarations):
     present = getattr(keywords, typed_dict).__annotations__
     namespace = {**vars(typing), **vars(keywords)}
     changes = [f"remove `{name}`" for name in present.keys() - names - {"config"}]

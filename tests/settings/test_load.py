@@ -1,3 +1,4 @@
+import difflib
 from itertools import groupby
 from pathlib import Path
 
@@ -101,11 +102,11 @@ def test_naming_hosts_beats_a_weaker_provider(monkeypatch, hosts):
 
 
 def test_the_reference_page_matches_the_declarations():
-    """If this fails, paste the tables that it prints over those in docs/settings.md."""
     tables = ""
     for heading, settings in groupby(settings_in_reading_order(), lambda declared: declared.heading):
         tables += f"\n## {heading}\n\n| Setting | Meaning |\n|---|---|\n"
         tables += "".join(f"| `{declared.name}` | {declared.help} |\n" for declared in settings)
-    print(tables)
     page = (REPOSITORY / "docs/settings.md").read_text()
-    assert page[page.index("\n## The run") :] == tables
+    written = page[page.index("\n## The run") :]
+    changes = "\n".join(difflib.unified_diff(written.splitlines(), tables.splitlines(), n=1, lineterm=""))
+    assert not changes, f"In docs/settings.md, change these lines:\n{changes}"

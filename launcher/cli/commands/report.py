@@ -42,7 +42,9 @@ def report(arguments: Arguments, console: Console) -> int:
             write(name)
             written.append(name)
     if options.lambda_csv:
-        written += made.write_lambda_csv(options.lambda_csv)
+        if not (tables := made.write_lambda_csv(options.lambda_csv)):
+            console.say_last("--lambda_csv wrote nothing, because no run names both its model and its devices.")
+        written += tables
     if options.png:
         written += made.write_png(options.png)
     if written:

@@ -8,17 +8,16 @@ from dataclasses import replace
 
 from launcher.concurrency import Interrupted, in_parallel
 from launcher.errors import LauncherError
+from launcher.payload.checkpoints.merging import CHECKPOINTS, SYNC
 from launcher.remote.job_folder import JobFolder, node_folder
 from launcher.remote.shell import Shell
 from launcher.state.job_record import JobRecord
 from launcher.state.result import JobResult
-from launcher.workloads.base import CHECKPOINTS
 
 BEGAN = "began"
 """A file in a job's folder on a node. What has changed after it was written by the job."""
 UNFETCHED = "unfetched"
 """A file there for as long as the job's output is not safe. The idle switch and other computers go by it."""
-SYNC = "checkpoint-sync"
 OWN_CHECKPOINTS = f"<{CHECKPOINTS}>"
 """Stands for a node's checkpoints among a result's pending downloads."""
 UNMARK_SECONDS = 10

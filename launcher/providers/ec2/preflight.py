@@ -263,7 +263,7 @@ def _within_cost_limit(spec: LaunchSpec, limit: float | None, *, needs_price: bo
     if lowest == math.inf and needs_price:
         raise SettingsError(
             f"--max_hourly_cost={limit:g} cannot be checked, because the price is not known.\n"
-            "Try again once AWS gives prices, or leave out the limit."
+            "Try again once prices can be looked up, or leave out the limit."
         )
     if limit < lowest < math.inf:
         raise SettingsError(

@@ -6,5 +6,4 @@ SPEC = benchmark_spec(
     name="cnn",
     workload="launcher.workloads.cnn.workload:Cnn",
     implies=lambda values: {"workload": "cnn"} if names_a_file(str(values.get("model"))) else {},
-    payload=("cnn",),
 )

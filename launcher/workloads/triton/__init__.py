@@ -100,7 +100,6 @@ SPEC = WorkloadSpec(
     implies=_implies,
     chosen_with="`infer`",
     cannot_export=lambda settings: ["inference"],
-    payload=("infer",),
     view=TritonView,
     sweep_rules=_SweepRules(),
 )
