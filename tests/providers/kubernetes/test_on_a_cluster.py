@@ -123,7 +123,10 @@ def test_leaving_a_cluster_ends_the_replacement_of_a_pod_that_it_created_and_no_
     (earlier,) = launcher.launch(command="true").nodes
     with launcher.Cluster(command="true", num_workers=2):
         replace_pod(k8s, "worker/1")
-    assert [pod["metadata"]["name"] for pod in pods(k8s)] == [earlier["id"]]
+    # A pod that has ended may be listed for a moment longer.
+    live = [pod for pod in pods(k8s) if pod["status"]["phase"] not in ("Failed", "Succeeded")]
+    assert [pod["metadata"]["name"] for pod in live] == [earlier["id"]]
+    eventually(lambda: len(pods(k8s)) == 1)
 
 
 @pytest.mark.parametrize("is_taken", [False, True])
