@@ -10,7 +10,7 @@ def add_flags(parser: Parser) -> None:
 
 @command("logs RUN [FLAGS]", "print a log of a run's latest job", add_flags)
 def logs(arguments: Arguments, console: Console) -> None:
-    from launcher.api.status import logs as read_lines
+    from launcher.api.logs import logs as read_lines
 
     options = arguments.options
     report = console.progress(quiet=arguments.quiet)
