@@ -140,13 +140,19 @@ class CheckpointSync:
             kept = {name: f"{SET_ASIDE}/attempt-{self._attempt - 1}/{name}" for name in left_out}
             self._call(node, "replace the checkpoints", "commit", {"set_aside": kept})
 
+        def build_drafts() -> None:
+            try:
+                if len(self._nodes) > 1:
+                    server = f"{SIDECAR}_server_{secrets.token_hex(2)}"  # A task's name can be used only once.
+                    self._fleet.run_parallel(lambda node: self._start(node, server, "serve", peers), self._nodes)
+                self._fleet.run_parallel(build_draft, self._nodes, "Sharing the checkpoints")
+            finally:
+                in_parallel(lambda lease: lease.folder.stop(lease.holder), leases)
+
         try:
-            if len(self._nodes) > 1:
-                server = f"{SIDECAR}_server_{secrets.token_hex(2)}"  # A task's name can be used only once.
-                self._fleet.run_parallel(lambda node: self._start(node, server, "serve", peers), self._nodes)
-            self._fleet.run_parallel(build_draft, self._nodes, "Sharing the checkpoints")
-        finally:
-            in_parallel(lambda lease: lease.folder.stop(lease.holder), leases)
+            build_drafts()
+        except StorageError:  # A server may have been killed. Nothing is in place yet, so it is safe to repeat.
+            build_drafts()
         # New nodes come last: while there is one, a launcher that takes over makes the same choice again.
         for is_new in (False, True):
             self._fleet.run_parallel(commit, [node for node in self._nodes if holdings[node].is_new == is_new])

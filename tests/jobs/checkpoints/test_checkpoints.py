@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import launcher
+from launcher.jobs.checkpoints.sharing import CheckpointSync
 from launcher.jobs.prepare import node_probe
 from launcher.workloads.base import NodeFacts
 from tests.helpers import eventually, finish, job_of, job_processes, log_containing, start_cli
@@ -106,6 +107,19 @@ def test_a_retry_gives_every_rank_what_rank_0_saved(anywhere, home):
 
 
 @pytest.mark.slow
+def test_a_checkpoint_server_that_dies_is_started_again(local, home, monkeypatch):
+    def script(sync, node, verb, request):
+        if (node, verb) == ("worker/0", "serve") and not died:
+            died.append(node)
+            return "kill -9 $$"
+        return real_script(sync, node, verb, request)
+
+    died, real_script = [], CheckpointSync._script
+    monkeypatch.setattr(CheckpointSync, "_script", script)
+    result = launch_with_kills(home, ['[ "$RANK" = 1 ] || echo weights >model'])
+    assert (died, result.attempts, seen(result)) == (["worker/0"], 2, [["model=weights"]] * 2)
+
+
 def test_a_later_version_or_a_deletion_wins_over_the_copies_and_own_versions_stay(local, home, tmp_path):
     first = "echo a >old-$RANK; echo a >shard-$RANK; echo a$RANK >own; echo a >common"
     second = "rm old-$RANK; echo b >shard-$RANK; if [ $RANK = 0 ]; then echo b0 >own; else echo b >common; fi"
