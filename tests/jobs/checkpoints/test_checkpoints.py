@@ -116,6 +116,7 @@ def test_a_checkpoint_server_that_dies_is_started_again(local, home, monkeypatch
 
     died, real_script = [], CheckpointSync._script
     monkeypatch.setattr(CheckpointSync, "_script", script)
+    monkeypatch.setattr(CheckpointSync, "start_sidecars", lambda *_: {})  # Or worker/1 would have a copy already.
     result = launch_with_kills(home, ['[ "$RANK" = 1 ] || echo weights >model'])
     assert (died, result.attempts, seen(result)) == (["worker/0"], 2, [["model=weights"]] * 2)
 
