@@ -5,14 +5,13 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, get_type_hints
 
-from launcher.display.summaries import result_tables
+from launcher.display.summaries import describe_outcome, result_tables
 from launcher.errors import import_extra
 from launcher.planning.plans import recorded_workload
 from launcher.state.job_record import JobRecord
 from launcher.state.logs import read_attempt
 from launcher.state.result import JobResult, TaskResult
 from launcher.workloads.logs import Step, step_in
-from launcher.workloads.registry import view_of
 
 if TYPE_CHECKING:
     import pandas
@@ -34,7 +33,7 @@ class Result(JobResult):
         return pandas.DataFrame(_step_rows(self) if self.tasks else [], columns=list(columns)).astype(columns)
 
     def __repr__(self) -> str:
-        rate = "" if self.images_per_sec is None else f", {self.images_per_sec:.2f} {view_of(self).rate_name}"
+        rate = f", {describe_outcome(self)}" if self.images_per_sec else ""
         why = f" ({self.failure.kind})" if self.failure else ""
         return f"<Result of job {self.job} of run {self.run}: {self.status}{why}{rate}>"
 
