@@ -72,6 +72,14 @@ def snapshot(folder):
     return {path.name: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
 
 
+def test_the_command_leaves_nothing_in_the_current_folder(tmp_path):
+    folder = make_checkout(tmp_path / "checkout")
+    (folder / "variable_mgr.py").write_text(BROKEN)
+    (here := tmp_path / "here").mkdir()
+    assert "patched" in cli("patch", folder, cwd=here).stdout
+    assert list(here.iterdir()) == []
+
+
 def test_the_command_keeps_originals_and_twice_is_once(tmp_path):
     folder = make_checkout(tmp_path / "it's a checkout")
     untouched = snapshot(folder)
