@@ -57,11 +57,11 @@ class Choice(NamedTuple):
         }
 
 
-def choose(nodes: Mapping[str, Holdings], took_part: Collection[str] = ()) -> Choice:
+def choose(nodes: Mapping[str, Holdings], took_part: Collection[str] = (), attempt: int = 0) -> Choice:
     """Take what the nodes have now, unless one that may have written checkpoints has gone.
 
     Then its last copy may be a save behind, so all go back to the latest moment of which everything is left.
-    `took_part` names the nodes of the last attempt.
+    `attempt` is the last one that began, and `took_part` names its nodes.
     """
     present = [holdings for holdings in nodes.values() if not holdings.is_new]
     sources, indexes = _sources(nodes), {}
@@ -70,11 +70,12 @@ def choose(nodes: Mapping[str, Holdings], took_part: Collection[str] = ()) -> Ch
             if writer == node or writer not in indexes:
                 indexes[writer] = index
     writers = merging.writers_in(indexes.values()).union(*(holdings.private for holdings in present))
-    gone = writers.union(took_part if indexes else ()) - {node for node in nodes if not nodes[node].is_new}
+    gone = writers.union(took_part) - {node for node in nodes if not nodes[node].is_new}
     last = {node: indexes[node].snapshots[-1] for node in indexes if indexes[node].snapshots}
     # A node that was seen to have written nothing, and later than any other wrote, has no part in any save.
+    seen_until = {node: snapshot.until for node, snapshot in last.items() if snapshot.attempt >= attempt}
     latest_write = max((time for holdings in present for time in _write_times(holdings)), default=0)
-    if not gone & writers and all(latest_write <= (last[node].until if node in last else 0) for node in gone):
+    if not gone & writers and all(latest_write <= seen_until.get(node, 0) for node in gone):
         return Choice(merging.merge(holdings.files for holdings in present), sources, {})
 
     lost = {node: last[node].files if node in last else {} for node in sorted(gone, key=merging.node_order)}
@@ -83,7 +84,7 @@ def choose(nodes: Mapping[str, Holdings], took_part: Collection[str] = ()) -> Ch
     snapshots = [snapshot.files for snapshot in common]
     baselines = [files for holdings in present for files in (holdings.baseline, *holdings.private.values())]
     # What the last attempt began with is later than any snapshot of the attempts before it.
-    is_stale = any(snapshot.attempt < latest.attempt for snapshot in common for latest in last.values())
+    is_stale = any(snapshot.attempt < attempt for snapshot in common)
     for folders in (baselines, snapshots) if is_stale else (snapshots, baselines):
         merged = merging.merge(folders)
         if folders and all(entry.content in sources for found in merged.values() for entry in found if entry.is_file):

@@ -21,6 +21,7 @@ from launcher.remote.job_folder import JobFolder
 from launcher.remote.shell import Shell
 from launcher.state.home import read_document, write_document
 from launcher.state.job_record import JobRecord
+from launcher.state.result import JobResult
 from launcher.types import is_s3
 
 SENT, NONE, PLAIN = "sent", "none", "plain"
@@ -30,9 +31,9 @@ SENT, NONE, PLAIN = "sent", "none", "plain"
 class CheckpointDownload:
     """Nodes may be reached one by one, so the parts stay in a hidden folder until the last has come."""
 
-    def __init__(self, record: JobRecord, output: str | None) -> None:
+    def __init__(self, record: JobRecord, result: JobResult) -> None:
         self._record = record
-        self._output = output
+        self._result = result
         self._parts = record.folder / ".checkpoint-parts"
 
     def fetch(self, shells: Sequence[Shell], awaited: Collection[str]) -> None:
@@ -80,9 +81,9 @@ class CheckpointDownload:
     def _merge(self, folders: Mapping[str, JobFolder], awaited: Collection[str], *, is_whole: bool) -> None:
         answers = {f"{path.parent.name}/{path.stem}": path for path in self._parts.glob("nodes/*/*.json")}
         holdings = {node: Holdings.parse(node, read_document(path) or {}) for node, path in answers.items()}
-        choice = choose(holdings, awaited)
+        choice = choose(holdings, awaited, self._result.attempts)
         paths = lay_out(choice.merged)
-        if is_s3(self._output) and not is_whole:  # S3 has a whole set, which a part must not replace.
+        if is_s3(self._result.output) and not is_whole:  # S3 has a whole set, which a part must not replace.
             paths = {f"{SET_ASIDE}/last/{path}": entry for path, entry in paths.items()}
         folders_by_node = {node: held.files for node, held in holdings.items()}
         for node, held in [*folders_by_node.items(), *choice.lost.items()]:

@@ -65,7 +65,7 @@ class CheckpointSync:
                 )
             return
         holdings = self._describe()
-        choice = choose(holdings, self._nodes if self._attempt > 1 else ())
+        choice = choose(holdings, self._nodes if self._attempt > 1 else (), self._attempt - 1)
         if choice.lost:
             self._plan.report(Alert(_describe_loss(choice)))
         self._share(choice, holdings)

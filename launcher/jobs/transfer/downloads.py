@@ -123,7 +123,7 @@ def fetch_downloads(record: JobRecord, result: JobResult, shells: Sequence[Shell
     awaited = [node for node, paths in pending.items() if OWN_CHECKPOINTS in paths]
     if checkpoint_holders := [shell for shell in holders if shell.node.name in awaited]:
         with problems.noted(), suppress(NodeLost), explained_file_errors():
-            CheckpointDownload(record, result.output).fetch(checkpoint_holders, awaited)
+            CheckpointDownload(record, result).fetch(checkpoint_holders, awaited)
             for shell in checkpoint_holders:
                 pending[shell.node.name].remove(OWN_CHECKPOINTS)
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import IO, Any, Dict, Iterable, Iterator, List, Optional, Tuple
 
 from . import merging
-from .merging import BY_NODE, CHECKPOINTS, FOREVER, LINK, SYNC, UNHASHED, Entry, Files, Index, parse_index
+from .merging import BY_NODE, CHECKPOINTS, FOREVER, LINK, NO_INDEX, SYNC, UNHASHED, Entry, Files, Index, parse_index
 from .stores import Store
 
 # s3.py lies beside this package, in the job's folder.
@@ -87,11 +87,13 @@ class BucketStore(Store):
 
 
 def indexes_at(url: str) -> Dict[str, Index]:
+    """Return an index for each node of the job. It is empty if the node has sent none."""
     with explained(f"read {url}"):
         nodes = [found.name for found in s3.list_objects(f"{url}/{SYNC}/indexes")]
     with ThreadPoolExecutor(s3.THREADS) as pool:
         documents = {node: pool.submit(read_json, f"{url}/{SYNC}/indexes/{node}") for node in nodes}
-    return {node: parse_index(document.result()) for node, document in documents.items()}
+    sent = {node: parse_index(document.result()) for node, document in documents.items()}
+    return {**{node: NO_INDEX for index in sent.values() for node in index.nodes}, **sent}
 
 
 def places_in(indexes: Dict[str, Index]) -> Dict[str, str]:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from pathlib import PurePosixPath
-from typing import Any, Dict, Iterable, List, NamedTuple, Optional, Set, Tuple
+from typing import Any, Dict, Iterable, List, NamedTuple, Optional, Sequence, Set, Tuple
 
 CHECKPOINTS = "checkpoints"
 BY_NODE = "checkpoints-by-node"
@@ -63,6 +63,11 @@ class Index(NamedTuple):
     writers: List[str]
     """The nodes that it knows to write checkpoints."""
     has_ended: bool
+    nodes: Sequence[str] = ()
+    """All the nodes that may write checkpoints. One can be lost before it has an index of its own."""
+
+
+NO_INDEX = Index([], {}, [], has_ended=False)
 
 
 def parse_files(document: Dict[str, Any]) -> Files:

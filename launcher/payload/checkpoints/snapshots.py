@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Callable, Dict, Iterable, List, Optional, Set
 
 from .folder import Folder, Found, scan, sha256_of, version
-from .merging import FOREVER, Files, Index, Snapshot, latest_common, writers_in
+from .merging import FOREVER, NO_INDEX, Files, Index, Snapshot, latest_common, writers_in
 from .stores import Store
 
 LOOK_SECONDS = 2
@@ -41,7 +41,7 @@ class Recorder:
     def start(self) -> None:
         """Take up the node's stored index, unless that is done already."""
         if not self._has_started:
-            self._write((self.store.own_index() or Index([], {}, [], False))._replace(has_ended=False))
+            self._write((self.store.own_index() or NO_INDEX)._replace(has_ended=False, nodes=self.nodes))
             self._has_started = True
 
     def look(self, settle_seconds: float = SETTLE_SECONDS) -> bool:
@@ -130,7 +130,7 @@ class Recorder:
                 snapshots = [snapshot]
         contents = {entry.content for kept in snapshots for entry in kept.files.values()}
         places = {content: place for content, place in places.items() if content in contents}
-        self._write(Index(snapshots, places, writers, False))
+        self._write(Index(snapshots, places, writers, False, self.nodes))
 
     def _ask_others(self) -> Iterable[Index]:
         for node in self.nodes:

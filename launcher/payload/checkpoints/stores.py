@@ -18,7 +18,7 @@ from typing import IO, Any, Dict, Iterable, Iterator, List, NamedTuple, Optional
 from urllib.parse import quote, unquote
 
 from .folder import CHUNK, sha256_of, unlink, write_json
-from .merging import CHECKPOINTS, SYNC, Index, node_order, parse_index
+from .merging import CHECKPOINTS, NO_INDEX, SYNC, Index, node_order, parse_index
 
 SILENT_SECONDS = 20
 SPARE_BYTES = 2**28
@@ -165,7 +165,7 @@ class DiskStore(Store):
             wanted = parse_index(json.load(source))
         held = self.own_index()
         if not held or held.writers != wanted.writers:  # That it writes at all must not wait for the files.
-            held = (held or Index([], {}, [], False))._replace(writers=wanted.writers)
+            held = (held or NO_INDEX)._replace(writers=wanted.writers)
             self.write_index(held)
         sizes = {entry.content: entry.size for snapshot in wanted.snapshots for entry in snapshot.files.values()}
         missing = [content for content in wanted.places if content not in held.places]

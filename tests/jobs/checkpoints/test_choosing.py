@@ -3,7 +3,7 @@
 import pytest
 
 from launcher.jobs.checkpoints.choosing import Holdings, choose
-from launcher.payload.checkpoints.merging import Entry, Index, Snapshot, view_of
+from launcher.payload.checkpoints.merging import FOREVER, Entry, Index, Snapshot, view_of
 
 NODES = ["worker/0", "worker/1"]
 NOTHING = Holdings(files={}, baseline={}, generation=0, indexes={}, is_new=False, private={}, spares=[])
@@ -17,8 +17,8 @@ def index(*snapshots, writers=()):
     return Index(list(snapshots), {}, list(writers), has_ended=False)
 
 
-def choice_with(**survivor):
-    return choose({"worker/0": NOTHING._replace(**survivor), "worker/1": NOTHING._replace(is_new=True)}, NODES)
+def choice_with(attempt=1, **survivor):
+    return choose({"worker/0": NOTHING._replace(**survivor), "worker/1": NOTHING._replace(is_new=True)}, NODES, attempt)
 
 
 def contents(choice):
@@ -31,8 +31,27 @@ def test_a_save_counts_if_the_lost_node_was_seen_to_have_no_part_in_it(seen_unti
     assert contents(choice_with(files={"model": entry("a", second=10)}, indexes=indexes)) == expected
 
 
-def test_a_job_without_checkpoints_has_lost_none():
-    assert not choice_with(indexes={"worker/0": index(Snapshot(1, 0, 5, {}))}).lost
+@pytest.mark.parametrize("indexes", [{}, {node: index(Snapshot(1, 0, FOREVER, {})) for node in NODES}])
+def test_a_save_does_not_count_if_the_lost_node_took_no_snapshot_in_that_attempt(indexes):
+    files = {"shard-0": entry("a"), "metadata": entry("b")}
+    choice = choice_with(attempt=2, files=files, indexes=indexes)
+    assert (contents(choice), choice.left_out("worker/0", files)) == ({}, files)
+
+
+def test_an_attempt_without_snapshots_goes_back_no_further_than_its_start():
+    old = {node: {f"shard-{rank}": entry(f"old-{rank}", rank)} for rank, node in enumerate(NODES)}
+    indexes = {
+        node: Index([Snapshot(1, 0, 5, old[node])], {f"old-{rank}": f"s3://bucket/{rank}"}, NODES, has_ended=False)
+        for rank, node in enumerate(NODES)
+    }
+    baseline = {f"shard-{rank}": entry(f"new-{rank}", rank, second=6) for rank in (0, 1)}
+    choice = choice_with(attempt=2, files=baseline, baseline=baseline, indexes=indexes)
+    assert contents(choice) == {"shard-0": "new-0", "shard-1": "new-1"}
+
+
+@pytest.mark.parametrize("indexes", [{}, {"worker/0": index(Snapshot(1, 0, 5, {}))}])
+def test_a_job_without_checkpoints_has_lost_none(indexes):
+    assert not choice_with(indexes=indexes).lost
 
 
 @pytest.mark.parametrize(("spares", "expected"), [(["r1"], {"rng": "r1", "shard": "s"}), ([], {})])
