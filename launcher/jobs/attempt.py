@@ -71,6 +71,11 @@ class Attempt:
             follower.begin()
 
     def task_results(self, *, is_over: bool) -> list[TaskResult]:
+        def is_fetched(follower: Follower) -> bool:
+            return follower.ended or (is_over and not follower.spawned)
+
+        sidecars = [follower for follower in self._all_followers if follower.task.kind == "sidecar"]
+        with_more_samples = {sidecar.task.node for sidecar in sidecars if not is_fetched(sidecar)}
         return [
             TaskResult(
                 name=follower.task.name,
@@ -78,7 +83,7 @@ class Attempt:
                 exit_code=follower.exit_code,
                 images_per_sec=None,
                 log=str(follower.path),
-                log_complete=follower.ended or (is_over and not follower.spawned),
+                log_complete=is_fetched(follower) and follower.task.node not in with_more_samples,
             )
             for follower in self.followers
         ]

@@ -137,7 +137,7 @@ class TaskResult:
     """The task's own rate."""
     log: str
     log_complete: bool = True
-    """False while the node may hold output that the local log lacks."""
+    """False while the node may hold more of the log, or of the telemetry samples, than this computer has."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,6 +6,7 @@ from datetime import timedelta
 import pytest
 
 import launcher
+from launcher.jobs.attempt import Attempt
 from launcher.providers.ec2 import instances
 from tests.helpers import ENDLESS, eventually, job_processes, log_containing, script
 
@@ -44,6 +45,24 @@ def test_a_node_that_aws_stopped_is_started_again_and_gives_up_its_log(ec2, home
     assert job.wait().nodes[0]["id"] == victim
     on_node = ec2.job_folder(victim, job.id) / "attempt-1/worker/0/log"
     assert log_containing(home, "worker/0", "images/sec").read_bytes() == on_node.read_bytes()
+
+
+@pytest.mark.slow
+def test_a_node_that_aws_stops_as_the_tasks_end_gives_up_its_samples(ec2, home, telemetry, monkeypatch):
+    def stop_too_late(attempt):
+        ec2.control("end", instance=ec2.ids("worker")[0], reason="Server.ScheduledStop", state="stopped")
+        ec2.control("advance")
+        return real_stop(attempt)
+
+    real_stop = Attempt._stop
+    monkeypatch.setattr(Attempt, "_stop", stop_too_late)
+    result = launcher.launch(num_ps=0, workload_args=script({"worker/0": [["steps", 10, 0.1], ["total"]]}))
+    on_node = ec2.job_folder(result.nodes[0]["id"], result.job) / "attempt-1/telemetry_worker/0/log"
+    samples = on_node.read_bytes()
+    launcher.terminate()
+    assert samples
+    assert (home / f"runs/default/{result.job}/attempt-1/telemetry_worker/0.log").read_bytes() == samples
+    assert (result.images_per_sec, ec2.instances()) == (100.5, [])
 
 
 @pytest.mark.slow
