@@ -11,8 +11,9 @@ from launcher.errors import JobCancelled, JobFailed, LauncherError, NodeError, P
 from launcher.events import Alert, Output, Phase
 from launcher.jobs.follower import Follower
 from launcher.jobs.judge import SETTLE_SECONDS, Timeouts, Verdict, judge
+from launcher.jobs.recovery import fetch_logs
 from launcher.planning.plans import Plan
-from launcher.remote.job_folder import Environment
+from launcher.remote.job_folder import Environment, JobFolder
 from launcher.remote.lease import Lease
 from launcher.remote.shell import full_disk_advice
 from launcher.state.job_record import JobRecord
@@ -49,6 +50,7 @@ class Attempt:
 
     def __post_init__(self) -> None:
         self._stopping = False
+        self._drained_nodes: set[str] = set()
         self._all_followers = [self._create_follower(task) for task in self.tasks]
         self.followers = [follower for follower in self._all_followers if follower.task.kind != "sidecar"]
         """Those of the tasks that are judged. A sidecar is only started, followed and stopped."""
@@ -70,9 +72,14 @@ class Attempt:
         for follower in self._all_followers:
             follower.begin()
 
+    def fetch_rest(self, folder: JobFolder) -> None:
+        """Fetch what is left of the logs after a loss. A restarted node has their end, and a replacement nothing."""
+        if all(task.state != "running" for task in fetch_logs(self.record, folder).values()):
+            self._drained_nodes.add(folder.shell.node.name)
+
     def task_results(self, *, is_over: bool) -> list[TaskResult]:
         def is_fetched(follower: Follower) -> bool:
-            return follower.ended or (is_over and not follower.spawned)
+            return follower.ended or follower.task.node in self._drained_nodes or (is_over and not follower.spawned)
 
         sidecars = [follower for follower in self._all_followers if follower.task.kind == "sidecar"]
         with_more_samples = {sidecar.task.node for sidecar in sidecars if not is_fetched(sidecar)}

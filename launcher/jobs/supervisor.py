@@ -16,7 +16,6 @@ from launcher.jobs.conclusion import recorded_error
 from launcher.jobs.fleet import Fleet
 from launcher.jobs.journal import Journal
 from launcher.jobs.prepare.preparer import Preparer
-from launcher.jobs.recovery import fetch_logs
 from launcher.jobs.retries import LONGEST_BACKOFF_SECONDS, attempt_limit, earns_retry, too_many_interruptions
 from launcher.jobs.transfer.collector import collect_output
 from launcher.jobs.transfer.downloads import wanted_downloads
@@ -229,8 +228,8 @@ class Supervisor:
             if len(fleet.nodes) < len(plan.nodes):
                 fleet.bring_up(self.record.job, preparer.begin)
                 self._journal.note_nodes(fleet.nodes)
-                if self._attempt:  # A node that was restarted has the end of the last attempt's logs.
-                    fleet.run_parallel(lambda lease: fetch_logs(self.record, lease.folder), list(fleet.leases.values()))
+                if self._attempt:
+                    fleet.run_parallel(self._attempt.fetch_rest, [lease.folder for lease in fleet.leases.values()])
             if any(node.id not in self._facts for node in fleet.nodes):
                 # All of them, so that a new node never has newer uploads than the others.
                 self._facts = preparer.prepare()

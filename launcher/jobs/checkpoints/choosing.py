@@ -23,6 +23,10 @@ class Holdings(NamedTuple):
     """By node, the versions that only that node got when the folder was last shared."""
     spares: list[str]
     """The contents of those of which this node has a copy."""
+    shared_for: int = 0
+    """The attempt for which the folder was last shared."""
+    folders_changed: float = 0
+    """When a name was last added or removed."""
 
     @classmethod
     def parse(cls, node: str, answer: Mapping[str, Any]) -> "Holdings":
@@ -34,7 +38,17 @@ class Holdings(NamedTuple):
                 merging.node_order(entry.writer)
         except (KeyError, TypeError, ValueError) as error:
             raise StorageError(f"The list of checkpoints on {node} is damaged ({error}).") from error
-        return cls(files, baseline, answer["generation"], indexes, answer["is_new"], private, answer.get("spares", []))
+        return cls(
+            files=files,
+            baseline=baseline,
+            generation=answer["generation"],
+            indexes=indexes,
+            is_new=answer["is_new"],
+            private=private,
+            spares=answer.get("spares", []),
+            shared_for=answer.get("shared_for", 0),
+            folders_changed=answer.get("folders_changed", 0),
+        )
 
 
 class Choice(NamedTuple):
@@ -74,7 +88,7 @@ def choose(nodes: Mapping[str, Holdings], took_part: Collection[str] = (), attem
     last = {node: indexes[node].snapshots[-1] for node in indexes if indexes[node].snapshots}
     # A node that was seen to have written nothing, and later than any other wrote, has no part in any save.
     seen_until = {node: snapshot.until for node, snapshot in last.items() if snapshot.attempt >= attempt}
-    latest_write = max((time for holdings in present for time in _write_times(holdings)), default=0)
+    latest_write = max(map(_latest_write, present), default=0)
     if not gone & writers and all(latest_write <= seen_until.get(node, 0) for node in gone):
         return Choice(merging.merge(holdings.files for holdings in present), sources, {})
 
@@ -83,8 +97,8 @@ def choose(nodes: Mapping[str, Holdings], took_part: Collection[str] = (), attem
     common = merging.latest_common(indexes, writers | gone).values()
     snapshots = [snapshot.files for snapshot in common]
     baselines = [files for holdings in present for files in (holdings.baseline, *holdings.private.values())]
-    # What the last attempt began with is later than any snapshot of the attempts before it.
-    is_stale = any(snapshot.attempt < attempt for snapshot in common)
+    # What was shared for an attempt is later than any snapshot of the attempts before it.
+    is_stale = any(snapshot.attempt < holdings.shared_for for snapshot in common for holdings in present)
     for folders in (baselines, snapshots) if is_stale else (snapshots, baselines):
         merged = merging.merge(folders)
         if folders and all(entry.content in sources for found in merged.values() for entry in found if entry.is_file):
@@ -106,6 +120,8 @@ def _sources(nodes: Mapping[str, Holdings]) -> dict[str, list[tuple[str, str]]]:
     return sources
 
 
-def _write_times(holdings: Holdings) -> list[float]:
-    """Return when each file was written that is not as it was last shared."""
-    return [entry.mtime_ns / 1e9 for name, entry in holdings.files.items() if entry != holdings.baseline.get(name)]
+def _latest_write(holdings: Holdings) -> float:
+    """Return when the folder last changed, or 0 if it is as it was last shared."""
+    times = [entry.mtime_ns / 1e9 for name, entry in holdings.files.items() if entry != holdings.baseline.get(name)]
+    # A save may be committed by a rename, which keeps the times of its files.
+    return max(*times, holdings.folders_changed) if times else 0

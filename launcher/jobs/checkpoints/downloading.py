@@ -14,8 +14,18 @@ from launcher.errors import StorageError
 from launcher.events import Alert, Event, Note
 from launcher.jobs.checkpoints import program
 from launcher.jobs.checkpoints.choosing import Holdings, choose
+from launcher.jobs.transfer.unfetched import BEGAN
 from launcher.payload.checkpoints.folder import Folder, sha256_of
-from launcher.payload.checkpoints.merging import BY_NODE, CHECKPOINTS, SET_ASIDE, SYNC, Entry, lay_out, origin_of
+from launcher.payload.checkpoints.merging import (
+    ALL_SENT,
+    BY_NODE,
+    CHECKPOINTS,
+    SET_ASIDE,
+    SYNC,
+    Entry,
+    lay_out,
+    origin_of,
+)
 from launcher.remote import files
 from launcher.remote.job_folder import JobFolder
 from launcher.remote.shell import Shell
@@ -24,8 +34,8 @@ from launcher.state.job_record import JobRecord
 from launcher.state.result import JobResult
 from launcher.types import is_s3
 
-SENT, NONE, PLAIN = "sent", "none", "plain"
-"""A node has sent all to S3, has no checkpoints, or has a folder that was never shared."""
+SENT, NONE, NEW, PLAIN = "sent", "none", "new", "plain"
+"""A node has sent all to S3, has no checkpoints, has run no task, or has a folder that was never shared."""
 
 
 class CheckpointDownload:
@@ -43,9 +53,9 @@ class CheckpointDownload:
         is_all = folders.keys() >= set(awaited)
         in_parallel(self._fetch_set_aside, [folders[node] for node in folders if states[node].endswith("+")])
         states = {node: state.rstrip("+") for node, state in states.items()}
-        if set(states.values()) <= {SENT, NONE} and SENT in states.values():
+        if set(states.values()) <= {SENT, NEW} and SENT in states.values():
             write_document(self._parts / "in-s3.json", {})
-        elif set(states.values()) != {NONE} or not is_all or self._parts.exists():
+        elif set(states.values()) - {NONE, NEW} or not is_all or self._parts.exists():
             in_parallel(lambda node: self._describe(folders[node], states[node]), folders)
             self._merge(folders, awaited, is_whole=is_all and not (self._parts / "in-s3.json").exists())
         if is_all:
@@ -53,11 +63,12 @@ class CheckpointDownload:
 
     def _state(self, folder: JobFolder) -> str:
         script = f"""cd {shlex.quote(folder.path)} || exit
-            if [ -f pushed-all ]; then printf {SENT}
+            if [ -f {ALL_SENT} ]; then printf {SENT}
             elif [ -s {SYNC}/python ] && ls -d {CHECKPOINTS} {SYNC}/copies/*/*/[0-9a-f]* 2>/dev/null | grep -q .; then
               printf shared
             elif [ -d {CHECKPOINTS} ]; then printf {PLAIN}
-            else printf {NONE}; fi
+            elif [ -e {BEGAN} ]; then printf {NONE}
+            else printf {NEW}; fi
             [ ! -d {SET_ASIDE} ] || printf +"""
         return folder.shell.check("look for checkpoints", script).decode()
 
@@ -67,23 +78,24 @@ class CheckpointDownload:
 
     def _describe(self, folder: JobFolder, state: str) -> None:
         node = folder.shell.node.name
+        nothing = {"files": {}, "baseline": {}, "generation": 0, "indexes": {}, "is_new": state == NEW}
         if state == PLAIN:
             copy = self._parts / "plain" / node
             files.fetch(folder.shell, f"{folder.path}/{CHECKPOINTS}", copy)
             entries = Folder(copy, node).entries({})
             self._keep((copy / CHECKPOINTS / name, entry.content) for name, entry in entries.items())
-            answer: dict[str, Any] = {"files": entries, "baseline": {}, "generation": 0, "indexes": {}, "is_new": False}
-        else:
-            answer = self._call(folder, "list the checkpoints", "describe", {})
-        if answer:
-            write_document(self._parts / "nodes" / f"{node}.json", answer)
+            answer = {**nothing, "files": entries}
+        else:  # A node without Python gives no answer.
+            answer = self._call(folder, "list the checkpoints", "describe", {}) or nothing
+        write_document(self._parts / "nodes" / f"{node}.json", answer)
 
     def _merge(self, folders: Mapping[str, JobFolder], awaited: Collection[str], *, is_whole: bool) -> None:
         answers = {f"{path.parent.name}/{path.stem}": path for path in self._parts.glob("nodes/*/*.json")}
         holdings = {node: Holdings.parse(node, read_document(path) or {}) for node, path in answers.items()}
         choice = choose(holdings, awaited, self._result.attempts)
         paths = lay_out(choice.merged)
-        if is_s3(self._result.output) and not is_whole:  # S3 has a whole set, which a part must not replace.
+        # S3 has the latest whole set, which neither a part nor an older set must replace.
+        if is_s3(self._result.output) and (choice.lost or not is_whole):
             paths = {f"{SET_ASIDE}/last/{path}": entry for path, entry in paths.items()}
         folders_by_node = {node: held.files for node, held in holdings.items()}
         for node, held in [*folders_by_node.items(), *choice.lost.items()]:

@@ -17,7 +17,7 @@ from launcher.jobs.transfer.s3_sync import S3Sync, setup_step_name
 from launcher.jobs.transfer.uploads import pack
 from launcher.payload.checkpoints import merging
 from launcher.payload.checkpoints.folder import scan
-from launcher.payload.checkpoints.merging import BY_NODE, CHECKPOINTS, SET_ASIDE, SYNC, Files
+from launcher.payload.checkpoints.merging import ALL_SENT, BY_NODE, CHECKPOINTS, SET_ASIDE, SYNC, Files
 from launcher.planning.plans import Plan
 from launcher.providers.base import TaskNetwork
 from launcher.remote import files
@@ -53,6 +53,8 @@ class CheckpointSync:
             self._fleet.run_parallel(self._note_python, self._nodes)
         if not self._nodes or (self._attempt == 1 and not self._resume):
             return
+        if self._s3.output:
+            self._fleet.run_parallel(self._unmark_sent, self._nodes)
         if len(self._nodes) == 1 and not self._uses_s3:
             if self._resume and not self._has_files():
                 self._upload(Path(self._resume))
@@ -94,6 +96,11 @@ class CheckpointSync:
         folder, python = self._folder(node), self._facts[node].plain_python or ""
         files.put(folder.shell, f"{folder.path}/{SYNC}/python", files.File(python.encode()))
 
+    def _unmark_sent(self, node: str) -> None:
+        """Do this before the folder changes, since the next sidecar may never get as far."""
+        folder = self._folder(node)
+        folder.shell.check("mark the checkpoints as unsent", f"rm -f {shlex.quote(folder.path)}/{ALL_SENT}")
+
     def _describe(self) -> dict[str, Holdings]:
         def describe(node: str) -> Holdings:
             output = self._s3.output if node == self._nodes[0] else None
@@ -133,7 +140,7 @@ class CheckpointSync:
             needed = [entry for part in (view, strays, *private.values()) for entry in part.values() if entry.is_file]
             sources = {entry.content: choice.sources[entry.content] for entry in needed}
             draft = {"files": view, "strays": strays, "private": private, "sources": sources, "generation": generation}
-            self._call(node, "gather the checkpoints", "build_draft", {**peers, **draft})
+            self._call(node, "gather the checkpoints", "build_draft", {**peers, **draft, "attempt": self._attempt})
 
         def commit(node: str) -> None:
             left_out = choice.left_out(node, holdings[node].files)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from launcher.concurrency import Interrupted, in_parallel
 from launcher.errors import LauncherError
-from launcher.payload.checkpoints.merging import CHECKPOINTS, SYNC
+from launcher.payload.checkpoints.merging import ALL_SENT, CHECKPOINTS, SYNC
 from launcher.remote.job_folder import JobFolder, node_folder
 from launcher.remote.shell import Shell
 from launcher.state.job_record import JobRecord
@@ -96,7 +96,7 @@ def migrate_checkpoints(record: JobRecord, result: JobResult, shells: Sequence[S
         for name in (shell.node.name for shell in holders):
             pending[name] = list(dict.fromkeys([*pending.get(name, []), OWN_CHECKPOINTS]))
         record.write(result := replace(result, pending_downloads=pending))
-        script = f": >{UNFETCHED} && rm -f pushed-all && {script}"
+        script = f": >{UNFETCHED} && rm -f {ALL_SENT} && {script}"
     for shell in holders:
         shell.check("mark the checkpoints", f"cd {shlex.quote(JobFolder(shell, record.job).path)} && {script}")
     return result

@@ -9,13 +9,12 @@ from pathlib import Path
 from typing import Any, Dict
 
 from . import restoring
-from .folder import Folder, unlink
-from .merging import SPARES, SYNC, parse_files
+from .folder import Folder, scan, unlink
+from .merging import ALL_SENT, SPARES, SYNC, parse_files
 from .snapshots import Recorder, Sidecar
 from .stores import DiskStore, Peers, indexes_on_disk
 
 Request = Dict[str, Any]
-ALL_SENT = "pushed-all"
 
 
 def describe(folder: Folder, request: Request) -> None:
@@ -29,7 +28,9 @@ def describe(folder: Folder, request: Request) -> None:
         "spares": [path.name for path in folder.job_folder.glob(f"{SPARES}/*")],
         "generation": folder.generation,
         "indexes": indexes,
-        "is_new": not (folder.path.exists() or (folder.job_folder / "began").exists()),
+        "is_new": folder.is_new(),
+        "shared_for": folder.shared_for,
+        "folders_changed": scan(folder.path).folders_changed,
     }
     if request.get("output"):
         from .bucket import indexes_at
@@ -55,7 +56,7 @@ def build_draft(folder: Folder, request: Request) -> None:
         fcntl.flock(lock, fcntl.LOCK_EX)  # A broken connection may have left an earlier call running.
         files, sources, peers = parse_files(request["files"]), request["sources"], peers_in(request)
         private = {node: parse_files(own) for node, own in request["private"].items()}
-        restoring.build_draft(folder, files, private, sources, request["generation"], peers)
+        restoring.build_draft(folder, files, private, sources, request["generation"], request["attempt"], peers)
         for path, entry in parse_files(request["strays"]).items():
             restoring.download(path, entry, sources[entry.content], folder.job_folder / path, folder, peers)
 
@@ -77,7 +78,6 @@ def keep_copies(folder: Folder, request: Request) -> None:
     if url:
         from .bucket import BucketStore, publish
 
-        unlink(job_folder / ALL_SENT)
         recorder = Recorder(folder, BucketStore(url, folder.node), request["attempt"], nodes)
         publishing = partial(publish, url) if folder.node == nodes[0] else None
         Sidecar(recorder, tasks).run(publishing, (job_folder / ALL_SENT).touch)
@@ -92,7 +92,8 @@ def send_the_rest(folder: Folder, request: Request) -> None:
     """Send the folder to S3 as the job has left it."""
     from .bucket import BucketStore, publish
 
-    if not (folder.job_folder / ALL_SENT).exists():
+    # The empty folder of a replacement must not become the last snapshot of the node that was lost.
+    if not (folder.is_new() or (folder.job_folder / ALL_SENT).exists()):
         recorder = Recorder(folder, BucketStore(request["output"], folder.node), request["attempt"], request["nodes"])
         if not recorder.look(0):
             sys.exit("some process still writes to the checkpoint folder.")

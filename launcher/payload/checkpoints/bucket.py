@@ -148,6 +148,8 @@ def earlier_job(url: str) -> Tuple[List[Files], Dict[str, str]]:
         node, name = merging.origin_of(path)
         mtime_ns = listing.get("times", {}).get(path, modified_ns)
         folders.setdefault(node, {})[name] = Entry(content, size, mtime_ns, 0o644, node, 0)
+    if not folders and places_in(indexes):
+        sys.exit(f"No checkpoint under {url} is whole: a node's part is missing. The rest is in {url}/{SYNC}.")
     if not folders:
         sys.exit(f"There is nothing under {url}/{CHECKPOINTS}. --resume takes OUTPUT/RUN/JOB.")
     unhashed = [content for content, _, _ in found.values() if content.startswith(UNHASHED)]

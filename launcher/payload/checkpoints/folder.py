@@ -78,20 +78,27 @@ def scan(root: Path) -> Scan:
 
 
 class Folder:
-    """`baseline` is what the folder held when it was last shared, and `private` each node's own versions then."""
+    """`baseline` is what the folder held when it was last shared, and `private` each node's own versions then.
+
+    `shared_for` is the attempt that was to begin with them.
+    """
 
     def __init__(self, job_folder: Path, node: str) -> None:
         self.node = node
         self.job_folder = job_folder
         self.path = job_folder / CHECKPOINTS
         self.baseline_path = job_folder / SYNC / "baseline.json"
-        self.generation = 0
+        self.generation = self.shared_for = 0
         self.baseline: Files = {}
         self.private: Dict[str, Any] = {}
         if self.baseline_path.exists():
             document = json.loads(self.baseline_path.read_text())
             self.generation, self.baseline = document["generation"], parse_files(document["files"])
-            self.private = document["private"]
+            self.private, self.shared_for = document["private"], document["shared_for"]
+
+    def is_new(self) -> bool:
+        """Return whether the node has had no part in the job yet."""
+        return not (self.path.exists() or (self.job_folder / "began").exists())
 
     def written(self, found: Found, sha256: str = "") -> Entry:
         size, mtime_ns = version(found.details)

@@ -23,7 +23,13 @@ Sources = Dict[str, List[List[str]]]
 
 
 def build_draft(
-    folder: Folder, files: Files, private: Dict[str, Files], sources: Sources, generation: int, peers: Peers
+    folder: Folder,
+    files: Files,
+    private: Dict[str, Files],
+    sources: Sources,
+    generation: int,
+    attempt: int,
+    peers: Peers,
 ) -> None:
     draft = folder.job_folder / SYNC / "draft"
     remove(draft)
@@ -61,8 +67,8 @@ def build_draft(
     for name, entry in private.get(peers.neighbour(folder.node, -1), {}).items():
         if not entry.content.startswith(UNHASHED):
             download(name, entry, sources[entry.content], draft / "spares" / entry.content, folder, peers)
-    baseline = {"format": 1, "generation": generation, "files": {**files, **placed}, "private": private}
-    write_json(draft / "baseline.json", baseline)
+    baseline = {"generation": generation, "shared_for": attempt, "files": {**files, **placed}, "private": private}
+    write_json(draft / "baseline.json", {"format": 1, **baseline})
 
 
 def download(name: str, entry: Entry, sources: List[List[str]], path: Path, folder: Folder, peers: Peers) -> str:

@@ -15,17 +15,10 @@ from launcher.jobs.checkpoints.sharing import CheckpointSync
 from launcher.jobs.prepare import node_probe
 from launcher.workloads.base import NodeFacts
 from tests.helpers import eventually, finish, job_of, job_processes, log_containing, start_cli
-from tests.jobs.transfer.test_s3_sync import Bucket
 
 ENTER = 'mkdir -p "$LAUNCHER_CHECKPOINT_DIR"; cd "$LAUNCHER_CHECKPOINT_DIR"\n'
 SHOW = 'find . -type f | sort | while read -r name; do echo "${name#./}=$(cat "$name")"; done\n'
 ATTEMPT = "attempt=${LAUNCHER_TASK_TOKEN#*/attempt-}; attempt=${attempt%%/*}\n"
-
-
-@pytest.fixture
-def bucket(ec2, monkeypatch):
-    monkeypatch.setenv("LAUNCHER_INSTANCE_PROFILE", "launcher-data")
-    return Bucket(ec2)
 
 
 def seen(result):
@@ -216,50 +209,6 @@ def test_a_first_save_does_not_count_without_the_part_of_a_node_that_was_lost_du
     assert (seen(result), len(contents(folder_of(result) / "checkpoints-set-aside"))) == ([[], []], 2)
 
 
-@pytest.fixture
-def no_snapshots(monkeypatch):
-    """Attempts are over before their sidecars have taken a snapshot, as on a node that is slow to start them."""
-    monkeypatch.setattr(CheckpointSync, "start_sidecars", lambda *_: {})
-
-
-def lose_worker_1_after_a_save(ec2, home, **settings):
-    save = "echo $RANK >shard-$RANK; [ $RANK = 1 ] || echo whole >metadata; echo saved; sleep 600"
-    command = f"{ENTER}{ATTEMPT}if [ $attempt = 1 ]; then {save}; fi; {SHOW}"
-    job = launcher.Cluster(spot=True).start(command=command, num_workers=2, down=True, **settings)
-    for rank in (0, 1):
-        log_containing(home, f"worker/{rank}", "saved")
-    reclaim(ec2, 1)
-    return job
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("output", [None, "s3://bucket"])
-def test_a_retry_gets_no_half_of_a_save_that_came_before_the_first_snapshot(ec2, bucket, home, no_snapshots, output):
-    result = lose_worker_1_after_a_save(ec2, home, output=output).wait()
-    assert seen(result) == [[], []]
-    assert sorted(contents(folder_of(result) / "checkpoints-set-aside").values()) == ["0", "whole"]
-
-
-@pytest.mark.slow
-def test_the_download_sets_such_a_half_aside(ec2, home, no_snapshots):
-    with pytest.raises(launcher.CloudError) as raised:
-        lose_worker_1_after_a_save(ec2, home, max_interruptions=0).wait()
-    folder = folder_of(raised.value.result)
-    assert not contents(folder / "checkpoints")
-    assert sorted(contents(folder / "checkpoints-set-aside").values()) == ["0", "whole"]
-
-
-@pytest.mark.slow
-def test_s3_offers_no_such_half_to_resume_from(ec2, bucket, home, no_snapshots):
-    job = lose_worker_1_after_a_save(ec2, home, max_interruptions=0, output="s3://bucket")
-    with pytest.raises(launcher.CloudError):
-        job.wait()
-    assert not bucket.read(f"default/{job.id}/checkpoints/metadata")
-    assert bucket.read(f"default/{job.id}/checkpoint-sync/worker/0/0/shard-0") == b"0\n"
-    with pytest.raises(launcher.LauncherError, match="There is nothing under"):
-        launcher.launch(provider="local", command="true", resume=f"s3://bucket/default/{job.id}")
-
-
 @pytest.mark.slow
 def test_a_job_that_ends_with_a_lost_node_still_has_its_shard(ec2, bucket, home):
     job = launcher.Cluster().start(
@@ -300,6 +249,12 @@ def test_nodes_without_python_keep_their_checkpoints_and_refuse_to_resume_from_h
     assert contents(folder_of(result) / "checkpoints-by-node") == {"worker/1/rng": "r1"}
     with pytest.raises(launcher.CloudError, match="need Python 3"):
         launcher.launch(command="true", num_workers=2, resume=folder_of(result))
+
+
+def test_a_node_without_python_that_saves_nothing_is_not_taken_for_lost(local, monkeypatch):
+    monkeypatch.setattr(node_probe, "NodeFacts", lambda **facts: NodeFacts(**{**facts, "plain_python": None}))
+    result = launcher.launch(command=f"if [ $RANK = 0 ]; then {ENTER}echo weights >model; fi", num_workers=2, down=True)
+    assert contents(folder_of(result) / "checkpoints") == {"model": "weights"}
 
 
 @pytest.mark.slow

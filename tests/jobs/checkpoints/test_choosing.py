@@ -31,6 +31,11 @@ def test_a_save_counts_if_the_lost_node_was_seen_to_have_no_part_in_it(seen_unti
     assert contents(choice_with(files={"model": entry("a", second=10)}, indexes=indexes)) == expected
 
 
+def test_a_save_that_was_renamed_after_the_lost_node_was_last_seen_does_not_count():
+    indexes = {"worker/0": index(writers=["worker/0"]), "worker/1": index(Snapshot(1, 0, 11, {}))}
+    assert not contents(choice_with(files={"step/a": entry("a", second=10)}, folders_changed=12, indexes=indexes))
+
+
 @pytest.mark.parametrize("indexes", [{}, {node: index(Snapshot(1, 0, FOREVER, {})) for node in NODES}])
 def test_a_save_does_not_count_if_the_lost_node_took_no_snapshot_in_that_attempt(indexes):
     files = {"shard-0": entry("a"), "metadata": entry("b")}
@@ -38,20 +43,21 @@ def test_a_save_does_not_count_if_the_lost_node_took_no_snapshot_in_that_attempt
     assert (contents(choice), choice.left_out("worker/0", files)) == ({}, files)
 
 
-def test_an_attempt_without_snapshots_goes_back_no_further_than_its_start():
+@pytest.mark.parametrize("attempt", [1, 2])
+def test_a_job_goes_back_no_further_than_what_was_shared_even_for_an_attempt_that_never_began(attempt):
     old = {node: {f"shard-{rank}": entry(f"old-{rank}", rank)} for rank, node in enumerate(NODES)}
     indexes = {
         node: Index([Snapshot(1, 0, 5, old[node])], {f"old-{rank}": f"s3://bucket/{rank}"}, NODES, has_ended=False)
         for rank, node in enumerate(NODES)
     }
     baseline = {f"shard-{rank}": entry(f"new-{rank}", rank, second=6) for rank in (0, 1)}
-    choice = choice_with(attempt=2, files=baseline, baseline=baseline, indexes=indexes)
+    choice = choice_with(attempt, files=baseline, baseline=baseline, shared_for=2, indexes=indexes)
     assert contents(choice) == {"shard-0": "new-0", "shard-1": "new-1"}
 
 
 @pytest.mark.parametrize("indexes", [{}, {"worker/0": index(Snapshot(1, 0, 5, {}))}])
 def test_a_job_without_checkpoints_has_lost_none(indexes):
-    assert not choice_with(indexes=indexes).lost
+    assert not choice_with(indexes=indexes, folders_changed=9).lost
 
 
 @pytest.mark.parametrize(("spares", "expected"), [(["r1"], {"rng": "r1", "shard": "s"}), ([], {})])
