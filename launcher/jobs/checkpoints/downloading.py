@@ -36,6 +36,8 @@ from launcher.types import is_s3
 
 SENT, NONE, NEW, PLAIN = "sent", "none", "new", "plain"
 """A node has sent all to S3, has no checkpoints, has run no task, or has a folder that was never shared."""
+SENT_OWN = "sent-own"
+"""A node has sent the files that it wrote. It also has other nodes' files, which only they send."""
 
 
 class CheckpointDownload:
@@ -53,9 +55,10 @@ class CheckpointDownload:
         is_all = folders.keys() >= set(awaited)
         in_parallel(self._fetch_set_aside, [folders[node] for node in folders if states[node].endswith("+")])
         states = {node: state.rstrip("+") for node, state in states.items()}
-        if set(states.values()) <= {SENT, NEW} and SENT in states.values():
+        kinds = set(states.values())
+        if kinds - {NEW} == {SENT} or (is_all and kinds <= {SENT, SENT_OWN}):
             write_document(self._parts / "in-s3.json", {})
-        elif set(states.values()) - {NONE, NEW} or not is_all or self._parts.exists():
+        elif kinds - {NONE, NEW} or not is_all or self._parts.exists():
             in_parallel(lambda node: self._describe(folders[node], states[node]), folders)
             self._merge(folders, awaited, is_whole=is_all and not (self._parts / "in-s3.json").exists())
         if is_all:
@@ -63,7 +66,8 @@ class CheckpointDownload:
 
     def _state(self, folder: JobFolder) -> str:
         script = f"""cd {shlex.quote(folder.path)} || exit
-            if [ -f {ALL_SENT} ]; then printf {SENT}
+            if [ -f {ALL_SENT} ] && [ -f {SYNC}/baseline.json ]; then printf {SENT_OWN}
+            elif [ -f {ALL_SENT} ]; then printf {SENT}
             elif [ -s {SYNC}/python ] && ls -d {CHECKPOINTS} {SYNC}/copies/*/*/[0-9a-f]* 2>/dev/null | grep -q .; then
               printf shared
             elif [ -d {CHECKPOINTS} ]; then printf {PLAIN}
@@ -94,8 +98,8 @@ class CheckpointDownload:
         holdings = {node: Holdings.parse(node, read_document(path) or {}) for node, path in answers.items()}
         choice = choose(holdings, awaited, self._result.attempts)
         paths = lay_out(choice.merged)
-        # S3 has the latest whole set, which neither a part nor an older set must replace.
-        if is_s3(self._result.output) and (choice.lost or not is_whole):
+        lacks_a_node = not is_whole or any(held.is_new for held in holdings.values())
+        if is_s3(self._result.output) and lacks_a_node:  # S3 may have a later set, which this must not replace.
             paths = {f"{SET_ASIDE}/last/{path}": entry for path, entry in paths.items()}
         folders_by_node = {node: held.files for node, held in holdings.items()}
         for node, held in [*folders_by_node.items(), *choice.lost.items()]:

@@ -101,7 +101,8 @@ def send_the_rest(folder: Folder, request: Request) -> None:
     try:
         if request["publishes"]:
             publish(request["output"])
-        (folder.job_folder / ALL_SENT).touch()
+        if not folder.is_new():
+            (folder.job_folder / ALL_SENT).touch()
     except OSError:
         unlink(folder.job_folder / ALL_SENT)
         raise

@@ -6,7 +6,7 @@ import launcher
 from launcher.errors import StorageError
 from launcher.jobs.checkpoints import sharing
 from launcher.jobs.checkpoints.sharing import CheckpointSync
-from tests.helpers import eventually, log_containing
+from tests.helpers import eventually, job_processes, log_containing
 from tests.jobs.checkpoints.test_checkpoints import (
     ATTEMPT,
     ENTER,
@@ -63,15 +63,16 @@ def test_s3_offers_no_such_half_to_resume_from(ec2, bucket, home, no_snapshots):
         resumed_from_s3(job.id)
 
 
+def refuse(*_):
+    raise StorageError("The disk is too small.")
+
+
 def resumed_from_s3(job):
     return seen(launcher.launch(provider="local", command=ENTER + SHOW, resume=f"s3://bucket/default/{job}"))[0]
 
 
 @pytest.mark.parametrize("lost", [0, 1])
 def test_the_empty_folder_of_a_replacement_does_not_replace_the_lost_nodes_files(ec2, bucket, home, monkeypatch, lost):
-    def refuse(*_):
-        raise StorageError("The disk is too small.")
-
     command = f"{ENTER}echo $RANK >shard-$RANK; echo saved; sleep 600"
     with monkeypatch.context() as patch:
         patch.setattr(CheckpointSync, "_share", refuse)
@@ -107,3 +108,24 @@ def test_rank_0s_save_reaches_s3_although_another_node_never_reports(ec2, bucket
     job.wait()
     assert bucket.read(f"default/{job.id}/checkpoints/model") == b"weights\n"
     assert resumed_from_s3(job.id) == ["model=weights"]
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_a_lost_nodes_shard_that_only_a_survivor_has_is_downloaded(
+    ec2, bucket, home, no_snapshots, monkeypatch, is_replaced
+):
+    first = "echo $RANK >shard-$RANK; echo saved; sleep 600"
+    command = f"{ENTER}{ATTEMPT}if [ $attempt = 1 ]; then {first}; fi; echo resumed; sleep 600"
+    job = launcher.Cluster(spot=True).start(
+        command=command, num_workers=2, output="s3://bucket", down=True, max_interruptions=int(is_replaced)
+    )
+    for rank in (0, 1):
+        log_containing(home, f"worker/{rank}", "saved")
+    eventually(lambda: [found for found in job_processes(job.id)["worker/1"] if found.name() == "sleep"])[0].kill()
+    log_containing(home, "worker/1", "resumed", 2)
+    monkeypatch.setattr(CheckpointSync, "_share", refuse)
+    reclaim(ec2, 1)
+    with pytest.raises(launcher.LauncherError):
+        job.wait()
+    kept = home / "runs/default" / job.id / "checkpoints-set-aside/last/checkpoints"
+    assert (contents(kept), ec2.instances()) == ({"shard-0": "0", "shard-1": "1"}, [])
