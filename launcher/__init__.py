@@ -7,6 +7,8 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from launcher.api.attach import attach as attach
+    from launcher.api.history import History as History
+    from launcher.api.history import history as history
     from launcher.api.launch import Cluster as Cluster
     from launcher.api.launch import Job as Job
     from launcher.api.launch import infer as infer
@@ -28,6 +30,7 @@ else:
     # The same names, each loaded at its first use, so that `import launcher` stays quick however the package grows.
     _MODULES = {
         "api.attach": ("attach",),
+        "api.history": ("History", "history"),
         "api.launch": ("Cluster", "Job", "infer", "launch", "plan"),
         "api.result": ("Result",),
         "api.status": ("status",),

@@ -31,6 +31,11 @@ class Alert:
 class Output:
     task: str
     line: str
+    is_unfinished: bool = False
+    """Whether it is a frame of a progress bar, which the next one replaces."""
+
+    def __str__(self) -> str:
+        return f"{self.task} | {self.line}" if self.task else self.line
 
 
 Event = Phase | Note | Alert | Output

@@ -1,6 +1,7 @@
 """The plain data that every layer shares."""
 
 import hashlib
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass, field, replace
 from datetime import datetime
@@ -182,8 +183,35 @@ class OwnError(Failure):
         return isinstance(other, Failure) and astuple(self) == astuple(other)
 
 
+Scope = Literal["cluster", "worker", "device", "ambiguous"]
+"""Whose rate a figure is. An ambiguous one is the first worker's, which may or may not speak for the cluster."""
+IMAGES = "images/s"
+SHARED_UNITS = ("steps/s", "batches/s", "iterations/s", "it/s", "GB/s")
+"""All ranks take these in lockstep, so such a rate is each device's too, and does not grow with their number."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rate:
+    """A figure as a log gives it. docs/formats.md describes the fields that a result gets from it."""
+
+    value: float
+    unit: str | None = None
+    scope: Scope = "cluster"
+    stdev: float | None = None
+    readings: int = 1
+    bounds: tuple[float, float] | None = None
+    log_format: str | None = None
+    devices: int | None = None
+    """How many the whole job used, if the log says."""
+    tflops: float | None = None
+    """Of one device."""
+    mfu: float | None = None
+
+
 class Rates(NamedTuple):
-    cluster: float | None
+    """What a job that succeeded has measured: its rate, and the figure that each task printed."""
+
+    rate: Rate | None
     tasks: Mapping[str, float]
     warning: str | None = None
 
@@ -222,6 +250,33 @@ def hourly_cost(nodes: Iterable[Node]) -> float | None:
 def short_digest(text: str, length: int) -> str:
     """Return the start of the text's SHA-256. It is part of stored names, so it must never change."""
     return hashlib.sha256(text.encode()).hexdigest()[:length]
+
+
+def counts_images(unit: str | None) -> bool:
+    """Return whether a rate in this unit is also given as `images_per_sec`."""
+    return unit in (None, IMAGES)
+
+
+def rate_name(unit: str | None) -> str:
+    """Return the unit as it is shown. Images are spelled as tf_cnn_benchmarks spells them."""
+    return "images/sec" if unit == IMAGES else unit or "throughput"
+
+
+def rate_text(rate: float) -> str:
+    """Return a rate with two decimals, or with more if it would have fewer than four digits."""
+    decimals = 3 - math.floor(math.log10(rate)) if 0 < rate < 10 else 2
+    whole, _, fraction = f"{rate:,.{decimals}f}".partition(".")
+    return f"{whole}.{fraction.rstrip('0'):0<2}"
+
+
+def counted(unit: str | None) -> str:
+    """Return what a unit counts, such as tokens."""
+    return unit.removesuffix("/s") if unit else "units"
+
+
+def dollars_per_million(hourly: float | None, rate: float | None, unit: str | None, scope: str | None) -> float | None:
+    """Return what a million of the unit cost at this rate, if it is the whole cluster's and counts work."""
+    return hourly / 3600 / rate * 1e6 if hourly and rate and scope != "ambiguous" and unit != "GB/s" else None
 
 
 def dollars(amount: float) -> str:

@@ -121,3 +121,12 @@ def finish(process):
 
 def cli(*words, **options):
     return finish(start_cli(*words, **options))
+
+
+def keeps(stored, opened):
+    """Whether a document has all that was stored. At any depth, it may have more fields."""
+    if isinstance(stored, dict):
+        return all(name in opened and keeps(value, opened[name]) for name, value in stored.items())
+    if isinstance(stored, list):
+        return len(stored) == len(opened) and all(map(keeps, stored, opened))
+    return stored == opened

@@ -46,7 +46,7 @@ def run_in(checkout, command):
 
 
 def test_the_example_workload_needs_only_its_folder_and_an_entry_in_the_registry(checkout):
-    assert re.search(r"sheep/sec +10\.00", run_in(checkout, COMMAND))
+    assert re.search(r"sheep/s +10\.00", run_in(checkout, COMMAND))
 
 
 def test_the_example_program_reaches_the_nodes_and_an_export(checkout):
@@ -54,7 +54,7 @@ def test_the_example_program_reaches_the_nodes_and_an_export(checkout):
     with (checkout / "launcher/workloads/sheep/workload.py").open("a") as workload:
         workload.write(methods.replace("Sheep(Workload)", "Sheep(Sheep)"))
 
-    assert re.search(r"sheep/sec +8\.00", run_in(checkout, COMMAND))
+    assert re.search(r"sheep/s +8\.00", run_in(checkout, COMMAND))
     objects = yaml.safe_load_all(run_in(checkout, "launcher export kubernetes --image=image --workload=sheep"))
     (archive,) = [item["binaryData"]["programs.zip"] for item in objects if item["kind"] == "ConfigMap"]
     assert "launcher/payload/sheep/__main__.py" in zipfile.ZipFile(io.BytesIO(base64.b64decode(archive))).namelist()

@@ -22,7 +22,7 @@ from launcher.types import Node, Task
 from launcher.workloads.base import Workload
 from launcher.workloads.logs import LogReader, Step
 from launcher.workloads.registry import WORKLOADS
-from launcher.workloads.spec import ResultView, WorkloadSpec
+from launcher.workloads.spec import WorkloadSpec
 from tests.helpers import REPOSITORY
 
 
@@ -36,12 +36,8 @@ class CountSettings:
 class CountLog(LogReader):
     def feed(self, line):
         if found := re.fullmatch(r"counted (\d+)", line):
-            self.last_step = Step(1, float(found[1]))
+            self.last_step = Step(1, float(found[1]), unit="sheep/s")
         return super().feed(line)
-
-
-class CountView(ResultView):
-    rate_name = "sheep/sec"
 
 
 class Count(Workload):
@@ -109,7 +105,7 @@ class ShelfProvider(Provider):
         )
 
 
-COUNT = WorkloadSpec(name="count", workload=f"{__name__}:Count", settings=(CountSettings,), view=CountView)
+COUNT = WorkloadSpec(name="count", workload=f"{__name__}:Count", settings=(CountSettings,))
 SHELF = ProviderSpec(
     name="shelf", provider=f"{__name__}:ShelfProvider", settings=(ShelfSettings,), located_by=("shelf",)
 )
@@ -126,10 +122,10 @@ def toy(monkeypatch, tmp_path):
 def test_they_launch_and_are_found_again_by_the_runs_name(toy, telemetry):
     result = launcher.launch(**toy, run="flock", num_workers=2, sheep=5)
 
-    assert (result.provider, result.workload, result.images_per_sec) == ("shelf", "count", 10)
-    assert "10.00 sheep/sec" in repr(result)
-    assert "sheep/sec" in result._repr_html_()
-    assert list(result.steps()["images_per_sec"]) == [5, 5]
+    assert (result.provider, result.workload, result.throughput) == ("shelf", "count", 10)
+    assert "10.00 sheep/s" in repr(result)
+    assert "sheep/s" in result._repr_html_()
+    assert list(result.steps()["throughput"]) == [5, 5]
     assert [node.name for node in launcher.status("flock")[0].nodes] == ["worker/0", "worker/1"]
     assert launcher.attach("flock").wait().job == result.job
     assert len(launcher.terminate(run="flock")) == 2
@@ -143,7 +139,7 @@ def test_their_settings_are_flags_and_variables(toy, monkeypatch, capfd):
     assert main(["--help"]) == 0
     assert "how many sheep each worker counts" in capfd.readouterr().out
     assert main(["--provider=shelf", "--workload=count", "--sheep=7", "--down", "--json"]) == 0
-    assert json.loads(capfd.readouterr().out)["images_per_sec"] == 7
+    assert json.loads(capfd.readouterr().out)["throughput"] == 7
     with pytest.raises(launcher.SettingsError, match="sheep cannot be 0"):
         launcher.plan(**toy, sheep=0)
 
@@ -151,9 +147,9 @@ def test_their_settings_are_flags_and_variables(toy, monkeypatch, capfd):
 def test_their_settings_are_swept_and_reported(toy):
     results = launcher.sweep({**toy, "sheep": [2, 4]})
 
-    assert "sheep/sec" in str(launcher.report(results))
+    assert "sheep/s" in str(launcher.report(results))
     rows = launcher.report(results).rows
-    assert [(row["options"]["sheep"], row["images_per_sec"]) for row in rows] == [(2, 2), (4, 4)]
+    assert [(row["options"]["sheep"], row["throughput"]) for row in rows] == [(2, 2), (4, 4)]
     assert not list(toy["shelf"].glob("*/*/*"))
 
 

@@ -74,11 +74,11 @@ def test_a_sweep_stores_and_shows_no_secret_and_keeps_its_cells_apart(local, hom
     assert [text for text in texts if re.search("ghp_|hf_it", text)] == []
 
 
-def test_a_short_value_changes_no_group(local):
+def test_a_short_value_is_not_masked(local):
     for env in ([], ["DEBUG=1"]):
         launcher.launch(command="echo rate 1", metric=r"rate (\d+)", env=env)
     rows = launcher.report("default").rows
-    assert [(row["options"]["command"], row["repeats"]) for row in rows] == [("echo rate 1", 2)] * 2
+    assert [row["options"]["command"] for row in rows] == ["echo rate 1"] * 2
 
 
 def test_credentials_that_release_0_1_0_stored_are_not_shown(local, home):

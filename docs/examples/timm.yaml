@@ -11,5 +11,3 @@ setup:
   - git clone --depth=1 --branch=v1.0.28 https://github.com/huggingface/pytorch-image-models timm
 command: >
   timm-env/bin/torchrun timm/train.py --model resnet50 --epochs 1 --data-dir "$LAUNCHER_DATA_DIR" ${TIMM_FLAGS:---amp}
-# The average over the epoch so far, for the whole cluster.
-metric: '\(\S+s, +(\S+)/s\)'

@@ -28,7 +28,7 @@ from launcher.providers.shared_home import own_jobs
 from launcher.remote.job_folder import JobFolder
 from launcher.remote.shell import Shell
 from launcher.settings.owner import IDENTITY_SEPARATOR
-from launcher.state.job_record import JobRecord
+from launcher.state.job_record import JobRecord, run_named
 from launcher.state.lines import LONGEST_LINE, LineSplitter
 from launcher.state.locations import save_location
 from launcher.state.result import JobResult
@@ -44,6 +44,7 @@ History = list[tuple[JobRecord, JobResult]]
 @show_keywords
 def attach(run: str, **settings: Unpack[LocatingKeywords]) -> Job:
     """Return the run's latest job, from any computer. It is supervised from here if its launcher has gone."""
+    run = run_named(run, must_be_latest=True)
     keywords = {**settings, "run": run}
     progress = progress_for(keywords)
     return Job(find_attachment(run, keywords, progress), progress)
@@ -285,6 +286,8 @@ class _Tail:
                 for line in self._splitter.feed(data):
                     if self._reader.feed(line) != "noise":
                         self._report(Output(task, line))
+            if bar := self._splitter.bar:
+                self._report(Output(task, bar, is_unfinished=True))
 
 
 def _outcome_without_nodes(record: JobRecord, result: JobResult, *, has_nodes: bool) -> Rates | Failure:

@@ -79,6 +79,7 @@ class JobKeywords(LocatingKeywords, total=False):
     num_gpus: int | None
     gpu_fraction: float | None
     data_dir: FilePath | None
+    flops_per_unit: float | None
     workload_args: Strings
     telemetry: bool
     sample_seconds: float
@@ -127,7 +128,10 @@ class JobKeywords(LocatingKeywords, total=False):
     copies: int
     benchmarks_dir: FilePath
     command: str | None
+    params: KeyValues
     metric: str | None
+    unit: str | None
+    metric_scope: Literal["cluster", "worker", "device"] | None
     model_repository: FilePath | None
     models: Strings
     batch_sizes: Integers

@@ -20,13 +20,14 @@ from launcher.errors import CloudError, JobCancelled, LauncherError, SettingsErr
 from launcher.events import Alert, Listener, Note, Phase
 from launcher.jobs.conclusion import recorded_error
 from launcher.jobs.fleet import Fleet
+from launcher.jobs.spend import describe_total, ledger_of
 from launcher.jobs.supervisor import Supervision
 from launcher.jobs.termination import end_nodes, end_run, rescue_output
 from launcher.planning.load import load_settings, locating_values, with_defaults
 from launcher.planning.plans import Plan, make_plan
 from launcher.providers.base import Provider
 from launcher.providers.registry import create_provider
-from launcher.state.logs import read_log
+from launcher.state.logs import follow_log
 from launcher.state.result import JobResult
 from launcher.types import Node, plural
 
@@ -141,9 +142,13 @@ class Cluster:
             ended = end_run(provider, self._report, created, force=force)
         elif created:
             provider = self._provider()
+            if ledger := ledger_of(provider, provider.run):
+                with suppress(CloudError):  # Some may have powered themselves off since.
+                    ledger.note_listing(provider.own_nodes())
             ended = end_nodes(provider, self._report, provider.successors(created))
         if ended:
-            self._report(Note(f"Terminated {plural(len(ended), 'node')}."))
+            total = describe_total(provider, provider.run) or ""
+            self._report(Note(f"Terminated {plural(len(ended), 'node')}. {total}".rstrip()))
         self._fleets, self._jobs = [], []
         return ended
 
@@ -173,7 +178,10 @@ class Job:
     def logs(self, task: str | None = None, *, follow: bool = False) -> Iterator[str]:
         """Yield a task's lines so far, by default worker 0's. With `follow`, go on until the job ends."""
         record, outcome = self._supervision.record, self._work.outcome
-        return read_log(record, task, follow=follow, is_live=lambda: not outcome.done() or record.is_supervised())
+        log = follow_log(
+            record, task, None, follow=follow, is_live=lambda: not outcome.done() or record.is_supervised()
+        )
+        return (output.line for output in log if not output.is_unfinished)
 
     def wait(self) -> Result:
         """Return the result, or raise JobFailed if the job failed or was cancelled. Ctrl-C stops a job started here."""

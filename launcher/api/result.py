@@ -1,9 +1,10 @@
 """The result that users get: a job's record, with what it takes to show it and to read its logs."""
 
+import math
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, get_type_hints
+from typing import TYPE_CHECKING
 
 from launcher.display.summaries import describe_outcome, result_tables
 from launcher.errors import import_extra
@@ -11,10 +12,17 @@ from launcher.planning.plans import recorded_workload
 from launcher.state.job_record import JobRecord
 from launcher.state.logs import read_attempt
 from launcher.state.result import JobResult, TaskResult
-from launcher.workloads.logs import Step, step_in
+from launcher.types import counts_images
 
 if TYPE_CHECKING:
     import pandas
+
+STEP_COLUMNS = {
+    "task": str,
+    "attempt": int,
+    **dict.fromkeys(["step", "images_per_sec", "uncertainty", "jitter", "loss", "throughput"], float),
+    "unit": object,
+}
 
 
 class Result(JobResult):
@@ -29,11 +37,11 @@ class Result(JobResult):
         import_extra("pandas", "steps()")
         import pandas
 
-        columns = {"task": str, "attempt": int, **get_type_hints(Step)}
-        return pandas.DataFrame(_step_rows(self) if self.tasks else [], columns=list(columns)).astype(columns)
+        frame = pandas.DataFrame(_step_rows(self) if self.tasks else [], columns=list(STEP_COLUMNS))
+        return frame.astype({**STEP_COLUMNS, "step": float if frame["step"].isna().any() else int})
 
     def __repr__(self) -> str:
-        rate = f", {describe_outcome(self)}" if self.images_per_sec else ""
+        rate = f", {describe_outcome(self)}" if self.throughput else ""
         why = f" ({self.failure.kind})" if self.failure else ""
         return f"<Result of job {self.job} of run {self.run}: {self.status}{why}{rate}>"
 
@@ -45,9 +53,11 @@ def _step_rows(result: JobResult) -> Iterator[tuple[object, ...]]:
     workload = recorded_workload(result)
     for attempt in range(1, result.attempts + 1):
         for task in result.tasks:
-            reader = workload.reader(task.name)
-            for step in filter(None, (step_in(line, reader) for line in _lines(result, attempt, task))):
-                yield task.name, attempt, *step
+            reader, lines = workload.reader(task.name), _lines(result, attempt, task)
+            while batch := list(islice(lines, 1000)):
+                for number, rate, uncertainty, jitter, loss, unit in reader.read_steps(batch):
+                    images = rate if counts_images(unit) else math.nan
+                    yield task.name, attempt, number, images, uncertainty, jitter, loss, rate, unit
 
 
 def _lines(result: JobResult, attempt: int, task: TaskResult) -> Iterator[str]:

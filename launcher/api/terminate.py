@@ -1,7 +1,7 @@
 """`terminate`: end nodes by run, by key name, or by both."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,11 +12,13 @@ from launcher.api.keywords import LocatingKeywords, show_keywords
 from launcher.api.search import Search, progress_for, search
 from launcher.display.summaries import list_nodes
 from launcher.errors import SettingsError
-from launcher.events import Alert, Listener
+from launcher.events import Alert, Listener, Note
 from launcher.jobs.cancellation import close_records
+from launcher.jobs.spend import describe_total
 from launcher.jobs.termination import Scope, end_nodes, rescue_output
 from launcher.planning.load import locating_values
 from launcher.providers.base import Provider
+from launcher.state.job_record import run_named
 from launcher.types import Node
 
 
@@ -36,12 +38,15 @@ def terminate(
     With neither, the key comes from LIMIT_TO_KEY or KEY_NAME. It raises CloudError if any node lives on.
     Output is downloaded first, and a node whose output cannot be is kept, unless `force` is given.
     """
-    keywords = {**settings, "run": run, "key_name": key_name}
+    keywords = {**settings, "run": run and run_named(run, must_be_latest=True), "key_name": key_name}
     teardown = plan_teardown(keywords, progress_for(keywords), all_owners=all_owners, include_untagged=include_untagged)
     if dry_run:
         teardown.found.raise_errors()
         return teardown.nodes
-    return teardown.carry_out(force=force)
+    ended = teardown.carry_out(force=force)
+    for total in teardown.totals(ended):
+        teardown.report(Note(total))
+    return ended
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,11 @@ class Teardown:
                 ended += self._end(provider, nodes, force=force)
         self.found.raise_errors()
         return ended
+
+    def totals(self, ended: Sequence[Node]) -> list[str]:
+        """Return a sentence on the cost of each run of which nodes were ended."""
+        runs = {(self._chosen[node.id], node.run) for node in ended if node.run and node.id in self._chosen}
+        return sorted(filter(None, (describe_total(provider, run) for provider, run in runs)))
 
     @cached_property
     def _chosen(self) -> dict[str, Provider]:

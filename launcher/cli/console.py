@@ -5,6 +5,7 @@ import getpass
 import io
 import json
 import os
+import shutil
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
@@ -13,11 +14,13 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 from launcher.display.text import printable
 from launcher.errors import SettingsError
-from launcher.events import Alert
+from launcher.events import Alert, Output
 from launcher.settings.masking import mask
 
 if TYPE_CHECKING:
     from launcher.display.progress import Progress
+
+ERASE_LINE = "\r\x1b[K"
 
 
 class Console:
@@ -56,6 +59,24 @@ class Console:
         for line in lines:
             if not self._write(f"{printable(line) if self._on_terminal else line}\n", flush=flush):
                 return
+
+    def log(self, lines: Iterable[Output], *, flush: bool) -> None:
+        """Print a log. A terminal has its progress bars redrawn in place, and a pipe gets a frame now and then."""
+        from launcher.display.progress import Throttle, as_shown
+
+        frames, erase = Throttle(), ""
+        for output in lines:
+            if self._on_terminal:
+                shown = as_shown(output, longest=sys.maxsize)
+                text = printable(str(shown))
+                width = shutil.get_terminal_size().columns - 1
+                text = erase + (text[:width] if shown.is_unfinished else f"{text}\n")
+                erase = ERASE_LINE if shown.is_unfinished else ""
+            else:
+                text = f"{output}\n" if not output.is_unfinished or frames.is_due() else ""
+            if not self._write(text, flush=flush):
+                return
+        self._write("\n" if erase else "", flush=flush)
 
     def say(self, text: str) -> None:
         self._flush_progress()

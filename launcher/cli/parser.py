@@ -37,7 +37,9 @@ class Parser(argparse.ArgumentParser):
 
     def add_run_flags(self, positional: str = "named_run") -> None:
         """Add RUN, and the settings that lead to its nodes. `parse` takes a `named_run` as --run."""
-        self.add_argument(positional, nargs="?", metavar="RUN", help="the same as --run")
+        self.add_argument(
+            positional, nargs="?", metavar="RUN", help="the same as --run, or the id of a job of that run"
+        )
         help = {"run": "name of the run", "provider": "look only there (default: wherever the run was launched)"}
         self.add_settings(locating_names(), "Settings", help)
 
@@ -106,6 +108,13 @@ class Arguments(NamedTuple):
         if run := locating_values(self.settings).get("run"):
             return str(run)
         raise SettingsError(f"Name the run, as in: {command_hint(self.command.name, 'default')}")
+
+    def with_run_of_job(self, *, must_be_latest: bool = True) -> "Arguments":
+        """Take a job's id for the name of its run."""
+        from launcher.state.job_record import run_named
+
+        name = self.settings["run"]
+        return self.with_settings(run=name and run_named(name, must_be_latest=must_be_latest))
 
     def with_settings(self, **settings: Any) -> "Arguments":
         return self._replace(settings={**self.settings, **settings})

@@ -12,7 +12,7 @@ ALERT = f"{BOX};background:rgba(230,149,0,0.15);border-left:4px solid #e69500"
 LOG = f"{BOX};background:rgba(128,128,128,0.12)"
 BOLD = "font-weight:bold"
 DOCUMENT = (
-    "body{font:15px/1.45 system-ui,sans-serif;max-width:1000px;margin:2em auto;padding:0 1em;color:#1a1a1a}"
+    "body{font:15px/1.45 system-ui,sans-serif;max-width:1130px;margin:2em auto;padding:0 1em;color:#1a1a1a}"
     "h2{margin:1.4em 0 .4em;font-size:1.2em}table{border-collapse:collapse;font-variant-numeric:tabular-nums}"
     "th,td{padding:3px 14px 3px 0;border-bottom:1px solid #ddd;white-space:pre!important}"
     "th{position:sticky;top:0;background:white}"
@@ -41,7 +41,8 @@ def heading(text: str) -> str:
 
 def picture(png: bytes, description: str) -> str:
     source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
-    return f'<img alt="{html.escape(description)}" style="max-width:100%" src="{source}">'
+    image = f'<img alt="{html.escape(description)}" style="max-width:max(100%,640px)" src="{source}">'
+    return f'<div style="overflow-x:auto">{image}</div>'  # On a phone, a chart that fitted could not be read.
 
 
 def paragraph(text: str | None, style: str = "") -> str:

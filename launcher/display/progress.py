@@ -5,15 +5,18 @@ import sys
 import threading
 import time
 from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 from launcher.display import markup
 from launcher.display.text import printable
 from launcher.events import Alert, Event, Note, Output, Phase
+from launcher.state.lines import CURSOR_UP, last_frame
 
 COUNT_SECONDS = 10
 """The least time between two plain lines about one phase."""
+LONGEST_FRAME_PAUSE_SECONDS = 30
 WRITE_WAIT_SECONDS = 1
 MOST_WAITING_LINES = 2000
 LONGEST_SHOWN = 2000
@@ -39,8 +42,8 @@ class Progress:
     def __call__(self, event: Event) -> None:
         if self._quiet and not isinstance(event, Alert):
             return
-        if isinstance(event, Output) and len(event.line) > LONGEST_SHOWN:
-            event = Output(event.task, f"{event.line[:LONGEST_SHOWN]} (cut short here)")
+        if isinstance(event, Output):
+            event = as_shown(event)
         with self._lock:
             if event == self._phase:
                 return
@@ -89,18 +92,45 @@ class Progress:
                 self._screen.show(event)
 
 
+def as_shown(output: Output, longest: int = LONGEST_SHOWN) -> Output:
+    """Return a line as a terminal would leave it."""
+    line = last_frame(output.line)
+    if len(line) > longest:
+        line = f"{line[:longest]} (cut short here)"
+    return Output(output.task, line, output.is_unfinished or output.line.endswith(CURSOR_UP))
+
+
+class Throttle:
+    """Chooses the frames of a progress bar that go into a pipe: the first, and then ever fewer."""
+
+    def __init__(self) -> None:
+        self._pause = 1.0
+        self._next = 0.0
+
+    def is_due(self) -> bool:
+        if (now := time.monotonic()) < self._next:
+            return False
+        self._next, self._pause = now + self._pause, min(2 * self._pause, LONGEST_FRAME_PAUSE_SECONDS)
+        return True
+
+
 class _Screen:
     def __init__(self, *, live: bool) -> None:
         self._bar = _make_bar() if live and sys.stderr.isatty() else None
         self._title = ""
         self._count_printed = 0.0
+        self._frames = Throttle()
 
     def show(self, event: Event | None) -> None:
         match event:
             case Phase():
                 self._show_phase(event)
-            case Output(task, line):
-                self._print(f"{task} | {line}")
+            case Output(is_unfinished=True):
+                self._show_frame(str(event))
+            case Output():
+                if self._bar:
+                    self._bar.frame = ""
+                self._print(str(event))
             case Note(text):
                 self._print(text)
             case Alert(text):
@@ -108,11 +138,19 @@ class _Screen:
             case None if self._bar and self._bar.live.is_started:
                 self._bar.stop()
 
+    def _show_frame(self, text: str) -> None:
+        if self._bar:
+            self._bar.frame = printable(text)
+            self._bar.start()
+        elif self._frames.is_due():
+            self._print(text)
+
     def _show_phase(self, phase: Phase) -> None:
         is_new, self._title = phase.title != self._title, phase.title
         count = f"{phase.done}/{phase.total}" if phase.total else ""
         if self._bar:
             if is_new:
+                self._bar.frame = ""
                 self._print(phase.title, "bold")
                 for task in self._bar.task_ids:
                     self._bar.remove_task(task)
@@ -131,12 +169,21 @@ class _Screen:
 
 
 def _make_bar() -> Any:
-    from rich import console, progress
+    from rich import console, progress, text
+
+    class StatusLine(progress.Progress):
+        frame = ""
+        """That of the task's own progress bar, which is shown above the status line."""
+
+        def get_renderables(self) -> Iterator[Any]:
+            if self.frame:
+                yield text.Text(self.frame, no_wrap=True, overflow="ellipsis")
+            yield from super().get_renderables()
 
     screen = console.Console(stderr=True, highlight=False)
     if not screen.is_interactive:
         return None
-    return progress.Progress(
+    return StatusLine(
         progress.SpinnerColumn(),
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(20),
@@ -165,6 +212,7 @@ class _CellOutput:
         self._pending_redraw: threading.Timer | None = None
         self._phase = ""
         self._lines: deque[str] = deque(maxlen=LATEST_LINES)
+        self._ends_with_frame = False
         # Ordered sets: what is said again and again, as in a wait for capacity, is shown once.
         self._notes: dict[str, None] = {}
         self._alerts: dict[str, None] = {}
@@ -181,8 +229,11 @@ class _CellOutput:
             match event:
                 case Phase(title, done, total):
                     self._phase = f"{title} {done}/{total}" if total else title
-                case Output(task, line):
-                    self._lines.append(f"{task} | {line}")
+                case Output():
+                    if self._ends_with_frame:
+                        self._lines.pop()
+                    self._lines.append(str(event))
+                    self._ends_with_frame = event.is_unfinished
                 case Note(text):
                     self._notes[text] = None
                 case Alert(text):

@@ -13,15 +13,50 @@ from launcher.display.text import duration, printable, table
 from launcher.errors import command_hint
 from launcher.planning.plans import Plan
 from launcher.state.result import JobResult, TaskResult
-from launcher.types import Node, dollars, plural
+from launcher.types import Node, counted, dollars, dollars_per_million, plural, rate_name, rate_text
 from launcher.workloads.registry import view_of
 
 MOST_DOWNLOADS_LISTED = 8
 NODE_COLUMNS = ("name", "id", "type", "zone", "public_address", "private_address")
+SCOPES = {
+    "cluster": "for the whole cluster",
+    "worker": "for the whole cluster, from each worker's rate",
+    "device": "for the whole cluster, from the rate per device",
+    "ambiguous": "as the first worker prints it. That is ambiguous without --metric_scope",
+}
 
 
-def shown_rate(result: JobResult, rate: float | None) -> str | None:
-    return None if rate is None else view_of(result).format_rate(rate)
+def shown_rate(rate: float | None) -> str | None:
+    """Return a rate without separators, as the benchmarks print it."""
+    return None if rate is None else rate_text(rate).replace(",", "")
+
+
+def _rate_facts(result: JobResult) -> dict[str, str]:
+    facts = {rate_name(result.unit): f"{shown_rate(result.throughput)} {SCOPES[result.metric_scope or 'cluster']}"}
+    spread = []
+    if result.throughput_stdev is not None:
+        spread.append(f"standard deviation {shown_rate(result.throughput_stdev)}")
+    if (result.readings or 0) > 1:
+        spread.append(f"median of {result.readings} readings after warm-up")
+    if result.throughput_range:
+        low, high = map(shown_rate, result.throughput_range)
+        spread.append(f"between {low} and {high}, because the log's numbers are rounded")
+    if spread:
+        facts["spread"] = "; ".join(spread)
+    if result.throughput_per_device not in (None, result.throughput):
+        facts["per device"] = f"{shown_rate(result.throughput_per_device)}, on {result.devices} devices"
+    if result.log_format:
+        facts["recognised"] = f"the output of {result.log_format}"
+    if work := _describe_work(result):
+        facts["MFU"] = work
+    return facts
+
+
+def _describe_work(result: JobResult) -> str | None:
+    tflops = f"{rate_text(result.tflops_per_device)} TFLOP/s per device" if result.tflops_per_device else None
+    if result.mfu:
+        return ", at ".join(filter(None, [f"{result.mfu:.1%} of the GPU's dense 16-bit peak", tflops]))
+    return f"not known. {tflops} is more than the GPU's peak, or that peak is not known" if tflops else None
 
 
 def result_facts(result: JobResult) -> dict[str, str]:
@@ -35,8 +70,10 @@ def result_facts(result: JobResult) -> dict[str, str]:
         facts["cluster"] = f"{nodes} on {result.provider}, {plural(result.gpus, 'GPU') if result.gpus else 'CPU'}"
     if machine := result.tasks and result.hardware.get(result.tasks[0].node):
         facts["hardware"] = _describe_machine(machine)
-    if result.images_per_sec is not None:
-        facts.update(view.rate_facts(result.images_per_sec))
+    if result.throughput is not None:
+        facts.update(view.rate_facts(_rate_facts(result)))
+    elif result.status == "succeeded" and "metric" in settings and not settings["metric"]:
+        facts["throughput"] = "none, because no trainer's rate was recognised. --metric reads any other output."
     if result.findings:
         facts["findings"] = "\n".join(finding.message for finding in result.findings)
     facts["attempts"] = str(result.attempts)
@@ -44,6 +81,8 @@ def result_facts(result: JobResult) -> dict[str, str]:
         facts["time"] = duration(result.seconds or 0)
         if result.cost and result.hourly_cost:
             facts["cost"] = f"{dollars(result.cost)} for its instances, at {dollars(result.hourly_cost)} an hour"
+            if price := dollars_per_million(result.hourly_cost, result.throughput, result.unit, result.metric_scope):
+                facts["cost"] += f"\n{dollars(price)} per million {counted(result.unit)} at this rate"
     if result.tasks:
         facts["logs"] = str(Path(result.tasks[0].log).parent.parent.parent)
     if result.measurements:
@@ -68,8 +107,8 @@ def summarise_result(result: JobResult) -> str:
     rows: list[tuple[str, str]] = []
     for label, fact in result_facts(result).items():
         rows += zip_longest([label], fact.splitlines(), fillvalue="")
-        if label == view.rate_name:
-            rows += [(f"  {task.name}", _task_rate(result, task)) for task in result.tasks if task.images_per_sec]
+        if label == rate_name(result.unit):
+            rows += [(f"  {task.name}", _task_rate(result, task)) for task in result.tasks if task.throughput]
     text = f"Job {result.job} of run {result.run}: {result.status}\n{table(rows, '  ')}"
     if own_table := view.table():
         text += f"\n\n{table(own_table, '  ')}"
@@ -80,13 +119,18 @@ def _task_rate(result: JobResult, task: TaskResult) -> str:
     """Return the task's rate, and for tasks that should share a GPU also the one that it had."""
     if result.copies and (gpus := result.hardware.get(task.node, {}).get("gpus")):
         names = [f"{gpu['name'] or 'GPU'} ({gpu.get('uuid') or gpu['number']})" for gpu in gpus]
-        return f"{task.images_per_sec} on {', '.join(names)}"
-    return str(task.images_per_sec)
+        return f"{shown_rate(task.throughput)} on {', '.join(names)}"
+    return str(shown_rate(task.throughput))
+
+
+def describe_rate(rate: float, unit: str | None, scope: str | None = None) -> str:
+    text = f"{shown_rate(rate)} {rate_name(unit)}" if unit else f"throughput {shown_rate(rate)}"
+    return f"{text} (ambiguous)" if scope == "ambiguous" else text
 
 
 def describe_outcome(result: JobResult) -> str:
-    if result.images_per_sec:
-        return f"{shown_rate(result, result.images_per_sec)} {view_of(result).rate_name}"
+    if result.throughput:
+        return describe_rate(result.throughput, result.unit, result.metric_scope)
     if result.measurements and not result.failure:
         return plural(len(result.measurements), "measurement")
     if result.failure:
@@ -141,7 +185,7 @@ def list_nodes(nodes: Sequence[Node], *, with_run: bool = True) -> str:
 
 
 def result_tables(result: JobResult) -> str:
-    tasks = [(task.name, task.node, task.exit_code, shown_rate(result, task.images_per_sec)) for task in result.tasks]
+    tasks = [(task.name, task.node, task.exit_code, shown_rate(task.throughput)) for task in result.tasks]
     view = view_of(result)
     header, *rows = view.table() or [[]]
     return markup.page(
@@ -149,7 +193,7 @@ def result_tables(result: JobResult) -> str:
         markup.paragraph(str(result.failure or ""), markup.ALERT),
         markup.facts(result_facts(result)),
         markup.grid([name.lower() for name in header], rows),
-        markup.grid(["task", "node", "exit code", f"its own {view.rate_name}"], tasks),
+        markup.grid(["task", "node", "exit code", f"its own {rate_name(result.unit)}"], tasks),
         markup.paragraph(f"When the job ended:\n{still_billing(result)}" if result.billing_nodes else "", markup.ALERT),
     )
 
@@ -157,12 +201,12 @@ def result_tables(result: JobResult) -> str:
 def cluster_tables(settings: dict[str, object], nodes: Sequence[Mapping[str, Any]], jobs: Sequence[JobResult]) -> str:
     seen = f"{plural(len(nodes), 'node')} when last seen" if nodes else "no nodes known here"
     rows = [
-        (job.job, job.workload, job.settings.get("model"), job.status, shown_rate(job, job.images_per_sec))
+        (job.job, job.workload, job.settings.get("model"), job.status, job.throughput and describe_outcome(job))
         for job in jobs
     ]
     return markup.page(
         markup.paragraph(f"Cluster: {seen}", markup.BOLD),
         markup.facts(settings),
         markup.grid(NODE_COLUMNS, ([node.get(column) for column in NODE_COLUMNS] for node in nodes)),
-        markup.grid(["job", "workload", "model", "status", "images/sec"], rows),
+        markup.grid(["job", "workload", "model", "status", "throughput"], rows),
     )

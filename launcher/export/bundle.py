@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from launcher.errors import SettingsError
+from launcher.planning.inputs import job_inputs
 from launcher.planning.plans import Plan, task_environment
 from launcher.planning.transfers import Upload
 from launcher.planning.upload_contents import UploadContents, explained_upload_errors
@@ -77,6 +78,7 @@ class Bundle:
             "gpus": plan.provider.gpus_per_worker(),
             "cell": cell,
             "env": variables,
+            "inputs": job_inputs(settings.replace(env=()), plan.transfers),
             "uploads": [self._uploads[upload] for upload in plan.transfers.uploads],
             "coordinator": f"{name}-{roles[0]}-0.{name}",
         }

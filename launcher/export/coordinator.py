@@ -19,10 +19,10 @@ from typing import Any, cast
 
 from launcher.errors import JobFailed
 from launcher.jobs.judge import ObservedTask, Timeouts, judge
-from launcher.state.result import Hardware, JobResult, TaskResult, with_rates
+from launcher.state.result import Hardware, JobResult, TaskResult
 from launcher.types import Failure, Task
 from launcher.workloads.base import NodeFacts, Placement, Workload
-from launcher.workloads.logs import step_in
+from launcher.workloads.rates import with_rates
 
 PORT = 19999
 """The tasks get the ports above it."""
@@ -180,17 +180,16 @@ class Coordinator:
         else:
             task, now = message["task"], time.monotonic()
             self._output_bytes[task] += message["size"]
-            for line in message["lines"]:
-                if step_in(line, self._readers[task]):
-                    first, _ = self._spans.get(task, (now, now))
-                    self._spans[task] = (first, now)
+            if self._readers[task].read_steps(message["lines"]):
+                first, _ = self._spans.get(task, (now, now))
+                self._spans[task] = (first, now)
 
     def _record(self, began: datetime) -> JobResult:
         facts = {node: self._facts[node] for node in self._nodes if node in self._facts}
         tasks = []
         for slot in self._slots:
             code = self._exit_codes.get(slot.name)
-            tasks.append(TaskResult(name=slot.name, node=slot.node, exit_code=code, images_per_sec=None, log=""))
+            tasks.append(TaskResult(name=slot.name, node=slot.node, exit_code=code, log=""))
         return replace(
             self._planned,
             job=f"{began:%Y%m%d-%H%M%S}-{secrets.token_hex(2)}",

@@ -23,11 +23,12 @@ from launcher.jobs.judge import Timeouts
 from launcher.jobs.prepare.node_probe import NodeProbe
 from launcher.providers.kubernetes.manifests import SCRATCH
 from launcher.settings.groups import COMMON_GROUPS, JobSettings, Settings
+from launcher.state.identity import tuning_of, variable_digests
 from launcher.state.lines import LONGEST_LINE, LineSplitter
-from launcher.state.result import RESULT_MARK, JobResult, parse_result, tuning_of
-from launcher.types import Failure, Task, gpus_seen
+from launcher.state.result import RESULT_MARK, JobResult, parse_result
+from launcher.types import Failure, Task, gpus_seen, rate_name
 from launcher.workloads.base import SourcePatch, shell_argv
-from launcher.workloads.registry import WORKLOADS, create_workload, view_of
+from launcher.workloads.registry import WORKLOADS, create_workload
 
 FOLDER = Path(SCRATCH, "jobs", "export")
 
@@ -63,9 +64,11 @@ class Pod:
 
     def _start_coordinator(self) -> None:
         planned = coordinator.planned_result(self._workload, self._settings.run.run, self._order["cell"])
-        tuning = tuning_of((name, os.environ[name]) for name in self._order["env"])
+        env = [(name, os.environ[name]) for name in self._order["env"]]
+        inputs: Any = {**self._order["inputs"], "env": variable_digests(env)}
+        planned = replace(planned, tuning=tuning_of(env), inputs=inputs)
         timeouts = Timeouts(self._settings.job.start_timeout, self._settings.job.stall_timeout)
-        supervisor = coordinator.Coordinator(self._workload, timeouts, replace(planned, tuning=tuning))
+        supervisor = coordinator.Coordinator(self._workload, timeouts, planned)
         server = socket.create_server(("", coordinator.PORT), backlog=len(self._workload.slots))
         threading.Thread(target=supervisor.run, args=[server], daemon=True).start()
 
@@ -182,7 +185,7 @@ def main() -> None:
         result = Pod(json.loads(os.environ["EXPORTED_JOB"])).run()
     except LauncherError as error:
         sys.exit(f"Error: {error}")
-    rate = f", {view_of(result).rate_name} {result.images_per_sec}" if result.images_per_sec else ""
+    rate = f", {rate_name(result.unit)} {result.throughput}" if result.throughput else ""
     lines = [f"{RESULT_MARK}{json.dumps(result.to_dict())}", f"Job {result.job}: {result.status}{rate}"]
     if result.failure:
         lines.append(str(result.failure))

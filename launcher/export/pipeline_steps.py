@@ -27,7 +27,7 @@ from launcher.providers.kubernetes import pod_status
 from launcher.providers.kubernetes.manifests import CONTAINER, NAME, RESOURCES, Object, api_path, object_name
 from launcher.providers.kubernetes.pending_pods import PendingPodPolicy
 from launcher.state.result import RESULT_MARK, JobResult, parse_result, results_in_log
-from launcher.workloads.registry import view_of
+from launcher.types import rate_name
 
 ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 PIPELINE_RUN = "launcher/pipeline-run"
@@ -91,9 +91,9 @@ def cell(manifests: str, image: str, pipeline_run: str, throughput_file: str, su
     print(f"{RESULT_MARK}{json.dumps(result.to_dict())}", flush=True)
     clean(pipeline_run, *dict.fromkeys(RESOURCES[made["kind"]] for made in reversed(order["objects"])))
     outcome = f"failed ({result.failure.kind}): {result.failure.message}" if result.failure else result.status
-    if result.images_per_sec:
-        outcome += f", {result.images_per_sec} {view_of(result).rate_name}"
-    Path(throughput_file).write_text(json.dumps(result.images_per_sec))
+    if result.throughput:
+        outcome += f", {result.throughput} {rate_name(result.unit)}"
+    Path(throughput_file).write_text(json.dumps(result.throughput))
     Path(summary_file).write_text(json.dumps([order["title"][:LONGEST_SUMMARY], outcome[:LONGEST_SUMMARY]]))
 
 

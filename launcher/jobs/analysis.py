@@ -1,7 +1,7 @@
 """Start each node's sampler, and turn its samples and the job's steps into telemetry and findings."""
 
+import os
 import traceback
-from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -11,7 +11,7 @@ from launcher.errors import SettingsError
 from launcher.jobs.transfer.s3_sync import setup_step_name
 from launcher.planning.plans import Plan, recorded_workload
 from launcher.state.job_record import JobRecord
-from launcher.state.lines import LONGEST_LINE
+from launcher.state.lines import whole_lines
 from launcher.state.logs import read_attempt
 from launcher.state.result import JobResult
 from launcher.telemetry.findings import SampledNode, bottlenecks, hot_or_throttled, nan_loss
@@ -19,10 +19,12 @@ from launcher.telemetry.samples import Sample, read_samples
 from launcher.telemetry.usage import node_usage
 from launcher.types import NEVER, Finding, Task
 from launcher.workloads.base import NodeFacts
-from launcher.workloads.logs import Step, step_in
+from launcher.workloads.logs import Step
 
 LARGEST_LOG = 32 * 2**20
-"""A larger one is not read a second time for its steps."""
+MOST_BYTES_AT_ONE_TIME = 64 * 1024
+"""Of a flood, only the last steps before each sample are read again, unless they are searched for a NaN loss."""
+TAIL_BYTES = 2**20
 CLOCK_SLACK_SECONDS = 10
 
 
@@ -68,14 +70,31 @@ class AttemptLogs:
     def steps(self, name: str) -> Iterator[tuple[float | None, Step]]:
         """Yield a task's steps, each with its time if that is known."""
         samples = (sample for task in self._result.tasks if task.name == name for sample in self.samples(task.node))
-        marks = [mark for sample in samples for mark in sample.logs.get(name, [])]
-        reader, path = recorded_workload(self._result).reader(name), self._record.log_path(self._result.attempts, name)
+        marks: list[tuple[float | None, int]] = [mark for sample in samples for mark in sample.logs.get(name, [])]
+        workload, path = recorded_workload(self._result), self._record.log_path(self._result.attempts, name)
+        reader, unread = workload.reader(name), b""
         with suppress(OSError), path.open("rb") as log:
-            is_readable = path.stat().st_size <= LARGEST_LOG
-            while is_readable and (line := log.readline(LONGEST_LINE)):
-                if step := step_in(line.decode(errors="replace").rstrip("\r\n"), reader):
-                    index = bisect_left(marks, log.tell(), key=lambda mark: mark[1])
-                    yield marks[index][0] if index < len(marks) else None, step
+            for time, size in [*marks, (None, path.stat().st_size)]:
+                if size - log.tell() > MOST_BYTES_AT_ONE_TIME and not workload.reports_loss:
+                    log.seek(size - MOST_BYTES_AT_ONE_TIME)
+                    log.readline(size - log.tell())
+                    unread = b""
+                lines, unread = whole_lines(unread + log.read(min(max(size - log.tell(), 0), LARGEST_LOG)))
+                if lines:
+                    yield from ((time, step) for step in reader.read_steps(lines))
+
+    def latest_step(self) -> Step | None:
+        """Return the last step in the end of the logs so far, if there is one."""
+        with suppress(OSError, SettingsError):
+            workload = recorded_workload(self._result)
+            for name in workload.step_tasks:
+                with self._record.log_path(self._result.attempts, name).open("rb") as log:
+                    skipped = log.seek(max(log.seek(0, os.SEEK_END) - TAIL_BYTES, 0))
+                    data = log.read()
+                lines = whole_lines(data)[0][1 if skipped else 0 :]
+                if steps := workload.reader(name).read_steps(lines):
+                    return steps[-1]
+        return None
 
     def _read(self, node: str) -> Iterator[Sample]:
         return read_samples(self._record.log_path(self._result.attempts, setup_step_name("telemetry", node)))
@@ -100,12 +119,12 @@ def analyze(record: JobRecord, result: JobResult, thermal_threshold: float) -> J
         result = replace(result, telemetry={node.name: node.usage for node in nodes})
         for node in nodes:
             findings += hot_or_throttled(node.name, node.usage["gpus"], thermal_threshold)
-        rates = {task.name: task.images_per_sec for task in result.tasks if task.images_per_sec}
+        rates = {task.name: task.throughput for task in result.tasks if task.throughput}
         timed = [node for node in nodes if node.usage["is_timed"]]
         findings += bottlenecks(timed, rates if workload.has_comparable_rates else {})
         if workload.reports_loss:
             for name, own in steps.items():
-                findings += nan_loss(name, ((step.step, step.loss) for _, step in own))
+                findings += nan_loss(name, ((step.step or 0, step.loss) for _, step in own))
     with _bug_as_finding(findings, result):  # By itself, so that a bug above costs no measurements.
         result = recorded_workload(result).extend_result(result, logs.lines, spans)
     return replace(result, findings=[*findings, *result.findings])

@@ -56,12 +56,12 @@ class Attempt:
         """Those of the tasks that are judged. A sidecar is only started, followed and stopped."""
 
     def _create_follower(self, task: Task) -> Follower:
-        def show(line: str, level: LogLevel) -> None:
+        def show(output: Output, level: LogLevel) -> None:
             # What a task says about being stopped is in its log, but is no news.
             if self._stopping or task.kind == "sidecar" or level == "noise":
                 return
             if task is self.tasks[0] or level != "normal":
-                self.plan.report(Output(task.name, line))
+                self.plan.report(output)
 
         reader = TailReader(task.name) if task.kind == "sidecar" else self.policy.reader(task.name)
         log = self.record.log_path(self.number, task.name)
@@ -88,7 +88,6 @@ class Attempt:
                 name=follower.task.name,
                 node=follower.task.node,
                 exit_code=follower.exit_code,
-                images_per_sec=None,
                 log=str(follower.path),
                 log_complete=is_fetched(follower) and follower.task.node not in with_more_samples,
             )

@@ -10,14 +10,16 @@ from launcher.planning.plans import recorded_workload
 from launcher.settings.groups import TelemetrySettings
 from launcher.state.job_record import JobRecord
 from launcher.state.logs import read_attempt
-from launcher.state.result import JobResult, with_rates
+from launcher.state.result import JobResult
 from launcher.types import Failure, Rates
+from launcher.workloads.rates import with_rates
 
 Outcome = Rates | Failure | Literal["cancelled", "interrupted"]
 
 
 def with_outcome(result: JobResult, outcome: Outcome) -> JobResult:
     """Return the result with its final status, reading no file."""
+    result = replace(result, activity=None, activity_began=0)
     if isinstance(outcome, Rates):
         return with_rates(result, outcome)
     if isinstance(outcome, Failure):

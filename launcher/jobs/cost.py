@@ -34,6 +34,17 @@ def metered(result: JobResult, until: datetime, nodes: Sequence[Node] | None = N
     end = max(until.timestamp(), counted)
     result = replace(result, seconds=round(end - started, 2))
     if result.hourly_cost is None:
-        return replace(result, cost=None)
+        return replace(result, cost=None, costs={})
     charges = [Charge(result.hourly_cost, counted)] if nodes is None else [Charge.of(node, counted) for node in nodes]
-    return replace(result, cost=round((result.cost or 0) + accrued(charges, end), 6))
+    added, costs = accrued(charges, end), dict(result.costs)
+    if result.activity:
+        costs[result.activity] = round(costs.get(result.activity, 0) + added, 6)
+    return replace(result, cost=round((result.cost or 0) + added, 6), costs=costs)
+
+
+def with_redone(result: JobResult, seconds: float) -> JobResult:
+    """Return the result with the cost of that much training counted as redone work."""
+    training, redone = result.costs.get("training", 0), result.costs.get("redone", 0)
+    moved = min((result.hourly_cost or 0) * seconds / 3600, training)
+    costs = {**result.costs, "training": round(training - moved, 6), "redone": round(redone + moved, 6)}
+    return replace(result, costs=costs) if moved > 0 else result

@@ -3,6 +3,7 @@
 import resource
 import secrets
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -13,12 +14,14 @@ from launcher.concurrency import Interrupted, Item, Value, in_parallel, retrying
 from launcher.errors import CloudError, LauncherError, NodeLost, RunBusy, command_hint
 from launcher.events import Alert, Note, Phase
 from launcher.jobs.recovery import settle_earlier_jobs
+from launcher.jobs.spend import describe_total, ledger_of
 from launcher.jobs.termination import end_nodes
 from launcher.planning.plans import Plan
 from launcher.providers.base import PartlyAcquired
 from launcher.remote.job_folder import JobFolder
 from launcher.remote.lease import Lease
 from launcher.remote.shell import NoShell, Shell
+from launcher.state.ledger import Ledger
 from launcher.state.locations import save_location
 from launcher.types import Node, plural
 
@@ -63,6 +66,7 @@ class Fleet:
         except PartlyAcquired as partly:
             self._roll_back(job, partly.created, partly.doubt)
             raise partly.cause from partly.cause.__cause__
+        self._note_up(nodes)
         has_limits = False
         try:
             shells = [self._shell(node) for node in nodes]
@@ -78,6 +82,8 @@ class Fleet:
         is_first = not self.was_up
         self.use(nodes)
         self.created += created
+        if self._ledger and not job:
+            self._ledger.note_booted(created)
         if job:
             try:
                 self._lease_all(nodes, job)
@@ -149,6 +155,8 @@ class Fleet:
     def drop_lost(self) -> list[NodeLost]:
         """Stop using the nodes that have stopped or ended, and return why each did."""
         losses = self.provider.losses(self.nodes or [lease.folder.shell.node for lease in self.leases.values()])
+        if self._ledger and losses:
+            self._ledger.note_ended([node for node in self.nodes if node.id in losses], time.time())
         self.nodes = [node for node in self.nodes if node.id not in losses]
         for name, lease in list(self.leases.items()):
             if lease.folder.shell.node.id in losses:
@@ -190,16 +198,30 @@ class Fleet:
         ended = end_nodes(self.provider, self._plan.report, self.nodes, more=others)
         self._known.clear()
         self.created = []
-        self._plan.report(Note(f"Terminated {plural(len(ended), 'node')}."))
+        total = describe_total(self.provider, self.provider.run) or ""
+        self._plan.report(Note(f"Terminated {plural(len(ended), 'node')}. {total}".rstrip()))
 
     def count_billing(self) -> int:
         """Return how many of the run's nodes cost money. If they cannot be listed, say how to end them."""
         try:
-            nodes = [node for node in self.provider.own_nodes() if node.bills]
+            listed = self.provider.own_nodes()
+            nodes = [node for node in listed if node.bills]
+            if self._ledger:
+                self._ledger.note_listing(listed)
         except LauncherError as error:
             if nodes := [node for node in self._known.values() if node.bills]:
                 self._plan.report(Alert(f"{error}\n{self.provider.how_to_end(nodes)}"))
         return len(nodes)
+
+    @property
+    def _ledger(self) -> Ledger | None:
+        return ledger_of(self.provider, self.provider.run)
+
+    def _note_up(self, nodes: Sequence[Node]) -> None:
+        limits = self._plan.settings.limits
+        deadline = limits.max_hours and self._plan.began.timestamp() + 3600 * limits.max_hours
+        if ledger := self._ledger:
+            ledger.note_up(nodes, 60 * limits.idle_minutes, deadline)
 
     def _shell(self, node: Node) -> Shell:
         if node.id not in self._shells:
@@ -237,6 +259,8 @@ class Fleet:
                     created = [node for node in created if node.id not in taken]
             if created:
                 self._plan.report(Alert(f"Rolling back the {plural(len(created), 'node')} that this launch created."))
+                if ledger := self._ledger:
+                    ledger.note_booted(created)
             for node in end_nodes(provider, self._plan.report, created, force=True):
                 del self._known[node.id]
         except LauncherError as error:

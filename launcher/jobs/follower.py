@@ -9,6 +9,7 @@ from pathlib import Path
 
 from launcher.concurrency import Interrupted
 from launcher.errors import LauncherError, NodeLost
+from launcher.events import Output
 from launcher.jobs.judge import ObservedTask
 from launcher.remote.job_folder import JobFolder
 from launcher.remote.shell import CHUNK, Stream, despite_drops
@@ -36,7 +37,7 @@ class Follower:
     folder: JobFolder
     path: Path
     reader: LogReader
-    show: Callable[[str, LogLevel], None]
+    show: Callable[[Output, LogLevel], None]
 
     def __post_init__(self) -> None:
         self.spawned = False
@@ -103,11 +104,9 @@ class Follower:
         with self._reading:
             if not self._backlog:
                 return
-            skipped, lines = self._lines(bytes(self._backlog))
+            data = bytes(self._backlog)
             self._backlog.clear()
-            if skipped:
-                self.show(f"({skipped // 1024} KiB came too fast to show. The log has them.)", "normal")
-            self._read(lines, shown=LINES_SHOWN_OF_A_FLOOD if skipped else len(lines))
+            self._read(data, self.show)
 
     def catch_up(self, pause: Callable[[float], None]) -> None:
         """Return once all that the task had printed has been read and, if it had ended, that is known."""
@@ -136,14 +135,12 @@ class Follower:
     def _follow(self) -> None:
         with explained_file_errors(), self.path.open("rb") as log:
             while data := log.read(CHUNK):
-                for line in self._lines(data)[1]:
-                    self.reader.feed(line)
+                self._read(data, show=lambda *_: None)
                 self._offset += len(data)
         while self._state == "running":
             self._state = despite_drops(self._fetch if self.task.kind == "sidecar" else self._copy, tries=None)
         self.read_backlog()
-        last_lines = self._splitter.finish()
-        self._read(last_lines, shown=len(last_lines))
+        self._feed(self._splitter.finish(), self.show)
         if self._log_is_cut:  # The node may have had no room even for saying so.
             self.reader.feed(LOG_CUT)
         self.exit_code = int(self._state) if self._state.isdecimal() else None
@@ -185,14 +182,19 @@ class Follower:
             self.read_backlog()
         self._offset += len(data)
 
-    def _lines(self, data: bytes) -> tuple[int, list[str]]:
-        """Return the number of bytes skipped, and the lines. Of a flood, those are only what the reader needs."""
-        start = data.find(b"\n") + 1
-        end = self.reader.skippable(data, start) if start and len(data) >= FLOOD_BYTES else start
-        return end - start, self._splitter.feed(data[:start] + data[end:] if end > start else data)
+    def _read(self, data: bytes, show: Callable[[Output, LogLevel], None]) -> None:
+        """Feed the reader. Of a flood it skims the most, and only errors and the last lines are shown."""
+        first_end = data.find(b"\n") + 1
+        self._feed(self._splitter.feed(data[:first_end]), show)
+        end = self.reader.skim(data, first_end) if first_end and len(data) >= FLOOD_BYTES else first_end
+        lines = self._splitter.feed(data[end:])
+        if skipped := end - first_end:
+            show(Output(self.task.name, f"({skipped // 1024} KiB came too fast to show. The log has them.)"), "normal")
+        self._feed(lines, show, hidden=len(lines) - LINES_SHOWN_OF_A_FLOOD if skipped else 0)
+        if bar := self._splitter.bar:
+            show(Output(self.task.name, bar, is_unfinished=True), "normal")
 
-    def _read(self, lines: list[str], *, shown: int) -> None:
-        """Feed the reader, and show the errors and the last `shown` lines."""
-        for index, line in enumerate(lines, -len(lines)):
-            if (level := self.reader.feed(line)) == "error" or index >= -shown:
-                self.show(line, level)
+    def _feed(self, lines: list[str], show: Callable[[Output, LogLevel], None], hidden: int = 0) -> None:
+        for index, line in enumerate(lines):
+            if (level := self.reader.feed(line)) == "error" or index >= hidden:
+                show(Output(self.task.name, line), level)

@@ -3,7 +3,7 @@
 import gzip
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from datetime import datetime, timezone
 from typing import Any, NamedTuple
@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from launcher.concurrency import Interrupted
 from launcher.errors import JobCancelled, LauncherError, NodeError, TakenOver
 from launcher.jobs.conclusion import Outcome, conclude
-from launcher.jobs.cost import metered
+from launcher.jobs.cost import metered, with_redone
+from launcher.planning.inputs import job_inputs
 from launcher.planning.load import locating_names
 from launcher.planning.plans import Plan
 from launcher.providers.registry import PROVIDERS
@@ -20,9 +21,10 @@ from launcher.remote.shell import Shell
 from launcher.settings.groups import JobSettings, LimitSettings, TelemetrySettings
 from launcher.settings.masking import mask, mask_settings
 from launcher.state.home import check_format
+from launcher.state.identity import tuning_of
 from launcher.state.job_record import JobRecord
 from launcher.state.output import job_output
-from launcher.state.result import JobResult, TaskResult, node_record, parse_result, tuning_of, without_secrets
+from launcher.state.result import Activity, JobResult, TaskResult, node_record, parse_result, without_secrets
 from launcher.types import Node, Rates, hourly_cost
 
 NOT_KEPT = ("detach", "env")
@@ -46,6 +48,8 @@ class Journal:
         self._ended = ended
         self._opened = datetime.now(timezone.utc)
         self._nodes: Sequence[Node] | None = None
+        self._lost_training: tuple[float, float] | None = None
+        """From which to which of the job's seconds the attempt that failed had trained."""
         self._thermal_threshold = plan.settings.telemetry.thermal_threshold
 
     @classmethod
@@ -61,7 +65,9 @@ class Journal:
             owner=plan.provider.owner,
             workload=plan.workload.name,
             settings=dict(plan.workload.settings),
+            inputs=job_inputs(plan.settings, plan.transfers),
             gpus=plan.gpus,
+            activity="boot",
             tuning=tuning_of(plan.settings.job.env),
             cell=dict(plan.cell),
             started=plan.began.isoformat(timespec="microseconds"),
@@ -80,14 +86,28 @@ class Journal:
 
     def note_nodes(self, nodes: Sequence[Node]) -> None:
         """Store the job's nodes, and count their cost from when each started."""
-        if self._ended:
-            until_takeover = self._opened - datetime.fromisoformat(str(self.result.started))
-            self.result = replace(self._metered(), seconds=until_takeover.total_seconds())
-            self._ended = None
+        self._skip_to_takeover()
         self._nodes = nodes
         self.result = replace(self.result, hourly_cost=hourly_cost(nodes))
-        self.result = self._metered()
+        self.begin("setup")
         self.update(nodes=[node_record(node) for node in nodes])
+
+    def begin(self, activity: Activity) -> None:
+        """Count the cost so far, and what follows as this activity's. The next update stores that."""
+        before = self._metered()
+        if before.activity == "training":
+            self._lost_training = (before.activity_began, before.seconds or 0)
+        self._skip_to_takeover()
+        now = self._metered()
+        self.result = replace(now, activity=activity, activity_began=now.seconds or 0)
+
+    def note_redone(self, checkpoint_age: Callable[[], float]) -> None:
+        """Count the last attempt's training since its newest checkpoint as redone, now that the next one begins."""
+        if self._lost_training and self.result.hourly_cost:
+            began, ended = self._lost_training
+            saved = (self._metered().seconds or 0) - checkpoint_age()
+            self.result = with_redone(self.result, ended - max(began, saved))
+        self._lost_training = None
 
     def note_survivors(self, nodes: Sequence[Node]) -> None:
         """Count the cost of only these nodes from now on."""
@@ -112,6 +132,12 @@ class Journal:
         except TakenOver:  # Its verdict and its `down` are the successor's. The next update raises this again.
             return
         self.result = conclude(self.record, self._metered(), _outcome_of(ending), self._thermal_threshold)
+
+    def _skip_to_takeover(self) -> None:
+        if self._ended:
+            until_takeover = self._opened - datetime.fromisoformat(str(self.result.started))
+            self.result = replace(self._metered(), seconds=until_takeover.total_seconds())
+            self._ended = None
 
     def _metered(self) -> JobResult:
         return metered(self.result, self._ended or datetime.now(timezone.utc), self._nodes)

@@ -13,12 +13,14 @@ from launcher.events import Alert, Listener
 from launcher.jobs.conclusion import conclude, outcome_in_logs
 from launcher.jobs.cost import metered
 from launcher.jobs.journal import read_job, recency
+from launcher.jobs.spend import ledger_of
 from launcher.jobs.transfer import unfetched
 from launcher.jobs.transfer.downloads import fetch_downloads, jobs_with_downloads_on
 from launcher.planning.plans import Plan
 from launcher.providers.base import Provider
 from launcher.remote.job_folder import JobFolder, TaskState, cancel_jobs
 from launcher.remote.shell import Shell, despite_drops
+from launcher.settings.groups import LimitSettings
 from launcher.state.job_record import JobRecord
 from launcher.state.logs import start_log, write_log
 from launcher.state.output import deliver
@@ -45,7 +47,10 @@ def wake_nodes(provider: Provider, report: Listener, nodes: Sequence[Node], purp
     """Return these nodes running. Tell the user why stopped ones are started, because they then bill."""
     if stopped := sum(node.asleep for node in nodes):
         report(Alert(f"Starting {plural(stopped, 'stopped node')} {purpose}"))
-    return provider.wake(nodes)
+    woken = provider.wake(nodes)
+    if stopped and (ledger := ledger_of(provider, str(nodes[0].run))):
+        ledger.note_up(woken, 60 * LimitSettings.idle_minutes, deadline=None)
+    return woken
 
 
 def fetch_missing_logs(

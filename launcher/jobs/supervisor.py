@@ -184,6 +184,8 @@ class Supervisor:
             return False
         if remedy:
             self._plan.workload.apply_remedy(error.failure)
+        if self.result.nodes:  # Until there are nodes, there is no price to count at.
+            self._journal.begin("boot" if len(self._fleet.nodes) < len(self._plan.nodes) else "setup")
         self._journal.update(retried=failures)
         next_step = remedy or f"Retrying in {backoff:g} s."
         self._plan.report(Alert(f"Attempt {len(failures)} failed: {error}\n{next_step}", repeats=True))
@@ -233,6 +235,7 @@ class Supervisor:
             if any(node.id not in self._facts for node in fleet.nodes):
                 # All of them, so that a new node never has newer uploads than the others.
                 self._facts = preparer.prepare()
+                self._journal.update(inputs=preparer.inputs)
         facts = {node.name: self._facts[node.id] for node in fleet.nodes}
         plan.workload.fit(list(facts.values()))
         s3 = S3Sync(plan, self.record)
@@ -244,6 +247,8 @@ class Supervisor:
             for slot, port in zip(slots, ports, strict=True)
         ]
         self._attempt = self._attempt_of(self.result.attempts + 1, plan.workload.tasks(placements), network, facts)
+        self._journal.note_redone(checkpoints.age)
+        self._journal.begin("training")
         self._journal.update(
             attempts=self._attempt.number,
             tasks=self._attempt.task_results(is_over=False),

@@ -1,5 +1,6 @@
 """The one way that nodes are ended: by a rollback, by `down`, by a sweep, by a Cluster and by `terminate`."""
 
+import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from launcher.errors import CloudError, LauncherError, Problems, StorageError, c
 from launcher.events import Alert, Listener, Note
 from launcher.jobs.cancellation import cancel_run, request_cancel
 from launcher.jobs.recovery import open_shells, wake_nodes
+from launcher.jobs.spend import ledger_of
 from launcher.jobs.transfer.downloads import shown
 from launcher.jobs.transfer.unfetched import marked_jobs, nodes_with_misnamed_output, nodes_with_missing_output
 from launcher.providers.base import Provider
@@ -162,7 +164,7 @@ def end_nodes(
         if not force:
             kept.update(reasons_to_keep(provider, nodes))
         with problems.noted():
-            provider.release([node for node in nodes if node not in kept])
+            _release(provider, [node for node in nodes if node not in kept])
         with problems.noted():
             for removed in provider.remove_leftovers(run=run, key_name=key_name, owner=owner, spare_launches=not scope):
                 report(Note(f"Removed {removed}."))
@@ -178,7 +180,17 @@ def end_nodes(
     for name in filter(None, {run, *(node.run for node in handled.values())}):
         if not is_location_in_use(provider, name):
             forget_location(name, provider.location())
+            if ledger := ledger_of(provider, name):
+                ledger.close()
     return [node.terminated() for node in handled.values()]
+
+
+def _release(provider: Provider, nodes: Sequence[Node]) -> None:
+    requested = time.time()  # Billing stops then, although a node may take minutes to shut down.
+    provider.release(nodes)
+    for run in filter(None, {node.run for node in nodes}):
+        if ledger := ledger_of(provider, run):
+            ledger.note_ended([node for node in nodes if node.run == run], requested)
 
 
 def end_run(provider: Provider, report: Listener, known: Sequence[Node], *, force: bool = False) -> list[Node]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -38,7 +39,8 @@ def load_settings(keywords: Mapping[str, Any], *, below: Layer | None = None, ab
     if below is None:
         refuse_sweep_variables()
     check_limits(settings)
-    return settings
+    config = _config_file(keywords)
+    return replace(settings, files=(os.path.expanduser(config),) if config else ())  # noqa: PTH111
 
 
 def comparable(name: str, given: Given) -> Any:
@@ -105,9 +107,13 @@ def _schema(groups: tuple[type, ...], providers: tuple[str, ...], workloads: tup
     return schema_of(groups, {"provider": providers, "workload": workloads})
 
 
+def _config_file(keywords: Mapping[str, Any]) -> str | None:
+    return keywords.get("config") or os.environ.get("LAUNCHER_CONFIG")
+
+
 def _merge(keywords: Mapping[str, Any], below: Layer | None = None, above: Layer | None = None) -> dict[str, Given]:
-    keywords = dict(keywords)
-    config = keywords.pop("config", None) or os.environ.get("LAUNCHER_CONFIG")
+    config = _config_file(keywords)
+    keywords = {name: value for name, value in keywords.items() if name != "config"}
     merged: dict[str, Given] = {}
     for layer in (
         from_file(schema(), config) if config else {},

@@ -9,6 +9,7 @@ from launcher.errors import Problems, SettingsError
 from launcher.planning.load import schema
 from launcher.planning.transfers import writable_path
 from launcher.settings.groups import Settings, local_data
+from launcher.state.job_record import JobRecord
 from launcher.types import is_s3
 
 MOST_SCRIPT_KIB = 64
@@ -39,7 +40,7 @@ def _resolved(name: str, value: Any, *, is_local: bool) -> Any:
     if name == "output" and not is_s3(value):
         return str(writable_path(f"output={value}", value, is_folder=True))
     if name == "resume" and not is_s3(value):
-        folder = Path(value).expanduser().absolute()
+        folder = job.folder if (job := JobRecord.find(value)) else Path(value).expanduser().absolute()
         if not any(folder.glob("checkpoints/*")):
             raise SettingsError(f"resume={value}: there is nothing in {folder}/checkpoints. Name OUTPUT/RUN/JOB.")
         return str(folder)

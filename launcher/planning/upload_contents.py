@@ -55,7 +55,7 @@ class UploadContents:
         self._upload = upload
         self._others = [other for other in others if other != upload]
         self._own_folder = launcher_home().resolve()
-        source = upload.source
+        self.source = source = upload.source
         self._with_secrets = _has_secret_name(source)
         with explained_upload_errors(source):
             if source.is_dir():
@@ -66,7 +66,7 @@ class UploadContents:
 
     def alerts(self) -> Iterator[Alert]:
         """Name what a job may miss: the secrets that are held back, and the links whose targets are not sent."""
-        source = self._upload.source
+        source = self.source
         named = {other.source for other in self._others}
         if secrets := [name for name in self.secrets if source / name not in named]:
             yield Alert(
@@ -87,7 +87,7 @@ class UploadContents:
         if not self._upload.is_data and (".git" in names or (ignored is None and ".gitignore" in names)):
             ignored = _ignored_in(folder)
         for path in paths:
-            name = str(path.relative_to(self._upload.source))
+            name = str(path.relative_to(self.source))
             if path.name == ".git" or path == self._own_folder:  # That has the SSH key.
                 continue
             # On macOS, git composes accents that the file system may keep apart.
@@ -111,12 +111,12 @@ class UploadContents:
         if any(replaced_link(self._upload, other) == path for other in self._others):
             return
         text, real = str(path.readlink()), Path(os.path.realpath(path))
-        if _leaves(name, text) and real.is_relative_to(self._upload.source):
+        if _leaves(name, text) and real.is_relative_to(self.source):
             text = os.path.relpath(real, path.parent)  # The folder has another path on the node.
         self.links[name] = text
 
     def _leads_to_an_upload(self, name: str) -> bool:
-        source, text = self._upload.source, self.links[name]
+        source, text = self.source, self.links[name]
         real = Path(os.path.realpath(source / name))
         if real.is_relative_to(source):
             inside = real.relative_to(source)
@@ -132,7 +132,7 @@ class UploadContents:
     def _flag_for(self, name: str) -> str:
         target = self._upload.target
         remote = posixpath.normpath(posixpath.join(target.partition("/./")[2] or target, name))
-        return "--upload=" + shlex.quote(f"{self._upload.source / name}:{remote}")
+        return "--upload=" + shlex.quote(f"{self.source / name}:{remote}")
 
 
 def upload_alerts(uploads: Sequence[Upload]) -> list[Alert]:
@@ -179,14 +179,14 @@ def _ignored_in(folder: Path) -> set[Path]:
     if root and not _is_ignored(folder, root):
         return _list_ignored(folder, root)
     with tempfile.TemporaryDirectory() as empty:
-        _git(folder, "init", "--quiet", "--bare", "--template=", empty)
+        git(folder, "init", "--quiet", "--bare", "--template=", empty)
         options = [f"--git-dir={empty}", "--work-tree=.", "-c", f"core.excludesFile={os.devnull}"]
         return _list_ignored(folder, folder, *options)
 
 
 def _repository_of(folder: Path) -> Path | None:
     try:
-        way_up = _git(folder, "rev-parse", "--show-cdup")
+        way_up = git(folder, "rev-parse", "--show-cdup")
     except SettingsError as error:
         if "not a git repository" in str(error):
             return None
@@ -197,17 +197,17 @@ def _repository_of(folder: Path) -> Path | None:
 def _is_ignored(folder: Path, root: Path) -> bool:
     if folder == root:
         return False
-    return bool(_git(root, "check-ignore", "--no-index", f"./{folder.relative_to(root)}", may_find_nothing=True))
+    return bool(git(root, "check-ignore", "--no-index", f"./{folder.relative_to(root)}", may_find_nothing=True))
 
 
 def _list_ignored(folder: Path, root: Path, *options: str) -> set[Path]:
     # Unlike `ls-files --directory`, this does not hide an ignored file inside an untracked folder before git 2.32.
     status = ["status", "--porcelain", "-z", "--ignored=matching", "--untracked-files=all"]
-    output = _git(folder, *options, *status, "--no-renames", "--ignore-submodules=all", ".")
+    output = git(folder, *options, *status, "--no-renames", "--ignore-submodules=all", ".")
     return {root / row.removeprefix("!! ") for row in output.split("\0") if row.startswith("!! ")}
 
 
-def _git(folder: Path, *arguments: str, may_find_nothing: bool = False) -> str:
+def git(folder: Path, *arguments: str, may_find_nothing: bool = False) -> str:
     env = {name: value for name, value in os.environ.items() if name not in REPOSITORY_VARIABLES}
     command = ["git", "--no-optional-locks", "-c", "core.fsmonitor=", "-C", str(folder), *arguments]
     try:

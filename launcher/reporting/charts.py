@@ -6,9 +6,6 @@ import textwrap
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
-from itertools import chain, dropwhile
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import matplotlib
@@ -16,17 +13,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from launcher.display.text import printable
-from launcher.errors import LauncherError
-from launcher.jobs.analysis import AttemptLogs
-from launcher.reporting import lambda_files
-from launcher.reporting.bare_logs import parse_logs, read_text
-from launcher.reporting.entries import ReportEntry
-from launcher.reporting.groups import SERIES, SHAPE, RepeatGroup, label, partition, rate_name_of, varying
-from launcher.state.job_record import JobRecord
-from launcher.types import dollars
+from launcher.reporting.groups import SERIES, SHAPE, RepeatGroup, by_unit, label, partition, varying
+from launcher.reporting.table import Table
+from launcher.reporting.timelines import Points, Timeline, read_timeline
+from launcher.types import IMAGES, counted, dollars, rate_name, rate_text
 
-Points = list[tuple[float, float]]
-MOST_PANELS, MOST_LINES, MOST_BARS, MOST_SEARCHED, MOST_NODES = 6, 6, 30, 100, 16
+MOST_PANELS, MOST_LINES, MOST_BARS, MOST_SEARCHED = 6, 6, 30, 100
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 """They stay apart for the colour-blind."""
 STYLE = {
@@ -60,31 +52,27 @@ class Chart(NamedTuple):
     png: bytes
 
 
-class Timeline(NamedTuple):
-    rates: Points
-    """The first task's own."""
-    temperatures: list[Points]
-    cpu: Points
-
-
-def draw_charts(groups: Sequence[RepeatGroup], *, k80: bool, thermal_threshold: float) -> list[Chart]:
+def draw_charts(groups: Sequence[RepeatGroup], table: Table, *, k80: bool, thermal_threshold: float) -> list[Chart]:
     """Return the charts for which there is data."""
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph")
         runs = [group for group in groups if group.first.source != "telemetry"]
-        charts = [_scaling(runs, k80), _latency(runs), _throughput(runs), _cost(runs)]
-        return list(filter(None, [*charts, _over_time(groups, thermal_threshold)]))
+        charts = [_scaling(runs, table, k80), _latency(runs, table)]
+        for number, (unit, members) in enumerate(by_unit(runs).items()):  # One axis cannot show two units.
+            suffix = f"-{number + 1}" if number else ""
+            charts += [_throughput(members, table, unit, suffix), _cost(members, table, suffix)]
+        return list(filter(None, [*charts, _over_time(groups, table, thermal_threshold)]))
 
 
 def _series_by_model(groups: Iterable[RepeatGroup], names: Sequence[str]) -> dict[str, list[list[RepeatGroup]]]:
     """Return each model's series, in which the groups have the same values for `names`."""
     models = defaultdict(list)
     for group in groups:
-        models[str(group.first.model or group.first.workload)].append(group)
+        models[group.first.model or f"{group.first.workload}, {group.rate_name}"].append(group)
     return {model: list(partition(own, names).values()) for model, own in models.items()}
 
 
-def _scaling(groups: Sequence[RepeatGroup], k80: bool) -> Chart | None:
+def _scaling(groups: Sequence[RepeatGroup], table: Table, k80: bool) -> Chart | None:
     models = _series_by_model((group for group in groups if group.speedup and group.first.devices), SERIES)
     room = MOST_PANELS - 1 if k80 else MOST_PANELS
     drawn = dict(sorted(models.items(), key=lambda item: -sum(map(len, item[1])))[:room])
@@ -99,7 +87,9 @@ def _scaling(groups: Sequence[RepeatGroup], k80: bool) -> Chart | None:
         lines = sorted(filter(_is_line, series), key=_prominence)[:MOST_LINES]
         names = varying([members[0] for members in series], SERIES) or ["batch_size", "precision"]
         for colour, members in zip(COLOURS, lines, strict=False):
-            sizes |= _scaling_line(axes, members, colour, _wrapped(label(members[0].first, names), 70))
+            sizes |= _scaling_line(
+                axes, members, colour, _wrapped(label(table.shown[members[0]], names) or "measured", 70)
+            )
         count += len(lines)
         if lines:
             axes.plot([], [], ":", color="grey", label="ideal")
@@ -140,10 +130,10 @@ def _scaling_line(axes: Any, members: Sequence[RepeatGroup], colour: str, name: 
     return set(best)
 
 
-def _latency(groups: Sequence[RepeatGroup]) -> Chart | None:
+def _latency(groups: Sequence[RepeatGroup], table: Table) -> Chart | None:
     """Draw a panel for each model, and in it a line through the batch sizes of each concurrency."""
     names = [name for name in SHAPE if name not in ("model", "batch_size")]
-    if not (models := _series_by_model((group for group in groups if group.mean and group.latency("p50_ms")), names)):
+    if not (models := _series_by_model((group for group in groups if group.mean and group.mean_of("p50_ms")), names)):
         return None
     figure, panels = _panels(min(len(models), MOST_PANELS), 4)
     count = 0
@@ -152,7 +142,7 @@ def _latency(groups: Sequence[RepeatGroup]) -> Chart | None:
         differing = varying([members[0] for members in series], names) or ["options"]
         for colour, members in zip(COLOURS, series, strict=False):
             members.sort(key=lambda group: group.first.batch_size or 0)
-            _latency_line(axes, members, colour, _wrapped(label(members[0].first, differing), 70))
+            _latency_line(axes, members, colour, _wrapped(label(table.shown[members[0]], differing) or "measured", 70))
             count += 1
         _label_panel(panel, axes, model, series, LATENCY_AXIS)
         axes.set_ylim(0, axes.get_ylim()[1] * 1.08)
@@ -164,7 +154,7 @@ def _latency(groups: Sequence[RepeatGroup]) -> Chart | None:
 
 
 def _latency_line(axes: Any, members: Sequence[RepeatGroup], colour: str, name: str) -> None:
-    rows = [(group.mean, group.latency("p50_ms"), group.latency("p99_ms")) for group in members]
+    rows = [(group.mean, group.mean_of("p50_ms"), group.mean_of("p99_ms")) for group in members]
     rates, medians, tails = zip(*rows, strict=True)
     axes.plot(medians, rates, "o-", color=colour, markersize=4, label=name)
     axes.hlines(rates, medians, tails, color=colour, linewidth=1, linestyles=":")
@@ -174,7 +164,12 @@ def _latency_line(axes: Any, members: Sequence[RepeatGroup], colour: str, name: 
 
 
 def _label_panel(panel: Any, axes: Any, model: str, series: list[list[RepeatGroup]], xlabel: str) -> None:
-    axes.set(title=_wrapped(model, 60), xlabel=xlabel, ylabel=rate_name_of(chain(*series)), xscale="log")
+    axes.set(
+        title=_wrapped(model, 60),
+        xlabel=xlabel,
+        ylabel=series[0][0].rate_name if series else rate_name(IMAGES),
+        xscale="log",
+    )
     axes.grid()
     panel.legend(loc="outside lower left")
 
@@ -183,28 +178,29 @@ def _log_ticks(axis: Any, multiples: Sequence[float]) -> None:
     axis.set(major_locator=LogLocator(subs=multiples), major_formatter=PLAIN_NUMBERS, minor_formatter=NullFormatter())
 
 
-def _throughput(groups: Sequence[RepeatGroup]) -> Chart | None:
+def _throughput(groups: Sequence[RepeatGroup], table: Table, unit: str, suffix: str) -> Chart:
     def bar(group: RepeatGroup) -> tuple[float, float | None, str]:
         if not group.mean:
             return 0, None, group.outcomes_without_rate
-        return group.mean, group.stdev, f"{group.mean:,.{0 if group.mean > 100 else 2}f}"
+        text = f"{group.mean:,.0f}" if group.mean > 100 else rate_text(group.mean)
+        return group.mean, group.stdev, f"{text} (ambiguous scope)" if group.is_ambiguous else text
 
-    if not any(group.mean for group in groups):
-        return None
     caption = f"Means of the repeats, with one standard deviation.{_share(MOST_BARS, len(groups), 'rows')}"
-    return _chart("throughput", "Throughput by model", caption, _bars(groups, bar, rate_name_of(groups)))
+    title = "Throughput" if unit == "throughput" else f"Throughput, {unit}"
+    return _chart(f"throughput{suffix}", title, caption, _bars(groups, table, bar, unit))
 
 
-def _cost(groups: Sequence[RepeatGroup]) -> Chart | None:
+def _cost(groups: Sequence[RepeatGroup], table: Table, suffix: str) -> Chart | None:
     def bar(group: RepeatGroup) -> tuple[float, None, str]:
-        price = group.dollars_per_million_images or 0
+        price = group.dollars_per_million or 0
         return price, None, dollars(price)
 
-    if not (priced := [group for group in groups if group.dollars_per_million_images]):
+    if not (priced := [group for group in groups if group.dollars_per_million]):
         return None
     share = _share(MOST_BARS, len(priced), "rows")
     caption = f"The job's instances at its rate, without the time to start them.{share}"
-    return _chart("cost", "Cost", caption, _bars(priced, bar, "US dollars per million images"))
+    unit = f"US dollars per million {counted(priced[0].first.unit)}"
+    return _chart(f"cost{suffix}", "Cost", caption, _bars(priced, table, bar, unit))
 
 
 def _fastest_of_each_model(groups: Sequence[RepeatGroup]) -> list[RepeatGroup]:
@@ -216,14 +212,14 @@ def _fastest_of_each_model(groups: Sequence[RepeatGroup]) -> list[RepeatGroup]:
 
 
 def _bars(
-    groups: Sequence[RepeatGroup], bar: Callable[[RepeatGroup], tuple[float, float | None, str]], unit: str
+    groups: Sequence[RepeatGroup],
+    table: Table,
+    bar: Callable[[RepeatGroup], tuple[float, float | None, str]],
+    unit: str,
 ) -> Figure:
     """Draw a bar for each group. `bar` returns its length, its whisker and its text."""
     groups = _fastest_of_each_model(groups)
-    differing = varying(groups, SHAPE)
-    left_out = ("model", "workers") if "devices" in differing else ("model",)
-    names = ["model", *(name for name in differing if name not in left_out)]
-    labels = [_wrapped(label(group.first, names) or group.first.path, 64) for group in groups]
+    labels = [_wrapped(table.name(group), 64) for group in groups]
     row_height = 0.42 if any("\n" in text for text in labels) else 0.28
     figure = Figure((10, 0.7 + len(groups) * row_height), layout="constrained")
     axes = figure.subplots()
@@ -241,75 +237,30 @@ def _bars(
     return figure
 
 
-def _over_time(groups: Sequence[RepeatGroup], threshold: float) -> Chart | None:
+def _over_time(groups: Sequence[RepeatGroup], table: Table, threshold: float) -> Chart | None:
     def interest(group: RepeatGroup) -> tuple[bool, bool, int]:
         kinds = {finding.kind for entry in group.entries for finding in entry.findings} - {"nan_loss"}
         return not kinds, not group.mean, -(group.first.devices or 0)
 
-    drawn: list[tuple[ReportEntry, Timeline, str]] = []
+    drawn: list[tuple[Timeline, str]] = []
     for group in sorted(groups, key=interest)[:MOST_SEARCHED]:
         entry = max(group.entries, key=lambda entry: len(entry.findings))
-        if len(drawn) < MOST_PANELS and (line := _read_timeline(entry)):
-            drawn.append((entry, line, rate_name_of([group])))
+        if len(drawn) < MOST_PANELS and (line := read_timeline(entry)):
+            drawn.append((line, table.name(group) if group in table.shown else entry.path))
     if not drawn:
         return None
     figure, panels = _panels(len(drawn), 3.2)
-    names = ["model", *varying(groups, ("system", "batch_size", "precision", "mode", "options")), "devices"]
-    for panel, (entry, line, rate_name) in zip(panels, drawn, strict=True):
-        _draw_timeline(panel, line, _wrapped(label(entry, names) or entry.path, 52), rate_name, threshold)
+    for panel, (line, name) in zip(panels, drawn, strict=True):
+        _draw_timeline(panel, line, _wrapped(name, 52), threshold)
     caption = (
-        "The first worker's own rate, averaged over its steps so far, and under it the GPUs' temperatures or else the "
-        "CPU's load. One run for each row of the table: those with findings first, then the largest."
+        "The rate as one task printed it, whose axis says if it is per worker, per device or for the cluster. Under it "
+        "are the GPUs' temperatures or else the CPU's load. One run for each row of the table: those with findings "
+        "first, then the largest."
     )
     return _chart("timeline", "Over time", caption + _share(len(drawn), len(groups), "rows"), figure)
 
 
-def _read_timeline(entry: ReportEntry) -> Timeline | None:
-    """Return None if nothing has a time. To spare memory, logs are read again for the few entries that are drawn."""
-    with suppress(OSError, LauncherError):
-        found = _job_timeline(Path(entry.path)) if entry.source == "job" else _lambda_timeline(entry)
-        return found if found and (len(found.rates) > 1 or found.temperatures) else None
-    return None
-
-
-def _job_timeline(folder: Path) -> Timeline | None:
-    record = JobRecord("", "", folder)
-    if not ((result := record.read()) and result.tasks):
-        return None
-    logs, first = AttemptLogs(record, result), result.tasks[0]
-    temperatures = defaultdict(list)
-    for node in result.nodes[:MOST_NODES]:
-        used = logs.gpus(node["name"])
-        for sample in logs.samples(node["name"]):
-            for gpu in sample.gpu_readings:
-                if gpu.number in used and gpu.temperature is not None:
-                    temperatures[node["name"], gpu.number].append((sample.time, gpu.temperature))
-    rates = [(time, step.images_per_sec) for time, step in logs.steps(first.name) if time]
-    cpu = [(sample.time, sample.cpu_percent) for sample in logs.samples(first.node) if sample.cpu_percent is not None]
-    return Timeline(rates, list(temperatures.values()), cpu)
-
-
-def _lambda_timeline(entry: ReportEntry) -> Timeline | None:
-    path = Path(entry.path)
-    if entry.source == "telemetry":
-        samples = lambda_files.parse_thermal(read_text(path))
-        own = dropwhile(lambda sample: sample.images_per_sec == samples[0].images_per_sec, samples)
-        rates = [(sample.time, sample.images_per_sec) for sample in own if sample.images_per_sec]
-    elif lambda_files.folder_facts(path):
-        samples = lambda_files.thermal_log_of(path, entry.devices)
-        _, steps = next(parse_logs("", read_text(path)))
-        rates = [(time, step.images_per_sec) for time, step in steps if time]
-    else:
-        return None
-    temperatures = defaultdict(list)
-    for sample in samples:
-        for number, temperature in enumerate(sample.temperatures):
-            if temperature is not None:
-                temperatures[number].append((sample.time, temperature))
-    return Timeline(rates, list(temperatures.values()), [])
-
-
-def _draw_timeline(panel: Any, line: Timeline, title: str, rate_name: str, threshold: float) -> None:
+def _draw_timeline(panel: Any, line: Timeline, title: str, threshold: float) -> None:
     began = min(points[0][0] for points in (line.rates, line.cpu, *line.temperatures) if points)
 
     def plot(axes: Any, points: Points, **style: Any) -> None:
@@ -318,7 +269,7 @@ def _draw_timeline(panel: Any, line: Timeline, title: str, rate_name: str, thres
     above, below = panel.subplots(2, sharex=True)
     plot(above, line.rates, color=COLOURS[0], marker="." if len(line.rates) < 50 else None)
     peak = max((rate for _, rate in line.rates if math.isfinite(rate)), default=0) or 1
-    above.set(title=title, ylabel=rate_name, ylim=(0, 1.15 * peak))
+    above.set(title=title, ylabel=line.rate_label, ylim=(0, 1.15 * peak))
     for points in line.temperatures:
         plot(below, points, color=COLOURS[1], linewidth=1)
     if line.temperatures:

@@ -1,5 +1,6 @@
 """A report's entry, which is one measurement, and the entries of the launcher's own jobs."""
 
+import math
 import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -9,9 +10,11 @@ from typing import Any
 from launcher.providers.registry import PROVIDERS
 from launcher.settings.masking import mask, mask_all
 from launcher.state.home import FORMAT
+from launcher.state.identity import first_worker
 from launcher.state.result import JobResult
 from launcher.telemetry.findings import hot_or_throttled
-from launcher.types import Failure, Finding, split_name
+from launcher.types import IMAGES, Failure, Finding, Rate, rate_name, split_name
+from launcher.workloads.rates import peak_tflops, rate_fields
 from launcher.workloads.registry import view_of
 
 
@@ -22,7 +25,17 @@ class ReportEntry:
     path: str
     source: str
     status: str
+    throughput: float | None = None
+    unit: str | None = None
     images_per_sec: float | None = None
+    throughput_stdev: float | None = None
+    throughput_range: list[float] | None = None
+    throughput_per_device: float | None = None
+    readings: int | None = None
+    metric_scope: str | None = None
+    log_format: str | None = None
+    tflops_per_device: float | None = None
+    mfu: float | None = None
     uncertainty: float | None = None
     failure: Failure | None = None
     workload: str | None = None
@@ -34,15 +47,23 @@ class ReportEntry:
     data: str | None = None
     distortions: bool = False
     options: dict[str, Any] = field(default_factory=dict)
+    variables: dict[str, str] | None = None
     system: str | None = None
     tensorflow: str | None = None
     revision: str | None = None
+    image: str | None = None
+    setup: str | None = None
+    uploads: str | None = None
+    commit: str | None = None
+    dirty: bool = False
     variable_update: str | None = None
     devices: int | None = None
     workers: int | None = None
     ps: int | None = None
     ps_type: str | None = None
     task_index: int | None = None
+    job: str | None = None
+    started: str | None = None
     hourly_cost: float | None = None
     cost: float | None = None
     p50_ms: float | None = None
@@ -52,6 +73,21 @@ class ReportEntry:
     gpus: list[dict[str, Any]] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
 
+    @property
+    def rate(self) -> float | None:
+        """The figure to show and compare: the cluster's, or one device's if their number is not known."""
+        return self.throughput or self.throughput_per_device
+
+    @property
+    def rate_name(self) -> str:
+        is_per_device = self.rate and not self.throughput
+        return f"{rate_name(self.unit)} per device" if is_per_device else rate_name(self.unit)
+
+    @property
+    def is_identified(self) -> bool:
+        """Whether it says what ran. If not, nothing shows that another entry measures the same."""
+        return bool(self.source == "job" or self.model)
+
     def to_dict(self) -> dict[str, Any]:
         document = {name: getattr(self, name) for name in FIELDS}  # asdict is ten times slower.
         failure = self.failure and {**asdict(self.failure), "lines": list(self.failure.lines)}
@@ -60,6 +96,9 @@ class ReportEntry:
     @classmethod
     def from_dict(cls, document: dict[str, Any]) -> "ReportEntry":
         values = {name: document[name] for name in FIELDS if name in document}
+        if (images := values.get("images_per_sec")) is not None:  # Release 0.1.0 had no other rate.
+            values["throughput"] = images
+            values.setdefault("unit", None if values.get("workload") == "command" else IMAGES)
         values["options"] = mask_all(document.get("options", {}))
         values["findings"] = [Finding(item["kind"], item["subject"], item["message"]) for item in document["findings"]]
         if failure := document.get("failure"):
@@ -69,8 +108,22 @@ class ReportEntry:
 
 
 FIELDS = [declared.name for declared in fields(ReportEntry)]
+RATE_FIELDS = FIELDS[FIELDS.index("throughput") : FIELDS.index("uncertainty")]
+"""A result has these too."""
 HAVE_COLUMNS = {"workload", "model", "batch_size", "precision", "forward_only", "distortions", "variable_update"}
 HAVE_COLUMNS |= {"num_workers", "num_ps", "num_gpus", "worker_type", "ps_type", "device", "workload_args", "repeat"}
+
+
+def with_rate(entry: ReportEntry, rate: Rate) -> ReportEntry:
+    """Return the entry of a run that succeeded with this rate."""
+    known = rate_fields(rate, entry.workers, entry.devices, peak_tflops(entry.system))
+    return _with_uncertainty(replace(entry, status="succeeded", failure=None, **known))
+
+
+def _with_uncertainty(entry: ReportEntry) -> ReportEntry:
+    if not (entry.throughput_stdev and entry.readings and entry.readings > 1):
+        return entry
+    return replace(entry, uncertainty=round(entry.throughput_stdev / math.sqrt(entry.readings), 6))
 
 
 def job_entries(path: Path | str, result: JobResult, thermal_threshold: float | None) -> Iterator[ReportEntry]:
@@ -78,7 +131,9 @@ def job_entries(path: Path | str, result: JobResult, thermal_threshold: float | 
     view, settings = view_of(result), {**result.cell, **result.settings}
     own = view.report_fields()
     workers = settings.get("num_workers")
-    devices = workers and workers * (settings.get("num_gpus") or 1)
+    devices = result.devices or (workers and workers * (settings.get("num_gpus") or 1))
+    inputs = result.inputs or {}
+    variables = {name: digest for name, digest in inputs.get("env", {}).items() if name not in result.tuning}
     batch = None if settings.get("batch_size") == "auto" else settings.get("batch_size")
     provider = PROVIDERS.get(str(result.provider))
     has_types = provider and provider.has_setting("worker_type")
@@ -87,7 +142,7 @@ def job_entries(path: Path | str, result: JobResult, thermal_threshold: float | 
         path=str(path),
         source="job",
         status="incomplete" if result.status == "running" else result.status,
-        images_per_sec=result.images_per_sec,
+        **{name: getattr(result, name) for name in RATE_FIELDS},
         failure=result.failure,
         workload=result.workload,
         model=settings.get("model"),
@@ -98,14 +153,22 @@ def job_entries(path: Path | str, result: JobResult, thermal_threshold: float | 
         data=own.get("data"),
         distortions=bool(settings.get("distortions")),
         options={**_options(result, settings, view.report_options), **own.get("options", {})},
+        variables=None if result.inputs is None else {**variables, **own.get("variables", {})},
         system=own.get("system") or _system(result, types.get("worker") or settings.get("worker_type")),
         tensorflow=result.versions.get("tensorflow"),
         revision=result.versions.get("benchmark", "").removeprefix(f"{result.workload}-")[:12] or None,
+        image=first_worker(vars(result)).get("image"),
+        setup=inputs.get("setup"),
+        uploads=inputs.get("uploads"),
+        commit=inputs.get("commit"),
+        dirty=inputs.get("dirty", False),
         variable_update=settings.get("variable_update"),
         devices=devices,
         workers=workers,
         ps=settings.get("num_ps"),
         ps_type=types.get("ps") or settings.get("ps_type"),
+        job=result.job,
+        started=result.started,
         hourly_cost=result.hourly_cost or None,
         cost=result.cost or None,
         gpus=list(_gpus(result)),
@@ -118,6 +181,9 @@ def job_entries(path: Path | str, result: JobResult, thermal_threshold: float | 
         yield replace(
             entry,
             **measured,
+            throughput=measurement["images_per_sec"],
+            unit=IMAGES,
+            throughput_stdev=measurement["stdev"],
             status="succeeded",
             failure=None,
             options={**entry.options, "concurrency": measurement["concurrency"]},
@@ -126,7 +192,7 @@ def job_entries(path: Path | str, result: JobResult, thermal_threshold: float | 
         )
         entry = replace(entry, cost=None, findings=[])  # They are the job's, and count once.
     if not (result.measurements and result.status == "succeeded"):
-        yield entry
+        yield _with_uncertainty(entry)
 
 
 def _options(result: JobResult, settings: Mapping[str, Any], usual: Mapping[str, Any]) -> dict[str, Any]:
@@ -136,6 +202,7 @@ def _options(result: JobResult, settings: Mapping[str, Any], usual: Mapping[str,
         options["flags"] = shlex.join(words)
     shown = HAVE_COLUMNS.union(usual)
     varied = {name: value for name, value in result.cell.items() if name not in shown and value is not None}
+    varied = {name: value for name, value in varied.items() if not name.startswith("params.")}  # The view has them.
     return {**options, **result.tuning, **varied}
 
 

@@ -9,15 +9,19 @@ from statistics import fmean, stdev
 from typing import Any
 
 from launcher.reporting.entries import ReportEntry
-from launcher.workloads.registry import WORKLOADS
-from launcher.workloads.spec import ResultView
+from launcher.types import SHARED_UNITS, counts_images, dollars_per_million
+from launcher.workloads.rates import tidy
 
-WORK = ("workload", "model", "batch_size", "precision", "mode", "data", "distortions", "options")
-MACHINE = ("system", "tensorflow", "revision")
+WORK = ("workload", "model", "batch_size", "precision", "mode", "data", "distortions", "options", "variables")
+MACHINE = ("system", "tensorflow", "revision", "image", "setup", "uploads", "unit")
+"""A run that fails early may not say these."""
+COMMIT = ("commit", "dirty")
+"""They keep repeats apart, but not a series: the digest of the uploads shows that its code is the same."""
+MAPPINGS = ("options", "variables")
 EXCHANGE = ("variable_update", "ps_type")
 SIZE = ("devices", "workers", "ps")
 SERIES = (*WORK, *MACHINE, *EXCHANGE)
-SHAPE = (*SERIES, *SIZE)
+SHAPE = (*SERIES, *COMMIT, *SIZE)
 LABELS = {
     "batch_size": "batch {}",
     "tensorflow": "TensorFlow {}",
@@ -25,15 +29,18 @@ LABELS = {
     "distortions": "distortions",
     "revision": "revision {}",
     "ps_type": "ps on {}",
+    "dirty": "uncommitted changes",
+    **{name: name + " {}" for name in ("image", "setup", "uploads", "commit")},
     **{name: name + ": {}" for name in SIZE},
 }
-MEASURES = ("repeats", "mean", "stdev", "speedup", "efficiency", "dollars_per_million_images")
+MEASURES = ("repeats", "mean", "stdev", "speedup", "efficiency", "dollars_per_million", "dollars_per_million_images")
+WIDEST_REPEATS = 1.25
+"""Logs that do not say their precision are repeats only if the fastest is at most this many times the slowest."""
 
 
 def key_of(entry: ReportEntry, names: Iterable[str]) -> tuple[Any, ...]:
-    return tuple(
-        json.dumps(entry.options, sort_keys=True) if name == "options" else getattr(entry, name) for name in names
-    )
+    values = ((name, getattr(entry, name)) for name in names)
+    return tuple(json.dumps(value or {}, sort_keys=True) if name in MAPPINGS else value for name, value in values)
 
 
 @dataclass(eq=False)
@@ -45,11 +52,13 @@ class RepeatGroup:
     """It stands for all."""
     base: "RepeatGroup | None" = None
     """The smallest of its series."""
+    may_be_unlike: bool = False
+    """Whether other logs have the same banner and a very different rate."""
 
     @cached_property
     def rates(self) -> list[float]:
         # Each worker of a cluster prints the whole cluster's total, and that is no repeat.
-        measured = [(entry.task_index or 0, entry.images_per_sec) for entry in self.entries if entry.images_per_sec]
+        measured = [(entry.task_index or 0, entry.rate) for entry in self.entries if entry.rate]
         lowest = min((index for index, _ in measured), default=0)
         return [rate for index, rate in measured if index == lowest]
 
@@ -65,6 +74,25 @@ class RepeatGroup:
     def stdev(self) -> float | None:
         return stdev(self.rates) if self.repeats > 1 else None
 
+    @cached_property
+    def measured(self) -> ReportEntry:
+        """The first entry that has a rate, if any has."""
+        return next((entry for entry in self.entries if entry.rate), self.first)
+
+    @property
+    def rate_name(self) -> str:
+        return self.measured.rate_name
+
+    @property
+    def is_ambiguous(self) -> bool:
+        return any(entry.metric_scope == "ambiguous" for entry in self.entries)
+
+    @property
+    def scales(self) -> bool:
+        """Whether its rate is known to be one that grows with the cluster."""
+        is_in_doubt = self.is_ambiguous or self.may_be_unlike or not self.first.is_identified
+        return not is_in_doubt and self.first.unit not in SHARED_UNITS
+
     @property
     def speedup(self) -> float | None:
         return self.mean / self.base.mean if self.mean and self.base and self.base.mean else None
@@ -76,18 +104,24 @@ class RepeatGroup:
         return self.speedup * self.base.first.devices / self.first.devices
 
     @cached_property
+    def dollars_per_million(self) -> float | None:
+        scope = "ambiguous" if self.is_ambiguous else None
+        return dollars_per_million(self.mean_of("hourly_cost"), self.mean, self.first.unit, scope)
+
+    @property
     def dollars_per_million_images(self) -> float | None:
-        prices = [entry.hourly_cost for entry in self.entries if entry.hourly_cost and entry.images_per_sec]
-        return fmean(prices) / 3600 / self.mean * 1e6 if prices and self.mean else None
+        return self.dollars_per_million if counts_images(self.first.unit) else None
 
     @cached_property
     def measures(self) -> dict[str, float | None]:
         values = {name: getattr(self, name) for name in MEASURES}
-        return {name: value and round(value, 6) for name, value in values.items()}
+        if not self.measured.throughput:
+            values["mean"] = None  # It would pass for the cluster's.
+        return {name: tidy(value) if isinstance(value, float) else value for name, value in values.items()}
 
-    def latency(self, name: str) -> float | None:
-        """Return the mean of the repeats' percentile, such as `p99_ms`."""
-        known = [value for entry in self.entries if (value := getattr(entry, name))]
+    def mean_of(self, name: str) -> float | None:
+        """Return the mean of a field, such as `p99_ms`, over the repeats that have a rate."""
+        known = [value for entry in self.entries if entry.rate and (value := getattr(entry, name))]
         return fmean(known) if known else None
 
     @property
@@ -97,7 +131,7 @@ class RepeatGroup:
         for entry in self.entries:
             if entry.status == "failed" and entry.failure:
                 outcomes[f"failed ({entry.failure.kind})"] += 1
-            elif not entry.images_per_sec:
+            elif not entry.rate:
                 outcomes[words.get(entry.status, entry.status)] += 1
         return ", ".join(f"{count} {text}" if len(self.entries) > 1 else text for text, count in outcomes.items())
 
@@ -110,31 +144,47 @@ def partition(groups: Iterable[RepeatGroup], names: Sequence[str]) -> dict[tuple
     return parts
 
 
-def group_entries(entries: Sequence[ReportEntry]) -> list[RepeatGroup]:
-    """Return the groups series by series, from small to large."""
+def same_shapes(entries: Sequence[ReportEntry]) -> list[RepeatGroup]:
+    """Put together the entries that agree in all that they say about what ran, and where."""
     machines = defaultdict(set)
     for entry in entries:
-        if entry.images_per_sec:
+        if entry.rate:
             machines[key_of(entry, WORK)].add(key_of(entry, MACHINE))
-    groups: dict[tuple[Any, ...], RepeatGroup] = {}
+    groups: dict[object, RepeatGroup] = {}
     for entry in entries:
-        like = entry if entry.images_per_sec else _on_likely_machine(entry, machines[key_of(entry, WORK)])
-        # Without a banner, nothing shows that two logs measure the same.
-        key = key_of(like, SHAPE if like.model or like.options else (*SHAPE, "path"))
+        like = entry if entry.rate else _on_likely_machine(entry, machines[key_of(entry, WORK)])
+        key = key_of(like, SHAPE) if like.is_identified else id(entry)
         groups.setdefault(key, RepeatGroup([], like)).entries.append(entry)
-    by_size = sorted(groups.values(), key=lambda group: [size or 0 for size in key_of(group.first, SIZE)])
-    on_one_device = (group for group in by_size if group.mean and group.first.devices == 1 and not group.first.ps)
+    return list(groups.values())
+
+
+def group_entries(entries: Sequence[ReportEntry]) -> list[RepeatGroup]:
+    """Return the groups of repeats series by series, from small to large."""
+    groups = [part for group in same_shapes(entries) for part in _split_if_unlike(group)]
+    by_size = sorted(groups, key=lambda group: [size or 0 for size in key_of(group.first, SIZE)])
+    comparable = {group for group in by_size if group.mean and group.first.devices and group.scales}
+    on_one_device = (
+        group for group in by_size if group in comparable and group.first.devices == 1 and not group.first.ps
+    )
     series, singles = partition(by_size, SERIES), partition(on_one_device, (*WORK, *MACHINE))
     for members in series.values():
-        measured = [group for group in members if group.mean and group.first.devices]
+        measured = [group for group in members if group in comparable]
         # One process on one device exchanges nothing, so it is the base for any way of exchanging.
         if measured and measured[0].first.devices != 1:
             measured = singles.get(key_of(measured[0].first, (*WORK, *MACHINE)), [])[:1] + measured
         if len({group.first.devices for group in measured}) > 1:
-            for group in (*members, measured[0]):
+            for group in measured:
                 group.base = measured[0]
     in_order = sorted(series.values(), key=lambda members: _order(members[0].first))
     return [group for members in in_order for group in members]
+
+
+def _split_if_unlike(group: RepeatGroup) -> list[RepeatGroup]:
+    """Give each log a group of its own if their rates suggest a setting that no banner shows, such as fp16."""
+    is_in_doubt = group.first.source == "log" and not group.first.precision
+    if not (is_in_doubt and group.rates and max(group.rates) > WIDEST_REPEATS * min(group.rates)):
+        return [group]
+    return [RepeatGroup([entry], entry, may_be_unlike=True) for entry in group.entries]
 
 
 def _on_likely_machine(entry: ReportEntry, machines: Iterable[tuple[Any, ...]]) -> ReportEntry:
@@ -153,37 +203,24 @@ def varying(groups: Sequence[RepeatGroup], names: Iterable[str]) -> list[str]:
     return [name for name in names if len({key_of(group.first, [name]) for group in groups}) > 1]
 
 
-def columns_of(groups: Sequence[RepeatGroup]) -> list[str]:
-    """Return the fields that a table of these groups shows."""
-    differing = varying(groups, SHAPE)
-    names = [name for name in SHAPE if name in (*differing, "model", "devices")]
-    if all(group.first.workers in (None, 1, group.first.devices) for group in groups) and "workers" in names:
-        names.remove("workers" if any(group.first.workers != group.first.devices for group in groups) else "devices")
-    return names
+def by_unit(groups: Sequence[RepeatGroup]) -> dict[str, list[RepeatGroup]]:
+    """Return the groups by the name of their rate. Those without a rate go with the first name."""
+    units: dict[str, list[RepeatGroup]] = {group.rate_name: [] for group in groups if group.mean}
+    for group in groups if units else ():
+        units[group.rate_name if group.mean else next(iter(units))].append(group)
+    return units
 
 
-def rate_name_of(groups: Iterable[RepeatGroup]) -> str:
-    """Return what the workloads of these groups call their rate."""
-    specs = (WORKLOADS.get(str(group.first.workload)) for group in groups if group.mean)
-    return " or ".join(sorted({(spec.view if spec else ResultView).rate_name for spec in specs})) or "images/sec"
-
-
-def _field_text(entry: ReportEntry, name: str) -> str:
+def field_text(entry: ReportEntry, name: str) -> str:
     value = getattr(entry, name)
-    if name == "options":
-        return " ".join(key if option is True else f"{key}={option}" for key, option in value.items())
+    if name in MAPPINGS:
+        return " ".join(key if option is True else f"{key}={option}" for key, option in (value or {}).items())
     if isinstance(value, bool):
         return "yes" if value else "no"
+    if name in ("uploads", "setup", "commit") and value:
+        return str(value)[:7]
     return "?" if value is None else str(value)
 
 
-def cell_text(entry: ReportEntry, name: str) -> str:
-    if name == "model" and not entry.model:
-        if entry.source != "job":
-            return entry.path
-        return "-" if entry.mode else str(entry.workload)  # Only what trains or infers is expected to have a model.
-    return "" if name == "ps_type" and not entry.ps_type else _field_text(entry, name)
-
-
 def label(entry: ReportEntry, names: Iterable[str]) -> str:
-    return ", ".join(LABELS.get(name, "{}").format(_field_text(entry, name)) for name in names if getattr(entry, name))
+    return ", ".join(LABELS.get(name, "{}").format(field_text(entry, name)) for name in names if getattr(entry, name))

@@ -1,8 +1,9 @@
 """`report`, and the Report with its table and lists, as text and as a page."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import starmap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,29 +11,22 @@ from launcher.display import markup
 from launcher.display.text import printable, table
 from launcher.errors import SettingsError, import_extra
 from launcher.reporting.baseline import Change, compare
+from launcher.reporting.conclusion import conclusion, dateline
 from launcher.reporting.entries import ReportEntry
-from launcher.reporting.groups import SERIES, RepeatGroup, cell_text, columns_of, group_entries, label, rate_name_of
+from launcher.reporting.groups import RepeatGroup, group_entries
 from launcher.reporting.sources import Source, SourceReader
 from launcher.reporting.spreadsheets import tidy_csv, wide_csvs
+from launcher.reporting.table import Table
 from launcher.settings.file import FilePath
 from launcher.settings.groups import TelemetrySettings
-from launcher.types import dollars, plural
+from launcher.state.identity import differences, identity_of
+from launcher.state.result import JobResult
 
 if TYPE_CHECKING:
     from launcher.reporting.charts import Chart
 
 MOST_LISTED = 50
-HEADINGS = {"batch_size": "batch", "tensorflow": "TensorFlow", "variable_update": "update", "ps_type": "ps type"}
-FIGURES: dict[str, Callable[[RepeatGroup], str | None]] = {
-    "stdev": lambda group: None if group.stdev is None else f"{group.stdev:,.2f}",
-    "p50 ms": lambda group: f"{value:,.2f}" if (value := group.latency("p50_ms")) else None,
-    "p99 ms": lambda group: f"{value:,.2f}" if (value := group.latency("p99_ms")) else None,
-    "runs": lambda group: str(group.repeats),
-    "speed-up": lambda group: f"{group.speedup:.2f}" if group.speedup else None,
-    "efficiency": lambda group: f"{group.efficiency:.0%}" if group.efficiency else None,
-    "$/million": lambda group: dollars(price) if (price := group.dollars_per_million_images) else None,
-    "note": lambda group: group.outcomes_without_rate,
-}
+ALERTS = ("Notes", "Without a result", "Findings", "Regressions")
 GPU_READINGS = {
     "peak_temperature": "up to {:g} °C",
     "utilisation": "{:.0f}% busy",
@@ -45,14 +39,16 @@ GPU_READINGS = {
 class Report:
     """Measurements side by side. `str()` gives the table; in a notebook it shows its charts too."""
 
-    def __init__(self, entries: list[ReportEntry], changes: list[Change], k80: bool, thermal_threshold: float) -> None:
+    def __init__(
+        self, entries: list[ReportEntry], sources: SourceReader, changes: list[Change], k80: bool, threshold: float
+    ) -> None:
         self._entries = entries
+        self._sources = sources
         self._changes = changes
         self._k80 = k80
-        self._threshold = thermal_threshold
+        self._threshold = threshold
         self._groups = group_entries(entries)
         self._runs = [group for group in self._groups if group.first.source != "telemetry"]
-        self._names = columns_of(self._runs)
 
     @property
     def rows(self) -> list[dict[str, Any]]:
@@ -62,8 +58,13 @@ class Report:
 
     @property
     def regressions(self) -> list[str]:
-        """Return what has become worse against the baseline."""
-        return [message for verdict, message in self._changes if verdict == "regression"]
+        """Return what fails against the baseline: the rows that are worse, missing or too noisy to tell."""
+        return [change.message for change in self._changes if change.fails]
+
+    @property
+    def notes(self) -> list[str]:
+        """Return how names were taken that could have meant something else."""
+        return self._sources.notes
 
     def to_csv(self) -> str:
         return tidy_csv(self.rows)
@@ -84,7 +85,7 @@ class Report:
         _write(Path(path), markup.document("Benchmark report", self._html(self._charts)).encode())
 
     def __repr__(self) -> str:
-        parts = ["\n".join(filter(None, [self._common(), table(self._table())]))]
+        parts = ["\n".join(filter(None, [self._table.common(), table(self._table.rows())]))]
         for title, lines in self._lists().items():
             parts.append("\n  ".join([f"{title}:", *(line.replace("\n", "\n  ") for line in lines)]))
         return printable("\n\n".join(filter(None, parts)))
@@ -94,27 +95,20 @@ class Report:
             return self._html(self._charts)
         return self._html([]) + markup.paragraph("For charts, install matplotlib.", markup.ALERT)
 
-    def _common(self) -> str:
-        """Return what holds for every row."""
-        return label(self._runs[0].first, [name for name in SERIES if name not in self._names]) if self._runs else ""
-
-    def _table(self) -> list[Sequence[str]]:
-        """Return the header and the rows, without empty columns."""
-        groups = self._runs
-        columns = {HEADINGS.get(name, name): [cell_text(group.first, name) for group in groups] for name in self._names}
-        columns[rate_name_of(groups)] = [f"{group.mean:,.2f}" if group.mean else "-" for group in groups]
-        columns.update((title, [figure(group) or "" for group in groups]) for title, figure in FIGURES.items())
-        columns = {title: cells for title, cells in columns.items() if any(cells)}
-        return [list(columns), *zip(*columns.values(), strict=True)]
-
     def _lists(self) -> dict[str, list[str]]:
         """Return the lists that follow the table, by title."""
-        entries = [entry for group in self._groups for entry in group.entries]
+        names = [(entry, self._name(entry, group)) for group in self._groups for entry in group.entries]
+        entries = [entry for entry, _ in names]
         lists = {
-            "Without a result": list(dict.fromkeys(filter(None, map(self._why_no_result, entries)))),
-            "Findings": [f"{self._name(entry)}: {finding.message}" for entry in entries for finding in entry.findings],
+            "In full": list(self._table.abbreviations),
+            "What differs between the two jobs": list(_differences(self._sources.jobs)),
+            "Notes": [*self.notes, *_caveats(self._runs)],
+            "Without a result": list(dict.fromkeys(filter(None, starmap(_why_no_result, names)))),
+            "Findings": [f"{name}: {finding.message}" for entry, name in names for finding in entry.findings],
             "GPU readings": [line for entry in entries if entry.source == "telemetry" for line in _readings(entry)],
-            "Against the baseline": [f"{kind}: {text}" for kind, text in self._changes if kind != "regression"],
+            "Against the baseline": [
+                f"{change.verdict}: {change.message}" for change in self._changes if not change.fails
+            ],
             "Regressions": self.regressions,
         }
         for lines in lists.values():
@@ -122,42 +116,35 @@ class Report:
                 lines[MOST_LISTED:] = [f"... and {len(lines) - MOST_LISTED} more"]
         return {title: lines for title, lines in lists.items() if lines}
 
-    def _name(self, entry: ReportEntry) -> str:
-        return label(entry, self._names) if entry.source in ("job", "table") else entry.path
-
-    def _why_no_result(self, entry: ReportEntry) -> str | None:
-        if failure := entry.failure:
-            text = f"{self._name(entry)}: {failure.message}"
-            if entry.source == "job" and entry.path and not entry.path.endswith(".json"):
-                text += f" ({entry.path})"
-            if failure.lines and failure.kind != "bogus_result":
-                text += f"\n  | {failure.lines[-1]}"
-            return text
-        if entry.status == "incomplete" and entry.source == "log":
-            return f"{entry.path}: It ends before a total, and shows no error."
-        return None
+    def _name(self, entry: ReportEntry, group: RepeatGroup) -> str:
+        return self._table.name(group) if entry.source in ("job", "table") else entry.path
 
     def _html(self, charts: Sequence["Chart"]) -> str:
-        header, *rows = self._table()
-        costs = [entry.cost for entry in self._entries if entry.cost]
-        measured = sum(bool(entry.images_per_sec) for entry in self._entries)
-        spent = f"The jobs' instances cost {dollars(sum(costs))}." if costs else "No run has a price."
-        found = "" if any(entry.findings for entry in self._entries) else " No findings."
-        summary = f"{measured} of {plural(len(self._entries), 'run')} gave a rate. {spent}{found}"
-        parts = [markup.paragraph(summary), markup.paragraph(self._common(), markup.BOLD), markup.grid(header, rows)]
+        header, *rows = self._table.rows()
+        parts = [
+            markup.paragraph("\n".join(conclusion(self._runs, self._table, self._changes)), markup.BOLD),
+            markup.paragraph(dateline(self._entries, self._sources.cost(self._entries))),
+            markup.paragraph(f"In all rows: {common}" if (common := self._table.common()) else ""),
+            markup.grid(header, rows),
+        ]
         for title, lines in self._lists().items():
-            parts += [markup.heading(title), *(markup.paragraph(line, markup.ALERT) for line in lines)]
+            style = markup.ALERT if title in ALERTS else markup.LOG
+            parts += [markup.heading(title), *(markup.paragraph(line, style) for line in lines)]
         for chart in charts:
             picture = markup.picture(chart.png, chart.title)
             parts += [markup.heading(chart.title), picture, markup.paragraph(chart.caption)]
         return markup.page(*parts)
 
     @cached_property
+    def _table(self) -> Table:
+        return Table(self._runs)
+
+    @cached_property
     def _charts(self) -> list["Chart"]:
         import_extra("matplotlib", "A chart")
         from launcher.reporting.charts import draw_charts
 
-        return draw_charts(self._groups, k80=self._k80, thermal_threshold=self._threshold)
+        return draw_charts(self._groups, self._table, k80=self._k80, thermal_threshold=self._threshold)
 
 
 def report(
@@ -173,10 +160,49 @@ def report(
             raise SettingsError(f"{name} cannot be {value!r}: it must be a number from 0 to 1000.")
     if tolerance is not None and baseline is None:
         raise SettingsError("tolerance needs a baseline.")
-    if not (entries := SourceReader(thermal_threshold).read(paths)):
+    sources, earlier = SourceReader(thermal_threshold), SourceReader(None)
+    if not (entries := sources.read(paths)):
         raise SettingsError("Name the jobs, sweeps or logs to report.")
-    changes = [] if baseline is None else compare(entries, SourceReader(None).read(baseline), tolerance)
-    return Report(entries, changes, k80, thermal_threshold or TelemetrySettings.thermal_threshold)
+    changes = [] if baseline is None else compare(entries, earlier.read(baseline), tolerance)
+    sources.notes += earlier.notes
+    return Report(entries, sources, changes, k80, thermal_threshold or TelemetrySettings.thermal_threshold)
+
+
+def _why_no_result(entry: ReportEntry, name: str) -> str | None:
+    if failure := entry.failure:
+        text = f"{name}: {failure.message}"
+        if entry.source == "job" and entry.path and not entry.path.endswith(".json"):
+            text += f" ({entry.path})"
+        if failure.lines and failure.kind != "bogus_result":
+            text += f"\n  | {failure.lines[-1]}"
+        return text
+    if entry.status == "incomplete" and entry.source == "log":
+        return f"{entry.path}: It ends before a total, and shows no error."
+    return None
+
+
+def _differences(jobs: Sequence[JobResult]) -> Iterator[str]:
+    if len(jobs) != 2:
+        return
+    earlier, later = sorted(jobs, key=lambda job: job.started or "")
+    found = differences(identity_of(vars(earlier)), identity_of(vars(later)))
+    if found:
+        yield f"job: {earlier.job} -> {later.job}"
+    for name, values in found.items():
+        yield f"{name.lstrip('$')}: {' -> '.join('none' if value is None else str(value) for value in values)}"
+
+
+def _caveats(groups: Sequence[RepeatGroup]) -> Iterator[str]:
+    if any(group.is_ambiguous for group in groups):
+        yield (
+            "Where the scope is ambiguous, several workers printed a rate, and the row has the first one's. "
+            "For the efficiency and the price, launch with --metric_scope."
+        )
+    if any(group.may_be_unlike for group in groups):
+        yield (
+            "Some logs have the same banner but very different rates, and are not averaged. "
+            "A banner does not show the precision or XLA."
+        )
 
 
 def _readings(entry: ReportEntry) -> Iterator[str]:

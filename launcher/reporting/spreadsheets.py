@@ -7,11 +7,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from launcher.reporting.entries import FIELDS
-from launcher.reporting.groups import MEASURES, RepeatGroup, key_of, label
-from launcher.reporting.lambda_files import WIDE_HEADER
+from launcher.reporting.groups import MAPPINGS, MEASURES, SERIES, RepeatGroup, key_of, label
+from launcher.reporting.wide_tables import FORMULA, WIDE_HEADER
 
 WIDE_MODELS = ("alexnet", "inception3", "inception4", "resnet152", "resnet50", "vgg16")
-WIDE_ROW = ("workload", "data", "distortions", "options", "tensorflow", "revision", "variable_update", "ps_type", "ps")
+WIDE_ROW = [
+    name for name in (*SERIES, "ps") if name not in ("model", "batch_size", "precision", "mode", "system", "unit")
+]
 """Besides the system. Those that vary go into a row's name, so that no cell mixes unlike results."""
 TIDY_COLUMNS = (*(name for name in FIELDS if name != "gpus"), "peak_temperature", *MEASURES)
 
@@ -20,7 +22,8 @@ def tidy_csv(rows: Iterable[Mapping[str, Any]]) -> str:
     def cells(row: Mapping[str, Any]) -> list[Any]:
         flat = {
             "failure": row["failure"] and row["failure"]["kind"],
-            "options": " ".join(f"{name}={value}" for name, value in row["options"].items()),
+            **{name: " ".join(f"{key}={value}" for key, value in (row[name] or {}).items()) for name in MAPPINGS},
+            "throughput_range": " ".join(map(str, row["throughput_range"] or ())),
             "findings": " ".join(dict.fromkeys(finding["kind"] for finding in row["findings"])),
             "peak_temperature": max((gpu.get("peak_temperature") or 0 for gpu in row["gpus"]), default=0) or None,
         }
@@ -81,7 +84,7 @@ def _file_safe(word: str) -> str:
 def _csv(rows: Iterable[Iterable[object]]) -> str:
     def inert(cell: object) -> object:
         """Quote a name such as =cmd(), which a spreadsheet would run as a formula."""
-        return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ").startswith(tuple("=+-@\t\r")) else cell
+        return f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell
 
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(map(inert, row) for row in rows)

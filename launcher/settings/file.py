@@ -12,7 +12,7 @@ from launcher.settings.sources import Given, did_you_mean
 
 FilePath = str | os.PathLike[str]
 MAX_KIB = 64
-MAX_DEPTH = 8
+LIMITS = ("max_", "idle_")
 
 
 def from_file(schema: Schema, path: FilePath) -> dict[str, Given]:
@@ -53,8 +53,16 @@ def given(declaration: Declaration, node: Any, origin: str) -> Given:
         return str(item.value)
 
     if node.tag.endswith(":null"):
+        if not node.value and declaration.name.startswith(LIMITS):
+            raise SettingsError(
+                f"{origin}: {declaration.name} is blank, which may mean no limit or a forgotten one. "
+                "Give it a number, or take the line out."
+            )
         return Given(None, origin)
     if node.id == "mapping" and declaration.type is Pairs:
+        if blank := [key for key, item in node.value if item.tag.endswith(":null") and not item.value]:
+            advice = "Put a value that starts with # in quotes, and write '' for an empty one."
+            raise SettingsError(f"{origin}: {text(blank[0])} in {declaration.name} has no value. {advice}")
         pairs = {text(key): text(item) for key, item in node.value}
         if len(pairs) < len(node.value):
             raise SettingsError(f"{origin}: a key of {declaration.name} is given twice.")
@@ -64,7 +72,7 @@ def given(declaration: Declaration, node: Any, origin: str) -> Given:
 
 def compose(path: FilePath, content: bytes | None = None) -> Any:
     """Return the root node of the file, or of the content that stands for it."""
-    import yaml
+    from launcher.settings.yaml_syntax import compose_nodes  # PyYAML loads slowly, and --help does not need it.
 
     try:
         if content is None:
@@ -74,23 +82,7 @@ def compose(path: FilePath, content: bytes | None = None) -> Any:
         raise SettingsError(f"Cannot read the settings file {path}: {error.strerror}.") from error
     if len(content) > MAX_KIB * 1024:
         raise SettingsError(f"{path} is larger than {MAX_KIB} KiB, the limit for a settings file.")
-    try:
-        depth = 0
-        for event in yaml.parse(content, yaml.SafeLoader):
-            if isinstance(event, yaml.CollectionStartEvent):
-                depth += 1
-            elif isinstance(event, yaml.CollectionEndEvent):
-                depth -= 1
-            if depth > MAX_DEPTH:
-                raise SettingsError(f"{origin_of(path, event.start_mark)}: nested deeper than {MAX_DEPTH} levels.")
-        return yaml.compose(content, yaml.SafeLoader)
-    except yaml.reader.ReaderError as error:
-        line = content[: error.position].count(b"\n") + 1
-        raise SettingsError(f"{path}, line {line}: {error.reason}. Save the file as UTF-8 text.") from error
-    except yaml.MarkedYAMLError as error:
-        began = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
-        origin = origin_of(path, error.problem_mark)
-        raise SettingsError(f"{origin}: not valid YAML: {error.problem}{began}.") from error
+    return compose_nodes(path, content)
 
 
 def origin_of(path: FilePath, mark: Any) -> str:

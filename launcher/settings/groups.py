@@ -1,7 +1,7 @@
 """The settings that providers and workloads share. They declare their own in their folders."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -152,6 +152,9 @@ class TaskSettings:
     data_dir: str | None = setting(
         None, "training data: a folder on the nodes, or s3://BUCKET/PREFIX", "synthetic data", path="on_node"
     )
+    flops_per_unit: float | None = setting(
+        None, "FLOPs that one image, token or other unit of the throughput takes, for the MFU", "from the log", gt=0
+    )
     workload_args: tuple[str, ...] = setting(
         (), "extra flags for the benchmark; on the command line, what follows --", flag=False
     )
@@ -202,6 +205,8 @@ class Settings:
     groups: tuple[Any, ...]
     node_kind: NodeKind
     """What the chosen provider's nodes are, which is all that a workload knows about it."""
+    files: tuple[str, ...] = field(default=(), compare=False)
+    """The files that they were read from."""
 
     @classmethod
     def build(cls, groups: Iterable[type], values: Mapping[str, Any], node_kind: NodeKind) -> "Settings":
@@ -211,7 +216,7 @@ class Settings:
         return next(instance for instance in self.groups if type(instance) is group)
 
     def replace(self, **values: Any) -> "Settings":
-        return Settings(tuple(replace(group, **_values_for(group, values)) for group in self.groups), self.node_kind)
+        return replace(self, groups=tuple(replace(group, **_values_for(group, values)) for group in self.groups))
 
     def values(self) -> dict[str, Any]:
         return {name: value for group in self.groups for name, value in vars(group).items()}

@@ -25,6 +25,11 @@ _QUERY_SECRET = re.compile(
 )
 _MASKED_VARIABLE = r"<\w+#[0-9a-f]{4}>"
 _SECRET_NAME = re.compile(r"(TOKEN|SECRET|PASS|PASSWORD|PASSWD|PASSPHRASE|KEY|CREDENTIALS?|AUTH)(_|$)", re.IGNORECASE)
+_CREDENTIAL_NAME = re.compile(
+    r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|(API|ACCESS|SECRET|PRIVATE)_?KEY(_ID)?)$",
+    re.IGNORECASE,
+)
+_MODEL_TOKEN = re.compile(r"(^|_)(BOS|EOS|PAD|UNK|SEP|CLS|MASK|PER|MAX|NEW)_TOKEN$", re.IGNORECASE)
 _ORDINARY_VALUE = re.compile(r"[\d.,]{1,11}|[a-z]{1,11}|[A-Z]{1,11}|~?/[\w./-]*")
 """A number, a word or a path."""
 
@@ -32,8 +37,7 @@ _ORDINARY_VALUE = re.compile(r"[\d.,]{1,11}|[a-z]{1,11}|[A-Z]{1,11}|~?/[\w./-]*"
 def mask(text: str, env: Variables = ()) -> str:
     """Return the text without credentials. A reference such as $TOKEN stays."""
     if patterns := {_pattern(name, value): (name, value) for name, value in env if _may_be_secret(name, value)}:
-        # A digest keeps jobs that differ in such a value apart. It is too short to confirm a guess.
-        marks = {value: f"<{name}#{_digest(value)}>" for name, value in patterns.values()}
+        marks = {value: f"<{name}#{value_digest(value)}>" for name, value in patterns.values()}
         longest_first = sorted(patterns, key=lambda pattern: -len(patterns[pattern][1]))
         text = re.sub("|".join([_MASKED_VARIABLE, *longest_first]), lambda found: marks.get(found[0], found[0]), text)
     if "://" not in text:
@@ -67,6 +71,16 @@ def names_with_secrets(values: Mapping[str, Any], env: Variables = ()) -> list[s
     return [name for name, masked in mask_settings(values, env).items() if masked != values[name]]
 
 
+def is_credential(name: str) -> bool:
+    """Return whether a variable of this name only grants access. It is stricter than what is masked."""
+    return bool(_CREDENTIAL_NAME.search(name)) and not _MODEL_TOKEN.search(name)
+
+
+def value_digest(value: str) -> str:
+    """Return a digest that keeps jobs with different values apart, and is too short to confirm a guess."""
+    return hashlib.sha256(value.encode(errors="replace")).hexdigest()[:4]
+
+
 def _mask_user_info(found: re.Match[str]) -> str:
     # Over HTTP a token often stands where the user's name would. In ssh://git@host that is only a name.
     is_web = re.search("https?|ftp", found["scheme"], re.IGNORECASE)
@@ -87,7 +101,3 @@ def _pattern(name: str, value: str) -> str:
     """Return a pattern for the value. A short one counts only where it is not a part of a longer word."""
     is_short = len(value) < (8 if _SECRET_NAME.search(name) else 12)
     return rf"(?<!\w){re.escape(value)}(?!\w)" if is_short else re.escape(value)
-
-
-def _digest(value: str) -> str:
-    return hashlib.sha256(value.encode(errors="replace")).hexdigest()[:4]

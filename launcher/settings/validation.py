@@ -5,7 +5,7 @@ import re
 import shlex
 from collections.abc import Mapping
 from functools import cache
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from launcher.errors import SettingsError
 from launcher.settings.declaration import Declaration, Pairs, Schema
@@ -20,6 +20,7 @@ def validate(schema: Schema, given: Layer) -> dict[str, Any]:
         value = _path_as_text(value)
         try:
             raw = _as_list(declared, value) if declared.is_list else value
+            _check_spelling(declared, raw)
             values[name] = _validator(declared).validate_python(raw)
         except ValueError as error:
             shown = "that" if declared.secret else repr(value)
@@ -28,6 +29,20 @@ def validate(schema: Schema, given: Layer) -> dict[str, Any]:
     if problems:
         raise SettingsError("\n".join(problems))
     return values
+
+
+def _check_spelling(declared: Declaration, raw: Any) -> None:
+    """Refuse a number whose meaning depends on the country. A fraction such as 1.006, a real price, is taken as one."""
+    kinds = (declared.type, *get_args(declared.type))
+    for text in raw if isinstance(raw, list) else [raw]:
+        if not (isinstance(text, str) and (int in kinds or float in kinds)):
+            continue
+        decimals = "000" if float in kinds else r"\d{3}"
+        if re.fullmatch(rf"\s*[1-9]\d{{0,2}}(,\d{{3}}|\.{decimals})+\s*", text):
+            whole = re.sub(r"\D", "", text)
+            raise ValueError(f"it is ambiguous, as it may be a decimal or mean {whole}. Write it without separators")
+        if int in kinds and re.fullmatch(r"0\d\d", text):
+            raise ValueError("it is ambiguous, as it may be the end of a number like 1,024. Write that as 1024")
 
 
 @cache

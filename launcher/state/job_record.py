@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import secrets
 import threading
 from collections.abc import Mapping
@@ -16,6 +17,7 @@ from launcher.errors import DamagedFile, RunBusy, SettingsError, TakenOver, comm
 from launcher.state.home import explained_file_errors, launcher_home, read_document, try_lock, write_document
 from launcher.state.result import JobResult, parse_result
 
+JOB_ID = re.compile(r"\d{8}-\d{6}-\w+")
 LOCK_FILE = ".supervisor"
 """The supervisor holds an flock on it, and writes its pid there."""
 LOCK_WAIT_SECONDS = 2
@@ -38,6 +40,12 @@ class JobRecord:
     @classmethod
     def named(cls, run: str, job: str) -> "JobRecord":
         return cls(run, job, launcher_home() / "runs" / run / job)
+
+    @classmethod
+    def find(cls, job: str) -> "JobRecord | None":
+        """Return the record of the job with this id, in whatever run."""
+        paths = launcher_home().glob(f"runs/*/{job}/result.json") if JOB_ID.fullmatch(job) else iter(())
+        return next((cls.named(path.parents[1].name, job) for path in paths), None)
 
     @classmethod
     def history(cls, run: str, *, strict: bool = False) -> list[tuple["JobRecord", JobResult]]:
@@ -138,6 +146,17 @@ class JobRecord:
         with suppress(OSError, ValueError):
             return int((self.folder / LOCK_FILE).read_bytes()) if self.is_supervised() else None
         return None
+
+
+def run_named(name: str, *, must_be_latest: bool = False) -> str:
+    """Return the name, or for a job's id that of its run. What acts on a run's job must not hit a later one."""
+    if not (record := JobRecord.find(name)):
+        return name
+    # A launch that was refused because the run was busy has no attempt.
+    began = (other.job for other, result in JobRecord.history(record.run) if result.attempts or other == record)
+    if must_be_latest and (latest := next(began, name)) != name:
+        raise SettingsError(f"Run {record.run} has had a later job than {name}, {latest}. Name that job, or the run.")
+    return record.run
 
 
 def _parse_stored(path: Path, document: dict[str, Any]) -> JobResult:

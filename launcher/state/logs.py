@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from launcher.errors import SettingsError
+from launcher.events import Output
 from launcher.state.home import explained_file_errors
 from launcher.state.job_record import JobRecord
 from launcher.state.lines import LONGEST_LINE, LineSplitter
@@ -27,21 +28,21 @@ def start_log(path: Path) -> int:
             return log.tell()
 
 
-def read_log(
-    record: JobRecord, task: str | None, *, follow: bool, is_live: Callable[[], bool] | None = None
-) -> Iterator[str]:
-    """Yield the lines of a task's latest attempt. With `follow`, also yield those to come, through later attempts.
+def follow_log(
+    record: JobRecord, task: str | None, attempt: int | None, *, follow: bool, is_live: Callable[[], bool] | None = None
+) -> Iterator[Output]:
+    """Yield the lines of one attempt of a task. The default task is the first one, whose output holds the result.
 
-    The default task is the first one, whose output holds the result. `is_live` says whether more may come.
+    The default attempt is the latest, and with `follow` also the later ones. `is_live` says whether more may come.
     """
     may_grow = (is_live or record.is_supervised) if follow else lambda: False
-    attempt = 0
-    while True:
+    shown = 0
+    while not (attempt and shown):
         live = may_grow()
         result = record.read()
-        if result and result.attempts > attempt and (found := find_task(result, task)):
-            attempt = attempt + 1 if attempt else result.attempts
-            yield from read_attempt(record, attempt, found.name, may_grow)
+        if result and result.attempts > shown and (found := find_task(result, task)):
+            shown = attempt or (shown + 1 if shown else result.attempts)
+            yield from follow_attempt(record, shown, found.name, may_grow)
         elif live:
             time.sleep(0.1)
         else:
@@ -66,11 +67,16 @@ def find_task(result: JobResult, name: str | None) -> TaskResult | None:
     raise SettingsError(f"Job {result.job} has no task {name}. Its tasks: {names}.")
 
 
-def read_attempt(
+def read_attempt(record: JobRecord, attempt: int, task: str) -> Iterator[str]:
+    """Yield the lines that one log has now."""
+    return (output.line for output in follow_attempt(record, attempt, task))
+
+
+def follow_attempt(
     record: JobRecord, attempt: int, task: str, may_grow: Callable[[], bool] = lambda: False
-) -> Iterator[str]:
+) -> Iterator[Output]:
     """Yield the lines of one log, and wait for more while `may_grow()` and the attempt is the job's latest."""
-    path, splitter = record.log_path(attempt, task), LineSplitter()
+    path, splitter, bar = record.log_path(attempt, task), LineSplitter(), ""
     try:
         log = path.open("rb")
     except OSError as error:
@@ -80,8 +86,10 @@ def read_attempt(
             # Asked before reading, so that the last bytes are never missed.
             growing = may_grow() and getattr(record.read(), "attempts", 0) == attempt
             while data := log.read(LONGEST_LINE):
-                yield from splitter.feed(data)
+                yield from (Output(task, line) for line in splitter.feed(data))
             if not growing:
                 break
+            if splitter.bar not in ("", bar):
+                yield Output(task, bar := splitter.bar, is_unfinished=True)
             time.sleep(0.1)
-    yield from splitter.finish()
+    yield from (Output(task, line) for line in splitter.finish())

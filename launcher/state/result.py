@@ -1,9 +1,8 @@
 """The outcome of a job: one shape for Python, `--json` and `result.json`."""
 
-import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -12,13 +11,14 @@ from typing import Any, Literal, TypedDict, cast
 from launcher.errors import reworded
 from launcher.settings.masking import Variables, mask, mask_settings
 from launcher.state.home import FORMAT, check_format
-from launcher.types import Failure, Finding, Node, Rates
+from launcher.state.identity import Inputs
+from launcher.types import IMAGES, Failure, Finding, Node, Scope
 
 Status = Literal["running", "succeeded", "failed", "cancelled", "interrupted", "skipped", "planned"]
 """The last two are for cells of a sweep that have no job."""
 RESULT_MARK = "launcher-result: "
 """Stands before the record in the log of an exported pod."""
-TUNING = ("TF_", "XLA_", "CUDA_", "NCCL_", "OMP_", "KMP_", "MKL_", "ONEDNN_", "PYTORCH_", "TORCH_")
+Activity = Literal["boot", "setup", "training"]
 
 
 # The parts of a result are TypedDicts, because users index them as they do the JSON. docs/formats.md has the fields.
@@ -133,8 +133,9 @@ class TaskResult:
     node: str = ""
     exit_code: int | None
     """None while the task runs, and when the launcher stopped it."""
-    images_per_sec: float | None
-    """The task's own rate."""
+    throughput: float | None = None
+    """The rate that the task itself printed."""
+    images_per_sec: float | None = None
     log: str
     log_complete: bool = True
     """False while the node may hold more of the log, or of the telemetry samples, than this computer has."""
@@ -149,8 +150,23 @@ class JobResult:
     job: str | None = None
     status: Status
     attempts: int = 0
-    images_per_sec: float | None = None
+    throughput: float | None = None
     """The whole cluster's rate."""
+    unit: str | None = None
+    images_per_sec: float | None = None
+    """The throughput, if its unit is images or was not stated."""
+    throughput_stdev: float | None = None
+    throughput_range: list[float] | None = None
+    """The least and the most that it can be, if the log's numbers are coarsely rounded."""
+    throughput_per_device: float | None = None
+    readings: int | None = None
+    """How many figures in the log it is the median of."""
+    metric_scope: Scope | None = None
+    log_format: str | None = None
+    """The trainer that was recognised."""
+    devices: int | None = None
+    tflops_per_device: float | None = None
+    mfu: float | None = None
     failure: Failure | None = None
     tasks: list[TaskResult] = field(default_factory=list)
     """The tasks of the last attempt."""
@@ -162,6 +178,8 @@ class JobResult:
     workload: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     """The benchmark's settings as they ran, defaults filled in."""
+    inputs: Inputs | None = None
+    """None for a job of release 0.1.0."""
     gpus: int = 0
     nodes: list[NodeRecord] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
@@ -171,6 +189,11 @@ class JobResult:
     """Of the job's nodes, in US dollars."""
     cost: float | None = None
     """What they cost during `seconds`."""
+    costs: dict[str, float] = field(default_factory=dict)
+    """That cost by activity. The training that a later attempt had to do again is `redone`."""
+    activity: Activity | None = None
+    activity_began: float = 0
+    """What a running job's nodes are being paid for, and from which of its `seconds` on."""
     billing_nodes: int | None = None
     """How many of the run's nodes still cost money when the launch ended."""
     downloads: list[str] = field(default_factory=list)
@@ -224,6 +247,19 @@ def _masked_fields(result: JobResult, env: Variables) -> dict[str, Any]:
     }
 
 
+def migrated(document: dict[str, Any]) -> dict[str, Any]:
+    """Return a result's document with the rates that release 0.1.0 stored only as `images_per_sec`."""
+    if "throughput" in document:
+        return document
+    rate, is_command = document.get("images_per_sec"), "metric" in document.get("settings", {})
+    tasks = [{**task, "throughput": task.get("images_per_sec")} for task in document["tasks"]]
+    if not rate:
+        return {**document, "tasks": tasks}
+    is_ambiguous = is_command and sum(bool(task["throughput"]) for task in tasks) > 1
+    described = {"unit": None if is_command else IMAGES, "metric_scope": "ambiguous" if is_ambiguous else "cluster"}
+    return {**document, "throughput": rate, "tasks": tasks, **described}
+
+
 def parse_result(document: dict[str, Any]) -> JobResult:
     def known(shape: Any, values: dict[str, Any]) -> dict[str, Any]:
         # Later releases may add fields within a format.
@@ -232,6 +268,7 @@ def parse_result(document: dict[str, Any]) -> JobResult:
     def failure(values: dict[str, Any]) -> Failure:
         return Failure(**{**known(Failure, values), "lines": tuple(values.get("lines", ()))})
 
+    document = migrated(document)
     nested = {
         "failure": document["failure"] and failure(document["failure"]),
         "retried": list(map(failure, document.get("retried", []))),
@@ -248,14 +285,3 @@ def results_in_log(text: str) -> Iterator[JobResult]:
             document, _ = json.JSONDecoder().raw_decode(found[1])
             check_format(document, "A result in the log")
             yield parse_result(document)
-
-
-def with_rates(result: JobResult, rates: Rates) -> JobResult:
-    tasks = [replace(task, images_per_sec=rates.tasks.get(task.name)) for task in result.tasks]
-    return replace(result, status="succeeded", images_per_sec=rates.cluster, tasks=tasks)
-
-
-def tuning_of(env: Iterable[tuple[str, str]]) -> dict[str, str]:
-    """Return digests of the variables that affect speed. They are too short to confirm a guess at a secret."""
-    digests = ((name, hashlib.sha256(value.encode(errors="replace")).hexdigest()) for name, value in env)
-    return {name: f"#{digest[:4]}" for name, digest in digests if name.startswith(TUNING)}

@@ -34,6 +34,8 @@ class SweepRecord:
     """Those of the latest command, by key and in order: the settings that set each apart."""
     is_finished: bool = False
     cost: float = 0
+    """Since it was last finished or begun afresh. This is what `max_cost` limits."""
+    earlier_cost: float = 0
     billing: dict[str, BillingNode] = field(default_factory=dict)
     """By node id."""
     runs: dict[str, SweepRun] = field(default_factory=dict)
@@ -50,6 +52,10 @@ class SweepRecord:
     @classmethod
     def parse(cls, folder: Path, document: Mapping[str, Any]) -> "SweepRecord":
         return cls(folder, **{name: document[name] for name in cls.__annotations__ if name in document})
+
+    @property
+    def total_cost(self) -> float:
+        return self.earlier_cost + self.cost
 
     def write(self) -> None:
         document = {name: value for name, value in vars(self).items() if name != "folder"}

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,11 +14,11 @@ from launcher.planning.load import comparable, load_settings, schema
 from launcher.providers.registry import PROVIDERS
 from launcher.settings.declaration import names_in, schema_of
 from launcher.settings.groups import AccessSettings, LimitSettings, Settings, SweepSettings, TelemetrySettings
-from launcher.settings.masking import mask_settings
+from launcher.settings.masking import mask, mask_settings
 from launcher.settings.sources import Given, Layer, sweep_variables
 from launcher.settings.validation import validate
 from launcher.state.result import JobResult
-from launcher.sweeps.matrix import MOST_CELLS, NOT_GIVEN, Matrix, SweepSource, read_matrix
+from launcher.sweeps.matrix import MOST_CELLS, NOT_GIVEN, PARAMETER, Matrix, SweepSource, read_matrix, value_of
 from launcher.types import short_digest
 from launcher.workloads.registry import WORKLOADS
 from launcher.workloads.spec import SweepRules
@@ -84,7 +84,12 @@ def expand(source: SweepSource, keywords: Mapping[str, Any]) -> Expansion:
     default_name = _run_name(stem if stem.startswith("sweep") else f"sweep-{stem}", [])
     common = {name: given for name, given in matrix.common.items() if given.value is not None}
     common.setdefault("run", Given(default_name, ""))
-    layers = list(matrix.cells({name: Given(value, "") for name, value in keywords.items()}))
+    flags = {name: Given(value, "") for name, value in keywords.items()}
+    if "params" in flags:  # Each replaces only the file's parameter of its own name.
+        given_params = comparable("params", flags.pop("params"))
+        flags.update((PARAMETER + name, Given(value, "")) for name, value in given_params)
+        del keywords["params"]
+    layers = list(matrix.cells(flags))
     if not layers:
         raise SettingsError("The exclusions leave no cell.")
     if (count := len(layers) * options.runs) > MOST_CELLS:
@@ -92,12 +97,27 @@ def expand(source: SweepSource, keywords: Mapping[str, Any]) -> Expansion:
     problems, loaded = Problems(), []
     for layer in layers:
         with problems.noted():
-            loaded.append(load_settings(keywords, below=common, above=layer))
+            settings = load_settings(keywords, below=_settings_in(common), above=_settings_in(layer))
+            settings = _with_params(settings, {**common, **layer, **flags})
+            loaded.append(replace(settings, files=(*settings.files, *matrix.files)))
     problems.raise_all()
     if any(settings.job.detach for settings in loaded):
         raise SettingsError("A sweep cannot detach. Run it under tmux or nohup; the same command takes it up again.")
     cells = {cell.key: cell for cell in _cells(layers, loaded)}
     return Expansion(loaded[0].run.run, options, list(cells.values()), matrix.is_lambda_config)
+
+
+def _settings_in(layer: Layer) -> Layer:
+    return {name: given for name, given in layer.items() if not name.startswith(PARAMETER)}
+
+
+def _with_params(settings: Settings, layer: Layer) -> Settings:
+    """Add the layer's parameters to the setting `params`."""
+    params = dict(settings.values()["params"])
+    for name, given in layer.items():
+        if name.startswith(PARAMETER) and given.value is not None:
+            params[name.removeprefix(PARAMETER)] = given.value
+    return settings.replace(params=tuple(sorted(params.items())))
 
 
 def _add_gpu_counts(matrix: Matrix, options: SweepSettings) -> None:
@@ -111,7 +131,7 @@ def _add_gpu_counts(matrix: Matrix, options: SweepSettings) -> None:
 
 def _cells(layers: list[Layer], loaded: list[Settings]) -> Iterator[Cell]:
     names = dict.fromkeys(name for layer in layers for name in layer)
-    table = [{name: comparable(name, layer.get(name, NOT_GIVEN)) for name in names} for layer in layers]
+    table = [{name: value_of(name, layer.get(name, NOT_GIVEN)) for name in names} for layer in layers]
     distinct = {name: list(dict.fromkeys(row[name] for row in table)) for name in names}
     for name in SAME_FOR_ALL:
         if len(distinct.get(name, [])) > 1:
@@ -124,6 +144,8 @@ def _cells(layers: list[Layer], loaded: list[Settings]) -> Iterator[Cell]:
 
     def shown(name: str, value: Any) -> Any:
         number = f"#{distinct[name].index(value) + 1}"
+        if name.startswith(PARAMETER):
+            return _shown_parameter(value and mask(value, env))
         if schema()[name].secret:
             return number
         if isinstance(value, tuple):
@@ -136,7 +158,19 @@ def _cells(layers: list[Layer], loaded: list[Settings]) -> Iterator[Cell]:
         values = {name: shown(name, value) for name, value in row.items() if len(distinct[name]) > 1}
         separating = cluster_settings.union(PART_OF_A_POD) if settings.node_kind == "container" else cluster_settings
         run = _run_name(settings.run.run, [value for name, value in values.items() if name in separating])
-        yield Cell(key=_key(settings, values), values=values, settings=settings.replace(run=run))
+        key = _key(settings, values)
+        values = {_shown_name(name): value for name, value in values.items()}
+        yield Cell(key=key, values=values, settings=settings.replace(run=run))
+
+
+def _shown_name(name: str) -> str:
+    """Return a parameter's own name, unless a setting has that too."""
+    own = name.removeprefix(PARAMETER)
+    return name if own in schema() or own == "repeat" else own
+
+
+def _shown_parameter(text: str | None) -> str | int | None:
+    return int(text) if text and re.fullmatch(r"0|[1-9][0-9]{0,17}", text) else text
 
 
 def _run_name(name: str, suffixes: list[Any]) -> str:

@@ -1,11 +1,9 @@
-"""Read a sweep's file, which is YAML or a `config_*.sh` of Lambda's scripts. The latter is parsed, and never run."""
+"""Read a sweep's file, which is YAML or a `config_*.sh` of Lambda's scripts."""
 
-import difflib
 import json
 import os
-import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from math import prod
 from pathlib import Path
@@ -13,26 +11,16 @@ from typing import Any
 
 from launcher.errors import SettingsError
 from launcher.planning.load import comparable, schema, some_values
-from launcher.reporting.bare_logs import read_text
 from launcher.settings import file
-from launcher.settings.sources import Given, Layer, did_you_mean
+from launcher.settings.sources import Given, Layer
+from launcher.sweeps import lambda_config
 
 SweepSource = file.FilePath | Mapping[str, Any]
 NOT_GIVEN = Given(None, "")
 OWN_KEYS = ("matrix", "cells", "exclude", "repeats", "runs", "max_cost")
 MOST_CELLS = 10_000
-LAMBDA_KEYS = {
-    "RUN_MODE": ("train", "inference"),
-    "PRECISION": ("fp32", "fp16"),
-    "DATA_MODE": ("syn", "real"),
-    "VARIABLE_UPDATE": ("replicated", "parameter_server", "independent"),
-    "MODELS": (),
-}
-"""In the order of Lambda's loops. A key that is missing has its first choice."""
-ASSIGNMENT = re.compile(
-    r"""(?m)^([ \t]*)(?:export +)?(\w+)([ \t]*\+?)=("[^"]*"|'[^']*'|\([^)]*\)|[^\s;]*)(?=([^\n]*))"""
-)
-LAMBDA_DATA_DIR = "~/imagenet_mini"
+PARAMETER = "params."
+"""In a matrix, this stands before the name of each of a command's parameters, which are axes of their own."""
 
 
 @dataclass(kw_only=True)
@@ -45,6 +33,7 @@ class Matrix:
     """Each with its position in the file."""
     options: dict[str, Given] = field(default_factory=dict)
     is_lambda_config: bool = False
+    files: tuple[str, ...] = ()
 
     def cells(self, flags: Layer) -> Iterator[Layer]:
         """Yield each cell without what the flags set. A cell that they turn into an excluded one is left out too."""
@@ -61,9 +50,14 @@ class Matrix:
             raise SettingsError(f"{next(iter(unused))}: this exclusion matches no cell.")
 
 
+def value_of(name: str, given: Given) -> Any:
+    """Return the typed value of a setting, or the text of a parameter."""
+    return given.value if name.startswith(PARAMETER) else comparable(name, given)
+
+
 def _matches(cell: Layer, rule: Mapping[str, Sequence[Given]]) -> bool:
     return all(
-        comparable(name, cell.get(name, NOT_GIVEN)) in [comparable(name, given) for given in wanted]
+        value_of(name, cell.get(name, NOT_GIVEN)) in [value_of(name, given) for given in wanted]
         for name, wanted in rule.items()
     )
 
@@ -74,13 +68,15 @@ def read_matrix(source: SweepSource, keywords: dict[str, Any]) -> tuple[Matrix, 
         content = json.dumps(source, default=_plain, indent=1, ensure_ascii=False).encode()
         return _read_yaml("the sweep", content), "sweep"
     path = Path(os.path.expanduser(source))  # noqa: PTH111  (pathlib raises for an unknown user)
-    if not path.is_file() and Path(f"{path}.sh").is_file():  # Lambda's scripts are given it without its ending.
-        path = Path(f"{path}.sh")
-    if path.suffix != ".sh":
-        return _read_yaml(path), path.stem
+    # Lambda's scripts are given it without its ending.
+    path = next((Path(name) for name in (path, f"{path}.sh", f"{path}.SH") if Path(name).is_file()), path)
+    if path.suffix.lower() != ".sh":
+        return replace(_read_yaml(path), files=(str(path),)), path.stem
     data_dir = some_values(keywords, ["data_dir"]).get("data_dir")
     keywords.pop("data_dir", None)  # It is for the real data alone.
-    return _read_lambda_config(path, data_dir or LAMBDA_DATA_DIR), path.stem
+    axes = lambda_config.read_axes(path, data_dir)
+    common, options = dict(lambda_config.COMMON), {"repeats": Given(lambda_config.REPEATS, "")}
+    return Matrix(common=common, axes=axes, options=options, is_lambda_config=True, files=(str(path),)), path.stem
 
 
 def _read_yaml(path: file.FilePath, content: bytes | None = None) -> Matrix:
@@ -92,33 +88,42 @@ def _read_yaml(path: file.FilePath, content: bytes | None = None) -> Matrix:
             raise SettingsError(f"{file.origin_of(path, node.start_mark)}: {what} must be a list with something in it.")
         return list(node.value)
 
+    def entries(mapping: Any, more_keys: Sequence[str] = ()) -> Iterator[tuple[str, Any, str]]:
+        for name, node, origin in file.entries(schema(), path, mapping, more_keys):
+            yield from _parameters(path, node, origin) if name == "params" else [(name, node, origin)]
+
+    def given(name: str, node: Any, origin: str) -> Given:
+        if name.startswith(PARAMETER) and node.id != "scalar":
+            raise SettingsError(f"{origin}: each value of {name} must be plain. To pass brackets, put it in quotes.")
+        return file.given(schema()["params" if name.startswith(PARAMETER) else name], node, origin)
+
     def choices(name: str, node: Any, origin: str) -> list[Given]:
         values = items(node, name) if node.id == "sequence" else [node]
-        return [file.given(schema()[name], value, origin) for value in values]
+        return [given(name, value, origin) for value in values]
 
     def add_axis(name: str, node: Any, origin: str) -> None:
         if name in axes:
             raise SettingsError(f"{origin}: {name} has two lists of values.")
-        axes[name] = [{name: given} for given in choices(name, node, origin)]
+        axes[name] = [{name: choice} for choice in choices(name, node, origin)]
 
-    for name, node, origin in file.entries(schema(), path, file.compose(path, content), OWN_KEYS):
+    for name, node, origin in entries(file.compose(path, content), OWN_KEYS):
         if name == "matrix":
-            for entry in file.entries(schema(), path, node):
+            for entry in entries(node):
                 add_axis(*entry)
         elif name == "cells":
-            rows = (file.entries(schema(), path, item) for item in items(node, name))
-            axes[name] = [{key: file.given(schema()[key], value, at) for key, value, at in row} for row in rows]
+            rows = map(entries, items(node, name))
+            axes[name] = [{key: given(key, value, at) for key, value, at in row} for row in rows]
         elif name == "exclude":
             for item in items(node, name):
-                rule = {entry[0]: choices(*entry) for entry in file.entries(schema(), path, item)}
+                rule = {entry[0]: choices(*entry) for entry in entries(item)}
                 position = f"{file.origin_of(path, item.start_mark)}, column {item.start_mark.column + 1}"
                 matrix.exclusions.append((position, rule))
         elif name in OWN_KEYS:
             matrix.options[name] = Given(node.value if node.id == "scalar" else "a list", origin)
-        elif node.id == "sequence" and not schema()[name].is_list:
+        elif node.id == "sequence" and (name.startswith(PARAMETER) or not schema()[name].is_list):
             add_axis(name, node, origin)
         else:
-            matrix.common[name] = file.given(schema()[name], node, origin)
+            matrix.common[name] = given(name, node, origin)
     if twice := [name for cell in axes.get("cells", []) for name in cell if name in axes]:
         raise SettingsError(f"{path}: {twice[0]} is both in the matrix and in a cell. Give it in one of them.")
     if not (axes or matrix.common or matrix.options):
@@ -127,58 +132,17 @@ def _read_yaml(path: file.FilePath, content: bytes | None = None) -> Matrix:
     return matrix
 
 
+def _parameters(path: file.FilePath, mapping: Any, origin: str) -> Iterator[tuple[str, Any, str]]:
+    if mapping.id != "mapping" or any(key.id != "scalar" for key, _ in mapping.value):
+        raise SettingsError(f"{origin}: params must give each name its values, as in `params: {{bs: [8, 32]}}`.")
+    if len({key.value for key, _ in mapping.value}) < len(mapping.value):
+        raise SettingsError(f"{origin}: a key of params is given twice.")
+    for key, node in mapping.value:
+        yield PARAMETER + key.value, node, file.origin_of(path, key.start_mark)
+
+
 def _plain(value: Any) -> Any:
     """Convert a path, a range or a NumPy array from Python code to what JSON can hold."""
     if hasattr(value, "tolist"):
         return value.tolist()
     return list(value) if isinstance(value, range | set) else str(value)
-
-
-def _read_lambda_config(path: Path, data_dir: str) -> Matrix:
-    values = _assignments(path)
-    common = {"num_batches": Given(100, ""), "batch_size": Given("auto", ""), "num_ps": Given(0, "")}
-    if not values.get("MODELS"):
-        raise SettingsError(f'{path} names no model. It needs a line such as MODELS="resnet50 vgg16".')
-    axes = []
-    for key, choices in LAMBDA_KEYS.items():
-        given = values.get(key) or [Given(choices[0], "")]
-        for word, origin in given:
-            if choices and word not in choices:
-                hint = did_you_mean(word.lower(), choices) or f" Its values: {', '.join(choices)}."
-                raise SettingsError(f"{origin}: {key} cannot be {word!r}.{hint}")
-        axes.append([cell for value in given for cell in _lambda_cells(key, value, data_dir)])
-    return Matrix(common=common, axes=axes, options={"repeats": Given(3, "")}, is_lambda_config=True)
-
-
-def _assignments(path: Path) -> dict[str, list[Given]]:
-    """Return the words that the file assigns to each of Lambda's keys."""
-    try:
-        text = read_text(path)
-    except OSError as error:
-        raise SettingsError(f"Cannot read {path}: {error.strerror}.") from error
-    values: dict[str, list[Given]] = {}
-    for found in ASSIGNMENT.finditer(text):
-        indent, key, adds, value, rest = found.groups()
-        origin = f"{path}, line {text.count(chr(10), 0, found.start()) + 1}"
-        not_run = f"{origin}: the file is not run, so {key}"
-        if key.startswith("TF_"):
-            raise SettingsError(f"{not_run} would not reach the benchmark. Take it out, and pass --env={key}=VALUE.")
-        if key not in LAMBDA_KEYS:
-            if hint := difflib.get_close_matches(key.upper(), LAMBDA_KEYS, n=1, cutoff=0.85):
-                raise SettingsError(f"{origin}: there is no key {key}. Did you mean {hint[0]}?")
-            continue
-        is_plain = not (re.search("[$`]", value) or (indent and key in values)) and re.fullmatch(r"[\s;]*(#.*)?", rest)
-        if not (is_plain and adds in ("", "+")):
-            raise SettingsError(f'{not_run} must be set once, to plain words: {key}="a b"')
-        words = [Given(word, origin) for word in value.replace("\\\n", "").strip("\"'()").split()]
-        values[key] = values.get(key, []) + words if adds else words
-    return values
-
-
-def _lambda_cells(key: str, given: Given, data_dir: str) -> list[Layer]:
-    if key == "DATA_MODE":
-        choices = [(None, False)] if given.value == "syn" else [(data_dir, True), (data_dir, False)]
-        return [{"data_dir": Given(folder, ""), "distortions": Given(distorts, "")} for folder, distorts in choices]
-    if key == "RUN_MODE":
-        return [{"forward_only": Given(given.value == "inference", "")}]
-    return [{"model" if key == "MODELS" else key.lower(): given}]

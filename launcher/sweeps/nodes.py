@@ -10,6 +10,7 @@ from launcher.concurrency import Interrupt
 from launcher.errors import command_hint
 from launcher.events import Alert, Listener, Note
 from launcher.jobs.cost import Charge, accrued
+from launcher.jobs.spend import ledger_of
 from launcher.jobs.termination import NodesKept, end_nodes, end_run
 from launcher.providers.registry import create_provider
 from launcher.settings.groups import Settings
@@ -69,7 +70,9 @@ class SweepNodes:
                     billing[node.id] = BillingNode(run=run, price=node.hourly_cost, counted=now)
             # A node that went while nobody looked is taken to have run until its idle switch stopped it.
             idle_seconds = self._settings[run].limits.idle_minutes * 60 or math.inf
-            added += accrued(_charges(known.values()), now, max_seconds=idle_seconds)
+            ends = self._ends(run) if known else {}
+            for node_id, gone in known.items():
+                added += accrued(_charges([gone]), ends.get(node_id, now), max_seconds=idle_seconds)
             record.billing, record.cost = billing, round(record.cost + added, 6)
             record.write()
             return nodes
@@ -99,6 +102,11 @@ class SweepNodes:
                 self._report(Alert(f"Still running and billing: {were_there}. {provider.how_to_end(kept)}"))
             self._forget(run)
             record.write()
+
+    def _ends(self, run: str) -> dict[str, float]:
+        """Return when the launcher has ended nodes, by id. So the sweep's cost is the same as that of its runs."""
+        ledger = ledger_of(self._provider(run), run)
+        return {span.node: span.seen for span in (ledger.latest_spans() if ledger else []) if span.gone == span.seen}
 
     def _forget(self, run: str) -> None:
         del self._record.runs[run]

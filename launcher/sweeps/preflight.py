@@ -8,6 +8,7 @@ from dataclasses import replace
 from launcher.concurrency import Interrupt, Once
 from launcher.errors import PassphraseNeeded, Problems, SettingsError
 from launcher.events import Alert, Event, Listener, Phase
+from launcher.planning.inputs import job_inputs
 from launcher.planning.load import schema
 from launcher.planning.plans import make_plan
 from launcher.providers.base import node_names
@@ -51,7 +52,8 @@ def checked_cells(expansion: Expansion, report: Listener, interrupt: Interrupt, 
         plan = once(_plan_key(settings, workload), lambda: make_plan(settings, warn, interrupt, offline=offline))
         if expansion.options.max_cost and plan.hourly_cost is None:
             raise unknown_price(settings.run.provider)
-        planned = replace(planned, hourly_cost=plan.hourly_cost)
+        inputs = once(("inputs", id(plan)), lambda: job_inputs(plan.settings, plan.transfers))
+        planned = replace(planned, hourly_cost=plan.hourly_cost, inputs=inputs)
         return replace(cell, settings=settings, nodes=node_names(workload.slots), planned=planned)
 
     cells, refused = [], defaultdict(list)

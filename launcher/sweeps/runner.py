@@ -83,6 +83,11 @@ class Sweep:
     def results(self) -> list[JobResult]:
         return list(self._results.values())
 
+    @property
+    def why_stale(self) -> str:
+        """A sentence on the cells that have a result and run again, or nothing."""
+        return f" The uploads or the setup have changed for {plural(self._stale, 'cell')}." if self._stale else ""
+
     def is_missing(self, cell: Cell) -> bool:
         result = self._results[cell.key]
         has_failed = result.status == "failed" or self._why_incomplete(result) is not None
@@ -112,15 +117,18 @@ class Sweep:
         self.record.cells = {cell.key: cell.values for cell in self.cells}
         self._nodes = SweepNodes(self.record, self._runs, self._listener)
         self._results = {}
+        self._stale = 0
         for cell in self.cells:
             stored = self.record.outcome(cell.key)[1]
+            if stored and stored.job and _is_stale(stored, cell):
+                stored, self._stale = None, self._stale + 1
             is_kept = stored and stored.status != "planned" and not (self.options.fresh and stored.status != "running")
             self._results[cell.key] = stored if stored and is_kept and cell.nodes else cell.planned
 
     def _begin(self) -> None:
         record = self.record
         if record.is_finished or self.options.fresh:
-            record.cost = 0
+            record.earlier_cost, record.cost = record.total_cost, 0
         record.is_finished = False
         self._nodes.forget_other_runs()
         for key, result in self._results.items():
@@ -129,7 +137,7 @@ class Sweep:
         record.write()
         self._waiting = [cell for cell in self.cells if self.is_missing(cell)]
         missing = len(self._waiting)
-        again = "" if missing else " --fresh measures them again."
+        again = self.why_stale if missing else " --fresh measures them again."
         self._listener(Note(f"Sweep {self.name}: {plural(len(self.cells), 'cell')}, {missing} to run.{again}"))
 
     def _resume(self) -> None:
@@ -226,7 +234,7 @@ class Sweep:
         settings = cell.settings
         # The first success decides, so that repeats and sizes can be compared.
         comparable = (self._results[other.key] for other in self.cells if other.kind == cell.kind)
-        if earlier := next((result for result in comparable if result.images_per_sec), None):
+        if earlier := next((result for result in comparable if result.throughput), None):
             settings = sweep_rules(settings).carry_over(settings, earlier)
         if hours := settings.limits.max_hours:
             settings = settings.replace(max_hours=max(hours - self._hours(), 1e-3))
@@ -306,6 +314,14 @@ class Sweep:
             estimates.append(f"{dollars(spent)} so far")
         line = f"[{len(self.cells) - len(self._waiting) + under_way}/{len(self.cells)}] {text}"
         return f"{line} ({', '.join(estimates)})" if estimates else line
+
+
+def _is_stale(stored: JobResult, cell: Cell) -> bool:
+    """Return whether the cell's files have changed since it ran. Release 0.1.0 did not record them."""
+    before, now = stored.inputs, cell.planned.inputs or {}
+    if before is None:
+        return "uploads" in now
+    return (before.get("uploads"), before.get("setup")) != (now.get("uploads"), now.get("setup"))
 
 
 def _has_prices(plan: Plan) -> bool:

@@ -10,7 +10,7 @@ from launcher.errors import SettingsError
 from launcher.settings.declaration import changed_settings
 from launcher.settings.groups import COMMON_GROUPS, Settings
 from launcher.state.result import JobResult
-from launcher.types import Failure, Rates, Slot, Task, is_s3, split_name
+from launcher.types import Failure, Rate, Rates, Slot, Task, is_s3, split_name
 from launcher.workloads.logs import LogReader, ReadLog, Spans
 
 CHECKPOINTS = "checkpoints"
@@ -185,8 +185,11 @@ class Workload(ABC):
 
     def rates(self, readers: Mapping[str, Any]) -> Rates | Failure:
         """Return the job's rate from the readers of its main tasks, once all have exited with 0."""
-        own = {task: reader.last_step.images_per_sec for task, reader in readers.items() if reader.last_step}
-        return Rates(sum(own.values()) if len(own) == len(readers) else None, own)
+        steps = {task: reader.last_step for task, reader in readers.items() if reader.last_step}
+        if len(steps) < len(readers):
+            return Rates(None, {})
+        own = {task: step.rate for task, step in steps.items()}
+        return Rates(Rate(value=sum(own.values()), unit=next(iter(steps.values())).unit), own)
 
     def extend_result(self, result: JobResult, read_log: ReadLog, spans: Spans) -> JobResult:
         """Add this workload's own parts and findings to the result of a job that has ended, in any way."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
+from launcher.state.lines import last_frame
 from launcher.types import Failure
 
 LogLevel = Literal["noise", "normal", "news", "error"]
@@ -43,15 +44,16 @@ LOST_PEER = (
 class Step(NamedTuple):
     """One report of a rate. What a workload does not print is NaN."""
 
-    step: int
-    images_per_sec: float
+    step: int | None
+    rate: float
     uncertainty: float = float("nan")
     jitter: float = float("nan")
     loss: float = float("nan")
+    unit: str | None = None
 
 
 class LogReader:
-    """Reads one task's output line by line, in bounded memory.
+    """Reads one task's output line by line, and keeps no more of it than its last lines and its rates.
 
     By itself it judges a task by its exit code. To report a rate, extend `feed` and set `last_step`.
     """
@@ -83,14 +85,23 @@ class LogReader:
         if line == LOG_CUT:
             self.is_cut = True
             return "error"
-        # A progress bar redraws its line after a carriage return.
-        if last := line.rpartition("\r")[2][:LONGEST_EVIDENCE].rstrip():
+        if last := last_frame(line)[:LONGEST_EVIDENCE].rstrip():
             self._recent.append(last)
         in_traceback = self._tracebacks.feed(last)
         return "error" if in_traceback or ERROR.match(RANK.sub("", last, count=1)) else "normal"
 
-    def skippable(self, data: bytes, start: int) -> int:
-        """Return the offset up to which the lines from `start` need not be fed, given that the rest will be."""
+    def read_steps(self, lines: Sequence[str]) -> list[Step]:
+        """Feed the lines, and return the steps that they report."""
+        steps = []
+        for line in lines:
+            before = self.last_step
+            self.feed(line)
+            if self.last_step and self.last_step is not before:
+                steps.append(self.last_step)
+        return steps
+
+    def skim(self, data: bytes, start: int) -> int:
+        """Take what is needed from a flood's lines from `start`. Return the offset from which they must be fed."""
         return start
 
     def alarm(self) -> Failure | None:
@@ -115,18 +126,11 @@ class LogReader:
 class TailReader(LogReader):
     """Needs only the last lines, so it keeps up with a task that floods its log."""
 
-    def skippable(self, data: bytes, start: int) -> int:
+    def skim(self, data: bytes, start: int) -> int:
         before, *kept = data.rsplit(b"\n", LINES_KEPT_WHEN_SKIPPING)
         if sum(bool(line.strip()) for line in kept) <= RECENT_LINES:
             return start
         return max(len(before) + 1, start)
-
-
-def step_in(line: str, reader: LogReader) -> Step | None:
-    """Feed the reader, and return the step that this line reports."""
-    before = reader.last_step
-    reader.feed(line)
-    return None if reader.last_step is before else reader.last_step
 
 
 def describe_exit(exit_code: int | None) -> str:

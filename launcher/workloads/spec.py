@@ -15,7 +15,6 @@ if TYPE_CHECKING:
 class ResultView:
     """How a job's result is shown. It needs only the record, whose settings may be masked or missing."""
 
-    rate_name = "images/sec"
     tables_note = ""
     """What to tell the user about the CSV files beside the logs."""
 
@@ -29,23 +28,20 @@ class ResultView:
         have_columns = ("num_workers", "num_ps", "num_gpus", "model", "batch_size", "precision")
         return {name: None for name in self.settings if name not in have_columns}
 
-    def format_rate(self, rate: float) -> str:
-        return f"{rate:.2f}"
-
     def title(self) -> str | None:
         """Return one line that says what ran."""
         return self.result.workload
 
-    def rate_facts(self, rate: float) -> dict[str, str]:
-        """Return the lines about the job's rate, by label."""
-        return {self.rate_name: f"{self.format_rate(rate)} for the whole cluster"}
+    def rate_facts(self, usual: dict[str, str]) -> dict[str, str]:
+        """Return the lines about the job's rate by label, given the usual ones."""
+        return usual
 
     def table(self) -> list[list[str]]:
         """Return the rows, header first, of a table that follows the facts."""
         return []
 
     def report_fields(self) -> dict[str, Any]:
-        """Return the `mode`, `data`, `system` and further `options` of the job's row in a report, where known."""
+        """Return the `mode`, `data`, `system`, and further `options` and `variables` of the job's row in a report."""
         return {}
 
 

@@ -120,8 +120,8 @@ def test_steps_say_what_is_missing(tmp_path, monkeypatch):
 def test_a_commands_small_rate_is_shown_whole_and_has_steps():
     result = launcher.launch(provider="local", command="echo 0.002 it/s; echo 0.004 it/s", metric=r"(\S+) it/s")
     assert ">0.004</td>" in shown(result)
-    assert repr(result).endswith("succeeded, 0.004 throughput>")
-    assert "succeeded, 0.004 throughput" in cli("status", "default").stdout
+    assert repr(result).endswith("succeeded, throughput 0.004>")
+    assert "succeeded, throughput 0.004" in cli("status", "default").stdout
     assert result.steps().images_per_sec.tolist() == [0.002, 0.004]
 
 

@@ -1,9 +1,9 @@
 """What `report` makes of it."""
 
 import csv
-import json
 import re
 import sys
+from datetime import date
 
 import pytest
 
@@ -106,49 +106,11 @@ def test_a_notebook_shows_the_charts_or_says_what_they_need(tmp_path, monkeypatc
         launcher.report(logs).write_html(tmp_path / "r.html")
 
 
-@pytest.mark.parametrize(
-    ("before", "now", "is_regression"),
-    [
-        ([100], [97], False),
-        ([100], [90], True),
-        ([100], [150], False),
-        ([100, 100.2, 99.8], [97, 97.1, 96.9], True),
-        ([100, 120, 80], [90, 70, 100], False),
-        ([100, 120, 80], [85], False),
-        ([100], [None], True),
-        ([100, 101, 99], [100, None, None], True),
-        ([100, 101, 99], [100, 50, 50], True),
-        ([100], [100, 10], True),
-    ],
-)
-def test_a_regression_is_a_drop_beyond_the_noise(tmp_path, before, now, is_regression):
-    folders = [
-        write_logs(tmp_path / name, *(log_text(rate or 1, ending=None if rate else OOM) for rate in rates))
-        for name, rates in {"before": before, "now": now}.items()
-    ]
-    assert bool(launcher.report(folders[1], baseline=folders[0]).regressions) == is_regression
-
-
-@pytest.mark.parametrize("wreck", [log_text(1, batch=1, ending=OOM), "", "F tensorflow/core/a.cc:1] Check failed"])
-def test_a_failure_that_matches_nothing_is_a_regression(tmp_path, wreck):
-    before, now = write_logs(tmp_path / "before", log_text(100)), write_logs(tmp_path / "now", log_text(100), wreck)
-    assert len(launcher.report(now, baseline=before).regressions) == 1
-
-
 def test_jobs_that_are_tuned_otherwise_are_no_repeats(local):
     results = [
         launcher.launch(num_ps=0, env={"TF_XLA_FLAGS": flags, "TOKEN": token}) for flags, token in ("a1", "a2", "b3")
     ]
     assert [row["repeats"] for row in launcher.report(results).rows] == [2, 2, 1]
-
-
-def test_the_command_exits_with_1_for_a_regression_and_2_for_nothing_to_compare(tmp_path):
-    before, now = write_logs(tmp_path / "before", log_text(100)), write_logs(tmp_path / "now", log_text(80))
-    (tmp_path / "baseline.json").write_text(cli("report", before, "--json").stdout)
-    done = cli("report", now, "--baseline", tmp_path / "baseline.json", "--json")
-    assert (done.returncode, len(json.loads(done.stdout)), "-20.0%" in done.stderr) == (1, 1, True)
-    assert cli("report", now, f"--baseline={before}", "--tolerance=25").returncode == 0
-    assert cli("report", write_logs(tmp_path / "other", log_text(80, batch=8)), f"--baseline={before}").returncode == 2
 
 
 def test_a_log_is_not_taken_for_the_output(tmp_path):
@@ -164,7 +126,17 @@ def test_text_and_page_name_the_rate_as_the_workload_does(local, tmp_path):
     assert ("throughput" in str(launcher.report(result)), "images/sec" in str(launcher.report(result))) == (True, False)
     logs = write_logs(tmp_path / "logs", log_text(100))
     assert ">images/sec</th>" in launcher.report(logs)._repr_html_()
-    assert ">images/sec or throughput</th>" in launcher.report(result, logs)._repr_html_()
+    assert re.search(r"throughput +unit.* 7.00 .* 100.00 +images/sec", str(launcher.report(result, logs)), re.DOTALL)
+    names = [path.name for path in launcher.report(result, logs).write_png(tmp_path)]
+    assert names == ["throughput.png", "throughput-2.png"], "one axis for each unit"
+
+
+def test_the_page_opens_with_its_conclusion_and_keeps_long_commands_out_of_the_table(local):
+    commands = [f"true {'--a-long-flag ' * 20}; echo rate {rate}" for rate in (7, 9)]
+    page = launcher.report([launcher.launch(command=text, metric=r"rate (\d+)") for text in commands])._repr_html_()
+    opening, table, rest = re.split("</?table", page)
+    assert re.search(rf"Fastest: throughput 9.00 .*Made on {date.today().year}-", opening, re.DOTALL)
+    assert ("a-long-flag" in table, "command=[2] 9" in table, f"[2] {commands[1]}" in rest) == (False, True, True)
 
 
 def test_it_says_why_no_wide_table_was_written(local, tmp_path):

@@ -40,7 +40,10 @@ def test_public_logs_give_their_values_bare_and_in_lambdas_folders(tmp_path):
         (_, steps), last = next(parse_logs("", read_text(path))), expected["last_step"]
         assert len(steps) == expected["step_lines"]
         if last:
-            assert [*map(str, steps[-1][1]), steps[-1][0]] == [*map(str, list(last.values())[:-1]), last["unix_time"]]
+            assert [*map(str, steps[-1][1][:5]), steps[-1][0]] == [
+                *map(str, list(last.values())[:-1]),
+                last["unix_time"],
+            ]
         assert [finding["kind"] for finding in row["findings"]] == (
             ["nan_loss"] if last and last["loss"] == "nan" else []
         )

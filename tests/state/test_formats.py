@@ -16,6 +16,7 @@ from launcher.state.home import computer_id
 from launcher.state.job_record import JobRecord
 from launcher.state.locations import saved_locations
 from launcher.state.sweep_record import SweepRecord
+from tests.helpers import keeps
 
 RESULT = {
     "format": 1,
@@ -55,7 +56,7 @@ def store(path, document):
 
 def test_a_result_opens_whole(home):
     store(home / "runs/cnn8/20261225-101500-ab12/result.json", {**RESULT, "added_later": 1})
-    assert RESULT.items() <= JobRecord.history("cnn8")[0][1].to_dict().items()
+    assert keeps(RESULT, JobRecord.history("cnn8")[0][1].to_dict())
 
 
 def test_the_logs_of_a_job_open_though_its_flags_would_now_be_refused(home):
@@ -63,7 +64,7 @@ def test_the_logs_of_a_job_open_though_its_flags_would_now_be_refused(home):
     store(home / "runs/cnn8/20261225-101500-ab12/result.json", {**RESULT, "settings": settings})
     reader = recorded_workload(JobRecord.history("cnn8")[0][1]).reader("worker/0")
     reader.feed("10\timages/sec: 52.2 +/- 0.1 (jitter = 0.3)\t7.9")
-    assert reader.last_step.images_per_sec == 52.2
+    assert reader.last_step.rate == 52.2
 
 
 @pytest.mark.parametrize(
@@ -129,7 +130,7 @@ def test_a_commands_result_opens_whole(home):
     stored = {**RESULT, **added, "workload": "command", "settings": settings}
     store(home / "runs/cnn8/20261225-101500-ab12/result.json", stored)
     result = JobRecord.history("cnn8")[0][1]
-    assert stored.items() <= result.to_dict().items()
+    assert keeps(stored, result.to_dict())
     assert [slot.name for slot in recorded_workload(result).slots] == ["worker/0", "worker/1"]
 
 
@@ -150,7 +151,7 @@ def test_a_sweep_opens_and_knows_its_cells_by_the_same_keys(home):
     store(folder / f"cells/{key}.json", {**RESULT, **added})
     assert state.items() <= vars(SweepRecord.named("sweep")).items()
     (result,) = launcher.sweep({"provider": "local", "model": "tiny", "python": "python3"}, dry_run=True)
-    assert {**RESULT, **added}.items() <= result.to_dict().items()
+    assert keeps({**RESULT, **added}, result.to_dict())
 
 
 def test_a_saved_report_opens_as_a_baseline(tmp_path):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import launcher
-from tests.helpers import REPOSITORY, finish, job_of, log_containing, output, start_cli
+from tests.helpers import REPOSITORY, finish, job_of, keeps, log_containing, output, start_cli
 
 RELEASE = "e6293c7"
 STORED = Path(__file__).with_name("release_0_1_0")
@@ -49,7 +49,8 @@ def test_a_sweep_runs_no_cell_again_and_loses_no_field(stored):
     assert len(results) == len(cells) == 2
     for result, cell in zip(results, sorted(cells, key=lambda cell: cell["job"]), strict=True):
         document = json.loads(json.dumps(result.to_dict()).replace(str(stored), "@LAUNCHER_HOME@"))
-        assert cell.items() <= document.items()
+        assert keeps(cell, document)
+        assert (result.throughput, result.unit) == (cell["images_per_sec"], "images/s")
         assert len(result.steps()) > 1
 
 

@@ -97,6 +97,19 @@ def test_lambdas_file_is_parsed_and_not_run(cells, tmp_path, newline, encoding):
     assert {(result.settings["batch_size"], result.settings["num_batches"]) for result in results} == {("auto", 100)}
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        'declare -x MODELS="lenet"\nreadonly PRECISION=fp16',
+        "if true; then A='fi'; fi # if\nMODELS=(lenet); PRECISION=fp32\nPRECISION=fp16",
+        "f() { true; }\ncase $A in\n  a) B=1;;\nesac\nMODELS=lenet\n  PRECISION='fp16'",
+    ],
+)
+def test_assignments_that_always_run_are_read_in_any_form(cells, text):
+    (result,) = cells(text, "CONFIG.SH", runs=1)
+    assert (result.settings["model"], result.settings["precision"]) == ("lenet", "fp16")
+
+
 def test_a_model_that_the_workload_lacks_is_skipped(cells, monkeypatch):
     monkeypatch.delenv("LAUNCHER_BENCHMARKS_DIR")
     results = cells('MODELS="resnet50 inception4"', "config.sh")
@@ -115,6 +128,13 @@ def test_a_model_that_the_workload_lacks_is_skipped(cells, monkeypatch):
         ("RUN_MODE", "RUN_MODES", "Did you mean RUN_MODE"),
         ("touch executed", "export TF_XLA_FLAGS=1", "--env=TF_XLA_FLAGS"),
         ("MODELS=", "# MODELS=", "names no model"),
+        ("RUN_MODE=train", 'if [ "$(hostname)" = big ]; then\nRUN_MODE=train\nfi', "line 7: .* under a condition"),
+        ("RUN_MODE=train", "test -f big && RUN_MODE=train", "line 6: .* under a condition"),
+        ("RUN_MODE=train", "big() {\nRUN_MODE=train\n}", "line 7: .* in a function"),
+        ("resnet50=32", "PRECISION=fp16;;", "line 10: .* under a condition"),
+        ("RUN_MODE=train", ": ${RUN_MODE:=train}", "line 6: the file is not run"),
+        ("RUN_MODE=train", "unset PRECISION", "line 6: the file is not run"),
+        ("RUN_MODE=train", "source other.sh", "line 6: .* cannot read another file"),
     ],
 )
 def test_a_typo_in_lambdas_file_is_an_error(cells, old, new, why):

@@ -7,7 +7,7 @@ from launcher.errors import command_hint
 def cancel(arguments: Arguments, console: Console) -> None:
     from launcher.api.cancel import cancel as cancel_jobs
 
-    arguments = arguments.without_bad_config(console, needs_saved_location=True)
+    arguments = arguments.with_run_of_job().without_bad_config(console, needs_saved_location=True)
     run = arguments.required_run()
     jobs = sorted(cancel_jobs(run, arguments.settings, console.progress(quiet=arguments.quiet)))
     console.result(jobs, f"Cancelled job {', '.join(jobs)}." if jobs else f"Run {run} has no job to cancel.")

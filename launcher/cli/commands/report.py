@@ -10,13 +10,13 @@ STDOUT = "-"
 
 def add_flags(parser: Parser) -> None:
     add = parser.add_argument
-    add("paths", nargs="+", metavar="PATH", help="a job, sweep, log or folder of them, or the name of a sweep or run")
+    add("paths", nargs="+", metavar="PATH", help="a record, log or folder, or a job's id or a sweep's or run's name")
     add("--csv", nargs="?", const=STDOUT, metavar="FILE", help="write a row for each run (default: to stdout)")
     add("--lambda_csv", metavar="DIR", help="write Lambda's wide tables of throughput and batch size")
     add("--html", metavar="FILE", help="write one page with the table, findings and charts")
     add("--png", metavar="DIR", help="write the charts")
-    add("--baseline", metavar="PATH", action="append", help="exit with 1 if a result is worse than it is there")
-    add("--tolerance", metavar="PERCENT", type=float, help="least drop that counts (default: 2 with repeats, else 5)")
+    add("--baseline", metavar="PATH", action="append", help="exit with 1 if a result is worse or missing")
+    add("--tolerance", metavar="PERCENT", type=float, help="largest drop that passes (default: by the noise)")
     add("--thermal_threshold", metavar="CELSIUS", type=float, help="temperature from which a GPU is reported as hot")
     parser.add_switch("k80", "draw TensorFlow's published K80 figures of 2017 for reference")
 
@@ -54,9 +54,13 @@ def report(arguments: Arguments, console: Console) -> int:
         console.result(made.rows, None)
     else:
         console.result(None, made.to_csv().rstrip("\n") if prints_csv else str(made))
+    if console.as_json or prints_csv:
+        console.say_last("\n".join(made.notes))
     if not made.regressions:
         return 0
-    console.say_last(f"{plural(len(made.regressions), 'regression')} against the baseline.")
+    console.say_last(
+        f"{plural(len(made.regressions), 'row')} failed against the baseline: a regression, missing or inconclusive."
+    )
     if console.as_json or prints_csv:  # The text has them already.
         console.say_last("\n".join(made.regressions))
     return 1

@@ -24,7 +24,7 @@ def ssh(arguments: Arguments, console: Console) -> int:
     run, node_name, words = arguments.options.run_or_node, arguments.options.node, arguments.options.words
     if node_name is None and "/" in (run or ""):  # A setting names the run.
         run, node_name = None, run
-    arguments = arguments.with_positional("run", run)
+    arguments = arguments.with_positional("run", run).with_run_of_job(must_be_latest=False)
     run = arguments.required_run()
     if not words:
         node_name = node_name or "worker/0"

@@ -53,14 +53,15 @@ def _list_cells(work: "Sweep") -> str:
         rows.append([str(cell), cell.run, str(len(cell.nodes)), str(cell.planned.gpus), price, state])
     missing = sum(map(work.is_missing, work.cells))
     verdict = f"All checks passed. Nothing was changed. Would run {missing} of {plural(len(work.cells), 'cell')}."
+    verdict += work.why_stale
     return printable(f"{table(rows)}\n{verdict}")
 
 
 def _say_what_is_left(work: "Sweep", console: Console) -> None:
     from launcher.sweeps.runner import is_settled
 
-    if work.record.cost:
-        console.say_last(f"The sweep's instances cost {dollars(work.record.cost)}.")
+    if work.record.total_cost:
+        console.say_last(f"The sweep's instances cost {dollars(work.record.total_cost)}.")
     if left := sum(not is_settled(result) for result in work.results):
         stopped = f"Stopped at {work.why_stopped}, with" if work.why_stopped else "Stopped with"
         how = "With a higher limit, the" if work.why_stopped else "The"

@@ -21,7 +21,7 @@ def terminate(arguments: Arguments, console: Console) -> int:
     from launcher.api.terminate import plan_teardown
     from launcher.display.summaries import list_nodes
 
-    arguments = arguments.without_bad_config(console, needs_saved_location=True)
+    arguments = arguments.with_run_of_job().without_bad_config(console, needs_saved_location=True)
     options = arguments.options
     report = console.progress(quiet=arguments.quiet)
     teardown = plan_teardown(
@@ -41,6 +41,9 @@ def terminate(arguments: Arguments, console: Console) -> int:
             console.result([], "Nothing was terminated.")
             return INTERRUPTED_EXIT_CODE
     ended = teardown.carry_out(force=options.force)
-    done = f"Terminated {plural(len(ended), 'node')} {found.where}."
+    totals = teardown.totals(ended)
+    done = "\n".join([f"Terminated {plural(len(ended), 'node')} {found.where}.", *totals])
+    if console.as_json:
+        console.say_last("\n".join(totals))
     console.result(list(map(asdict, ended)), done if ended else nothing)
     return 0

@@ -1,14 +1,16 @@
 """Give every node the whole checkpoint folder before an attempt, and keep copies of it during the attempt."""
 
+import math
 import secrets
 import shlex
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from launcher.concurrency import in_parallel
-from launcher.errors import StorageError
+from launcher.errors import LauncherError, StorageError
 from launcher.events import Alert, Note
 from launcher.jobs.checkpoints import program
 from launcher.jobs.checkpoints.choosing import Choice, Holdings, choose
@@ -78,6 +80,17 @@ class CheckpointSync:
                 self._upload(Path(self._resume))
                 holdings = self._describe()
                 self._share(choose(holdings), holdings)
+
+    def age(self) -> float:
+        """Return how many seconds ago the newest restored file was written. It is infinite if there is none."""
+        with suppress(LauncherError, ValueError, IndexError):
+            folder = self._folder(self._nodes[0])
+            newest = (
+                f"find {shlex.quote(folder.path)}/{CHECKPOINTS} -type f -exec stat -c %Y {{}} + | sort -n | tail -n 1"
+            )
+            now, written = map(int, folder.shell.check("look at the checkpoints", f"date +%s; {newest}").split())
+            return now - written
+        return math.inf
 
     def start_sidecars(self, task_ports: Sequence[int]) -> dict[str, str]:
         """Start what keeps copies of each node's checkpoints. Return the names of these tasks, by node."""

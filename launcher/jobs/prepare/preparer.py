@@ -24,12 +24,14 @@ from launcher.jobs.prepare.node_probe import NodeProbe
 from launcher.jobs.prepare.patching import PatchOutcome, patch_sources
 from launcher.jobs.transfer.s3_sync import S3Sync, setup_step_name
 from launcher.jobs.transfer.uploads import Uploader
+from launcher.planning.inputs import job_inputs
 from launcher.planning.plans import Plan, task_environment
 from launcher.planning.transfers import HOME
 from launcher.remote import files
 from launcher.remote.job_folder import Environment
 from launcher.remote.lease import Lease
 from launcher.remote.shell import Completed
+from launcher.state.identity import Inputs
 from launcher.state.job_record import JobRecord
 from launcher.types import Failure, Task, gpus_seen, plural, short_digest
 from launcher.workloads.base import NodeFacts, SourcePatch, shell_argv
@@ -86,6 +88,8 @@ class Preparer:
         self._cleanups = ExitStack()
         self._once = Once()
         self._machine_locks: dict[str | None, threading.Lock] = {}
+        self.inputs: Inputs = {}
+        """As they were when they were sent, which may be minutes after the launch."""
 
     def close(self) -> None:
         self._cleanups.close()
@@ -178,8 +182,12 @@ class Preparer:
         return self._plan.provider.setup_script(lease.folder.shell.node) if is_wanted else None
 
     def _uploaders(self) -> list[Uploader]:
+        def create() -> list[Uploader]:
+            self.inputs = job_inputs(self._plan.settings, self._plan.transfers)
+            return [Uploader(upload, self._scratch(), uploads) for upload in uploads]
+
         uploads = self._plan.transfers.uploads
-        return self._once("uploaders", lambda: [Uploader(upload, self._scratch(), uploads) for upload in uploads])
+        return self._once("uploaders", create)
 
     def _scratch(self) -> Path:
         return Path(self._cleanups.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from launcher.errors import NodeError
 from launcher.events import Alert, Note
+from launcher.planning.inputs import file_digest
 from launcher.planning.transfers import Upload
 from launcher.planning.upload_contents import UploadContents, explained_upload_errors, some_names
 from launcher.remote import files
@@ -193,5 +194,4 @@ def _with_parents(names: Iterable[str]) -> set[str]:
 
 
 def _state_of(path: Path) -> PathState:
-    with path.open("rb") as file:
-        return PathState(files.sha256_of(file), bool(path.stat().st_mode & 0o100))
+    return PathState(file_digest(path), bool(path.stat().st_mode & 0o100))

@@ -18,6 +18,7 @@ from launcher.providers.ec2.api import CONSISTENCY_SECONDS, NO_CAPACITY, Aws, Aw
 from launcher.providers.ec2.launch_spec import LaunchSpec, NodeDiff
 from launcher.providers.ec2.ssh_access import SshAccess
 from launcher.providers.ec2.subnets import Subnet
+from launcher.state.ledger import Ledger
 from launcher.types import Node, plural
 
 MAX_PAUSE_SECONDS = 30
@@ -100,6 +101,12 @@ class Acquisition:
         kept_ids = {node.id for node in self.kept}
         return NodeDiff.of([*self.kept, *(node for node in listed.values() if node.id not in kept_ids)], self.names)
 
+    def _give_back(self, nodes: list[Node]) -> None:
+        ledger, requested = Ledger(self.provider.run, self.provider.location().region), time.time()
+        ledger.note_booted(nodes)
+        self.provider.release(nodes)
+        ledger.note_ended(nodes, requested)
+
     def _try_all_zones(self) -> list[Node]:
         diff = self._diff()
         if not diff.missing:
@@ -113,7 +120,7 @@ class Acquisition:
             except NoCapacity as error:
                 refusals += f"\n  {subnet.zone}: {error}"
                 self.report(Note(f"No capacity in {subnet.zone}."))
-                self.provider.release(self.created())
+                self._give_back(self.created())
         where = "any usable zone"
         if diff.existing:
             where = f"this zone, where the run's other {plural(len(diff.existing), 'node')} hold it"

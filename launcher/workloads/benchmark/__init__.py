@@ -11,7 +11,7 @@ from launcher.errors import SettingsError
 from launcher.settings.declaration import setting
 from launcher.settings.groups import Settings, TaskSettings
 from launcher.settings.sources import Given, did_you_mean
-from launcher.types import Failure
+from launcher.types import IMAGES, Failure, rate_name
 from launcher.workloads.benchmark.models import MODELS, has_model
 from launcher.workloads.spec import ResultView, SweepRules, WorkloadSpec
 
@@ -91,15 +91,15 @@ class BenchmarkView(ResultView):
             return None
         return f"{self.result.workload}, {self.settings['model']}, batch {self.settings['batch_size']} per device"
 
-    def rate_facts(self, rate: float) -> dict[str, str]:
+    def rate_facts(self, usual: dict[str, str]) -> dict[str, str]:
         if not (copies := self.result.copies):
-            return super().rate_facts(rate)
+            return usual
         scores, seconds = copies["scores"], copies["overlap_seconds"]
         overlap = "not known without telemetry"
         if seconds is not None:
             overlap = f"{seconds:.1f} s, of the {copies['longest_seconds']:.1f} s that the slowest took"
         return {
-            self.rate_name: f"{self.format_rate(rate)} for all {self.settings['copies']} copies together",
+            rate_name(IMAGES): f"{copies['sum']:.2f} for all {self.settings['copies']} copies together",
             "spread": f"{min(scores):.2f} to {max(scores):.2f}, standard deviation {copies['stdev']:.2f}",
             "overlap": overlap,
         }

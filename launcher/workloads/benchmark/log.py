@@ -8,7 +8,7 @@ import re
 import signal
 from typing import NamedTuple
 
-from launcher.types import Failure
+from launcher.types import IMAGES, Failure
 from launcher.workloads.logs import ERROR, LONGEST_EVIDENCE, LogLevel, LogReader, Step, describe_exit
 
 NUMBER = r"(-?(?:\d+\.?\d*|nan|inf))"
@@ -218,7 +218,8 @@ class BenchmarkLog(LogReader):
         if "images/sec: " not in line:
             return bool(MILESTONE.search(line))
         if found := STEP.search(line):
-            self.last_step = Step(int(found[1]), *map(float, found.groups()[1:]))
+            rate, uncertainty, jitter, loss = map(float, found.groups()[1:])
+            self.last_step = Step(int(found[1]), rate, uncertainty, jitter, loss, IMAGES)
         elif found := TOTAL.search(line):
             self.total = float(found[1])
         return bool(found)

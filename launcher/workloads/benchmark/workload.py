@@ -176,7 +176,7 @@ class Benchmark(Workload):
         return summed_rates(logs) if self.copies > 1 else cluster_rates(logs, synchronous=self.synchronous)
 
     def extend_result(self, result: JobResult, read_log: ReadLog, spans: Spans) -> JobResult:
-        return with_copies(result, spans) if self.copies > 1 and result.images_per_sec else result
+        return with_copies(result, spans) if self.copies > 1 and result.throughput else result
 
     def passed_flag(self, name: str) -> str | None:
         """Return the value of a flag after `--`; the last one counts, as it does for the benchmark."""

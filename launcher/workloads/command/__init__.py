@@ -1,9 +1,12 @@
 """Any shell command, run on every node."""
 
+import re
 from dataclasses import dataclass
 from types import MappingProxyType
+from typing import Any, Literal
 
-from launcher.settings.declaration import setting
+from launcher.settings.declaration import Pairs, setting
+from launcher.types import IMAGES
 from launcher.workloads.benchmark import BenchmarkSettings
 from launcher.workloads.spec import ResultView, WorkloadSpec
 
@@ -15,7 +18,12 @@ class CommandSettings:
     """Your own command"""
 
     command: str | None = setting(None, "shell command to run on every node instead of a benchmark", common=True)
-    metric: str | None = setting(None, "regular expression whose first group is the throughput in the output")
+    params: Pairs = setting((), "NAME=VALUE, a variable for the command that reports show by value; repeatable")
+    metric: str | None = setting(
+        None, "regular expression whose first group is the throughput in the output", "recognise the trainer"
+    )
+    unit: str | None = setting(None, "what the metric counts in a second, such as tokens", max_length=32)
+    metric_scope: Literal["cluster", "worker", "device"] | None = setting(None, "whose rate the metric is")
 
 
 def first_words(command: str) -> str:
@@ -23,19 +31,27 @@ def first_words(command: str) -> str:
     return line if line == command.strip() else f"{line} ..."
 
 
-class CommandView(ResultView):
-    rate_name = "throughput"
-    report_options = MappingProxyType({"colocate_ps": False, "gpu_fraction": None, "command": None, "metric": None})
+def unit_of(setting: str | None) -> str | None:
+    """Return the unit in a result for the `unit` setting: tokens/s for `tokens`, `tokens/sec` and `Tokens/s`."""
+    if not setting:
+        return None
+    counted = re.sub(r"(?i)( ?/ ?| per |_per_)s(ec|econd)?$", "", setting.strip())
+    counted = counted.lower() if len(counted) > 3 else counted  # GB stays as it is.
+    return IMAGES if counted in ("image", "img", "imgs") else f"{counted}/s"
 
-    def format_rate(self, rate: float) -> str:
-        return str(rate)  # In the command's own unit, all its digits may lie beyond two decimals.
+
+class CommandView(ResultView):
+    report_options = MappingProxyType(
+        {"colocate_ps": False, "gpu_fraction": None, "command": None, "metric": None, "metric_scope": None}
+    )
 
     def title(self) -> str | None:
         command = self.settings.get("command")
         return command and f"command, {first_words(command)}"
 
-    def rate_facts(self, rate: float) -> dict[str, str]:
-        return {self.rate_name: f"{rate}, worker/0's last match"}
+    def report_fields(self) -> dict[str, Any]:
+        given = {name: self.settings[name] for name in ("data_dir", "device") if self.settings.get(name)}
+        return {"options": self.settings.get("params") or {}, "variables": given}
 
 
 SPEC = WorkloadSpec(

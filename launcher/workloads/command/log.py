@@ -1,17 +1,15 @@
 """The output of a program that the launcher knows nothing about. Its exit code decides; the text only explains."""
 
-import math
 import re
 import signal
+from collections.abc import Sequence
 from dataclasses import replace
 
-from launcher.types import Failure, OwnError
+from launcher.types import Failure, OwnError, Rate
+from launcher.workloads.command.metric import MetricLog
 from launcher.workloads.logs import CHILD_KILLED, LOG_CUT, LOST_PEER, LogLevel, Step, TailReader, describe_exit
+from launcher.workloads.trainers import TrainerLog
 
-NUMBER = re.compile(r"(?<![\w.])([-+]?(?:\d[\d,]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)(_|\.\d| ?[kKMG]\b)?")
-"""The second group is a sign that the first is not the whole number."""
-THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
-COLOUR = re.compile(r"\x1b\[[\d;]*m")
 EXCEPTION = re.compile(r"[\w.]*(Error|Exception): ")
 CAUSES = {
     "storage_error": (r"No space left on device|Disk quota exceeded", "ran out of disk space."),
@@ -34,33 +32,43 @@ CANNOT_RUN = {126: "cannot be executed", 127: "was not found"}
 
 
 class CommandLog(TailReader):
-    def __init__(self, task: str, metric: re.Pattern[str] | None = None, *, has_peers: bool = True) -> None:
+    """Finds the rate with the user's `metric`, or without one by recognising the trainer."""
+
+    def __init__(self, task: str, metric: MetricLog | None = None, *, has_peers: bool = True) -> None:
         super().__init__(task)
-        self.last_match: str | None = None
+        self.trainers = TrainerLog()
         self._metric = metric
         self._has_peers = has_peers
 
     @property
-    def rate(self) -> float | None:
-        """The last match, if it is a rate. In a log that is cut, a later one may be missing."""
-        value = self.last_step.images_per_sec if self.last_step else 0
-        return value if 0 < value < math.inf and not self.is_cut else None
+    def problem(self) -> str | None:
+        """Why the log gives no rate, if it was expected to."""
+        if self.is_cut and (self._metric or self.trainers.rate()):
+            return "a full disk has cut the log short"
+        return (self._metric or self.trainers).problem
 
     @property
     def seconds_to_exit(self) -> float:
         return FAILING_PEER_SECONDS if self._tracebacks.own else PEER_SECONDS
 
-    def feed(self, line: str) -> LogLevel:
-        if self._metric and line != LOG_CUT:
-            self._read_metric(self._metric, line)
-        return super().feed(line)
+    def rate(self) -> Rate | None:
+        return None if self.is_cut else (self._metric or self.trainers).rate()
 
-    def skippable(self, data: bytes, start: int) -> int:
-        end = super().skippable(data, start)
-        if self._metric:
-            text = COLOUR.sub("", data[start:end].decode(errors="replace"))
-            if any(map(self._metric.search, text.replace("\r", "\n").split("\n"))):
-                return start
+    def feed(self, line: str) -> LogLevel:
+        level = super().feed(line)
+        if line != LOG_CUT and self._read_rates(line) and self.trainers.prints_on_last_node:
+            return "news"
+        return level
+
+    def read_steps(self, lines: Sequence[str]) -> list[Step]:
+        text = "\n".join(lines)
+        for line in lines:
+            super().feed(line)
+        return (self._metric or self.trainers).feed(text)
+
+    def skim(self, data: bytes, start: int) -> int:
+        end = super().skim(data, start)
+        self._read_rates(data[start:end].decode(errors="replace"))
         return end
 
     def explain_exit(self, exit_code: int | None) -> Failure | None:
@@ -117,19 +125,9 @@ class CommandLog(TailReader):
                 return Failure(kind, self.task, f"{self.task} {message}", (evidence[-1],))
         return None
 
-    def _read_metric(self, metric: re.Pattern[str], line: str) -> None:
-        # A progress bar redraws its line after a carriage return.
-        for part in COLOUR.sub("", line).split("\r"):
-            for match in metric.finditer(part):
-                self.last_match = next(filter(None, match.groups()), match[0])
-                number = self.last_step.step + 1 if self.last_step else 1
-                self.last_step = Step(number, _as_number(self.last_match))
-
-
-def _as_number(text: str) -> float:
-    """Return NaN unless the text has exactly one number, whose commas can only separate thousands."""
-    found = NUMBER.findall(text)
-    if len(found) != 1 or found[0][1]:
-        return math.nan
-    number = found[0][0].rstrip(",")
-    return float(number.replace(",", "")) if "," not in number or THOUSANDS.fullmatch(number) else math.nan
+    def _read_rates(self, text: str) -> bool:
+        """Return whether a trainer is known to report a step in the text."""
+        if self._metric:
+            self._metric.add(text)
+            return False
+        return bool(self.trainers.feed(text))

@@ -51,7 +51,7 @@ class TritonView(ResultView):
         source = settings["images"] or "synthetic input"
         return f"triton at {settings['url'] or self.result.provider}, over {settings['protocol']}, {source}"
 
-    def rate_facts(self, rate: float) -> dict[str, str]:
+    def rate_facts(self, usual: dict[str, str]) -> dict[str, str]:
         return {}  # The table has it.
 
     def table(self) -> list[list[str]]:

@@ -15,7 +15,7 @@ from launcher.settings.declaration import changed_settings
 from launcher.settings.groups import ON_NODE, ContainerSettings, Settings, local_data
 from launcher.settings.sources import did_you_mean
 from launcher.state.result import JobResult
-from launcher.types import NEVER, Rates, Slot, Task, is_s3, plural
+from launcher.types import IMAGES, NEVER, Rate, Rates, Slot, Task, is_s3, plural
 from launcher.workloads.base import TABLES, NodeFacts, Placement, Preparation, Workload, payload_program, shell_argv
 from launcher.workloads.benchmark import BenchmarkSettings
 from launcher.workloads.logs import ReadLog, Spans
@@ -112,7 +112,10 @@ class Triton(Workload):
     def rates(self, readers: Mapping[str, ClientLog]) -> Rates:
         """Return a rate only if there is exactly one measurement."""
         measurements = readers["client/0"].measurements
-        return Rates(measurements[0]["images_per_sec"] if len(measurements) == 1 else None, {})
+        if len(measurements) != 1:
+            return Rates(None, {})
+        (only,) = measurements
+        return Rates(Rate(value=only["images_per_sec"], unit=IMAGES, stdev=only["stdev"], readings=only["passes"]), {})
 
     def extend_result(self, result: JobResult, read_log: ReadLog, spans: Spans) -> JobResult:
         client = ClientLog("client/0")

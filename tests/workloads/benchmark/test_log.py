@@ -8,7 +8,6 @@ from launcher.state.lines import LONGEST_LINE, LineSplitter
 from launcher.types import FAILURE_KINDS, Failure
 from launcher.workloads.benchmark.log import BenchmarkLog
 from launcher.workloads.benchmark.totals import check_total, cluster_rates
-from launcher.workloads.logs import step_in
 from tests.helpers import REPOSITORY
 
 LOGS = REPOSITORY / "tests/workloads/benchmark/recorded_logs"
@@ -34,7 +33,7 @@ def test_recorded_logs_get_their_verdict(name):
     alarmed, step_rows = False, 0
     for start in range(0, len(data), 37):  # In pieces, as it arrives from a node.
         for line in splitter.feed(data[start : start + 37]):
-            step_rows += bool(step_in(line, log))
+            step_rows += len(log.read_steps([line]))
             alarmed = alarmed or bool(log.alarm())
     flags = dict(flag[2:].partition("=")[::2] for flag in case["flags"])
     is_service = case["role"] == "ps" or (case["role"] == "worker" and "controller_host" in flags)
@@ -46,14 +45,15 @@ def test_recorded_logs_get_their_verdict(name):
     elif case["streams"] == "stderr":  # Half a log: the total is in the other half.
         failure = log.alarm()
     else:
-        failure = log.check_finished() or check_total(log, [log.last_step.images_per_sec] * trainers)
+        failure = log.check_finished() or check_total(log, [log.last_step.rate] * trainers)
 
     assert (failure and failure.kind) == case["failure_kind"]
     assert not alarmed or case["failure_kind"] in ("retryable_endpoint_failure", "oom")
     assert not failure or failure.lines
     assert (log.total, step_rows) == (case["total_images_per_sec"], case["step_rows"])
     expected = {name: float(value) for name, value in (case["last_step_row"] or {}).items()}
-    assert (log.last_step._asdict() if log.last_step else {}) == pytest.approx(expected, nan_ok=True)
+    names = ("step", "images_per_sec", "uncertainty", "jitter", "loss")
+    assert dict(zip(names, log.last_step or (), strict=False)) == pytest.approx(expected, nan_ok=True)
 
 
 @pytest.mark.parametrize(
@@ -109,13 +109,13 @@ def test_a_whole_traceback_counts_as_error_output():
 
 def test_totals_are_never_added():
     rates = cluster_rates([finished(370.1, 2960.4, f"worker/{index}") for index in range(8)], synchronous=True)
-    assert rates.cluster == 2960.4
+    assert rates.rate.value == 2960.4
     assert set(rates.tasks.values()) == {370.1}
 
 
 def test_asynchronous_workers_may_differ():
     rates = cluster_rates([finished(300, 401), finished(100, 399, "worker/1")], synchronous=False)
-    assert rates == (401, {"worker/0": 300, "worker/1": 100}, None)
+    assert (rates.rate.value, rates.tasks) == (401, {"worker/0": 300, "worker/1": 100})
 
 
 @pytest.mark.parametrize("total", [-5, 0, math.nan, math.inf, 100, 400])

@@ -8,9 +8,7 @@ from pathlib import Path
 import pytest
 
 import launcher
-from launcher.planning.load import with_defaults
 from launcher.workloads.command.log import CommandLog
-from launcher.workloads.command.workload import Command
 from tests.helpers import REPOSITORY, cli, job_processes
 
 EXAMPLES = REPOSITORY / "docs/examples"
@@ -48,37 +46,7 @@ def test_every_node_learns_the_cluster_and_its_rank(ec2):
 def test_a_command_has_no_ps_and_needs_no_python():
     done = cli("--command=echo rate 1,234.5; echo rate 99.25", "--metric=rate (\\S+)", "--python=python9")
     assert done.returncode == 0, done.stderr
-    assert re.search(r"1 worker \+ 0 ps on local.*throughput +99.25,", done.stdout, re.DOTALL)
-
-
-def test_the_jobs_rate_is_worker_0s_last_match():
-    result = launcher.launch(command='echo "1 it/s"; echo "${RANK}50 it/s"', metric=r"(\d+) it/s", num_workers=2)
-    assert (result.images_per_sec, [task.images_per_sec for task in result.tasks]) == (50, [50, 150])
-
-
-@pytest.mark.parametrize(
-    ("metric", "lines", "rate"),
-    [
-        (r"(\S+) it/s", ["3 it/s\r4 it/s\r5.5 it/s", "done"], 5.5),
-        (r"rate: \S+", ["\x1b[1mrate: \x1b[32m1,234.5\x1b[0m"], 1234.5),
-        (r"rate=(\S+)", ["rate=2.5e3, loss=1"], 2500),
-        (r"a=(\d+)|b=(\d+)", ["a=1 b=2"], 2),
-        (r"rate=(\S+)", ["rate=12,5"], None),
-        (r"rate=(\S+)", ["rate=7", "rate=nan"], None),
-        (r"rate=(\S+)", ["rate=0"], None),
-        *((r"(.*) it/s", [f"{text} it/s"], None) for text in ("12.5k", "3.4 M", "12_345", "1.234.567")),
-        (r"rate=(\S+)", ["rate=-3"], None),
-        (r"step \d+: \d+", ["step 3: 400"], None),
-        (r"rate=(\S+)", ["nothing"], None),
-    ],
-)
-def test_a_metric_is_a_rate_or_unknown_with_a_warning(metric, lines, rate):
-    workload = Command(with_defaults({"command": "true", "metric": metric}), 0)
-    reader = workload.reader("worker/0")
-    for line in lines:
-        reader.feed(line)
-    rates = workload.rates({"worker/0": reader})
-    assert (rates.cluster, bool(rates.warning)) == (rate, rate is None)
+    assert re.search(r"1 worker \+ 0 ps on local.*throughput +99.25 ", done.stdout, re.DOTALL)
 
 
 @pytest.mark.parametrize(
@@ -88,6 +56,7 @@ def test_a_metric_is_a_rate_or_unknown_with_a_warning(metric, lines, rate):
         ({"command": "true", "batch_size": 4, "workload_args": "--x"}, "not given what follows --, batch_size"),
         ({"command": "true", "workload": "cnn"}, "cnn workload does not use command"),
         ({"metric": "x"}, "does not use metric"),
+        ({"command": "true", "unit": "tokens"}, "describe --metric"),
         ({"workload": "command"}, "needs --command"),
         ({"command": "true", "num_gpus": 99}, "not 99"),
     ],

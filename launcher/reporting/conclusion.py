@@ -1,0 +1,51 @@
+"""The sentences with which a report's page opens."""
+
+from collections.abc import Iterator, Sequence
+from datetime import date, datetime
+
+from launcher.display.summaries import describe_rate
+from launcher.reporting.baseline import Change
+from launcher.reporting.entries import ReportEntry
+from launcher.reporting.groups import RepeatGroup, by_unit
+from launcher.reporting.table import Table
+from launcher.types import counted, dollars, plural
+
+
+def conclusion(groups: Sequence[RepeatGroup], table: Table, changes: Sequence[Change]) -> Iterator[str]:
+    """Yield the baseline's verdict, and for each unit the fastest row, the cheapest, and how the largest scales."""
+    if failures := sum(change.fails for change in changes):
+        yield f"{failures} of {plural(len(changes), 'comparison')} with the baseline failed."
+    elif changes:
+        yield "Nothing is worse than in the baseline."
+    if not (units := by_unit(groups)):
+        yield "No run gave a rate."
+    for members in units.values():
+        measured = [group for group in members if group.mean]
+        comparable = [group for group in measured if not group.is_ambiguous] or measured
+        fastest = max(comparable, key=lambda group: group.mean or 0)
+        first = fastest.measured
+        rate = describe_rate(fastest.mean or 0, first.unit and first.rate_name, first.metric_scope)
+        yield f"{'Fastest' if len(measured) > 1 else 'Measured'}: {rate} ({table.name(fastest)})."
+        if priced := [group for group in measured if group.dollars_per_million]:
+            cheapest = min(priced, key=lambda group: group.dollars_per_million or 0)
+            price = f"{dollars(cheapest.dollars_per_million or 0)} per million {counted(first.unit)}"
+            yield f"{'Cheapest' if len(priced) > 1 else 'Price'}: {price} ({table.name(cheapest)})."
+        if scaled := [group for group in measured if group.efficiency and group.base is not group]:
+            largest = max(scaled, key=lambda group: (group.first.devices or 0, group.efficiency or 0))
+            yield f"Best scaling efficiency at the largest size: {largest.efficiency:.0%} ({table.name(largest)})."
+
+
+def dateline(entries: Sequence[ReportEntry], cost: float) -> str:
+    """Return when the report was made, and when its jobs ran and what they cost."""
+    days = sorted({datetime.fromisoformat(entry.started).astimezone().date() for entry in entries if entry.started})
+    sentences = [f"Made on {date.today()}."]
+    if days:
+        sentences.append(
+            f"The jobs ran on {days[0]}." if len(days) == 1 else f"The jobs ran from {days[0]} to {days[-1]}."
+        )
+    sentences.append(f"{sum(bool(entry.rate) for entry in entries)} of {plural(len(entries), 'run')} gave a rate.")
+    if cost:
+        sentences.append(f"The instances cost {dollars(cost)}.")
+    if not any(entry.findings for entry in entries):
+        sentences.append("No findings.")
+    return " ".join(sentences)
