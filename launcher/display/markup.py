@@ -14,8 +14,13 @@ BOLD = "font-weight:bold"
 DOCUMENT = (
     "body{font:15px/1.45 system-ui,sans-serif;max-width:1130px;margin:2em auto;padding:0 1em;color:#1a1a1a}"
     "h2{margin:1.4em 0 .4em;font-size:1.2em}table{border-collapse:collapse;font-variant-numeric:tabular-nums}"
-    "th,td{padding:3px 14px 3px 0;border-bottom:1px solid #ddd;white-space:pre!important}"
+    "th,td{padding:3px 14px 3px 0;border-bottom:1px solid #ddd;overflow-wrap:normal!important}"
     "th{position:sticky;top:0;background:white}"
+    # On a phone each row becomes a block, in which every cell has its column's name.
+    "@media(max-width:700px){thead,td:empty{display:none}div:has(>table){max-height:none!important}"
+    "tr{display:flex;flex-wrap:wrap;padding:6px 0;border-bottom:1px solid #bbb}"
+    "td{border:0;overflow-wrap:anywhere!important}"
+    "td::before{content:attr(data-column);display:block;font-size:80%;color:#595959}}"
 )
 
 
@@ -41,8 +46,7 @@ def heading(text: str) -> str:
 
 def picture(png: bytes, description: str) -> str:
     source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
-    image = f'<img alt="{html.escape(description)}" style="max-width:max(100%,640px)" src="{source}">'
-    return f'<div style="overflow-x:auto">{image}</div>'  # On a phone, a chart that fitted could not be read.
+    return f'<img alt="{html.escape(description)}" style="max-width:100%" src="{source}">'
 
 
 def paragraph(text: str | None, style: str = "") -> str:
@@ -57,7 +61,7 @@ def facts(values: Mapping[str, object]) -> str:
 
 def grid(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """Return a table, or nothing if there are no rows."""
-    body = ["".join(_element("td", cell) for cell in row) for row in rows]
+    body = ["".join(_element("td", cell, column=name) for name, cell in zip(header, row, strict=True)) for row in rows]
     return _table(body, "".join(_element("th", name) for name in header))
 
 
@@ -70,6 +74,8 @@ def _table(rows: Sequence[str], header: str = "") -> str:
     return f'<div style="max-height:30em;overflow:auto">{table}</div>'
 
 
-def _element(tag: str, value: object, style: str = "") -> str:
+def _element(tag: str, value: object, style: str = "", column: str = "") -> str:
     """Return an element. This is the only way that text enters the HTML."""
-    return f'<{tag} style="{TEXT};{style}">{html.escape(printable("" if value is None else str(value)))}</{tag}>'
+    text = html.escape(printable("" if value is None else str(value)))
+    label = f' data-column="{html.escape(printable(column))}"' if column else ""
+    return f'<{tag}{label} style="{TEXT};{style}">{text}</{tag}>'

@@ -86,6 +86,8 @@ def _git_states(sources: Sequence[Path], is_input: Callable[[Path], bool]) -> It
         if not any((above / ".git").exists() for above in (folder, *folder.parents)):
             continue
         with suppress(SettingsError):  # There may be no git, or no commit yet. The digest tells enough.
+            if not git(folder, "ls-files"):  # It only lies below a repository, such as that of a home folder.
+                continue
             root, commit = git(folder, "rev-parse", "--show-toplevel", "HEAD").rstrip("\n").rsplit("\n", 1)
             status = ["--literal-pathspecs", "status", "--porcelain", "-z", "--no-renames", "--untracked-files=all"]
             changed = [Path(root, row[3:]) for row in git(folder, *status, "--", name).split("\0") if row]

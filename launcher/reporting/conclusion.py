@@ -3,12 +3,11 @@
 from collections.abc import Iterator, Sequence
 from datetime import date, datetime
 
-from launcher.display.summaries import describe_rate
 from launcher.reporting.baseline import Change
 from launcher.reporting.entries import ReportEntry
 from launcher.reporting.groups import RepeatGroup, by_unit
 from launcher.reporting.table import Table
-from launcher.types import counted, dollars, plural
+from launcher.types import counted, dollars, plural, rate_text
 
 
 def conclusion(groups: Sequence[RepeatGroup], table: Table, changes: Sequence[Change]) -> Iterator[str]:
@@ -24,7 +23,9 @@ def conclusion(groups: Sequence[RepeatGroup], table: Table, changes: Sequence[Ch
         comparable = [group for group in measured if not group.is_ambiguous] or measured
         fastest = max(comparable, key=lambda group: group.mean or 0)
         first = fastest.measured
-        rate = describe_rate(fastest.mean or 0, first.unit and first.rate_name, first.metric_scope)
+        rate = f"{rate_text(fastest.mean or 0)} {first.rate_name if first.unit else 'units/s'}"
+        if fastest.is_ambiguous:
+            rate += ", of ambiguous scope"
         yield f"{'Fastest' if len(measured) > 1 else 'Measured'}: {rate} ({table.name(fastest)})."
         if priced := [group for group in measured if group.dollars_per_million]:
             cheapest = min(priced, key=lambda group: group.dollars_per_million or 0)

@@ -122,7 +122,7 @@ class Report:
     def _html(self, charts: Sequence["Chart"]) -> str:
         header, *rows = self._table.rows()
         parts = [
-            markup.paragraph("\n".join(conclusion(self._runs, self._table, self._changes)), markup.BOLD),
+            *(markup.paragraph(text, markup.BOLD) for text in conclusion(self._runs, self._table, self._changes)),
             markup.paragraph(dateline(self._entries, self._sources.cost(self._entries))),
             markup.paragraph(f"In all rows: {common}" if (common := self._table.common()) else ""),
             markup.grid(header, rows),

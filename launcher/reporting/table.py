@@ -2,13 +2,25 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from launcher.display.text import shorten
 from launcher.reporting.entries import ReportEntry
-from launcher.reporting.groups import COMMIT, MAPPINGS, SERIES, SHAPE, RepeatGroup, by_unit, field_text, label, varying
+from launcher.reporting.groups import (
+    COMMIT,
+    MAPPINGS,
+    SERIES,
+    SHAPE,
+    RepeatGroup,
+    by_unit,
+    field_text,
+    label,
+    partition,
+    varying,
+)
 from launcher.types import counted, dollars, rate_text
 
 LONGEST_VALUE = 24
@@ -49,7 +61,7 @@ class Table:
     def name(self, group: RepeatGroup) -> str:
         """Return the words that tell a row from the others."""
         shown = self.shown[group]
-        names = [name for name in self._names if name != "workload" or not shown.model]
+        names = [name for name in self._naming if name != "workload" or not shown.model]
         return (label(shown, names) if shown.is_identified else "") or shown.path
 
     def rows(self) -> list[Sequence[str]]:
@@ -74,6 +86,16 @@ class Table:
             columns[price if title == "$/million" else title] = [figure(group) or "" for group in groups]
         columns = {title: cells for title, cells in columns.items() if any(cells)}
         return [list(columns), *zip(*columns.values(), strict=True)]
+
+    @cached_property
+    def _naming(self) -> list[str]:
+        """The columns, without those versions that no row needs in order to be told from the others."""
+        names, count = self._names, len(partition(self._groups, self._names))
+        for version in ("dirty", "commit", "image", "setup", "uploads", "revision"):
+            fewer = [name for name in names if name != version]
+            if len(partition(self._groups, fewer)) == count:
+                names = fewer
+        return names
 
     def _differing(self, name: str) -> list[str]:
         """Return the keys of `options` or `variables` whose values are not the same in all rows."""

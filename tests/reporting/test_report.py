@@ -135,7 +135,7 @@ def test_the_page_opens_with_its_conclusion_and_keeps_long_commands_out_of_the_t
     commands = [f"true {'--a-long-flag ' * 20}; echo rate {rate}" for rate in (7, 9)]
     page = launcher.report([launcher.launch(command=text, metric=r"rate (\d+)") for text in commands])._repr_html_()
     opening, table, rest = re.split("</?table", page)
-    assert re.search(rf"Fastest: throughput 9.00 .*Made on {date.today().year}-", opening, re.DOTALL)
+    assert re.search(rf"Fastest: 9.00 .*Made on {date.today().year}-", opening, re.DOTALL)
     assert ("a-long-flag" in table, "command=[2] 9" in table, f"[2] {commands[1]}" in rest) == (False, True, True)
 
 
