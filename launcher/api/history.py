@@ -19,7 +19,7 @@ from launcher.settings.sources import did_you_mean
 from launcher.state.home import launcher_home, read_document
 from launcher.state.identity import differences, first_worker, identity_of
 from launcher.state.job_record import JobRecord
-from launcher.state.ledger import all_spans
+from launcher.state.ledger import Span, all_spans
 from launcher.state.result import migrated, parse_result
 
 COPIED = (
@@ -50,11 +50,14 @@ class History:
 
     def __repr__(self) -> str:
         tables = [table(job_table(self.jobs)), table(run_table(self.runs))]
-        return printable("\n\n".join(filter(None, [*tables, "\n".join(history_notes(self.runs, self.unreadable))])))
+        return printable("\n\n".join(filter(None, [*tables, "\n".join(self._notes())])))
 
     def _repr_html_(self) -> str:
         grids = [markup.grid(rows[0], rows[1:]) for rows in (job_table(self.jobs), run_table(self.runs)) if rows]
-        return markup.page(*grids, *map(markup.paragraph, history_notes(self.runs, self.unreadable)))
+        return markup.page(*grids, *map(markup.paragraph, self._notes()))
+
+    def _notes(self) -> list[str]:
+        return history_notes(self.jobs, self.runs, self.unreadable)
 
 
 def history(run: str | None = None, *, since: str | date | None = None) -> History:
@@ -64,15 +67,24 @@ def history(run: str | None = None, *, since: str | date | None = None) -> Histo
     found = History([], [], [])
     for name in _run_names(only.run if only else run):
         jobs = sorted(_read_jobs(name, found.unreadable), key=job_start)
-        rows = [row for job, row in _rows(jobs) if job_end(job) >= start and (not only or row["job"] == only.job)]
-        found.jobs.extend(rows)
-        jobs = [job for job in jobs if job_end(job) >= start]
+        spans = all_spans(name)
+        recent = [(job, row) for job, row in _rows(jobs) if _may_have_run_since(start, job, spans)]
+        found.jobs.extend(row for _, row in recent if not only or row["job"] == only.job)
+        jobs = [job for job, _ in recent]
         # A job that was running at that time counts whole, and so does its nodes' time.
-        spend = spend_of(all_spans(name), jobs, since=min([start, *map(job_start, jobs[:1])]))
+        spend = spend_of(spans, jobs, since=min([start, *map(job_start, jobs[:1])]))
         if jobs or spend.cost:
             found.runs.append({"run": name, "jobs": len(jobs), **asdict(spend)})
     found.jobs.sort(key=lambda row: row["started"] or "")
     return found
+
+
+def _may_have_run_since(start: float, job: Document, spans: list[Span]) -> bool:
+    """A job whose launcher has gone may run for as long as its nodes are up."""
+    ids = {node["id"] for node in job["nodes"]} if job["status"] == "unsupervised" else ()
+    return job_end(job) >= start or bool(
+        ids and any(span.node in ids and (span.gone or start) >= start for span in spans)
+    )
 
 
 def _run_names(run: str | None) -> list[str]:

@@ -40,12 +40,18 @@ def run_table(runs: Sequence[Row]) -> list[Sequence[str]]:
     return _without_empty_columns(["RUN", "JOBS", "COST", *map(str.upper, parts)], rows)
 
 
-def history_notes(runs: Sequence[Row], unreadable: Sequence[str]) -> list[str]:
+def history_notes(jobs: Sequence[Row], runs: Sequence[Row], unreadable: Sequence[str]) -> list[str]:
     notes = [] if runs else ["There are no such jobs on this computer."]
     if any(run["is_estimate"] for run in runs):
         notes.append("~ marks an estimate: this computer did not see when some of the run's nodes stopped.")
     if up := [f"{plural(run['nodes_up'], 'node')} of {run['run']}" for run in runs if run["nodes_up"]]:
         notes.append(f"Still billing when last seen: {', '.join(up)}. To look again: {command_hint('status')}")
+    billing = {run["run"] for run in runs if run["nodes_up"]}
+    for run in sorted(billing & {job["run"] for job in jobs if job["status"] == "unsupervised"}):
+        notes.append(
+            f"A job of {run} has lost its launcher and may still be training, so the run may have cost much more. "
+            f"To find out: {command_hint('attach', run)}"
+        )
     return [*notes, *(f"Left out: {why}" for why in unreadable)]
 
 

@@ -17,9 +17,10 @@ from launcher.types import is_s3, short_digest
 
 BY_PRODUCTS = (".log", ".out", ".pyc")
 OWN_OUTPUT = re.compile(
-    rb'\s*$|\s*(\[\s*)?\{\s*"format": \d|path,source,status,|name_gpu,|<!doctype html>\n.*default-src \'none\'; img-src'
+    rb'\s*$|\s*(\[\s*)?\{\s*"format": \d+,\s*"(run|path)": |path,source,status,|name_gpu,'
+    rb"|<!doctype html>\n.*default-src 'none'; img-src|\x89PNG(?s:.*)Software\0launcher"
 )
-"""How the launcher's own JSON, CSV and HTML begin. A file that its output is redirected to is empty at first."""
+"""How the launcher's own JSON, CSV, HTML and PNG begin. A file that its output is redirected to is empty at first."""
 
 
 def job_inputs(settings: Settings, transfers: Transfers) -> Inputs:
@@ -27,7 +28,7 @@ def job_inputs(settings: Settings, transfers: Transfers) -> Inputs:
     inputs: Inputs = {}
     if uploads := transfers.uploads:
         is_input = _input_filter(settings, transfers)
-        listing = [repr(_listing(UploadContents(upload, uploads), is_input)) for upload in uploads]
+        listing = [(upload.target, _listing(UploadContents(upload, uploads), is_input)) for upload in uploads]
         inputs["uploads"] = short_digest(repr(listing), 12)
         if states := list(_git_states([upload.source for upload in uploads], is_input)):
             inputs["commit"] = "+".join(dict.fromkeys(commit for commit, _ in states))
@@ -62,10 +63,12 @@ def _input_filter(settings: Settings, transfers: Transfers) -> Callable[[Path], 
     def is_input(path: Path) -> bool:
         if path in sources:
             return True
-        if path.suffix in BY_PRODUCTS or any(map(path.is_relative_to, own)):
+        if any(map(path.is_relative_to, own)):
             return False
+        if path.suffix in BY_PRODUCTS:
+            return os.access(path, os.X_OK) and path.suffix == ".out"  # A compiler calls its program a.out.
         with suppress(OSError):
-            if path.suffix in (".json", ".csv", ".html"):
+            if path.suffix in (".json", ".csv", ".html", ".png"):
                 with path.open("rb") as file:
                     return not OWN_OUTPUT.match(file.read(300))
         return True

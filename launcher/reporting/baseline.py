@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from itertools import chain, takewhile
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
@@ -33,50 +34,84 @@ class Change(NamedTuple):
 
 def compare(entries: Sequence[ReportEntry], earlier: Sequence[ReportEntry], tolerance: float | None) -> list[Change]:
     """Compare each group of repeats with the same work in the baseline. Versions may differ: people check those."""
-    sides = [same_shapes([entry for entry in side if entry.source != "telemetry"]) for side in (entries, earlier)]
-    names = [*WORK, *EXCHANGE, *SIZE]
+    now, before = _by_key(
+        [same_shapes([entry for entry in side if entry.source != "telemetry"]) for side in (entries, earlier)]
+    )
+    changes = []
+    for key in now:
+        new = _without_jobs_of(now[key], before.get(key, []))
+        old = _without_jobs_of(before.get(key, []), new)
+        changes += [_against_versions(group, old, tolerance) for group in new]
+    gone = (next((group for group in before[key] if group.mean), None) for key in before.keys() - now.keys())
+    missing = sorted(map(_name, filter(None, gone)))
+    if all(change.verdict == "unmatched" for change in changes):
+        here = [_name(groups[0]) for groups in now.values()]
+        examples = f" Here is, for example: {here[0]}. The baseline has: {missing[0]}." if here and missing else ""
+        raise SettingsError(
+            f"The baseline has no rate for the same work on the same cluster, so nothing can be compared.{examples}"
+        )
+    return [*changes, *(Change("missing", f"{name}: missing, although the baseline has it") for name in missing)]
+
+
+def _by_key(sides: Sequence[Sequence[RepeatGroup]]) -> list[Keyed]:
+    """Put together the versions of one measurement. A log that does not say what ran is known by its file's name."""
+    names = [name for name in (*WORK, *EXCHANGE, *SIZE) if name != "variables"]
     if any(len({group.first.system for group in side} - {None}) > 1 for side in sides):
         names.append("system")  # Otherwise it is one machine against another, or against itself under a new name.
-    if any(entry.source == "job" and entry.variables is None for entry in (*entries, *earlier)):
-        names.remove("variables")  # Release 0.1.0 did not record them.
+    firsts = [[group.first for group in side] for side in sides]
+    # Release 0.1.0 did not record the variables.
+    unrecorded = {key_of(job, names) for job in chain(*firsts) if job.source == "job" and job.variables is None}
+    files = _file_keys([{Path(entry.path) for entry in side if not entry.is_identified} for side in firsts])
     are_alone = all(len(side) == 1 for side in sides)
-    now, before = (_by_key(side, names, is_alone=are_alone) for side in sides)
-    changes = [_change(group, _match(group, before.get(key, [])), tolerance) for key in now for group in now[key]]
-    if all(change.verdict == "unmatched" for change in changes):
-        raise SettingsError(
-            "The baseline has no result with the same workload, model, batch size, precision and cluster as any of "
-            "these, so nothing can be compared."
-        )
-    for key in before.keys() - now.keys():
-        if measured := next((group for group in before[key] if group.mean), None):
-            changes.append(Change("missing", f"{_name(measured)}: missing, although the baseline has it"))
-    return sorted(changes, key=lambda change: change.message if change.verdict == "missing" else "")
-
-
-def _by_key(groups: Sequence[RepeatGroup], names: Sequence[str], *, is_alone: bool) -> Keyed:
-    """Put together the versions of one measurement. A log that does not say what ran is known by its file's name."""
-    unidentified = [Path(group.first.path) for group in groups if not group.first.is_identified]
-    file_names = Counter(path.name for path in set(unidentified))
-    runs_in_file: Counter[Path] = Counter()
-    keyed: Keyed = {}
-    for group in groups:
-        path, key = Path(group.first.path), key_of(group.first, names)
-        if not group.first.is_identified:
-            runs_in_file[path] += 1
-            name = path.parts[-1 if file_names[path.name] == 1 else -2 :]
-            key = () if is_alone else (*name, runs_in_file[path])
-        keyed.setdefault(key, []).append(group)
+    keyed: list[Keyed] = [{} for _ in sides]
+    for side, file_keys, by_key in zip(sides, files, keyed, strict=True):
+        runs_in_file: Counter[Path] = Counter()
+        for group in side:
+            path, key = Path(group.first.path), key_of(group.first, names)
+            if not group.first.is_identified:
+                runs_in_file[path] += 1
+                key = () if are_alone else (file_keys[path], runs_in_file[path])
+            elif key not in unrecorded:
+                key += key_of(group.first, ["variables"])
+            by_key.setdefault(key, []).append(group)
     return keyed
 
 
-def _match(group: RepeatGroup, versions: Sequence[RepeatGroup]) -> RepeatGroup | None:
-    """Return the baseline's group of the same version, or else its latest that has a rate."""
+def _file_keys(sides: Sequence[set[Path]]) -> list[dict[Path, object]]:
+    """Name each file by as much of its path's end as tells the files of one name apart, on both sides alike."""
+    lengths: Counter[str] = Counter()
+    for length in range(1, 1 + max((len(path.parts) for path in chain(*sides)), default=0)):
+        for side in sides:
+            endings = Counter(path.parts[-length:] for path in side)
+            for ending in (ending for ending, count in endings.items() if count > 1):
+                lengths[ending[-1]] = length
+    named = [{path: path.parts[-1 - lengths[path.name] :] for path in side} for side in sides]
+    shared = set.intersection(*(set(names.values()) for names in named))
+    keys: list[dict[Path, object]] = []
+    for names in named:
+        # An ending may reach into the side's own folder, whose name is of no account.
+        levels = zip(*(path.parent.parts for path in names), strict=False)
+        depth = len(list(takewhile(lambda folders: len(set(folders)) == 1, levels)))
+        keys.append({path: end if end in shared else "/".join(path.parts[depth:]) for path, end in names.items()})
+    return keys
 
-    def fit(other: RepeatGroup) -> tuple[bool, bool, str]:
-        is_same = key_of(other.first, SHAPE) == key_of(group.first, SHAPE)
-        return bool(other.mean), is_same, max(entry.started or "" for entry in other.entries)
 
-    return max(versions, key=fit, default=None)
+def _without_jobs_of(groups: list[RepeatGroup], others: Sequence[RepeatGroup]) -> list[RepeatGroup]:
+    """Leave out the jobs that the other side has too, which would dilute a change, unless no other is left."""
+    theirs = {entry.job for group in others for entry in group.entries} - {None}
+    return same_shapes([entry for group in groups for entry in group.entries if entry.job not in theirs]) or groups
+
+
+def _against_versions(group: RepeatGroup, versions: Sequence[RepeatGroup], tolerance: float | None) -> Change:
+    """Compare with the baseline's group of the same version, or else with its latest, unless another disagrees."""
+    measured = [other for other in versions if other.mean] or versions
+    same = [other for other in measured if key_of(other.first, SHAPE) == key_of(group.first, SHAPE)]
+    by_age = sorted(same or measured, key=lambda other: max(entry.started or "" for entry in other.entries))
+    *older, latest = [_change(group, other, tolerance) for other in by_age] or [_change(group, None, tolerance)]
+    if not latest.fails and (worse := next((change for change in older if change.verdict == "regression"), None)):
+        why = f"The baseline has {len(by_age)} versions of this, and it passes against the latest. Keep only one."
+        return Change("inconclusive", f"{worse.message}, which is inconclusive. {why}")
+    return latest
 
 
 def _change(now: RepeatGroup, before: RepeatGroup | None, tolerance: float | None) -> Change:

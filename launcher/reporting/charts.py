@@ -300,5 +300,5 @@ def _share(drawn: int, available: int, what: str) -> str:
 
 def _chart(name: str, title: str, caption: str, figure: Figure) -> Chart:
     png = io.BytesIO()
-    figure.savefig(png, format="png", dpi=130, metadata={"Software": None})
+    figure.savefig(png, format="png", dpi=130, metadata={"Software": "launcher"})
     return Chart(name, title, caption, png.getvalue())

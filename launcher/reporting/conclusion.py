@@ -36,7 +36,7 @@ def conclusion(groups: Sequence[RepeatGroup], table: Table, changes: Sequence[Ch
             yield f"Best scaling efficiency at the largest size: {largest.efficiency:.0%} ({table.name(largest)})."
 
 
-def dateline(entries: Sequence[ReportEntry], cost: float) -> str:
+def dateline(entries: Sequence[ReportEntry], cost_between_jobs: float) -> str:
     """Return when the report was made, and when its jobs ran and what they cost."""
     days = sorted({datetime.fromisoformat(entry.started).astimezone().date() for entry in entries if entry.started})
     sentences = [f"Made on {date.today()}."]
@@ -45,8 +45,8 @@ def dateline(entries: Sequence[ReportEntry], cost: float) -> str:
             f"The jobs ran on {days[0]}." if len(days) == 1 else f"The jobs ran from {days[0]} to {days[-1]}."
         )
     sentences.append(f"{sum(bool(entry.rate) for entry in entries)} of {plural(len(entries), 'run')} gave a rate.")
-    if cost:
-        sentences.append(f"The instances cost {dollars(cost)}.")
+    if cost := cost_between_jobs + sum(entry.cost or 0 for entry in entries):
+        sentences.append(f"The instances cost {dollars(cost)}{'' if cost_between_jobs else ' while the jobs ran'}.")
     if not any(entry.findings for entry in entries):
         sentences.append("No findings.")
     return " ".join(sentences)

@@ -123,7 +123,7 @@ class Report:
         header, *rows = self._table.rows()
         parts = [
             *(markup.paragraph(text, markup.BOLD) for text in conclusion(self._runs, self._table, self._changes)),
-            markup.paragraph(dateline(self._entries, self._sources.cost(self._entries))),
+            markup.paragraph(dateline(self._entries, self._sources.cost_between_jobs)),
             markup.paragraph(f"In all rows: {common}" if (common := self._table.common()) else ""),
             markup.grid(header, rows),
         ]

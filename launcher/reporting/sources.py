@@ -43,13 +43,10 @@ class SourceReader:
         self._threshold = thermal_threshold
         self._seen: set[tuple[int, int]] = set()
         self._exported: list[tuple[str | None, str | None]] = []
-        self._cost_between_jobs = 0.0
+        self.cost_between_jobs = 0.0
+        """What the nodes of whole sweeps and runs cost beyond their jobs."""
         self.jobs: list[JobResult] = []
         self.notes: list[str] = []
-
-    def cost(self, entries: Iterable[ReportEntry]) -> float:
-        """Return what the entries cost. For a whole sweep or run, that includes its nodes' time between the jobs."""
-        return self._cost_between_jobs + sum(entry.cost or 0 for entry in entries)
 
     def read(self, source: Source) -> list[ReportEntry]:
         if isinstance(source, JobResult):
@@ -77,7 +74,7 @@ class SourceReader:
         return list(job_entries(path, result, self._threshold))
 
     def _count_whole_cost(self, total: float | None, entries: Sequence[ReportEntry]) -> None:
-        self._cost_between_jobs += max((total or 0) - sum(entry.cost or 0 for entry in entries), 0) if entries else 0
+        self.cost_between_jobs += max((total or 0) - sum(entry.cost or 0 for entry in entries), 0) if entries else 0
 
     def _path(self, path: Path) -> list[ReportEntry]:
         files_before, exports_before = len(self._seen), len(self._exported)

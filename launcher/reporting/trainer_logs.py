@@ -8,18 +8,22 @@ from launcher.types import Failure
 from launcher.workloads.logs import LONGEST_EVIDENCE
 from launcher.workloads.trainers import TrainerLog
 
-CRASH = re.compile(
-    r"Traceback \(most recent call last\)|Segmentation fault|core dumped|\bKilled\b|Test NCCL failure"
-    r"|CANCELLED AT|exited with exit code|srun: error:"
+CRASHES = (
+    *(r"Traceback \(most recent call last\)", "Segmentation fault", "core dumped", r"Killed(?:$|  )"),
+    *("Test NCCL failure", "CANCELLED AT", "exited with exit code [1-9]", "srun: error:"),
 )
+"""Each is searched for alone, which is many times faster."""
+IGNORED = re.compile(r"Exception ignored .*\n.*Traceback")
+"""Python prints this as it cleans up, and still exits with 0."""
 RAISED = re.compile(r"[\w.]{0,80}(Error|Exception): .*")
 COULD_NOT_RUN = re.compile(r"(?im)^.{0,200}(not found|no such file|permission denied|cannot execute|\berror: ).*")
 
 
 def parse_trainer_log(path: str, text: str) -> ReportEntry | None:
     """Return None if no trainer is recognised. One that crashed after its last step has failed, and has no rate."""
-    crashes = list(CRASH.finditer(text))
-    cut = text.rfind("\n", 0, crashes[-1].start()) + 1 if crashes else len(text)
+    text = IGNORED.sub("", text)
+    crashes = [found.start() for crash in CRASHES for found in re.finditer(crash, text, re.MULTILINE)]
+    cut = text.rfind("\n", 0, max(crashes)) + 1 if crashes else len(text)
     log = TrainerLog()
     log.feed(text[:cut])
     has_gone_on = bool(log.feed(text[cut:]))

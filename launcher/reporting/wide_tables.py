@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
 
 from launcher.errors import SettingsError
@@ -70,7 +71,7 @@ def _cells(path: Path, text: str) -> Iterator[tuple[tuple[str, int, str], float 
         table = list(csv.reader(io.StringIO(text[header.start() :]), delimiter=header[1], skipinitialspace=True))
     except csv.Error as error:
         raise SettingsError(f"Cannot read {path} as CSV: {error}.") from error
-    first = [name.strip().lower() for name in table[0]].index(WIDE_HEADER[0])
+    first = next(index for index, name in enumerate(table[0]) if WIDE_HEADER[0] in name.lower())
     (_, _, *models), *rows = ([_unguarded(cell.strip()) for cell in row[first:]] for row in table)
     rows = [[row[0], *(GROUPING_SPACE.sub("", cell) for cell in row[1:])] for row in rows if any(row[1:])]
     mark = _decimal_mark(path, [cell for row in rows for cell in row[1:]], header[1])
@@ -80,9 +81,9 @@ def _cells(path: Path, text: str) -> Iterator[tuple[tuple[str, int, str], float 
         devices = _value(count, mark)
         if not (isinstance(devices, float) and devices >= 1 and devices.is_integer()):
             raise SettingsError(f"{path}: num_gpu of {system} is {count!r}, but must be a whole number from 1.")
-        if any(cells[len(models) :]):
+        if any(cell and not model for model, cell in zip_longest(models, cells)):
             advice = "A comma in a number or a name needs quotes around it."
-            raise SettingsError(f"{path}: the row of {system} has more cells than the header. {advice}")
+            raise SettingsError(f"{path}: the row of {system} has more cells than the header has names. {advice}")
         for model, cell in zip(models, cells, strict=False):
             if cell:
                 yield (system, int(devices), model), _value(cell, mark)

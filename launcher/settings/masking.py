@@ -8,7 +8,10 @@ from typing import Any
 Variables = Sequence[tuple[str, str]]
 
 MASK = "***"
-FREE_TEXT = ("command", "setup", "activate", "workload_args", "extra_script", "benchmarks_repo", "server_command")
+FREE_TEXT = (
+    *("command", "params", "setup", "activate"),
+    *("workload_args", "extra_script", "benchmarks_repo", "server_command"),
+)
 """The settings in which the values of `env` are masked. The launcher itself has to read the others back."""
 
 _REFERENCE = r"\$\{?\w+\}?"
@@ -26,7 +29,8 @@ _QUERY_SECRET = re.compile(
 _MASKED_VARIABLE = r"<\w+#[0-9a-f]{4}>"
 _SECRET_NAME = re.compile(r"(TOKEN|SECRET|PASS|PASSWORD|PASSWD|PASSPHRASE|KEY|CREDENTIALS?|AUTH)(_|$)", re.IGNORECASE)
 _CREDENTIAL_NAME = re.compile(
-    r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|(API|ACCESS|SECRET|PRIVATE)_?KEY(_ID)?)$",
+    r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|"
+    r"(API|ACCESS|SECRET|PRIVATE|LICEN[CS]E|SSH|WANDB|HF|OPENAI)_?KEY(_ID)?|(DB|SMTP)_PASS)$",
     re.IGNORECASE,
 )
 _MODEL_TOKEN = re.compile(r"(^|_)(BOS|EOS|PAD|UNK|SEP|CLS|MASK|PER|MAX|NEW)_TOKEN$", re.IGNORECASE)

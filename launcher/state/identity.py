@@ -44,12 +44,16 @@ def identity_of(result: Mapping[str, Any]) -> dict[str, Any]:
     node = first_worker(result)
     machines = {"provider": result.get("provider"), "worker_type": node.get("type"), "image": node.get("image")}
     versions = result.get("versions", {})
-    return {"workload": result.get("workload"), **machines, **settings, **parameters, **inputs, **variables, **versions}
+    given = {"inputs": None if result.get("inputs") is None else [*inputs, *variables], **inputs, **variables}
+    return {"workload": result.get("workload"), **machines, **settings, **parameters, **given, **versions}
 
 
 def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
     """Return both values of all that differs between two identities."""
     if before["workload"] != after["workload"]:  # Their settings have nothing in common.
         return {"workload": (before["workload"], after["workload"])}
-    pairs = {name: (before.get(name), after.get(name)) for name in {**before, **after}}
+    skipped = {"inputs"}
+    if before["inputs"] is None or after["inputs"] is None:  # Release 0.1.0 did not record them.
+        skipped.update(before["inputs"] or after["inputs"] or ())
+    pairs = {name: (before.get(name), after.get(name)) for name in {**before, **after} if name not in skipped}
     return {name: (old, new) for name, (old, new) in pairs.items() if old != new and (old or new)}

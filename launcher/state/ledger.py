@@ -38,7 +38,7 @@ class Span:
     """The time that it took to boot, if that is not part of a job's cost."""
 
 
-NUMBERS = [name for name in Span.__annotations__ if name != "node"]
+MAY_BE_NULL = ("hourly_cost", "gone", "idle_seconds", "deadline")
 
 
 def read_spans(path: Path) -> list[Span]:
@@ -46,7 +46,8 @@ def read_spans(path: Path) -> list[Span]:
     with suppress(SettingsError, KeyError, TypeError, ValueError):
         spans = []
         for stored in (read_document(path) or {"spans": []})["spans"]:
-            numbers: dict[str, Any] = {name: stored[name] and float(stored[name]) for name in NUMBERS}
+            numbers: dict[str, Any] = {name: stored[name] and float(stored[name]) for name in MAY_BE_NULL}
+            numbers |= {name: float(stored[name]) for name in ("began", "seen", "boot_seconds")}
             spans.append(Span(node=str(stored["node"]), **numbers))
         return spans
     return []

@@ -53,6 +53,10 @@ def _assignments(path: Path) -> dict[str, list[Given]]:
         not_run = f"{origin}: the file is not run, so"
         if re.match(r"(source|\.)\s", statement):
             raise SettingsError(f"{not_run} it cannot read another file. Copy that file's lines into it.")
+        if re.search(r"""(?<!<)<<-? *["'\\]?[A-Za-z_]""", statement):
+            raise SettingsError(f"{not_run} it cannot have a here-document. Start each line of a comment with #.")
+        if re.match(r"(exit|return)\b(?!=)", statement) and not is_conditional:
+            break
         found = ASSIGNMENT.fullmatch(statement)
         key, adds, value = found.groups() if found else ("", "", "")
         if key.startswith("TF_"):

@@ -11,6 +11,8 @@ from launcher.state.result import JobResult
 from launcher.types import SHARED_UNITS, Rate, Rates, counts_images, split_name
 
 WARM_UP_WINDOW = 200
+INTERRUPTIONS = ("Traceback (most recent call last)", "failed (exitcode: ")
+"""What Python and torchrun print when a process dies. Readings that follow are those of a new start."""
 PEAK_TFLOPS = {
     r"\bT4\b|^g4dn\.": 65,
     r"\bA10G\b|^g5\.": 70,
@@ -23,6 +25,13 @@ PEAK_TFLOPS = {
     r"\bB200\b|^p6-b200\.": 2250,
 }
 """The dense 16-bit peak of a GPU, by its name or its instance type. Data sheets lead with twice that."""
+
+
+def split_at_interruptions(text: str) -> list[str]:
+    pieces = [text]
+    for words in INTERRUPTIONS:
+        pieces = [part for piece in pieces for part in piece.split(words)]
+    return pieces
 
 
 def warm_up_length(rates: Sequence[float]) -> int:

@@ -79,6 +79,29 @@ def test_since_counts_a_job_whole_that_was_running_then(home, at):
         launcher.history(since="12/01/2026")
 
 
+def test_a_job_that_lost_its_launcher_may_still_be_training(home, at):
+    at(10, lambda ledger: ledger.note_up([node()], 1800, None))
+    store_job(home, hours_ago=10, hours=0, status="running")
+    found = launcher.history(since="1h")
+    assert ([job["status"] for job in found], "may have cost much more" in str(found)) == (["unsupervised"], True)
+    at(5, lambda ledger: ledger.note_listing([]))
+    assert not launcher.history(since="1h").jobs
+
+
+def test_what_the_release_did_not_record_has_not_changed(home):
+    store_job(home, hours_ago=2)
+    store_job(home, hours_ago=1, inputs={"setup": "abc", "env": {"BS": "#1234"}})
+    assert [job["changed"] for job in launcher.history()] == [[], []]
+
+
+def test_a_ledger_with_a_null_time_is_skipped(home, at):
+    at(10, lambda ledger: ledger.note_up([node()], 0, None))
+    path = home / "runs/lab/ledgers/us-east-1.json"
+    path.write_text(re.sub(r'"began": [\d.]+', '"began": null', path.read_text()))
+    store_job(home, hours_ago=10)
+    assert total() == (2, True)
+
+
 def test_jobs_of_the_release_count_and_damaged_records_are_named(home):
     store_job(
         home, hours_ago=5, costs={}, images_per_sec=7.5, settings={"command": "get https://me:pw@host/x", "metric": "."}

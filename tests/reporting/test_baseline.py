@@ -69,6 +69,55 @@ def test_trainers_logs_are_matched_by_their_file_names(tmp_path):
     ]
 
 
+@pytest.mark.parametrize(
+    ("before", "now", "why"),
+    [
+        ({"1/logs": 100, "8/logs": 800}, {"1/logs": 100, "8/logs": 200}, "200.00 against 800.00"),
+        ({"1/logs": 100, "8/logs": 800}, {"1/logs": 100}, "8/logs/train.log: missing"),
+        ({"1/logs": 100, "2/logs": 200}, {"1/logs": 100, "8/logs": 800}, "2/logs/train.log: missing"),
+        ({".": 100, "8": 800}, {".": 100, "8": 800}, None),
+        ({"1": 100}, {"1": 100, "new": 5}, None),
+    ],
+)
+def test_logs_of_one_name_are_matched_by_their_folders(tmp_path, before, now, why):
+    for side, rates in {"before": before, "now": now}.items():
+        write(tmp_path / side, {f"{name}/train.log": f"train_samples_per_second = {rates[name]}" for name in rates})
+    found = launcher.report(tmp_path / "now", baseline=tmp_path / "before").regressions
+    assert [why in message for message in found] == ([True] if why else [])
+
+
+def stored_jobs(path, *jobs):
+    usual = {"format": 1, "path": "", "source": "job", "status": "succeeded", "variables": {}, "findings": []}
+    rows = [{**usual, "job": job, "started": f"2026-01-0{job}", "throughput": rate, **more} for job, rate, more in jobs]
+    path.write_text(json.dumps(rows))
+    return path
+
+
+OLD = [(str(job), 100, {}) for job in range(1, 6)]
+BS_8, BS_64 = ({"variables": {"BS": size}, "model": "b"} for size in ("8", "64"))
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "why"),
+    [
+        (OLD, [*OLD, ("6", 90, {})], "90.00 against 100.00"),
+        ([*OLD[:1], ("6", 97, {})], [("6", 97, {})], "97.00 against 100.00"),
+        (OLD, OLD, None),
+        ([("1", 800, {"uploads": "a"}), ("2", 100, {"uploads": "b"})], [("3", 200, {"uploads": "c"})], "2 versions"),
+        ([("1", 800, {"uploads": "a"}), ("2", 100, {"uploads": "b"})], [("3", 100, {"uploads": "b"})], None),
+        (
+            [("1", 1, {"variables": None}), ("2", 8, BS_8), ("3", 64, BS_64)],
+            [("4", 1, {"variables": {"A": "1"}}), ("5", 8, BS_8)],
+            "BS=64: missing",
+        ),
+    ],
+)
+def test_a_job_is_compared_with_the_right_jobs(tmp_path, before, now, why):
+    before, now = stored_jobs(tmp_path / "before.json", *before), stored_jobs(tmp_path / "now.json", *now)
+    found = launcher.report(now, baseline=before, tolerance=2).regressions
+    assert [why in message for message in found] == ([True] if why else [])
+
+
 @pytest.mark.parametrize("field", ["images_per_sec", "throughput"])
 @pytest.mark.parametrize("rate", ["n/a", float("nan"), float("inf"), -1, 0, True, [1]])
 def test_a_stored_rate_that_is_no_number_is_refused(tmp_path, field, rate):

@@ -28,6 +28,7 @@ def test_edited_code_is_no_repeat_and_the_report_says_what_differed(project):
     git("init"), git("add", "."), git("commit", "-m", "first")
     first = launcher.launch(**JOB)
     launcher.report(first).write_html("report.html")
+    launcher.report(first).write_png("charts")
     (project / "result.json").write_text(json.dumps(first.to_dict()))
     again = launcher.launch(**JOB)
     (project / "train.sh").write_text("echo rate 200\n")
@@ -45,17 +46,38 @@ def test_edited_code_is_no_repeat_and_the_report_says_what_differed(project):
     assert launcher.report(first, baseline=edited.job).regressions, "a baseline compares across versions"
 
 
+@pytest.mark.parametrize("name", ["a.out", "settings.json"])
+def test_a_file_that_only_looks_like_output_counts(project, name):
+    digests = set()
+    for size in (8, 64):
+        (project / name).write_text(json.dumps({"format": 1, "bs": size}))
+        (project / name).chmod(0o755)
+        digests.add(launcher.launch(**JOB).inputs["uploads"])
+    assert len(digests) == 2
+
+
+def test_where_an_upload_goes_counts(project):
+    assert len({launcher.launch(command="true", upload=f"train.sh:{name}").inputs["uploads"] for name in "ab"}) == 2
+
+
+def test_a_parameter_hides_no_setting_and_shows_no_secret(project):
+    given = {"params": ["command=train", "T=abcd1234xyz"], "env": "HF_TOKEN=abcd1234xyz", "metric": r"(\d+)"}
+    results = [launcher.launch(command=f"echo {rate}", **given) for rate in (10, 90)]
+    assert [row["mean"] for row in launcher.report(results).rows] == [10, 90]
+    assert "abcd1234xyz" not in json.dumps(results[0].to_dict())
+
+
 def test_variables_and_setup_keep_jobs_apart_and_credentials_do_not(project):
     changes = [
         {"env": "BS=8"},
-        {"env": ["BS=8", "HF_TOKEN=rotated"]},
+        {"env": ["BS=8", "HF_TOKEN=rotated", "WANDB_KEY=rotated"]},
         {"env": "BS=64"},
         {"env": "BS=8", "setup": "true"},
     ]
     results = [launcher.launch(**JOB, **change) for change in changes]
     report = launcher.report(results)
     assert ([row["repeats"] for row in report.rows], "BS=#" in str(report)) == ([2, 2, 1, 1], True)
-    with pytest.raises(launcher.SettingsError, match="nothing can be compared"):
+    with pytest.raises(launcher.SettingsError, match=r"nothing can be compared.*BS=#.*baseline has.*BS=#"):
         launcher.report(results[2], baseline=results[0])
 
 

@@ -115,6 +115,8 @@ def test_a_table_reads_the_same_however_a_spreadsheet_saved_it(tmp_path, text, e
         (f"{HEADER}\nCard,1,5,665,426", "more cells than the header"),
         (f'{HEADER}\nCard,1,"56,5",42.5', "decimal point and some a comma"),
         (f"{HEADER}\nCard,1,5.67E+03,426", "'5.67E\\+03' is not a plain number"),
+        ("name_gpu,num_gpu,,alexnet\nCard,1,5,665", "more cells than the header has names"),
+        (";name_gpu,num_gpu,alexnet\n;Card,two,5", "whole number"),
         (f"{HEADER}\nCard,1.5,1,2", "whole number"),
         (f"{HEADER}\nCard,1,1,2\n{HEADER}\nCard,1,3,4", "second table"),
         ("path,source,status,throughput\n", "Save one with --json"),

@@ -15,6 +15,7 @@ def load(tmp_path, text):
     ("text", "name", "value"),
     [
         ("num_workers: 2\t# two\n\t# a comment\n\t\nrun: a\t\n", "num_workers", 2),
+        ('command: echo "it\'s" # a note', "command", 'echo "it\'s"'),
         ("num_workers:\t2", "num_workers", 2),
         ("command: '! false'", "command", "! false"),
         ("run: !!str 010", "run", "010"),
@@ -36,6 +37,8 @@ def test_it_is_read(tmp_path, text, name, value):
         ("command: ! false; echo done", "line 1: YAML takes a leading ! .* Quote"),
         ("env:\n  PW: &s3cret", "line 2: YAML takes a leading & .* Quote"),
         ("env:\n  PW: #s3cret", "PW in env has no value"),
+        ('command: echo "a #1" b', "line 1: YAML takes this # for a comment.* Quote"),
+        ("command: |\t# why\n  true", "line 1: not valid YAML.* no tab"),
         ("download: *.pt", "line 1: not valid YAML.* Quote"),
         ("command: echo rate: 7", "line 1: not valid YAML.* Quote"),
         ("env:\n\tA: b", "line 2: not valid YAML: a tab cannot indent"),

@@ -134,6 +134,8 @@ def test_a_model_that_the_workload_lacks_is_skipped(cells, monkeypatch):
         ("resnet50=32", "PRECISION=fp16;;", "line 10: .* under a condition"),
         ("RUN_MODE=train", ": ${RUN_MODE:=train}", "line 6: the file is not run"),
         ("RUN_MODE=train", "unset PRECISION", "line 6: the file is not run"),
+        ("RUN_MODE=train", ": <<'END'\nRUN_MODE=inference\nEND", "line 6: .* here-document"),
+        ("MODELS=", "exit 0\nMODELS=", "names no model"),
         ("RUN_MODE=train", "source other.sh", "line 6: .* cannot read another file"),
     ],
 )

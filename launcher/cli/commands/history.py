@@ -1,5 +1,6 @@
 from launcher.cli.console import Console
 from launcher.cli.parser import Arguments, Parser, command
+from launcher.errors import SettingsError
 
 
 def add_flags(parser: Parser) -> None:
@@ -13,5 +14,7 @@ def history(arguments: Arguments, console: Console) -> None:
     from launcher.api.history import history as read_history
 
     options = arguments.options
+    if options.name and options.run not in (None, options.name):
+        raise SettingsError(f"The run is given twice, as {options.name} and as {options.run}. Give it once.")
     found = read_history(options.name or options.run, since=options.since)
     console.result(found.to_dict(), None if console.as_json else str(found))

@@ -51,7 +51,10 @@ class CommandView(ResultView):
 
     def report_fields(self) -> dict[str, Any]:
         given = {name: self.settings[name] for name in ("data_dir", "device") if self.settings.get(name)}
-        return {"options": self.settings.get("params") or {}, "variables": given}
+        params = (self.settings.get("params") or {}).items()
+        # A parameter must not hide the setting of the same name.
+        options = {f"${name}" if name in self.report_options else name: value for name, value in params}
+        return {"options": options, "variables": given}
 
 
 SPEC = WorkloadSpec(

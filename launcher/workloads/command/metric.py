@@ -9,7 +9,7 @@ from launcher.state.lines import plain_text
 from launcher.types import Rate
 from launcher.workloads.command.pattern import Pattern
 from launcher.workloads.logs import Step
-from launcher.workloads.rates import median_rate, warm_up_length
+from launcher.workloads.rates import median_rate, split_at_interruptions, warm_up_length
 
 NUMBER = re.compile(
     r"(?<![\w.])([-+]?(?:\d[\d,]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)"
@@ -20,9 +20,9 @@ THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 LOOKS_NUMERIC = re.compile(r"(?i)\d|\b(nan|inf)\b")
 NOT_TRAINING = re.compile(
     r"\b(?:eval(?:uat[a-z]+)?|val(?:id(?:at[a-z]+)?)?|test(?:ing)?|sanity|predict[a-z]*|warm(?:ing)?[ _-]?up)"
-    r"(?:\b(?![/.-]\w|[ =:]*(?:loss|acc|ppl|lr))|[_/](?:samples|tokens|steps|images|throughput|speed))"
+    r"(?:(?P<score>[ _/=:]+(?:loss|acc|ppl|lr))|(?P<number> ?[:=] *\d)|\b(?![/.-]\w)"
+    r"|[-_/](?:samples|tokens|step|epoch|iter|batch|images|throughput|speed))"
 )
-"""It matches `eval:` and `eval_samples_per_second`, but not the `val_loss` that lines of training often have."""
 NOT_TRAINING_WORDS = ("val", "test", "sanity", "predict", "warm")
 STEP_NUMBER = re.compile(r"""(?i)(?:\b|global_)(?:step|iter(?:ation)?|batch)['"]?[ :=#\[]+(\d+)|\| *(\d+)/\d+ \[""")
 LOSS = re.compile(r"""(?i)\b(?:train[_/])?loss['"]?[ :=]+['"]?(-?\d+\.?\d*(?:e[-+]?\d+)?|nan|inf)""")
@@ -43,6 +43,7 @@ class MetricLog:
         self._others = array("d")
         """Those of evaluation and warm-up. They count only if there is nothing else."""
         self._unreadable: str | None = None
+        self._was_interrupted = False
 
     @property
     def problem(self) -> str:
@@ -91,7 +92,13 @@ class MetricLog:
 
     def _search(self, text: str) -> Iterator[tuple[str, float, str | None]]:
         """Keep the readings in the text, and yield those of training with their line and their step's text."""
-        text = plain_text(text)
+        first, *later = split_at_interruptions(plain_text(text))
+        yield from self._search_piece(first)
+        for piece in later:
+            self._was_interrupted = True
+            yield from self._search_piece(piece)
+
+    def _search_piece(self, text: str) -> Iterator[tuple[str, float, str | None]]:
         if not (matches := self._pattern.search(text)):
             return
         lines, lowered = text.split("\n"), text.lower()
@@ -102,14 +109,25 @@ class MetricLog:
                 self._unreadable = rate_text
                 if not LOOKS_NUMERIC.search(rate_text):  # Such as a heading, or the `?it/s` of a new bar.
                     continue
-            if may_have_others and NOT_TRAINING.search(line.lower()):
+            if may_have_others and not _is_training(line.lower(), rate_text.lower()):
                 self._others.append(rate)
                 if self._training:
                     continue
             else:
+                if self._was_interrupted and rate > 0:
+                    self._training, self._was_interrupted = array("d"), False
                 self._training.append(rate)
             if rate > 0:
                 yield line, rate, step_text
+
+
+def _is_training(line: str, rate_text: str) -> bool:
+    """A line of training may quote a score such as `val_loss`, but only after its own loss or its rate."""
+    for found in NOT_TRAINING.finditer(line):
+        is_after_loss, is_after_rate = line.find("loss", 0, found.start()) >= 0, line.find(rate_text, found.start()) < 0
+        if not ((found["score"] and is_after_loss) or (found.lastgroup and is_after_rate)):
+            return False
+    return True
 
 
 def _as_rate(text: str) -> float:

@@ -13,8 +13,9 @@ from typing import Any
 
 TICK_SECONDS = 0.25
 """Of CPU time. A line that is still being searched after a whole tick is skipped."""
-BEFORE_NUMBER = re.compile(r"(?:\d[\d.,]*)?$")
-AFTER_NUMBER = re.compile(r"(?:[.,]?\d)*(?:[eE][-+]?\d+)?(?: ?[kKMGTB]\b)?")
+BEFORE_NUMBER = re.compile(r"(?:\d[\d.,]*(?:[eE][-+]?)?)?$")
+AFTER_NUMBER = re.compile(r"(?:[.,]?\d)*(?:[eE][-+]?\d+)?(?: ?[a-zA-Z]{1,12})?")
+"""It takes the next word too, which may be a suffix such as `k` or `million`."""
 NOT_IN_NUMBER = frozenset(["", " ", "\t", "=", ":", "(", "["])
 
 

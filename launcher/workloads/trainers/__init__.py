@@ -5,6 +5,7 @@ from typing import NamedTuple
 from launcher.state.lines import plain_text
 from launcher.types import Rate, Scope
 from launcher.workloads.logs import Step
+from launcher.workloads.rates import split_at_interruptions
 from launcher.workloads.trainers.base import Parser
 from launcher.workloads.trainers.by_epoch import Keras, Lightning, Timm
 from launcher.workloads.trainers.by_step import DeepSpeed, Megatron, Nemo, Torchtitan
@@ -55,7 +56,16 @@ class TrainerLog:
 
     def feed(self, text: str) -> list[Step]:
         """Read one line or many, and return the steps in them."""
-        text, steps = plain_text(text), []
+        first, *later = split_at_interruptions(plain_text(text))
+        steps = self._parse(first)
+        for piece in later:
+            for parser in self._parsers.values():
+                parser.was_interrupted = True
+            steps += self._parse(piece)
+        return steps
+
+    def _parse(self, text: str) -> list[Step]:
+        steps = []
         for known, parser in self._parsers.items():
             if not any(map(text.__contains__, parser.markers)):
                 continue

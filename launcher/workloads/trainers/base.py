@@ -40,10 +40,16 @@ class Parser(ABC):
         """The number of devices in the whole job, if the log says."""
         self.problem: str | None = None
         """Why the readings must not be believed."""
+        self.was_interrupted = False
+        """Whether the next reading is that of a new start."""
 
     @abstractmethod
     def parse(self, line: str) -> Step | None:
         """Take in a line, and return the step that it reports."""
+
+    def start_again(self) -> None:
+        """Forget the readings of an earlier start."""
+        self.readings, self.was_interrupted = [], False
 
     def steady(self) -> Sequence[Reading]:
         """Return the readings that count."""

@@ -15,30 +15,37 @@ class StepParser(Parser):
         super().__init__(unit, scope)
         self._steps: list[int] = []
 
+    def start_again(self) -> None:
+        super().start_again()
+        self._steps = []
+
     def add(self, step: int, reading: Reading, loss: float = math.nan) -> Step | None:
         if not reading.rate:
             return None
+        if self.was_interrupted and step not in self._steps[-1:]:
+            self.start_again()
         latest = self._steps[-2:]  # One rank's line may come after another rank's next one.
         if step in latest:
             self.readings[latest.index(step) - len(latest)] = reading
             return None
         if latest and step < latest[-1]:  # The training was started again, by torchrun or by a scheduler.
-            self._steps, self.readings = [], []
+            self.start_again()
         self._steps.append(step)
         self.readings.append(reading)
         return Step(step, reading.rate, loss=loss, unit=self.unit)
 
 
 class Torchtitan(StepParser):
-    markers = ("tps:", "device mesh with")
-    STEP = re.compile(rf"(?<!validate )step: *(\d{{1,12}}) +loss:.{{1,200}}? tps: *{NUMBER} +(?:tflops|mfu):")
-    MESH_AS_LIST = re.compile(r"Building \d-D device mesh with \[[^\]]*\], \[([\d, ]+)\]")
+    markers = ("tps:", "wps:", "device mesh with")
+    STEP = re.compile(rf"(?<!validate )step: *(\d{{1,12}}) +loss:.{{1,200}}? [tw]ps: *{NUMBER} +(?:tflops|mfu):")
+    MESH_AS_LIST = re.compile(r"Building \d-D device mesh with \[[^\]]*\], \[([\d, ]{1,60})\]")
 
     def parse(self, line: str) -> Step | None:
+        self.was_interrupted |= "device mesh with" in line
         if mesh := self.MESH_AS_LIST.search(line):
             self.devices = math.prod(map(int, re.findall(r"\d+", mesh[1])))
         elif "device mesh with parallelism" in line:  # Expert parallelism, `ep`, uses the same devices again.
-            degrees = re.findall(r"\b(?:pp|dp_replicate|dp_shard|cp|tp)=(\d+)", line)
+            degrees = re.findall(r"\b(?:pp|dp_replicate|dp_shard|cp|tp)=(\d{1,9})", line)
             self.devices = math.prod(map(int, degrees)) if degrees else None
         if not (found := self.STEP.search(line)):
             return None
@@ -53,7 +60,7 @@ class Megatron(StepParser):
 
     def parse(self, line: str) -> Step | None:
         if world_size := number_after("using world size:", line):
-            self.devices = int(world_size)
+            self.devices, self.was_interrupted = int(world_size), True
         found, batch = self.STEP.search(line), number_after(r"global batch size:(?= *\d+ *\|)", line)
         if not (found and batch and (time := to_number(found[3]))):
             return None
@@ -65,10 +72,21 @@ class Megatron(StepParser):
 
 class Nemo(StepParser):
     markers = ("train_step_timing in s",)
+    COUNTS = re.compile(r"global_step=(\d{1,12})(?:\.0*)?, consumed_samples=(\d{1,15})(?:\.0*)?,")
+    """The bar of version 1 has no batch size. It rounds large counts, as 3.1e+4, and those are of no use."""
+
+    def __init__(self, unit: str, scope: Scope) -> None:
+        super().__init__(unit, scope)
+        self._counts: tuple[int, int] | None = None
+        self._batch: float | None = None
 
     def parse(self, line: str) -> Step | None:
-        batch, time = number_after("global_batch_size[:=]", line), number_after("train_step_timing in s[:=]", line)
-        if not (batch and time):
+        if found := self.COUNTS.search(line):
+            before, self._counts = self._counts, (int(found[1]), int(found[2]))
+            if before and self._counts[0] > before[0] and self._counts[1] > before[1]:
+                self._batch = (self._counts[1] - before[1]) / (self._counts[0] - before[0])
+        batch = number_after("global_batch_size[:=]", line) or self._batch
+        if not (batch and (time := number_after("train_step_timing in s[:=]", line))):
             return None
         step = number_after("global_step[:=]|iteration", line)
         reading = Reading(batch / time, tflops=number_after("TFLOPS_per_GPU[:=]", line))

@@ -1,5 +1,6 @@
 """nccl-tests. Its result is the bus bandwidth at the largest size, and not the average that it prints."""
 
+import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -26,7 +27,7 @@ class NcclTests(Parser):
             self.devices = int(rank[1]) + 1
         elif header := HEADER.search(line):  # Of several tables, the last counts.
             self._columns, self.readings, self._largest, self.problem = header[1].split(), [], 0, None
-            self.markers = ("  ",)
+            self.markers = ("  ", "Out of bounds")
         elif re.search(r"Out of bounds values *: *[1-9]", line):
             self.problem = "nccl-tests found wrong values"
         elif self._columns and (row := ROW.search(line)):
@@ -44,6 +45,8 @@ class NcclTests(Parser):
         if len(cells) < len(columns):
             return None
         size, bandwidth = int(cells[0]), float(cells[columns.index("busbw")])
+        if not math.isfinite(bandwidth):
+            return None
         if any(name == "#wrong" and cell not in ("0", "N/A") for name, cell in zip(columns, cells, strict=False)):
             self.problem = "nccl-tests found wrong values"
         if size > self._largest:

@@ -14,6 +14,7 @@ from launcher.workloads.rates import peak_tflops, rate_fields
 from tests.helpers import cli
 
 README = r"(\S+) samples/sec"
+TRACEBACK = "Traceback (most recent call last):"
 
 
 def rates_of(metric, *logs, **settings):
@@ -38,7 +39,24 @@ def printed(*rates):
         (README, printed(1234567.89), 1234567.89),
         (README, printed(0, "?", 5, 7, 7), 7),
         (README, [*printed(5, 7, 7), *["eval: 90 samples/sec"] * 9, "[Validation] 90 samples/sec"], 7),
-        (README, [*printed(5, 6), *["val_loss=2 7 samples/sec", "val loss 2: 7 samples/sec"] * 2], 7),
+        *(
+            (README, [*printed(5), *[line] * 5], 7)
+            for line in ("loss=1 val_loss=2 7 samples/sec", "7 samples/sec (best val: 0.4)", "/val/a 7 samples/sec")
+        ),
+        *(
+            (README, ["train: loss 0.5, 7 samples/sec", f"{label} 90 samples/sec"] * 5, 7)
+            for label in (
+                "eval: loss 0.4,",
+                "Test: acc 91",
+                "step 5 val_loss=1",
+                "val_epoch 1:",
+                "Eval-epoch 1",
+                "val:",
+            )
+        ),
+        (README, [*printed(*[90] * 9), TRACEBACK, *printed(1, 7, 7), TRACEBACK], 7),
+        (r"([\d.]+) tok/s", ["1.5e+04 tok/s"], 15000),
+        (r"rate ([\d.]+)", ["rate 2.5 tokens/s", "rate 2.5it/s"], 2.5),
         (README, [*["warm-up 5 samples/sec"] * 9, *printed(7, 7)], 7),
         (README, ["test: 90 samples/sec"], 90),
         (r"per_second=(\d+)", ["train_samples_per_second=7", "eval_samples_per_second=90"], 7),
@@ -59,7 +77,7 @@ def printed(*rates):
             (r"(.*) it/s", [f"{text} it/s"], None)
             for text in ("12.5k", "3.4 M", "2.5B", "2 billion", "12_345", "1.2.3")
         ),
-        (r"rate ([\d.]+)", ["rate 2.5B"], None),
+        *((r"rate ([\d.]+)", [f"rate {text}"], None) for text in ("2.5B", "2.5m", "2.5 million", "12.5ktok/s")),
         (README, printed(950, 990, "1.2k", "1.1k"), None),
         (r"rate=(\S+)", ["rate=-3"], None),
         (r"step \d+: \d+", ["step 3: 400"], None),

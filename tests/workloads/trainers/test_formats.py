@@ -59,12 +59,24 @@ def summary(steps):
 
 
 NCCL_HEADER = "#   size   count   type   redop   root   time   algbw   busbw #wrong   time   algbw   busbw #wrong"
+TRACEBACK = "Traceback (most recent call last):"
 HF_LOSS = "{'loss': 2.5, 'learning_rate': 1e-05, 'epoch': 0.1}"
 LOGS = {
     "HF 5": (["{'train_runtime': '12.5', 'train_samples_per_second': '1.234e+04', 'epoch': '1'}"], 12340, "samples/s"),
     "HF's table": (
         ["  train_runtime = 0:02:00.50", "  train_samples_per_second =  53.1", "  eval_samples_per_second =  400.2"],
         53.1,
+        "samples/s",
+    ),
+    "HF, with a noisy end": (
+        [
+            summary(1000),
+            "Exception ignored in: <function __del__>",
+            TRACEBACK,
+            "Killed by a cat",
+            "exited with exit code 0",
+        ],
+        80,
         "samples/s",
     ),
     "HF on DeepSpeed": ([deepspeed(10, 7), deepspeed(20, 7), summary(1000)], 80, "samples/s"),
@@ -104,6 +116,30 @@ LOGS = {
         "tokens/s",
     ),
     "Megatron": ([megatron(1, 44000), megatron(2, 1000), megatron(3, 800), megatron(4, 2000)], 512, "samples/s"),
+    "Megatron, resumed on fewer GPUs": (
+        [
+            *(megatron(step, 1000) for step in range(1, 9)),
+            "using world size: 4,",
+            megatron(9, 9000),
+            megatron(10, 2000),
+        ],
+        256,
+        "samples/s",
+    ),
+    "Megatron, resumed after a crash": (
+        [*(megatron(step, 1000) for step in range(1, 9)), TRACEBACK, megatron(9, 9000), megatron(10, 2000)],
+        256,
+        "samples/s",
+    ),
+    "NeMo 1": (
+        [
+            f"Epoch 0: : 2%|# | {step}/128 [00:47<49:46, global_step={step}.0, consumed_samples={samples}, "
+            "train_step_timing in s=4.0]"
+            for step, samples in enumerate(["99712.0", "99840.0", "99968.0", "1e+5", "1e+5"])
+        ],
+        32,
+        "samples/s",
+    ),
     "Megatron in seconds": ([megatron(2, 4).replace("(ms)", "(s)")], 128, "samples/s"),
     "NeMo": (
         [nemo(0, 60), bar("Epoch 0: ", 2, 99, "00:08", " 0.25it/s"), nemo(1, 4), nemo(2, 4), nemo(3, 5)],
@@ -129,6 +165,21 @@ LOGS = {
         2,
         "batches/s",
     ),
+    "Lightning, validating within an epoch": (
+        [
+            bar("Epoch 0: ", 10, 20, "00:01", "10.00it/s"),
+            bar("Validation DataLoader 0: ", 9, 10, "00:01", " 9.00it/s"),
+            bar("Epoch 0: ", 20, 20, "00:03", " 6.67it/s"),
+        ],
+        10,
+        "batches/s",
+    ),
+    "Lightning 1 without a length": (["Epoch 0: : 200it [00:20, 10.00it/s, loss=1, v_num=0]"], 10, "batches/s"),
+    "a bar like Lightning's": (
+        [bar("Epoch 1: ", 500, 500, "01:40", " 5.00it/s"), bar("Epoch 1: ", 50, 50, "00:01", "40.00it/s")],
+        5,
+        "batches/s",
+    ),
     "Lightning with Rich": (["Epoch 2/2  ━━━━╸━━ 20/20 0:00:01 • 0:00:00 18.81it/s v_num: 0"], 18.81, "batches/s"),
     "Keras 3": (
         [
@@ -143,6 +194,17 @@ LOGS = {
         "steps/s",
     ),
     "Keras, one epoch": ([keras(400, "500us"), keras(400, "100us")], 2000, "steps/s"),
+    "Keras, evaluating first": ([keras(400, "2ms"), keras(400, "50ms")], 20, "steps/s"),
+    "Keras, evaluating in a callback and at the end": (
+        [
+            *("Epoch 1/2", "40/40 - 0s - 2ms/step - loss: 0.1", "20/20 - 2s - 90ms/step - loss: 0.2"),
+            *("Epoch 2/2", "40/40 - 0s - 2ms/step - loss: 0.1", "20/20 - 1s - 50ms/step - loss: 0.2"),
+            "9000/9000 - 18s - 2ms/step - loss: 0.1",
+        ],
+        20,
+        "steps/s",
+    ),
+    "Keras 2.3, quietly": (["Epoch 1/1", "400/400 - 16s - loss: 0.5 - accuracy: 0.9"], 25, "steps/s"),
     "Keras 2, quietly": (["Epoch 1/1", "400/400 - 12s - loss: 0.5 - 12s/epoch - 25ms/step"], 40, "steps/s"),
     "Keras, in samples": (
         ["Train on 60000 samples", "Epoch 1/1", "60000/60000 [======] - 5s 80us/step - loss: 0.5"],
@@ -187,7 +249,14 @@ NO_RATE = {
         mllog(5, "eval_start", epoch_num=0.05),
     ],
     "wrong sums": [NCCL_HEADER, "  1048576  262144  float  sum  -1  50.0  20.97  39.32  7  50.0  20.97  39.00  0"],
-    "a crash": [titan(1, 100), titan(2, 100), "Traceback (most recent call last):", "RuntimeError: it broke"],
+    "wrong sums, in old words": [
+        NCCL_HEADER,
+        "  8  2  float  sum  -1  1  2  3  0  1  2  3  0",
+        "# Out of bounds values : 8",
+    ],
+    "no bandwidth": [NCCL_HEADER, "  8  2  float  sum  -1  0.0  inf  -nan  0  0.0  inf  -nan  0"],
+    "a program's own bars": [bar(f"{word} Epoch 1: ", 50, 50, "00:01", "40.00it/s") for word in ("Train", "Val")],
+    "a crash": [titan(1, 100), titan(2, 100), TRACEBACK, "RuntimeError: it broke"],
 }
 FORMS = {
     "plain": lambda lines: "\n".join(lines).encode(),
