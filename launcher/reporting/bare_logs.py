@@ -22,7 +22,9 @@ BANNER = re.compile(r"TensorFlow:[ \t]+(?=\d\S*[ \t]*\n(?:.*\n){0,40}?.*Model:[ 
 LONGEST_BANNER = 20_000
 LINE_STARTS = (BANNER.pattern, "Running warm up", "total images/sec: ", r"Traceback \(most recent call", "FATAL Flags")
 """Each starts a line, so whatever stands before it is a prefix."""
-LANDMARK = re.compile(rf"(?P<banner>{BANNER.pattern})|(?P<total>total images/sec: .*)|Done warm up|Running warm up")
+TOTAL = re.compile(r"total images/sec: .*")
+LANDMARKS = (BANNER, TOTAL, re.compile("Done warm up"), re.compile("Running warm up"))
+"""Each is searched for alone, which is many times faster."""
 BANNER_LINE = re.compile(r"(?m)(?:^|[ \t])([A-Z][A-Za-z ]{3,15}):[ \t]+(\S.*)")
 COMMAND_LINE = re.compile(r"tf_cnn_benchmarks\.py +((?:\\\n *)?--(?:.*\\\n)*.*)")
 FLAG = re.compile(r"--(\w+)(?:[= ]([^\s\\-][^\s\\]*))?")
@@ -68,9 +70,9 @@ def _run_starts(text: str) -> Iterator[int]:
     yield 0
     ranks = 1  # Under Horovod, each rank prints a banner and a total.
     banners = totals = total_end = 0
-    for found in LANDMARK.finditer(text):
-        is_banner = found["banner"] is not None
-        if found["total"]:
+    for found in sorted((found for mark in LANDMARKS for found in mark.finditer(text)), key=re.Match.start):
+        is_banner = found.re is BANNER
+        if found.re is TOTAL:
             totals, total_end = totals + 1, found.end()
             continue
         # Steps after a total begin a run whose banner was cut away, unless other ranks are still at work.
@@ -79,7 +81,7 @@ def _run_starts(text: str) -> Iterator[int]:
             ranks, banners, totals = 1, 0, 0
         if is_banner:
             banners += 1
-            ranks = _ranks(_banner(text[found.start() :][:LONGEST_BANNER]))
+            ranks = _ranks(_banner(text[found.start() : found.start() + LONGEST_BANNER]))
 
 
 def _ranks(banner: dict[str, str]) -> int:

@@ -1,6 +1,7 @@
 """Group the repeats of a measurement, and work out how they scale. Only like is compared with like."""
 
 import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -196,7 +197,7 @@ def _on_likely_machine(entry: ReportEntry, machines: Iterable[tuple[Any, ...]]) 
 
 def _order(entry: ReportEntry) -> list[str]:
     values = key_of(entry, (*WORK, *MACHINE, "devices"))
-    return [str(value or "").zfill(9) if isinstance(value, int) else str(value or "") for value in values]
+    return [re.sub(r"(?<![\d.])\d+", lambda number: number[0].zfill(9), str(value or "")) for value in values]
 
 
 def varying(groups: Sequence[RepeatGroup], names: Iterable[str]) -> list[str]:

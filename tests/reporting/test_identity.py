@@ -1,6 +1,7 @@
 """Only the same work is averaged, and a sweep runs again what has changed."""
 
 import json
+import re
 import subprocess
 
 import pytest
@@ -91,7 +92,7 @@ def test_a_sweep_runs_again_when_its_code_changes_but_not_when_its_file_does(pro
     (project / "train.sh").write_text("echo rate ${bs}0\n")
     assert "have changed for 3 cells" in cli("sweep", "study.yaml", "--dry_run").stdout
     assert [rate for _, rate in jobs([8, 32]).values()] == [80, 320]
-    assert "bs=32" in cli("report", "sweep-study").stdout
+    assert re.search(r"bs=8 (?s:.*)bs=32 ", cli("report", "sweep-study").stdout)
 
 
 @pytest.mark.parametrize(("upload", "runs_again"), [(".", True), (None, False)])
