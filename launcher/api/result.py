@@ -54,7 +54,7 @@ def _step_rows(result: JobResult) -> Iterator[tuple[object, ...]]:
     for attempt in range(1, result.attempts + 1):
         for task in result.tasks:
             reader, lines = workload.reader(task.name), _lines(result, attempt, task)
-            while batch := list(islice(lines, 1000)):
+            while batch := list(islice(lines, 100)):
                 for number, rate, uncertainty, jitter, loss, unit in reader.read_steps(batch):
                     images = rate if counts_images(unit) else math.nan
                     yield task.name, attempt, number, images, uncertainty, jitter, loss, rate, unit

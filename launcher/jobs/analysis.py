@@ -21,9 +21,10 @@ from launcher.types import NEVER, Finding, Task
 from launcher.workloads.base import NodeFacts
 from launcher.workloads.logs import Step
 
-LARGEST_LOG = 32 * 2**20
 MOST_BYTES_AT_ONE_TIME = 64 * 1024
-"""Of a flood, only the last steps before each sample are read again, unless they are searched for a NaN loss."""
+"""Of a flood, only the last steps before each sample are read again."""
+LARGEST_LOG = 32 * 2**20
+"""Up to this size, a log that reports a loss is read whole, because any step may have a NaN."""
 TAIL_BYTES = 2**20
 CLOCK_SLACK_SECONDS = 10
 
@@ -74,13 +75,15 @@ class AttemptLogs:
         workload, path = recorded_workload(self._result), self._record.log_path(self._result.attempts, name)
         reader, unread = workload.reader(name), b""
         with suppress(OSError), path.open("rb") as log:
-            for time, size in [*marks, (None, path.stat().st_size)]:
-                if size - log.tell() > MOST_BYTES_AT_ONE_TIME and not workload.reports_loss:
+            whole_size = path.stat().st_size
+            is_read_whole = workload.reports_loss and whole_size <= LARGEST_LOG
+            for time, size in [*marks, (None, whole_size)]:
+                if size - log.tell() > MOST_BYTES_AT_ONE_TIME and not is_read_whole:
                     log.seek(size - MOST_BYTES_AT_ONE_TIME)
                     log.readline(size - log.tell())
                     unread = b""
-                lines, unread = whole_lines(unread + log.read(min(max(size - log.tell(), 0), LARGEST_LOG)))
-                if lines:
+                while size > log.tell() and (data := log.read(min(size - log.tell(), MOST_BYTES_AT_ONE_TIME))):
+                    lines, unread = whole_lines(unread + data)
                     yield from ((time, step) for step in reader.read_steps(lines))
 
     def latest_step(self) -> Step | None:

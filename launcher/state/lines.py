@@ -5,13 +5,14 @@ import re
 LONGEST_LINE = 64 * 1024
 WHOLE_ENDING = 1024
 """A result may follow a long progress bar on the same line, and half a number must never be read."""
+CUT_WINDOW = 2048
 CUT_POINTS = [
     re.compile(rb"(?s).+(?=\r)"),
-    re.compile(rb"(?s).+\D{64}(?![\x80-\xbf])(?=\D{64})"),
+    re.compile(rb"(?s)(.*\d)?\D{64,67}(?![\x80-\xbf])(?=\D{64})"),
     re.compile(rb"(?s).+\s(?=\D)"),
     re.compile(rb"(?s).+[^\w.,+-](?![\x80-\xbf])"),
 ]
-"""Where to cut a longer line, the best place first: between frames, far from any number, or at least not inside one."""
+"""Where in that window to cut a longer line, best first: between frames, far from any number, or not inside one."""
 ESCAPE_SEQUENCE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\)|\(B)")
 REDRAW = re.compile(r"\x1b\[(2K|\d*G)|\x08+")
 """These do the job of a carriage return. Keras moves back with backspaces."""
@@ -68,8 +69,9 @@ def last_frame(line: str) -> str:
 def _pieces(line: bytes) -> list[bytes]:
     pieces, start = [], 0
     while len(line) - start > LONGEST_LINE + WHOLE_ENDING:
-        matches = (point.match(line, start + LONGEST_LINE // 2, start + LONGEST_LINE) for point in CUT_POINTS)
-        end = next((found.end() for found in matches if found), start + LONGEST_LINE)
+        limit = start + LONGEST_LINE
+        matches = (point.match(line, limit - CUT_WINDOW, limit) for point in CUT_POINTS)
+        end = next((found.end() for found in matches if found), limit)
         pieces.append(line[start:end])
         start = end
     return [*pieces, line[start:]]

@@ -69,7 +69,7 @@ def test_piped_output_is_plain_lines(ec2):
     assert sum(line.startswith("  tail -f ") for line in lines) == 3
     assert lines[-2:-1] == ["Still running and billing in us-east-1: 3 nodes of run default."]
     summary = [line.split() for line in done.stdout.splitlines()]
-    for row in (["images/sec", "201.00", "for", "the", "whole", "cluster"], ["worker/1", "101.0"], ["attempts", "1"]):
+    for row in (["images/sec", "201.00", "for", "the", "whole", "cluster"], ["worker/1", "101.00"], ["attempts", "1"]):
         assert row in summary
 
     assert "succeeded, 201.00 images/sec" in cli("status", "default").stdout

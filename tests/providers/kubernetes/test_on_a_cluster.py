@@ -86,7 +86,7 @@ def test_copies_share_virtual_gpus_and_each_names_the_one_it_got(k8s, tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert "402.00 for all 4 copies" in done.stdout and "did not all get the same GPU" in done.stdout
-    assert done.stdout.count("100.5 on Tesla T4 (GPU-0)") == 3 and "100.5 on Tesla T4 (GPU-1)" in done.stdout
+    assert done.stdout.count("100.50 on Tesla T4 (GPU-0)") == 3 and "100.50 on Tesla T4 (GPU-1)" in done.stdout
     for pod in pods(k8s):
         assert pod["spec"]["hostIPC"] and pod["spec"]["affinity"]["podAffinity"]
         assert pod["spec"]["containers"][0]["resources"]["limits"] == {"k8s.amazonaws.com/vgpu": "2"}
