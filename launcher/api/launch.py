@@ -20,16 +20,16 @@ from launcher.errors import CloudError, JobCancelled, LauncherError, SettingsErr
 from launcher.events import Alert, Listener, Note, Phase
 from launcher.jobs.conclusion import recorded_error
 from launcher.jobs.fleet import Fleet
-from launcher.jobs.spend import describe_total, ledger_of
+from launcher.jobs.spend import ledger_of
 from launcher.jobs.supervisor import Supervision
-from launcher.jobs.termination import end_nodes, end_run, rescue_output
+from launcher.jobs.termination import describe_ending, end_nodes, end_run, rescue_output
 from launcher.planning.load import load_settings, locating_values, with_defaults
 from launcher.planning.plans import Plan, make_plan
 from launcher.providers.base import Provider
 from launcher.providers.registry import create_provider
 from launcher.state.logs import follow_log
 from launcher.state.result import JobResult
-from launcher.types import Node, plural
+from launcher.types import Node
 
 IDENTIFYING = ("run", "owner", "provider", "region", "profile", "kubeconfig", "context", "namespace")
 DISPLAYED = (*IDENTIFYING, "config", "num_workers", "num_ps", "worker_type", "ps_type", "spot")
@@ -147,8 +147,7 @@ class Cluster:
                     ledger.note_listing(provider.own_nodes())
             ended = end_nodes(provider, self._report, provider.successors(created))
         if ended:
-            total = describe_total(provider, provider.run) or ""
-            self._report(Note(f"Terminated {plural(len(ended), 'node')}. {total}".rstrip()))
+            self._report(Note(describe_ending(provider, ended)))
         self._fleets, self._jobs = [], []
         return ended
 

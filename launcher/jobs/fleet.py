@@ -14,8 +14,8 @@ from launcher.concurrency import Interrupted, Item, Value, in_parallel, retrying
 from launcher.errors import CloudError, LauncherError, NodeLost, RunBusy, command_hint
 from launcher.events import Alert, Note, Phase
 from launcher.jobs.recovery import settle_earlier_jobs
-from launcher.jobs.spend import describe_total, ledger_of
-from launcher.jobs.termination import end_nodes
+from launcher.jobs.spend import ledger_of
+from launcher.jobs.termination import describe_ending, end_nodes
 from launcher.planning.plans import Plan
 from launcher.providers.base import PartlyAcquired
 from launcher.remote.job_folder import JobFolder
@@ -198,8 +198,7 @@ class Fleet:
         ended = end_nodes(self.provider, self._plan.report, self.nodes, more=others)
         self._known.clear()
         self.created = []
-        total = describe_total(self.provider, self.provider.run) or ""
-        self._plan.report(Note(f"Terminated {plural(len(ended), 'node')}. {total}".rstrip()))
+        self._plan.report(Note(describe_ending(self.provider, ended)))
 
     def count_billing(self) -> int:
         """Return how many of the run's nodes cost money. If they cannot be listed, say how to end them."""

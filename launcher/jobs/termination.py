@@ -10,7 +10,7 @@ from launcher.errors import CloudError, LauncherError, Problems, StorageError, c
 from launcher.events import Alert, Listener, Note
 from launcher.jobs.cancellation import cancel_run, request_cancel
 from launcher.jobs.recovery import open_shells, wake_nodes
-from launcher.jobs.spend import ledger_of
+from launcher.jobs.spend import describe_total, ledger_of
 from launcher.jobs.transfer.downloads import shown
 from launcher.jobs.transfer.unfetched import marked_jobs, nodes_with_misnamed_output, nodes_with_missing_output
 from launcher.providers.base import Provider
@@ -196,6 +196,11 @@ def _release(provider: Provider, nodes: Sequence[Node]) -> None:
 def end_run(provider: Provider, report: Listener, known: Sequence[Node], *, force: bool = False) -> list[Node]:
     """End all nodes of the provider's run."""
     return end_nodes(provider, report, known, more=provider.own_nodes, force=force)
+
+
+def describe_ending(provider: Provider, ended: Sequence[Node]) -> str:
+    """Say how many nodes of the provider's run were ended, and what the run has cost."""
+    return f"Terminated {plural(len(ended), 'node')}. {describe_total(provider, provider.run) or ''}".rstrip()
 
 
 def how_to_find_output(result: JobResult) -> str:

@@ -85,16 +85,21 @@ def _run_starts(text: str) -> Iterator[int]:
 
 
 def _ranks(banner: dict[str, str]) -> int:
-    whole, batch = re.match(r"\d+", banner.get("Batch size", "")), banner.get("per device")
+    whole, batch = _global_batch(banner), int(banner.get("per device", 0))
     is_horovod = banner.get("Variables") == "horovod"
-    return max(int(whole[0]) // int(batch), 1) if is_horovod and whole and batch and int(batch) else 1
+    return max(whole // batch, 1) if is_horovod and whole and batch else 1
+
+
+def _global_batch(banner: dict[str, str]) -> int | None:
+    found = re.match(r"\d+", banner.get("Batch size", ""))
+    return int(found[0]) if found else None
 
 
 def _banner(text: str) -> dict[str, str]:
     """Return the values of the first banner by label."""
     if not (found := BANNER.search(text)):
         return {}
-    head = text[found.start() :][:LONGEST_BANNER].partition("==========")[0]
+    head = text[found.start() : found.start() + LONGEST_BANNER].partition("==========")[0]
     banner = {label: value.strip() for label, value in BANNER_LINE.findall(head)}
     return {**banner, "per device": batch[1]} if (batch := DEVICE_BATCH.search(head)) else banner
 
@@ -225,7 +230,7 @@ def _with_size(entry: ReportEntry, banner: dict[str, str], log: BenchmarkLog) ->
     last, by_total = log.last_step, None
     if last and log.total is not None:
         by_total = max(round(log.total / max(last.rate, 0.1)), 1) if 0 < log.total < math.inf else 1
-    whole = int(found[0]) if (found := re.match(r"\d+", banner.get("Batch size", ""))) else None
+    whole = _global_batch(banner)
     if not (whole and entry.batch_size and entry.devices):
         return _with_workers(entry, by_total) if by_total else entry
     if entry.variable_update == "distributed_all_reduce":  # A controller lists every worker's devices.

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from itertools import chain, takewhile
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 from launcher.errors import SettingsError
 from launcher.reporting.entries import ReportEntry
 from launcher.reporting.groups import EXCHANGE, SHAPE, SIZE, WORK, RepeatGroup, key_of, label, same_shapes
+from launcher.reporting.table import shared_depth
 from launcher.types import rate_text
 
 STANDARD_ERRORS = 3
@@ -90,8 +91,7 @@ def _file_keys(sides: Sequence[set[Path]]) -> list[dict[Path, object]]:
     keys: list[dict[Path, object]] = []
     for names in named:
         # An ending may reach into the side's own folder, whose name is of no account.
-        levels = zip(*(path.parent.parts for path in names), strict=False)
-        depth = len(list(takewhile(lambda folders: len(set(folders)) == 1, levels)))
+        depth = shared_depth(names)
         keys.append({path: end if end in shared else "/".join(path.parts[depth:]) for path, end in names.items()})
     return keys
 

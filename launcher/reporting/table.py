@@ -1,6 +1,6 @@
 """A report's table. Its columns show what differs between the rows, and long texts are moved out of it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import takewhile
@@ -139,9 +139,14 @@ def _short_paths(paths: Sequence[str]) -> list[str]:
     """Leave out the folders that all have in common, if a path is long."""
     if all(len(path) <= LONGEST_PATH for path in paths):
         return list(paths)
-    parts = [Path(path).parts for path in paths]
-    shared = len(list(takewhile(lambda names: len(set(names)) == 1, zip(*(own[:-1] for own in parts), strict=False))))
-    return [str(Path(*own[shared:])) for own in parts]
+    depth = shared_depth(map(Path, paths))
+    return [str(Path(*Path(path).parts[depth:])) for path in paths]
+
+
+def shared_depth(paths: Iterable[Path]) -> int:
+    """Return how many leading folders all these files have in common."""
+    levels = zip(*(path.parts[:-1] for path in paths), strict=False)
+    return len(list(takewhile(lambda folders: len(set(folders)) == 1, levels)))
 
 
 def _cell(entry: ReportEntry, name: str) -> str:

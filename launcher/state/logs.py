@@ -89,7 +89,8 @@ def follow_attempt(
                 yield from (Output(task, line) for line in splitter.feed(data))
             if not growing:
                 break
-            if splitter.bar not in ("", bar):
-                yield Output(task, bar := splitter.bar, is_unfinished=True)
+            if (frame := splitter.bar) not in ("", bar):
+                bar = frame
+                yield Output(task, frame, is_unfinished=True)
             time.sleep(0.1)
     yield from (Output(task, line) for line in splitter.finish())
