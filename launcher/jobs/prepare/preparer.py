@@ -41,7 +41,7 @@ from launcher.types import Failure, Task, gpus_seen, is_s3, plural, split_name
 from launcher.workloads.base import NodeFacts, SourcePatch
 from launcher.workloads.logs import TailReader, describe_exit
 
-PROGRAMS = ("closed_pipes.sh", "confine.py", "nccl_log.sh", "run_command.sh", "s3.py", "sampler.py")
+PROGRAMS = ("closed_pipes.sh", "confine.py", "nccl_log.sh", "ranks.py", "run_command.sh", "s3.py", "sampler.py")
 """The files of payload/ that every job has in its folder."""
 
 
