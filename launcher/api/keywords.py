@@ -64,6 +64,7 @@ class JobKeywords(LocatingKeywords, total=False):
     workload: str
     down: bool
     detach: bool
+    check: bool
     upload: Paths
     setup: Paths
     env: KeyValues

@@ -122,6 +122,7 @@ class JobSettings:
     )
     down: bool = setting(False, "terminate the run after the job, whether it succeeds or fails", common=True)
     detach: bool = setting(False, "return once the tasks are running, and supervise them in the background")
+    check: bool = setting(False, "check the nodes first, as `launcher check` does, and replace bad ones on EC2")
     upload: tuple[str, ...] = setting((), "LOCAL[:REMOTE], a file or folder to copy to every node; repeatable")
     setup: tuple[str, ...] = setting(
         (), "shell command or script file to run once on each node; repeatable", path="script"

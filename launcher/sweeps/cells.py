@@ -28,7 +28,7 @@ SIZES = ("num_workers", "num_ps", "num_gpus", "repeat")
 PART_OF_A_POD = ("device", "num_gpus", "gpu_fraction", "copies")
 NOT_IN_KEY = {*SAME_FOR_ALL, *names_in(LimitSettings, AccessSettings, TelemetrySettings)}
 NOT_IN_KEY |= {"key_name", "security_group", "tags", "output", "profile", "allow_open_ports"}
-NOT_IN_KEY |= {"max_attempts", "max_interruptions", "start_timeout", "stall_timeout"}
+NOT_IN_KEY |= {"max_attempts", "max_interruptions", "start_timeout", "stall_timeout", "check"}
 """These do not affect a result, so a sweep can resume with other values."""
 
 
