@@ -13,9 +13,10 @@ from launcher.planning.plans import Plan, recorded_workload
 from launcher.state.job_record import JobRecord
 from launcher.state.lines import whole_lines
 from launcher.state.logs import read_attempt
-from launcher.state.result import JobResult
+from launcher.state.result import JobResult, NodeUsage
 from launcher.telemetry.fabric import FabricLog
-from launcher.telemetry.findings import SampledNode, bottlenecks, hot_or_throttled, nan_loss
+from launcher.telemetry.findings import bad_loss, bottlenecks, hot_or_throttled
+from launcher.telemetry.nodes import timed_nodes
 from launcher.telemetry.samples import Sample, read_samples
 from launcher.telemetry.usage import node_usage
 from launcher.types import NEVER, Finding, Task
@@ -58,7 +59,7 @@ class AttemptLogs:
         samples, first = list(self._read(node)), next(self._read(self._result.tasks[0].node), None)
         ahead = samples[0].time - first.time if samples and first else 0
         if abs(ahead) > CLOCK_SLACK_SECONDS:
-            return [replace(sample, time=sample.time - ahead) for sample in samples]
+            return [sample.shifted(-ahead) for sample in samples]
         return samples
 
     def gpus(self, node: str) -> list[int]:
@@ -129,16 +130,14 @@ def analyze(record: JobRecord, result: JobResult, thermal_threshold: float) -> J
         workload = recorded_workload(result)
         steps = {name: list(logs.steps(name)) for name in workload.step_tasks}
         spans = [(times[0], times[-1]) for own in steps.values() if (times := [time for time, _ in own if time])]
-        nodes = list(_sampled_nodes(logs, result, spans))
-        result = replace(result, telemetry={node.name: node.usage for node in nodes})
-        for node in nodes:
-            findings += hot_or_throttled(node.name, node.usage["gpus"], thermal_threshold)
+        result = replace(result, telemetry=_usage(logs, result, spans))
+        for name, usage in result.telemetry.items():
+            findings += hot_or_throttled(name, usage["gpus"], thermal_threshold)
         rates = {task.name: task.throughput for task in result.tasks if task.throughput}
-        timed = [node for node in nodes if node.usage["is_timed"]]
-        findings += bottlenecks(timed, rates if workload.has_comparable_rates else {})
+        findings += bottlenecks(timed_nodes(result), rates if workload.has_comparable_rates else {})
         if workload.reports_loss:
             for name, own in steps.items():
-                findings += nan_loss(name, ((step.step or 0, step.loss) for _, step in own))
+                findings += bad_loss(name, ((step.step or 0, step.loss) for _, step in own))
     with _bug_as_finding(findings, result):  # By itself, so that a bug above costs no measurements.
         result = recorded_workload(result).extend_result(result, logs.lines, spans)
     return replace(result, findings=[*findings, *result.findings])
@@ -156,13 +155,10 @@ def _bug_as_finding(findings: list[Finding], result: JobResult) -> Iterator[None
         findings.append(Finding("internal_error", result.tasks[0].name, message))
 
 
-def _sampled_nodes(logs: AttemptLogs, result: JobResult, spans: Sequence[tuple[float, float]]) -> Iterator[SampledNode]:
-    start = min((first for first, _ in spans), default=0)
-    end = max((last for _, last in spans), default=0)
-    for node in result.nodes:
-        name = node["name"]
-        # The log's first line has no readings, and the first sample of the steps covers the time before them.
-        if samples := logs.samples(name)[1:]:
-            timed = [sample for sample in samples if start <= sample.time <= end][1:]
-            usage = node_usage(samples, timed, logs.gpus(name))
-            yield SampledNode(name, node["private_address"], result.hardware.get(name, {}), usage)
+def _usage(logs: AttemptLogs, result: JobResult, spans: Sequence[tuple[float, float]]) -> dict[str, NodeUsage]:
+    steps = min((first for first, _ in spans), default=0), max((last for _, last in spans), default=0)
+    usage = {}
+    for name in (node["name"] for node in result.nodes):
+        if samples := logs.samples(name)[1:]:  # The log's first line has no readings.
+            usage[name] = node_usage(samples, steps, logs.gpus(name))
+    return usage

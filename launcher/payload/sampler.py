@@ -11,6 +11,7 @@ import os
 import re
 import select
 import signal
+import struct
 import sys
 import threading
 import time
@@ -20,7 +21,7 @@ from contextlib import suppress
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from subprocess import Popen
-    from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
+    from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence, Tuple
 
     Sample = Dict[str, Any]
 
@@ -52,7 +53,13 @@ TOOL_SECONDS = 15
 SHARE_OF_A_CORE = 0.0025
 """The CPU budget of each of the three readings whose cost grows with the machine."""
 LOG_POLLS_PER_SAMPLE = 10
-TASK_PORTS = range(20000, 32000)
+BACKLOG_BYTES = 16 * 1024
+OTHER_PORTS = {22, 80, 443}
+NETLINK_SOCK_DIAG = 4
+LIST_CONNECTIONS = struct.Struct("=IHH8xBB2xI48x")
+"""An nlmsghdr and an inet_diag_req_v2. See sock_diag(7)."""
+CONNECTION = struct.Struct("=I16x4s16s16s16xII")
+"""The fields that matter of an nlmsghdr and an inet_diag_msg."""
 
 
 class ToolHangs(Exception):
@@ -257,18 +264,45 @@ class TaskTimes:
         return next(filter(None, map(self._tokens.get, read(f"/proc/{pid}/environ").split("\0"))), None)
 
 
-def queues() -> "Sample":
-    """Return the bytes between tasks that are not yet delivered, by peer, and those that nobody here has read."""
-    unsent: "Dict[str, int]" = {}
-    unread = 0
-    for line in (read("/proc/net/tcp") + read("/proc/net/tcp6")).splitlines():
-        _, local, remote, state, queued = line.split(None, 5)[:5]
-        is_between_nodes = state == "01" and remote[:-5] != local[:-5]
-        if is_between_nodes and (int(local[-4:], 16) in TASK_PORTS or int(remote[-4:], 16) in TASK_PORTS):
-            peer = ".".join(map(str, int(remote[-13:-5], 16).to_bytes(4, sys.byteorder)))
-            unsent[peer] = unsent.get(peer, 0) + int(queued[:8], 16)
-            unread += int(queued[9:], 16)
-    return {"unsent": {peer: count for peer, count in unsent.items() if count}, "unread": unread}
+def tcp_queues() -> "Iterator[Tuple[str, int, int]]":
+    """Yield the peer and the unsent and unread bytes of each connection that may be between tasks.
+
+    The kernel's socket diagnostics cost a twentieth of what /proc/net/tcp does.
+    """
+    import socket
+
+    for family in (socket.AF_INET, socket.AF_INET6):
+        with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_SOCK_DIAG) as kernel:
+            kernel.send(LIST_CONNECTIONS.pack(LIST_CONNECTIONS.size, 20, 0x301, family, socket.IPPROTO_TCP, 2))
+            answer = kernel.recv(65536)
+            while struct.unpack_from("4xH", answer)[0] == 20:  # Any other type ends the list.
+                size, ports, local, remote, unread, unsent = CONNECTION.unpack_from(answer)
+                if local != remote and OTHER_PORTS.isdisjoint(struct.unpack("!HH", ports)):
+                    yield socket.inet_ntoa(remote[:4] if family == socket.AF_INET else remote[12:]), unsent, unread
+                answer = answer[size:] or kernel.recv(65536)
+
+
+class Queues:
+    """Counts how often data waited to be delivered to each peer, and how often some had arrived but was not read."""
+
+    def __init__(self) -> None:
+        self._polls: "List[Tuple[List[str], bool]]" = []
+
+    def poll(self) -> "Sample":
+        unsent: "Dict[str, int]" = {}
+        unread = 0
+        with suppress(OSError, AttributeError):  # Only Linux has these diagnostics.
+            for peer, sending, receiving in tcp_queues():
+                unsent[peer] = unsent.get(peer, 0) + sending
+                unread += receiving
+            self._polls.append(([peer for peer in unsent if unsent[peer] >= BACKLOG_BYTES], unread >= BACKLOG_BYTES))
+        return {}
+
+    def take(self) -> "Sample":
+        polls, self._polls = self._polls, []
+        peers = [peer for waiting, _ in polls for peer in waiting]
+        unsent, unread = {peer: peers.count(peer) for peer in peers}, sum(is_unread for _, is_unread in polls)
+        return {"queues": {"polls": len(polls), "unsent": unsent, "unread": unread}} if polls else {}
 
 
 class LogSizes:
@@ -298,6 +332,9 @@ def sample(folder: str, seconds: float, names: "Sequence[str]") -> None:
         is_supervised = os.path.exists(f"{folder}/../../../lease")  # If not, a missing task never starts.
         return bool(stopped) or all("exit" in state or not (state or is_supervised) for state in states)
 
+    sys.path.append(os.path.dirname(__file__))
+    from stack_samples import Stacks  # type: ignore[import-not-found]
+
     stopped = []
     woken, waker = os.pipe()
     os.set_blocking(waker, False)
@@ -305,25 +342,32 @@ def sample(folder: str, seconds: float, names: "Sequence[str]") -> None:
     signal.signal(signal.SIGTERM, lambda *_: stopped.append(True))
     gpus = Gpus(seconds)
     logs = LogSizes(folder, names)
+    stacks = Stacks(folder)
+    queues = Queues()
+    queue_poller = RateLimited(queues.poll)
     began = time.monotonic()
-    sources: "List[Any]" = [SystemUsage(), RateLimited(TaskTimes(names).take), gpus, logs, RateLimited(queues)]
+    sources: "List[Any]" = [SystemUsage(), RateLimited(TaskTimes(names).take), gpus, logs, queues, stacks]
     print(json.dumps({"format": 1, "time": round(time.time(), 3)}), flush=True)
     gpus.start()
-    is_last = False
+    stacks.start()
+    is_last = has_traffic = False
     while not is_last:
         # Ever less often in a long job, so that a day takes some 5,000 samples.
         pause = max(seconds, (time.monotonic() - began) / 1000) / LOG_POLLS_PER_SAMPLE
         for _ in range(LOG_POLLS_PER_SAMPLE):
             select.select([woken], [], [], pause)
             logs.poll()
+            if has_traffic:
+                queue_poller.take()
         is_last = is_over()
+        if is_last:
+            stacks.finish()
         logs.poll()
         line = {"time": round(time.time(), 3)}
         for source in sources:
-            if source is sources[-1] and line.get("sent_mbit", 0) + line.get("received_mbit", 0) < 0.1:
-                continue  # Listing the sockets takes milliseconds, however few there are.
             with suppress(ValueError, IndexError, ZeroDivisionError):  # A /proc that is laid out otherwise.
                 line.update(source.take())
+        has_traffic = line.get("sent_mbit", 0) + line.get("received_mbit", 0) >= 0.1
         print(json.dumps(line, separators=(",", ":")), flush=True)
     if gpus.process:
         gpus.process.kill()

@@ -11,7 +11,7 @@ from launcher.reporting.entries import ReportEntry, with_rate
 from launcher.reporting.groups import SHAPE, key_of
 from launcher.settings.masking import mask
 from launcher.state.lines import plain_text
-from launcher.telemetry.findings import nan_loss
+from launcher.telemetry.findings import bad_loss
 from launcher.text_files import decode
 from launcher.types import Failure, Finding, plural
 from launcher.workloads.benchmark.log import BenchmarkLog
@@ -147,7 +147,7 @@ def _parse(path: str, text: str) -> tuple[ReportEntry, TimedSteps]:
     entry = ReportEntry(path=path, source="log", status="incomplete", workload="tf_cnn_benchmarks")
     entry = _with_command_line(_with_banner(entry, text, banner) if banner else entry, text)
     log.device_batch, log.total = entry.batch_size, totals[0] if totals else None
-    entry = replace(entry, findings=list(nan_loss("", ((step.step or 0, step.loss) for _, step in steps))))
+    entry = replace(entry, findings=list(bad_loss("", ((step.step or 0, step.loss) for _, step in steps))))
     entry = _with_size(entry, banner, log)
     if len(totals) == 1 < _ranks(banner):
         entry = replace(entry, task_index=0)  # It is one rank's log.

@@ -10,17 +10,21 @@ from typing import Any, NamedTuple
 
 import matplotlib
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
 
 from launcher.display.text import printable
 from launcher.reporting.groups import SERIES, SHAPE, RepeatGroup, by_unit, label, partition, varying
+from launcher.reporting.losses import CAUSES, LOSSES
 from launcher.reporting.table import Table
 from launcher.reporting.timelines import Points, Timeline, read_timeline
+from launcher.telemetry.findings import LOSS_KINDS
 from launcher.types import IMAGES, counted, dollars, rate_name, rate_text
 
 MOST_PANELS, MOST_LINES, MOST_BARS, MOST_SEARCHED = 6, 6, 30, 100
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 """They stay apart for the colour-blind."""
+LOSS_COLOURS = ("#7fd1b9", "#56b4e9", "#ee8866", "#f0e442", "#dda0c8", "#cccccc")
+"""These are light enough for black text."""
 STYLE = {
     "text.parse_math": False,
     "font.size": 9,
@@ -57,7 +61,7 @@ def draw_charts(groups: Sequence[RepeatGroup], table: Table, *, k80: bool, therm
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph")
         runs = [group for group in groups if group.first.source != "telemetry"]
-        charts = [_scaling(runs, table, k80), _latency(runs, table)]
+        charts = [_losses(runs, table), _scaling(runs, table, k80), _latency(runs, table)]
         for number, (unit, members) in enumerate(by_unit(runs).items()):  # One axis cannot show two units.
             suffix = f"-{number + 1}" if number else ""
             charts += [_throughput(members, table, unit, suffix), _cost(members, table, suffix)]
@@ -128,6 +132,28 @@ def _scaling_line(axes: Any, members: Sequence[RepeatGroup], colour: str, name: 
     axes.errorbar(*zip(*points, strict=True), fmt="o", color=colour, markersize=3, capsize=3)
     axes.plot(best.keys(), [base.mean * devices / base.first.devices for devices in best], ":", color=colour)
     return set(best)
+
+
+def _losses(groups: Sequence[RepeatGroup], table: Table) -> Chart | None:
+    """Draw a bar for each row, from what it achieved through each cause of loss to the ideal."""
+    if not (scaled := [group for group in groups if group.losses]):
+        return None
+    rows = {table.name(group): group.losses for group in _fastest_of_each_model(scaled) if group.losses}
+    parts = {"achieved": [1 - losses.gap for losses in rows.values()]}
+    parts |= {name: [losses.shares[cause] for losses in rows.values()] for cause, name in CAUSES.items()}
+    figure = Figure((10, 1.0 + 0.42 * len(rows)), layout="constrained")
+    axes, ends = figure.subplots(), [0.0] * len(rows)
+    for (name, shares), colour in zip(parts.items(), LOSS_COLOURS, strict=True):
+        bars = axes.barh(range(len(rows)), shares, 0.7, left=ends, color=colour, edgecolor="white", label=name)
+        axes.bar_label(bars, [f"{share:.0%}" if share >= 0.045 else "" for share in shares], label_type="center")
+        ends = [end + share for end, share in zip(ends, shares, strict=True)]
+    axes.set_yticks(range(len(rows)), [_wrapped(name, 40) for name in rows])
+    axes.secondary_yaxis("right").set_yticks(range(len(rows)), [losses.certainty for losses in rows.values()])
+    axes.set(xlabel="share of the ideal rate", xlim=(0, 1), ylim=(len(rows) - 0.4, -0.6))
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    figure.legend(loc="outside upper center", ncols=len(parts))
+    caption = "The ideal is the rate of the smallest run, times the growth in devices."
+    return _chart("losses", LOSSES, caption + _share(len(rows), len(scaled), "rows"), figure)
 
 
 def _latency(groups: Sequence[RepeatGroup], table: Table) -> Chart | None:
@@ -239,7 +265,7 @@ def _bars(
 
 def _over_time(groups: Sequence[RepeatGroup], table: Table, threshold: float) -> Chart | None:
     def interest(group: RepeatGroup) -> tuple[bool, bool, int]:
-        kinds = {finding.kind for entry in group.entries for finding in entry.findings} - {"nan_loss"}
+        kinds = {finding.kind for entry in group.entries for finding in entry.findings} - set(LOSS_KINDS)
         return not kinds, not group.mean, -(group.first.devices or 0)
 
     drawn: list[tuple[Timeline, str]] = []

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from datetime import date, datetime
 
 from launcher.reporting.baseline import Change
-from launcher.reporting.entries import ReportEntry
 from launcher.reporting.groups import RepeatGroup, by_unit
+from launcher.reporting.losses import SMALLEST_GAP
 from launcher.reporting.table import Table
 from launcher.types import counted, dollars, plural, rate_text
 
@@ -34,10 +34,13 @@ def conclusion(groups: Sequence[RepeatGroup], table: Table, changes: Sequence[Ch
         if scaled := [group for group in measured if group.efficiency and group.base is not group]:
             largest = max(scaled, key=lambda group: (group.first.devices or 0, group.efficiency or 0))
             yield f"Best scaling efficiency at the largest size: {largest.efficiency:.0%} ({table.name(largest)})."
+            if largest.losses and largest.losses.gap >= SMALLEST_GAP:
+                yield f"The rest is lost: {largest.losses.split}. {largest.losses.advice}"
 
 
-def dateline(entries: Sequence[ReportEntry], cost_between_jobs: float) -> str:
+def dateline(groups: Sequence[RepeatGroup], cost_between_jobs: float) -> str:
     """Return when the report was made, and when its jobs ran and what they cost."""
+    entries = [entry for group in groups for entry in group.entries]
     days = sorted({datetime.fromisoformat(entry.started).astimezone().date() for entry in entries if entry.started})
     sentences = [f"Made on {date.today()}."]
     if days:
@@ -47,6 +50,6 @@ def dateline(entries: Sequence[ReportEntry], cost_between_jobs: float) -> str:
     sentences.append(f"{sum(bool(entry.rate) for entry in entries)} of {plural(len(entries), 'run')} gave a rate.")
     if cost := cost_between_jobs + sum(entry.cost or 0 for entry in entries):
         sentences.append(f"The instances cost {dollars(cost)}{'' if cost_between_jobs else ' while the jobs ran'}.")
-    if not any(entry.findings for entry in entries):
+    if not any(entry.findings for entry in entries) and not any(group.scaling_findings for group in groups):
         sentences.append("No findings.")
     return " ".join(sentences)

@@ -13,9 +13,14 @@ from launcher.state.home import FORMAT
 from launcher.state.identity import efa_interfaces_of, first_worker
 from launcher.state.result import JobResult
 from launcher.telemetry.findings import hot_or_throttled
+from launcher.telemetry.nodes import timed_nodes
+from launcher.telemetry.time_use import TimeUse, time_use
 from launcher.types import IMAGES, Failure, Finding, Rate, rate_name, split_name
 from launcher.workloads.rates import peak_tflops, rate_fields
 from launcher.workloads.registry import view_of
+
+POOR_SCALING = "poor_scaling"
+"""This finding comes from comparing rows, so each report makes it anew."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -72,6 +77,7 @@ class ReportEntry:
     p95_ms: float | None = None
     p99_ms: float | None = None
     gpus: list[dict[str, Any]] = field(default_factory=list)
+    time_use: TimeUse | None = None
     findings: list[Finding] = field(default_factory=list)
 
     @property
@@ -101,7 +107,8 @@ class ReportEntry:
             values["throughput"] = images
             values.setdefault("unit", None if values.get("workload") == "command" else IMAGES)
         values["options"] = mask_all(document.get("options", {}))
-        values["findings"] = [Finding(item["kind"], item["subject"], item["message"]) for item in document["findings"]]
+        findings = [Finding(item["kind"], item["subject"], item["message"]) for item in document["findings"]]
+        values["findings"] = [finding for finding in findings if finding.kind != POOR_SCALING]
         if failure := document.get("failure"):
             lines = tuple(map(mask, failure["lines"]))
             values["failure"] = Failure(failure["kind"], failure["task"], mask(failure["message"]), lines)
@@ -174,6 +181,7 @@ def job_entries(path: Path | str, result: JobResult, thermal_threshold: float | 
         hourly_cost=None if result.prepaid_nodes else result.hourly_cost or None,
         cost=result.cost or None,
         gpus=list(_gpus(result)),
+        time_use=time_use(timed_nodes(result)),
         findings=result.findings if thermal_threshold is None else _findings_at(result, thermal_threshold),
     )
     for measurement in result.measurements:

@@ -9,8 +9,9 @@ from functools import cached_property
 from statistics import fmean, stdev
 from typing import Any
 
-from launcher.reporting.entries import ReportEntry
-from launcher.types import SHARED_UNITS, counts_images, dollars_per_million
+from launcher.reporting.entries import POOR_SCALING, ReportEntry
+from launcher.reporting.losses import POOR_EFFICIENCY, Losses, split_gap
+from launcher.types import SHARED_UNITS, Finding, counts_images, dollars_per_million
 from launcher.workloads.rates import tidy
 
 WORK = ("workload", "model", "batch_size", "precision", "mode", "data", "distortions", "options", "variables")
@@ -103,6 +104,22 @@ class RepeatGroup:
         if not (self.speedup and self.base and self.first.devices and self.base.first.devices):
             return None
         return self.speedup * self.base.first.devices / self.first.devices
+
+    @cached_property
+    def losses(self) -> Losses | None:
+        """Where the gap between its efficiency and the ideal went. A base has none."""
+        if not (self.efficiency and self.base) or self.base.first.devices == self.first.devices:
+            return None
+        row, base = (
+            [one.time_use for one in group.entries if one.rate and one.time_use] for group in (self, self.base)
+        )
+        return split_gap(self.efficiency, row, base, is_synthetic=self.first.data == "synthetic")
+
+    @property
+    def scaling_findings(self) -> list[Finding]:
+        if not (self.losses and self.efficiency and self.efficiency < POOR_EFFICIENCY):
+            return []
+        return [Finding(POOR_SCALING, "", f"Its scaling efficiency is only {self.efficiency:.0%}.")]
 
     @cached_property
     def dollars_per_million(self) -> float | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from functools import cached_property
 from itertools import starmap
 from pathlib import Path
@@ -14,6 +15,7 @@ from launcher.reporting.baseline import Change, compare
 from launcher.reporting.conclusion import conclusion, dateline
 from launcher.reporting.entries import ReportEntry
 from launcher.reporting.groups import RepeatGroup, group_entries
+from launcher.reporting.losses import LOSSES
 from launcher.reporting.sources import Source, SourceReader
 from launcher.reporting.spreadsheets import tidy_csv, wide_csvs
 from launcher.reporting.table import Table
@@ -54,8 +56,8 @@ class Report:
     @property
     def rows(self) -> list[dict[str, Any]]:
         """Return what `--json` prints: a row for each job or log, with the figures of the repeats that it is among."""
-        measures = {id(entry): group.measures for group in self._groups for entry in group.entries}
-        return [{**entry.to_dict(), **measures[id(entry)]} for entry in self._entries]
+        groups = {id(entry): group for group in self._groups for entry in group.entries}
+        return [_row(entry, groups[id(entry)]) for entry in self._entries]
 
     @property
     def regressions(self) -> list[str]:
@@ -105,7 +107,8 @@ class Report:
             "What differs between the two jobs": list(_differences(self._sources.jobs)),
             "Notes": [*self.notes, *_caveats(self._runs)],
             "Without a result": list(dict.fromkeys(filter(None, starmap(_why_no_result, names)))),
-            "Findings": [f"{name}: {finding.message}" for entry, name in names for finding in entry.findings],
+            LOSSES: [_losses(group, self._table.name(group)) for group in self._runs if group.losses],
+            "Findings": list(self._findings()),
             "GPU readings": [line for entry in entries if entry.source == "telemetry" for line in _readings(entry)],
             "Against the baseline": [
                 f"{change.verdict}: {change.message}" for change in self._changes if not change.fails
@@ -116,6 +119,18 @@ class Report:
             if len(lines) > MOST_LISTED:
                 lines[MOST_LISTED:] = [f"... and {len(lines) - MOST_LISTED} more"]
         return {title: lines for title, lines in lists.items() if lines}
+
+    def _findings(self) -> Iterator[str]:
+        """Yield each row's findings. What its repeats have in common is said once."""
+        for group in self._groups:
+            for finding in group.scaling_findings:
+                yield f"{self._table.name(group)}: {finding.message}"
+            lines: dict[tuple[str, ...], str] = {}
+            for entry in group.entries:
+                name = self._name(entry, group)
+                for finding in entry.findings:
+                    lines.setdefault((name, finding.kind, finding.subject), f"{name}: {finding.message}")
+            yield from lines.values()
 
     def _first_warnings(self) -> list[str]:
         """Return what must be known before any rate is read."""
@@ -136,16 +151,19 @@ class Report:
         parts = [
             *(markup.paragraph(text, markup.ALERT) for text in self._first_warnings()),
             *(markup.paragraph(text, markup.BOLD) for text in conclusion(self._runs, self._table, self._changes)),
-            markup.paragraph(dateline(self._entries, self._sources.cost_between_jobs)),
+            markup.paragraph(dateline(self._groups, self._sources.cost_between_jobs)),
             markup.paragraph(f"In all rows: {common}" if (common := self._table.common()) else ""),
             markup.grid(header, rows),
         ]
+        pictures = {
+            chart.title: [markup.picture(chart.png, chart.title), markup.paragraph(chart.caption)] for chart in charts
+        }
         for title, lines in self._lists().items():
             style = markup.ALERT if title in ALERTS else markup.LOG
-            parts += [markup.heading(title), *(markup.paragraph(line, style) for line in lines)]
-        for chart in charts:
-            picture = markup.picture(chart.png, chart.title)
-            parts += [markup.heading(chart.title), picture, markup.paragraph(chart.caption)]
+            parts += [markup.heading(title), *pictures.pop(title, [])]
+            parts += [markup.paragraph(line, style) for line in lines]
+        for title, picture in pictures.items():
+            parts += [markup.heading(title), *picture]
         return markup.page(*parts)
 
     @cached_property
@@ -179,6 +197,19 @@ def report(
     changes = [] if baseline is None else compare(entries, earlier.read(baseline), tolerance)
     sources.notes += earlier.notes
     return Report(entries, sources, changes, k80, thermal_threshold or TelemetrySettings.thermal_threshold)
+
+
+def _row(entry: ReportEntry, group: RepeatGroup) -> dict[str, Any]:
+    row = entry.to_dict()
+    row["findings"] += map(asdict, group.scaling_findings)
+    return {**row, **group.measures, "losses": group.losses.to_dict() if group.losses else None}
+
+
+def _losses(group: RepeatGroup, name: str) -> str:
+    assert group.losses
+    if not group.losses.split:
+        return f"{name}: nothing."
+    return f"{name}: {group.losses.split} ({group.losses.certainty}).\n  {group.losses.advice}"
 
 
 def _why_no_result(entry: ReportEntry, name: str) -> str | None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from launcher.reporting.entries import FIELDS
 from launcher.reporting.groups import MAPPINGS, MEASURES, SERIES, RepeatGroup, key_of, label
+from launcher.reporting.losses import CAUSES
 from launcher.reporting.wide_tables import FORMULA, WIDE_HEADER
 
 WIDE_MODELS = ("alexnet", "inception3", "inception4", "resnet152", "resnet50", "vgg16")
@@ -15,7 +16,11 @@ WIDE_ROW = [
     name for name in (*SERIES, "ps") if name not in ("model", "batch_size", "precision", "mode", "system", "unit")
 ]
 """Besides the system. Those that vary go into a row's name, so that no cell mixes unlike results."""
-TIDY_COLUMNS = (*(name for name in FIELDS if name != "gpus"), "peak_temperature", *MEASURES)
+LOSS_COLUMNS = {f"loss_{name}": name for name in (*CAUSES, "confidence")}
+TIDY_COLUMNS = (
+    *(name for name in FIELDS if name not in ("gpus", "time_use")),
+    *("peak_temperature", *MEASURES, *LOSS_COLUMNS),
+)
 
 
 def tidy_csv(rows: Iterable[Mapping[str, Any]]) -> str:
@@ -26,6 +31,7 @@ def tidy_csv(rows: Iterable[Mapping[str, Any]]) -> str:
             "throughput_range": " ".join(map(str, row["throughput_range"] or ())),
             "findings": " ".join(dict.fromkeys(finding["kind"] for finding in row["findings"])),
             "peak_temperature": max((gpu.get("peak_temperature") or 0 for gpu in row["gpus"]), default=0) or None,
+            **{column: row["losses"] and row["losses"][name] for column, name in LOSS_COLUMNS.items()},
         }
         return [flat[name] if name in flat else row[name] for name in TIDY_COLUMNS]
 

@@ -79,6 +79,17 @@ class TaskUsage(TypedDict):
     """The share of the samples in which a signal had it stopped."""
 
 
+class RankUsage(TypedDict):
+    """The shares of a rank's stack samples. The rest were in calls to TensorFlow or JAX."""
+
+    task: str
+    samples: int
+    input: float
+    peers: float
+    """In PyTorch's collectives or its backward pass."""
+    own: float
+
+
 class NodeUsage(TypedDict):
     """A node's samples, as the means and peaks that findings rest on."""
 
@@ -89,6 +100,8 @@ class NodeUsage(TypedDict):
     sent_mbit: float | None
     gpus: list[GpuUsage]
     tasks: dict[str, TaskUsage]
+    ranks: list[RankUsage]
+    """A result of release 0.1.0 lacks it."""
     queue_samples: int
     unsent: dict[str, float]
     """By peer, the share of the samples in which the network had yet to deliver data to it."""
@@ -106,6 +119,18 @@ class Copies(TypedDict):
     stdev: float
     overlap_seconds: float | None
     longest_seconds: float | None
+
+
+class StepTime(TypedDict):
+    """A training step of the torch workload, in milliseconds."""
+
+    step_ms: float
+    compute_ms: float
+    """What the slowest rank takes for a step with the communication turned off."""
+    communication_ms: float
+    """The rest of the step, which is the communication that compute does not hide."""
+    compute_ms_by_task: dict[str, float]
+    """That of each task's slowest rank."""
 
 
 class Measurement(TypedDict):
@@ -216,6 +241,7 @@ class JobResult:
     """By node, summed up over the timed steps."""
     findings: list[Finding] = field(default_factory=list)
     copies: Copies | None = None
+    step_time: StepTime | None = None
     tuning: dict[str, str] = field(default_factory=dict)
     """A digest of each `env` variable that tunes TensorFlow or its libraries. It keeps unlike jobs apart."""
     measurements: list[Measurement] = field(default_factory=list)

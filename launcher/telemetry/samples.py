@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
+from launcher.payload.sampler import BACKLOG_BYTES
 from launcher.state.home import FORMAT
 from launcher.state.result import Hardware
 from launcher.telemetry.gpu_tools import Gpu, gpu_ids, parse_gpus
@@ -17,6 +18,32 @@ class TaskSample:
     running: float
     waiting: float
     stopped: bool
+
+
+@dataclass(frozen=True)
+class QueueSample:
+    """In how many `polls` data waited to be delivered to each peer, and in how many some waited to be read."""
+
+    polls: int
+    unsent: dict[str, int]
+    unread: int
+
+
+@dataclass(frozen=True)
+class Recording:
+    """One rank's stack samples over some seconds. payload/stack_samples.py explains the letters of `phases`."""
+
+    task: str
+    pid: int
+    since: float
+    until: float
+    phases: str
+
+    def between(self, start: float, end: float) -> str:
+        """Return the letters of that time. The samples have no times of their own, but come at an even rate."""
+        rate = len(self.phases) / max(self.until - self.since, 0.001)
+        first, last = (max(round((time - self.since) * rate), 0) for time in (start, end))
+        return self.phases[first:last]
 
 
 @dataclass(frozen=True)
@@ -33,13 +60,27 @@ class Sample:
     sent_mbit: float | None = None
     gpus: str | None = None
     tasks: dict[str, TaskSample] = field(default_factory=dict)
+    queues: QueueSample | None = None
     unsent: dict[str, int] | None = None
     unread: int | None = None
+    stacks: list[Recording] = field(default_factory=list)
     logs: dict[str, list[tuple[float, int]]] = field(default_factory=dict)
 
     @cached_property
     def gpu_readings(self) -> list[Gpu]:
         return parse_gpus(self.gpus)
+
+    def migrated(self) -> "Sample":
+        """Return it with `queues`. Release 0.1.0 polled once for each sample, and stored the bytes."""
+        if self.unsent is None:
+            return self
+        unsent = {peer: 1 for peer, count in self.unsent.items() if count >= BACKLOG_BYTES}
+        return replace(self, queues=QueueSample(1, unsent, (self.unread or 0) >= BACKLOG_BYTES))
+
+    def shifted(self, seconds: float) -> "Sample":
+        """Return it by a clock that is ahead by that much."""
+        stacks = [replace(one, since=one.since + seconds, until=one.until + seconds) for one in self.stacks]
+        return replace(self, time=self.time + seconds, stacks=stacks)
 
 
 def read_samples(path: Path) -> Iterator[Sample]:
@@ -52,7 +93,7 @@ def read_samples(path: Path) -> Iterator[Sample]:
                 continue
             if sample.format > FORMAT:
                 return
-            yield sample
+            yield sample.migrated()
 
 
 @cache

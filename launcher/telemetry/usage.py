@@ -4,21 +4,26 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from statistics import fmean
 
-from launcher.state.result import GpuUsage, NodeUsage, TaskUsage
+from launcher.state.result import GpuUsage, NodeUsage, RankUsage, TaskUsage
 from launcher.telemetry.gpu_tools import Gpu
 from launcher.telemetry.samples import Sample
 
-BACKLOG_BYTES = 16 * 1024
 
+def node_usage(samples: Sequence[Sample], steps: tuple[float, float], gpus: Collection[int]) -> NodeUsage:
+    """Summarize the samples between the times of the first and last of the `steps`, or all if there are none.
 
-def node_usage(samples: Sequence[Sample], timed: Sequence[Sample], gpus: Collection[int]) -> NodeUsage:
-    """Summarize the samples of the `timed` steps if there are any, or else all. Only the numbered `gpus` count."""
+    Only the numbered `gpus` count.
+    """
+    # The first sample of the steps covers the time before them.
+    timed = [sample for sample in samples if steps[0] <= sample.time <= steps[1]][1:]
     chosen = timed or samples
     readings = [gpu for sample in chosen for gpu in sample.gpu_readings if gpu.number in gpus]
     if not readings:  # A costly tool may not have been asked during a short job's steps.
         latest = next((sample.gpu_readings for sample in reversed(samples) if sample.gpu_readings), [])
         readings = [gpu for gpu in latest if gpu.number in gpus]
-    queues = [sample.unsent for sample in chosen if sample.unsent is not None]
+    queues = [sample.queues for sample in chosen if sample.queues]
+    polls = sum(queue.polls for queue in queues)
+    unsent = sum((Counter(queue.unsent) for queue in queues), Counter[str]())
     return NodeUsage(
         samples=len(chosen),
         cpu_percent=_mean(sample.cpu_percent for sample in chosen),
@@ -27,9 +32,10 @@ def node_usage(samples: Sequence[Sample], timed: Sequence[Sample], gpus: Collect
         sent_mbit=_mean(sample.sent_mbit for sample in chosen),
         gpus=gpu_usage(readings),
         tasks=_task_usage(chosen),
-        queue_samples=len(queues),
-        unsent=_shares([[peer for peer, count in queue.items() if count >= BACKLOG_BYTES] for queue in queues]),
-        unread=_mean(sample.unread >= BACKLOG_BYTES for sample in chosen if sample.unread is not None) or 0,
+        ranks=_rank_usage(samples, steps),
+        queue_samples=polls,
+        unsent={peer: round(count / max(polls, 1), 3) for peer, count in unsent.items()},
+        unread=round(sum(queue.unread for queue in queues) / max(polls, 1), 3),
         is_timed=bool(timed),
     )
 
@@ -69,6 +75,24 @@ def _task_usage(samples: Sequence[Sample]) -> dict[str, TaskUsage]:
         )
         for name, own in by_name.items()
     }
+
+
+def _rank_usage(samples: Sequence[Sample], steps: tuple[float, float]) -> list[RankUsage]:
+    phases: dict[tuple[str, int], str] = defaultdict(str)
+    for sample in samples:
+        for recording in sample.stacks:
+            phases[recording.task, recording.pid] += recording.between(*steps)
+    return [
+        RankUsage(
+            task=task,
+            samples=len(letters),
+            input=round(letters.count("i") / len(letters), 3),
+            peers=round(letters.count("p") / len(letters), 3),
+            own=round(letters.count("o") / len(letters), 3),
+        )
+        for (task, _), letters in phases.items()
+        if letters
+    ]
 
 
 def _mean(values: Iterable[float | None]) -> float | None:

@@ -1,0 +1,144 @@
+"""Split a row's gap to ideal scaling into its causes. docs/efficiency.md has the method.
+
+Take a row with 60% efficiency. The work that its base does in all of its time takes 60% of the row's time. So whatever
+took a share x of the base's time should take 0.6 x of the row's, and all that it takes beyond that is lost to it.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any, Literal, NamedTuple, cast
+
+from launcher.telemetry.links import SLOWER_SHARE
+from launcher.telemetry.ranks import core_wait, stack_noise
+from launcher.telemetry.time_use import TimeUse
+
+LOSSES = "Lost efficiency"
+CAUSES = {
+    "communication": "communication",
+    "slowest_node": "waiting for the slowest node",
+    "input": "input",
+    "contention": "contention for cores or memory",
+    "unexplained": "unexplained",
+}
+"""By their names in JSON."""
+SMALLEST_GAP = 0.03
+POOR_EFFICIENCY = 0.7
+NO_SAMPLES = "There are too few samples to say why, so run both sizes for half a minute or more, with telemetry on."
+Confidence = Literal["high", "medium", "low"]
+
+
+class Losses(NamedTuple):
+    shares: dict[str, float]
+    """Of the ideal rate, by cause. They add up to the gap."""
+    confidence: Confidence
+    margin: float | None
+    """By how much a share may be off because stacks are only sampled."""
+    advice: str
+
+    @property
+    def gap(self) -> float:
+        return sum(self.shares.values())
+
+    @property
+    def split(self) -> str:
+        """The shares in words, the largest first."""
+        largest_first = sorted(self.shares.items(), key=lambda item: -item[1])
+        return ", ".join(f"{share:.0%} {CAUSES[cause]}" for cause, share in largest_first if share >= 0.005)
+
+    @property
+    def certainty(self) -> str:
+        return f"{self.confidence} confidence" + (f", ±{100 * self.margin:.0f} points" if self.margin else "")
+
+    def to_dict(self) -> dict[str, Any]:
+        shares = {cause: round(share, 4) for cause, share in self.shares.items()}
+        return {**shares, "confidence": self.confidence, "margin": self.margin, "advice": self.advice}
+
+
+def split_gap(efficiency: float, row: Sequence[TimeUse], base: Sequence[TimeUse], *, is_synthetic: bool) -> Losses:
+    """Return the losses of a row, given how its repeats and those of its base used their time."""
+    shares = dict.fromkeys(CAUSES, 0.0)
+    left = max(1 - efficiency, 0)
+    if not (row and base):
+        return Losses({**shares, "unexplained": left}, "low", None, NO_SAMPLES)
+    now, before = _combined(row), _combined(base)
+    has_stacks = bool(now["stacks"] and before["stacks"])
+    margin = 2 * stack_noise(now["stacks"], before["stacks"] / efficiency**2) if has_stacks else None
+    for cause, claim in _claims(efficiency, now, before, margin, is_synthetic):
+        granted = min(max(claim, 0), left)
+        shares[cause] += granted
+        left -= granted
+    shares["unexplained"] += left
+    confidence = _confidence(shares, now, margin)
+    return Losses(shares, confidence, margin and round(margin, 3), _advice(shares, now))
+
+
+def _claims(
+    efficiency: float, now: TimeUse, before: TimeUse, margin: float | None, is_synthetic: bool
+) -> list[tuple[str, float]]:
+    """Return how much of the gap each cause can account for, in the order of how directly that was seen."""
+
+    def growth(name: Literal["input", "own", "running", "lag", "input_lag"]) -> float:
+        return now[name] - efficiency * before[name]
+
+    def beyond_chance(share: float) -> float:
+        return share if margin and share > margin else 0
+
+    claims = [("input", beyond_chance(growth("input")) + growth("input_lag")), ("slowest_node", growth("lag"))]
+    if now["is_crowded"]:  # Whoever waits for a peer there waits for one that has no core.
+        return [*claims, ("contention", 1)]
+
+    threads = max(before["running"] + before["waiting"], 1)
+    waits = [core_wait(use["running"], use["waiting"], use["gpu_idle"], threads) for use in (now, before)]
+    cores = max(waits[0] - efficiency * waits[1], 0)
+    slower = beyond_chance(growth("own") - cores)
+    has_backlog, is_on_cpus = now["queued"] >= SLOWER_SHARE, now["gpu_idle"] is None
+    if is_on_cpus and not has_backlog:
+        slower = max(slower, growth("running") / threads)
+    claims += [("contention", cores), ("contention" if now["may_contend"] else "unexplained", slower)]
+    if has_backlog:
+        return [*claims, ("communication", 1)]
+
+    # A delay of one rank also holds up its peers, who then look as if they were communicating.
+    if now["slowest"]:
+        return [*claims, ("slowest_node" if now["lag"] else "input", margin or 0), ("communication", now["peers"])]
+    claims.append(("unexplained", cores))
+    # Time in a call to TensorFlow may be input, and only a GPU's time outside PyTorch's collectives is hidden.
+    is_hidden = is_synthetic or (now["peers"] and not is_on_cpus)
+    return [*claims, ("communication", 1 if is_hidden else now["peers"])]
+
+
+def _confidence(shares: dict[str, float], now: TimeUse, margin: float | None) -> Confidence:
+    if shares["unexplained"] > sum(shares.values()) / 2:
+        return "low"
+    if now["is_crowded"]:  # The kernel counts that exactly.
+        return "high"
+    if not margin or margin > 0.15:
+        return "low"
+    is_inferred = max(shares, key=shares.__getitem__) == "communication" and now["queued"] < SLOWER_SHARE
+    return "medium" if is_inferred or margin > 0.1 or shares["unexplained"] > 0.1 else "high"
+
+
+def _advice(shares: dict[str, float], now: TimeUse) -> str:
+    if sum(shares.values()) < SMALLEST_GAP:
+        return "It scales about as well as it can."
+    where = f" of {now['slowest']}" if now["input_lag"] else ""
+    return {
+        "communication": "Use a faster network, or exchange less often with a larger batch or gradient accumulation.",
+        "slowest_node": f"The others wait for {now['slowest']}, so test it with `launcher check` or give it less work.",
+        "input": f"Speed up the input{where} with more loader workers, prefetching or a faster disk.",
+        "contention": "Give each worker cores and memory of its own, or run fewer on one machine.",
+        "unexplained": "The samples show no cause, so check that each device gets the same work at both sizes.",
+    }[max(shares, key=shares.__getitem__)]
+
+
+def _combined(uses: Sequence[TimeUse]) -> TimeUse:
+    """Return the mean of the repeats. For what is no share, most of them decide."""
+    combined: dict[str, Any] = {}
+    for name in TimeUse.__annotations__:
+        values: list[Any] = [dict(use)[name] for use in uses]
+        is_share = all(type(value) in (int, float) for value in values)
+        combined[name] = fmean(values) if is_share else Counter(values).most_common(1)[0][0]
+    combined["stacks"] *= len(uses)
+    combined["slowest"] = max(uses, key=lambda use: use["lag"] + use["input_lag"])["slowest"]
+    return cast(TimeUse, combined)

@@ -1,0 +1,63 @@
+"""Sum up how a job's ranks spent their time, in the few figures that a report compares between jobs."""
+
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+from typing import TypedDict
+
+from launcher.telemetry.links import backlogs
+from launcher.telemetry.nodes import SampledNode, is_crowded, machines
+from launcher.telemetry.ranks import sampled_ranks, slowest_rank
+
+FULL_MEMORY = 0.95
+
+
+class TimeUse(TypedDict):
+    """Means over the ranks other than the slowest. docs/reports.md describes the fields."""
+
+    stacks: int
+    input: float
+    own: float
+    peers: float
+    running: float
+    waiting: float
+    gpu_idle: float | None
+    slowest: str | None
+    lag: float
+    input_lag: float
+    queued: float
+    is_crowded: bool
+    may_contend: bool
+
+
+def time_use(nodes: Sequence[SampledNode]) -> TimeUse | None:
+    """Return None if no worker was sampled often enough."""
+    if not (ranks := sampled_ranks(nodes)):
+        return None
+    lag = slowest_rank(nodes)
+    typical = [rank for rank in ranks if not lag or rank.task != lag.task] or ranks
+    stacked = [rank for rank in typical if rank.stacks]
+    idle = [rank.gpu_idle for rank in typical if rank.gpu_idle is not None]
+    is_shared = any(sum(len(node.tasks("worker")) for node in machine) > 1 for machine in machines(nodes))
+    return TimeUse(
+        stacks=sum(rank.stacks for rank in stacked),
+        input=_mean(rank.input for rank in stacked),
+        own=_mean(rank.own for rank in stacked),
+        peers=_mean(rank.peers for rank in stacked),
+        running=_mean(rank.running for rank in typical),
+        waiting=_mean(rank.waiting for rank in typical),
+        gpu_idle=_mean(idle) if idle else None,
+        slowest=lag.task if lag else None,
+        lag=round(lag.share, 3) if lag and not lag.is_input else 0,
+        input_lag=round(lag.share, 3) if lag and lag.is_input else 0,
+        queued=round(max(backlogs(nodes).values(), default=0), 3),
+        is_crowded=any(map(is_crowded, machines(nodes))),
+        may_contend=is_shared or any(map(_has_full_memory, nodes)),
+    )
+
+
+def _has_full_memory(node: SampledNode) -> bool:
+    return (node.usage["peak_memory_mib"] or 0) >= FULL_MEMORY * node.hardware.get("memory_mib", float("inf"))
+
+
+def _mean(values: Iterable[float]) -> float:
+    return round(fmean(list(values) or [0]), 3)
