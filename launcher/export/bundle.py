@@ -35,7 +35,10 @@ ARCHIVE = f"{FOLDER}/programs.zip"
 LARGEST_KIB = 170
 """`kubectl apply` keeps a copy of the ConfigMap in an annotation, which holds 256 KiB."""
 PROGRAMS = ("launcher.export.in_pod", "launcher.export.pipeline_steps")
-UNUSED_PAYLOAD = ("confine.py", "peer_ssh.sh", "private_network.py", "s3.py")
+UNUSED_PAYLOAD = (
+    *("confine.py", "peer_ssh.sh", "private_network.py", "s3.py"),
+    *("dump_stacks.py", "ranks.py", "site_hook.py", "stack_samples.py"),
+)
 """These are left out to make room for uploads."""
 CARRIED = ("workload", "setup", "start_timeout", "stall_timeout")
 """Those of the job's settings that the pods need."""

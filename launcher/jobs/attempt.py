@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from launcher.events import Alert, Output, Phase
 from launcher.jobs.follower import Follower
 from launcher.jobs.judge import SETTLE_SECONDS, Timeouts, Verdict, judge
 from launcher.jobs.recovery import fetch_logs
+from launcher.jobs.stalls import HANGS, StallWatch
 from launcher.planning.plans import Plan
 from launcher.remote.job_folder import Environment, JobFolder
 from launcher.remote.lease import Lease
@@ -36,6 +38,8 @@ class TaskPolicy(NamedTuple):
     """The command that enters the tasks' network."""
     counts_tasks: bool = False
     """Whether the phase shows how many tasks have ended."""
+    has_ranks: bool = True
+    """Whether these are the workload's tasks, whose stacks can be taken."""
 
 
 @dataclass(eq=False)
@@ -56,6 +60,7 @@ class Attempt:
         self._all_followers = [self._create_follower(task) for task in self.tasks]
         self.followers = [follower for follower in self._all_followers if follower.task.kind != "sidecar"]
         """Those of the tasks that are judged. A sidecar is only started, followed and stopped."""
+        self._stalls = StallWatch(self.plan, self.record, self.number, self.followers)
 
     def _create_follower(self, task: Task) -> Follower:
         def show(output: Output, level: LogLevel) -> None:
@@ -105,7 +110,8 @@ class Attempt:
         """
         try:
             self._catch_up()  # No task of another launcher is judged before all that has happened is known.
-            self._watch(on_spawned)
+            with closing(self._stalls):
+                self._watch(on_spawned)
         except BaseException as error:
             stop_errors = []
             if not keeps_running(error):
@@ -129,11 +135,17 @@ class Attempt:
 
     def _watch(self, on_spawned: Callable[[], None]) -> None:
         verdict = self._judge(None)
+        if self.policy.has_ranks:
+            sampled = [follower.folder for follower in self._all_followers if follower.task.kind == "sidecar"]
+            self._stalls.start(sampled=sampled, follows_pace=self.policy.stall_timeout is None)
         while verdict.state != "succeeded":
             self._raise_own_errors()
             self._warn_of_sockets()
             if verdict.failure:
-                raise JobFailed(verdict.failure)
+                takes_stacks = self.policy.has_ranks and verdict.failure.kind in HANGS
+                raise JobFailed(self._stalls.explain(verdict.failure) if takes_stacks else verdict.failure)
+            if self._stalls.failure:
+                raise JobFailed(self._stalls.failure)
             if verdict.state != "failing":
                 self._start_due_tasks()
                 if all(follower.spawned for follower in self.followers):
@@ -197,7 +209,8 @@ class Attempt:
         def start(followers: list[Follower]) -> None:
             for follower in followers:  # In turns, so that they share the node's open shell.
                 task, lease = follower.task, self.leases[follower.task.node]
-                script = self.policy.environment.task_script(task, lease.folder.shell, lease.path)
+                has_hook = self.policy.has_ranks and task.kind != "sidecar"
+                script = self.policy.environment.task_script(task, lease.folder.shell, lease.path, has_hook=has_hook)
                 lease.folder.start(lease.holder, self.number, task, script, self.policy.prefix)
                 follower.begin(self.policy.prefix)
 

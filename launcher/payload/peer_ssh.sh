@@ -19,7 +19,7 @@ fi
 # A path with the node's id in it is therefore reached through a link that has the same name on every node.
 use_common_paths() {
   node=${job%/jobs/*}
-  for name in LAUNCHER_CHECKPOINT_DIR LAUNCHER_DATA_DIR LAUNCHER_HOSTFILE NCCL_DEBUG_FILE; do
+  for name in LAUNCHER_CHECKPOINT_DIR LAUNCHER_DATA_DIR LAUNCHER_HOSTFILE NCCL_DEBUG_FILE PYTHONPATH; do
     path=$(printenv "$name")
     case $path in
       "$job"/*) export "$name=$link${path#"$job"}" ;;

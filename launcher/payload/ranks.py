@@ -11,7 +11,7 @@ from collections import namedtuple
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Dict, Iterator, List, Optional
+    from typing import Dict, List, Mapping, Optional
 
 Rank = namedtuple("Rank", "pid task rank")
 Rank.__doc__ = "A rank's process. `rank` is its number in the whole job, or None if its environment does not tell."
@@ -47,6 +47,7 @@ class Process:
         self.pid = pid
         fields = read(f"/proc/{pid}/stat").rpartition(") ")[2].split() or ["Z"] + ["0"] * 21
         self.state, self.parent, self.pages = fields[0], int(fields[1]), int(fields[21])
+        self.ticks = sum(map(int, fields[11:15]))  # With those of the children that it has waited for.
         pairs = (entry.partition("=") for entry in read(f"/proc/{pid}/environ").split("\0"))
         self.variables = {name: value for name, _, value in pairs}
         self.identity = tuple(map(self.variables.get, STARTER_VARIABLES))
@@ -69,31 +70,29 @@ class Process:
         return next((int(value) for value in values if value.isdecimal()), None)
 
 
-def find_ranks(folder: str) -> "List[Rank]":
-    """Return the ranks of all tasks of the attempt in `folder`, which is NODE/jobs/JOB/attempt-N."""
+def task_processes(folder: str) -> "Dict[str, Dict[Process, List[Process]]]":
+    """Return each task's processes with their ancestors. `folder` is the attempt's: NODE/jobs/JOB/attempt-N."""
     node, _, job, attempt = os.path.abspath(folder).split("/")[-4:]
     prefix = f"{node}/{job}/{attempt}/"
     processes = {int(pid): Process(int(pid)) for pid in listing("/proc") if pid.isdecimal()}
-
-    def lineage(process: "Optional[Process]") -> "Iterator[Process]":
-        for _ in processes:  # Reused ids could make a circle.
-            if process:
-                yield process
-                process = processes.get(process.parent)
-            else:
-                return
-
-    tasks: "Dict[str, Dict[Process, List[Process]]]" = {}
-    for process in filter(Process.is_python, processes.values()):
-        family = list(lineage(process))
+    tasks: Dict[str, Dict[Process, List[Process]]] = {}
+    for process in processes.values():
+        family = [process]
+        while family[-1].parent in processes and len(family) <= len(processes):  # Reused ids could make a circle.
+            family.append(processes[family[-1].parent])
         # `env -i` and setproctitle wipe out the token, so that of an ancestor counts too.
         token = next(filter(None, (member.variables.get("LAUNCHER_TASK_TOKEN") for member in family)), "")
         task = token[len(prefix) :]
         if token.startswith(prefix) and not os.path.exists(f"{folder}/{task}/aside"):
             tasks.setdefault(task, {})[process] = family[1:]
+    return tasks
+
+
+def find_ranks(folder: str) -> "List[Rank]":
+    """Return the ranks of all tasks of the attempt in `folder`."""
     found = []
-    for task, ancestors in sorted(tasks.items()):
-        ranks = choose_ranks(ancestors)
+    for task, ancestors in sorted(task_processes(folder).items()):
+        ranks = choose_ranks({process: ancestors[process] for process in ancestors if process.is_python()})
         numbers = [process.number() for process in ranks]
         # What torch.multiprocessing or Lightning starts inherits the number of its task, which is not its own.
         is_numbered = len(set(numbers)) == len(numbers)
@@ -124,9 +123,9 @@ def brought_py_spy(folder: str) -> str:
     return os.path.abspath(f"{folder}/../../../py-spy")
 
 
-def py_spy(folder: str) -> "Optional[List[str]]":
+def py_spy(folder: str, variables: "Mapping[str, str]" = os.environ) -> "Optional[List[str]]":
     """Return the command that starts py-spy for the attempt in `folder`, or None while the node has none."""
-    pythons = (os.environ.get("LAUNCHER_TASK_PYTHON", ""), sys.executable)
-    folders = [*map(os.path.dirname, pythons), *os.get_exec_path()]
+    pythons = (variables.get("LAUNCHER_TASK_PYTHON", ""), sys.executable)
+    folders = [*map(os.path.dirname, pythons), *os.get_exec_path(variables)]
     paths = [brought_py_spy(folder), *(f"{place}/py-spy" for place in folders if os.path.isabs(place))]
     return next(([path] for path in paths if os.access(path, os.X_OK)), None)

@@ -16,6 +16,22 @@ if LAUNCHER_TASK_PYTHON=$(command -v "$LAUNCHER_TASK_PYTHON"); then
   fi
 fi
 
+# A command that sets PYTHONPATH would lose the hook that lets py-spy in, so its Pythons are given that again.
+case ${PYTHONPATH:-}:$* in "${0%/*}"/hook[/:]*PYTHONPATH=*)
+  shims=${0%/*}/hook/bin
+  for name in python python3 torchrun accelerate deepspeed; do
+    command -v "$name" >/dev/null && mkdir -p "$shims" || continue
+    cat >"$shims/$$" <<'END'
+#!/bin/sh
+case ${PYTHONPATH:-} in */hook | */hook[/:]*) ;; *) export PYTHONPATH="${0%/bin/*}${PYTHONPATH:+:$PYTHONPATH}" ;; esac
+exec "$(PATH=$LAUNCHER_TASK_PATH && command -v "${0##*/}")" "$@"
+END
+    chmod 755 "$shims/$$" && mv -f "$shims/$$" "$shims/$name"
+  done
+  export LAUNCHER_TASK_PATH="$PATH" PATH="$shims:$PATH"
+  ;;
+esac
+
 # PyTorch's gloo goes by the host's name, which on many machines leads to loopback. NCCL guesses from the
 # interfaces' names, and hangs if the other nodes cannot reach its choice.
 interface=$(PATH=$PATH:/usr/sbin:/sbin exec ip -o -4 address show to "$address" 2>/dev/null)

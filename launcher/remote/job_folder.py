@@ -1,5 +1,6 @@
 """A job's folder on one node, through job_folder.sh. Tasks there outlive any connection."""
 
+import json
 import re
 import secrets
 import shlex
@@ -7,10 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from launcher.concurrency import in_parallel
-from launcher.errors import JobCancelled, NodeLost, TakenOver, command_hint
+from launcher.errors import JobCancelled, NodeError, NodeLost, TakenOver, command_hint
 from launcher.remote import files
 from launcher.remote.container import Container
 from launcher.remote.shell import Completed, Shell, Sink, Stream, despite_drops
@@ -47,9 +48,13 @@ class Environment:
         lines += [f"export {name}={shlex.quote(value)}" for name, value in [*self.secrets, *variables.items()]]
         return "\n".join([*lines, command]) + "\n"
 
-    def task_script(self, task: Task, shell: Shell, job_path: str) -> str:
-        """Return the script that runs the task, in its container if it has one."""
+    def task_script(self, task: Task, shell: Shell, job_path: str, *, has_hook: bool = False) -> str:
+        """Return the script that runs the task, in its container if it has one. See payload/site_hook.py."""
         command = f"exec {shlex.join(task.argv)}"
+        if has_hook:
+            hook = shlex.quote(f"{job_path}/hook")
+            path = f'if [ -n "${{PYTHONPATH:-}}" ]; then PYTHONPATH={hook}:$PYTHONPATH; else PYTHONPATH={hook}/.; fi'
+            command = f"{path}\nexport PYTHONPATH\n{command}"
         environment = replace(self, secrets=(*self.secrets, *task.secrets.items()))
         if not (self.container and task.name in self.container.tasks):
             return environment.script(command, task.env)
@@ -159,6 +164,15 @@ class JobFolder:
     def describe(self) -> str:
         """Return the job's job.json, or nothing if there is none. A job without a name means the node's latest."""
         return self._check("read the job's record", "describe", first=True)
+
+    def dump_stacks(self, verb: str, attempt: int, *arguments: str) -> Any:
+        """Return the answer of payload/dump_stacks.py."""
+        words = [self.path, verb, f"{self.path}/attempt-{attempt}", *arguments]
+        command = shlex.join(["sh", "-c", files.script("dump_stacks.sh"), "sh", *words])
+        done = despite_drops(lambda: self.shell.run(command))
+        with suppress(ValueError):
+            return json.loads(done.stdout)
+        raise NodeError(done.stderr.strip().rpartition("\n")[2] or f"its node answered with code {done.exit_code}")
 
     def publish(self, compressed: bytes) -> None:
         """Replace job.json."""

@@ -41,7 +41,10 @@ from launcher.types import Failure, Task, gpus_seen, is_s3, plural, split_name
 from launcher.workloads.base import NodeFacts, SourcePatch
 from launcher.workloads.logs import TailReader, describe_exit
 
-PROGRAMS = ("closed_pipes.sh", "confine.py", "nccl_log.sh", "ranks.py", "run_command.sh", "s3.py", "sampler.py")
+PROGRAMS = (
+    *("closed_pipes.sh", "confine.py", "nccl_log.sh", "run_command.sh", "s3.py"),
+    *("dump_stacks.py", "ranks.py", "sampler.py", "stack_samples.py"),
+)
 """The files of payload/ that every job has in its folder."""
 
 
@@ -124,7 +127,7 @@ class Preparer:
                 by_machine.setdefault(lease.folder.shell.node.private_address, []).append(task)
         if by_machine:
             self._plan.report(Note(f"Logs of the {step.name} step: {record.folder}/attempt-{attempt}/{step.name}_*"))
-        policy = TaskPolicy(step.phase, StepLog, step.environment, counts_tasks=True)
+        policy = TaskPolicy(step.phase, StepLog, step.environment, counts_tasks=True, has_ranks=False)
         # Nodes on one machine take turns, as they may install into the same place.
         for wave in zip_longest(*by_machine.values()):
             tasks = list(filter(None, wave))
@@ -139,6 +142,7 @@ class Preparer:
         def pack() -> bytes:
             payload = package_files("launcher").joinpath("payload")
             programs = {name: (payload / name).read_bytes() for name in PROGRAMS}
+            programs["hook/sitecustomize.py"] = (payload / "site_hook.py").read_bytes()
             if self._preparation.checkpoint_nodes:
                 programs.update(program_files())
             if self._image:

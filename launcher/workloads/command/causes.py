@@ -54,7 +54,11 @@ CAUSES = (
         r"|OutOfMemoryError|CUDA (error: )?out of memory|(Cuda|CUDA) failure .*'out of memory'",
         "ran out of memory. Use a smaller batch, or a --worker_type whose GPUs have more memory.",
     ),
-    Cause("oom", r"^MemoryError", "ran out of memory. Keep less data in memory, or choose a larger --worker_type."),
+    Cause(
+        "oom",
+        r"^MemoryError|DefaultCPUAllocator: (can't allocate|not enough) memory",
+        "ran out of memory. Keep less data in memory, or choose a larger --worker_type.",
+    ),
     HOST_MEMORY,
     Cause(
         "fatal_environment_error",
