@@ -50,6 +50,8 @@ class Preparation:
     """Without one, a node needs no Python."""
     setup: str = ""
     """A shell command that installs what the tasks need. It runs in the home, and is quick if it has nothing to do."""
+    checks_gpus: bool = False
+    """Whether the tasks themselves look for missing GPUs, so that the node probe does not."""
     leaves_tables: bool = False
     """Whether the first task writes CSV files into TABLES in the job's folder, which are then downloaded."""
     inputs: Sequence[str] = ()

@@ -17,6 +17,7 @@ class ResultView:
 
     tables_note = ""
     """What to tell the user about the CSV files beside the logs."""
+    is_in_reports = True
 
     def __init__(self, result: "JobResult") -> None:
         self.result = result
@@ -35,6 +36,10 @@ class ResultView:
     def rate_facts(self, usual: dict[str, str]) -> dict[str, str]:
         """Return the lines about the job's rate by label, given the usual ones."""
         return usual
+
+    def more_facts(self) -> dict[str, str]:
+        """Return further lines by label, which are shown however the job ended."""
+        return {}
 
     def table(self) -> list[list[str]]:
         """Return the rows, header first, of a table that follows the facts."""
