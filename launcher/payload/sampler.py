@@ -363,10 +363,13 @@ def sample(folder: str, seconds: float, names: "Sequence[str]") -> None:
         if is_last:
             stacks.finish()
         logs.poll()
-        line = {"time": round(time.time(), 3)}
+        line: "Sample" = {"time": round(time.time(), 3)}
         for source in sources:
             with suppress(ValueError, IndexError, ZeroDivisionError):  # A /proc that is laid out otherwise.
                 line.update(source.take())
+        if line.get("tasks") and "cpu_percent" in line:
+            idle_cores = (os.cpu_count() or 1) * (1 - line["cpu_percent"] / 100)
+            stacks.allow(sum(task["running"] for task in line["tasks"].values()), idle_cores)
         has_traffic = line.get("sent_mbit", 0) + line.get("received_mbit", 0) >= 0.1
         print(json.dumps(line, separators=(",", ":")), flush=True)
     if gpus.process:

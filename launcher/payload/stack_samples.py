@@ -24,10 +24,11 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Dict, List, Sequence
 
-SAMPLES_PER_SECOND = 10
-RECORDING_SECONDS = 10
-SHARE_OF_A_CORE = 0.008
-"""For each rank. Recordings pause as long as it takes to keep the whole sampler within this."""
+SAMPLES_PER_SECOND = 20
+RECORDING_SECONDS = 5
+SHARE_OF_TASKS, SHARE_OF_IDLE = 0.008, 0.05
+"""Recordings pause while the whole sampler has used more than these shares of the tasks' cores and the idle ones."""
+MOST_CREDIT_SECONDS = 0.1
 INPUT = re.compile(
     r"torch/utils/data/|torchdata/|tensorflow/python/data/|keras/src/trainers/data_adapters/|nvidia/dali/"
     r"|-packages/(datasets|webdataset|streaming|grain|ffcv)/|:(\S+\.)?_?(load|next|get|read|fetch)_(batch|sample)"
@@ -61,6 +62,7 @@ class Stacks(threading.Thread):
     def __init__(self, folder: str) -> None:
         super().__init__(daemon=True)
         self._folder = folder
+        self._allowance = 0.0
         self._is_over = threading.Event()
         self._processes: "List[subprocess.Popen[bytes]]" = []
         self._recordings: "List[Dict[str, Any]]" = []
@@ -76,16 +78,23 @@ class Stacks(threading.Thread):
             process.send_signal(signal.SIGINT)
         self.join(1)
 
+    def allow(self, busy_cores: float, idle_cores: float) -> None:
+        self._allowance = SHARE_OF_TASKS * busy_cores + SHARE_OF_IDLE * idle_cores
+
     def run(self) -> None:
-        first, pause = time.monotonic(), 1.0
+        began = checked = time.monotonic()
+        credit, spent, pause = MOST_CREDIT_SECONDS, cpu_seconds(), 1.0
         while not self._is_over.wait(pause):
-            began, spent = time.monotonic(), cpu_seconds()
-            command = py_spy(self._folder)
-            ranks = find_ranks(self._folder) if command else []
-            with suppress(OSError):
-                self._record(command, ranks)
-            due = began + max((cpu_seconds() - spent) / SHARE_OF_A_CORE / max(len(ranks), 1), 1)
-            pause = max(due - time.monotonic(), (began - first) / 30 - RECORDING_SECONDS)  # Rarer in a long job.
+            credit += (time.monotonic() - checked) * self._allowance - (cpu_seconds() - spent)
+            credit = min(credit, MOST_CREDIT_SECONDS)
+            checked, spent, pause = time.monotonic(), cpu_seconds(), 1.0
+            command = py_spy(self._folder) if credit > 0 else None
+            ranks = [rank for rank in find_ranks(self._folder) if not rank.task.startswith("ps/")] if command else []
+            if command and ranks:
+                with suppress(OSError):
+                    self._record(command, ranks)
+                # Ever rarer in a long job, and at most once a second if py-spy fails.
+                pause = max((checked - began) / 30 - RECORDING_SECONDS, 1 - (time.monotonic() - checked), 0)
 
     def _record(self, command: "List[str]", ranks: "Sequence[Any]") -> None:
         options = ["record", "--nonblocking", "--idle", "--full-filenames", "--nolineno", "--format=speedscope"]

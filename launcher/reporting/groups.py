@@ -11,6 +11,7 @@ from typing import Any
 
 from launcher.reporting.entries import POOR_SCALING, ReportEntry
 from launcher.reporting.losses import POOR_EFFICIENCY, Losses, split_gap
+from launcher.telemetry.time_use import TimeUse
 from launcher.types import SHARED_UNITS, Finding, counts_images, dollars_per_million
 from launcher.workloads.rates import tidy
 
@@ -110,10 +111,12 @@ class RepeatGroup:
         """Where the gap between its efficiency and the ideal went. A base has none."""
         if not (self.efficiency and self.base) or self.base.first.devices == self.first.devices:
             return None
-        row, base = (
-            [one.time_use for one in group.entries if one.rate and one.time_use] for group in (self, self.base)
-        )
-        return split_gap(self.efficiency, row, base, is_synthetic=self.first.data == "synthetic")
+        is_synthetic = self.first.data == "synthetic"
+        return split_gap(self.efficiency, self.time_uses, self.base.time_uses, is_synthetic=is_synthetic)
+
+    @property
+    def time_uses(self) -> list[TimeUse]:
+        return [entry.time_use for entry in self.entries if entry.rate and entry.time_use]
 
     @property
     def scaling_findings(self) -> list[Finding]:

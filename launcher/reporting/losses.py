@@ -91,11 +91,16 @@ def _claims(
     threads = max(before["running"] + before["waiting"], 1)
     waits = [core_wait(use["running"], use["waiting"], use["gpu_idle"], threads) for use in (now, before)]
     cores = max(waits[0] - efficiency * waits[1], 0)
+    slower_cause = "contention" if now["may_contend"] else "unexplained"
+    if now["compute"] and before["compute"]:  # The workload has timed its steps without communication.
+        slower = now["compute"] - efficiency * before["compute"] - sum(max(claim, 0) for _, claim in claims)
+        return [*claims, ("contention", min(cores, slower)), (slower_cause, slower - cores), ("communication", 1)]
+
     slower = beyond_chance(growth("own") - cores)
     has_backlog, is_on_cpus = now["queued"] >= SLOWER_SHARE, now["gpu_idle"] is None
     if is_on_cpus and not has_backlog:
         slower = max(slower, growth("running") / threads)
-    claims += [("contention", cores), ("contention" if now["may_contend"] else "unexplained", slower)]
+    claims += [("contention", cores), (slower_cause, slower)]
     if has_backlog:
         return [*claims, ("communication", 1)]
 
@@ -111,7 +116,7 @@ def _claims(
 def _confidence(shares: dict[str, float], now: TimeUse, margin: float | None) -> Confidence:
     if shares["unexplained"] > sum(shares.values()) / 2:
         return "low"
-    if now["is_crowded"]:  # The kernel counts that exactly.
+    if now["is_crowded"] or now["compute"]:  # These are measured, and not sampled.
         return "high"
     if not margin or margin > 0.15:
         return "low"

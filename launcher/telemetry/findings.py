@@ -111,9 +111,7 @@ def _slow_workers(nodes: Sequence[SampledNode], rates: Mapping[str, float]) -> I
     }
     for name, load, others in against_the_rest(loads):
         if load >= 0.6 and load >= 2.5 * others:
-            yield _straggler(
-                name, f"its threads asked for {load:.0%} of its cores, the other workers' for {others:.0%}"
-            )
+            yield _straggler(name, f"its threads asked for {load:.0%} of its cores, the others' for {others:.0%}")
 
 
 def _straggler(name: str, evidence: str) -> Finding:

@@ -51,9 +51,7 @@ def _between_workers(workers: Sequence[SampledNode], queued: Backlogs) -> Iterat
     evidence = f"data was queued in {worst:.0%} of the samples"
     if len(common) == 1:
         (name,) = common
-        yield Finding(
-            "slow_link", name, f"The link of {name} is slower than other workers': to or from it, {evidence}."
-        )
+        yield Finding("slow_link", name, f"The link of {name} is slower than other workers': {evidence}.")
     elif common and len(workers) > 2:
         message = f"The link from {sender} to {receiver} is slower than the others: {evidence}."
         yield Finding("slow_link", receiver, f"{message} `launcher check` tells which end is at fault.")

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import TypedDict
 
+from launcher.state.result import StepTime
 from launcher.telemetry.links import backlogs
 from launcher.telemetry.nodes import SampledNode, is_crowded, machines
 from launcher.telemetry.ranks import sampled_ranks, slowest_rank
@@ -24,12 +25,13 @@ class TimeUse(TypedDict):
     slowest: str | None
     lag: float
     input_lag: float
+    compute: float | None
     queued: float
     is_crowded: bool
     may_contend: bool
 
 
-def time_use(nodes: Sequence[SampledNode]) -> TimeUse | None:
+def time_use(nodes: Sequence[SampledNode], step: StepTime | None) -> TimeUse | None:
     """Return None if no worker was sampled often enough."""
     if not (ranks := sampled_ranks(nodes)):
         return None
@@ -49,6 +51,7 @@ def time_use(nodes: Sequence[SampledNode]) -> TimeUse | None:
         slowest=lag.task if lag else None,
         lag=round(lag.share, 3) if lag and not lag.is_input else 0,
         input_lag=round(lag.share, 3) if lag and lag.is_input else 0,
+        compute=round(step["compute_ms"] / step["step_ms"], 3) if step else None,
         queued=round(max(backlogs(nodes).values(), default=0), 3),
         is_crowded=any(map(is_crowded, machines(nodes))),
         may_contend=is_shared or any(map(_has_full_memory, nodes)),
