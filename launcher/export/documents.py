@@ -140,7 +140,7 @@ def _plan(settings: Settings, report: Listener) -> Plan:
 
 def _check(settings: Settings) -> None:
     """Refuse the settings that only work with a launcher, and those that no pod can have."""
-    refused = [name for name in ("download", "output", "resume", "detach") if getattr(settings.job, name)]
+    refused = [name for name in ("download", "output", "resume", "detach", "check") if getattr(settings.job, name)]
     if is_s3(settings.task.data_dir):
         refused.append("a data_dir in S3")
     refused += WORKLOADS[settings.job.workload].cannot_export(settings)

@@ -5,7 +5,7 @@ import shlex
 import tempfile
 import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -83,12 +83,13 @@ class Preparer:
                 self._patch(lease)
                 self._facts(lease)
 
-    def prepare(self) -> dict[str, NodeFacts]:
-        """Prepare every node, and return their facts by node id."""
+    def prepare(self, after_setup: Callable[[], None] = lambda: None) -> dict[str, NodeFacts]:
+        """Prepare every node, and return their facts by node id. `after_setup` is called before they are probed."""
         leases = self._leases
         self._fleet.run_parallel(self._unpack, leases)
         self._install()
         self._set_up(self._upload())
+        after_setup()
         if self._preparation.patch:
             for outcome, count in Counter(filter(None, self._fleet.run_parallel(self._patch, leases))).items():
                 text = f"{self._plan.workload.name} on {plural(count, 'node')}: {outcome}"
@@ -263,7 +264,7 @@ class Preparer:
             kind=node.type,
             address=str(node.private_address),
             folder=lease.path,
-            gpus=gpus_seen(self._plan.workload.slots, node.name),
+            gpus=0 if preparation.checks_gpus else gpus_seen(self._plan.workload.slots, node.name),
             preparation=preparation,
         )
         if self._is_in_image:
