@@ -7,6 +7,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from launcher.api.attach import attach as attach
+    from launcher.api.check import check as check
     from launcher.api.history import History as History
     from launcher.api.history import history as history
     from launcher.api.launch import Cluster as Cluster
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from launcher.api.launch import launch as launch
     from launcher.api.launch import plan as plan
     from launcher.api.result import Result as Result
+    from launcher.api.stacks import stacks as stacks
     from launcher.api.status import status as status
     from launcher.api.terminate import terminate as terminate
     from launcher.errors import CloudError as CloudError
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from launcher.errors import LauncherError as LauncherError
     from launcher.errors import RunBusy as RunBusy
     from launcher.errors import SettingsError as SettingsError
+    from launcher.hangs.stacks import Stacks as Stacks
     from launcher.planning.plans import Plan as Plan
     from launcher.reporting.report import Report as Report
     from launcher.reporting.report import report as report
@@ -30,12 +33,15 @@ else:
     # The same names, each loaded at its first use, so that `import launcher` stays quick however the package grows.
     _MODULES = {
         "api.attach": ("attach",),
+        "api.check": ("check",),
         "api.history": ("History", "history"),
         "api.launch": ("Cluster", "Job", "infer", "launch", "plan"),
         "api.result": ("Result",),
+        "api.stacks": ("stacks",),
         "api.status": ("status",),
         "api.terminate": ("terminate",),
         "errors": ("CloudError", "JobFailed", "LauncherError", "RunBusy", "SettingsError"),
+        "hangs.stacks": ("Stacks",),
         "planning.plans": ("Plan",),
         "reporting.report": ("Report", "report"),
         "sweeps.runner": ("sweep",),

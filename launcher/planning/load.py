@@ -12,7 +12,15 @@ from launcher.providers.registry import PROVIDERS
 from launcher.providers.spec import ProviderSpec
 from launcher.settings.declaration import Schema, names_in, schema_of
 from launcher.settings.file import from_file
-from launcher.settings.groups import COMMON_GROUPS, AccessSettings, LimitSettings, RunSettings, Settings
+from launcher.settings.groups import (
+    COMMON_GROUPS,
+    AccessSettings,
+    AwsSettings,
+    ContainerSettings,
+    LimitSettings,
+    RunSettings,
+    Settings,
+)
 from launcher.settings.guards import SWEEP_SETTINGS, refuse_sweep_variables
 from launcher.settings.owner import user_name
 from launcher.settings.sources import Given, Layer, did_you_mean, from_environment, from_keywords, variable_for
@@ -29,6 +37,14 @@ def locating_names() -> tuple[str, ...]:
     """Return the settings that lead to the nodes of an existing run."""
     located_by = (name for provider in PROVIDERS.values() for name in provider.located_by)
     return ("run", "provider", "owner", *located_by, *names_in(AccessSettings), "quiet")
+
+
+def check_names() -> tuple[str, ...]:
+    """Return the settings of a check: those of the cluster and its environment, and none of the job to run there."""
+    of_providers = (group for provider in PROVIDERS.values() for group in provider.settings)
+    of_job = ("down", "detach", "upload", "setup", "env", "python", "activate", "start_timeout", "quiet")
+    cluster = names_in(RunSettings, AwsSettings, ContainerSettings, LimitSettings, *of_providers)
+    return tuple(dict.fromkeys([*cluster, *of_job, "device", "num_gpus"]))
 
 
 def load_settings(keywords: Mapping[str, Any], *, below: Layer | None = None, above: Layer | None = None) -> Settings:

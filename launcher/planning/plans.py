@@ -173,6 +173,8 @@ def make_plan(
         with problems.noted():
             workload = create_workload(settings, usable_gpus(settings, gpus))
             slots = node_slots(settings, workload, provider)
+            if settings.job.check and run.num_workers > 1:  # The check's all-reduce opens ports of its own choice.
+                slots = [replace(slot, may_listen=True) for slot in slots]
             s3_inputs = workload.s3_inputs
             workload.check()
             more_uploads = workload.uploads

@@ -148,7 +148,7 @@ class JobSettings:
     stall_timeout: float | None = setting(
         600,
         "seconds without a training step, or a command's output, that count as a stall",
-        "600, but no limit for a command",
+        "600; for a command, by the pace of its steps",
         gt=0,
     )
     quiet: bool = setting(False, "show only warnings, errors and the result")

@@ -1,0 +1,114 @@
+"""--check: test a job's nodes once they are set up, with the tasks and rules of `launcher check`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from launcher.errors import JobCancelled, JobFailed, NodeUnfit
+from launcher.events import Alert, Note
+from launcher.jobs.attempt import Attempt, TaskPolicy
+from launcher.jobs.fleet import Fleet
+from launcher.jobs.journal import Journal
+from launcher.jobs.transfer.s3_sync import setup_step_name
+from launcher.planning.plans import Plan, task_environment
+from launcher.providers.base import TaskNetwork
+from launcher.remote import files
+from launcher.remote.job_folder import Environment
+from launcher.state.result import JobResult
+from launcher.types import Failure, Node, Slot, gpus_seen, plural, split_name
+from launcher.workloads.base import NodeFacts, Placement
+from launcher.workloads.check import SILENT_SECONDS, describe_all_reduce
+from launcher.workloads.check.log import BAD_NODE, CheckLog
+from launcher.workloads.check.workload import Check, judge_logs
+
+MOST_REPLACEMENTS = 2
+"""How often a job may have its bad nodes replaced."""
+
+
+class BadNodes(NodeUnfit):
+    """The check before a job has failed."""
+
+    kind = BAD_NODE
+    task: str | None = None
+    nodes: Sequence[Node] = ()
+    """There are none if other nodes would do no better."""
+
+    @property
+    def failure(self) -> Failure:
+        return Failure(self.kind, self.task, str(self))
+
+
+def check_nodes(fleet: Fleet, journal: Journal, network: TaskNetwork) -> None:
+    """Check the fleet's nodes and record what they measured. Raise BadNodes if the job must not run on them."""
+    plan, number = fleet.plan, len(journal.result.retried) + 1
+    if not plan.settings.job.check:
+        return
+    check = Check(plan.settings.replace(device=None, num_gpus=None), gpus=0)
+    archive = files.archive_of(check.preparation().files)
+    fleet.run_parallel(lambda lease: files.unpack(lease.folder.shell, lease.path, archive), [*fleet.leases.values()])
+    placements = _placements(fleet, network)
+    environment = _environment(plan, [placed.slot.name for placed in placements])
+    policy = TaskPolicy(
+        "Checking the nodes", check.reader, environment, SILENT_SECONDS, network.prefix, True, has_ranks=False
+    )
+    attempt = Attempt(number, plan, policy, check.tasks(placements), fleet.leases, journal.record)
+    plan.report(Note(f"Logs of the check: {journal.record.folder}/attempt-{number}/check_*"))
+    try:
+        attempt.run(lambda: None, lambda _: False)
+    except JobFailed as error:
+        if isinstance(error, JobCancelled) or error.failure.kind != BAD_NODE:  # The rules name a node that hangs too.
+            raise
+    outcome = judge_logs(follower.reader for follower in attempt.followers if isinstance(follower.reader, CheckLog))
+    journal.update(check=outcome.to_dict(), findings=outcome.findings)
+    if failure := outcome.failure:
+        bad = BadNodes(failure.message)
+        bad.task = failure.task
+        bad.nodes = [] if outcome.has_cluster_fault else [node for node in fleet.nodes if node.name in outcome.states]
+        raise bad
+    lines = [f"The check of {plural(len(placements), 'node')} has passed."]
+    if outcome.all_reduce:
+        lines.append(f"The all-reduce had {describe_all_reduce(outcome.all_reduce)}.")
+    plan.report(Note("\n".join([" ".join(lines), *(f"  Skipped: {line}" for line in outcome.skipped)])))
+    for finding in outcome.findings:
+        plan.report(Alert(finding.message))
+
+
+def why_not_replaced(bad: BadNodes, plan: Plan, result: JobResult) -> str | None:
+    """Return what to tell the user, unless the bad nodes may be replaced."""
+    if not bad.nodes:
+        return "Other nodes would do no better, so none is replaced."
+    if not plan.provider.replaces_nodes:
+        return "This provider cannot replace a node."
+    if sum(failure.kind == BAD_NODE for failure in result.retried) >= MOST_REPLACEMENTS:
+        return f"Bad nodes have been replaced {MOST_REPLACEMENTS} times, which is the limit."
+    if len(bad.nodes) > max(2, len(plan.nodes) // 2):
+        return "More than half of the nodes are bad, so they probably share a cause. None is replaced."
+    return None
+
+
+def _placements(fleet: Fleet, network: TaskNetwork) -> list[Placement]:
+    """Return a placement on each node, the workers first. No node has been probed yet, as a bad one would fail that."""
+    plan, placements = fleet.plan, []
+    nodes = sorted(fleet.nodes, key=lambda node: split_name(node.name)[0] != "worker")
+    for node, port in zip(nodes, network.ports(len(nodes)), strict=True):
+        gpus = gpus_seen(plan.workload.slots, node.name)
+        facts = NodeFacts(
+            address=str(node.private_address),
+            home="",
+            folder=fleet.leases[node.name].path,
+            python="python",
+            versions={},
+            hardware={"baseline_gbit": plan.provider_plan.baseline_gbit.get(node.type)},
+            efa_interfaces=node.efa_interfaces,
+        )
+        slot = Slot(name=setup_step_name("check", node.name), node=node.name, gpus=gpus)
+        placements.append(Placement(slot=slot, node=facts, port=port))
+    return placements
+
+
+def _environment(plan: Plan, tasks: Sequence[str]) -> Environment:
+    """Return the job's own environment, with its image if all its tasks run there."""
+    environment = task_environment(plan)
+    container = environment.container
+    return replace(
+        environment, container=replace(container, tasks=tasks) if container and container.has_setup else None
+    )

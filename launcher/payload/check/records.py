@@ -1,0 +1,18 @@
+"""What the check prints: one line of JSON for each fact. docs/formats.md lists them."""
+
+from __future__ import annotations
+
+import json
+import os
+
+MARK = "launcher-check: "
+
+
+def emit(kind: str, **fields: object) -> None:
+    """Print a record in one write, because several threads and processes share the log."""
+    os.write(1, f"{MARK}{json.dumps({'kind': kind, **fields})}\n".encode())
+
+
+def describe_error(error: BaseException) -> str:
+    text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+    return (text.strip() or type(error).__name__).splitlines()[0][:300].rstrip(".")
