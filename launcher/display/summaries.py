@@ -80,6 +80,7 @@ def result_facts(result: JobResult) -> dict[str, str]:
         facts["throughput"] = "none, because no trainer's rate was recognised. --metric reads any other output."
     if findings := [finding.message for finding in result.findings if finding.kind != NO_EFA]:
         facts["findings"] = "\n".join(findings)
+    facts.update(view.more_facts())
     facts["attempts"] = str(result.attempts)
     if result.status != "running":
         facts["time"] = duration(result.seconds or 0)

@@ -26,6 +26,7 @@ from launcher.telemetry.findings import hot_or_throttled
 from launcher.telemetry.gpu_tools import parse_gpus
 from launcher.telemetry.usage import gpu_usage
 from launcher.types import plural
+from launcher.workloads.registry import view_of
 
 NOT_LOGS = re.compile(r"\.(csv|json|html|png|py|md|rst|sh|ipynb|ya?ml|npz|h5|gz)$", re.IGNORECASE)
 """In a folder these are skipped. They may quote a log, or be an earlier report of the same logs."""
@@ -70,6 +71,8 @@ class SourceReader:
         return path
 
     def _job(self, path: Path | str, result: JobResult) -> list[ReportEntry]:
+        if not view_of(result).is_in_reports:
+            return []
         self.jobs.append(result)
         return list(job_entries(path, result, self._threshold))
 

@@ -246,6 +246,8 @@ class JobResult:
     """A digest of each `env` variable that tunes TensorFlow or its libraries. It keeps unlike jobs apart."""
     measurements: list[Measurement] = field(default_factory=list)
     """Of inference: one for each model, batch size and concurrency that was finished."""
+    check: dict[str, Any] | None = None
+    """What `check` or --check measured on each node, and what it skipped."""
     cell: dict[str, Any] = field(default_factory=dict)
     """In a sweep, the settings that set this job apart."""
 
