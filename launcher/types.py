@@ -88,6 +88,8 @@ class GpuSupport(NamedTuple):
 
 
 TaskKind = Literal["main", "service", "sidecar"]
+Framework = Literal["TensorFlow", "PyTorch"]
+"""What the images of `ami build` can have."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,8 +116,10 @@ class Slot:
     """The disk space that it needs on top of the image's own."""
     in_container: bool = False
     needs_image_setup: bool = True
-    uses_image_tensorflow: bool = False
-    """Whether the task computes with the TensorFlow that its node's image has."""
+    framework: Framework = "TensorFlow"
+    """Which image a new node boots, and what a bare one installs if it needs the image's setup."""
+    uses_image_framework: bool = False
+    """Whether the task computes with the framework that its node's image has."""
     gpu_support: GpuSupport | None = None
     """The GPUs that its own program supports, if that is known."""
 
@@ -162,7 +166,8 @@ FAILURE_KINDS = {
     "node_reclaimed": FailureKind(True, 3),
     "spot_interruption": FailureKind(True, 3),
     "node_error": FailureKind(False, 3),
-    "gpu_fault": FailureKind(False, 3),
+    "gpu_fault": FailureKind(True, 3),
+    "bad_node": FailureKind(False, 3),
     "storage_error": FailureKind(False, 3),
     "setup_failed": FailureKind(False, 1),
     "oom": FailureKind(False, 1),
@@ -250,6 +255,8 @@ class Rates(NamedTuple):
     rate: Rate | None
     tasks: Mapping[str, float]
     warning: str | None = None
+    result_fields: Mapping[str, object] = {}
+    """What else the logs gave, as fields of the result."""
 
 
 @dataclass(frozen=True)

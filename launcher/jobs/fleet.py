@@ -4,7 +4,7 @@ import resource
 import secrets
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -16,7 +16,7 @@ from launcher.errors import CloudError, LauncherError, NodeLost, RunBusy, comman
 from launcher.events import Alert, Note, Phase
 from launcher.jobs.recovery import settle_earlier_jobs
 from launcher.jobs.spend import ledger_of
-from launcher.jobs.termination import describe_ending, end_nodes
+from launcher.jobs.termination import describe_ending, end_for_replacement, end_nodes
 from launcher.planning.plans import Plan
 from launcher.providers.base import PartlyAcquired
 from launcher.remote.job_folder import JobFolder
@@ -178,15 +178,34 @@ class Fleet:
         losses = self.provider.losses(self.nodes or [lease.folder.shell.node for lease in self.leases.values()])
         if self._ledger and losses:
             self._ledger.note_ended([node for node in self.nodes if node.id in losses], time.time())
-        self.nodes = [node for node in self.nodes if node.id not in losses]
+        self._drop(losses)
+        return list(losses.values())
+
+    def retire(self, nodes: Sequence[Node]) -> None:
+        """End these nodes, so that the next `bring_up` replaces them. Raise NodesKept if one has unsaved output.
+
+        Call `bring_up` without waiting: if it fails, it removes the leftovers of a run that has no node left.
+        """
+        self.plan.interrupt.check()
+        ids = {node.id for node in nodes}
+        try:
+            end_for_replacement(self.provider, nodes)
+        except CloudError:
+            with suppress(CloudError):  # Some may have ended.
+                self.drop_lost()
+            raise
+        self._drop(ids)
+        self.created = [node for node in self.created if node.id not in ids]
+
+    def _drop(self, ids: Collection[str]) -> None:
+        self.nodes = [node for node in self.nodes if node.id not in ids]
         for name, lease in list(self.leases.items()):
-            if lease.folder.shell.node.id in losses:
+            if lease.folder.shell.node.id in ids:
                 lease.folder.shell.close()
                 self.leases.pop(name).release()
-        for node_id in losses:
+        for node_id in ids:
             self._shells.pop(node_id, None)
             self._known.pop(node_id, None)
-        return list(losses.values())
 
     def diagnose(self) -> list[NodeLost]:
         """Return an error for each running node that is to blame for a failed task."""

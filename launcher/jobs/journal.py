@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
@@ -29,6 +30,8 @@ from launcher.types import Node, Rates, hourly_cost
 
 NOT_KEPT = ("detach", "env")
 """These are secret or hold on one computer only. The settings that locate the run are left out too."""
+LAST_OUTPUT_SECONDS = 900
+"""How long after its last output a task may still have been at work. NCCL waits ten minutes for a rank."""
 
 
 class Journal:
@@ -105,6 +108,11 @@ class Journal:
         self._skip_to_takeover()
         now = self._metered()
         self.result = replace(now, activity=activity, activity_began=now.seconds or 0)
+
+    def activity_period(self) -> tuple[float, float]:
+        """Return the Unix times at which the current activity began and, if that was before a takeover, ended."""
+        began = datetime.fromisoformat(str(self.result.started)).timestamp() + self.result.activity_began
+        return began, self._ended.timestamp() + LAST_OUTPUT_SECONDS if self._ended else math.inf
 
     def note_redone(self, checkpoint_age: Callable[[], float]) -> None:
         """Count the last attempt's training since its newest checkpoint as redone, now that the next one begins."""

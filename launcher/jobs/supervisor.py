@@ -4,19 +4,31 @@ import shlex
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from typing import Any, Protocol
 
 from launcher.concurrency import Interrupt, Interrupted, in_parallel
-from launcher.errors import CloudError, JobCancelled, JobFailed, LauncherError, NodeUnfit, RunBusy, TakenOver
+from launcher.errors import (
+    CloudError,
+    JobCancelled,
+    JobFailed,
+    LauncherError,
+    NodeUnfit,
+    RunBusy,
+    SettingsError,
+    TakenOver,
+)
 from launcher.events import Alert, Note
 from launcher.jobs.analysis import sampler_tasks
 from launcher.jobs.attempt import Attempt, TaskPolicy
 from launcher.jobs.capacity import CapacitySearch
-from launcher.jobs.checkpoints.sharing import CheckpointSync
+from launcher.jobs.checkpoints.sharing import CheckpointSync, Rescued
 from launcher.jobs.conclusion import recorded_error
 from launcher.jobs.fleet import Fleet
+from launcher.jobs.gpu_faults import GpuFault, with_gpu_evidence
 from launcher.jobs.journal import Journal
 from launcher.jobs.prepare.preparer import Preparer
+from launcher.jobs.rescue import rescue_nodes
 from launcher.jobs.retries import LONGEST_BACKOFF_SECONDS, attempt_limit, earns_retry, too_many_interruptions
 from launcher.jobs.transfer.collector import collect_output
 from launcher.jobs.transfer.downloads import wanted_downloads
@@ -92,6 +104,7 @@ class Supervisor:
         self._cancelled = False
         self._attempt: Attempt | None = None
         self._facts: dict[str, NodeFacts] = {}
+        self._rescued: Rescued | None = None
         self._error: Exception | None = None
 
     @property
@@ -194,6 +207,8 @@ class Supervisor:
             while True:
                 try:
                     return self._run_attempt(network)
+                except GpuFault as fault:
+                    self._replace_faulty_nodes(fault, network)
                 except LauncherError as error:
                     if not self._prepare_retry(error, backoff):
                         raise
@@ -221,10 +236,45 @@ class Supervisor:
         self.interrupt.sleep(0 if remedy else backoff)
         return True
 
+    def _replace_faulty_nodes(self, fault: GpuFault, network: TaskNetwork) -> None:
+        """Save their output and end them, so that the next attempt gets others. If that cannot be, fail the job."""
+        plan, fleet, journal = self._plan, self._fleet, self._journal
+        failures = [*self.result.retried, fault.failure]
+
+        def give_up(why: str) -> JobFailed:
+            are_ended_anyway = plan.provider.replaces_nodes and plan.settings.job.down
+            advice = plan.provider.how_to_replace(fault.nodes) if fault.nodes and not are_ended_anyway else ""
+            message = f"{fault.failure.message}\nThe job is not retried. {why}\n{advice}"
+            return JobFailed(replace(fault.failure, message=message.rstrip()))
+
+        if not fault.nodes:
+            raise give_up("No log tells which node has that GPU. Look for an Xid in `sudo dmesg` on each machine.")
+        if not plan.provider.replaces_nodes:
+            raise give_up("This provider cannot give it another machine.")
+        if not earns_retry(failures, plan.settings.job):
+            raise give_up("It has no attempt left (--max_attempts).")
+        if self._why_no_retry:
+            raise give_up(self._why_no_retry)
+        names = ", ".join(f"{node.name} ({node.id})" for node in fault.nodes)
+        plan.report(Alert(f"Attempt {len(failures)} failed: {fault}\nReplacing {names}.", repeats=True))
+        journal.begin("setup")
+        try:
+            self._rescued = rescue_nodes(fleet, journal, network, fault.nodes)
+            fleet.retire(fault.nodes)
+        except RunBusy:
+            raise
+        except (CloudError, SettingsError) as error:
+            raise give_up(f"{names} could not be replaced. {error}") from error
+        journal.note_survivors(fleet.nodes)
+        journal.begin("boot")
+        journal.update(retried=failures)
+
     def _run_attempt(self, network: TaskNetwork) -> Rates:
+        have_tasks_begun = False
         try:
             is_under_way = self._is_takeover and not self._attempt
             self._attempt = self._take_over_attempt(network) if is_under_way else self._next_attempt(network)
+            have_tasks_begun = True
             self._list_logs(self._attempt)
             readers = self._attempt.run(self.tasks_run.set, self._leaves_job_running)
             rates = self._plan.workload.rates(readers)
@@ -245,7 +295,10 @@ class Supervisor:
                     losses += self._fleet.diagnose()
             if losses:
                 raise min(losses, key=lambda loss: loss.failure.precedence) from error
-            raise
+            if not have_tasks_begun or error.failure.kind == "bad_node":
+                raise
+            period = self._journal.activity_period()
+            raise with_gpu_evidence(error, self._fleet, self.result.hardware, period) from error.__cause__
 
     def _take_over_attempt(self, network: TaskNetwork) -> Attempt:
         tasks = [Task(name=slot.name, node=slot.node, argv=(), kind=slot.kind) for slot in self._plan.workload.slots]
@@ -270,13 +323,14 @@ class Supervisor:
         plan.workload.fit(list(facts.values()))
         s3 = S3Sync(plan, self.record)
         checkpoints = CheckpointSync(plan, network, s3, fleet, facts, self.result.attempts + 1)
-        checkpoints.restore()
+        checkpoints.restore(self._rescued)
         ports = network.ports(len(slots))
         placements = [
             Placement(slot=slot, node=facts[slot.node], port=port, confined=network.confines_servers)
             for slot, port in zip(slots, ports, strict=True)
         ]
         self._attempt = self._attempt_of(self.result.attempts + 1, plan.workload.tasks(placements), network, facts)
+        self._rescued = None
         self._journal.note_redone(checkpoints.age)
         self._journal.begin("training")
         self._journal.update(

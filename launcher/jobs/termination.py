@@ -1,4 +1,4 @@
-"""The one way that nodes are ended: by a rollback, by `down`, by a sweep, by a Cluster and by `terminate`."""
+"""The one way that nodes are ended: by a rollback, `down`, a sweep, a replacement, a Cluster and `terminate`."""
 
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -186,6 +186,13 @@ def end_nodes(
             if ledger := ledger_of(provider, name):
                 ledger.close()
     return [node.terminated() for node in handled.values()]
+
+
+def end_for_replacement(provider: Provider, nodes: Sequence[Node]) -> None:
+    """End nodes of a run that goes on, or none if one must be kept. Their replacements need the run's leftovers."""
+    if kept := reasons_to_keep(provider, nodes):
+        raise NodesKept(_explain(kept, ended=0))
+    _release(provider, nodes)
 
 
 def _release(provider: Provider, nodes: Sequence[Node]) -> None:

@@ -18,7 +18,7 @@ from launcher.settings.volumes import Volume
 from launcher.state.job_record import JobRecord
 from launcher.state.locations import Location
 from launcher.state.result import JobResult
-from launcher.types import Leftover, Node, Slot
+from launcher.types import Framework, Leftover, Node, Slot
 
 TASK_PORTS = range(20000, 32000)
 """Below the range that kernels use for outgoing connections."""
@@ -112,6 +112,9 @@ class Provider(ABC):
     Creating one calls nothing. Which nodes exist is known from the provider alone.
     """
 
+    replaces_nodes = False
+    """Whether a node that is ended and acquired again is another machine."""
+
     def __init__(self, settings: Settings, report: Listener, interrupt: Interrupt, began: datetime) -> None:
         self.run = settings.run.run
         self.owner = settings.run.owner
@@ -179,8 +182,8 @@ class Provider(ABC):
     def set_limits(self, shells: Sequence[Shell], spare: Sequence[Node] = ()) -> None:  # noqa: B027
         """Tell nodes that can power themselves off when to do so, and record the deadline on the `spare` ones too."""
 
-    def setup_script(self, node: Node) -> str | None:
-        """Return the shell script that makes up for what this node's image lacks."""
+    def setup_script(self, node: Node, framework: Framework = "TensorFlow") -> str | None:
+        """Return the shell script that installs the framework, if this node's image is a bare one."""
         return None
 
     def asks_for_setup(self) -> bool:
@@ -211,6 +214,14 @@ class Provider(ABC):
     def how_to_end(self, nodes: Sequence[Node]) -> str:
         """Return advice on how to end these nodes, for when the launcher cannot."""
         return f"To end them: {command_hint('terminate', f'--run={self.run}')}"
+
+    def how_to_replace(self, nodes: Sequence[Node]) -> str:
+        """Return advice on how to be rid of these nodes' faulty GPUs, for when the launcher does not replace them."""
+        names = ", ".join(node.name for node in nodes)
+        return (
+            f"Reset the GPU of {names} with `sudo nvidia-smi --gpu-reset`, or reboot the machine. "
+            "If the fault comes back, use another machine, or leave that GPU out with --env CUDA_VISIBLE_DEVICES=..."
+        )
 
     def leftovers(self, run: str | None) -> list[Leftover]:
         """Return all that was made for that run, or for any, besides nodes."""

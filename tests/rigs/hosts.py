@@ -216,6 +216,8 @@ class Host:
         identity = {"home/.ssh/authorized_keys": public_key, "etc/ssh/ssh_host_key": "key", "etc/machine-id": "id"}
         # No real sudo or cloud-init is ever reached. This sudo gives no rights, and on a shared machine does nothing.
         programs = {"sudo": 'shift; exec "$@"' if self._network.own_namespaces else ":", "cloud-init": ":"}
+        # Nor is this machine's kernel log. A node has one that can be read once it has the file kernel.log.
+        programs.update(journalctl=":", dmesg='exec cat "$HOME/kernel.log"')
         programs["sshd"] = f'exec {shlex.join([SSHD, *(f"-o{line}" for line in _helper_paths())])} "$@"'
         for name, text in {**identity, **{f"bin/{name}": f"#!/bin/sh\n{programs[name]}" for name in programs}}.items():
             (self.folder / name).parent.mkdir(parents=True, exist_ok=True)

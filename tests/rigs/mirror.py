@@ -16,6 +16,7 @@ SETUP = (REPOSITORY / "ami/setup.sh").read_text()
 URL, COMMIT = (re.search(rf"BENCHMARKS_{name}:=(.*)}}", SETUP)[1] for name in ("REPO", "COMMIT"))
 CONSTRAINTS = (REPOSITORY / "ami/constraints.txt").read_text().strip()
 PINS = dict(re.findall(r"(?m)^(\S+)==(\S+)", CONSTRAINTS))
+TORCH_PINS = dict(re.findall(r"(?m)^(\S+)==(\S+)", (REPOSITORY / "ami/constraints_torch.txt").read_text()))
 OLDER_TENSORFLOW = "2.19.1"
 
 
@@ -25,9 +26,11 @@ def make_bare_home(home):
     for version in (PINS["tensorflow"], OLDER_TENSORFLOW):
         for name in ("tensorflow", "tensorflow_cpu"):
             _write_wheel(wheels, name, version, {"rig.pth": sysconfig.get_path("purelib")})
+    _write_wheel(wheels, "torch", TORCH_PINS["torch"], {"rig.pth": sysconfig.get_path("purelib")})
     for name, version in [
         *((package, PINS[package]) for package in ("tf-keras", "boto3", "pillow")),
         ("tf-keras", "2.19.0"),
+        ("transformers", TORCH_PINS["transformers"]),
     ]:
         _write_wheel(wheels, name.replace("-", "_"), version, {})
     (home / ".config/pip").mkdir(parents=True)

@@ -38,6 +38,8 @@ SENT, NONE, NEW, PLAIN = "sent", "none", "new", "plain"
 """A node has sent all to S3, has no checkpoints, has run no task, or has a folder that was never shared."""
 SENT_OWN = "sent-own"
 """A node has sent the files that it wrote. It also has other nodes' files, which only they send."""
+EARLIER = "earlier"
+"""In SET_ASIDE, the files of an earlier download."""
 
 
 class CheckpointDownload:
@@ -63,6 +65,11 @@ class CheckpointDownload:
             self._merge(folders, awaited, is_whole=is_all and not (self._parts / "in-s3.json").exists())
         if is_all:
             shutil.rmtree(self._parts, ignore_errors=True)
+
+    def fetch_set_aside(self, shells: Sequence[Shell]) -> None:
+        """Fetch only the files that are no part of the checkpoint folder any more."""
+        folders = [JobFolder(shell, self._record.job) for shell in shells]
+        in_parallel(self._fetch_set_aside, [folder for folder in folders if self._state(folder).endswith("+")])
 
     def _state(self, folder: JobFolder) -> str:
         script = f"""cd {shlex.quote(folder.path)} || exit
@@ -166,7 +173,7 @@ class CheckpointDownload:
             with path.open("rb") as copy:
                 is_known = self._stored(sha256_of(copy)).exists()
             if not is_known:
-                place = self._record.folder / SET_ASIDE / "earlier" / path.relative_to(self._record.folder)
+                place = self._record.folder / SET_ASIDE / EARLIER / path.relative_to(self._record.folder)
                 place.parent.mkdir(parents=True, exist_ok=True)
                 path.replace(place)
 
@@ -185,7 +192,10 @@ def describe_folders(record: JobRecord, output: str | None) -> Iterator[Event]:
         yield Note(f"The checkpoints are in {record.folder / CHECKPOINTS}")
     if (record.folder / BY_NODE).exists():
         yield Note(f"Nodes wrote different bytes under one name. The other versions are in {record.folder / BY_NODE}")
-    if (record.folder / SET_ASIDE).exists():
+    set_aside = [path.name for path in record.folder.glob(f"{SET_ASIDE}/*")]
+    if set_aside == [EARLIER]:
+        yield Note(f"Checkpoint files that the job has since replaced are in {record.folder / SET_ASIDE / EARLIER}")
+    elif set_aside:
         yield Alert(f"Checkpoint files that lack a lost node's part are in {record.folder / SET_ASIDE}")
 
 

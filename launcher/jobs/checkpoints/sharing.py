@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from launcher.concurrency import in_parallel
 from launcher.errors import LauncherError, StorageError
@@ -32,6 +32,8 @@ from launcher.types import NEVER, Task, is_s3, plural
 from launcher.workloads.base import NodeFacts
 
 SIDECAR = "checkpoints"
+Rescued = Literal["here", "elsewhere"]
+"""Where the checkpoints went before nodes were replaced: to this computer, or to the other nodes, S3 or a volume."""
 
 
 class CheckpointSync:
@@ -47,6 +49,7 @@ class CheckpointSync:
         self._network = network
         self._s3 = s3
         self._resume = plan.settings.job.resume
+        self._rescued: Rescued | None = None
         self._nodes = list(plan.workload.preparation().checkpoint_nodes)
         self._output_on_volume = output_folder(plan.settings, self._folder(plan.nodes[0]).job)
         if self._output_on_volume:  # One node puts them there for all.
@@ -54,8 +57,12 @@ class CheckpointSync:
         self._uses_s3 = bool(self._s3.output) or is_s3(self._resume)
         self._has_python = self._uses_s3 or all(facts[node].plain_python for node in self._nodes)
 
-    def restore(self) -> None:
+    def restore(self, rescued: Rescued | None = None) -> None:
         """Give each node the files of all, or those of the job to resume from."""
+        self._rescued = rescued
+        own_folder = JobRecord.named(self._plan.run, self._folder(self._plan.nodes[0]).job).folder
+        if (own_folder / CHECKPOINTS).exists():  # They were rescued, now or earlier, and are the later ones.
+            self._resume = str(own_folder)
         if not self._output_on_volume:
             if self._has_python:
                 self._fleet.run_parallel(self._prepare_program, self._nodes)
@@ -84,10 +91,10 @@ class CheckpointSync:
             return
         holdings = self._describe()
         choice = choose(holdings, self._nodes if self._attempt > 1 else (), self._attempt - 1)
-        if choice.lost:
+        if choice.lost and not self._rescued:
             self._plan.report(Alert(_describe_loss(choice)))
         self._share(choice, holdings)
-        if self._resume and not choice.merged:
+        if self._resume and (self._rescued == "here" or not choice.merged):
             if is_s3(self._resume):
                 self._share(self._earlier_job(self._resume.rstrip("/")), self._describe())
             else:

@@ -38,7 +38,7 @@ from launcher.providers.ec2.subnets import Subnet
 from launcher.providers.idle import IdleSwitch
 from launcher.remote.ssh.keys import Identity
 from launcher.settings.groups import Settings
-from launcher.types import Slot, dollars
+from launcher.types import Framework, Slot, dollars
 
 MAX_TAGS = 31
 """EC2 allows 50, and up to 19 are ours."""
@@ -78,14 +78,16 @@ class Ec2Preflight:
         identity, found_image, reservation, *found_types = _side_by_side(
             problems,
             partial(self._find_key, key_name),
-            self._find_image,
+            partial(self._find_image, slots[0].framework),
             self._find_reservation,
             *(partial(self.catalog.require, name) for name in dict.fromkeys(self._new_types)),
         )
         image, is_bare = found_image or ({}, False)
         types: list[InstanceType] = list(filter(None, found_types))
         problems += map(SettingsError, _hardware_problems(self._ec2, types, image))
-        known_image = self._known_image(image) if any(slot.gpus for slot in slots) else KnownImage()
+        known_image = KnownImage()
+        if image or any(slot.gpus for slot in slots):  # Otherwise it is not worth a call.
+            known_image = self._known_image(image, slots[0].framework)
         efa_layout: Sequence[efa.Interface] = ()
         root_speed = None
         with problems.noted():
@@ -143,7 +145,7 @@ class Ec2Preflight:
             return self.ssh.identity(key_name, must_exist=bool(self.diff.missing))
         return self.ssh.identity_to_import()
 
-    def _find_image(self) -> tuple[dict[str, Any], bool] | None:
+    def _find_image(self, framework: Framework) -> tuple[dict[str, Any], bool] | None:
         """Return the new nodes' image as EC2 describes it, and whether it is a bare one that must be set up."""
         if not self.diff.missing:
             return None
@@ -151,13 +153,13 @@ class Ec2Preflight:
         if ami := template.image if template else self._ec2.ami:
             return images.describe(self.aws, ami), bool(template and template.setup_for)
         worker_type = self.catalog.require(self._ec2.worker_type)
-        if built := images.newest_built(self.aws, worker_type, recipe):
+        if built := images.newest_built(self.aws, worker_type, recipe, framework):
             return images.describe(self.aws, built.id), False
         return images.describe(self.aws, images.base_image(self.aws, worker_type, recipe)), True
 
-    def _known_image(self, image: dict[str, Any]) -> KnownImage:
+    def _known_image(self, image: dict[str, Any], framework: Framework) -> KnownImage:
         """The image is one that the launcher chose by the recipe, or else the user's or that of the run's nodes."""
-        template, by_recipe = self.diff.template, KnownImage.of_recipe(self.settings.of(RecipeSettings))
+        template, by_recipe = self.diff.template, KnownImage.of_recipe(self.settings.of(RecipeSettings), framework)
         if not (template or self._ec2.ami):
             return by_recipe
         if template and not image:

@@ -47,7 +47,7 @@ from launcher.settings.volumes import Volume
 from launcher.state.job_record import JobRecord
 from launcher.state.locations import Location
 from launcher.state.result import JobResult
-from launcher.types import Leftover, Node, Slot, dollars, plural
+from launcher.types import Framework, Leftover, Node, Slot, dollars, plural
 
 SWITCH_FOLDER = "/run/launcher-idle-switch"
 
@@ -58,6 +58,7 @@ class Ec2Plan(ProviderPlan):
 
 
 class Ec2Provider(Provider):
+    replaces_nodes = True
     _released: ClassVar[set[str]] = set()
     """The instances that this process has terminated. A stale listing must not pass them on to the next candidate."""
 
@@ -175,9 +176,9 @@ class Ec2Provider(Provider):
     def diagnose(self, shell: Shell) -> NodeLost | None:
         return why_halted(shell, SWITCH_FOLDER) if shell.node.spot or shell.node.is_prepaid else None
 
-    def setup_script(self, node: Node) -> str | None:
+    def setup_script(self, node: Node, framework: Framework = "TensorFlow") -> str | None:
         accelerator = Instance.of(node).setup_for
-        return accelerator and recipe.setup_script(self._settings.of(RecipeSettings), accelerator)
+        return accelerator and recipe.setup_script(self._settings.of(RecipeSettings), accelerator, framework)
 
     def asks_for_setup(self) -> bool:
         return any(name != "base_ami" for name in changed_settings(self._settings.of(RecipeSettings)))
@@ -221,10 +222,13 @@ class Ec2Provider(Provider):
         region = f"--region={nodes[0].region}"
         ours = sorted({(node.run, str(Owner.of(node))) for node in nodes if node.run and node.owner})
         commands = [command_hint("terminate", f"--run={run}", f"--owner={owner}", region) for run, owner in ours]
-        ids = [node.id for node in nodes]
-        commands.append(shlex.join(["aws", "ec2", "terminate-instances", region, "--instance-ids", *ids]))
+        commands.append(_terminate_command(nodes))
         names = ", ".join(f"{node.id} ({node.name})" for node in nodes)
         return f"These may still be running: {names}\nTo end them: " + "\nor: ".join(commands)
+
+    def how_to_replace(self, nodes: Sequence[Node]) -> str:
+        names = ", ".join(node.name for node in nodes)
+        return f"The next launch replaces {names} once you have run: {_terminate_command(nodes)}"
 
     def leftovers(self, run: str | None) -> list[Leftover]:
         return self._leftovers.find(run)
@@ -272,10 +276,11 @@ class Ec2Provider(Provider):
             yield Alert(f"Not used by this job, and still billing: {plural(len(spare), 'more node')} of the run.")
         if spec.setup_for and any(slot.needs_image_setup for slot in spec.slots):
             region = [f"--region={settings.region}"] if settings.region else []
-            build = command_hint("ami", "build", f"--worker_type={settings.worker_type}", *region)
+            framework = spec.slots[0].framework
+            flags = [*recipe.build_flags(framework), f"--worker_type={settings.worker_type}", *region]
             yield Alert(
-                f"Each new node boots the bare image {spec.image['ImageId']} and then installs TensorFlow.\n"
-                f"An image makes this faster: {build}"
+                f"Each new node boots the bare image {spec.image['ImageId']} and then installs {framework}.\n"
+                f"An image makes this faster: {command_hint('ami', 'build', *flags)}"
             )
         elif diff.missing and not (settings.ami or diff.template or spec.setup_for):
             yield Note(f"Using {spec.image['ImageId']}, the newest image from `ami build` for {settings.worker_type}.")
@@ -318,3 +323,8 @@ class Ec2Provider(Provider):
     def _ssh(self) -> SshAccess:
         timeout = self._settings.job.start_timeout
         return SshAccess(self._aws, self._settings.access, timeout, self._report, self._ec2.profile)
+
+
+def _terminate_command(nodes: Sequence[Node]) -> str:
+    ids = [node.id for node in nodes]
+    return shlex.join(["aws", "ec2", "terminate-instances", f"--region={nodes[0].region}", "--instance-ids", *ids])

@@ -188,6 +188,13 @@ class KubernetesProvider(Provider):
         where = f"--context={self._api.context} --namespace={self._api.namespace}"
         return f"To end them: kubectl {where} delete jobs --selector={selector(self._name)}"
 
+    def how_to_replace(self, nodes: Sequence[Node]) -> str:
+        machines = " ".join(dict.fromkeys(str(node.zone) for node in nodes))
+        return (
+            f"A new pod might get the same GPU. Ask the cluster's administrator for `kubectl cordon {machines}`, "
+            f"and launch again after {command_hint('terminate', f'--run={self.run}')}"
+        )
+
     def leftovers(self, run: str | None) -> list[Leftover]:
         return list(self._objects(run).values())
 
