@@ -369,7 +369,8 @@ def sample(folder: str, seconds: float, names: "Sequence[str]") -> None:
                 line.update(source.take())
         if line.get("tasks") and "cpu_percent" in line:
             idle_cores = (os.cpu_count() or 1) * (1 - line["cpu_percent"] / 100)
-            stacks.allow(sum(task["running"] for task in line["tasks"].values()), idle_cores)
+            running, waiting = (sum(task[key] for task in line["tasks"].values()) for key in ("running", "waiting"))
+            stacks.allow(max(running, 1 - waiting), idle_cores)  # Tasks that seldom wait for a core lose nothing.
         has_traffic = line.get("sent_mbit", 0) + line.get("received_mbit", 0) >= 0.1
         print(json.dumps(line, separators=(",", ":")), flush=True)
     if gpus.process:

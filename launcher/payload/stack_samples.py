@@ -31,7 +31,8 @@ SHARE_OF_TASKS, SHARE_OF_IDLE = 0.008, 0.05
 MOST_CREDIT_SECONDS = 0.1
 INPUT = re.compile(
     r"torch/utils/data/|torchdata/|tensorflow/python/data/|keras/src/trainers/data_adapters/|nvidia/dali/"
-    r"|-packages/(datasets|webdataset|streaming|grain|ffcv)/|:(\S+\.)?_?(load|next|get|read|fetch)_(batch|sample)"
+    r"|-packages/(datasets|webdataset|streaming|grain|ffcv)/"
+    r"|[:.]_?(load|next|get|read|fetch)_(batch|batches|sample|samples)$"
 )
 PEERS = re.compile(r"torch/(distributed/|autograd/(graph|__init__)\.py|nn/parallel/distributed\.py)|horovod/")
 FRAMEWORK = re.compile(r"tensorflow/python/|-packages/jax(lib)?/")

@@ -24,7 +24,7 @@ CAUSES = {
 """By their names in JSON."""
 SMALLEST_GAP = 0.03
 POOR_EFFICIENCY = 0.7
-NO_SAMPLES = "There are too few samples to say why, so run both sizes for half a minute or more, with telemetry on."
+NO_SAMPLES = "No samples show why, so launch both sizes with telemetry on, and let them train for half a minute."
 Confidence = Literal["high", "medium", "low"]
 
 

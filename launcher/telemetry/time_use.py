@@ -13,7 +13,7 @@ FULL_MEMORY = 0.95
 
 
 class TimeUse(TypedDict):
-    """Means over the ranks other than the slowest. docs/reports.md describes the fields."""
+    """Shares of the timed steps, as in SampledRank. They are means over the ranks other than the `slowest`."""
 
     stacks: int
     input: float
@@ -25,10 +25,14 @@ class TimeUse(TypedDict):
     slowest: str | None
     lag: float
     input_lag: float
+    """How long the others waited for the slowest rank's input. `lag` is how long they did for another reason."""
     compute: float | None
+    """A step without communication, if the workload has timed that."""
     queued: float
+    """How often the busiest link had a backlog."""
     is_crowded: bool
     may_contend: bool
+    """Whether workers shared a machine, or one had no memory left."""
 
 
 def time_use(nodes: Sequence[SampledNode], step: StepTime | None) -> TimeUse | None:

@@ -79,8 +79,8 @@ def test_every_form_is_written_and_names_stay_text(lambda_logs, tmp_path):
         True,
         [],
     )
-    assert {path.name for path in out.glob("*.png")} == {"scaling.png", "throughput.png", "timeline.png"}
-    assert page.count("data:image/png") == 3
+    assert {path.name for path in out.glob("*.png")} == {"losses.png", "scaling.png", "throughput.png", "timeline.png"}
+    assert page.count("data:image/png") == 4
 
     def table(name):
         return list(csv.DictReader((out / name).read_text().splitlines()))

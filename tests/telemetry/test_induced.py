@@ -1,4 +1,4 @@
-"""Real TensorFlow, with real faults."""
+"""Real programs, with real faults."""
 
 import os
 import subprocess
@@ -18,6 +18,13 @@ pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="needs /proc"),
 ]
 ENDLESS = {"num_batches": 10**6, "sample_seconds": 0.5, "workload_args": "--display_every=1"}
+SLOW_LOADER = """import os, time
+def load_batch(): time.sleep(0.09 * int(os.environ["RANK"]))
+for step in range(90):
+    load_batch()
+    time.sleep(0.1 - 0.09 * int(os.environ["RANK"]))
+    print(10, "samples/sec", flush=True)
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -61,6 +68,13 @@ def test_a_starved_worker_is_named(home):
     assert "for a core" in result.findings[0].message
 
 
+def test_a_slow_loader_is_named_from_sampled_stacks(tmp_path):
+    (tmp_path / "train.py").write_text(SLOW_LOADER)
+    job = {"command": f"python {tmp_path}/train.py", "metric": r"(\d+) samples/sec", "metric_scope": "worker"}
+    result = launcher.launch(provider="local", num_workers=2, **job)
+    assert kinds(result) == [("slow_input", "worker/1")]
+
+
 @pytest.mark.namespaces
 def test_a_slow_link_to_the_ps_is_named(plain_ec2, home):
     job = launcher.Cluster(workload="cnn").start(**ENDLESS)
@@ -68,5 +82,5 @@ def test_a_slow_link_to_the_ps_is_named(plain_ec2, home):
     link = f"v{plain_ec2.ids('ps')[0][-14:]}"
     subprocess.run(f"tc qdisc add dev {link} root tbf rate 5mbit burst 32k latency 200ms".split(), check=True)
     for node in ("ps/0", "worker/0"):
-        await_samples(home, node, "unsent", 6)
+        await_samples(home, node, "queues", 8)
     assert kinds(job.cancel()) == [("ps_network", "ps/0")]

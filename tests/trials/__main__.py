@@ -63,9 +63,7 @@ def run(healthy, faulty, seconds):
     print(f"\nThe right cause and node: {right} of {len(faulty)}")
     print(f"Healthy trials with a finding: {false_alarms} of {len(healthy)}")
     if errors:
-        print(
-            f"Error of the split in {len(errors)} trials: mean {100 * fmean(errors):.1f}, largest {100 * max(errors):.1f}"
-        )
+        print(f"Error of {len(errors)} splits, in points: mean {100 * fmean(errors):.1f}, most {100 * max(errors):.1f}")
     return right < 0.95 * len(faulty) or false_alarms > 0 or max(errors, default=0) > LARGEST_ERROR
 
 

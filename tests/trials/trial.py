@@ -76,8 +76,9 @@ class Trial(NamedTuple):
     def _shape_link(self, rank, undo):
         """Limit both directions: on the bridge's side of the node's link, and inside the node."""
         instance = rank.environ()["LAUNCHER_TASK_TOKEN"].partition("/")[0]
-        network = undo.enter_context(Path(f"/proc/{rank.pid}/ns/net").open())
-        inside = ["nsenter", f"--net=/proc/{os.getpid()}/fd/{network.fileno()}"]
+        network = os.open(f"/proc/{rank.pid}/ns/net", os.O_RDONLY)  # It is needed after the rank has ended.
+        undo.callback(os.close, network)
+        inside = ["nsenter", f"--net=/proc/{os.getpid()}/fd/{network}"]
         limit = f"tbf rate {160 - 100 * self.severity:.0f}mbit burst 32k latency 400ms".split()
         for enter, link in ([], f"v{instance[-14:]}"), (inside, "eth0"):
             subprocess.run([*enter, "tc", "qdisc", "add", "dev", link, "root", *limit], check=True)
