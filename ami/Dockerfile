@@ -1,12 +1,14 @@
-# The AMI's environment as a container. The arguments are the options of setup.sh.
+# The AMI's environment as a container. All arguments but the first are the options of setup.sh.
 FROM ubuntu:24.04
 
+ARG APT_PACKAGES
 RUN apt-get update \
  && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends ca-certificates git iproute2 python3-venv \
+      $APT_PACKAGES \
  && rm -rf /var/lib/apt/lists/* \
  && git config --system safe.directory '*' \
  && install -d -m 775 -o 1000 -g 0 /home/launcher
-COPY setup.sh constraints.txt /opt/launcher/
+COPY setup.sh constraints*.txt /opt/launcher/
 
 # OpenShift chooses the user, and puts it in group 0. That group may write all that the setup makes.
 USER 1000:0
@@ -19,7 +21,7 @@ ARG BENCHMARKS_COMMIT
 ARG EXTRA_SCRIPT
 RUN umask 002 && bash /opt/launcher/setup.sh
 
-# CUDA came with TensorFlow. The driver comes from the machine, which some clusters mount at /usr/local/nvidia.
+# CUDA came with the framework. The driver comes from the machine, which some clusters mount at /usr/local/nvidia.
 ENV PATH=/home/launcher/launcher-env/bin:$PATH:/usr/local/nvidia/bin \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility

@@ -11,7 +11,7 @@ from launcher.bundled import ami_file
 from launcher.concurrency import Interrupt, Interrupted
 from launcher.errors import CloudError, JobCancelled, JobFailed, SettingsError, command_hint
 from launcher.events import Alert, Listener, Note, Phase
-from launcher.images import BUILD_SETTINGS
+from launcher.images import BUILD_SETTINGS, framework_for
 from launcher.jobs.supervisor import Supervisor, create_supervisor
 from launcher.jobs.termination import end_run
 from launcher.planning.load import check_limits, some_values, with_defaults
@@ -53,12 +53,13 @@ class Build:
 
     def carry_out(self) -> Image:
         """Return the image for the recipe, and build it unless that has been done before."""
-        settings = self._load_settings()
+        values = some_values(self._keywords, BUILD_SETTINGS)
+        settings, framework = self._load_settings(values), framework_for(values)
         aws = Aws.connect(settings.aws, self.interrupt)
         ec2, options = settings.of(Ec2Settings), settings.of(RecipeSettings)
         worker_type = Catalog(aws).require(ec2.worker_type)
         base = Image.of(images.describe(aws, images.base_image(aws, worker_type, options)))
-        digest = recipe.digest(options, worker_type.accelerator)
+        digest = recipe.digest(options, worker_type.accelerator, framework)
         disk_gb = ec2.disk_gb or base.size_gb + images.SETUP_GB
         name = f"launcher-{worker_type.accelerator}-{digest}-{base.id}-{disk_gb}gb"
         for earlier in images.built_images(aws):
@@ -70,11 +71,12 @@ class Build:
             if earlier.name == name:
                 images.delete(aws, earlier)
         device = settings.task.device or ("gpu" if worker_type.gpus else "cpu")
-        if device == "gpu" and (problem := gpu_checks.image_problem(worker_type, KnownImage.of_recipe(options))):
+        known = KnownImage.of_recipe(options, framework)
+        if device == "gpu" and (problem := gpu_checks.image_problem(worker_type, known)):
             raise SettingsError(
                 f"{problem}\nBuild on another --worker_type, or skip the GPU's check with --device=cpu."
             )
-        script = recipe.setup_script(options, worker_type.accelerator, check_device=device)
+        script = recipe.setup_script(options, worker_type.accelerator, framework, check_device=device)
         no_recipe = asdict(RecipeSettings())  # The script has it already.
         builder = settings.replace(**no_recipe, ami=base.id, disk_gb=disk_gb, python="python3", command=script)
         plan = make_plan(builder, self._report, self.interrupt)
@@ -87,13 +89,13 @@ class Build:
             images.DEFAULT_RECIPE: str(options == RecipeSettings()).lower(),
             images.BASE: base.id,
             images.ACCELERATOR: worker_type.accelerator,
-            images.TENSORFLOW: recipe.tensorflow_version(options),
+            images.VERSION_TAGS[framework]: recipe.version(options, framework),
         }
         return self._build(aws, plan, name, tags)
 
-    def _load_settings(self) -> Settings:
+    def _load_settings(self, values: Mapping[str, Any]) -> Settings:
         job = {"run": self.run, "workload": "command", "max_attempts": 1, "image": None}
-        settings = with_defaults({**some_values(self._keywords, BUILD_SETTINGS), **job})
+        settings = with_defaults({**values, **job})
         refuse_sweep_variables()
         check_limits(settings)
         return settings.replace(extra_script=read_scripts("extra_script", settings.of(RecipeSettings).extra_script))

@@ -15,7 +15,7 @@ from typing import Any
 from launcher.bundled import ami_file
 from launcher.errors import CloudError, SettingsError
 from launcher.events import Listener, Note, Output, Phase
-from launcher.images import BUILD_SETTINGS
+from launcher.images import BUILD_SETTINGS, framework_for
 from launcher.planning.ecr import ECR
 from launcher.planning.load import some_values, with_defaults
 from launcher.planning.local_files import read_scripts
@@ -24,21 +24,26 @@ from launcher.providers.ec2 import recipe
 from launcher.providers.ec2.settings import RecipeSettings
 from launcher.settings.groups import ContainerSettings, Settings
 from launcher.settings.masking import names_with_secrets
+from launcher.types import Framework
 
 ENGINES = ("docker", "podman")
 BUILD_ARGUMENTS = ("tensorflow_version", "benchmarks_repo", "benchmarks_commit", "extra_script")
-CONTAINER_SETTINGS = (*BUILD_ARGUMENTS, "image", "device", "region", "profile", "quiet")
+CONTAINER_SETTINGS = (*BUILD_ARGUMENTS, "workload", "image", "device", "region", "profile", "quiet")
 REFERENCE = re.compile(r"([\w.-]+(?::\d+)?(?:/[a-z0-9][a-z0-9._-]*)+)(?::(\w[\w.-]{0,127}))?")
 OWN_REPOSITORY = "launcher"
 
 
-def context_files() -> dict[str, str]:
-    return {name: ami_file(name) for name in ("Dockerfile", "setup.sh", "constraints.txt")}
+def context_files(framework: Framework = "TensorFlow") -> dict[str, str]:
+    """Return the files to build from. The Dockerfile runs any framework's script under the name setup.sh."""
+    setup = recipe.SETUPS[framework]
+    sources = {"Dockerfile": "Dockerfile", "setup.sh": setup.script, setup.constraints: setup.constraints}
+    return {name: ami_file(source) for name, source in sources.items()}
 
 
-def build_options(settings: RecipeSettings, accelerator: str) -> list[str]:
+def build_options(settings: RecipeSettings, accelerator: str, framework: Framework = "TensorFlow") -> list[str]:
     """Return the build options that docker, podman and buildah share."""
-    values = {"accelerator": accelerator, **{name: getattr(settings, name) for name in BUILD_ARGUMENTS}}
+    values = {"accelerator": accelerator, **recipe.script_options(settings, framework)}
+    values["apt_packages"] = recipe.SETUPS[framework].apt_packages
     if names := names_with_secrets(values):
         raise SettingsError(
             f"The image's history would show the credential in the URL in {' and '.join(names)}.\n"
@@ -48,11 +53,13 @@ def build_options(settings: RecipeSettings, accelerator: str) -> list[str]:
     return ["--platform=linux/amd64", *arguments]
 
 
-def destination(image: str, settings: RecipeSettings, accelerator: str) -> tuple[str, str]:
+def destination(
+    image: str, settings: RecipeSettings, accelerator: str, framework: Framework = "TensorFlow"
+) -> tuple[str, str]:
     """Return the repository and the tag, by default the recipe's. A digest is of an earlier build, and ignored."""
     if not (found := REFERENCE.fullmatch(image.partition("@sha256:")[0])):
         raise SettingsError(f"image={image} cannot be pushed to. It must have the form REGISTRY/NAME[:TAG].")
-    return found[1], found[2] or f"{accelerator}-{recipe.digest(settings, accelerator)}"
+    return found[1], found[2] or f"{accelerator}-{recipe.digest(settings, accelerator, framework)}"
 
 
 def build(keywords: Mapping[str, Any], engine: str | None, report: Listener) -> str:
@@ -61,23 +68,24 @@ def build(keywords: Mapping[str, Any], engine: str | None, report: Listener) -> 
     if ignored := [name for name in values if name not in CONTAINER_SETTINGS]:
         report(Note(f"Ignored, because they are for an AMI: {', '.join(ignored)}"))
     settings = with_defaults({**values, "extra_script": read_scripts("extra_script", values.get("extra_script"))})
-    options = settings.of(RecipeSettings)
+    options, framework = settings.of(RecipeSettings), framework_for(values)
     accelerator = "cpu" if settings.task.device == "cpu" else "nvidia"
+    arguments = build_options(options, accelerator, framework)
     if not (engine := next(filter(shutil.which, [engine] if engine else ENGINES), None)):
         raise SettingsError(f"--container needs {' or '.join(ENGINES)} on PATH. Install one, or check --engine.")
     wanted = settings.of(ContainerSettings).image or _own_repository(settings)
-    repository, tag = destination(wanted, options, accelerator)
+    repository, tag = destination(wanted, options, accelerator, framework)
     # Before the build, so that a refusal comes at once. A login lasts twelve hours.
     if found := ECR.fullmatch(repository):
         password = _prepare_ecr(settings, *found.group("account", "region", "name"), report=report)
         login = [engine, "login", "--username=AWS", "--password-stdin", repository.partition("/")[0]]
         _run(login, "Logging in to ECR", report, password)
     with tempfile.TemporaryDirectory() as folder:
-        for name, text in context_files().items():
+        for name, text in context_files(framework).items():
             Path(folder, name).write_text(text)
             Path(folder, name).chmod(0o644)  # The image's user has to read them, whatever the umask.
         image, digest_file = f"{repository}:{tag}", Path(folder, "digest")
-        _run([engine, "build", f"--tag={image}", *build_options(options, accelerator), folder], "Building", report)
+        _run([engine, "build", f"--tag={image}", *arguments, folder], "Building", report)
         push_options = [f"--digestfile={digest_file}"] if engine == "podman" else []
         output = _run([engine, "push", *push_options, image], "Pushing", report)
         output = digest_file.read_text() if digest_file.exists() else output

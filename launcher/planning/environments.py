@@ -18,6 +18,7 @@ from launcher.settings.groups import ContainerSettings, Settings
 from launcher.settings.volumes import INSTANCE_STORE, container_binds
 from launcher.types import Slot, gpus_seen, split_name
 from launcher.workloads.base import Workload
+from launcher.workloads.registry import WORKLOADS
 
 IMAGE_GB = 100
 """Room for a large training image, packed and unpacked."""
@@ -29,8 +30,8 @@ HOMES_AND_TMP = ("/home", "/root", "/tmp")
 
 
 def node_slots(settings: Settings, workload: Workload, provider: Provider) -> list[Slot]:
-    """Return the workload's slots with what they need of their nodes: room for an image, or TensorFlow."""
-    slots = list(workload.slots)
+    """Return the workload's slots with what they need of their nodes: room for an image, or a framework."""
+    slots = [replace(slot, framework=WORKLOADS[workload.name].framework) for slot in workload.slots]
     if settings.is_for_any_job:  # EFA cannot be added to a running node.
         slots = [replace(slot, can_use_efa=split_name(slot.name)[0] == "worker") for slot in slots]
     if _runs_all_in_image(settings, slots):
@@ -40,7 +41,7 @@ def node_slots(settings: Settings, workload: Workload, provider: Provider) -> li
                 in_container=True,
                 disk_gb=slot.disk_gb + IMAGE_GB,
                 needs_image_setup=provider.asks_for_setup(),
-                uses_image_tensorflow=False,
+                uses_image_framework=False,
             )
             for slot in slots
         ]

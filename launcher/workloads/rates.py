@@ -101,6 +101,7 @@ def with_rates(result: JobResult, rates: Rates) -> JobResult:
     workers = settings.get("num_workers") or 1
     devices = workers * (settings.get("num_gpus") or 1)
     fields = rate_fields(rates.rate, workers, devices, _peak_of(result), settings.get("flops_per_unit"))
+    fields.update(rates.result_fields)
     tasks = []
     for task in result.tasks:
         own = tidy(rates.tasks.get(task.name))

@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 from launcher.settings.groups import COMMON_GROUPS, Settings
 from launcher.types import NodeKind
-from launcher.workloads import check, cnn, command, tf_cnn_benchmarks, triton
+from launcher.workloads import check, cnn, command, tf_cnn_benchmarks, torch, triton
 from launcher.workloads.spec import ResultView
 
 if TYPE_CHECKING:
     from launcher.state.result import JobResult
     from launcher.workloads.base import Workload
 
-WORKLOADS = {spec.name: spec for spec in (tf_cnn_benchmarks.SPEC, cnn.SPEC, command.SPEC, triton.SPEC, check.SPEC)}
+SPECS = (tf_cnn_benchmarks.SPEC, cnn.SPEC, torch.SPEC, command.SPEC, triton.SPEC, check.SPEC)
+WORKLOADS = {spec.name: spec for spec in SPECS}
 
 
 def default_workload(values: Mapping[str, Any], node_kind: NodeKind) -> str:

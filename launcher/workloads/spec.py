@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from launcher.settings.groups import Settings
 from launcher.settings.sources import Layer
-from launcher.types import Failure, NodeKind
+from launcher.types import Failure, Framework, NodeKind
 
 if TYPE_CHECKING:
     from launcher.state.result import JobResult
@@ -82,6 +82,8 @@ class WorkloadSpec:
     """Its Workload class, as `module:Class`. It is imported only when chosen."""
     settings: tuple[type, ...] = ()
     """Its own groups, and TaskSettings if it reads those. The other workloads' settings are refused."""
+    framework: Framework = "TensorFlow"
+    """What its nodes' image has, if they need one. `ami build --workload` installs it."""
     defaults: Callable[[Mapping[str, Any], NodeKind], dict[str, Any]] = lambda values, node_kind: {}
     complete: Callable[[Settings, bool], Settings] = lambda settings, offline: settings
     """Adds the defaults that depend on the user's files, when a launch is planned. Raises SettingsError."""

@@ -91,4 +91,14 @@ def test_without_an_engine_nothing_is_created(monkeypatch, tmp_path):
 def test_the_dockerfile_passes_on_every_option_of_the_setup_script():
     options = set(re.findall(r'(?m)^: "\$\{(\w+):=', (REPOSITORY / "ami/setup.sh").read_text()))
     arguments = set(re.findall(r"(?m)^ARG (\w+)", (REPOSITORY / "ami/Dockerfile").read_text()))
-    assert arguments == options - {"CHECK_DEVICE", "CONSTRAINTS"}
+    assert arguments - {"APT_PACKAGES"} == options - {"CHECK_DEVICE", "CONSTRAINTS"}
+
+
+def test_an_image_for_pytorch_has_its_own_script_and_tag(calls):
+    for workload in ("torch", "cnn"):
+        assert (
+            cli("ami", "build", "--container", "--image=registry.example/b", f"--workload={workload}").returncode == 0
+        )
+    build, *context, push = calls()[:5]
+    assert "--build-arg=APT_PACKAGES=g++ python3-dev" in build and "constraints_torch.txt" in context
+    assert push.startswith("push registry.example/b:nvidia-") and push != calls()[-1]

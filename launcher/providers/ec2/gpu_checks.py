@@ -11,9 +11,9 @@ from launcher.providers.ec2 import recipe
 from launcher.providers.ec2.catalog import InstanceType
 from launcher.providers.ec2.images import Image
 from launcher.providers.ec2.settings import RecipeSettings
-from launcher.types import GpuSupport, Slot
+from launcher.types import Framework, GpuSupport, Slot
 
-TURING, HOPPER = 7.5, 9.0
+TURING, AMPERE, HOPPER = 7.5, 8.0, 9.0
 COMPUTE_CAPABILITIES = {
     "K80": 3.7,
     "M60": 5.2,
@@ -35,36 +35,44 @@ class KnownImage(NamedTuple):
     """What the launcher knows of an image. Of a user's own, that is nothing."""
 
     has_default_driver: bool = False
-    tensorflow: str | None = None
+    version: str | None = None
     is_for_cpus: bool = False
+    framework: Framework = "TensorFlow"
 
     @classmethod
-    def of_recipe(cls, settings: RecipeSettings) -> "KnownImage":
-        return cls(not settings.base_ami, recipe.tensorflow_version(settings))
+    def of_recipe(cls, settings: RecipeSettings, framework: Framework = "TensorFlow") -> "KnownImage":
+        return cls(not settings.base_ami, recipe.version(settings, framework), framework=framework)
 
     @classmethod
     def of_ami(cls, image: Image) -> "KnownImage":
         """Go by the tags of an image that the user has named. One with its own recipe may hold anything."""
         if not image.has_default_recipe:
             return cls()
-        return cls(image.accelerator == "nvidia", image.tensorflow, image.accelerator == "cpu")
+        return cls(image.accelerator == "nvidia", image.version, image.accelerator == "cpu", image.framework)
 
 
 def problems(worker: InstanceType, image: KnownImage, slots: Sequence[Slot], device: str | None) -> Iterator[str]:
-    """Yield the reasons why these slots would fail on the worker's accelerators, or leave them unused unasked."""
-    if worker.has_other_accelerators and not device and any(slot.uses_image_tensorflow for slot in slots):
+    """Yield the reasons why these slots would fail on this image and worker, or leave its accelerators unused."""
+    framework = next((slot.framework for slot in slots if slot.uses_image_framework), None)
+    if framework and image.version and image.framework != framework:
         yield (
-            f"TensorFlow cannot use the accelerators of {worker.name}. {OTHER_TYPE}, "
+            f"The nodes' image was built with {image.framework}, but this job needs {framework}.\n"
+            f"Start another --run without AMI, or with one from: {_build_hint(framework)}"
+        )
+        return
+    if worker.has_other_accelerators and not device and framework:
+        yield (
+            f"{framework} cannot use the accelerators of {worker.name}. {OTHER_TYPE}, "
             "or train on its CPU with --device=cpu."
         )
     on_gpus = [slot for slot in slots if slot.gpus]
     if not on_gpus or worker.accelerator != "nvidia":
         return
-    uses_tensorflow = any(slot.uses_image_tensorflow for slot in on_gpus)
-    if problem := image_problem(worker, image) if uses_tensorflow else _driver_problem(worker, image):
+    uses_image = any(slot.uses_image_framework for slot in on_gpus)
+    if problem := image_problem(worker, image) if uses_image else _driver_problem(worker, image):
         remedy = f"{OTHER_TYPE}, or give an AMI of your own that supports it."
         if image.is_for_cpus:
-            remedy = f"Leave out AMI, or build one for GPUs: {command_hint('ami', 'build')}"
+            remedy = f"Leave out AMI, or build one for GPUs: {_build_hint(image.framework)}"
         yield f"{problem}\n{remedy}"
     for support in {slot.gpu_support for slot in on_gpus}:
         if support and (problem := _outside_range(worker, support)):
@@ -73,15 +81,21 @@ def problems(worker: InstanceType, image: KnownImage, slots: Sequence[Slot], dev
 
 def remarks(worker: InstanceType, image: KnownImage, slots: Sequence[Slot]) -> Iterator[Alert]:
     """Warn for a user's command, which may bring a framework of its own."""
-    if any(slot.gpus and slot.may_listen for slot in slots) and (problem := image_problem(worker, image)):
+    # PyTorch is chosen only by a workload that needs it, and `problems` has judged that.
+    is_command = any(slot.gpus and slot.may_listen and slot.framework == "TensorFlow" for slot in slots)
+    if is_command and (problem := image_problem(worker, image)):
         yield Alert(f"{problem} Your command needs a framework of its own that can.")
 
 
 def image_problem(worker: InstanceType, image: KnownImage) -> str | None:
-    """Return why the image's TensorFlow cannot train on the worker's NVIDIA GPUs, if that is known."""
+    """Return why the image's framework cannot train on the worker's NVIDIA GPUs, if that is known."""
     if worker.accelerator != "nvidia":
         return None
-    return _driver_problem(worker, image) or _tensorflow_problem(worker, image)
+    return _driver_problem(worker, image) or _framework_problem(worker, image)
+
+
+def _build_hint(framework: Framework) -> str:
+    return command_hint("ami", "build", *recipe.build_flags(framework))
 
 
 def _driver_problem(worker: InstanceType, image: KnownImage) -> str | None:
@@ -94,18 +108,21 @@ def _driver_problem(worker: InstanceType, image: KnownImage) -> str | None:
     return None
 
 
-def _tensorflow_problem(worker: InstanceType, image: KnownImage) -> str | None:
-    if not image.tensorflow:
+def _framework_problem(worker: InstanceType, image: KnownImage) -> str | None:
+    if not image.version:
         return None
     if image.is_for_cpus:
-        return f"The image was built for CPUs, so its TensorFlow cannot use the GPUs of {worker.name}."
+        return f"The image was built for CPUs, so its {image.framework} cannot use the GPUs of {worker.name}."
+    if image.framework == "PyTorch":  # CUDA 13 begins with Turing, and the wheel for Arm with Ampere.
+        oldest = AMPERE if worker.architecture == "arm64" else TURING
+        return _outside_range(worker, GpuSupport(f"PyTorch {image.version}", oldest, math.inf, ""))
     if worker.architecture == "arm64":
         return f"TensorFlow's package for Arm has no CUDA, so it cannot use the GPUs of {worker.name}."
-    version, pinned = _numbers(image.tensorflow), _numbers(recipe.tensorflow_version(RecipeSettings()))
+    version, pinned = _numbers(image.version), _numbers(recipe.version(RecipeSettings()))
     if version > pinned:
         return None
     oldest = TURING if version == pinned else 0  # The limit is that of the pinned cuDNN.
-    return _outside_range(worker, GpuSupport(f"TensorFlow {image.tensorflow}", oldest, HOPPER, ""))
+    return _outside_range(worker, GpuSupport(f"TensorFlow {image.version}", oldest, HOPPER, ""))
 
 
 def _outside_range(worker: InstanceType, support: GpuSupport) -> str | None:

@@ -12,11 +12,12 @@ from launcher.providers.ec2.api import CONSISTENCY_SECONDS, IMAGE, SNAPSHOT, Aws
 from launcher.providers.ec2.catalog import InstanceType
 from launcher.providers.ec2.instances import exactly, tags_of
 from launcher.providers.ec2.settings import RecipeSettings
+from launcher.types import Framework
 
 RECIPE = "launcher:recipe"
 BASE = "launcher:base"
 ACCELERATOR = "launcher:accelerator"
-TENSORFLOW = "launcher:tensorflow"
+VERSION_TAGS: dict[Framework, str] = {"TensorFlow": "launcher:tensorflow", "PyTorch": "launcher:torch"}
 DEFAULT_RECIPE = "launcher:default_recipe"
 CANONICAL = "099720109477"
 GPU_BASE_NAME = "Base OSS Nvidia Driver GPU AMI (Ubuntu 24.04)"
@@ -34,6 +35,7 @@ class Image:
     architecture: str
     accelerator: str | None
     tensorflow: str | None
+    torch: str | None
     owner: str | None
     base: str | None
     recipe: str | None
@@ -41,6 +43,14 @@ class Image:
     """Whether it is known to have been built with no image setting."""
     snapshots: tuple[str, ...]
     size_gb: int
+
+    @property
+    def framework(self) -> Framework:
+        return "PyTorch" if self.torch else "TensorFlow"
+
+    @property
+    def version(self) -> str | None:
+        return self.torch or self.tensorflow
 
     @classmethod
     def of(cls, described: Mapping[str, Any]) -> "Image":
@@ -53,7 +63,8 @@ class Image:
             created=described.get("CreationDate", ""),
             architecture=described.get("Architecture", ""),
             accelerator=tags.get(ACCELERATOR),
-            tensorflow=tags.get(TENSORFLOW),
+            tensorflow=tags.get(VERSION_TAGS["TensorFlow"]),
+            torch=tags.get(VERSION_TAGS["PyTorch"]),
             owner=tags.get(instances.OWNER),
             base=tags.get(BASE),
             recipe=tags.get(RECIPE),
@@ -80,11 +91,15 @@ def built_images(aws: Aws) -> list[Image]:
     return sorted(map(Image.of, found), key=lambda image: (image.created, image.id), reverse=True)
 
 
-def newest_built(aws: Aws, instance_type: InstanceType, settings: RecipeSettings) -> Image | None:
+def newest_built(
+    aws: Aws, instance_type: InstanceType, settings: RecipeSettings, framework: Framework = "TensorFlow"
+) -> Image | None:
     """Return the newest image with exactly these settings. Another may have a colleague's script or base image."""
-    digest = recipe.digest(settings, instance_type.accelerator)
+    digest = recipe.digest(settings, instance_type.accelerator, framework)
 
     def has_recipe(image: Image) -> bool:
+        if image.framework != framework:
+            return False
         if settings == RecipeSettings() and image.has_default_recipe:  # Of any version of the setup script.
             return True
         if image.recipe != digest:
@@ -103,9 +118,7 @@ def newest_built(aws: Aws, instance_type: InstanceType, settings: RecipeSettings
 
 def base_image(aws: Aws, instance_type: InstanceType, settings: RecipeSettings) -> str:
     if instance_type.accelerator not in ("cpu", "nvidia"):
-        raise SettingsError(
-            f"The setup script has no TensorFlow for the GPUs of {instance_type.name}. Give your own AMI."
-        )
+        raise SettingsError(f"The setup script has nothing for the GPUs of {instance_type.name}. Give your own AMI.")
     if settings.base_ami:
         return settings.base_ami
     parameter, owner, name = _base_family(instance_type)

@@ -131,7 +131,7 @@ class Benchmark(Workload):
             memory_mib=mib,
             gpu_fraction=self.gpu_fraction,
             listens=listens,
-            uses_image_tensorflow=not (self.given.job.python or self.given.job.activate),
+            uses_image_framework=not (self.given.job.python or self.given.job.activate),
         )
         if self.copies > 1:  # The first asks for the GPUs that all share.
             first = replace(workers[0], name="copy/0", node="copy/0")
