@@ -1,10 +1,10 @@
 """Name the rank that the others wait for, or none if the evidence does not. These are pure functions."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from launcher.hangs.snapshot import Collective, RankStack, place
+from launcher.hangs.snapshot import RankStack, place
 from launcher.hangs.waiting import wait_of
 
 Ranks = Sequence[RankStack]
@@ -16,7 +16,7 @@ STATES = {
     "stopped": ("is stopped by a signal", "are stopped by a signal"),
     "exited": ("has exited", "have exited"),
     "failed": ("has failed", "have failed"),
-    "no_python": ("runs no Python", "run no Python"),
+    "no_rank": ("has no Python rank running", "have no Python rank running"),
     "unreadable": ("could not be read", "could not be read"),
 }
 
@@ -37,7 +37,7 @@ def diagnose(all_ranks: Ranks, *, is_stalled: bool) -> Diagnosis:
     ranks = [rank for rank in all_ranks if rank.state == "stopped" or not rank.is_server] or all_ranks
     if not is_stalled and any(rank.moves for rank in ranks) and not any(map(_certainly_waits, ranks)):
         return Diagnosis(f"The job is moving. At this moment, {_describe(ranks)}.")
-    for rule in (_stopped, _not_waiting, _mismatched, _odd_stack, _odd_thread):
+    for rule in (_stopped, _not_waiting, _mismatched, _gone, _odd_stack, _odd_thread):
         if found := rule(ranks):
             others = [rank for rank in ranks if all(rank is not culprit for culprit in found.culprits)]
             return Diagnosis(f"{found.summary}; {_describe(others, are_others=True)}.", found.culprits)
@@ -105,45 +105,44 @@ def _stopped(ranks: Ranks) -> Diagnosis | None:
 
 
 def _not_waiting(ranks: Ranks) -> Diagnosis | None:
-    """Blame the few that are elsewhere while the others wait. One that has failed was a victim of its timeout."""
+    return _if_awaited([rank for rank in ranks if rank.state == "running" and not wait_of(rank)], ranks)
+
+
+def _gone(ranks: Ranks) -> Diagnosis | None:
+    """Blame those that have left. They may just have finished, so no living rank must be able to explain the wait."""
+    if any(rank.state == "unreadable" or (rank.state == "running" and not wait_of(rank)) for rank in ranks):
+        return None
+    return _if_awaited([rank for rank in ranks if rank.state in ("exited", "no_rank")], ranks)
+
+
+def _if_awaited(suspects: Ranks, ranks: Ranks) -> Diagnosis | None:
+    """Blame the suspects if at least as many ranks wait. One that has failed has waited until its timeout."""
     waiting = [rank for rank in ranks if wait_of(rank) or rank.state == "failed"]
-    elsewhere = [rank for rank in ranks if not wait_of(rank) and rank.state not in ("failed", "unreadable")]
-    # A rank that has exited may just have finished, as long as a living one can explain the wait.
-    culprits = [rank for rank in elsewhere if rank.state != "exited"] or elsewhere
-    return _blame(culprits) if culprits and len(culprits) <= len(waiting) else None
+    return _blame(suspects) if 0 < len(suspects) <= len(waiting) else None
 
 
 def _mismatched(ranks: Ranks) -> Diagnosis | None:
     """Blame the few whose flight recorder has another call than the others' at a collective that is open."""
-    calls: dict[tuple[int, str], dict[str, Collective]] = {}
-    for rank in ranks:
-        for call in rank.collectives:
-            if not call.is_p2p:
-                calls.setdefault((call.number, call.group), {})[rank.name] = call
-    for (number, group), by_name in sorted(calls.items()):
-        if not any(call.is_open for call in by_name.values()):
-            continue
-        members = [rank for rank in ranks if any(call.group == group for call in rank.collectives)]
-        made = {rank.name: _call_text(rank, by_name.get(rank.name), group, number) for rank in members}
-        known = [rank for rank in members if made[rank.name]]
-        if odd := _minority(partial(_look_up, made), known):
-            usual = next(made[rank.name] for rank in known if rank not in odd)
-            own = f"{names(odd)} called {made[odd[0].name]} as collective {number}"
-            return Diagnosis(f"{own}, not {usual}, and {'are' if odd[1:] else 'is'} in {place(odd[0].frames)}", odd)
-        if len({made[rank.name] for rank in known}) > 1:  # Later differences only follow from this one.
+    for number, group in sorted(
+        {(call.number, call.group) for rank in ranks for call in rank.collectives if call.is_open}
+    ):
+        call_of = partial(_call_text, group, number)
+        callers = [rank for rank in ranks if call_of(rank)]
+        if odd := _minority(call_of, callers):
+            usual = next(call_of(rank) for rank in callers if rank not in odd)
+            own = f"{names(odd)} called {call_of(odd[0])} in {place(odd[0].frames)}"
+            return Diagnosis(f"{own} where the others called {usual}", odd)
+        if len(set(map(call_of, callers))) > 1:  # Later differences only follow from this one.
             return None
     return None
 
 
-def _look_up(texts: Mapping[str, str | None], rank: RankStack) -> str | None:
-    return texts[rank.name]
-
-
-def _call_text(rank: RankStack, call: Collective | None, group: str, number: int) -> str | None:
-    if call:
-        return f"{call.name} of {list(map(list, call.sizes))}" if call.name in SAME_SIZES else call.name
-    numbers = [other.number for other in rank.collectives if other.group == group and not other.is_p2p]
-    return "nothing" if numbers and max(numbers) < number else None
+def _call_text(group: str, number: int, rank: RankStack) -> str | None:
+    for call in reversed(rank.collectives):
+        if (call.group, call.number) == (group, number) and not call.is_p2p:
+            shapes = ", ".join(str(list(shape)) for shape in call.sizes if call.name in SAME_SIZES)
+            return f"{call.name} of shape {shapes}" if shapes else call.name
+    return None
 
 
 def _odd_stack(ranks: Ranks) -> Diagnosis | None:

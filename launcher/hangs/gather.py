@@ -56,7 +56,7 @@ def _ranks_of(name: str, task: Json, why_no_py_spy: str) -> Iterator[RankStack]:
     # Under mpirun, the other workers' tasks are services too.
     is_server = not task["is_main"] and not (split_name(name)[0] == "worker" and task["ranks"])
     if not task["ranks"]:
-        state: Any = "no_python" if task["is_running"] else "exited"
+        state: Any = "no_rank" if task["is_running"] else "exited"
         if task["exit_code"]:
             state = "exited" if task["exit_code"] == "0" else "failed"
         yield RankStack(task=name, name=name, state=state, is_server=is_server)

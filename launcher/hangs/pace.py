@@ -20,6 +20,7 @@ PAUSES = 3
 BUSY_CORES = 0.05
 BUSY_BYTES_PER_SECOND = 20_000
 SLOW_WORK = re.compile(r"(?i)sav(e|ing)|checkpoint|ckpt|upload|push_to|export|eval|valid")
+FINISHED = re.compile(r"(?i)100%|\b(\d+)/\1\b|train_runtime|\b(done|finished|completed?)\b")
 
 
 class Pace:
@@ -54,7 +55,7 @@ class Pace:
             self._still_since, self._has_printed = now, False
             return None
         self._has_printed |= has_printed
-        is_doubtful = self._has_printed or bool(SLOW_WORK.search(last_line)) or _is_doubtful(snapshot)
+        is_doubtful = self._has_printed or _is_doubtful(snapshot, last_line)
         limit = max(DOUBTFUL_SECONDS if is_doubtful else STILL_SECONDS, PAUSES * self._longest_pause)
         return max(self._still_since + limit - now, 0)
 
@@ -85,9 +86,11 @@ def _has_worked(before: Snapshot, after: Snapshot, seconds: float) -> bool:
     return max(map(abs, spent)) > BUSY_CORES * seconds or max(map(abs, moved_bytes)) > BUSY_BYTES_PER_SECOND * seconds
 
 
-def _is_doubtful(snapshot: Snapshot) -> bool:
+def _is_doubtful(snapshot: Snapshot, last_line: str) -> bool:
+    if SLOW_WORK.search(last_line) or FINISHED.search(last_line):
+        return True
     ranks = [rank for rank in snapshot.ranks if not rank.is_server]
-    if any(rank.state in ("unreadable", "no_python") for rank in ranks) or not any(rank.frames for rank in ranks):
+    if any(rank.state in ("unreadable", "no_rank") for rank in ranks) or not any(rank.frames for rank in ranks):
         return True
     if not _is_awaited(snapshot) and any(map(wait_of, ranks)):  # It may be one long computation on a GPU.
         return True

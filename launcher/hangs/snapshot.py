@@ -55,7 +55,7 @@ class RankStack:
     task: str
     name: str
     """The task's name if this is its only rank, and otherwise such as `rank 5 of worker/1`."""
-    state: Literal["running", "stopped", "exited", "failed", "no_python", "unreadable"] = "running"
+    state: Literal["running", "stopped", "exited", "failed", "no_rank", "unreadable"] = "running"
     problem: str | None = None
     """Why there is no stack."""
     is_server: bool = False

@@ -10,6 +10,8 @@ C10D = "torch/distributed/distributed_c10d.py"
 COLLECTIVE = re.compile(
     r"(all_|broadcast|reduce|gather|scatter|(monitored_)?barrier|send|recv|init_process_group|new_group)\w*"
 )
+ONLY_COMPUTING = ("backward", "cuda.synchronize")
+"""A rank that is there waits for no other if its flight recorder has no open collective."""
 # The innermost frame of a rank that may wait, as FILE:FUNCTION, and what that is called. It may also just compute.
 MAY_WAIT = (
     (r"torch/autograd/\w+\.py:(_engine_run_)?backward", "backward"),
@@ -40,7 +42,10 @@ def wait_of(rank: RankStack) -> Wait | None:
     if calls := list(filter(_is_collective, takewhile(lambda frame: not frame.is_users, rank.frames))):
         return Wait(calls[-1].function, is_certain=True)
     innermost = f"{rank.frames[0].module}:{rank.frames[0].function}" if rank.frames else ""
-    return next((Wait(name, is_certain=False) for pattern, name in MAY_WAIT if re.match(pattern, innermost)), None)
+    name = next((name for pattern, name in MAY_WAIT if re.match(pattern, innermost)), None)
+    if not name or (rank.collectives and name in ONLY_COMPUTING):
+        return None
+    return Wait(name, is_certain=False)
 
 
 def _is_collective(frame: Frame) -> bool:

@@ -5,6 +5,7 @@ clock, and exported pods run it with nothing but the standard library.
 """
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
@@ -89,7 +90,7 @@ def judge(
         failure = _best_explanation(failures, order)
         if now - since < _seconds_for_cause(failure, mains):
             return replace(verdict, state="failing")
-        return replace(verdict, state="failed", failure=_with_culprit(failure, mains))
+        return replace(verdict, state="failed", failure=_mismatch(failure, mains) or _with_culprit(failure, mains))
 
     if all(task.reader.started or task.ended for task in mains):
         since, limit = progressed, timeouts.stall or math.inf
@@ -128,6 +129,22 @@ def _best_explanation(failures: Sequence[Failure], order: Sequence[str | None]) 
     return best if best.lines == first.lines else first  # An error that all tasks have is no single one's.
 
 
+def _mismatch(failure: Failure, mains: Sequence[ObservedTask]) -> Failure | None:
+    """If a mismatched collective has failed all tasks, blame the one that was in another function than most."""
+    if failure.kind not in ("task_died", *SYMPTOMS):
+        return None
+    if not (line := next(filter(None, (task.reader.mismatch() for task in mains if not task.succeeded)), None)):
+        return None
+    calls = {task.name: call for task in mains if (call := task.reader.failed_call())}
+    usual, count = next(iter(Counter(calls.values()).most_common(1)), ("", 0))
+    odd = [name for name, call in calls.items() if call != usual]
+    advice = "Check that all workers make the same calls with the same shapes."
+    if len(odd) != 1 or 2 * count <= len(mains):
+        return OwnError("task_died", None, f"The workers made different collective calls. {advice}", (line,))
+    message = f"{odd[0]} made a collective call in {calls[odd[0]]} where the others made theirs in {usual}. {advice}"
+    return OwnError("task_died", odd[0], message, (line,))
+
+
 def _with_culprit(failure: Failure, mains: Sequence[ObservedTask]) -> Failure:
     """If the failure is only a symptom, look for its cause among the tasks and ranks that have not exited with one."""
     if failure.kind not in SYMPTOMS:
@@ -150,7 +167,7 @@ def _with_culprit(failure: Failure, mains: Sequence[ObservedTask]) -> Failure:
 
 def _seconds_for_cause(failure: Failure, mains: Sequence[ObservedTask]) -> float:
     """Return how long to wait for the failure behind this one, which decides whether the job is retried."""
-    if failure.kind not in SYMPTOMS:
+    if failure.kind not in SYMPTOMS and not any(task.reader.mismatch() for task in mains if task.ended):
         return SETTLE_SECONDS
     return max([SETTLE_SECONDS, *(task.reader.seconds_to_exit for task in mains if not task.ended)])
 

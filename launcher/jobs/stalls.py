@@ -87,7 +87,7 @@ class StallWatch:
             return failure
         stacks = Stacks.of(self._record.job, self._attempt, snapshot.ranks, is_stalled=True)
         readers = {follower.task.name: follower.reader for follower in self._followers}
-        message, task = f"{stacks.summary} {failure.message}", stacks.task or failure.task
+        message, task = f"{stacks.summary}\n{failure.message}", stacks.task or failure.task
         if failure.kind in TIMEOUTS:
             # A rank that has timed out itself is on its way out, wherever that is.
             if not (stacks.task and readers[stacks.task].quiet_part(has_failed=False)):

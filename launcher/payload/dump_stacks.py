@@ -33,7 +33,6 @@ RECORDER_SECONDS = 3
 PIP_SECONDS = 30
 COLLECTIVES_KEPT = 20
 MOST_FILES = 10000
-RANKS_OF_A_TASK = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
 
 
 class Unreadable(Exception):
@@ -96,17 +95,15 @@ def collectives(answer: "Json") -> "List[Json]":
     """Return the oldest that are still open, and the last ones of each process group."""
     groups: Dict[str, List[Json]] = {}
     for entry in answer.get("entries", []):
-        group, is_p2p = str((entry.get("process_group") or [""])[0]), bool(entry.get("is_p2p"))
-        groups.setdefault(group, []).append(
-            {
-                "group": group,
-                "number": entry.get("p2p_seq_id" if is_p2p else "collective_seq_id", 0),
-                "name": entry.get("profiling_name", "").rpartition(":")[2],
-                "sizes": entry.get("input_sizes") or [],
-                "is_p2p": is_p2p,
-                "is_open": not entry.get("retired", True) and entry.get("state") != "completed",
-            }
-        )
+        backend, _, name = (entry["profiling_name"] or "").partition(":")
+        group = f"{(entry['process_group'] or ['0'])[0]} ({backend})"
+        is_open = entry["retired"] is False and entry["state"] != "completed"
+        earlier = groups.setdefault(group, [])
+        if name == "coalesced" and not is_open:  # NCCL never marks the parts of a batch as ended, only the whole.
+            for part in earlier:
+                part["is_open"] = False
+        call = {"group": group, "number": entry["collective_seq_id"] or 0, "name": name, "is_open": is_open}
+        earlier.append(dict(call, sizes=entry["input_sizes"] or [], is_p2p=bool(entry["is_p2p"])))
     kept = []
     for entries in groups.values():
         older = [entry for entry in entries[:-COLLECTIVES_KEPT] if entry["is_open"]]
@@ -155,6 +152,13 @@ def folder_size(path: str) -> int:
     return size
 
 
+def started_beside(pid: int) -> int:
+    """Return how many ranks torchrun or mpirun has started on this node, going by one of them."""
+    variables = ranks.Process(pid).variables
+    size = variables.get("LOCAL_WORLD_SIZE" if "TORCHELASTIC_RUN_ID" in variables else "OMPI_COMM_WORLD_LOCAL_SIZE", "")
+    return int(size) if size.isdecimal() else 0
+
+
 def task_variables(folder: str) -> "Dict[str, str]":
     """Return the environment of one of the attempt's processes, which leads to the job's Python."""
     processes = (process for task in ranks.task_processes(folder).values() for process in task)
@@ -174,10 +178,9 @@ def dump(folder: str, names: "Sequence[str]") -> "Json":
         for process, ancestors in running.get(name, {}).items():
             head = next((member.pid for member in [process, *ancestors] if member.pid in own), None)
             families[head].append(process)
-        sizes = [ranks.Process(pid).variables.get(size, "") for pid in own for size in RANKS_OF_A_TASK]
         tasks[name] = {
             "ranks": [dict(dumped, **usage(families[pid])) for pid, dumped in own.items()],
-            "started_ranks": max([len(own), *(int(size) for size in sizes if size.isdecimal())]),
+            "started_ranks": max([len(own), *map(started_beside, own)]),
             "is_main": os.path.exists(f"{folder}/{name}/main"),
             "is_running": name in running,
             "exit_code": ranks.read(f"{folder}/{name}/exit").strip(),

@@ -9,6 +9,9 @@ import sys
 FOLDER = os.path.dirname(os.path.abspath(__file__))
 PR_SET_PTRACER = 0x59616D61
 PR_SET_PTRACER_ANY = -1
+MOST_ENTRIES = 500
+"""The answer must be small, because writing much would make a stuck rank look busy."""
+ENTRY_KEYS = ("process_group", "collective_seq_id", "profiling_name", "input_sizes", "is_p2p", "retired", "state")
 
 
 def allow_py_spy():
@@ -38,8 +41,9 @@ def flight_recorder():
     if not distributed.is_initialized():
         return {}
     dumps = [getattr(c10d, name, None) for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json")]
-    entries = [entry for dump in dumps if dump for entry in json.loads(dump()).get("entries", [])]
-    return {"rank": distributed.get_rank(), "entries": entries}
+    entries = [entry for dump in dumps if dump for entry in json.loads(dump()).get("entries", [])[-MOST_ENTRIES:]]
+    kept = [{key: entry.get(key) for key in ENTRY_KEYS} for entry in entries]
+    return {"rank": distributed.get_rank(), "entries": kept}
 
 
 def answer_requests():

@@ -120,6 +120,14 @@ class LogReader:
         """Name this main task, or those of its ranks, that reported no error while another task waited in vain."""
         return None
 
+    def mismatch(self) -> str | None:
+        """Return the line which says that the tasks have made different collective calls."""
+        return None
+
+    def failed_call(self) -> str | None:
+        """Return the name of the function in which this task met a collective's error."""
+        return None
+
     def explain_silence(self, seconds: float) -> Failure:
         """Return the failure for a task that has run into `start_timeout` or `stall_timeout`."""
         what, limit = ("made no progress for", "stall") if self.started else ("did not start within", "start")

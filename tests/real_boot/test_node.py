@@ -78,6 +78,17 @@ def test_a_task_outlives_a_child_that_runs_out_of_memory(node):
     assert "the child ended with 137" in cli(f"--command={command}")
 
 
+def test_stacks_are_taken_without_sudo_under_ubuntus_ptrace_rules(guests, node, tmp_path):
+    ssh(guests, "echo 1 | sudo tee /proc/sys/kernel/yama/ptrace_scope")
+    program = "import time\ndef load_batch():\n    print('up')\n    time.sleep(9999)\nload_batch()\n"
+    (tmp_path / "train.py").write_text(program)
+    # The last rank keeps the hook out, which shows that the rules are in force.
+    command = "RANK=0 python3 train.py & RANK=1 PYTHONPATH=. python3 train.py & RANK=2 python3 -I -u train.py"
+    shown = cli(f"--upload={tmp_path / 'train.py'}", f"--command={command}", "--stall_timeout=30", exit_code=1)
+    assert "rank 0 of worker/0 and rank 1 of worker/0 are in load_batch (train.py:4)" in shown
+    assert "rank 2 of worker/0 could not be read (its Python did not load the launcher's hook" in shown
+
+
 def test_an_idle_node_powers_off_and_starts_again_with_its_logs_and_its_switch(guests, node):
     abandon(SAVES_WHEN_STOPPED, "--idle_minutes=1")
     eventually(lambda: guests.instances("stopped"), PATIENCE_SECONDS)

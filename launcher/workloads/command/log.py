@@ -19,6 +19,9 @@ LINES_KEPT = 1000
 STACK = re.compile(r"frame #\d|\[rank\d+\]:   |NCCL INFO")
 """These lines are many, and explain nothing."""
 RANK_FAILS = (b"]: Traceback (most", b"terminate called after")
+MISMATCH = re.compile(r"Shape mismatch in the collective instance \d+.*?\]\.|Collective instance \d+ expected type.*")
+FAILED_CALL = re.compile(r"\[Op:(?:__inference_(\w+)_\d+|(\w+))\]")
+"""These two are TensorFlow's. Its error reaches every worker, and names whichever came to the collective later."""
 PEER_SECONDS = 5
 FAILING_PEER_SECONDS = 40
 """torchrun gives its other ranks 30 s to end after one has failed."""
@@ -117,6 +120,12 @@ class CommandLog(TailReader):
             return f"{'rank' if len(ranks) == 1 else 'ranks'} {', '.join(map(str, ranks))} of {self.task}"
         return None if has_failed or ending.symptom else self.task
 
+    def mismatch(self) -> str | None:
+        return self._last_match(MISMATCH, 0)
+
+    def failed_call(self) -> str | None:
+        return self._last_match(FAILED_CALL, 1) or self._last_match(FAILED_CALL, 2)
+
     def explain_silence(self, seconds: float) -> Failure:
         message = f"No task printed anything for {seconds:g} s. If they are just quiet, leave out --stall_timeout."
         return OwnError("hang_silent", self.task, message, self.last_lines)
@@ -125,6 +134,9 @@ class CommandLog(TailReader):
         super()._remember(line)
         if not STACK.search(line):
             self._kept.append(line)
+
+    def _last_match(self, pattern: re.Pattern[str], group: int) -> str | None:
+        return next((found[group] for found in map(pattern.search, reversed(tuple(self._recent))) if found), None)
 
     def _ending(self) -> Ending:
         """Return what the last lines say. The judge asks many times a second, and another thread adds lines."""

@@ -297,7 +297,7 @@ def test_the_victims_flood_does_not_bury_the_culprit():
     [
         ("torchrun --nproc-per-node=$((RANK + 1)) ranks.py '1 / 0' 300", "task_died", 1, "Rank 2 of worker/1 raised"),
         ("torchrun ranks.py 'os.kill(os.getpid(), 9)' 300", "oom", 1, "Rank 1 of worker/1 had a process killed"),
-        ("python ranks.py 'time.sleep(600)' 1", "collective_timeout", 2, "The others probably waited for worker/1."),
+        ("python ranks.py 'time.sleep(600)' 1", "collective_timeout", 2, "worker/1 is in <module> (<string>:1); "),
     ],
 )
 def test_real_pytorch_on_two_nodes(ec2, tmp_path, command, kind, tries, start):
