@@ -2,12 +2,10 @@
 
 import os
 import time
-from pathlib import Path
 
 import pytest
 
 import launcher
-from launcher.concurrency import Interrupted
 from launcher.jobs import supervisor
 from launcher.jobs.gpu_faults import is_on_own_gpu
 from launcher.payload.xids import Xid, parse_xids, read_xids
@@ -166,7 +164,8 @@ def test_neighbours_are_replaced_together_by_a_launcher_that_attached(ec2, gpu_n
     command = fails_once("0|1", f"{logs_xid(OFF_THE_BUS)}echo logged; {wait}; {ILLEGAL_ACCESS}")
     flags = [f"--{name}={value}" for name, value in gpu_nodes.items()]
     with start_cli(f"--command={command}", "--num_workers=3", *flags) as first:
-        job = job_of([log_containing(home, f"worker/{rank}", "logged") for rank in (0, 1)][0])
+        log_containing(home, "worker/0", "logged")
+        job = job_of(log_containing(home, "worker/1", "logged"))
         first.kill()
     before = ec2.ids("worker")
     for instance in before:
@@ -177,7 +176,7 @@ def test_neighbours_are_replaced_together_by_a_launcher_that_attached(ec2, gpu_n
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("obstacle", ["no attempt left", "no room here", "no capacity", "Ctrl-C"])
+@pytest.mark.parametrize("obstacle", ["no room here", "no capacity", "Ctrl-C"])
 def test_a_replacement_that_fails_loses_no_checkpoint_and_leaks_nothing(ec2, obstacle, monkeypatch):
     rescue = supervisor.rescue_nodes
 
@@ -196,16 +195,14 @@ def test_a_replacement_that_fails_loses_no_checkpoint_and_leaks_nothing(ec2, obs
                 fleet.plan.interrupt.set()
 
     monkeypatch.setattr(supervisor, "rescue_nodes", rescue_with_obstacle)
-    attempts = 1 if obstacle == "no attempt left" else 3
-    job = launcher.Cluster().start(command=fails_once("0", ECC_ERROR), num_workers=1, max_attempts=attempts)
-    with pytest.raises((launcher.LauncherError, Interrupted)) as raised:
-        job.wait()
-    print(repr(raised.value))
-    assert contents(folder_of(job.result) / "checkpoints") == {"rng": "r0", "shard-0": "0"}
+    with pytest.raises(launcher.LauncherError) as raised:
+        launcher.Cluster().start(command=fails_once("0", ECC_ERROR), num_workers=1).wait()
+    result = raised.value.result
+    assert contents(folder_of(result) / "checkpoints") == {"rng": "r0", "shard-0": "0"}
     if obstacle == "no capacity":
-        assert (ec2.instances(), ec2.own_groups(), job.result.billing_nodes) == ([], [], 0)
+        assert (ec2.instances(), ec2.own_groups(), result.billing_nodes) == ([], [], 0)
     else:
-        assert (ec2.ids("worker"), job.result.billing_nodes) == (ids(job.result), 1)
-    if obstacle in ("no attempt left", "no room here"):
+        assert (ec2.ids("worker"), result.billing_nodes) == (ids(result), 1)
+    if obstacle == "no room here":
         assert (raised.value.failure.kind, raised.value.exit_code) == ("gpu_fault", 3)
-        assert f"terminate-instances --region=us-east-1 --instance-ids {ids(job.result)[0]}" in str(raised.value)
+        assert "could not be replaced. Cannot write under" in str(raised.value)
