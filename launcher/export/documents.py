@@ -78,7 +78,7 @@ def tekton(keywords: Mapping[str, Any], sweep: str | None, builder_image: str | 
     keywords = _for_pods(keywords)
     named = some_values({name: keywords.get(name) for name in ("run", "config")}, ["run"])
     expansion = expand(sweep or {"run": RunSettings.run, **named}, keywords)
-    build = Build(builder_image, _recipe([cell.settings for cell in expansion.cells])) if builder_image else None
+    build = _build(builder_image, [cell.settings for cell in expansion.cells]) if builder_image else None
     built = dict.fromkeys(BUILD_ARGUMENTS) if build else {}  # A plan would call these ignored.
     plans: dict[Settings, Plan] = {}
     cells = []
@@ -107,12 +107,16 @@ def tekton(keywords: Mapping[str, Any], sweep: str | None, builder_image: str | 
     return _export(Pipeline(name, cells, build).objects(bundle), remarks, list(plans.values()), report)
 
 
-def _recipe(cells: Sequence[Settings]) -> RecipeSettings:
+def _build(builder_image: str, cells: Sequence[Settings]) -> Build:
     """Return what to build, which all cells must agree on."""
     if differing := [name for name in BUILD_ARGUMENTS if len({settings.values()[name] for settings in cells}) > 1]:
         raise SettingsError(f"--builder_image builds one image, but the cells differ in {', '.join(differing)}.")
+    framework, *others = sorted({WORKLOADS[settings.job.workload].framework for settings in cells})
+    if others:
+        raise SettingsError(f"--builder_image builds one image, but the cells need {framework} and {others[0]}.")
     recipe = cells[0].of(RecipeSettings)
-    return replace(recipe, extra_script=read_scripts("extra_script", recipe.extra_script))
+    recipe = replace(recipe, extra_script=read_scripts("extra_script", recipe.extra_script))
+    return Build(builder_image, recipe, framework)
 
 
 def _port_remark(plans: Sequence[Plan]) -> str:

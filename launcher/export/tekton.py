@@ -17,6 +17,7 @@ from launcher.providers.ec2.settings import RecipeSettings
 from launcher.providers.kubernetes import KubernetesSettings
 from launcher.providers.kubernetes.manifests import POLICIES, Object, object_name, own_field
 from launcher.sweeps.cells import describe_values
+from launcher.types import Framework
 
 PERMISSIONS = [
     {"apiGroups": ["batch"], "resources": ["jobs"], "verbs": ["create", "list", "delete"]},
@@ -47,6 +48,7 @@ class Build(NamedTuple):
     builder_image: str
     """An image that has buildah."""
     recipe: RecipeSettings
+    framework: Framework
 
 
 class Pipeline:
@@ -133,17 +135,17 @@ class Pipeline:
 
     def _build_objects(self, build: Build) -> list[Object]:
         accelerator = "nvidia" if any(plan.gpus for plan, _ in self._cells) else "cpu"
-        options = container.build_options(build.recipe, accelerator)
+        options = container.build_options(build.recipe, accelerator, build.framework)
         image = str(self._settings.of(KubernetesSettings).image)
         variables = {"CONTEXT": "/context", "STORAGE_DRIVER": "vfs", "BUILDAH_ISOLATION": "chroot"}
         step = {
             "image": build.builder_image,
             "script": BUILD_SCRIPT,
-            "args": [*container.destination(image, build.recipe, accelerator), _result_path("image")],
+            "args": [*container.destination(image, build.recipe, accelerator, build.framework), _result_path("image")],
             "env": [{"name": name, "value": value} for name, value in variables.items()],
             "securityContext": {"capabilities": {"add": ["SETFCAP"]}},
         }
-        files = {**container.context_files(), OPTIONS_FILE: f"set -- {shlex.join(options)}\n"}
+        files = {**container.context_files(build.framework), OPTIONS_FILE: f"set -- {shlex.join(options)}\n"}
         context = self._object("v1", "ConfigMap", f"{self._name}-context", data=files)
         mounts = {variables["CONTEXT"]: context["metadata"]["name"]}
         return [context, self._task("build", step, mounts, results=_texts("image"))]

@@ -67,7 +67,10 @@ def test_flags_beat_cells_which_beat_the_environment_which_beats_the_rest(cells,
     [
         ("matrx: {}", "line 1: there is no setting matrx. Did you mean matrix"),
         ("matrix:\n  precision: [fp32, fp61]", r"precision cannot be 'fp61' \(study.yaml, line 2\)"),
-        ("model: [lenet, resnet5O]", "model=resnet5O: No workload has a model resnet5O. Did you mean resnet5"),
+        (
+            "model: [lenet, resnet5O]",
+            "model=resnet5O: No TensorFlow benchmark has a model resnet5O. Did you mean resnet5",
+        ),
         ("model: []", "must be a list with something in it"),
         ("model: [lenet]\nexclude: [{model: lent}]", "line 2, column 11: this exclusion matches no cell"),
         ("model: [lenet]\nexclude: [{model: lenet}]", "leave no cell"),

@@ -40,6 +40,7 @@ from launcher.state.job_record import JobRecord
 from launcher.types import Failure, Task, gpus_seen, is_s3, plural, split_name
 from launcher.workloads.base import NodeFacts, SourcePatch
 from launcher.workloads.logs import TailReader, describe_exit
+from launcher.workloads.registry import WORKLOADS
 
 PROGRAMS = (
     *("closed_pipes.sh", "confine.py", "nccl_log.sh", "run_command.sh", "s3.py"),
@@ -59,6 +60,7 @@ class Preparer:
         self._environment = task_environment(plan)
         self._s3 = S3Sync(plan, record)
         self._preparation = plan.workload.preparation()
+        self._framework = WORKLOADS[plan.workload.name].framework
         container = self._environment.container
         self._image = container and ImageSteps(plan, self._environment, container)
         self._cleanups = ExitStack()
@@ -155,7 +157,7 @@ class Preparer:
     def _install(self) -> None:
         """Install what the machine's image lacks and what the workload needs, and pull the job's image."""
         bare = replace(self._environment, python="python3", activate=None, folder=HOME, container=None)
-        phase = "Installing TensorFlow and the benchmark"
+        phase = f"Installing {self._framework}"
         advice = "The same command again goes on from there."
         undoes = ("image", "python", "setup")
         self._run(SetupStep("image", phase, self._image_script, bare, advice=advice, once_for="", undoes=undoes))
@@ -166,15 +168,15 @@ class Preparer:
             self._run(self._image.pull())
 
     def _provider_script(self, lease: Lease) -> str | None:
-        """Return the script that gives a bare node TensorFlow and the benchmark."""
-        return self._plan.provider.setup_script(lease.folder.shell.node)
+        """Return the script that gives a bare node the workload's framework."""
+        return self._plan.provider.setup_script(lease.folder.shell.node, self._framework)
 
     def _image_script(self, lease: Lease) -> str | None:
         is_wanted = any(slot.needs_image_setup for slot in self._plan.provider_plan.slots)
         return self._provider_script(lease) if is_wanted else None
 
     def _python_script(self, lease: Lease) -> str | None:
-        """Return the script for a bare node that needs no TensorFlow, but a Python for a command or for S3."""
+        """Return the script for a bare node that needs no framework, but a Python for a command or for S3."""
         uses_s3 = self._s3.output or self._plan.workload.staged_data or is_s3(self._plan.settings.job.resume)
         if self._image_script(lease) or not (uses_s3 if self._image else self._plan.workload.commands):
             return None

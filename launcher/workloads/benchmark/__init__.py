@@ -36,7 +36,11 @@ class BenchmarkSettings(TaskSettings):
         None, "model name, or FILE.py:FUNCTION", "resnet50 on GPUs, a small model on CPUs", common=True
     )
     batch_size: int | Literal["auto"] | None = setting(
-        None, "images per device, or auto for as many as fit in memory", "64 on GPUs, 32 on CPUs", common=True, ge=1
+        None,
+        "images or sequences per device, or auto for as many as fit in memory",
+        "64 images on GPUs, 32 on CPUs",
+        common=True,
+        ge=1,
     )
     halve_on_oom: bool = setting(False, "retry with half the batch size when memory runs out; implied by auto")
     num_batches: int | None = setting(None, "number of timed steps", "1000 on GPUs, 50 on CPUs", common=True, ge=1)
@@ -47,7 +51,9 @@ class BenchmarkSettings(TaskSettings):
     precision: Literal["fp32", "fp16", "bf16"] = setting("fp32", "floating-point precision")
     xla: bool = setting(False, "compile with XLA")
     forward_only: bool = setting(False, "measure inference instead of training")
-    optimizer: Literal["sgd", "momentum", "rmsprop", "adam"] = setting("sgd", "optimizer to train with")
+    optimizer: Literal["sgd", "momentum", "rmsprop", "adam"] = setting(
+        "sgd", "optimizer to train with", "sgd, or adam for a Llama"
+    )
     data_name: str | None = setting(None, "data set, such as imagenet or cifar10")
     distortions: bool = setting(False, "apply random distortions to the images in data_dir")
     copies: int = setting(1, "independent copies of the benchmark that run at once on one device", ge=1, le=64)
@@ -121,7 +127,9 @@ class BenchmarkSweepRules(SweepRules):
         if not model or names_a_file(model) or has_model(workload, model):
             return None
         if not (others := [name for name in MODELS if has_model(name, model)]):
-            raise SettingsError(f"No workload has a model {model}.{did_you_mean(model, sorted(MODELS[workload]))}")
+            raise SettingsError(
+                f"No TensorFlow benchmark has a model {model}.{did_you_mean(model, sorted(MODELS[workload]))}"
+            )
         return f"The {workload} workload has no model {model}; {others[0]} has."
 
     def skip_reason_after(self, failure: Failure) -> str | None:
