@@ -39,8 +39,7 @@ CAUSES = (
     Cause(
         "gpu_fault",
         r"uncorrectable (ECC|NVLink) error\b",
-        "has a faulty GPU, so the job is not retried there. To replace the node on EC2, terminate its instance "
-        "(`launcher status` shows the id) and launch again. Elsewhere, reset the GPU or use another machine.",
+        "has a faulty GPU, which reported an error that it could not correct.",
     ),
     Cause(
         "fatal_environment_error",
@@ -89,8 +88,7 @@ CAUSES = (
     Cause(
         "gpu_program_error",
         r"an illegal memory access was encountered",
-        "made an illegal memory access on the GPU. --env CUDA_LAUNCH_BLOCKING=1 makes the traceback show where. "
-        "If it happens on one node only, look for an Xid in `sudo dmesg` there, because its GPU may be faulty.",
+        "made an illegal memory access on the GPU. --env CUDA_LAUNCH_BLOCKING=1 makes the traceback show where.",
     ),
     Cause(
         "task_died",

@@ -54,9 +54,9 @@ ERRORS = [
     (CUDA.format("device-side assert triggered"), "gpu_program_error", 1, "CUDA_LAUNCH_BLOCKING"),
     (CUDA.format("no kernel image is available for execution on the device"), "fatal_environment_error", 1, "build"),
     (CUDA.format("CUDA driver version is insufficient for CUDA runtime"), "fatal_environment_error", 1, "driver"),
-    (CUDA.format("an illegal memory access was encountered"), "gpu_program_error", 1, "Xid"),
-    (ECC, "gpu_fault", 1, "terminate its instance"),
-    (CUDA.format("uncorrectable NVLink error detected during the execution"), "gpu_fault", 1, "terminate its instance"),
+    (CUDA.format("an illegal memory access was encountered"), "gpu_program_error", 1, "illegal memory access"),
+    (ECC, "gpu_fault", 3, "faulty GPU"),
+    (CUDA.format("uncorrectable NVLink error detected during the execution"), "gpu_fault", 3, "faulty GPU"),
 ]
 RANKS = """
 import datetime, os, sys, time, torch, torch.distributed as dist
@@ -312,12 +312,13 @@ def test_real_pytorch_on_two_nodes(ec2, tmp_path, command, kind, tries, start):
 
 
 @pytest.mark.slow
-def test_a_faulty_node_is_replaced_as_the_message_says(ec2):
+def test_without_another_attempt_a_faulty_node_is_replaced_as_the_message_says(ec2):
     command = f"[ $RANK = 0 ] || [ ! -e used ] || {{ echo '{ECC.splitlines()[0]}'; exit 1; }}; touch used"
     good, bad = (node["id"] for node in launcher.launch(command=command, num_workers=2).nodes)
     with pytest.raises(launcher.JobFailed) as error:
-        launcher.launch(command=command, num_workers=2, max_attempts=3)
+        launcher.launch(command=command, num_workers=2, max_attempts=1)
     assert (error.value.failure.task, error.value.result.attempts, error.value.exit_code) == ("worker/1", 1, 3)
+    assert f"aws ec2 terminate-instances --region=us-east-1 --instance-ids {bad}" in str(error.value)
     ec2.connect("us-east-1").terminate_instances(InstanceIds=[bad])
     kept, new = (node["id"] for node in launcher.launch(command=command, num_workers=2).nodes)
     assert (kept == good, new == bad) == (True, False)
