@@ -133,6 +133,9 @@ class JobKeywords(LocatingKeywords, total=False):
     distortions: bool
     copies: int
     benchmarks_dir: FilePath
+    strategy: Literal["ddp", "fsdp"] | None
+    compile: bool
+    sequence_length: int | None
     command: str | None
     params: KeyValues
     metric: str | None

@@ -9,7 +9,7 @@ from launcher.types import FAILURE_KINDS, Failure, OwnError
 
 DEFAULT_ATTEMPTS = 3
 LONGEST_BACKOFF_SECONDS = 30
-UNCOUNTED_KINDS = (SpotInterruption.kind, "oom")
+UNCOUNTED_KINDS = (SpotInterruption.kind, "oom", "bad_node")
 """Retries after these have limits of their own, and do not count toward `max_attempts`."""
 
 

@@ -2,9 +2,10 @@
 
 import shlex
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
 from launcher.concurrency import Interrupt, Interrupted, in_parallel
@@ -23,6 +24,7 @@ from launcher.jobs.analysis import sampler_tasks
 from launcher.jobs.attempt import Attempt, TaskPolicy
 from launcher.jobs.capacity import CapacitySearch
 from launcher.jobs.checkpoints.sharing import CheckpointSync, Rescued
+from launcher.jobs.cluster_check import BadNodes, check_nodes, why_not_replaced
 from launcher.jobs.conclusion import recorded_error
 from launcher.jobs.fleet import Fleet
 from launcher.jobs.gpu_faults import GpuFault, with_gpu_evidence
@@ -207,6 +209,8 @@ class Supervisor:
             while True:
                 try:
                     return self._run_attempt(network)
+                except BadNodes as bad:
+                    self._replace_bad_nodes(bad, network)
                 except GpuFault as fault:
                     self._replace_faulty_nodes(fault, network)
                 except LauncherError as error:
@@ -236,9 +240,34 @@ class Supervisor:
         self.interrupt.sleep(0 if remedy else backoff)
         return True
 
+    def _replace_bad_nodes(self, bad: BadNodes, network: TaskNetwork) -> None:
+        """End the nodes that failed --check, so that the next attempt gets others. If that cannot be, fail the job."""
+        if why_not := why_not_replaced(bad, self._plan, self.result):
+            bad.reword(lambda text: f"{text}\n{why_not}")
+            raise bad
+        names = ", ".join(f"{node.name} ({node.id})" for node in bad.nodes)
+        self._plan.report(Alert(f"{bad}\nReplacing {names}.", repeats=True))
+        try:
+            self._retire(bad.nodes, network, bad.failure)
+        except RunBusy:
+            raise
+        except (CloudError, SettingsError) as error:
+            raise JobFailed(replace(bad.failure, message=f"{bad}\n{names} could not be replaced. {error}")) from error
+
+    def _retire(self, nodes: Sequence[Node], network: TaskNetwork, failure: Failure) -> None:
+        """Save the job's output from these nodes and end them, because of this failure."""
+        journal = self._journal
+        if self._attempt:
+            rescued = rescue_nodes(self._fleet, journal, network, nodes)
+            self._rescued = "here" if self._rescued == "here" else rescued  # No task has run since the last rescue.
+        self._fleet.retire(nodes)
+        journal.note_survivors(self._fleet.nodes)
+        journal.begin("boot")
+        journal.update(retried=[*self.result.retried, failure])
+
     def _replace_faulty_nodes(self, fault: GpuFault, network: TaskNetwork) -> None:
         """Save their output and end them, so that the next attempt gets others. If that cannot be, fail the job."""
-        plan, fleet, journal = self._plan, self._fleet, self._journal
+        plan, journal = self._plan, self._journal
         failures = [*self.result.retried, fault.failure]
 
         def give_up(why: str) -> JobFailed:
@@ -259,15 +288,11 @@ class Supervisor:
         plan.report(Alert(f"Attempt {len(failures)} failed: {fault}\nReplacing {names}.", repeats=True))
         journal.begin("setup")
         try:
-            self._rescued = rescue_nodes(fleet, journal, network, fault.nodes)
-            fleet.retire(fault.nodes)
+            self._retire(fault.nodes, network, fault.failure)
         except RunBusy:
             raise
         except (CloudError, SettingsError) as error:
             raise give_up(f"{names} could not be replaced. {error}") from error
-        journal.note_survivors(fleet.nodes)
-        journal.begin("boot")
-        journal.update(retried=failures)
 
     def _run_attempt(self, network: TaskNetwork) -> Rates:
         have_tasks_begun = False
@@ -317,7 +342,7 @@ class Supervisor:
             mount_volumes(plan, fleet.running_shells())
             if any(node.id not in self._facts for node in fleet.nodes) or has_lost_data(fleet, self._facts):
                 # All of them, so that a new node never has newer uploads than the others.
-                self._facts = preparer.prepare()
+                self._facts = preparer.prepare(partial(check_nodes, fleet, self._journal, network))
                 self._journal.update(inputs=preparer.inputs)
         facts = {node.name: self._facts[node.id] for node in fleet.nodes}
         plan.workload.fit(list(facts.values()))

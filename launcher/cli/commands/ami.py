@@ -84,14 +84,15 @@ def delete(arguments: Arguments, console: Console) -> int:
 
 
 def _table(images: "list[Image]") -> str:
-    rows = [["AMI", "STATE", "FOR", "TENSORFLOW", "DISK", "BASE", "OWNER", "CREATED (UTC)"]]
+    rows = [["AMI", "STATE", "FOR", "FRAMEWORK", "DISK", "BASE", "OWNER", "CREATED (UTC)"]]
     for image in images:
         hardware = f"{image.architecture} {image.accelerator}"
         created = image.created[:16].replace("T", " ")
-        cells = [image.id, image.state, hardware, image.tensorflow, f"{image.size_gb} GB", image.base, image.owner]
+        framework = image.version and f"{image.framework} {image.version}"
+        cells = [image.id, image.state, hardware, framework, f"{image.size_gb} GB", image.base, image.owner]
         rows.append([cell or "-" for cell in (*cells, created)])
     return printable(table(rows))
 
 
-SUMMARY = "build, list or delete images with TensorFlow"
+SUMMARY = "build, list or delete images with TensorFlow or PyTorch"
 ami = Command("ami build|list|delete", SUMMARY, subcommands=[build, list_images, delete])

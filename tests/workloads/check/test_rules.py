@@ -95,7 +95,9 @@ def test_a_link_is_not_blamed_for_busy_cpus_or_for_spent_burst_credit():
     assert found(cluster(4, gbit, busy=1.1, baseline=100)) == []
 
 
-@pytest.mark.parametrize("dead", [lambda *ends: 2 in ends, lambda _, target: target == 2, lambda source, _: source == 2])
+@pytest.mark.parametrize(
+    "dead", [lambda *ends: 2 in ends, lambda _, target: target == 2, lambda source, _: source == 2]
+)
 def test_a_node_without_a_link_is_named(dead):
     assert found(cluster(5, dead=dead)) == [("dead_link", "worker/2")]
 
