@@ -181,7 +181,7 @@ def job_entries(path: Path | str, result: JobResult, thermal_threshold: float | 
         hourly_cost=None if result.prepaid_nodes else result.hourly_cost or None,
         cost=result.cost or None,
         gpus=list(_gpus(result)),
-        time_use=time_use(timed_nodes(result), result.step_time),
+        time_use=time_use(timed_nodes(result)),
         findings=result.findings if thermal_threshold is None else _findings_at(result, thermal_threshold),
     )
     for measurement in result.measurements:

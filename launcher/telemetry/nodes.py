@@ -20,6 +20,8 @@ class SampledNode(NamedTuple):
     address: str | None
     hardware: Hardware
     usage: NodeUsage
+    compute: float | None = None
+    """The share of a step that it needs without communication, if the workload has timed that."""
 
     @property
     def cores(self) -> int:
@@ -48,8 +50,10 @@ class SampledNode(NamedTuple):
 def timed_nodes(result: JobResult) -> list[SampledNode]:
     """Return the nodes that were sampled during the job's timed steps."""
     addresses = {node["name"]: node.get("private_address") for node in result.nodes}
+    step = result.step_time
+    compute = {name: ms / step["step_ms"] for name, ms in step["compute_ms_by_task"].items()} if step else {}
     return [
-        SampledNode(name, addresses.get(name), result.hardware.get(name, {}), usage)
+        SampledNode(name, addresses.get(name), result.hardware.get(name, {}), usage, compute.get(name))
         for name, usage in result.telemetry.items()
         if usage.get("is_timed")
     ]

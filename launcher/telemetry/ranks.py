@@ -27,6 +27,7 @@ class SampledRank(NamedTuple):
     gpu_idle: float | None
     clock: float | None
     """That of its GPU, as a share of the maximum, if the GPU was at work."""
+    compute: float | None
 
 
 class Lag(NamedTuple):
@@ -64,6 +65,7 @@ def sampled_ranks(nodes: Sequence[SampledNode]) -> list[SampledRank]:
                         stopped=task["stopped"],
                         gpu_idle=idle,
                         clock=clock,
+                        compute=node.compute,
                     )
                 )
     return ranks
@@ -108,6 +110,8 @@ def _lags(ranks: Sequence[SampledRank]) -> Iterator[Lag]:
     yield from _outlier(waits, f"it waited for a core {{}} of the time, the other workers {{}}. {cause}", 0.15)
     stops = [(rank, rank.stopped) for rank in ranks]
     yield from _outlier(stops, "a signal had it stopped {} of the time, the other workers {}", 0.25)
+    computes = [(rank, min(rank.compute, 1)) for rank in ranks if rank.compute]
+    yield from _outlier(computes, "its compute alone takes {} of a step, the other workers' {}", 0.2)
     clocks = [(rank, 1 - rank.clock) for rank in ranks if rank.clock]
     yield from _outlier(clocks, "its GPU's clock was {} below the maximum, the other workers' {}", 0.2)
 

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import TypedDict
 
-from launcher.state.result import StepTime
 from launcher.telemetry.links import backlogs
 from launcher.telemetry.nodes import SampledNode, is_crowded, machines
 from launcher.telemetry.ranks import sampled_ranks, slowest_rank
@@ -27,7 +26,7 @@ class TimeUse(TypedDict):
     input_lag: float
     """How long the others waited for the slowest rank's input. `lag` is how long they did for another reason."""
     compute: float | None
-    """A step without communication, if the workload has timed that."""
+    """The slowest rank's step without communication, if the workload has timed that."""
     queued: float
     """How often the busiest link had a backlog."""
     is_crowded: bool
@@ -35,7 +34,7 @@ class TimeUse(TypedDict):
     """Whether workers shared a machine, or one had no memory left."""
 
 
-def time_use(nodes: Sequence[SampledNode], step: StepTime | None) -> TimeUse | None:
+def time_use(nodes: Sequence[SampledNode]) -> TimeUse | None:
     """Return None if no worker was sampled often enough."""
     if not (ranks := sampled_ranks(nodes)):
         return None
@@ -43,6 +42,7 @@ def time_use(nodes: Sequence[SampledNode], step: StepTime | None) -> TimeUse | N
     typical = [rank for rank in ranks if not lag or rank.task != lag.task] or ranks
     stacked = [rank for rank in typical if rank.stacks]
     idle = [rank.gpu_idle for rank in typical if rank.gpu_idle is not None]
+    computes = [rank.compute for rank in ranks if rank.compute]
     is_shared = any(sum(len(node.tasks("worker")) for node in machine) > 1 for machine in machines(nodes))
     return TimeUse(
         stacks=sum(rank.stacks for rank in stacked),
@@ -55,7 +55,7 @@ def time_use(nodes: Sequence[SampledNode], step: StepTime | None) -> TimeUse | N
         slowest=lag.task if lag else None,
         lag=round(lag.share, 3) if lag and not lag.is_input else 0,
         input_lag=round(lag.share, 3) if lag and lag.is_input else 0,
-        compute=round(step["compute_ms"] / step["step_ms"], 3) if step else None,
+        compute=round(min(max(computes), 1), 3) if computes else None,
         queued=round(max(backlogs(nodes).values(), default=0), 3),
         is_crowded=any(map(is_crowded, machines(nodes))),
         may_contend=is_shared or any(map(_has_full_memory, nodes)),

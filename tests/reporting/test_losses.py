@@ -85,9 +85,11 @@ def test_on_gpus_only_idle_time_counts_as_input_and_the_rest_is_inferred(report)
     assert (split(made), made.rows[-1]["losses"]["confidence"]) == ({"input": 0.2, "communication": 0.3}, "medium")
 
 
-def test_a_workload_that_times_its_compute_settles_the_communication(report):
-    steps = {"step_ms": 100, "compute_ms": 100}, {"step_ms": 200, "compute_ms": 140}
-    assert split(report(ON_GPU, ON_GPU, base=ON_GPU, steps=steps)) == {"communication": 0.3, "unexplained": 0.2}
+@pytest.mark.parametrize(("first_ms", "cause"), [(140, "unexplained"), (100, "slowest_node")])
+def test_a_workload_that_times_its_compute_settles_the_communication(report, first_ms, cause):
+    alone = {"step_ms": 100, "compute_ms_by_task": {"worker/0": 100}}
+    two = {"step_ms": 200, "compute_ms_by_task": {"worker/0": first_ms, "worker/1": 142}}
+    assert split(report(ON_GPU, ON_GPU, base=ON_GPU, steps=(alone, two))) == {"communication": 0.3, cause: 0.2}
 
 
 @pytest.mark.parametrize("efficiency", [0.2, 0.5, 0.99, 1.2])
