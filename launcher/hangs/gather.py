@@ -29,6 +29,7 @@ def gather(
                 problems[folder] = f"py-spy did not reach its node within {GATHER_SECONDS} s"
                 supply.bring(folder)
                 answers[folder] = folder.dump_stacks("dump", attempt, *tasks[folder])
+                problems[folder] = "its node runs no programs from the home folder, so put py-spy on its PATH"
         except LauncherError as error:
             problems[folder] = str(error).splitlines()[0].rstrip(".")
 

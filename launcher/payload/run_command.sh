@@ -20,15 +20,18 @@ fi
 case ${PYTHONPATH:-}:$* in "${0%/*}"/hook[/:]*PYTHONPATH=*)
   shims=${0%/*}/hook/bin
   for name in python python3 torchrun accelerate deepspeed; do
-    command -v "$name" >/dev/null && mkdir -p "$shims" || continue
+    command -v "$name" >/dev/null || continue
+    mkdir -p "$shims"
     cat >"$shims/$$" <<'END'
 #!/bin/sh
 case ${PYTHONPATH:-} in */hook | */hook[/:]*) ;; *) export PYTHONPATH="${0%/bin/*}${PYTHONPATH:+:$PYTHONPATH}" ;; esac
-exec "$(PATH=$LAUNCHER_TASK_PATH && command -v "${0##*/}")" "$@"
+rest=:$PATH: shims=:${0%/*}:
+case $rest in *"$shims"*) rest=${rest%%"$shims"*}:${rest#*"$shims"} && rest=${rest#:} && PATH=${rest%:} ;; esac
+exec "${0##*/}" "$@"
 END
     chmod 755 "$shims/$$" && mv -f "$shims/$$" "$shims/$name"
   done
-  export LAUNCHER_TASK_PATH="$PATH" PATH="$shims:$PATH"
+  PATH=$shims:$PATH
   ;;
 esac
 
