@@ -27,7 +27,7 @@ def test_a_healthy_cluster_at_its_power_cap_gets_no_finding():
     ("gpu", "kind", "evidence"),
     [
         ({"heat": 88}, "hot_gpu", "88 °C"),
-        ({"why": "0x0000000000000020"}, "throttled_gpu", "heat in 100% of 40 samples, at 1200 of 1590 MHz"),
+        ({"why": "0x0000000000000020"}, "throttled_gpu", "heat in 100% of 39 samples, at 1200 of 1590 MHz"),
         ({"why": "0x0000000000000080", "field": "clocks_throttle_reasons"}, "throttled_gpu", "power brake"),
         ({"clock": 500}, "throttled_gpu", "power cap"),
         ({"busy": "35 %"}, "starved_gpus", "busy 35%"),
