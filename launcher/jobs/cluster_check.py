@@ -1,9 +1,10 @@
 """--check: test a job's nodes once they are set up, with the tasks and rules of `launcher check`."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from launcher.errors import JobCancelled, JobFailed, NodeUnfit
+from launcher.errors import JobCancelled, JobFailed, NodeError, NodeLost, NodeUnfit
 from launcher.events import Alert, Note
 from launcher.jobs.attempt import Attempt, TaskPolicy
 from launcher.jobs.fleet import Fleet
@@ -14,14 +15,11 @@ from launcher.providers.base import TaskNetwork
 from launcher.remote import files
 from launcher.remote.job_folder import Environment
 from launcher.state.result import JobResult
-from launcher.types import Failure, Node, Slot, gpus_seen, plural, split_name
+from launcher.types import Failure, Finding, Node, Slot, gpus_seen, plural, split_name
 from launcher.workloads.base import NodeFacts, Placement
 from launcher.workloads.check import SILENT_SECONDS, describe_all_reduce
 from launcher.workloads.check.log import BAD_NODE, CheckLog
 from launcher.workloads.check.workload import Check, judge_logs
-
-MOST_REPLACEMENTS = 2
-"""How often a job may have its bad nodes replaced."""
 
 
 class BadNodes(NodeUnfit):
@@ -72,17 +70,13 @@ def check_nodes(fleet: Fleet, journal: Journal, network: TaskNetwork) -> None:
         plan.report(Alert(finding.message))
 
 
-def why_not_replaced(bad: BadNodes, plan: Plan, result: JobResult) -> str | None:
-    """Return what to tell the user, unless the bad nodes may be replaced."""
-    if not bad.nodes:
-        return "Other nodes would do no better, so none is replaced."
-    if not plan.provider.replaces_nodes:
-        return "This provider cannot replace a node."
-    if sum(failure.kind == BAD_NODE for failure in result.retried) >= MOST_REPLACEMENTS:
-        return f"Bad nodes have been replaced {MOST_REPLACEMENTS} times, which is the limit."
-    if len(bad.nodes) > max(2, len(plan.nodes) // 2):
-        return "More than half of the nodes are bad, so they probably share a cause. None is replaced."
-    return None
+def with_unreachable_node(result: JobResult, plan: Plan) -> JobResult:
+    """Add a finding to a check that has failed because the launcher itself lost a node, which no log can show."""
+    failure = result.failure
+    if not (isinstance(plan.workload, Check) and failure and failure.kind in (NodeError.kind, NodeLost.kind)):
+        return result
+    named = [name for name in dict.fromkeys(re.findall(r"\w+/\d+", failure.message)) if name in plan.nodes]
+    return replace(result, findings=[Finding("unreachable_node", name, failure.message) for name in named])
 
 
 def _placements(fleet: Fleet, network: TaskNetwork) -> list[Placement]:

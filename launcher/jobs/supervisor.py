@@ -2,35 +2,25 @@
 
 import shlex
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
 from launcher.concurrency import Interrupt, Interrupted, in_parallel
-from launcher.errors import (
-    CloudError,
-    JobCancelled,
-    JobFailed,
-    LauncherError,
-    NodeUnfit,
-    RunBusy,
-    SettingsError,
-    TakenOver,
-)
+from launcher.errors import CloudError, JobCancelled, JobFailed, LauncherError, NodeUnfit, RunBusy, TakenOver
 from launcher.events import Alert, Note
 from launcher.jobs.analysis import sampler_tasks
 from launcher.jobs.attempt import Attempt, TaskPolicy
 from launcher.jobs.capacity import CapacitySearch
-from launcher.jobs.checkpoints.sharing import CheckpointSync, Rescued
-from launcher.jobs.cluster_check import BadNodes, check_nodes, why_not_replaced
+from launcher.jobs.checkpoints.sharing import CheckpointSync
+from launcher.jobs.cluster_check import BadNodes, check_nodes, with_unreachable_node
 from launcher.jobs.conclusion import recorded_error
 from launcher.jobs.fleet import Fleet
 from launcher.jobs.gpu_faults import GpuFault, with_gpu_evidence
 from launcher.jobs.journal import Journal
 from launcher.jobs.prepare.preparer import Preparer
-from launcher.jobs.rescue import rescue_nodes
+from launcher.jobs.replacement import Replacement
 from launcher.jobs.retries import LONGEST_BACKOFF_SECONDS, attempt_limit, earns_retry, too_many_interruptions
 from launcher.jobs.transfer.collector import collect_output
 from launcher.jobs.transfer.downloads import wanted_downloads
@@ -106,7 +96,7 @@ class Supervisor:
         self._cancelled = False
         self._attempt: Attempt | None = None
         self._facts: dict[str, NodeFacts] = {}
-        self._rescued: Rescued | None = None
+        self._replacement = Replacement(self._fleet, journal, why_no_retry)
         self._error: Exception | None = None
 
     @property
@@ -210,9 +200,11 @@ class Supervisor:
                 try:
                     return self._run_attempt(network)
                 except BadNodes as bad:
-                    self._replace_bad_nodes(bad, network)
+                    followers = self._attempt.followers if self._attempt else []
+                    used = {follower.folder.shell.node.id for follower in followers}
+                    self._replacement.after_check(bad, network, used)
                 except GpuFault as fault:
-                    self._replace_faulty_nodes(fault, network)
+                    self._replacement.after_gpu_fault(fault, network)
                 except LauncherError as error:
                     if not self._prepare_retry(error, backoff):
                         raise
@@ -239,60 +231,6 @@ class Supervisor:
         self._plan.report(Alert(f"Attempt {len(failures)} failed: {error}\n{next_step}", repeats=True))
         self.interrupt.sleep(0 if remedy else backoff)
         return True
-
-    def _replace_bad_nodes(self, bad: BadNodes, network: TaskNetwork) -> None:
-        """End the nodes that failed --check, so that the next attempt gets others. If that cannot be, fail the job."""
-        if why_not := why_not_replaced(bad, self._plan, self.result):
-            bad.reword(lambda text: f"{text}\n{why_not}")
-            raise bad
-        names = ", ".join(f"{node.name} ({node.id})" for node in bad.nodes)
-        self._plan.report(Alert(f"{bad}\nReplacing {names}.", repeats=True))
-        try:
-            self._retire(bad.nodes, network, bad.failure)
-        except RunBusy:
-            raise
-        except (CloudError, SettingsError) as error:
-            raise JobFailed(replace(bad.failure, message=f"{bad}\n{names} could not be replaced. {error}")) from error
-
-    def _retire(self, nodes: Sequence[Node], network: TaskNetwork, failure: Failure) -> None:
-        """Save the job's output from these nodes and end them, because of this failure."""
-        journal = self._journal
-        if self._attempt:
-            rescued = rescue_nodes(self._fleet, journal, network, nodes)
-            self._rescued = "here" if self._rescued == "here" else rescued  # No task has run since the last rescue.
-        self._fleet.retire(nodes)
-        journal.note_survivors(self._fleet.nodes)
-        journal.begin("boot")
-        journal.update(retried=[*self.result.retried, failure])
-
-    def _replace_faulty_nodes(self, fault: GpuFault, network: TaskNetwork) -> None:
-        """Save their output and end them, so that the next attempt gets others. If that cannot be, fail the job."""
-        plan, journal = self._plan, self._journal
-        failures = [*self.result.retried, fault.failure]
-
-        def give_up(why: str) -> JobFailed:
-            are_ended_anyway = plan.provider.replaces_nodes and plan.settings.job.down
-            advice = plan.provider.how_to_replace(fault.nodes) if fault.nodes and not are_ended_anyway else ""
-            message = f"{fault.failure.message}\nThe job is not retried. {why}\n{advice}"
-            return JobFailed(replace(fault.failure, message=message.rstrip()))
-
-        if not fault.nodes:
-            raise give_up("No log tells which node has that GPU. Look for an Xid in `sudo dmesg` on each machine.")
-        if not plan.provider.replaces_nodes:
-            raise give_up("This provider cannot give it another machine.")
-        if not earns_retry(failures, plan.settings.job):
-            raise give_up("It has no attempt left (--max_attempts).")
-        if self._why_no_retry:
-            raise give_up(self._why_no_retry)
-        names = ", ".join(f"{node.name} ({node.id})" for node in fault.nodes)
-        plan.report(Alert(f"Attempt {len(failures)} failed: {fault}\nReplacing {names}.", repeats=True))
-        journal.begin("setup")
-        try:
-            self._retire(fault.nodes, network, fault.failure)
-        except RunBusy:
-            raise
-        except (CloudError, SettingsError) as error:
-            raise give_up(f"{names} could not be replaced. {error}") from error
 
     def _run_attempt(self, network: TaskNetwork) -> Rates:
         have_tasks_begun = False
@@ -348,14 +286,14 @@ class Supervisor:
         plan.workload.fit(list(facts.values()))
         s3 = S3Sync(plan, self.record)
         checkpoints = CheckpointSync(plan, network, s3, fleet, facts, self.result.attempts + 1)
-        checkpoints.restore(self._rescued)
+        checkpoints.restore(self._replacement.rescued)
         ports = network.ports(len(slots))
         placements = [
             Placement(slot=slot, node=facts[slot.node], port=port, confined=network.confines_servers)
             for slot, port in zip(slots, ports, strict=True)
         ]
         self._attempt = self._attempt_of(self.result.attempts + 1, plan.workload.tasks(placements), network, facts)
-        self._rescued = None
+        self._replacement.rescued = None
         self._journal.note_redone(checkpoints.age)
         self._journal.begin("training")
         self._journal.update(
@@ -393,6 +331,7 @@ class Supervisor:
     def _conclude(self, ending: Rates | Exception) -> None:
         leases = self._fleet.leases
         self._journal.conclude(ending, self._attempt.task_results(is_over=True) if self._attempt else self.result.tasks)
+        self._journal.result = with_unreachable_node(self.result, self._plan)
         # On an unreachable node the job may have succeeded, so no failure is published. An attach will find out.
         in_doubt = any(not task.log_complete and task.node in leases for task in self.result.tasks)
         if self.result.tasks and not (in_doubt and self.result.status == "failed"):

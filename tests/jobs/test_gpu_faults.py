@@ -6,7 +6,7 @@ import time
 import pytest
 
 import launcher
-from launcher.jobs import supervisor
+from launcher.jobs import replacement
 from launcher.jobs.gpu_faults import is_on_own_gpu
 from launcher.payload.xids import Xid, parse_xids, read_xids
 from tests.helpers import install_program, job_of, log_containing, output, start_cli, write
@@ -178,7 +178,7 @@ def test_neighbours_are_replaced_together_by_a_launcher_that_attached(ec2, gpu_n
 @pytest.mark.slow
 @pytest.mark.parametrize("obstacle", ["no room here", "no capacity", "Ctrl-C"])
 def test_a_replacement_that_fails_loses_no_checkpoint_and_leaks_nothing(ec2, obstacle, monkeypatch):
-    rescue = supervisor.rescue_nodes
+    rescue = replacement.rescue_nodes
 
     def rescue_with_obstacle(fleet, journal, *more):
         blocker = journal.record.folder / ".checkpoint-parts"
@@ -194,7 +194,7 @@ def test_a_replacement_that_fails_loses_no_checkpoint_and_leaks_nothing(ec2, obs
             else:
                 fleet.plan.interrupt.set()
 
-    monkeypatch.setattr(supervisor, "rescue_nodes", rescue_with_obstacle)
+    monkeypatch.setattr(replacement, "rescue_nodes", rescue_with_obstacle)
     with pytest.raises(launcher.LauncherError) as raised:
         launcher.Cluster().start(command=fails_once("0", ECC_ERROR), num_workers=1).wait()
     result = raised.value.result

@@ -17,7 +17,7 @@ from .peers import Peers
 from .records import emit
 
 # In seconds after the start.
-MET, FIRST_LOOK, SECOND_LOOK, DEVICES, STUCK = 15, 24, 31, 42, 44
+MET, FIRST_LOOK, SECOND_LOOK, DEVICES, STUCK = 15, 24, 31, 41, 43
 HEARTBEAT_SECONDS = 2
 
 
@@ -75,13 +75,13 @@ class NodeCheck:
         for partner in looks.partners(index, count, looks.ROUNDS):
             if index < partner and partner in met and time.monotonic() < self.began + FIRST_LOOK:
                 peers.test_link(partner)
-        statuses, _ = looks.await_stage(peers, list(met), 1, self.began + FIRST_LOOK)
+        statuses, lost = looks.await_stage(peers, list(met), 1, self.began + FIRST_LOOK)
         looks.look_again(peers, statuses, self.began + SECOND_LOOK - 2)
         late, silent = looks.await_stage(peers, list(silent), 0, until=0)
         emit("reached", peers=[*met, *late], errors=list(silent.items()))
-        looks.await_stage(peers, list(met), 2, self.began + SECOND_LOOK)
+        looks.await_stage(peers, list(statuses), 2, self.began + SECOND_LOOK)
         workers = range(len(self._flags.meet_at))
-        if any(peer in workers for peer in silent):
+        if any(peer in workers for peer in (*silent, *lost)):
             return "some workers cannot reach each other"
         if any(status["framework"] != self._framework for peer, status in met.items() if peer in workers):
             return "the workers do not all have the same framework"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import time
@@ -80,7 +81,7 @@ class Torch:
         self._store = store
 
     def all_reduce(self, floats: int) -> Callable[[float], float]:
-        """Return a function that sums a buffer over all ranks. It takes and returns the buffer's first number."""
+        """Return a function that sums a buffer over all ranks. For a buffer of one, it takes and returns that."""
         distributed = self._torch.distributed
         if not distributed.is_initialized():
             distributed.init_process_group(
@@ -113,7 +114,7 @@ class TensorFlow:
         config.gpu_options.allow_growth = True
         config.graph_options.optimizer_options.opt_level = tf.OptimizerOptions.L0
         config.graph_options.rewrite_options.disable_meta_optimizer = True  # It would compute only what is fetched.
-        self._config, self._job = config, ""
+        self._config, self._job, self._keys = config, "", itertools.count(1)
         self._session = tf.Session(config=config)
 
     def matrix_product(self, device: int) -> tuple[Callable[[], object], int]:
@@ -141,14 +142,16 @@ class TensorFlow:
 
     def all_reduce(self, floats: int) -> Callable[[float], float]:
         tf, flags = self._tf, self._flags
-        given, sums = tf.placeholder(tf.float32, [1]), []
+        given, sums, key = tf.placeholder(tf.float32, [1]), [], next(self._keys)
         for device in self.devices:
             with tf.device(self._name(device)):
+                buffer = tf.Variable(tf.zeros([floats]), use_resource=True)
+                self._session.run(buffer.initializer)
                 summed = tf.raw_ops.CollectiveReduce(
-                    input=tf.pad(given, [[0, floats - 1]]),
+                    input=buffer if floats > 1 else given,
                     group_size=flags.ranks,
                     group_key=1,
-                    instance_key=floats,
+                    instance_key=key,
                     merge_op="Add",
                     final_op="Id",
                     subdiv_offsets=[0],
@@ -200,7 +203,7 @@ def _best_tflops(framework: Any, device: int, is_gpu: bool) -> float:
 
 def _time_all_reduce(framework: Any, largest: int) -> tuple[int, float]:
     """Return the bytes and the median seconds of the largest all-reduce that is quick enough on all ranks."""
-    size = SMALLEST_BYTES
+    size, vote = SMALLEST_BYTES, framework.all_reduce(1)
     while True:
         run, times = framework.all_reduce(size // 4), []
         run(0)
@@ -208,6 +211,6 @@ def _time_all_reduce(framework: Any, largest: int) -> tuple[int, float]:
             began = time.monotonic()
             run(0)
             times.append(time.monotonic() - began)
-        if size >= largest or run(min(times) > LONG_ENOUGH_SECONDS):
+        if size >= largest or vote(min(times) > LONG_ENOUGH_SECONDS):
             return size, sorted(times)[len(times) // 2]
         size *= 4

@@ -59,12 +59,14 @@ def await_stage(
     errors: dict[int, str] = {}
 
     def ask(peer: int) -> None:
+        failures = 0
         while True:
             try:
-                statuses[peer] = peers.status_of(peer)
+                statuses[peer], failures = peers.status_of(peer), 0
             except FAILURES as error:
-                errors[peer] = describe_error(error)
-                if stage and isinstance(error, ConnectionRefusedError):  # It has finished.
+                errors[peer], failures = describe_error(error), failures + 1
+                if stage and failures > 1:  # It has answered before, so it has ended or hangs.
+                    statuses.pop(peer, None)
                     return
             if statuses.get(peer, {}).get("stage", -1) >= stage or time.monotonic() > until:
                 return

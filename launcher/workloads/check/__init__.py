@@ -6,7 +6,7 @@ from typing import Any
 from launcher.settings.groups import TaskSettings
 from launcher.workloads.spec import ResultView, WorkloadSpec
 
-SILENT_SECONDS = 10
+SILENT_SECONDS = 8
 """A node at work prints a line every 2 s."""
 
 

@@ -23,8 +23,8 @@ EFA_ADVICE = (
 
 def judge_all_reduce(outcome: Outcome) -> None:
     workers = [log for log in outcome.logs if split_name(log.node)[0] == "worker"]
-    if all(log.find("all_reduce") for log in workers):
-        slowest = max((log.last("all_reduce") for log in workers), key=lambda record: record["seconds"])
+    if timed := [record for log in workers for record in log.find("all_reduce")]:
+        slowest = max(timed, key=lambda record: record["seconds"])
         ranks, size = slowest["ranks"], slowest["bytes"]
         bandwidth = rounded(size / slowest["seconds"] / 1e9 * 2 * (ranks - 1) / ranks)
         outcome.all_reduce = {"backend": slowest["backend"], "ranks": ranks, "bytes": size}

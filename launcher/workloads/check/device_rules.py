@@ -42,10 +42,13 @@ def judge_devices(outcome: Outcome) -> None:
             _judge_count(outcome, log)
             _judge_ecc(outcome, log)
             _judge_xids(outcome, log)
-        if log.node not in outcome.states:
+        if log.find("node", framework=None):
+            outcome.skip("The matrix product", NO_FRAMEWORK, log.node)
+        elif log.node not in outcome.states:
             _explain_missing_rates(outcome, log)
     if not any(log.last("node").get("gpus") for log in outcome.logs):
         outcome.skip("GPU count, ECC and Xid errors", "no GPU is in use")
+    _compare_counts(outcome)
     _judge_rates(outcome)
 
 
@@ -76,6 +79,20 @@ def _judge_count(outcome: Outcome, log: CheckLog) -> None:
         why = f" ({problem})" if problem else "" if listed else ", and has no GPU driver"
         message = f"{log.node} lists {len(listed)} of the {plural(wanted, 'GPU')} that it should have{why}."
         outcome.blame(log.node, "missing_gpu", message)
+
+
+def _compare_counts(outcome: Outcome) -> None:
+    """No type says how many GPUs a user's own machine should have, but machines that are otherwise alike do."""
+    groups: dict[tuple[object, ...], dict[str, int]] = defaultdict(dict)
+    for log in outcome.logs:
+        if (listed := _listed_gpus(log)[0]) and not log.last("node")["in_container"]:
+            machine = description(log)
+            groups[listed[0].name, machine.get("cpu"), machine.get("cores")][log.node] = len(listed)
+    for counts in groups.values():
+        usual = median_high(counts.values())
+        for node, count in counts.items():
+            if count < usual and node not in outcome.states:
+                outcome.blame(node, "missing_gpu", f"{node} lists {plural(count, 'GPU')}, and its peers have {usual}.")
 
 
 def _judge_ecc(outcome: Outcome, log: CheckLog) -> None:
@@ -112,14 +129,12 @@ def _judge_xids(outcome: Outcome, log: CheckLog) -> None:
 
 def _explain_missing_rates(outcome: Outcome, log: CheckLog) -> None:
     """Blame a GPU that fails where others work. What fails everywhere is the installation's fault."""
-    node, what = log.last("node"), "The matrix product"
-    if not node["framework"]:
-        outcome.skip(what, NO_FRAMEWORK, log.node)
-        return
+    node = log.last("node")
     framework, rates = FRAMEWORKS[node["framework"]], outcome.figures[log.node]["matmul_tflops"]
     for device in (device for device, rate in enumerate(rates) if not rate):
-        begun, failed = log.last("matmul_begun", device=device), log.last("device_error", device=device)
-        exit_code = log.last("device_exit", device=device if node["framework"] == "torch" else 0).get("exit_code")
+        process = {"device": device} if node["framework"] == "torch" else {}  # TensorFlow has one for all devices.
+        begun, failed = log.last("matmul_begun", device=device), log.last("device_error", **process)
+        exit_code = log.last("device_exit", **process).get("exit_code")
         if failed:
             why = f"{framework} failed ({failed['error']})"
             works_elsewhere = any(other.find("matmul") and other.last("node")["gpus"] for other in outcome.logs)
@@ -132,7 +147,7 @@ def _explain_missing_rates(outcome: Outcome, log: CheckLog) -> None:
         if node["gpus"] and begun and is_fault:
             outcome.blame(log.node, "gpu_error", f"GPU {device} of {log.node} cannot multiply matrices: {why}.")
         else:
-            outcome.skip(what, why, log.node)
+            outcome.skip("The matrix product", why, log.node)
 
 
 def _judge_rates(outcome: Outcome) -> None:

@@ -11,11 +11,12 @@ import pytest
 
 import launcher
 from launcher.payload.check.peers import Peers
-from tests.helpers import cli, install_program, log_containing, write
+from tests.helpers import cli, install_program, log_containing, output, write
+from tests.jobs.test_gpu_faults import ECC_ERROR, fails_once
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduler and tools")
 NVIDIA_SMI = """case $* in
-  *ecc*) printf 'pci.bus_id, uuid, ecc\\n00000000:00:1E.0, GPU-a, 3\\n' ;;
+  *ecc*) printf 'pci.bus_id, uuid, ecc\\n00000000:00:1E.0, GPU-a, %s\\n' "${ERRORS:-0}" ;;
   *) printf 'index, uuid, name, memory.total [MiB]\\n0, GPU-a, Tesla T4, 15360 MiB\\n' ;;
 esac"""
 
@@ -55,6 +56,7 @@ def test_the_command_names_a_faulty_gpu_and_stays_out_of_reports(tmp_path, monke
     install_program(tmp_path / "bin", "nvidia-smi", NVIDIA_SMI)
     install_program(tmp_path / "bin", "journalctl", "echo $(date +%s).0 'NVRM: Xid (PCI:0000:00:1e): 79, gone'")
     monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=":")
+    monkeypatch.setenv("ERRORS", "3")
     config = write(tmp_path, {"job.yaml": json.dumps({**plain, "command": "exit 9", "download": "nothing"})})
 
     done = cli("check", "--provider=local", "--config", config / "job.yaml", "--down", "--json")
@@ -162,3 +164,27 @@ def test_replacing_has_a_limit_and_leaves_no_instance(plain_ec2, plain):
     assert (caught.value.exit_code, caught.value.failure.task) == (3, "worker/0")
     assert len(plain_ec2.calls("RunInstances")) >= len(plain_ec2.instances("shutting-down", "terminated")) == 3
     assert plain_ec2.instances() == plain_ec2.own_groups() == []
+
+
+@pytest.mark.slow
+def test_a_bad_node_with_the_only_copy_of_some_output_is_kept(plain_ec2, plain):
+    with pytest.raises(launcher.LauncherError):
+        launcher.launch(command="touch model", download="misspelt")
+    before = plain_ec2.ids("worker")
+
+    with pytest.raises(launcher.JobFailed, match=r"could not be replaced(?s:.*)only copy") as caught:
+        launcher.launch(command="true", device="gpu", check=True, **plain)
+
+    assert (caught.value.exit_code, plain_ec2.ids("worker")) == (3, before)
+
+
+@pytest.mark.slow
+def test_checkpoints_outlive_a_replacement_that_fails_its_check(ec2, plain):
+    install_program(ec2.image / "fake", "nvidia-smi", NVIDIA_SMI)
+    activate = f"export PATH=~/fake:$PATH; {on('attempt-2/check_worker/0', 'export ERRORS=1')}"
+
+    result = launcher.launch(command=fails_once("0", ECC_ERROR), device="gpu", activate=activate, check=True, **plain)
+
+    assert [failure.kind for failure in result.retried] == ["gpu_fault", "bad_node"]
+    assert "shard-0" in output(result)
+    assert ec2.ids("worker") == [result.nodes[0]["id"]]

@@ -161,6 +161,7 @@ def test_a_lone_ebs_volume_is_judged_by_gp3(is_ebs, mib, kinds):
     [
         ({}, []),
         ({"rates": (700,)}, ["missing_gpu"]),
+        ({"rates": (700,), "wanted": 1}, ["missing_gpu"]),
         ({"rates": (700, 450)}, ["slow_device"]),
         ({"rates": (700, 450), "use": 90}, []),
         ({"rates": (700, None)}, ["gpu_error"]),
