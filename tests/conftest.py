@@ -1,11 +1,13 @@
 import functools
 import gc
+import os
 
 import pytest
 
 from tests.rigs.isolation import isolate, refuse_other_connections
 
 gc.set_threshold(50_000)
+os.environ["RIG_LEAN_IMPORTS"] = "1"  # See rigs/lean_imports.py.
 ISOLATION = isolate()
 refuse_other_connections()
 

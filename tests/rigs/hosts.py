@@ -243,6 +243,8 @@ class Host:
         folder = "/run/host" if own else self.folder
         env = f'"PATH={folder}/bin:{Path(sys.executable).parent}:{os.defpath}" NO_GCE_CHECK=true'
         env += f" AWS_EC2_METADATA_DISABLED=true AWS_ENDPOINT_URL={self._network.aws_url}"
+        if "RIG_LEAN_IMPORTS" in os.environ:
+            env += " RIG_LEAN_IMPORTS=1"
         if has_role:  # In place of the metadata service.
             env += " AWS_ACCESS_KEY_ID=node AWS_SECRET_ACCESS_KEY=testing"
         # Some builds of Python need it, and so does an unpacked fish.

@@ -171,7 +171,8 @@ class Kubernetes:
         config = {"Cmd": ["sleep", "2147483647"], "Env": ["PATH=/bin", *safety]}
         _write_image(folder / "busybox.tar", BUSYBOX, {**applets, "bin/busybox": busybox.read_bytes()}, config)
         links = {name: f"usr/{name}" for name in ("bin", "lib", "lib64")}
-        config = {"User": "4321:0", "Env": [f"PATH={sys.prefix}/bin:/usr/bin", *safety]}
+        lean = [f"{name}=1" for name in os.environ.keys() & {"RIG_LEAN_IMPORTS"}]
+        config = {"User": "4321:0", "Env": [f"PATH={sys.prefix}/bin:/usr/bin", *safety, *lean]}
         _write_image(folder / "hosted.tar", HOSTED, links, config)
 
 

@@ -25,8 +25,8 @@ def make_bare_home(home):
     wheels.mkdir(parents=True)
     for version in (PINS["tensorflow"], OLDER_TENSORFLOW):
         for name in ("tensorflow", "tensorflow_cpu"):
-            _write_wheel(wheels, name, version, {"rig.pth": sysconfig.get_path("purelib")})
-    _write_wheel(wheels, "torch", TORCH_PINS["torch"], {"rig.pth": sysconfig.get_path("purelib")})
+            _write_wheel(wheels, name, version, {"rig.pth": _path_file()})
+    _write_wheel(wheels, "torch", TORCH_PINS["torch"], {"rig.pth": _path_file()})
     for name, version in [
         *((package, PINS[package]) for package in ("tf-keras", "boto3", "pillow")),
         ("tf-keras", "2.19.0"),
@@ -53,6 +53,12 @@ def add_environment(home):
     (home / "launcher-env/bin").mkdir(parents=True)
     (home / "launcher-env/bin/activate").touch()
     (home / "launcher-env/made-from").write_text(f"tensorflow[and-cuda]=={PINS['tensorflow']}\n{CONSTRAINTS}")
+
+
+def _path_file():
+    """Lead to the rig's packages. Python does not read the .pth files among those."""
+    packages = Path(sysconfig.get_path("purelib"))
+    return "\n".join([str(packages), *(path.read_text() for path in packages.glob("rig_lean_imports.pth"))])
 
 
 def _git(folder, *words):
