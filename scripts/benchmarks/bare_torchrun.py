@@ -4,6 +4,7 @@ Usage: bare_torchrun.py CONFIGURATION STRATEGY BATCH_SIZE INPUT_SIZE WARM_UP_STE
 """
 
 import json
+import os
 import sys
 import time
 
@@ -29,8 +30,9 @@ else:
     images = torch.randn(batch_size, 3, input_size, input_size)
     batch, units = {"pixel_values": images, "labels": torch.randint(config.num_labels, [batch_size])}, batch_size
 if strategy == "fsdp":
+    mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
     for module in [*blocks, model]:
-        fully_shard(module)
+        fully_shard(module, mesh=mesh)
 else:
     model = torch.nn.parallel.DistributedDataParallel(model)
 if config.model_type == "llama":
@@ -46,5 +48,7 @@ for step in range(-warm_up_steps, steps):
     optimizer.step()
     optimizer.zero_grad()
 if dist.get_rank() == 0:
-    print(dist.get_world_size() * units * steps / (time.perf_counter() - began))
+    print(dist.get_world_size() * units * steps / (time.perf_counter() - began), flush=True)
+dist.barrier()
 dist.destroy_process_group()
+os._exit(0)  # Freeing the model can deadlock with gloo's threads.

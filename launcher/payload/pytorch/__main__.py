@@ -98,3 +98,5 @@ def main() -> None:
         f"and {1000 * (step - compute):.3f} ms of exposed communication"
     )
     dist.destroy_process_group()
+    # Freeing the model would join gloo's threads while holding the GIL, which one of them may be waiting for.
+    os._exit(0)

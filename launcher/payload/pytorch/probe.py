@@ -1,6 +1,7 @@
 """The node probe: prints one line of JSON about this Python and its PyTorch, or exits with what is missing.
 
-Usage: probe.py GPUS_WANTED CACHE_FILE PACKAGE>=VERSION... Importing PyTorch takes seconds, so that is done only for GPUs.
+Usage: probe.py GPUS_WANTED CACHE_FILE PACKAGE>=VERSION...
+Importing PyTorch takes seconds, so that is done only for GPUs.
 """
 
 import json

@@ -36,8 +36,9 @@ class Training:
         self.batch = self._make_batch(config)
         self.unit = "tokens/s" if self._is_llama else "images/s"
         self.units_per_step = dist.get_world_size() * flags.batch_size * (flags.input_size if self._is_llama else 1)
-        fused = {"fused": True} if flags.optimizer == "adam" and device.type == "cuda" else {}
-        self._optimizer = OPTIMIZERS[flags.optimizer](self.model.parameters(), **fused)
+        # A fused optimizer would have to undo fp16's scaling itself, on sharded weights too.
+        is_fused = flags.optimizer == "adam" and device.type == "cuda" and flags.precision != "fp16"
+        self._optimizer = OPTIMIZERS[flags.optimizer](self.model.parameters(), **({"fused": True} if is_fused else {}))
         self._scaler = torch.amp.GradScaler(device.type, enabled=flags.precision == "fp16")
 
     def step(self) -> torch.Tensor:
@@ -52,7 +53,7 @@ class Training:
 
     @contextmanager
     def without_communication(self) -> Iterator[None]:
-        """Leave out the collectives, and freeze the weights, as the gradients are then wrong. This ends the training."""
+        """Leave out the collectives. The gradients are then wrong, so the weights are frozen for good."""
         for group in self._optimizer.param_groups:
             group["lr"] = 0.0
         if self._flags.strategy == "ddp":
@@ -74,13 +75,13 @@ class Training:
         if self._flags.strategy == "fsdp":
             return self._shard(model)
         if self._device.type == "cuda":
-            model.to(memory_format=torch.channels_last)  # Tensor cores convolve faster so. FSDP does not allow it.
+            model.to(memory_format=torch.channels_last)  # It is faster on tensor cores, but FSDP refuses it.
         if self._flags.compile:
             model.compile()
         return torch.nn.parallel.DistributedDataParallel(model)
 
     def _materialize(self, module: Any, model: Any) -> None:
-        """Give the module random weights. FSDP shards each block at once, so that no rank ever holds the whole model."""
+        """Give the module random weights. FSDP shards each block at once, so that no rank holds them all."""
         for child in module.children():
             self._materialize(child, model)
         module.to_empty(device=self._device, recurse=False)

@@ -2,7 +2,6 @@
 
 import json
 import math
-import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
@@ -22,6 +21,7 @@ from launcher.workloads.torch.log import PROGRESS, TorchLog
 from launcher.workloads.torch.models import Llama
 
 PACKAGE = "launcher_pytorch"
+TORCHRUN = 'python -m torch.distributed.run --master-addr="$MASTER_ADDR" --master-port="$MASTER_PORT"'
 FLAGS = ("device", "precision", "optimizer", "batch_size", "num_batches", "num_warmup_batches")
 SETTINGS_USED = (*FLAGS, "model", "halve_on_oom", "num_gpus", "flops_per_unit")
 INSTEAD = {"xla": "--compile", "variable_update": "--strategy"}
@@ -127,20 +127,19 @@ class Torch(Workload):
         self._batch_size //= 2
 
     def tasks(self, placements: Sequence[Placement]) -> list[Task]:
-        master, workers_at = placements[0], Counter(placement.node.address for placement in placements)
+        master = {"MASTER_ADDR": placements[0].node.address, "MASTER_PORT": str(placements[0].port)}
+        workers_at = Counter(placement.node.address for placement in placements)
         tasks = []
         for index, placement in enumerate(placements):
             node = placement.node
-            env = {"MASTER_ADDR": master.node.address, "MASTER_PORT": str(master.port), "HF_HUB_OFFLINE": "1"}
+            env = {**master, "JOB_FOLDER": node.folder, "HF_HUB_OFFLINE": "1"}
             env |= node.gpu_variables if self._on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
-            words = [node.python]
             if self._devices == 1:  # This saves the seconds that torchrun takes to start.
                 env.update(RANK=str(index), WORLD_SIZE=str(self._ranks), LOCAL_RANK="0")
+                starter = "python"
             else:
-                words += ["-m", "torch.distributed.run", f"--nnodes={len(placements)}", f"--node-rank={index}"]
-                words += [f"--nproc-per-node={self._devices}", f"--master-addr={master.node.address}"]
-                words += [f"--master-port={master.port}"]
-            command = self._threads(node, workers_at[node.address]) + f"exec {shlex.join(words + self._program(node))}"
+                starter = f"{TORCHRUN} --nnodes={len(placements)} --node-rank={index} --nproc-per-node={self._devices}"
+            command = f"{self._threads(node, workers_at[node.address])}exec {starter} {self._program()}"
             argv = with_nccl_log(shell_argv(command, node.folder, node.address), node)
             tasks.append(placement.task(argv, env=env, progress=PROGRESS))
         return tasks
@@ -163,12 +162,13 @@ class Torch(Workload):
         times = StepTime(step_ms=step, compute_ms=compute, communication_ms=communication, compute_ms_by_task=by_task)
         return Rates(rate, {}, result_fields={"step_time": times})
 
-    def _program(self, node: NodeFacts) -> list[str]:
+    def _program(self) -> str:
+        """Return the program and its flags as shell text. Every value is a number or one of a few known names."""
         settings = self.settings
         flags = [f"--{name}={settings[name]}" for name in (*FLAGS, "strategy")] + [f"--input_size={self._input_size}"]
         if self._own.compile:
             flags.append("--compile")
-        return [f"{node.folder}/run_pytorch.py", f"{node.folder}/{self._asked.model}.json", *flags]
+        return " ".join(['"$JOB_FOLDER"/run_pytorch.py', f'"$JOB_FOLDER"/{self._asked.model}.json', *flags])
 
     def _threads(self, node: NodeFacts, workers: int) -> str:
         """Return shell text that divides a machine's cores among its ranks, each of which would take them all."""

@@ -86,7 +86,9 @@ def test_each_gpu_gets_a_process_and_nccl_is_watched_on_efa():
     _, second = tasks_of(made, ["10.0.0.1", "10.0.0.2"], efa_interfaces=4, gpu_variables=visible)
     assert all(slot.can_use_efa and slot.gpus == 4 for slot in made.slots)
     assert second.argv[1] == "/job/nccl_log.sh" and visible.items() <= second.env.items()
-    assert "run --nnodes=2 --node-rank=1 --nproc-per-node=4 --master-addr=10.0.0.1 " in second.argv[-1]
+    assert (
+        " --nnodes=2 --node-rank=1 --nproc-per-node=4 " in second.argv[-1] and second.env["MASTER_ADDR"] == "10.0.0.1"
+    )
     assert "--device=gpu" in second.argv[-1] and "OMP_NUM_THREADS" not in second.argv[-1]
 
 

@@ -5,6 +5,7 @@ The ranks are forked, so that PyTorch and Transformers are imported only once.
 
 import json
 import multiprocessing
+import os
 import sys
 from argparse import Namespace
 from itertools import product
@@ -55,6 +56,7 @@ def train(rank, ranks, batch_size):
     if rank == 0:
         torch.save(found, folder / name)
     dist.destroy_process_group()
+    os._exit(0)  # Freeing the model can deadlock with gloo's threads.
 
 
 def run(ranks, batch_size):
