@@ -37,7 +37,7 @@ LARGEST_KIB = 170
 PROGRAMS = ("launcher.export.in_pod", "launcher.export.pipeline_steps")
 UNUSED_PAYLOAD = (
     *("confine.py", "peer_ssh.sh", "private_network.py", "s3.py"),
-    *("dump_stacks.py", "ranks.py", "site_hook.py", "stack_samples.py"),
+    *("dump_stacks.py", "ranks.py", "site_hook.py", "stack_samples.py", "xids.py"),
 )
 """These are left out to make room for uploads."""
 CARRIED = ("workload", "setup", "start_timeout", "stall_timeout")
@@ -65,6 +65,8 @@ class Bundle:
             for file in files("launcher").joinpath(folder).iterdir():
                 if file.name.endswith((".py", ".sh")) and file.name not in UNUSED_PAYLOAD:
                     self._members[f"launcher/{folder}/{file.name}"] = Member(file.read_bytes())
+        sampler = "launcher/payload/sampler.py"  # The largest file of all.
+        self._members[sampler] = Member(_without_docstrings(self._members[sampler].content))
         uploads = dict.fromkeys(upload for plan in plans for upload in plan.transfers.uploads)
         self._uploads = {upload: self._add_upload(upload) for upload in uploads}
         """What in_pod.py needs to unpack each upload."""

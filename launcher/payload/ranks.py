@@ -106,13 +106,17 @@ def choose_ranks(ancestors: "Dict[Process, List[Process]]") -> "List[Process]":
     taken = {process.identity for process in certain}
     spawners = {process.parent for process in certain} - {process.pid for process in certain}
     likely = {}
-    for process in sorted(ancestors, key=lambda process: process.pages):  # The largest wins over a TensorBoard.
-        pythons = [ancestor for ancestor in ancestors[process] if ancestor in ancestors]
-        if process in certain or STARTER.match(process.command()):
+    for process in sorted(ancestors, key=lambda process: process.pages):  # The largest wins, not its wrapper script.
+        command = process.command()
+        if process in certain or STARTER.match(command):
             continue
-        if process.parent in spawners and "spawn_main" in process.command():  # It has yet to join the others.
+        alike = [
+            above.command() for above in ancestors[process] if above in ancestors and above.identity == process.identity
+        ]
+        is_helper = command in alike or bool(alike and "multiprocessing" in command)  # It was forked or spawned.
+        if process.parent in spawners and "spawn_main" in command:  # It has yet to join the others.
             certain.append(process)
-        elif process.identity not in taken and all(process.identity != python.identity for python in pythons):
+        elif process.identity not in taken and not is_helper:
             likely[process.identity] = process
     starters = {ancestor for process in [*certain, *likely.values()] for ancestor in ancestors[process]}
     return sorted([*certain, *set(likely.values()) - starters], key=lambda process: process.pid)

@@ -20,7 +20,7 @@ from tests.rigs.kubernetes import HOSTED, HOSTED_VOLUMES
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="stacks are taken only on Linux")
 PASSWD = "root:x:0:0::/root:/bin/sh\nsshd:x:74:74::/run/sshd:/bin/false\n"
 PLAIN = """
-import os, time
+import os, time; weights = b"w" * 2**23
 def load_batch():
     password = "hunter" + "2"
     print("hangs", flush=True); time.sleep(600)
@@ -149,8 +149,9 @@ def test_ddp_under_torchrun_with_a_late_rank_and_then_a_mismatched_collective(lo
 
 @pytest.mark.slow
 def test_a_stall_names_its_task_and_keeps_the_stacks(local, home, plain):
+    wrapped = """python -c 'import os; os.system("python train.py")'"""
     with pytest.raises(launcher.JobFailed, match="worker/1 is in load_batch") as error:
-        launcher.launch(num_workers=3, upload=plain, command="python train.py", stall_timeout=3)
+        launcher.launch(num_workers=3, upload=plain, command=wrapped, stall_timeout=5)
     assert error.value.result.failure.task == "worker/1"
     (kept,) = home.glob("runs/default/*/attempt-1/stacks.json")
     assert json.loads(kept.read_text())["task"] == "worker/1"
