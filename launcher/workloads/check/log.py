@@ -50,7 +50,7 @@ class CheckLog(LogReader):
         message = f"The check on {self.node} {describe_exit(exit_code)}."
         if self.records:
             return Failure("task_died", self.node, message, lines)
-        advice = "It needs Python 3.7 or newer there. Choose one with --python or --activate."
+        advice = "It needs Python 3.7 or newer there. Check --python, --activate and --image."
         return Failure("fatal_environment_error", self.node, f"{message} {advice}", lines)
 
     def explain_silence(self, seconds: float) -> Failure:

@@ -25,6 +25,8 @@ from launcher.workloads.check.outcome import Outcome
 from launcher.workloads.logs import ReadLog, Spans
 
 PACKAGE = "launcher_check"
+JOB_PYTHON = '"${LAUNCHER_TASK_PYTHON:?it was not found}"'
+"""Not `python`, which would be another one if the job's is missing."""
 TASK_SETTINGS_USED = ("device", "num_gpus")
 
 
@@ -97,7 +99,7 @@ class Check(Workload):
                 flags["kernel_log"] = path = f"{node.folder}/{PACKAGE}/kernel-{placed.port}.log"
                 sidecars.append(_copy_kernel_log(placed, path))
             words = [f"--{name}={value}" for name, value in flags.items() if value is not None]
-            command = shlex.join(["exec", "python", f"{node.folder}/run_check.py", *words])
+            command = f"exec {JOB_PYTHON} {shlex.join([f'{node.folder}/run_check.py', *words])}"
             tasks.append(placed.task(shell_argv(command, node.folder, node.address), secrets=token))
         return tasks + sidecars
 
