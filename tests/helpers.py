@@ -10,7 +10,11 @@ from pathlib import Path
 
 import psutil
 
+from tests.rigs.forked_cli import ForkedCli
+
 REPOSITORY = Path(__file__).parents[1]
+CLI_SECONDS = 240
+FORKED_CLI = ForkedCli()
 ENDLESS = [["steps", 100000, 0.05]]
 WAITS_IN_FIRST_ATTEMPT = """
 import builtins, os, time
@@ -115,12 +119,14 @@ def start_cli(*words, **options):
 
 
 def finish(process):
-    stdout, stderr = process.communicate(timeout=240)
+    stdout, stderr = process.communicate(timeout=CLI_SECONDS)
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 
 
 def cli(*words, **options):
-    return finish(start_cli(*words, **options))
+    """Run a command to its end. With `options` for Popen, it gets a new interpreter, as with `start_cli`."""
+    forked = None if options else FORKED_CLI.run(list(map(str, words)), CLI_SECONDS)
+    return forked or finish(start_cli(*words, **options))
 
 
 def keeps(stored, opened):
