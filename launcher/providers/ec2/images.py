@@ -118,7 +118,9 @@ def newest_built(
 
 def base_image(aws: Aws, instance_type: InstanceType, settings: RecipeSettings) -> str:
     if instance_type.accelerator not in ("cpu", "nvidia"):
-        raise SettingsError(f"The setup script has nothing for the GPUs of {instance_type.name}. Give your own AMI.")
+        raise SettingsError(
+            f"The launcher has no PyTorch and no TensorFlow for the GPUs of {instance_type.name}. Give your own AMI."
+        )
     if settings.base_ami:
         return settings.base_ami
     parameter, owner, name = _base_family(instance_type)

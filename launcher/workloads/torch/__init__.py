@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, Literal
+from typing import Any
 
 from launcher.errors import SettingsError
 from launcher.settings.declaration import setting
@@ -12,14 +12,14 @@ from launcher.settings.sources import did_you_mean
 from launcher.types import NodeKind, rate_text
 from launcher.workloads.benchmark import BenchmarkSettings, BenchmarkSweepRules, BenchmarkView, benchmark_spec
 from launcher.workloads.benchmark.models import has_model
-from launcher.workloads.torch.models import MODELS, Llama, ResNet
+from launcher.workloads.torch.models import MODELS, Llama, ResNet, Strategy
 
 
 @dataclass(frozen=True)
 class TorchSettings:
     """The PyTorch benchmark"""
 
-    strategy: Literal["ddp", "fsdp"] | None = setting(
+    strategy: Strategy | None = setting(
         None, "copy the model to every device, or shard it over them", "ddp, but fsdp from llama-8b up"
     )
     compile: bool = setting(False, "compile the model with torch.compile")

@@ -1,14 +1,16 @@
 """The benchmark's models, as configurations for Transformers, with their size and their work."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
+
+Strategy = Literal["ddp", "fsdp"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ResNet:
     unit: ClassVar = "images/s"
     optimizer: ClassVar = "sgd"
-    strategy: ClassVar = "ddp"
+    strategy: ClassVar[Strategy] = "ddp"
 
     widths: tuple[int, ...]
     depths: tuple[int, ...]
@@ -46,7 +48,7 @@ class Llama:
     input_size: int = 2048
     """The default length of a sequence, in tokens."""
     sequences: int = 1
-    strategy: str = "ddp"
+    strategy: Strategy = "ddp"
 
     @property
     def configuration(self) -> dict[str, Any]:
