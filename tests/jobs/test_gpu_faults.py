@@ -173,6 +173,7 @@ def test_neighbours_are_replaced_together_by_a_launcher_that_attached(ec2, gpu_n
     result = launcher.attach("default").wait()
     assert (result.job, len(set(before) & set(ids(result))), len(ec2.instances())) == (job, 1, 3)
     assert seen(result) == [[f"rng=r{rank}", "shard-0=0", "shard-1=1", "shard-2=2"] for rank in range(3)]
+    assert not (folder_of(result) / "checkpoints-set-aside").exists()
 
 
 @pytest.mark.slow

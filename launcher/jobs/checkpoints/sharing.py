@@ -91,10 +91,12 @@ class CheckpointSync:
             return
         holdings = self._describe()
         choice = choose(holdings, self._nodes if self._attempt > 1 else (), self._attempt - 1)
+        if self._rescued == "here":  # This computer has all, so what is left on the nodes makes way for that.
+            choice = Choice({}, {}, choice.lost)
         if choice.lost and not self._rescued:
             self._plan.report(Alert(_describe_loss(choice)))
         self._share(choice, holdings)
-        if self._resume and (self._rescued == "here" or not choice.merged):
+        if self._resume and not choice.merged:
             if is_s3(self._resume):
                 self._share(self._earlier_job(self._resume.rstrip("/")), self._describe())
             else:
