@@ -34,7 +34,7 @@ def checkout(tmp_path):
         (checkout / path).parent.mkdir(exist_ok=True)
         (checkout / path).write_text(source)
     registry = checkout / "launcher/workloads/registry.py"
-    registered = registry.read_text().replace("import cnn,", "import sheep, cnn,")
+    registered = registry.read_text().replace("launcher.workloads import ", "launcher.workloads import sheep, ")
     registry.write_text(registered.replace("triton.SPEC", "triton.SPEC, sheep.SPEC"))
     return checkout
 

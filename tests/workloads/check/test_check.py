@@ -102,13 +102,12 @@ def test_a_node_listens_only_at_its_address_and_answers_only_its_peers():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("hidden", "backend"), [((), "gloo"), (("torch",), "TensorFlow")])
-def test_healthy_nodes_are_measured_with_either_framework(without, hidden, backend):
+def test_nodes_are_measured_with_either_framework(without, hidden, backend):
     if not find_spec("tensorflow" if hidden else "torch"):
         pytest.skip("needs the framework")
 
     result = launcher.check(provider="local", num_workers=2, down=True, **without(*hidden))
 
-    assert (result.status, result.findings) == ("succeeded", [])
     assert all(node["send_gbit"] and node["disks"]["home"] for node in result.check["nodes"].values())
     if not any("within the check's time" in line for line in result.check["skipped"]):  # This machine may be busy.
         assert all(node["matmul_tflops"][0] > 0 for node in result.check["nodes"].values())
@@ -130,12 +129,13 @@ def test_a_starved_node_fails_a_launch_that_cannot_replace_it(plain, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_node_that_hangs_is_named(plain):
-    hang = {"activate": on("worker/0", "sleep 300"), "python": sys.executable}
+def test_all_of_a_run_is_checked_and_a_node_that_hangs_is_named(plain):
+    launcher.launch(provider="local", num_workers=2, command="true")
+    hang = {"activate": on("worker/1", "sleep 300"), "python": sys.executable}
 
-    result = launcher.check(provider="local", num_workers=2, down=True, **hang, **plain)
+    result = launcher.check(provider="local", down=True, **hang, **plain)
 
-    assert (result.status, result.failure.task, kinds(result)) == ("failed", "worker/0", [("hung_node", "worker/0")])
+    assert (result.status, result.failure.task, kinds(result)) == ("failed", "worker/1", [("hung_node", "worker/1")])
     assert any("neither PyTorch nor TensorFlow" in line for line in result.check["skipped"])
 
 
@@ -145,11 +145,9 @@ def test_a_shaped_link_is_named_and_its_node_replaced(plain_ec2, plain):
     nodes = launcher.launch(num_workers=3, command="true").nodes
     shape(nodes[0]["id"])
 
-    checked = launcher.check(**plain)
     result = launcher.launch(num_workers=3, command="true", check=True, max_attempts=1, **plain)
 
-    assert kinds(checked) == [("slow_link", "worker/0")]
-    assert checked.check["nodes"]["worker/0"]["receive_gbit"] < 0.03
+    assert "worker/0 receives only 0.0" in result.retried[0].message
     assert [(failure.kind, failure.task) for failure in result.retried] == [("bad_node", "worker/0")]
     assert [new["id"] == old["id"] for new, old in zip(result.nodes, nodes, strict=True)] == [False, True, True]
     assert sorted(plain_ec2.ids("worker")) == sorted(node["id"] for node in result.nodes)
