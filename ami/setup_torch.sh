@@ -85,5 +85,5 @@ if [ -n "$EXTRA_SCRIPT" ]; then
   step "Running the extra script"
   (cd && bash -ec "$EXTRA_SCRIPT") || fail "the extra script failed."
 fi
-train_briefly || fail "the training step failed. On a GPU, the base image needs an NVIDIA driver that fits this PyTorch."
+train_briefly || fail "the training step failed. On a GPU, the base image needs a driver that fits this PyTorch."
 step "Ready"
