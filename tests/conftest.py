@@ -28,6 +28,13 @@ def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the slow tests")
 
 
+@pytest.hookimpl(tryfirst=True)  # Before xdist reads the marks.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "lab" in item.fixturenames:  # Or each of pytest's workers starts its TensorFlow processes.
+            item.add_marker(pytest.mark.xdist_group("lab"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not item.config.getoption("--all"):
         pytest.skip("slow: add --all to run this")
