@@ -1,4 +1,4 @@
-"""What the check prints: one line of JSON for each fact. docs/formats.md lists them."""
+"""What the check prints: one line of JSON for each fact. workloads/check/log.py reads them."""
 
 from __future__ import annotations
 
