@@ -29,7 +29,9 @@ class Ec2Settings(AwsSettings):
     subnet: str | None = setting(None, "subnet id", "the zone's default subnet")
     spot: bool = setting(False, "use spot instances, and replace those that AWS reclaims")
     efa: bool | None = setting(
-        None, "give new workers every EFA interface of their type", "if several workers run a command or the torch workload"
+        None,
+        "give new workers every EFA interface of their type",
+        "if several workers run a command or the torch workload",
     )
     placement_group: bool | str | None = setting(
         None,
