@@ -9,7 +9,7 @@ from tests.helpers import cli
 
 
 def jobs(home):
-    return sorted(path.name for path in home.glob("runs/*/2*"))
+    return {path.name for path in home.glob("runs/*/2*")}
 
 
 def test_it_stops_with_exit_code_3_and_goes_on_without_repeating_the_cell(home, tmp_path):
@@ -25,7 +25,8 @@ def test_it_stops_with_exit_code_3_and_goes_on_without_repeating_the_cell(home, 
 
     done = cli("sweep", file, "--json")
     assert (done.returncode, "Output is missing for 1 cell" in done.stderr) == (3, True)
-    assert [result["job"] for result in json.loads(done.stdout)] == jobs(home) == [first, jobs(home)[1]]
+    (second,) = jobs(home) - {first}
+    assert [result["job"] for result in json.loads(done.stdout)] == [first, second]
 
 
 def test_the_hint_is_also_given_for_nodes_that_were_there_before(home):

@@ -92,7 +92,7 @@ def test_a_killed_sweep_takes_over_its_job_and_its_nodes(ec2, telemetry, file, h
     finish(process)
     max(job_processes(job)["worker/0"], key=lambda task: task.memory_info().rss).send_signal(signal.SIGUSR1)
     results = launcher.sweep(path)
-    assert ([result.job for result in results], results[1].job) == (jobs(home), job)
+    assert (sorted(result.job for result in results), results[1].job) == (jobs(home), job)
     assert ({result.status for result in results}, len(ec2.calls("RunInstances"))) == ({"succeeded"}, 1)
     assert_nothing_is_left(ec2)
 
