@@ -52,6 +52,8 @@ WARNING_EXITS = {"nvidia-smi": 14}
 TOOL_SECONDS = 15
 SHARE_OF_A_CORE = 0.0025
 """The CPU budget of each of the three readings whose cost grows with the machine."""
+SPARE_CORES = 0.5
+"""With this much idle, the queues are polled as often as the logs."""
 LOG_POLLS_PER_SAMPLE = 10
 BACKLOG_BYTES = 16 * 1024
 OTHER_PORTS = {22, 80, 443}
@@ -350,14 +352,16 @@ def sample(folder: str, seconds: float, names: "Sequence[str]") -> None:
     print(json.dumps({"format": 1, "time": round(time.time(), 3)}), flush=True)
     gpus.start()
     stacks.start()
-    is_last = has_traffic = False
+    is_last, has_traffic, idle_cores = False, False, 0.0
     while not is_last:
         # Ever less often in a long job, so that a day takes some 5,000 samples.
         pause = max(seconds, (time.monotonic() - began) / 1000) / LOG_POLLS_PER_SAMPLE
         for _ in range(LOG_POLLS_PER_SAMPLE):
             select.select([woken], [], [], pause)
             logs.poll()
-            if has_traffic:
+            if has_traffic and idle_cores >= SPARE_CORES:
+                queues.poll()
+            elif has_traffic:
                 queue_poller.take()
         is_last = is_over()
         if is_last:

@@ -78,7 +78,7 @@ def _claims(
 ) -> list[tuple[str, float]]:
     """Return how much of the gap each cause can account for, in the order of how directly that was seen."""
 
-    def growth(name: Literal["input", "own", "running", "lag", "input_lag"]) -> float:
+    def growth(name: Literal["input", "own", "running", "queued", "lag", "input_lag"]) -> float:
         return now[name] - efficiency * before[name]
 
     def beyond_chance(share: float) -> float:
@@ -98,7 +98,9 @@ def _claims(
 
     slower = beyond_chance(growth("own") - cores)
     has_backlog, is_on_cpus = now["queued"] >= SLOWER_SHARE, now["gpu_idle"] is None
-    if is_on_cpus and not has_backlog:
+    if has_backlog:  # Threads that wait for a core at once are each counted, so that figure is only an upper limit.
+        claims.append(("communication", min(growth("queued"), 1 - efficiency - growth("own") - growth("input"))))
+    elif is_on_cpus:
         slower = max(slower, growth("running") / threads)
     claims += [("contention", cores), (slower_cause, slower)]
     if has_backlog:

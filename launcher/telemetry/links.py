@@ -45,7 +45,7 @@ def _between_workers(workers: Sequence[SampledNode], queued: Backlogs) -> Iterat
     worst = max(queued.values(), default=0)
     if worst < SLOWER_SHARE:
         return
-    slow = {link: share for link, share in queued.items() if share >= worst / 3}
+    slow = {link: share for link, share in queued.items() if share >= worst / 2}
     common = set.intersection(*map(set, slow))
     sender, receiver = max(slow, key=slow.__getitem__)
     evidence = f"data was queued in {worst:.0%} of the samples"

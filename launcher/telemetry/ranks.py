@@ -107,7 +107,7 @@ def _lags(ranks: Sequence[SampledRank]) -> Iterator[Lag]:
         yield from _outlier(own, "it spent {} of the time in its own code, the other workers {}", chance)
     waits = [(rank, core_wait(rank.running, rank.waiting, rank.gpu_idle)) for rank in ranks]
     cause = "Something else is using its CPU, or it has a quota"
-    yield from _outlier(waits, f"it waited for a core {{}} of the time, the other workers {{}}. {cause}", 0.15)
+    yield from _outlier(waits, f"it waited for a core up to {{}} of the time, the other workers {{}}. {cause}", 0.15)
     stops = [(rank, rank.stopped) for rank in ranks]
     yield from _outlier(stops, "a signal had it stopped {} of the time, the other workers {}", 0.25)
     computes = [(rank, min(rank.compute, 1)) for rank in ranks if rank.compute]

@@ -120,6 +120,7 @@ def test_one_starved_worker_does_not_make_a_machine_crowded():
     ("shares", "subject", "words"),
     [
         ([0.02, 0.4, 0.35, 0], "worker/2", "The link of worker/2"),
+        ([0.17, 0.46, 0.5, 0], "worker/2", "The link of worker/2"),
         ([0.4, 0, 0, 0], "worker/1", "from worker/0 to worker/1"),
         ([0.7, 0.8, 0.7, 0.7], "worker/2", "The links between the workers"),
         ([0.9, 0.8], "worker/1", "The links between the workers"),

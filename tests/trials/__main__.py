@@ -1,9 +1,11 @@
 """What scripts/diagnosis-trials runs. The trials run one at a time, and need a machine that is otherwise idle."""
 
 import argparse
+import io
 import os
 import sys
 import tempfile
+from contextlib import redirect_stderr
 from itertools import product
 from statistics import fmean
 
@@ -36,17 +38,18 @@ def main():
     with SimulatedEc2() as rig:
         os.environ.update(rig.environment, LAUNCHER_HOME=tempfile.mkdtemp(prefix="diagnosis-trials-"))
         print(f"The records are in {os.environ['LAUNCHER_HOME']}.")
-        return run(healthy, faulty, options.seconds)
+        with redirect_stderr(io.StringIO()):  # After each job, the launcher says that its nodes still run.
+            return run(healthy, faulty, options.seconds)
 
 
 def run(healthy, faulty, seconds):
+    bases = {framework: Trial(framework, 1).run(seconds) for framework in COMMANDS}
     rates, false_alarms = {}, 0
     for trial in healthy:
         result = trial.run(seconds)
         rates.setdefault(trial, []).append(result.throughput)
         false_alarms += bool(result.findings or result.failure)
         show(trial, result, "WRONG" if result.findings or result.failure else "right")
-    bases = {framework: Trial(framework, 1).run(seconds) for framework in COMMANDS}
     right, errors = 0, []
     for trial in faulty:
         result = trial.run(seconds)

@@ -6,14 +6,14 @@ import time
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--seconds", type=float, default=12, help="how long rank 0 reports steps")
-parser.add_argument("--device_ms", type=float, default=100, help="a step's time on an accelerator, which needs no core")
+parser.add_argument("--device_ms", type=float, default=250, help="a step's time on an accelerator, which needs no core")
 parser.add_argument("--fault", choices=["slow_loader", "slow_rank", "sleeping_rank", "mismatched_collective"])
 parser.add_argument("--culprit", type=int, nargs="*", default=[])
 parser.add_argument("--ms", type=float, default=0, help="what a slow loader or rank adds to each step")
 options = parser.parse_args()
 RANK, WORLD_SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 BATCH = 32
-HANGS_AT_STEP = 20
+HANGS_AT_STEP = 10
 
 
 def has(fault):
@@ -42,16 +42,16 @@ def is_mismatched(step):
 
 
 class Steps:
-    """Prints the cluster's rate every few steps, and tells when the time is up."""
+    """Prints the cluster's rate at every other step, and tells when the time is up."""
 
     def __init__(self):
         self._began = self._last = None
 
     def report(self, step):
         now = time.monotonic()
-        if step % 3 == 0:
+        if step % 2 == 0:
             if self._last and RANK == 0:
-                print(f"step {step}: {3 * BATCH * WORLD_SIZE / (now - self._last):.2f} samples/sec", flush=True)
+                print(f"step {step}: {2 * BATCH * WORLD_SIZE / (now - self._last):.2f} samples/sec", flush=True)
             self._began, self._last = self._began or now, now
 
     @property

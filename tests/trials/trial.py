@@ -53,11 +53,12 @@ class Trial(NamedTuple):
         """Return the job's result. All trials have one command, so that a report puts them into one series."""
         options = f"--seconds={seconds}"
         if self.fault in (*HANGS, "slow_loader", "slow_rank"):
-            options += f" --fault={self.fault} --culprit={self.culprit} --ms={70 + 150 * self.severity}"
-        job = launcher.Cluster(run=f"trials-{self.workers}", num_workers=self.workers, quiet=True).start(
-            command=f"{COMMANDS[self.framework]} $TRIAL_KEY",
+            options += f" --fault={self.fault} --culprit={self.culprit} --ms={150 + 300 * self.severity}"
+        command = f"{COMMANDS[self.framework]} $(cat options)"
+        cluster = launcher.Cluster(run=f"trials-{self.workers}", num_workers=self.workers, command=command, quiet=True)
+        cluster.up().exec(f"echo {options} >options")
+        job = cluster.start(
             upload=[f"{Path(__file__).parent}:trials"],
-            env=[f"TRIAL_KEY={options}"],  # A variable that is named like a credential is not part of a job's identity.
             metric=r"(\S+) samples/sec",
             unit="samples",
             metric_scope="cluster",
@@ -79,7 +80,7 @@ class Trial(NamedTuple):
         network = os.open(f"/proc/{rank.pid}/ns/net", os.O_RDONLY)  # It is needed after the rank has ended.
         undo.callback(os.close, network)
         inside = ["nsenter", f"--net=/proc/{os.getpid()}/fd/{network}"]
-        limit = f"tbf rate {160 - 100 * self.severity:.0f}mbit burst 32k latency 400ms".split()
+        limit = f"tbf rate {75 - 45 * self.severity:.0f}mbit burst 32k latency 400ms".split()
         for enter, link in ([], f"v{instance[-14:]}"), (inside, "eth0"):
             subprocess.run([*enter, "tc", "qdisc", "add", "dev", link, "root", *limit], check=True)
             undo.callback(subprocess.run, [*enter, "tc", "qdisc", "delete", "dev", link, "root"], check=True)
@@ -88,7 +89,7 @@ class Trial(NamedTuple):
         """The rank gets what a busy loop leaves of one core."""
         hog = undo.enter_context(subprocess.Popen(["sh", "-c", "while :; do :; done"]))
         undo.callback(hog.kill)
-        core, nice = {max(os.sched_getaffinity(0))}, round(8 + 4 * self.severity)
+        core, nice = {max(os.sched_getaffinity(0))}, round(11 + 3 * self.severity)
         os.sched_setaffinity(hog.pid, core)
         with suppress(FileNotFoundError):
             Path(f"/proc/{rank.pid}/autogroup").write_text(str(nice))
