@@ -22,7 +22,7 @@ CAUSES = {
     "unexplained": "unexplained",
 }
 """By their names in JSON."""
-SMALLEST_GAP = 0.03
+SMALLEST_GAP = 0.05
 POOR_EFFICIENCY = 0.7
 NO_SAMPLES = "No samples show why, so launch both sizes with telemetry on, and let them train for half a minute."
 Confidence = Literal["high", "medium", "low"]
@@ -120,7 +120,7 @@ def _confidence(shares: dict[str, float], now: TimeUse, margin: float | None) ->
         return "low"
     if now["is_crowded"] or now["compute"]:  # These are measured, and not sampled.
         return "high"
-    if not margin or margin > 0.15:
+    if not margin or margin > min(0.15, sum(shares.values())):
         return "low"
     is_inferred = max(shares, key=shares.__getitem__) == "communication" and now["queued"] < SLOWER_SHARE
     return "medium" if is_inferred or margin > 0.1 or shares["unexplained"] > 0.1 else "high"
@@ -130,8 +130,12 @@ def _advice(shares: dict[str, float], now: TimeUse) -> str:
     if sum(shares.values()) < SMALLEST_GAP:
         return "It scales about as well as it can."
     where = f" of {now['slowest']}" if now["input_lag"] else ""
+    network = "Use a faster network, or exchange less often with a larger batch or gradient accumulation."
+    if node := now["slow_link"]:
+        remedy = "raise --num_ps" if node.startswith("ps/") else "test it with `launcher check`"
+        network = f"The link of {node} holds up the others, so {remedy}."
     return {
-        "communication": "Use a faster network, or exchange less often with a larger batch or gradient accumulation.",
+        "communication": network,
         "slowest_node": f"The others wait for {now['slowest']}, so test it with `launcher check` or give it less work.",
         "input": f"Speed up the input{where} with more loader workers, prefetching or a faster disk.",
         "contention": "Give each worker cores and memory of its own, or run fewer on one machine.",

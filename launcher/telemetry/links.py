@@ -40,14 +40,18 @@ def slow_links(nodes: Sequence[SampledNode]) -> Iterator[Finding]:
             yield from _against_baseline(node, max(shares.values(), default=0))
 
 
+def suspects(queued: Backlogs) -> set[str]:
+    """Return the nodes that are on all the slow links. A node's partners also wait to send to it, but only to it."""
+    least = max(queued.values(), default=0) / 2
+    slow = [set(link) for link, share in queued.items() if share >= least]
+    return set.intersection(*slow) if 2 * least >= SLOWER_SHARE else set()
+
+
 def _between_workers(workers: Sequence[SampledNode], queued: Backlogs) -> Iterator[Finding]:
-    """Tell a node with a slow link from its partners, which also wait to send to it."""
-    worst = max(queued.values(), default=0)
-    if worst < SLOWER_SHARE:
+    if not queued:
         return
-    slow = {link: share for link, share in queued.items() if share >= worst / 2}
-    common = set.intersection(*map(set, slow))
-    sender, receiver = max(slow, key=slow.__getitem__)
+    (sender, receiver), worst = max(queued.items(), key=lambda item: item[1])
+    common = suspects(queued)
     evidence = f"data was queued in {worst:.0%} of the samples"
     if len(common) == 1:
         (name,) = common

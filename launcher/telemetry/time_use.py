@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import TypedDict
 
-from launcher.telemetry.links import backlogs
+from launcher.telemetry.links import backlogs, suspects
 from launcher.telemetry.nodes import SampledNode, is_crowded, machines
 from launcher.telemetry.ranks import sampled_ranks, slowest_rank
 
@@ -29,6 +29,8 @@ class TimeUse(TypedDict):
     """The slowest rank's step without communication, if the workload has timed that."""
     queued: float
     """How often the busiest link had a backlog."""
+    slow_link: str | None
+    """The one node that was on all links with a backlog."""
     is_crowded: bool
     may_contend: bool
     """Whether workers shared a machine, or one had no memory left."""
@@ -43,6 +45,8 @@ def time_use(nodes: Sequence[SampledNode]) -> TimeUse | None:
     stacked = [rank for rank in typical if rank.stacks]
     idle = [rank.gpu_idle for rank in typical if rank.gpu_idle is not None]
     computes = [rank.compute for rank in ranks if rank.compute]
+    queued = backlogs(nodes)
+    ends = suspects(queued)
     is_shared = any(sum(len(node.tasks("worker")) for node in machine) > 1 for machine in machines(nodes))
     return TimeUse(
         stacks=sum(rank.stacks for rank in stacked),
@@ -56,7 +60,8 @@ def time_use(nodes: Sequence[SampledNode]) -> TimeUse | None:
         lag=round(lag.share, 3) if lag and not lag.is_input else 0,
         input_lag=round(lag.share, 3) if lag and lag.is_input else 0,
         compute=round(min(max(computes), 1), 3) if computes else None,
-        queued=round(max(backlogs(nodes).values(), default=0), 3),
+        queued=round(max(queued.values(), default=0), 3),
+        slow_link=ends.pop() if len(ends) == 1 else None,
         is_crowded=any(map(is_crowded, machines(nodes))),
         may_contend=is_shared or any(map(_has_full_memory, nodes)),
     )

@@ -46,6 +46,7 @@ def split(report):
     ("row", "expected", "advice"),
     [
         ([{**WAITS, "unsent": {"worker/1": 0.5}}, WAITS], {"communication": 0.5}, "faster network"),
+        ([*({**WAITS, "unsent": {f"worker/{n}": 0.5}} for n in (1, 2)), WAITS], {"communication": 0.5}, "of worker/1"),
         ([WAITS, WAITS], {"communication": 0.5}, "faster network"),
         ([WAITS, {**WAITS, "phases": "ooooooooop"}, WAITS], {"slowest_node": 0.5}, "wait for worker/1"),
         ([WAITS, WAITS, {**WAITS, "task": {"running": 0.5, "waiting": 0.5}}], {"slowest_node": 0.5}, "worker/2"),
