@@ -7,7 +7,7 @@ launcher look, and a job has stalled when look after look shows that nothing wor
 import re
 
 from launcher.hangs.diagnosis import diagnose
-from launcher.hangs.snapshot import Snapshot
+from launcher.hangs.snapshot import RankStack, Snapshot
 from launcher.hangs.waiting import wait_of
 
 FEWEST_STEPS = 2
@@ -18,6 +18,7 @@ DOUBTFUL_SECONDS = 1800
 PAUSES = 3
 """A job may always stand still for this many of its longest pause so far."""
 BUSY_CORES = 0.05
+SPINNING_CORES = 1.5
 BUSY_BYTES_PER_SECOND = 20_000
 SLOW_WORK = re.compile(r"(?i)sav(e|ing)|checkpoint|ckpt|upload|push_to|export|eval|valid")
 FINISHED = re.compile(r"(?i)100%|\b(\d+)/\1\b|train_runtime|\b(done|finished|completed?)\b")
@@ -32,7 +33,8 @@ class Pace:
         self._longest_pause = 0.0
         self._look: tuple[float, Snapshot, int] | None = None
         self._still_since = 0.0
-        self._has_printed = False
+        self._has_stirred = False
+        """Whether it has printed or used a core since then, in a way that need not be work."""
 
     def note_steps(self, count: int, now: float) -> None:
         if self._steps:
@@ -52,10 +54,10 @@ class Pace:
         is_awaited = _is_awaited(snapshot)
         # While ranks wait for one that does nothing, output is only a heartbeat or a warning.
         if not earlier or _has_worked(earlier[1], snapshot, now - earlier[0]) or (has_printed and not is_awaited):
-            self._still_since, self._has_printed = now, False
+            self._still_since, self._has_stirred = now, False
             return None
-        self._has_printed |= has_printed
-        is_doubtful = self._has_printed or _is_doubtful(snapshot, last_line)
+        self._has_stirred |= has_printed or _may_compute(earlier[1], snapshot, now - earlier[0])
+        is_doubtful = self._has_stirred or _is_doubtful(snapshot, last_line)
         limit = max(DOUBTFUL_SECONDS if is_doubtful else STILL_SECONDS, PAUSES * self._longest_pause)
         return max(self._still_since + limit - now, 0)
 
@@ -81,9 +83,19 @@ def _has_worked(before: Snapshot, after: Snapshot, seconds: float) -> bool:
     spent = [after.cpu_seconds - before.cpu_seconds]
     for old, new in pairs:
         wait = wait_of(new)
-        if not (wait and (wait.is_certain or is_explained)):
-            spent.append(new.cpu_seconds - old.cpu_seconds)
+        used = new.cpu_seconds - old.cpu_seconds
+        may_spin = is_explained and used < SPINNING_CORES * seconds and not _is_in_slow_work(new)
+        if not (wait and (wait.is_certain or may_spin)):
+            spent.append(used)
     return max(map(abs, spent)) > BUSY_CORES * seconds or max(map(abs, moved_bytes)) > BUSY_BYTES_PER_SECOND * seconds
+
+
+def _may_compute(before: Snapshot, after: Snapshot, seconds: float) -> bool:
+    """Return whether a rank uses a core in a call to its framework. It may spin there, or compute."""
+    return any(
+        new.cpu_seconds - old.cpu_seconds > BUSY_CORES * seconds and (wait := wait_of(new)) and not wait.is_certain
+        for old, new in zip(before.ranks, after.ranks, strict=True)
+    )
 
 
 def _is_doubtful(snapshot: Snapshot, last_line: str) -> bool:
@@ -94,6 +106,10 @@ def _is_doubtful(snapshot: Snapshot, last_line: str) -> bool:
         return True
     if not _is_awaited(snapshot) and any(map(wait_of, ranks)):  # It may be one long computation on a GPU.
         return True
-    frames = (frame for rank in ranks if not wait_of(rank) for frame in rank.frames)
+    return any(map(_is_in_slow_work, ranks))
+
+
+def _is_in_slow_work(rank: RankStack) -> bool:
     # Activation checkpointing saves nothing.
-    return any(SLOW_WORK.search(frame.function) and frame.module != "torch/utils/checkpoint.py" for frame in frames)
+    functions = (frame.function for frame in rank.frames if frame.module != "torch/utils/checkpoint.py")
+    return any(map(SLOW_WORK.search, functions))

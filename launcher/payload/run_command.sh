@@ -16,8 +16,30 @@ if LAUNCHER_TASK_PYTHON=$(command -v "$LAUNCHER_TASK_PYTHON"); then
   fi
 fi
 
-# A command that sets PYTHONPATH would lose the hook that lets py-spy in, so its Pythons are given that again.
-case ${PYTHONPATH:-}:$* in "${0%/*}"/hook[/:]*PYTHONPATH=*)
+# COMMAND...: succeeds if a command, a script that it names or the Makefile asks whether PYTHONPATH is set.
+has_default_path() (
+  asks='[{]PYTHONPATH:?[-=]|PYTHONPATH *[?]=|-[zn] +"?[$][{]?PYTHONPATH'
+  case $* in *PYTHONPATH*) printf '%s\n' "$*" | grep -E "$asks" >/dev/null && exit ;; esac
+  IFS=" ;&|()\"'
+"
+  set -f
+  # shellcheck disable=SC2048
+  for word in $*; do
+    case $word in make) word=Makefile ;; \~/*) word=${HOME:-}${word#?} ;; esac
+    case $word in *.sh | *.bash | *.env | Makefile) [ -f "$word" ] && grep -qsE "$asks" -- "$word" && exit ;; esac
+  done
+  exit 1
+)
+
+# A command that sets PYTHONPATH would lose the hook that lets py-spy in, and one that gives it a default must find it
+# unset. Their Pythons are given the hook as they start.
+needs_shims=
+case ${PYTHONPATH:-}:$* in "${0%/*}"/hook[/:]*PYTHONPATH=*) needs_shims=yes ;; esac
+if [ "${PYTHONPATH:-}" = "${0%/*}/hook/." ] && has_default_path "$@"; then
+  unset PYTHONPATH
+  needs_shims=yes
+fi
+if [ "$needs_shims" ]; then
   shims=${0%/*}/hook/bin
   for name in python python3 torchrun accelerate deepspeed; do
     command -v "$name" >/dev/null || continue
@@ -32,8 +54,7 @@ END
     chmod 755 "$shims/$$" && mv -f "$shims/$$" "$shims/$name"
   done
   PATH=$shims:$PATH
-  ;;
-esac
+fi
 
 # PyTorch's gloo goes by the host's name, which on many machines leads to loopback. NCCL guesses from the
 # interfaces' names, and hangs if the other nodes cannot reach its choice.

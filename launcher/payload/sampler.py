@@ -15,6 +15,7 @@ import struct
 import sys
 import threading
 import time
+from collections import Counter
 from contextlib import suppress
 
 # This starts twice for each job, and most of that time is imports. So those that can wait do.
@@ -302,8 +303,8 @@ class Queues:
 
     def take(self) -> "Sample":
         polls, self._polls = self._polls, []
-        peers = [peer for waiting, _ in polls for peer in waiting]
-        unsent, unread = {peer: peers.count(peer) for peer in peers}, sum(is_unread for _, is_unread in polls)
+        unsent = Counter(peer for peers, _ in polls for peer in peers)
+        unread = sum(is_unread for _, is_unread in polls)
         return {"queues": {"polls": len(polls), "unsent": unsent, "unread": unread}} if polls else {}
 
 

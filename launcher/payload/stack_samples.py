@@ -110,8 +110,8 @@ class Stacks(threading.Thread):
                 )
                 for rank in ranks
             ]
-            for rank, process in zip(ranks, self._processes):
+            for index, (rank, process) in enumerate(zip(ranks, self._processes)):
                 process.wait()
                 with suppress(OSError, ValueError, KeyError), open(f"{folder}/{rank.pid}", "rb") as file:
-                    recording = {"task": rank.task, "pid": rank.pid, "since": since, "until": round(time.time(), 3)}
+                    recording = {"task": rank.task, "index": index, "since": since, "until": round(time.time(), 3)}
                     self._recordings.append({**recording, "phases": phases(json.load(file))})

@@ -4,6 +4,7 @@ import math
 import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -109,6 +110,7 @@ class ReportEntry:
         values["options"] = mask_all(document.get("options", {}))
         findings = [Finding(item["kind"], item["subject"], item["message"]) for item in document["findings"]]
         values["findings"] = [finding for finding in findings if finding.kind != POOR_SCALING]
+        values["time_use"] = _time_use_validator().validate_python(document.get("time_use"))
         if failure := document.get("failure"):
             lines = tuple(map(mask, failure["lines"]))
             values["failure"] = Failure(failure["kind"], failure["task"], mask(failure["message"]), lines)
@@ -120,6 +122,13 @@ RATE_FIELDS = FIELDS[FIELDS.index("throughput") : FIELDS.index("uncertainty")]
 """A result has these too."""
 HAVE_COLUMNS = {"workload", "model", "batch_size", "precision", "forward_only", "distortions", "variable_update"}
 HAVE_COLUMNS |= {"num_workers", "num_ps", "num_gpus", "worker_type", "ps_type", "device", "workload_args", "repeat"}
+
+
+@cache
+def _time_use_validator() -> Any:
+    import pydantic  # It loads slowly.
+
+    return pydantic.TypeAdapter(TimeUse | None)
 
 
 def with_rate(entry: ReportEntry, rate: Rate) -> ReportEntry:

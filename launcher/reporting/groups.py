@@ -109,7 +109,7 @@ class RepeatGroup:
     @cached_property
     def losses(self) -> Losses | None:
         """Where the gap between its efficiency and the ideal went. A base has none."""
-        if not (self.efficiency and self.base) or self.base.first.devices == self.first.devices:
+        if not (self.efficiency and self.base) or self.base is self:
             return None
         is_synthetic = self.first.data == "synthetic"
         return split_gap(self.efficiency, self.time_uses, self.base.time_uses, is_synthetic=is_synthetic)

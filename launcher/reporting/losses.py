@@ -69,7 +69,7 @@ def split_gap(efficiency: float, row: Sequence[TimeUse], base: Sequence[TimeUse]
         shares[cause] += granted
         left -= granted
     shares["unexplained"] += left
-    confidence = _confidence(shares, now, margin)
+    confidence = _confidence(shares, now, before, margin)
     return Losses(shares, confidence, margin and round(margin, 3), _advice(shares, now))
 
 
@@ -85,7 +85,7 @@ def _claims(
         return share if margin and share > margin else 0
 
     claims = [("input", beyond_chance(growth("input")) + growth("input_lag")), ("slowest_node", growth("lag"))]
-    if now["is_crowded"]:  # Whoever waits for a peer there waits for one that has no core.
+    if _is_more_crowded(now, before):  # Whoever waits for a peer there waits for one that has no core.
         return [*claims, ("contention", 1)]
 
     threads = max(before["running"] + before["waiting"], 1)
@@ -115,10 +115,15 @@ def _claims(
     return [*claims, ("communication", 1 if is_hidden else now["peers"])]
 
 
-def _confidence(shares: dict[str, float], now: TimeUse, margin: float | None) -> Confidence:
+def _is_more_crowded(now: TimeUse, before: TimeUse) -> bool:
+    waits_longer = now["waiting"] * before["running"] > 1.2 * before["waiting"] * now["running"]
+    return now["is_crowded"] and (waits_longer or not before["is_crowded"])
+
+
+def _confidence(shares: dict[str, float], now: TimeUse, before: TimeUse, margin: float | None) -> Confidence:
     if shares["unexplained"] > sum(shares.values()) / 2:
         return "low"
-    if now["is_crowded"] or now["compute"]:  # These are measured, and not sampled.
+    if _is_more_crowded(now, before) or now["compute"]:  # These are measured, and not sampled.
         return "high"
     if not margin or margin > min(0.15, sum(shares.values())):
         return "low"
@@ -150,6 +155,8 @@ def _combined(uses: Sequence[TimeUse]) -> TimeUse:
         values: list[Any] = [dict(use)[name] for use in uses]
         is_share = all(type(value) in (int, float) for value in values)
         combined[name] = fmean(values) if is_share else Counter(values).most_common(1)[0][0]
-    combined["stacks"] *= len(uses)
+    combined["stacks"] = total = sum(use["stacks"] for use in uses)
+    for sampled in ("input", "own", "peers"):
+        combined[sampled] = sum(use[sampled] * use["stacks"] for use in uses) / (total or 1)
     combined["slowest"] = max(uses, key=lambda use: use["lag"] + use["input_lag"])["slowest"]
     return cast(TimeUse, combined)

@@ -66,14 +66,13 @@ def _gpu_utilisation(nodes: Sequence[SampledNode]) -> dict[str, float]:
 def _shared_cores(nodes: Sequence[SampledNode]) -> Iterator[Finding]:
     for machine in filter(is_crowded, machines(nodes)):
         workers = {name: task for node in machine for name, task in node.tasks("worker").items()}
-        if len(workers) > 1:
-            waiting = fmean(task["waiting"] / (task["running"] + task["waiting"] or 1) for task in workers.values())
-            message = (
-                f"{len(workers)} workers share {plural(machine[0].cores, 'core')} on one machine, which was "
-                f"{machine[0].cpu_percent:.0f}% busy. Their threads waited for a core {waiting:.0%} of the time that "
-                "they had work. Give each worker cores of its own."
-            )
-            yield Finding("shared_cores", next(iter(workers)), message)
+        waiting = fmean(task["waiting"] / (task["running"] + task["waiting"] or 1) for task in workers.values())
+        message = (
+            f"{len(workers)} workers share {plural(machine[0].cores, 'core')} on one machine, which was "
+            f"{machine[0].cpu_percent:.0f}% busy. Their threads waited for a core {waiting:.0%} of the time that "
+            "they had work. Give each worker cores of its own."
+        )
+        yield Finding("shared_cores", next(iter(workers)), message)
 
 
 def _slow_ranks(nodes: Sequence[SampledNode]) -> Iterator[Finding]:

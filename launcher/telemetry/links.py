@@ -1,7 +1,8 @@
 """Find the links at their limit. The evidence is data that waits in its sender although the receiver is ready."""
 
+import math
 from collections.abc import Iterator, Sequence
-from statistics import fmean
+from statistics import fmean, median
 
 from launcher.telemetry.nodes import NEAR_LIMIT, SampledNode, is_crowded, machines
 from launcher.types import Finding
@@ -15,14 +16,19 @@ Backlogs = dict[tuple[str, str], float]
 
 
 def backlogs(nodes: Sequence[SampledNode]) -> Backlogs:
-    """Return the links that ever had a backlog. On a crowded machine, data waits for a core and not for the network."""
-    uncrowded = [node for machine in machines(nodes) if not is_crowded(machine) for node in machine]
-    sampled = {node.address: node for node in uncrowded if node.usage["queue_samples"] >= FEWEST_QUEUE_SAMPLES}
+    """Return the links that ever had a backlog. Within a crowded machine, data waits only for a core."""
+    crowded = {node.name: machine[0].name for machine in filter(is_crowded, machines(nodes)) for node in machine}
+    sampled = {
+        node.address: node
+        for node in nodes
+        if node.usage["queue_samples"] >= FEWEST_QUEUE_SAMPLES and (node.tasks("worker") or node.tasks("ps"))
+    }
     return {
-        (sender.name, sampled[address].name): max(share - sampled[address].usage["unread"], 0)
+        (sender.name, receiver.name): max(share - receiver.usage["unread"], 0)
         for sender in sampled.values()
         for address, share in sender.usage["unsent"].items()
-        if address in sampled
+        if (receiver := sampled.get(address))
+        and crowded.get(sender.name, sender.name) != crowded.get(receiver.name, receiver.name)
     }
 
 
@@ -40,18 +46,22 @@ def slow_links(nodes: Sequence[SampledNode]) -> Iterator[Finding]:
             yield from _against_baseline(node, max(shares.values(), default=0))
 
 
-def suspects(queued: Backlogs) -> set[str]:
+def suspects(nodes: Sequence[SampledNode], queued: Backlogs) -> set[str]:
     """Return the nodes that are on all the slow links. A node's partners also wait to send to it, but only to it."""
-    least = max(queued.values(), default=0) / 2
-    slow = [set(link) for link, share in queued.items() if share >= least]
-    return set.intersection(*slow) if 2 * least >= SLOWER_SHARE else set()
+    if not queued:
+        return set()
+    worst = max(queued.values())
+    common = set.intersection(*(set(link) for link, share in queued.items() if share >= worst / 2))
+    usual = max((share for link, share in queued.items() if not common <= set(link)), default=0)
+    polls = median(node.usage["queue_samples"] for node in nodes)
+    return common if worst - usual >= max(SLOWER_SHARE, 1.5 / math.sqrt(polls or 1)) else set()
 
 
 def _between_workers(workers: Sequence[SampledNode], queued: Backlogs) -> Iterator[Finding]:
     if not queued:
         return
     (sender, receiver), worst = max(queued.items(), key=lambda item: item[1])
-    common = suspects(queued)
+    common = suspects(workers, queued)
     evidence = f"data was queued in {worst:.0%} of the samples"
     if len(common) == 1:
         (name,) = common

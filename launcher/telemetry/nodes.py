@@ -68,10 +68,10 @@ def machines(nodes: Sequence[SampledNode]) -> list[list[SampledNode]]:
 
 
 def is_crowded(machine: Sequence[SampledNode]) -> bool:
-    """Return whether the job's own tasks keep each other from a machine's cores. One starved worker is not that."""
+    """Return whether the job's own workers keep each other from a machine's cores. One starved worker is not that."""
     workers = [task for node in machine for task in node.tasks("worker").values()]
     servers = [task for node in machine for task in node.tasks("ps").values()]
-    if not workers or len(workers) + len(servers) < 2:
+    if len(workers) < 2:
         return False
     typical = median_low(task["running"] + task["waiting"] for task in workers)
     demand = len(workers) * typical + sum(task["running"] + task["waiting"] for task in servers)

@@ -103,8 +103,10 @@ def _lags(ranks: Sequence[SampledRank]) -> Iterator[Lag]:
         # The more ranks there are, the further the most extreme one strays by chance.
         chance = (1.5 + math.sqrt(2 * math.log(len(stacked)))) * stack_noise(fewest, fewest * (len(stacked) - 1))
         inputs, own = [(rank, rank.input) for rank in stacked], [(rank, rank.own) for rank in stacked]
-        yield from _outlier(inputs, "it waited for input {} of the time, the other workers {}", chance, is_input=True)
-        yield from _outlier(own, "it spent {} of the time in its own code, the other workers {}", chance)
+        has_siblings = len({rank.task for rank in stacked}) < len(stacked)
+        who, rest = ("one of its ranks", "the other ranks") if has_siblings else ("it", "the other workers")
+        yield from _outlier(inputs, f"{who} waited for input {{}} of the time, {rest} {{}}", chance, is_input=True)
+        yield from _outlier(own, f"{who} spent {{}} of the time in its own code, {rest} {{}}", chance)
     waits = [(rank, core_wait(rank.running, rank.waiting, rank.gpu_idle)) for rank in ranks]
     cause = "Something else is using its CPU, or it has a quota"
     yield from _outlier(waits, f"it waited for a core up to {{}} of the time, the other workers {{}}. {cause}", 0.15)

@@ -34,7 +34,8 @@ class Recording:
     """One rank's stack samples over some seconds. payload/stack_samples.py explains the letters of `phases`."""
 
     task: str
-    pid: int
+    index: int
+    """Its place among the node's ranks at that time, which a rank that starts again keeps."""
     since: float
     until: float
     phases: str

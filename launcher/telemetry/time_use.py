@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 from statistics import fmean
-from typing import TypedDict
+
+from typing_extensions import TypedDict
 
 from launcher.telemetry.links import backlogs, suspects
 from launcher.telemetry.nodes import SampledNode, is_crowded, machines
@@ -46,7 +47,7 @@ def time_use(nodes: Sequence[SampledNode]) -> TimeUse | None:
     idle = [rank.gpu_idle for rank in typical if rank.gpu_idle is not None]
     computes = [rank.compute for rank in ranks if rank.compute]
     queued = backlogs(nodes)
-    ends = suspects(queued)
+    ends = suspects(nodes, queued)
     is_shared = any(sum(len(node.tasks("worker")) for node in machine) > 1 for machine in machines(nodes))
     return TimeUse(
         stacks=sum(rank.stacks for rank in stacked),

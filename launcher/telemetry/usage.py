@@ -81,7 +81,7 @@ def _rank_usage(samples: Sequence[Sample], steps: tuple[float, float]) -> list[R
     phases: dict[tuple[str, int], str] = defaultdict(str)
     for sample in samples:
         for recording in sample.stacks:
-            phases[recording.task, recording.pid] += recording.between(*steps)
+            phases[recording.task, recording.index] += recording.between(*steps)
     return [
         RankUsage(
             task=task,

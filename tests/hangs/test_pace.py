@@ -29,6 +29,11 @@ def awaited(frames=LOADING, **details):
     )
 
 
+def in_tensorflow(cores, frames=TRAIN_STEP):
+    """One rank is in a call that may wait or compute, and the other does nothing."""
+    return lambda seconds: Snapshot(ranks=ranks(rank(frames, cpu_seconds=cores * seconds), rank(LOADING)))
+
+
 def alone(frames=LOADING, **details):
     return lambda seconds: Snapshot(
         ranks=ranks(rank(frames)), **{name: value(seconds) for name, value in details.items()}
@@ -47,6 +52,8 @@ def alone(frames=LOADING, **details):
         (alone(), {"last_line": "step 500/500"}, 31),
         (awaited(), {"prints": True}, 31),
         (alone(TRAIN_STEP), {}, 31),
+        (in_tensorflow(cores=0), {}, 5),
+        (in_tensorflow(cores=1), {}, 31),
     ],
 )
 def test_a_job_in_which_nothing_works_has_stalled(snapshot_at, options, minutes):
@@ -58,6 +65,8 @@ def test_a_job_in_which_nothing_works_has_stalled(snapshot_at, options, minutes)
     [
         (alone(), {"steps": (0,)}),
         (alone(), {"prints": True}),
+        (in_tensorflow(cores=8), {}),
+        (in_tensorflow(cores=1, frames=[*TRAIN_STEP, own("evaluate", 9)]), {}),
         (alone(saved_bytes=int), {}),
         (alone(cpu_seconds=float), {}),
         (alone(is_complete=lambda _: False), {}),

@@ -43,6 +43,7 @@ def train(rank):
         model(batch).sum().backward()
 train(int(os.environ["RANK"]))
 """
+SHOWS_HOOK = "import sys; print('TorchWatcher' in str(sys.meta_path))"
 PACED = """
 import os, sys, time
 def score():
@@ -107,6 +108,14 @@ def test_the_hook_leaves_the_path_and_the_users_own_sitecustomize_as_they_were(l
     paths, finders = zip(*(line.rsplit(" ", 1) for line in lines[1::2]), strict=True)
     assert lines[::2] == ["own"] * 4 and paths[:2] == paths[2:]
     assert int(finders[0]) == int(finders[1]) == int(finders[2]) + 1  # The first two have the hook.
+
+
+@pytest.mark.parametrize("command", ["sh start.sh", "PYTHONPATH=${PYTHONPATH:-src} python -m own"])
+def test_a_default_for_pythonpath_applies_and_keeps_the_hook(local, tmp_path, command):
+    files = {"start.sh": "export PYTHONPATH=${PYTHONPATH:-src}; python -m own", "src/own.py": SHOWS_HOOK}
+    write(tmp_path, files)
+    uploads = [f"{tmp_path}/start.sh", f"{tmp_path}/src:src"]
+    assert output(launcher.launch(command=command, upload=uploads, env={"PYTHONPATH": ""})).split() == ["True"]
 
 
 @pytest.mark.slow

@@ -6,7 +6,8 @@ import json
 import pytest
 
 import launcher
-from launcher.reporting.losses import CAUSES
+from launcher.reporting.losses import CAUSES, split_gap
+from launcher.telemetry.time_use import time_use
 from tests.reporting.logs import log_text, write_logs
 from tests.telemetry.nodes import workers
 
@@ -107,6 +108,26 @@ def test_every_form_has_the_split_and_the_json_reads_back(report, tmp_path):
     (tmp_path / "saved.json").write_text(json.dumps(made.rows))
     again = launcher.report(tmp_path / "saved.json").rows[-1]
     assert (again["losses"], again["findings"]) == (made.rows[-1]["losses"], made.rows[-1]["findings"])
+
+
+def test_a_repeat_without_stacks_changes_no_share():
+    sampled, blind = (time_use(workers({**ALONE, "phases": phases})) for phases in ("iiiioooopp", ""))
+    row = time_use(workers(*[{**WAITS, "phases": "iioopppppp"}] * 2))
+    assert split_gap(0.5, [row], [sampled, blind], is_synthetic=False).shares["input"] == 0
+
+
+def test_a_saved_report_with_a_damaged_time_use_is_refused(report, tmp_path):
+    rows = report(WAITS, WAITS).rows
+    rows[1]["time_use"]["input"] = None
+    (tmp_path / "saved.json").write_text(json.dumps(rows))
+    with pytest.raises(launcher.SettingsError, match="Cannot read"):
+        launcher.report(tmp_path / "saved.json")
+
+
+def test_a_row_with_as_many_devices_as_its_base_is_split_too(tmp_path):
+    logs = log_text(800, gpus=8, workers=2), log_text(400, gpus=4, workers=4), log_text(1500, gpus=8, workers=4)
+    rows = launcher.report(write_logs(tmp_path / "logs", *logs)).rows
+    assert [row["losses"] and row["losses"]["unexplained"] for row in rows] == [None, 0.5, 0.0625]
 
 
 @pytest.mark.parametrize(("rate", "findings"), [(116, ["poor_scaling"]), (300, [])])

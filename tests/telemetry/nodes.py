@@ -20,7 +20,7 @@ def node(name, *, count=40, gpu=None, task=(), hardware=(), unsent=(), unread=0,
         row = {"heat": 70, "busy": "97 %", "clock": 1200, "why": "0x0000000000000004", **gpu}
         line = "0, {heat}, {busy}, {clock} MHz, 1590 MHz, {why}".format(**row)
         sample["gpus"] = f"{HEADER.format(gpu.get('field', 'clocks_event_reasons'))}\n{line}"
-    recording = {"task": name, "pid": 7, "phases": (phases * 10)[:10]}
+    recording = {"task": name, "index": 0, "phases": (phases * 10)[:10]}
     samples = [
         {"time": time, "stacks": [{**recording, "since": time, "until": time + 1}], **sample} for time in range(count)
     ]

@@ -54,6 +54,10 @@ def test_a_few_samples_prove_nothing():
     assert found(node("worker/0", count=3, gpu={"busy": "5 %"}), node("ps/0", count=3, task={"running": 4})) == {}
 
 
+def test_a_few_samples_with_many_polls_blame_no_link():
+    assert found(*workers({"count": 3, "unsent": {"worker/1": 0.9}}, {"count": 3})) == {}
+
+
 def test_starved_gpus_name_a_busy_cpu():
     assert (
         "CPU was 99% busy" in found(node("worker/0", gpu={"busy": "40 %"}, cpu_percent=99))["starved_gpus", "worker/0"]
@@ -110,6 +114,13 @@ def test_twelve_nodes_on_two_cores_are_crowded_and_no_link_is_blamed(mbit):
     assert (key, "8 workers share 2 cores" in message) == (("shared_cores", "worker/0"), True)
 
 
+def test_links_between_machines_count_although_each_machine_is_crowded():
+    busy = {"task": {"running": 1, "waiting": 1}, "cpu_percent": 100}
+    pairs = [{**busy, "hardware": {"cores": 2, "machine": f"m{n // 2}"}} for n in range(4)]
+    pairs[1]["unsent"] = {"worker/2": 0.9}
+    assert ("slow_link", "worker/2") in found(*workers(*pairs))
+
+
 def test_one_starved_worker_does_not_make_a_machine_crowded():
     shared = {"hardware": {"cores": 2, "machine": "one"}, "cpu_percent": 100}
     idle, starved = ({"task": {"running": 0.1, "waiting": waiting}, **shared} for waiting in (0.1, 2.3))
@@ -125,6 +136,7 @@ def test_one_starved_worker_does_not_make_a_machine_crowded():
         ([0.7, 0.8, 0.7, 0.7], "worker/2", "The links between the workers"),
         ([0.9, 0.8], "worker/1", "The links between the workers"),
         ([0.3, 0.3, 0.3, 0.3], None, ""),
+        ([0.21, 0.11, 0.1], None, ""),
     ],
 )
 def test_a_slow_link_in_a_ring_is_told_from_its_partners(shares, subject, words):
