@@ -1,9 +1,10 @@
 """End a job's nodes that failed --check or have a faulty GPU, so that its next attempt gets others."""
 
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
-from launcher.errors import CloudError, JobFailed, RunBusy, SettingsError
+from launcher.errors import CloudError, JobFailed, NodeReclaimed, RunBusy, SettingsError
 from launcher.events import Alert
 from launcher.jobs.checkpoints.sharing import Rescued
 from launcher.jobs.cluster_check import BadNodes
@@ -89,11 +90,20 @@ class Replacement:
         except RunBusy:
             raise
         except (CloudError, SettingsError) as error:
-            return f"{_names(nodes)} could not be replaced. {error}"
+            if not self._were_reclaimed(nodes):
+                return f"{_names(nodes)} could not be replaced. {error}"
         journal.note_survivors(fleet.nodes)
         journal.begin("boot")
         journal.update(retried=[*journal.result.retried, failure])
         return None
+
+    def _were_reclaimed(self, nodes: Sequence[Node]) -> bool:
+        """Return whether the provider has taken these nodes meanwhile, so that the job goes on as after any loss."""
+        with suppress(CloudError):
+            losses = self._fleet.drop_lost()
+            are_gone = not {node.id for node in nodes} & {node.id for node in self._fleet.nodes}
+            return bool(losses) and are_gone and all(isinstance(loss, NodeReclaimed) for loss in losses)
+        return False
 
 
 def _names(nodes: Sequence[Node]) -> str:

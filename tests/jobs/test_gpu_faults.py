@@ -207,3 +207,17 @@ def test_a_replacement_that_fails_loses_no_checkpoint_and_leaks_nothing(ec2, obs
     if obstacle == "no room here":
         assert (raised.value.failure.kind, raised.value.exit_code) == ("gpu_fault", 3)
         assert "could not be replaced. Cannot write under" in str(raised.value)
+
+
+@pytest.mark.slow
+def test_a_faulty_node_that_is_reclaimed_during_its_rescue_is_still_replaced(ec2, monkeypatch):
+    rescue = replacement.rescue_nodes
+
+    def reclaim_first(fleet, journal, network, nodes):
+        ec2.control("end", instance=nodes[0].id, reason="Server.SpotInstanceTermination")
+        return rescue(fleet, journal, network, nodes)
+
+    monkeypatch.setattr(replacement, "rescue_nodes", reclaim_first)
+    result = launcher.launch(num_workers=2, command=fails_once(1, ECC_ERROR), down=True)
+    assert (result.status, [failure.kind for failure in result.retried]) == ("succeeded", ["gpu_fault"])
+    assert ec2.instances() == []
