@@ -89,13 +89,15 @@ class Stacks(threading.Thread):
             credit += (time.monotonic() - checked) * self._allowance - (cpu_seconds() - spent)
             credit = min(credit, MOST_CREDIT_SECONDS)
             checked, spent, pause = time.monotonic(), cpu_seconds(), 1.0
-            command = py_spy(self._folder) if credit > 0 else None
+            command = py_spy(self._folder) if credit > 0 and self._allowance else None
             ranks = [rank for rank in find_ranks(self._folder) if not rank.task.startswith("ps/")] if command else []
             if command and ranks:
                 with suppress(OSError):
                     self._record(command, ranks)
                 # Ever rarer in a long job, and at most once a second if py-spy fails.
                 pause = max((checked - began) / 30 - RECORDING_SECONDS, 1 - (time.monotonic() - checked), 0)
+            elif command:  # The job may never run any Python.
+                pause = max((checked - began) / 10, 1)
 
     def _record(self, command: "List[str]", ranks: "Sequence[Any]") -> None:
         options = ["record", "--nonblocking", "--idle", "--full-filenames", "--nolineno", "--format=speedscope"]

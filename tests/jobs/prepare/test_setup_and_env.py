@@ -9,7 +9,7 @@ import pytest
 import launcher
 from tests.helpers import cli, finish, job_of, job_processes, log_containing, output, start_cli, write
 
-SECRET = "s3cr3t $(x) 'y',Z=1"
+SECRET = "s3cr3t-of-env $(x) 'y',Z=1"
 
 
 @pytest.mark.slow
@@ -61,7 +61,8 @@ def test_env_reaches_tasks_and_nothing_else(ec2, home, monkeypatch, tmp_path):
     }
     job = launcher.Cluster(**settings).start()
     log = log_containing(home, "worker/0", "waiting")
-    assert not [found for found in psutil.process_iter(["cmdline"]) if "s3cr3t" in str(found.info["cmdline"])]
+    # Other tests run at the same time, and have secrets of their own on a command line.
+    assert not [found for found in psutil.process_iter(["cmdline"]) if "s3cr3t-of-env" in str(found.info["cmdline"])]
     (disk,) = (ec2.home(node).parent for node in ec2.ids("worker"))
     (disk / "home/go").touch()
     job.wait()
