@@ -81,7 +81,8 @@ def test_two_nodes_work_in_the_image_with_the_setup_uploads_secrets_and_checkpoi
         printf %s "$TOKEN" | md5sum
         [ -c /dev/infiniband/uverbs0 ]
         [ "$(df -k /dev/shm | awk 'NR == 2 { print $2 }')" -gt 500000 ]
-        if [ "$NODE_RANK" = 0 ]; then nc -l -p "$MASTER_PORT" </dev/null; else
+        # The listener must not hang up before it has been greeted.
+        if [ "$NODE_RANK" = 0 ]; then nc -l -p "$MASTER_PORT" -e sh -c 'head -n 1 >/tmp/heard' && cat /tmp/heard; else
             until echo greeting | nc "$MASTER_ADDR" "$MASTER_PORT"; do sleep 0.2; done; fi
         mkdir -p "$LAUNCHER_CHECKPOINT_DIR" && umask 077 && echo weights >"$LAUNCHER_CHECKPOINT_DIR/rank-$NODE_RANK"
     """

@@ -20,10 +20,10 @@ pytestmark = [
 ENDLESS = {"num_batches": 10**6, "sample_seconds": 0.5, "workload_args": "--display_every=1"}
 SLOW_LOADER = """import os, time
 def load_batch(): time.sleep(0.09 * int(os.environ["RANK"]))
-for step in range(90):
+while True:
     load_batch()
     time.sleep(0.1 - 0.09 * int(os.environ["RANK"]))
-    print(10, "samples/sec", flush=True)
+    print(10, "images/sec", flush=True)
 """
 
 
@@ -68,11 +68,15 @@ def test_a_starved_worker_is_named(home):
     assert "for a core" in result.findings[0].message
 
 
-def test_a_slow_loader_is_named_from_sampled_stacks(tmp_path):
+def test_a_slow_loader_is_named_from_sampled_stacks(home, tmp_path):
     (tmp_path / "train.py").write_text(SLOW_LOADER)
-    job = {"command": f"python {tmp_path}/train.py", "metric": r"(\d+) samples/sec", "metric_scope": "worker"}
-    result = launcher.launch(provider="local", num_workers=2, **job)
-    assert kinds(result) == [("slow_input", "worker/1")]
+    cluster = launcher.Cluster(provider="local", num_workers=2)
+    job = cluster.start(command=f"python {tmp_path}/train.py", metric=r"(\d+) images/sec", metric_scope="worker")
+    for node in ("worker/0", "worker/1"):
+        log_containing(home, f"telemetry_{node}", '"stacks"')
+    for node in ("worker/0", "worker/1"):
+        await_samples(home, node, "tasks", 3)
+    assert kinds(job.cancel()) == [("slow_input", "worker/1")]
 
 
 @pytest.mark.namespaces
