@@ -26,11 +26,12 @@ def make_bare_home(home):
     for version in (PINS["tensorflow"], OLDER_TENSORFLOW):
         for name in ("tensorflow", "tensorflow_cpu"):
             _write_wheel(wheels, name, version, {"rig.pth": _path_file()})
-    _write_wheel(wheels, "torch", TORCH_PINS["torch"], {"rig.pth": _path_file()})
+    # This one is installed last. Once pip sees the rig's packages, it holds their versions against the constraints.
+    _write_wheel(wheels, "transformers", TORCH_PINS["transformers"], {"rig.pth": _path_file()})
     for name, version in [
         *((package, PINS[package]) for package in ("tf-keras", "boto3", "pillow")),
         ("tf-keras", "2.19.0"),
-        ("transformers", TORCH_PINS["transformers"]),
+        ("torch", TORCH_PINS["torch"]),
     ]:
         _write_wheel(wheels, name.replace("-", "_"), version, {})
     (home / ".config/pip").mkdir(parents=True)
