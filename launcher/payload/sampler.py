@@ -54,7 +54,7 @@ TOOL_SECONDS = 15
 SHARE_OF_A_CORE = 0.0025
 """The CPU budget of each of the three readings whose cost grows with the machine."""
 SPARE_CORES = 0.5
-"""With this much idle, the queues are polled as often as the logs."""
+"""With this much idle, stacks and queues are sampled more often. Less is only the gaps in which ranks wait."""
 LOG_POLLS_PER_SAMPLE = 10
 BACKLOG_BYTES = 16 * 1024
 OTHER_PORTS = {22, 80, 443}
@@ -375,7 +375,8 @@ def sample(folder: str, seconds: float, names: "Sequence[str]") -> None:
         if line.get("tasks") and "cpu_percent" in line:
             idle_cores = (os.cpu_count() or 1) * (1 - line["cpu_percent"] / 100)
             running, waiting = (sum(task[key] for task in line["tasks"].values()) for key in ("running", "waiting"))
-            stacks.allow(max(running, 1 - waiting), idle_cores)  # Tasks that seldom wait for a core lose nothing.
+            busy_cores = max(running, 1 - waiting)  # Tasks that seldom wait for a core lose nothing.
+            stacks.allow(busy_cores, idle_cores if idle_cores >= SPARE_CORES else 0)
         has_traffic = line.get("sent_mbit", 0) + line.get("received_mbit", 0) >= 0.1
         print(json.dumps(line, separators=(",", ":")), flush=True)
     if gpus.process:

@@ -30,8 +30,8 @@ def sampling_seconds(job: str) -> float:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=6)
-    parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--pairs", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=100)
     given, ratios, shares = parser.parse_args(), [], []
     with tempfile.TemporaryDirectory() as os.environ["LAUNCHER_HOME"]:
         for pair in range(given.pairs):
