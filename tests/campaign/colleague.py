@@ -33,4 +33,6 @@ class Colleague:
     def now(self):
         instances = [found for found in self._rig.instances() if found["Tags"]["launcher:owner"] == "colleague"]
         groups = [group for group in self._rig.own_groups() if owner_of(group) == "colleague"]
-        return instances, groups, job_processes(self._job)
+        tasks = job_processes(self._job)
+        # The sampler starts py-spy again and again, so only whether it lives is compared.
+        return instances, groups, {name: name.startswith("telemetry") or own for name, own in tasks.items()}
