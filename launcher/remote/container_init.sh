@@ -25,6 +25,9 @@ add_account() {
   echo "$image_home" >/etc/launcher-image-home
 }
 
+# Prints root's files in the home, one to a line. A name's own line breaks become \001.
+files_of_root() { find "$HOME/" -xdev -user 0 -print0 | tr '\n\0' '\001\n'; }
+
 [ "$purpose" = task ] || add_account
 read -r job_image_home </etc/launcher-image-home
 # The packages in the node's ~/.local were installed for another Python.
@@ -51,15 +54,19 @@ exec 3<&0 </dev/null 4>&2 2>/dev/null
   kill -s KILL -- -1
 ) >/dev/null 4>&- &
 
+# What the setup makes in the home belongs to the user, also if it fails. The files' times cannot tell which those are:
+# an unpacked file keeps its own, and BusyBox compares whole seconds.
+gives_files=
+if [ "$purpose" = setup ] && [ "$uid" -ne 0 ]; then gives_files=yes earlier=$(files_of_root); fi
+
 # shellcheck disable=SC2016
 printf %s "$script" | "$(command -v bash || echo sh)" -c 'eval "$(cat)"' 2>&4 3<&- 4>&-
 code=$?
 
 kill -s KILL -- -1
-# What the setup made in the home belongs to the user, also if it failed.
-if [ "$purpose" = setup ] && [ "$uid" -ne 0 ]; then
-  newer=-cnewer
-  find "$0" "$newer" "$0" || newer=-newer # BusyBox knows only this one.
-  find "$HOME/" -xdev -user 0 "$newer" "$job/image" -exec chown -h "$uid:$gid" {} +
+if [ "$gives_files" ]; then
+  export LC_ALL=C
+  { printf '%s\n' "$earlier" "$earlier" && files_of_root; } | sort | uniq -u | tr '\n\001' '\0\n' |
+    xargs -0 -r chown -h "$uid:$gid"
 fi
 exit "$code"

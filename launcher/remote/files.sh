@@ -45,8 +45,11 @@ list_changes() {
     find -L "$@" -type f -print0
   elif find "$mark" -cnewer "$mark" >/dev/null; then # A file that was moved or unpacked keeps its old mtime.
     find -L "$@" -type f -cnewer "$mark" -print0
-  else
-    find -L "$@" -type f -newer "$mark" -print0
+  else # BusyBox's find knows only the mtime, in whole seconds. Its stat knows more.
+    find -L "$@" -type f -newer "$mark" -print0 || :
+    # shellcheck disable=SC2016
+    TZ=UTC0 since=$(TZ=UTC0 stat -c %y "$mark") find -L "$@" -type f ! -newer "$mark" -exec sh -c '
+      for name; do [ "$(stat -Lc %z "$name")" \< "$since" ] || printf "%s\0" "$name"; done' changes {} +
   fi 2>/dev/null || :
 }
 

@@ -112,6 +112,19 @@ def test_two_nodes_work_in_the_image_with_the_setup_uploads_secrets_and_checkpoi
         assert not files_with("s3cr3t", disk)
 
 
+def test_all_that_a_setup_makes_in_the_home_is_the_users_and_nothing_else(ec2, registry):
+    install_engine(ec2.image, "docker")
+    with (ec2.image / "boot.sh").open("a") as boot:
+        boot.write("touch /home/ubuntu/roots\n")
+    setup = "mkdir ~/made; cd ~/made; touch new 'two\nlines' && touch -t 200001010000 unpacked && ln -s ~/roots link"
+
+    launcher.launch(image=registry.publish("train", "1"), setup=setup, command="true")
+
+    home = ec2.home(*ec2.ids("worker"))
+    owners = {path.name: path.lstat().st_uid for path in [home / "roots", home / "made", *home.glob("made/*")]}
+    assert owners == {"roots": 0, **dict.fromkeys(["made", "new", "two\nlines", "unpacked", "link"], UBUNTU_UID)}
+
+
 @both_engines
 def test_a_container_outlives_its_launcher_but_not_its_task_or_a_cancel(ec2, registry, home, engine):
     install_engine(ec2.image, engine)

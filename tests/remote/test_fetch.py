@@ -3,13 +3,15 @@
 import errno
 import os
 import shutil
+import time
 
 import pytest
 
 from launcher.errors import NodeError
 from launcher.providers.local.provider import this_computer
 from launcher.remote import files
-from tests.helpers import install_program
+from tests.helpers import install_program, write
+from tests.rigs.engines import PARTS
 
 TAR = shutil.which("tar")
 NEW = b"new " * 5000
@@ -70,3 +72,20 @@ def test_a_full_disk_here_leaves_the_earlier_copy(fetch, tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         fetch()
     assert fetched(tmp_path) == {"model": b"good"}
+
+
+@pytest.mark.parametrize("programs", [[], ["find", "stat", "sh"]], ids=["the system's", "BusyBox"])
+def test_a_file_has_changed_if_it_was_written_or_moved_even_just_after_the_mark(tmp_path, monkeypatch, programs):
+    if programs and not (PARTS / "bin/busybox").exists():
+        pytest.skip("scripts/test --all installs BusyBox, as root")
+    for name in programs:
+        install_program(tmp_path / "bin", name, f'exec {PARTS}/bin/busybox {name} "$@"')
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=":")
+    for names in (["out/earlier", "moved"], ["mark"], ["out/new", "out/two\nlines"]):
+        write(tmp_path, dict.fromkeys(names, ""))
+        time.sleep(0.02)  # A file's time goes by the kernel's ticks.
+    (tmp_path / "moved").rename(tmp_path / "out/moved")
+
+    changes = files.changes(this_computer(tmp_path), "out", "mark")
+
+    assert sorted(changes.files) == ["out/moved", "out/new", "out/two\nlines"]
