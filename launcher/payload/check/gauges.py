@@ -26,10 +26,26 @@ def core_share() -> float:
 
 
 def busy_seconds() -> float:
-    """Return how long this thread has run or, where Linux tells, waited for a core."""
-    with suppress(OSError, IndexError):
-        return time.thread_time() + int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
-    return time.thread_time()
+    """Return how long this thread has run or waited for a core."""
+    return time.thread_time() + _waited_seconds()
+
+
+def _waited_seconds() -> float:
+    with suppress(OSError, IndexError):  # Only Linux tells.
+        return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+    return 0
+
+
+class Stopwatch:
+    """Stands still while this thread waits for a core, so that a busy CPU is never taken for a slow disk."""
+
+    def __init__(self) -> None:
+        self.began = time.monotonic()
+        self._waited = _waited_seconds()
+
+    def seconds(self) -> float:
+        waited = _waited_seconds() - self._waited
+        return time.monotonic() - self.began - waited
 
 
 class Disk:
@@ -50,19 +66,19 @@ class Disk:
 
     def write(self) -> float:
         """Return the MiB/s that reach the disk."""
-        began = time.monotonic()
+        stopwatch = Stopwatch()
         self._file.seek(0)
-        while self._file.tell() < MOST_MIB * MIB and time.monotonic() - began < DISK_SECONDS:
+        while self._file.tell() < MOST_MIB * MIB and time.monotonic() - stopwatch.began < DISK_SECONDS:
             self._file.write(self._chunk)
             os.fsync(self._file.fileno())
-        return self._file.tell() / MIB / (time.monotonic() - began)
+        return self._file.tell() / MIB / stopwatch.seconds()
 
     def read(self) -> float:
         """Return the MiB/s at which what was written comes back from the disk."""
         if hasattr(os, "posix_fadvise"):
             os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        began = time.monotonic()
+        stopwatch = Stopwatch()
         self._file.seek(0)
-        while self._file.read(CHUNK_MIB * MIB) and time.monotonic() - began < DISK_SECONDS:
+        while self._file.read(CHUNK_MIB * MIB) and time.monotonic() - stopwatch.began < DISK_SECONDS:
             pass
-        return self._file.tell() / MIB / (time.monotonic() - began)
+        return self._file.tell() / MIB / stopwatch.seconds()

@@ -87,7 +87,7 @@ def look_again(peers: Peers, statuses: dict[int, Any], until: float) -> None:
         usual = median_high(readings.values())
         good = [peer for peer, reading in readings.items() if reading >= usual]
         for look in range(SECOND_LOOKS):
-            if peers.status["best"][name] >= SUSPECT_SHARE * usual or time.monotonic() > until:
+            if peers.status["best"][name] >= _good_enough(name, usual) or time.monotonic() > until:
                 break
             partner = good[(peers.index + look) % len(good)]
             if name not in peers.gauges:
@@ -101,8 +101,13 @@ def _keeps_up(peers: Peers, partner: int, gauge: str) -> bool:
     with suppress(*FAILURES):
         own, theirs = peers.side_by_side(partner, gauge)
         emit("gauge", gauge=gauge, reading=own, partner=partner, partner_reading=theirs)
-        return own >= SUSPECT_SHARE * theirs
+        return own >= _good_enough(gauge, theirs)
     return False
+
+
+def _good_enough(name: str, peers_reading: float) -> float:
+    """A healthy node gets a whole core, so a peer's bad moment is no excuse for getting less."""
+    return SUSPECT_SHARE * (1 if name == "core" else peers_reading)
 
 
 def _retest_slow_pairs(peers: Peers, statuses: dict[int, Any], until: float) -> None:

@@ -65,12 +65,18 @@ def _judge_disks(outcome: Outcome, log: CheckLog) -> None:
 
 
 def _lag(outcome: Outcome, log: CheckLog, gauge: str, share: float) -> tuple[float, float, str] | None:
-    """Return the node's reading, its partners', and their names, if it fell behind each time they went side by side."""
+    """Return the node's reading, its partners', and their names, if it fell behind when they went side by side.
+
+    One good reading clears it. A look in which the partner was slow too says nothing.
+    """
     looks = [record for record in log.find("gauge", gauge=gauge) if "partner" in record]
-    if len(looks) < LEAST_LOOKS or any(look["reading"] >= share * look["partner_reading"] for look in looks):
+    behind = [look for look in looks if look["reading"] < share * look["partner_reading"]]
+    if len(behind) < LEAST_LOOKS:
         return None
-    own, theirs = (median_high(look[name] for look in looks) for name in ("reading", "partner_reading"))
-    return own, theirs, listed(outcome.logs[look["partner"]].node for look in looks)
+    if max(look["reading"] for look in looks) >= share * max(look["partner_reading"] for look in looks):
+        return None
+    own, theirs = (median_high(look[name] for look in behind) for name in ("reading", "partner_reading"))
+    return own, theirs, listed(outcome.logs[look["partner"]].node for look in behind)
 
 
 def _best(log: CheckLog, gauge: str) -> float | None:

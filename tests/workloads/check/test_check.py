@@ -1,6 +1,7 @@
 """`launcher check` and --check, on real processes and links with real faults."""
 
 import json
+import math
 import shutil
 import socket
 import subprocess
@@ -10,6 +11,7 @@ from importlib.util import find_spec
 import pytest
 
 import launcher
+from launcher.payload.check.looks import look_again
 from launcher.payload.check.peers import Peers
 from tests.helpers import cli, install_program, log_containing, output, write
 from tests.jobs.test_gpu_faults import ECC_ERROR, fails_once
@@ -98,6 +100,39 @@ def test_a_node_listens_only_at_its_address_and_answers_only_its_peers():
         Peers(addresses, 1, "guess").status_of(0)
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.3", port))
+
+
+def test_a_low_share_of_a_core_gets_second_looks_although_the_peer_also_began_badly():
+    with socket.create_server(("127.0.0.2", 0)) as first, socket.create_server(("127.0.0.2", 0)) as second:
+        addresses = [f"127.0.0.2:{free.getsockname()[1]}" for free in (first, second)]
+    starved, healthy = (Peers(addresses, index, "token") for index in range(2))
+    shares = [0.06, 0.9, 1.0]
+    starved.gauges["core"], healthy.gauges["core"] = lambda: 0.05, lambda: shares.pop(0)
+    starved.note("core", 0.05)
+    healthy.serve()
+
+    look_again(starved, {1: {"best": {"core": 0.06}}}, until=math.inf)
+
+    assert shares == []
+
+
+def test_a_disk_is_not_charged_with_the_wait_for_a_core():
+    # Beside a hog, this gets under a tenth of a core.
+    program = """
+import os, subprocess, time
+from launcher.payload.check.gauges import Stopwatch
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+with subprocess.Popen(["timeout", "60", "sh", "-c", "while :; do :; done"]) as hog:
+    os.nice(11)
+    began, spent, stopwatch = time.monotonic(), time.thread_time(), Stopwatch()
+    while time.thread_time() - spent < 0.1:
+        pass
+    print(stopwatch.seconds(), time.monotonic() - began)
+    hog.terminate()
+"""
+    charged, passed = map(float, subprocess.check_output([sys.executable, "-c", program]).split())
+
+    assert 0.09 < charged < passed / 2
 
 
 @pytest.mark.slow

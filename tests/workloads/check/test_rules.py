@@ -131,13 +131,15 @@ def test_a_node_that_hangs_is_named_and_not_those_who_miss_it():
     [
         ("core", [(0.1, 0.9), (0.2, 1.0)], ["starved_node"]),
         ("core", [(0.1, 0.9), (0.2, 0.3)], []),
+        ("core", [(0.05, 0.06), (0.05, 0.5), (0.04, 0.4)], ["starved_node"]),
+        ("core", [(0.1, 0.9), (0.1, 0.9), (0.6, 0.9)], []),
         ("core", [(0.5, 1.0)] * 3, []),
         ("write home", [(5, 120)] * 3, ["slow_disk"]),
         ("write home", [(5, 6)], []),
         ("read home", [(125, 1000)] * 3, []),
     ],
 )
-def test_a_node_is_slow_only_if_it_is_so_beside_a_partner_every_time(gauge, looks, kinds):
+def test_a_node_is_slow_only_if_it_twice_fell_behind_a_partner_and_never_did_well(gauge, looks, kinds):
     logs = cluster(2)
     add(logs[1], "disk", disk="home", is_ebs=False)
     for own, theirs in looks:
