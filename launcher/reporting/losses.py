@@ -6,6 +6,7 @@ took a share x of the base's time should take 0.6 x of the row's, and all that i
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Literal, NamedTuple, cast
 
@@ -26,6 +27,7 @@ SMALLEST_GAP = 0.05
 POOR_EFFICIENCY = 0.7
 NO_SAMPLES = "No samples show why, so launch both sizes with telemetry on, and let them train for half a minute."
 Confidence = Literal["high", "medium", "low"]
+Claims = list[tuple[str, float]]
 
 
 class Losses(NamedTuple):
@@ -55,6 +57,44 @@ class Losses(NamedTuple):
         return {**shares, "confidence": self.confidence, "margin": self.margin, "advice": self.advice}
 
 
+@dataclass
+class Comparison:
+    """How a row and its base used their time."""
+
+    efficiency: float
+    now: TimeUse
+    before: TimeUse
+    margin: float | None
+
+    def growth(self, name: Literal["input", "own", "running", "queued", "lag", "input_lag"]) -> float:
+        return self.now[name] - self.efficiency * self.before[name]
+
+    def beyond_chance(self, share: float) -> float:
+        return share if self.margin and share > self.margin else 0
+
+    @property
+    def threads(self) -> float:
+        """How many of a rank's threads work at once."""
+        return max(self.before["running"] + self.before["waiting"], 1)
+
+    @property
+    def added_core_wait(self) -> float:
+        now, before = (
+            core_wait(use["running"], use["waiting"], use["gpu_idle"], self.threads) for use in (self.now, self.before)
+        )
+        return max(now - self.efficiency * before, 0)
+
+    @property
+    def cause_of_slower_work(self) -> str:
+        return "contention" if self.now["may_contend"] else "unexplained"
+
+    @property
+    def is_more_crowded(self) -> bool:
+        now, before = self.now, self.before
+        waits_longer = now["waiting"] * before["running"] > 1.2 * before["waiting"] * now["running"]
+        return now["is_crowded"] and (waits_longer or not before["is_crowded"])
+
+
 def split_gap(efficiency: float, row: Sequence[TimeUse], base: Sequence[TimeUse], *, is_synthetic: bool) -> Losses:
     """Return the losses of a row, given how its repeats and those of its base used their time."""
     shares = dict.fromkeys(CAUSES, 0.0)
@@ -64,66 +104,70 @@ def split_gap(efficiency: float, row: Sequence[TimeUse], base: Sequence[TimeUse]
     now, before = _combined(row), _combined(base)
     has_stacks = bool(now["stacks"] and before["stacks"])
     margin = 2 * stack_noise(now["stacks"], before["stacks"] / efficiency**2) if has_stacks else None
-    for cause, claim in _claims(efficiency, now, before, margin, is_synthetic):
+    change = Comparison(efficiency, now, before, margin)
+    for cause, claim in _claims(change, is_synthetic):
         granted = min(max(claim, 0), left)
         shares[cause] += granted
         left -= granted
     shares["unexplained"] += left
-    confidence = _confidence(shares, now, before, margin)
-    return Losses(shares, confidence, margin and round(margin, 3), _advice(shares, now))
+    return Losses(shares, _confidence(shares, change), margin and round(margin, 3), _advice(shares, now))
 
 
-def _claims(
-    efficiency: float, now: TimeUse, before: TimeUse, margin: float | None, is_synthetic: bool
-) -> list[tuple[str, float]]:
+def _claims(change: Comparison, is_synthetic: bool) -> Claims:
     """Return how much of the gap each cause can account for, in the order of how directly that was seen."""
+    seen = [
+        ("input", change.beyond_chance(change.growth("input")) + change.growth("input_lag")),
+        ("slowest_node", change.growth("lag")),
+    ]
+    if change.is_more_crowded:  # Whoever waits for a peer there waits for one that has no core.
+        return [*seen, ("contention", 1)]
+    if (now := change.now["compute"]) and (before := change.before["compute"]):
+        slower = now - change.efficiency * before - sum(max(claim, 0) for _, claim in seen)
+        return seen + _claims_by_timed_compute(change, slower)
+    if change.now["queued"] >= SLOWER_SHARE:
+        return seen + _claims_by_backlog(change)
+    return seen + _claims_by_stacks(change, is_synthetic)
 
-    def growth(name: Literal["input", "own", "running", "queued", "lag", "input_lag"]) -> float:
-        return now[name] - efficiency * before[name]
 
-    def beyond_chance(share: float) -> float:
-        return share if margin and share > margin else 0
+def _claims_by_timed_compute(change: Comparison, slower: float) -> Claims:
+    """The workload has timed its steps without communication, so communication is all that is left."""
+    cores = change.added_core_wait
+    return [("contention", min(cores, slower)), (change.cause_of_slower_work, slower - cores), ("communication", 1)]
 
-    claims = [("input", beyond_chance(growth("input")) + growth("input_lag")), ("slowest_node", growth("lag"))]
-    if _is_more_crowded(now, before):  # Whoever waits for a peer there waits for one that has no core.
-        return [*claims, ("contention", 1)]
 
-    threads = max(before["running"] + before["waiting"], 1)
-    waits = [core_wait(use["running"], use["waiting"], use["gpu_idle"], threads) for use in (now, before)]
-    cores = max(waits[0] - efficiency * waits[1], 0)
-    slower_cause = "contention" if now["may_contend"] else "unexplained"
-    if now["compute"] and before["compute"]:  # The workload has timed its steps without communication.
-        slower = now["compute"] - efficiency * before["compute"] - sum(max(claim, 0) for _, claim in claims)
-        return [*claims, ("contention", min(cores, slower)), (slower_cause, slower - cores), ("communication", 1)]
+def _claims_by_backlog(change: Comparison) -> Claims:
+    """Threads that wait for a core at once are each counted. That is only an upper limit, so the link comes first."""
+    cores = change.added_core_wait
+    waiting = 1 - change.efficiency - change.growth("own") - change.growth("input")
+    return [
+        ("communication", min(change.growth("queued"), waiting)),
+        ("contention", cores),
+        (change.cause_of_slower_work, change.beyond_chance(change.growth("own") - cores)),
+        ("communication", 1),
+    ]
 
-    slower = beyond_chance(growth("own") - cores)
-    has_backlog, is_on_cpus = now["queued"] >= SLOWER_SHARE, now["gpu_idle"] is None
-    if has_backlog:  # Threads that wait for a core at once are each counted, so that figure is only an upper limit.
-        claims.append(("communication", min(growth("queued"), 1 - efficiency - growth("own") - growth("input"))))
-    elif is_on_cpus:
-        slower = max(slower, growth("running") / threads)
-    claims += [("contention", cores), (slower_cause, slower)]
-    if has_backlog:
-        return [*claims, ("communication", 1)]
 
+def _claims_by_stacks(change: Comparison, is_synthetic: bool) -> Claims:
+    now, cores = change.now, change.added_core_wait
+    is_on_cpus = now["gpu_idle"] is None
+    slower = change.beyond_chance(change.growth("own") - cores)
+    if is_on_cpus:
+        slower = max(slower, change.growth("running") / change.threads)
+    claims = [("contention", cores), (change.cause_of_slower_work, slower)]
     # A delay of one rank also holds up its peers, who then look as if they were communicating.
     if now["slowest"]:
-        return [*claims, ("slowest_node" if now["lag"] else "input", margin or 0), ("communication", now["peers"])]
-    claims.append(("unexplained", cores))
+        delay = ("slowest_node" if now["lag"] else "input", change.margin or 0)
+        return [*claims, delay, ("communication", now["peers"])]
     # Time in a call to TensorFlow may be input, and only a GPU's time outside PyTorch's collectives is hidden.
     is_hidden = is_synthetic or (now["peers"] and not is_on_cpus)
-    return [*claims, ("communication", 1 if is_hidden else now["peers"])]
+    return [*claims, ("unexplained", cores), ("communication", 1 if is_hidden else now["peers"])]
 
 
-def _is_more_crowded(now: TimeUse, before: TimeUse) -> bool:
-    waits_longer = now["waiting"] * before["running"] > 1.2 * before["waiting"] * now["running"]
-    return now["is_crowded"] and (waits_longer or not before["is_crowded"])
-
-
-def _confidence(shares: dict[str, float], now: TimeUse, before: TimeUse, margin: float | None) -> Confidence:
+def _confidence(shares: dict[str, float], change: Comparison) -> Confidence:
+    now, margin = change.now, change.margin
     if shares["unexplained"] > sum(shares.values()) / 2:
         return "low"
-    if _is_more_crowded(now, before) or now["compute"]:  # These are measured, and not sampled.
+    if change.is_more_crowded or now["compute"]:  # These are measured, and not sampled.
         return "high"
     if not margin or margin > min(0.15, sum(shares.values())):
         return "low"

@@ -8,7 +8,7 @@ from launcher.state.result import GpuUsage
 from launcher.telemetry.gpu_tools import ANY_LIMIT
 from launcher.telemetry.links import slow_links
 from launcher.telemetry.nodes import NEAR_LIMIT, SampledNode, against_the_rest, is_crowded, machines
-from launcher.telemetry.ranks import sampled_ranks, slowest_rank, stack_noise
+from launcher.telemetry.ranks import Lag, sampled_ranks, slowest_rank, stack_noise
 from launcher.types import Finding, plural, split_name
 
 STARVED_PERCENT = 70
@@ -22,7 +22,8 @@ INPUT_REMEDY = "Give the loader more workers or prefetching, or put the data on 
 def bottlenecks(nodes: Sequence[SampledNode], rates: Mapping[str, float]) -> list[Finding]:
     """Return causes before their symptoms, and each subject once for a kind. `rates` are the workers' own."""
     found = [*_shared_cores(nodes), *_busy_servers(nodes), *slow_links(nodes)]
-    found += [*_slow_workers(nodes, rates), *_slow_ranks(nodes)]
+    lag = slowest_rank(nodes)
+    found += [*_slow_workers(nodes, rates, lag), *_slow_ranks(nodes, lag)]
     found += _starved_gpus(nodes, is_explained=bool(found))
     return list({(finding.kind, finding.subject): finding for finding in found}.values())
 
@@ -75,14 +76,14 @@ def _shared_cores(nodes: Sequence[SampledNode]) -> Iterator[Finding]:
         yield Finding("shared_cores", next(iter(workers)), message)
 
 
-def _slow_ranks(nodes: Sequence[SampledNode]) -> Iterator[Finding]:
-    lag = slowest_rank(nodes)
+def _slow_ranks(nodes: Sequence[SampledNode], lag: Lag | None) -> Iterator[Finding]:
+    ranks = [rank for rank in sampled_ranks(nodes) if rank.stacks]
     if lag and lag.is_input:
         yield Finding("slow_input", lag.task, f"The input of {lag.task} is slow: {lag.evidence}. {INPUT_REMEDY}")
-        return
-    if lag:
+        ranks = [rank for rank in ranks if rank.task != lag.task]
+    elif lag:
         yield _straggler(lag.task, lag.evidence)
-    if ranks := [rank for rank in sampled_ranks(nodes) if rank.stacks]:
+    if ranks:
         share = fmean(rank.input for rank in ranks)
         if share >= SLOW_INPUT_SHARE + stack_noise(sum(rank.stacks for rank in ranks)):
             who = "the workers" if len(ranks) > 1 else ranks[0].task
@@ -90,7 +91,7 @@ def _slow_ranks(nodes: Sequence[SampledNode]) -> Iterator[Finding]:
             yield Finding("slow_input", ranks[0].task, message)
 
 
-def _slow_workers(nodes: Sequence[SampledNode], rates: Mapping[str, float]) -> Iterator[Finding]:
+def _slow_workers(nodes: Sequence[SampledNode], rates: Mapping[str, float], lag: Lag | None) -> Iterator[Finding]:
     """Name the stragglers that need no stacks. In lockstep all have one rate, but a straggler is never idle."""
     for name, rate, others in against_the_rest(rates):
         if rate < 0.75 * others:
@@ -101,7 +102,7 @@ def _slow_workers(nodes: Sequence[SampledNode], rates: Mapping[str, float]) -> I
         for name, busy, others in against_the_rest(gpus):
             if busy >= 100 * NEAR_LIMIT and busy - others >= 20:
                 yield _straggler(name, f"its GPUs were busy {busy:.0f}% of the time, the other workers' {others:.0f}%")
-    if gpus or slowest_rank(nodes):
+    if gpus or lag:
         return
     loads = {
         name: (task["running"] + task["waiting"]) / node.cores

@@ -152,6 +152,7 @@ def test_a_slow_link_in_a_ring_is_told_from_its_partners(shares, subject, words)
         (["ooopp", "iiooo", "ooopp"], [("slow_input", "worker/1")]),
         (["ooppp", "ooppp", "ooooo"], [("straggler", "worker/2")]),
         (["iiooo", "iiooo"], [("slow_input", "worker/0")]),
+        (["iiooo", "iiiii", "iiooo"], [("slow_input", "worker/1"), ("slow_input", "worker/0")]),
         (["ooopp", "ooopp", "ooopp"], []),
     ],
 )
