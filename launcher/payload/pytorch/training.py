@@ -31,6 +31,8 @@ class Training:
         self._device = device
         self._dtype = DTYPES[flags.precision]
         self._is_llama = configuration["model_type"] == "llama"
+        # A Llama that is compiled whole builds a mask for its attention, which rules out the flash kernel.
+        self._compiles_blocks = flags.compile and (self._is_llama or flags.strategy == "fsdp")
         config = transformers.AutoConfig.for_model(**configuration)
         self.model = self._build_model(config)
         self.batch = self._make_batch(config)
@@ -76,7 +78,7 @@ class Training:
             return self._shard(model)
         if self._device.type == "cuda":
             model.to(memory_format=torch.channels_last)  # It is faster on tensor cores, but FSDP refuses it.
-        if self._flags.compile:
+        if self._flags.compile and not self._compiles_blocks:
             model.compile()
         return torch.nn.parallel.DistributedDataParallel(model)
 
@@ -86,10 +88,11 @@ class Training:
             self._materialize(child, model)
         module.to_empty(device=self._device, recurse=False)
         model._init_weights(module)
-        if self._flags.strategy == "fsdp" and type(module).__name__ in BLOCKS:
-            if self._flags.compile:
+        if type(module).__name__ in BLOCKS:
+            if self._compiles_blocks:
                 module.compile(dynamic=False)
-            self._shard(module)
+            if self._flags.strategy == "fsdp":
+                self._shard(module)
 
     def _shard(self, module: Any) -> Any:
         # BatchNorm needs its weights in 32 bits, as its statistics are.

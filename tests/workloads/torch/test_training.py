@@ -32,6 +32,7 @@ def test_two_workers_at_batch_b_give_the_weights_of_one_at_2b(tmp_path):
         assert case["same_start"] and case["two_ranks"] < 1e-4 and case["half_the_batch"] > 0.1, name
         *timed, compute_only = case["collectives"]
         assert all(timed) and not compute_only and math.isfinite(case["compute_only_loss"]), name
+    assert set(found["compiled_attention"]) == {True}  # Anything else rules out a GPU's flash kernel.
     for name, counted in found["counts"].items():
         assert counted == {what: getattr(MODELS[name], what) for what in counted}
 

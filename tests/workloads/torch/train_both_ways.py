@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import sys
 from argparse import Namespace
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from launcher.workloads.torch.models import MODELS
 
 CASES = list(product(["llama-tiny", "resnet-tiny"], ["ddp", "fsdp"]))
 folder = Path(sys.argv[1])
+kept = []  # Freeing a model can deadlock with gloo's threads.
 
 
 def weights(model):
@@ -84,6 +86,22 @@ def count(model):
     return {"parameters": network.num_parameters(), "multiply_adds": counter.get_total_flops() // 2}
 
 
+def compiled_attention():
+    """Return whether each attention call that torch.compile sees in a Llama under DDP is causal and has no mask."""
+    calls = []
+
+    def note_calls(graph, inputs):
+        calls.extend(node.kwargs for node in graph.graph.nodes if "scaled_dot_product" in str(node.target))
+        return graph.forward
+
+    torch.compile = partial(torch.compile, backend=note_calls)
+    dist.init_process_group("gloo", f"file://{folder}/compiled.store", rank=0, world_size=1)
+    flags = Namespace(strategy="ddp", precision="fp32", optimizer="sgd", compile=True, input_size=32, batch_size=2)
+    kept.append(Training(MODELS["llama-tiny"].configuration, flags, torch.device("cpu")))
+    kept[-1].step()
+    return [call["is_causal"] and call["attn_mask"] is None for call in calls]
+
+
 torch.set_num_threads(1)
 one, two, half = run(1, 4), run(2, 2), run(1, 2)
 cases = {
@@ -96,4 +114,6 @@ cases = {
     }
     for case in one
 }
-print(json.dumps({"cases": cases, "counts": {name: count(model) for name, model in MODELS.items()}}))
+counts = {name: count(model) for name, model in MODELS.items()}
+print(json.dumps({"cases": cases, "counts": counts, "compiled_attention": compiled_attention()}), flush=True)
+os._exit(0)
