@@ -19,7 +19,9 @@ from launcher.types import Failure, Finding, Node, Slot, gpus_seen, plural, spli
 from launcher.workloads.base import NodeFacts, Placement
 from launcher.workloads.check import SILENT_SECONDS, describe_all_reduce
 from launcher.workloads.check.log import BAD_NODE, CheckLog
-from launcher.workloads.check.workload import Check, judge_logs
+from launcher.workloads.check.workload import Check, judge_logs, settling_task
+
+SETTLE_SECONDS = 120
 
 
 class BadNodes(NodeUnfit):
@@ -44,6 +46,7 @@ def check_nodes(fleet: Fleet, journal: Journal, network: TaskNetwork) -> None:
     archive = files.archive_of(check.preparation().files)
     fleet.run_parallel(lambda lease: files.unpack(lease.folder.shell, lease.path, archive), [*fleet.leases.values()])
     placements = _placements(fleet, network)
+    _let_settle(fleet, journal, number, placements)
     environment = _environment(plan, [placed.slot.name for placed in placements])
     policy = TaskPolicy(
         "Checking the nodes", check.reader, environment, SILENT_SECONDS, network.prefix, True, has_ranks=False
@@ -77,6 +80,23 @@ def with_unreachable_node(result: JobResult, plan: Plan) -> JobResult:
         return result
     named = [name for name in dict.fromkeys(re.findall(r"\w+/\d+", failure.message)) if name in plan.nodes]
     return replace(result, findings=[Finding("unreachable_node", name, failure.message) for name in named])
+
+
+def _let_settle(fleet: Fleet, journal: Journal, number: int, placements: Sequence[Placement]) -> None:
+    """Wait until each node has written out what was installed, and has started the job's Python once.
+
+    Without that, a new node among warm ones would seem to have a slow disk, or come too late to meet its peers.
+    """
+    tasks = [settling_task(setup_step_name("settle", placed.slot.node), placed) for placed in placements]
+    environment = _environment(fleet.plan, [task.name for task in tasks])
+    policy = TaskPolicy(
+        "Letting the nodes settle", lambda task: CheckLog(task, task), environment, SETTLE_SECONDS, (), True, False
+    )
+    try:
+        Attempt(number, fleet.plan, policy, tasks, fleet.leases, journal.record).run(lambda: None, lambda _: False)
+    except JobFailed as error:
+        if isinstance(error, JobCancelled):  # Whatever else is wrong, the check names it.
+            raise
 
 
 def _placements(fleet: Fleet, network: TaskNetwork) -> list[Placement]:

@@ -6,6 +6,7 @@ import itertools
 import os
 import re
 import time
+import traceback
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import suppress
@@ -179,10 +180,14 @@ def measure(flags: Namespace) -> None:
             framework.join()
             step = "all_reduce"
             emit("all_reduce_begun", seconds_left=flags.until - time.time())
+            framework.all_reduce(1)(0)
+            emit("all_reduce_connected")
             size, seconds = _time_all_reduce(framework, GPU_BYTES if flags.gpus else CPU_BYTES)
             emit("all_reduce", backend=framework.backend, ranks=flags.ranks, bytes=size, seconds=seconds)
     except Exception as error:
-        emit("device_error", step=step, device=flags.device, error=describe_error(error))
+        seconds_left = flags.until - time.time()
+        emit("device_error", step=step, device=flags.device, error=describe_error(error), seconds_left=seconds_left)
+        traceback.print_exc()
     time.sleep(0.5 if flags.ranks > 1 else 0)  # The other ranks may still be receiving.
     os._exit(0)  # A framework's own shutdown may wait for its peers.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -46,6 +47,14 @@ class Stopwatch:
     def seconds(self) -> float:
         waited = _waited_seconds() - self._waited
         return time.monotonic() - self.began - waited
+
+
+def unwritten_mib() -> float:
+    """Return how much the kernel has yet to write to its disks, where Linux tells."""
+    with suppress(OSError):
+        sizes = re.findall(r"(?m)^(?:Dirty|Writeback): +(\d+) kB", Path("/proc/meminfo").read_text())
+        return sum(map(int, sizes)) / 1024
+    return 0
 
 
 class Disk:

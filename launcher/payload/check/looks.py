@@ -9,7 +9,7 @@ from contextlib import suppress
 from statistics import median_high
 from typing import Any
 
-from .gauges import Disk, core_share
+from .gauges import Disk, core_share, unwritten_mib
 from .peers import FAILURES, Peers
 from .records import describe_error, emit
 
@@ -42,7 +42,7 @@ def read_gauges(peers: Peers, folders: dict[str, str]) -> None:
         for name, folder in folders.items():
             try:
                 disk = Disk(folder)
-                emit("disk", disk=name, is_ebs=disk.is_ebs)
+                emit("disk", disk=name, is_ebs=disk.is_ebs, unwritten_mib=unwritten_mib())
                 for gauge, measure in ((f"write {name}", disk.write), (f"read {name}", disk.read)):
                     peers.gauges[gauge] = measure
                     if read(gauge) < SLOW_EBS_MIB and disk.is_ebs:  # It is judged even without a peer.

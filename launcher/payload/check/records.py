@@ -15,4 +15,6 @@ def emit(kind: str, **fields: object) -> None:
 
 def describe_error(error: BaseException) -> str:
     text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
-    return (text.strip() or type(error).__name__).splitlines()[0][:300].rstrip(".")
+    lines = (text.strip() or type(error).__name__).splitlines()
+    reason = text.partition("Last error:\n")[2].strip().splitlines()[:1]  # NCCL gives its reason last.
+    return ": ".join(line[:300].rstrip(".") for line in [lines[0], *reason])

@@ -9,6 +9,7 @@ from launcher.types import Finding, plural, split_name
 from launcher.workloads.check.device_rules import ENOUGH_SECONDS, NO_FRAMEWORK
 from launcher.workloads.check.log import CheckLog
 from launcher.workloads.check.outcome import Outcome, listed, rounded
+from launcher.workloads.logs import describe_exit
 
 WIRE_GB_PER_SEC = {r"\bA100\b": 50, r"\b(H[12]00|B200)\b": 400}
 """The EFA bandwidth of EC2's types with eight of these GPUs. Published bus bandwidths reach 0.9 of it or more."""
@@ -44,8 +45,7 @@ def judge_all_reduce(outcome: Outcome) -> None:
 
 def _explain_absence(outcome: Outcome, workers: Sequence[CheckLog]) -> None:
     reasons = [record["why"] for log in workers for record in log.find("no_all_reduce")]
-    errors = [(log.node, record) for log in workers for record in log.find("device_error")]
-    begun = [log.last("all_reduce_begun").get("seconds_left", 0) for log in workers]
+    errors = [record for log in workers for record in log.find("device_error")]
     if len(workers) == 1 and (workers[0].last("node").get("gpus") or 1) == 1:
         why = "there is only one device"
     elif not any(log.last("node").get("framework") for log in workers):
@@ -56,18 +56,50 @@ def _explain_absence(outcome: Outcome, workers: Sequence[CheckLog]) -> None:
         why = reasons[0]
     elif not all(all(outcome.figures[log.node]["matmul_tflops"]) for log in workers):
         why = "it needs every device to multiply matrices first"
-    elif min(begun) >= ENOUGH_SECONDS:
+    elif trouble := _first_trouble(workers):
         # An error may be only the echo of another rank's, so no node is blamed.
-        node, what = (errors[0][0], f"failed ({errors[0][1]['error']})") if errors else (workers[0].node, "hangs")
-        message = f"The all-reduce {what} on {node}, although every node's own tests passed. The cause may be any node."
-        outcome.findings.append(Finding("all_reduce_failed", node, f"{message} Look for a firewall between them."))
+        node, what = trouble
+        message = f"The all-reduce {what} on {node}, although every node's own tests passed."
+        if len(workers) > 1:
+            message += " The cause may be any node, or a firewall between them."
+        outcome.findings.append(Finding("all_reduce_failed", node, message))
         outcome.has_cluster_fault = True
         return
-    elif errors and errors[0][1]["step"] == "join":
-        why = f"the ranks could not meet ({errors[0][1]['error']})"
+    elif errors and errors[0]["step"] == "join":
+        why = f"the ranks could not meet ({errors[0]['error']})"
+    elif _is_nccl_starting(workers):
+        why = (
+            f"NCCL had not connected its ranks after {_shared_seconds(workers):.0f} s. A first start can take longer, "
+            "so check again. If it never connects, look for a firewall, and add --env=NCCL_DEBUG=INFO"
+        )
     else:
         why = "it did not finish within the check's time"
     outcome.skip("The all-reduce", why)
+
+
+def _first_trouble(workers: Sequence[CheckLog]) -> tuple[str, str] | None:
+    """Return a node, and how the all-reduce went wrong there. A lack of time is no trouble."""
+    for log in workers:
+        for ended in log.find("device_exit"):
+            if code := ended["exit_code"]:
+                return log.node, f"lost a rank, which {describe_exit(code if code > 0 else 128 - code)},"
+    shared = _shared_seconds(workers)
+    for log in workers:
+        for error in log.find("device_error", step="all_reduce"):
+            # Later, the cause is a peer that was stopped when its own time was up.
+            if log.last("all_reduce_begun")["seconds_left"] - error["seconds_left"] < shared - 1:
+                return log.node, f"failed ({error['error']})"
+    return (workers[0].node, "hangs") if shared >= ENOUGH_SECONDS and not _is_nccl_starting(workers) else None
+
+
+def _shared_seconds(workers: Sequence[CheckLog]) -> float:
+    """Return how long the all-reduce had until the first node's time was up."""
+    return float(min(log.last("all_reduce_begun").get("seconds_left", 0) for log in workers))
+
+
+def _is_nccl_starting(workers: Sequence[CheckLog]) -> bool:
+    has_begun_on_gpus = bool(workers[0].last("node").get("gpus")) and _shared_seconds(workers) > 0
+    return has_begun_on_gpus and not any(log.find("all_reduce_connected") for log in workers)
 
 
 def _judge_efa(outcome: Outcome, workers: Sequence[CheckLog]) -> bool | None:

@@ -18,6 +18,8 @@ GP3_MIB = 125
 CORES_FOR_GP3 = 4
 """A smaller instance may be unable to sustain what its volume could."""
 LEAST_LOOKS = 2
+BUSY_DISK_MIB = 256
+"""With this much waiting to be written, as after an installation, the check gets only a part of the disk."""
 
 
 def description(log: CheckLog) -> dict[str, Any]:
@@ -58,7 +60,9 @@ def _judge_disks(outcome: Outcome, log: CheckLog) -> None:
                 continue
             slow = f"The {disk['disk']} disk of {log.node} is slow: it {way}s {best:.3g} MiB/s"
             is_like_gp3 = disk["is_ebs"] and description(log).get("cores", 0) >= CORES_FOR_GP3
-            if lag := _lag(outcome, log, gauge, SLOW_DISK_SHARE):
+            if disk["unwritten_mib"] >= BUSY_DISK_MIB:
+                outcome.skip(f"Judging the {disk['disk']} disk", "earlier files were still being written", log.node)
+            elif lag := _lag(outcome, log, gauge, SLOW_DISK_SHARE):
                 outcome.blame(log.node, "slow_disk", f"{slow}, against {lag[1]:.0f} on {lag[2]} at the same time.")
             elif is_like_gp3 and best < SLOW_DISK_SHARE * GP3_MIB:
                 outcome.blame(log.node, "slow_disk", f"{slow}, and an EBS volume of type gp3 gives {GP3_MIB}.")

@@ -141,6 +141,13 @@ def judge_logs(logs: Iterable[CheckLog]) -> Outcome:
     return outcome
 
 
+def settling_task(name: str, placed: Placement) -> Task:
+    """Return a task that ends once the node's disks are synced and the check's program has loaded."""
+    node = placed.node
+    command = f"sync; exec {JOB_PYTHON} {shlex.quote(f'{node.folder}/run_check.py')} --help >/dev/null"
+    return Task(name=name, node=placed.slot.node, argv=shell_argv(command, node.folder, node.address), kind="main")
+
+
 def _copy_kernel_log(placed: Placement, path: str) -> Task:
     """Return a task that runs outside the container, and writes the kernel's Xids to `path`."""
     script = f"{placed.node.folder}/{PACKAGE}/kernel_log.sh"

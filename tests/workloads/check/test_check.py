@@ -164,6 +164,16 @@ def test_a_starved_node_fails_a_launch_that_cannot_replace_it(plain, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_node_whose_first_start_is_slow_passes_the_check_before_a_job(plain, tmp_path):
+    cold = f"case ${{LAUNCHER_TASK_TOKEN:-}} in */*worker/2) ! mkdir {tmp_path}/warm 2>/dev/null || sleep 25 ;; esac"
+    job = {"command": "true", "activate": cold, "python": sys.executable}
+
+    result = launcher.launch(provider="local", num_workers=3, check=True, **job, **plain)
+
+    assert {node["state"] for node in result.check["nodes"].values()} == {"ok"}
+
+
+@pytest.mark.slow
 def test_all_of_a_run_is_checked_and_a_node_that_hangs_is_named(plain):
     launcher.launch(provider="local", num_workers=2, command="true")
     hang = {"activate": on("worker/1", "sleep 300"), "python": sys.executable}

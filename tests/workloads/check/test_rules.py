@@ -5,6 +5,7 @@ import json
 import pytest
 
 from launcher.payload.check.looks import NEIGHBOUR_ROUNDS, ROUNDS, partners
+from launcher.payload.check.records import describe_error
 from launcher.workloads.check.log import CheckLog
 from launcher.workloads.check.workload import judge_logs
 
@@ -141,18 +142,21 @@ def test_a_node_that_hangs_is_named_and_not_those_who_miss_it():
 )
 def test_a_node_is_slow_only_if_it_twice_fell_behind_a_partner_and_never_did_well(gauge, looks, kinds):
     logs = cluster(2)
-    add(logs[1], "disk", disk="home", is_ebs=False)
+    add(logs[1], "disk", disk="home", is_ebs=False, unwritten_mib=0)
     for own, theirs in looks:
         add(logs[1], "gauge", gauge=gauge, reading=own, partner=0, partner_reading=theirs)
 
     assert found(logs) == [(kind, "worker/1") for kind in kinds]
 
 
-@pytest.mark.parametrize(("is_ebs", "mib", "kinds"), [(True, 20, ["slow_disk"]), (True, 90, []), (False, 20, [])])
-def test_a_lone_ebs_volume_is_judged_by_gp3(is_ebs, mib, kinds):
+@pytest.mark.parametrize(
+    ("is_ebs", "mib", "unwritten", "kinds"),
+    [(True, 20, 0, ["slow_disk"]), (True, 20, 3000, []), (True, 90, 0, []), (False, 20, 0, [])],
+)
+def test_a_lone_ebs_volume_is_judged_by_gp3_unless_it_is_busy(is_ebs, mib, unwritten, kinds):
     (log,) = cluster(1)
     give_gpus(log)
-    add(log, "disk", disk="home", is_ebs=is_ebs)
+    add(log, "disk", disk="home", is_ebs=is_ebs, unwritten_mib=unwritten)
     add(log, "gauge", gauge="write home", reading=mib)
 
     assert [kind for kind, _ in found([log])] == kinds
@@ -217,12 +221,46 @@ def test_the_all_reduce_and_efa(after, seconds, uses_efa, findings, fails):
     assert (outcome.all_reduce["uses_efa"], found(logs), bool(outcome.failure)) == (uses_efa, findings, fails)
 
 
+def unfinished_all_reduce(*seconds_left, is_connected=True):
+    logs = cluster(len(seconds_left))
+    for log, left in zip(logs, seconds_left, strict=True):
+        give_gpus(log)
+        add(log, "all_reduce_begun", seconds_left=left)
+        if is_connected:
+            add(log, "all_reduce_connected")
+    return logs
+
+
 @pytest.mark.parametrize(("seconds_left", "kinds"), [(30, ["all_reduce_failed"]), (5, [])])
 def test_an_all_reduce_hangs_only_if_it_had_time(seconds_left, kinds):
-    logs = cluster(2)
-    for log in logs:
-        give_gpus(log)
-        add(log, "all_reduce_begun", seconds_left=seconds_left)
+    logs = unfinished_all_reduce(seconds_left, seconds_left)
 
     assert [kind for kind, _ in found(logs)] == kinds
     assert not judge_logs(logs).states
+
+
+def test_a_slow_start_of_nccl_fails_no_check_and_is_told():
+    outcome = judge_logs(unfinished_all_reduce(25, 25, is_connected=False))
+
+    assert not outcome.failure
+    assert any("NCCL had not connected its ranks after 25 s" in line for line in outcome.skipped)
+
+
+@pytest.mark.parametrize(("seconds_left", "findings"), [(17, [("all_reduce_failed", "worker/1")]), (8.9, [])])
+def test_an_error_of_the_all_reduce_counts_unless_a_peers_time_was_up(seconds_left, findings):
+    logs = unfinished_all_reduce(10, 19, is_connected=False)
+    error = describe_error(RuntimeError("NCCL error in: a.cpp\nncclSystemError: x.\nLast error:\nNo route to host\n"))
+    add(logs[1], "device_error", step="all_reduce", device=0, error=error, seconds_left=seconds_left)
+
+    assert found(logs) == findings
+    assert all("a.cpp: No route to host" in finding.message for finding in judge_logs(logs).findings)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_rank_that_crashes_in_the_all_reduce_is_named(count):
+    logs = unfinished_all_reduce(*[30] * count)
+    add(logs[-1], "device_exit", device=1, exit_code=-11)
+    (finding,) = judge_logs(logs).findings
+
+    assert f"was ended by SIGSEGV, on worker/{count - 1}" in finding.message
+    assert ("firewall" in finding.message) == (count > 1)
