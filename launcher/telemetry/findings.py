@@ -88,7 +88,7 @@ def _slow_ranks(nodes: Sequence[SampledNode], lag: Lag | None) -> Iterator[Findi
         if share >= SLOW_INPUT_SHARE + stack_noise(sum(rank.stacks for rank in ranks)):
             who = "the workers" if len(ranks) > 1 else ranks[0].task
             message = f"The input is slow: {who} waited for it {share:.0%} of the time. {INPUT_REMEDY}"
-            yield Finding("slow_input", ranks[0].task, message)
+            yield Finding("slow_input", max(ranks, key=lambda rank: rank.input).task, message)
 
 
 def _slow_workers(nodes: Sequence[SampledNode], rates: Mapping[str, float], lag: Lag | None) -> Iterator[Finding]:

@@ -106,7 +106,12 @@ def _lags(ranks: Sequence[SampledRank]) -> Iterator[Lag]:
         has_siblings = len({rank.task for rank in stacked}) < len(stacked)
         who, rest = ("one of its ranks", "the other ranks") if has_siblings else ("it", "the other workers")
         yield from _outlier(inputs, f"{who} waited for input {{}} of the time, {rest} {{}}", chance, is_input=True)
-        yield from _outlier(own, f"{who} spent {{}} of the time in its own code, {rest} {{}}", chance)
+        # The others' wait for their input also leaves them less time in their own code, which is no lag of this rank.
+        busy = [(rank, rank.own + rank.input) for rank in stacked]
+        excess = {lag.task: lag.share for lag in _outlier(busy, "", chance)}
+        for lag in _outlier(own, f"{who} spent {{}} of the time in its own code, {rest} {{}}", chance):
+            if lag.task in excess:
+                yield lag._replace(share=min(lag.share, excess[lag.task]))
     waits = [(rank, core_wait(rank.running, rank.waiting, rank.gpu_idle)) for rank in ranks]
     cause = "Something else is using its CPU, or it has a quota"
     yield from _outlier(waits, f"it waited for a core up to {{}} of the time, the other workers {{}}. {cause}", 0.15)

@@ -160,6 +160,15 @@ def test_stacks_name_slow_input_and_the_rank_with_more_work(phases, expected):
     assert list(found(*workers(*({"phases": letters} for letters in phases)))) == expected
 
 
+@pytest.mark.parametrize("slow", [1, 2])
+@pytest.mark.parametrize("tenths", range(3, 11))
+def test_a_worker_is_no_straggler_for_having_the_time_that_others_lose_to_input(slow, tenths):
+    waiting = {"phases": ("i" * tenths).ljust(10, "o")}
+    kinds, subjects = zip(*found(*workers({"phases": "o"}, *[waiting] * slow)), strict=True)
+
+    assert set(kinds) == {"slow_input"} and "worker/0" not in subjects
+
+
 def test_a_difference_that_few_stack_samples_can_show_by_chance_is_no_finding():
     assert found(*workers({"phases": "ooopp", "count": 8}, {"phases": "oooop", "count": 8})) == {}
 
