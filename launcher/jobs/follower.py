@@ -75,6 +75,7 @@ class Follower:
             name=self.task.name,
             kind=self.task.kind,
             reader=self.reader,
+            spawned=self.spawned,
             output_bytes=self._offset,
             awaits_port=bool(self.task.port) and not self.ready,
             ended=ended,

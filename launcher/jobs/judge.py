@@ -26,6 +26,7 @@ class ObservedTask:
     kind: TaskKind
     reader: LogReader
     """It has been fed the task's output so far."""
+    spawned: bool = True
     output_bytes: int = 0
     awaits_port: bool = False
     """Whether the task has a port that has not answered yet."""
@@ -105,7 +106,7 @@ def judge(
 def _progress(task: ObservedTask) -> int:
     """Return a number that grows as the task advances. For a reader that knows no better, any output counts."""
     advance = task.output_bytes if task.reader.progress is None else task.reader.progress
-    return advance + 1 if task.ended else advance
+    return task.spawned + advance + task.ended
 
 
 def _failure(task: ObservedTask) -> Failure | None:

@@ -130,6 +130,12 @@ def test_a_commands_output_is_progress_without_a_whole_line_and_a_benchmarks_cha
     assert watch(timeline(BenchmarkLog)).state == "timed_out"
 
 
+def test_the_time_that_spawning_takes_is_not_the_tasks_silence():
+    waiting, spawned = (task("worker/0", log=CommandLog, spawned=state) for state in (False, True))
+    assert watch({0: [waiting], 11: [spawned], 20: [spawned]}).state == "running"
+    assert watch({0: [waiting], 11: [spawned], 22: [spawned]}).state == "timed_out"
+
+
 def test_without_a_stall_timeout_silence_is_no_failure():
     tasks = [task("worker/0", STEP)]
     assert watch({0: tasks, 10**6: tasks}, Timeouts(start=60)).state == "running"
