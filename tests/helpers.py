@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from launcher.jobs.judge import judge
 from tests.rigs.forked_cli import ForkedCli
 
 REPOSITORY = Path(__file__).parents[1]
@@ -83,6 +84,16 @@ def eventually(condition, seconds=60):
             return value
         assert asked < deadline, "it never came true"
         time.sleep(min(0.02 + 8 * (time.monotonic() - asked), 0.4))  # A costly question must not starve the answer.
+
+
+def stall_only_after(monkeypatch, *last_lines):
+    """Hold back --stall_timeout until each task has printed one of these, as a busy machine can delay any."""
+
+    def patient_judge(tasks, timeouts, *more):
+        is_due = all(set(task.reader.last_lines) & set(last_lines) for task in tasks)
+        return judge(tasks, timeouts if is_due else timeouts._replace(stall=None), *more)
+
+    monkeypatch.setattr("launcher.jobs.attempt.judge", patient_judge)
 
 
 def log_containing(home, task, text, attempt=1):

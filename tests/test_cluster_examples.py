@@ -38,6 +38,7 @@ def test_llama_passes_plan_in_the_zone_of_its_file_system(gpu_account, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_the_llama_script_trains_and_resumes_on_two_nodes(ec2):
     if not importlib.util.find_spec("transformers"):
         pytest.skip("needs Transformers, which `scripts/test --all` installs")

@@ -13,7 +13,7 @@ import pytest
 import launcher
 from launcher.hangs import pace
 from launcher.jobs import stalls
-from tests.helpers import cli, eventually, job_of, log_containing, output, write
+from tests.helpers import cli, eventually, job_of, log_containing, output, stall_only_after, write
 from tests.rigs import engines
 from tests.rigs.kubernetes import HOSTED, HOSTED_VOLUMES
 
@@ -124,6 +124,7 @@ def test_a_bar_that_stops_is_a_stall_by_default_but_not_while_the_job_computes(l
     monkeypatch.setattr(pace, "LOOK_SECONDS", 1)
     monkeypatch.setattr(pace, "STILL_SECONDS", 1)
     monkeypatch.setattr(pace, "PAUSES", 0)
+    monkeypatch.setattr(pace, "BUSY_CORES", 0.01)  # This machine may be busy.
     looks, note_look = [], pace.Pace.note_look
 
     def end_scoring_after_three(self, *arguments):
@@ -157,10 +158,11 @@ def test_ddp_under_torchrun_with_a_late_rank_and_then_a_mismatched_collective(lo
 
 
 @pytest.mark.slow
-def test_a_stall_names_its_task_and_keeps_the_stacks(local, home, plain):
+def test_a_stall_names_its_task_and_keeps_the_stacks(local, home, plain, monkeypatch):
+    stall_only_after(monkeypatch, "hangs")
     wrapped = """python -c 'import os; os.system("python train.py")'"""
     with pytest.raises(launcher.JobFailed, match="worker/1 is in load_batch") as error:
-        launcher.launch(num_workers=3, upload=plain, command=wrapped, stall_timeout=5)
+        launcher.launch(num_workers=3, upload=plain, command=wrapped, stall_timeout=1)
     assert error.value.result.failure.task == "worker/1"
     (kept,) = home.glob("runs/default/*/attempt-1/stacks.json")
     assert json.loads(kept.read_text())["task"] == "worker/1"

@@ -9,7 +9,7 @@ import launcher
 from launcher.jobs import replacement
 from launcher.jobs.gpu_faults import is_on_own_gpu
 from launcher.payload.xids import Xid, parse_xids, read_xids
-from tests.helpers import install_program, job_of, log_containing, output, start_cli, write
+from tests.helpers import install_program, job_of, log_containing, output, stall_only_after, start_cli, write
 from tests.jobs.checkpoints.test_checkpoints import ATTEMPT, SHOW, contents, folder_of, seen
 from tests.jobs.transfer.test_s3_sync import Bucket
 from tests.rigs.gpu_tools import nvidia
@@ -131,9 +131,10 @@ def test_on_this_computer_the_kernels_log_decides_and_nothing_is_retried(local, 
 
 
 @pytest.mark.slow
-def test_a_stalled_node_with_an_xid_is_replaced_and_nothing_of_it_is_lost(ec2, gpu_nodes, capsys):
-    command = fails_once("1", f"{logs_xid(OFF_THE_BUS)}sleep 600")
-    result = launcher.launch(command=command, num_workers=2, stall_timeout=3, download=["loss.txt"], **gpu_nodes)
+def test_a_stalled_node_with_an_xid_is_replaced_and_nothing_of_it_is_lost(ec2, gpu_nodes, capsys, monkeypatch):
+    command = fails_once("*", f"if [ $RANK = 1 ]; then {logs_xid(OFF_THE_BUS)}fi; echo hangs; sleep 600")
+    stall_only_after(monkeypatch, "hangs")
+    result = launcher.launch(command=command, num_workers=2, stall_timeout=1, download=["loss.txt"], **gpu_nodes)
     assert [(failure.kind, failure.task) for failure in result.retried] == [("gpu_fault", "worker/1")]
     assert seen(result) == [[f"rng=r{rank}", "shard-0=0", "shard-1=1"] for rank in (0, 1)]
     assert sorted(ec2.ids("worker")) == sorted(ids(result))
@@ -165,6 +166,7 @@ def test_neighbours_are_replaced_together_by_a_launcher_that_attached(ec2, gpu_n
     flags = [f"--{name}={value}" for name, value in gpu_nodes.items()]
     with start_cli(f"--command={command}", "--num_workers=3", *flags) as first:
         log_containing(home, "worker/0", "logged")
+        log_containing(home, "worker/2", "saved")
         job = job_of(log_containing(home, "worker/1", "logged"))
         first.kill()
     before = ec2.ids("worker")

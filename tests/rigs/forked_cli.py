@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 REPOSITORY = Path(__file__).parents[2]
@@ -50,6 +51,9 @@ class ForkedCli:
                 self.close()
                 self._start()
             return self._run(words, timeout)
+        except BaseException:
+            self._variables = None  # The next test gets a new server, and so not this command's answer.
+            raise
         finally:
             self._lock.release()
 
@@ -90,9 +94,9 @@ class ForkedCli:
         readers.shutdown(wait=False)
         try:
             exit_code = int(self._socket.recv(100))
-        except BaseException:  # The next test must not get this command's answer.
-            os.kill(int(pid), signal.SIGKILL)
-            self._socket.recv(100)
+        except BaseException:
+            with suppress(ProcessLookupError):
+                os.kill(int(pid), signal.SIGKILL)
             raise
         return subprocess.CompletedProcess(words, exit_code, *texts)
 

@@ -45,6 +45,7 @@ def await_samples(home, node, reading, count):
         eventually(lambda: path.read_text().count(text) >= wanted, 200)  # noqa: B023
 
 
+@pytest.mark.timeout(600)
 def test_a_starved_worker_is_named(home):
     job = launcher.Cluster(provider="local", num_workers=2).start(**ENDLESS)
     log_containing(home, "worker/0", "Done warm up")

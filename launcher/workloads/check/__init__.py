@@ -6,8 +6,8 @@ from typing import Any
 from launcher.settings.groups import TaskSettings
 from launcher.workloads.spec import ResultView, WorkloadSpec
 
-SILENT_SECONDS = 8
-"""A node at work prints a line every 2 s."""
+SILENT_SECONDS = 12
+"""A node at work prints a line every 2 s, but onto the disk that it is testing."""
 
 
 class CheckView(ResultView):

@@ -16,6 +16,8 @@ WIRE_GB_PER_SEC = {r"\bA100\b": 50, r"\b(H[12]00|B200)\b": 400}
 SLOW_SHARE = 0.4
 MOST_NODES_COMPARED = 16
 """Among more, 1 GiB is too little to fill the wire."""
+LAST_SECONDS = 5
+"""An error this late may come from a peer that began a little earlier, and whose time is up."""
 EFA_ADVICE = (
     "NCCL needs libfabric and the aws-ofi-nccl plugin on LD_LIBRARY_PATH. Use one of AWS's Deep Learning images, or "
     "install both with AWS's EFA installer. To see what NCCL finds, add --env=NCCL_DEBUG=INFO and read the logs."
@@ -65,7 +67,7 @@ def _explain_absence(outcome: Outcome, workers: Sequence[CheckLog]) -> None:
         outcome.findings.append(Finding("all_reduce_failed", node, message))
         outcome.has_cluster_fault = True
         return
-    elif errors and errors[0]["step"] == "join":
+    elif errors and errors[0]["step"] == "join" and errors[0]["seconds_left"] > LAST_SECONDS:
         why = f"the ranks could not meet ({errors[0]['error']})"
     elif _is_nccl_starting(workers):
         why = (

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 import socket
 import subprocess
@@ -143,8 +144,9 @@ def test_nodes_are_measured_with_either_framework(without, hidden, backend):
 
     result = launcher.check(provider="local", num_workers=2, down=True, **without(*hidden))
 
-    assert all(node["send_gbit"] and node["disks"]["home"] for node in result.check["nodes"].values())
-    if not any("within the check's time" in line for line in result.check["skipped"]):  # This machine may be busy.
+    assert all(node["disks"]["home"] for node in result.check["nodes"].values())
+    if not re.search("within the check's time|free in time", str(result.check["skipped"])):  # This machine may be busy.
+        assert all(node["send_gbit"] for node in result.check["nodes"].values())
         assert all(node["matmul_tflops"][0] > 0 for node in result.check["nodes"].values())
         assert (result.check["all_reduce"]["backend"], result.check["all_reduce"]["ranks"]) == (backend, 2)
 

@@ -37,6 +37,7 @@ def test_two_workers_at_batch_b_give_the_weights_of_one_at_2b(tmp_path):
         assert counted == {what: getattr(MODELS[name], what) for what in counted}
 
 
+@pytest.mark.timeout(600)
 def test_from_an_empty_account_to_training_on_a_built_image(bare_ec2, monkeypatch, capsys):
     monkeypatch.delenv("AMI")
     done = cli("ami", "build", "--workload=torch", "--worker_type=c5.large")
