@@ -57,7 +57,10 @@ exec 3<&0 </dev/null 4>&2 2>/dev/null
 # What the setup makes in the home belongs to the user, also if it fails. The files' times cannot tell which those are:
 # an unpacked file keeps its own, and BusyBox compares whole seconds.
 gives_files=
-if [ "$purpose" = setup ] && [ "$uid" -ne 0 ]; then gives_files=yes earlier=$(files_of_root); fi
+if [ "$purpose" = setup ] && [ "$uid" -ne 0 ]; then
+  earlier=$(files_of_root) || exit 143 # The task was stopped, and with half a list root would lose its own files.
+  gives_files=yes
+fi
 
 # shellcheck disable=SC2016
 printf %s "$script" | "$(command -v bash || echo sh)" -c 'eval "$(cat)"' 2>&4 3<&- 4>&-
