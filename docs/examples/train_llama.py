@@ -55,7 +55,8 @@ for step in range(done + 1, args.steps + 1):
     loss = loss.item()  # This waits for the GPU.
     if dist.get_rank() == 0:
         rate = args.tokens * dist.get_world_size() / (time.perf_counter() - began)
-        print(f"step {step}: loss {loss:.3f}, {rate:.0f} tokens/sec")
+        print(f"step {step}: loss {loss:.3f}, {rate:.0f} tokens/sec", flush=True)
     if step % 100 == 0 or step == args.steps:
         dcp.save(state(), checkpoint_id=checkpoints / str(step))
 dist.destroy_process_group()
+os._exit(0)  # With gloo, PyTorch now and then aborts while Python shuts down.

@@ -1,6 +1,7 @@
 """An ordinary DDP program with a DataLoader, for `torchrun`."""
 
 import itertools
+import os
 
 import faults
 import torch
@@ -34,3 +35,4 @@ for step, batch in zip(itertools.count(1), torch.utils.data.DataLoader(Batches()
     if is_over:
         break
 dist.destroy_process_group()
+os._exit(0)  # With gloo, PyTorch now and then aborts while Python shuts down.
