@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from statistics import median_high
 
+from launcher.remote.shell import shell_exit_code
 from launcher.telemetry.fabric import NO_EFA
 from launcher.types import Finding, plural, split_name
 from launcher.workloads.check.device_rules import ENOUGH_SECONDS, NO_FRAMEWORK
@@ -84,7 +85,7 @@ def _first_trouble(workers: Sequence[CheckLog]) -> tuple[str, str] | None:
     for log in workers:
         for ended in log.find("device_exit"):
             if code := ended["exit_code"]:
-                return log.node, f"lost a rank, which {describe_exit(code if code > 0 else 128 - code)},"
+                return log.node, f"lost a rank, which {describe_exit(shell_exit_code(code))},"
     shared = _shared_seconds(workers)
     for log in workers:
         for error in log.find("device_error", step="all_reduce"):

@@ -5,6 +5,7 @@ from collections import defaultdict
 from statistics import median_high
 
 from launcher.payload.xids import bus_address, parse_xids
+from launcher.remote.shell import shell_exit_code
 from launcher.telemetry.gpu_queries import read_listing
 from launcher.telemetry.gpu_tools import Gpu, parse_gpus
 from launcher.telemetry.samples import hardware
@@ -143,7 +144,7 @@ def _explain_missing_rates(outcome: Outcome, log: CheckLog) -> None:
             why = f"{framework} did not {'finish' if begun else 'load'} within the check's time"
             is_fault = begun.get("seconds_left", 0) >= ENOUGH_SECONDS and any(rates)
         else:
-            why, is_fault = f"{framework} {describe_exit(exit_code if exit_code >= 0 else 128 - exit_code)}", False
+            why, is_fault = f"{framework} {describe_exit(shell_exit_code(exit_code))}", False
         if node["gpus"] and begun and is_fault:
             outcome.blame(log.node, "gpu_error", f"GPU {device} of {log.node} cannot multiply matrices: {why}.")
         else:
