@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from launcher.errors import SettingsError as SettingsError
     from launcher.hangs.stacks import Stacks as Stacks
     from launcher.planning.plans import Plan as Plan
+    from launcher.recommending.recommendation import Recommendation as Recommendation
+    from launcher.recommending.runner import recommend as recommend
     from launcher.reporting.report import Report as Report
     from launcher.reporting.report import report as report
     from launcher.sweeps.runner import sweep as sweep
@@ -43,6 +45,8 @@ else:
         "errors": ("CloudError", "JobFailed", "LauncherError", "RunBusy", "SettingsError"),
         "hangs.stacks": ("Stacks",),
         "planning.plans": ("Plan",),
+        "recommending.recommendation": ("Recommendation",),
+        "recommending.runner": ("recommend",),
         "reporting.report": ("Report", "report"),
         "sweeps.runner": ("sweep",),
     }

@@ -71,6 +71,10 @@ class NoCapacity(CloudError):
         self.summary = summary or message
 
 
+class OverQuota(CloudError):
+    """A smaller launch, or one of another type, may be allowed."""
+
+
 class RunBusy(CloudError):
     """The run has a job already."""
 

@@ -50,10 +50,8 @@ class LocatingKeywords(TypedDict, total=False):
     quiet: bool
 
 
-class JobKeywords(LocatingKeywords, total=False):
+class ShapelessKeywords(LocatingKeywords, total=False):
     run: str
-    num_workers: int
-    num_ps: int | None
     colocate_ps: bool
     allow_open_ports: bool
     image: str | None
@@ -87,8 +85,6 @@ class JobKeywords(LocatingKeywords, total=False):
     telemetry: bool
     sample_seconds: float
     thermal_threshold: float
-    worker_type: Strings
-    ps_type: str
     ami: str | None
     key_name: str | None
     security_group: Strings
@@ -154,6 +150,13 @@ class JobKeywords(LocatingKeywords, total=False):
     server_command: str | None
 
 
+class JobKeywords(ShapelessKeywords, total=False):
+    num_workers: int
+    num_ps: int | None
+    worker_type: Strings
+    ps_type: str
+
+
 class LaunchKeywords(JobKeywords, total=False):
     images: FilePath | None
 
@@ -162,6 +165,21 @@ class SweepKeywords(LaunchKeywords, total=False):
     runs: int
     min_gpus: int | None
     max_gpus: int | None
+    max_cost: float | None
+    dry_run: bool
+    retry_failed: bool
+    fresh: bool
+
+
+class RecommendKeywords(ShapelessKeywords, total=False):
+    images: FilePath | None
+    num_workers: Integers
+    num_ps: Integers
+    worker_type: Strings
+    ps_type: Strings
+    work: float | None
+    deadline_hours: float | None
+    max_trial_workers: int | None
     max_cost: float | None
     dry_run: bool
     retry_failed: bool

@@ -102,16 +102,19 @@ class Attempt:
         ]
 
     def run(
-        self, on_spawned: Callable[[], None], keeps_running: Callable[[BaseException], bool]
+        self,
+        on_spawned: Callable[[], None],
+        keeps_running: Callable[[BaseException], bool],
+        has_run_enough: Callable[[], bool] = lambda: False,
     ) -> dict[str, LogReader]:
-        """Return the readers of the main tasks once all have succeeded, or raise.
+        """Return the readers of the main tasks once all have succeeded or it `has_run_enough`, or raise.
 
         In the end the tasks are stopped and their logs fetched, unless `keeps_running` is true of the error.
         """
         try:
             self._catch_up()  # No task of another launcher is judged before all that has happened is known.
             with closing(self._stalls):
-                self._watch(on_spawned)
+                self._watch(on_spawned, has_run_enough)
         except BaseException as error:
             stop_errors = []
             if not keeps_running(error):
@@ -133,7 +136,7 @@ class Attempt:
                 follower.abandon()
         return {follower.task.name: follower.reader for follower in self.followers if follower.task.kind == "main"}
 
-    def _watch(self, on_spawned: Callable[[], None]) -> None:
+    def _watch(self, on_spawned: Callable[[], None], has_run_enough: Callable[[], bool]) -> None:
         verdict = self._judge(None)
         if self.policy.has_ranks:
             sampled = [follower.folder for follower in self._all_followers if follower.task.kind == "sidecar"]
@@ -147,6 +150,8 @@ class Attempt:
             if self._stalls.failure:
                 raise JobFailed(self._stalls.failure)
             if verdict.state != "failing":
+                if has_run_enough():
+                    return
                 self._start_due_tasks()
                 if all(follower.spawned for follower in self.followers):
                     on_spawned()

@@ -70,6 +70,7 @@ class Journal:
             activity="boot",
             tuning=tuning_of(plan.settings.job.env),
             cell=dict(plan.cell),
+            trial={"stopped": None, "startup_seconds": None} if plan.is_trial else None,
             started=plan.began.isoformat(timespec="microseconds"),
             output=job_output(output, record) if output else None,
             **_cluster_of(plan),

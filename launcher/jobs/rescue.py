@@ -50,7 +50,7 @@ def rescue_nodes(fleet: Fleet, journal: Journal, network: TaskNetwork, nodes: Se
 def _save_checkpoints(fleet: Fleet, journal: Journal, network: TaskNetwork, leaving: Sequence[str]) -> Rescued:
     """Send the checkpoints to S3 or to the nodes that stay. This computer's link is slow, so it comes last."""
     plan, record, result = fleet.plan, journal.record, journal.result
-    holders = list(plan.workload.preparation().checkpoint_nodes)
+    holders = plan.checkpoint_nodes
     shells = [fleet.leases[name].folder.shell for name in holders]
     s3, download = S3Sync(plan, record), CheckpointDownload(record, result)
     if s3.output:

@@ -1,6 +1,5 @@
 """Watch an attempt for a stall, and name the rank behind it before the tasks are stopped."""
 
-import os
 import threading
 import time
 from collections.abc import Sequence
@@ -16,39 +15,16 @@ from launcher.hangs.py_spy import PySpySupply
 from launcher.hangs.snapshot import Snapshot
 from launcher.hangs.stacks import Stacks
 from launcher.jobs.follower import Follower
+from launcher.jobs.log_tail import LogTail
 from launcher.planning.plans import Plan
 from launcher.remote.job_folder import JobFolder
 from launcher.state.job_record import JobRecord
-from launcher.state.lines import whole_lines
 from launcher.types import TIMEOUTS, Failure, OwnError
-from launcher.workloads.logs import LogReader
 
 HANGS = ("hang_silent", "hang_waiting_for_peer", *TIMEOUTS)
 START_SECONDS = 5
 """A job that ends sooner costs nothing here."""
 POLL_SECONDS = 10
-MOST_BYTES_READ = 64 * 1024
-
-
-class StepCounter:
-    """Counts the steps in what a log has gained. Unlike the task's own reader, it also sees a bar's frames at once."""
-
-    def __init__(self, follower: Follower, reader: LogReader) -> None:
-        self._path = follower.path
-        self._reader = reader
-        self._unread = b""
-        self.size = 0
-
-    @property
-    def last_line(self) -> str:
-        return self._unread.decode(errors="replace") or "".join(self._reader.last_lines[-1:])
-
-    def count_new(self) -> int:
-        with self._path.open("rb") as log:
-            log.seek(max(log.seek(0, os.SEEK_END) - MOST_BYTES_READ, self.size))
-            lines, self._unread = whole_lines(self._unread + log.read(MOST_BYTES_READ))
-            self.size = log.tell()
-        return len(self._reader.read_steps(lines)) if lines else 0
 
 
 class StallWatch:
@@ -108,16 +84,16 @@ class StallWatch:
         with suppress(Interrupted, OSError):
             self._closed.sleep(POLL_SECONDS)
             mains = [follower for follower in self._followers if follower.task.kind == "main"]
-            counters = [StepCounter(follower, self._plan.workload.reader(follower.task.name)) for follower in mains]
+            tails = [LogTail(follower, self._plan.workload.reader(follower.task.name)) for follower in mains]
             pace, warned_after = Pace(), None
             while not self.failure:
-                if count := max(counter.count_new() for counter in counters):
+                if count := max(len(tail.new_steps()) for tail in tails):
                     pace.note_steps(count, time.monotonic())
                 elif pace.is_look_due(time.monotonic()):
                     snapshot = gather(self._tasks, self._attempt, self._supply, self._closed)
-                    last_lines = "\n".join(counter.last_line for counter in counters)
+                    last_lines = "\n".join(tail.last_line for tail in tails)
                     now = time.monotonic()
-                    left = pace.note_look(snapshot, sum(counter.size for counter in counters), last_lines, now)
+                    left = pace.note_look(snapshot, sum(tail.size for tail in tails), last_lines, now)
                     if left == 0:
                         self.failure = self._with_stacks(self._stall(mains[0], now - pace.stepped), snapshot)
                     elif left and warned_after != pace.stepped:

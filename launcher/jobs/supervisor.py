@@ -27,6 +27,7 @@ from launcher.jobs.transfer.downloads import wanted_downloads
 from launcher.jobs.transfer.s3_sync import S3Sync
 from launcher.jobs.transfer.staging import has_lost_data
 from launcher.jobs.transfer.unfetched import mark_unfetched
+from launcher.jobs.trial import TrialWatch
 from launcher.jobs.volumes import mount_volumes
 from launcher.planning.candidates import Shortlist
 from launcher.planning.plans import Plan, task_environment
@@ -239,8 +240,7 @@ class Supervisor:
             self._attempt = self._take_over_attempt(network) if is_under_way else self._next_attempt(network)
             have_tasks_begun = True
             self._list_logs(self._attempt)
-            readers = self._attempt.run(self.tasks_run.set, self._leaves_job_running)
-            rates = self._plan.workload.rates(readers)
+            rates = self._follow(self._attempt)
             if isinstance(rates, Failure):
                 raise JobFailed(rates)
             if rates.warning:
@@ -262,6 +262,13 @@ class Supervisor:
                 raise
             period = self._journal.activity_period()
             raise with_gpu_evidence(error, self._fleet, self.result.hardware, period) from error.__cause__
+
+    def _follow(self, attempt: Attempt) -> Rates | Failure:
+        run = partial(attempt.run, self.tasks_run.set, self._leaves_job_running)
+        if not self._plan.is_trial:
+            return self._plan.workload.rates(run())
+        trial = TrialWatch(self._plan, attempt.followers, saw_launch=not self._is_takeover)
+        return trial.rates(run(trial.is_over))
 
     def _take_over_attempt(self, network: TaskNetwork) -> Attempt:
         tasks = [Task(name=slot.name, node=slot.node, argv=(), kind=slot.kind) for slot in self._plan.workload.slots]

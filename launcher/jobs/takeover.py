@@ -170,6 +170,7 @@ def take_over(
     ]
     provider_plan = ProviderPlan(slots=node_slots(settings, workload, provider), reused=nodes)
     plan = Plan(settings, provider, workload, transfers, provider_plan, began, report, interrupt)
+    plan = replace(plan, is_trial=bool(result.trial))
 
     mains = {slot.name for slot in workload.slots if slot.kind == "main"}
     is_over = len(present) < len(nodes) or all(task.log_complete for task in result.tasks if task.name in mains)

@@ -19,10 +19,11 @@ from launcher.workloads.registry import WORKLOADS
 
 BY_PRODUCTS = (".log", ".out", ".pyc")
 OWN_OUTPUT = re.compile(
-    rb'\s*$|\s*(\[\s*)?\{\s*"format": \d+,\s*"(run|path)": |path,source,status,|name_gpu,'
+    rb'\s*$|\s*(\[\s*)?\{\s*"format": \d+,\s*"(run|path|answer)": |path,source,status,|name_gpu,'
     rb"|<!doctype html>\n.*default-src 'none'; img-src|\x89PNG(?s:.*)Software\0launcher"
+    rb"|The \w+ way to train \d|No shape trains \d|There is no recommendation\.|All checks passed\. Nothing was"
 )
-"""How the launcher's own JSON, CSV, HTML and PNG begin. A file that its output is redirected to is empty at first."""
+"""How the launcher's own files and answers begin. A file that its output is redirected to is empty at first."""
 
 
 def job_inputs(settings: Settings, transfers: Transfers) -> Inputs:
@@ -30,7 +31,10 @@ def job_inputs(settings: Settings, transfers: Transfers) -> Inputs:
     inputs: Inputs = {}
     if uploads := transfers.uploads:
         is_input = _input_filter(settings, transfers)
-        listing = [(upload.target, _listing(UploadContents(upload, uploads), is_input)) for upload in uploads]
+        run = f"/{settings.run.run}/"  # It is part of the default target, but the same files are the same in any run.
+        listing = [
+            (upload.target.replace(run, "/"), _listing(UploadContents(upload, uploads), is_input)) for upload in uploads
+        ]
         inputs["uploads"] = short_digest(repr(listing), 12)
         if states := list(_git_states([upload.source for upload in uploads], is_input)):
             inputs["commit"] = "+".join(dict.fromkeys(commit for commit, _ in states))
@@ -76,7 +80,7 @@ def _input_filter(settings: Settings, transfers: Transfers) -> Callable[[Path], 
         if path.suffix in BY_PRODUCTS:
             return os.access(path, os.X_OK) and path.suffix == ".out"  # A compiler calls its program a.out.
         with suppress(OSError):
-            if path.suffix in (".json", ".csv", ".html", ".png"):
+            if path.suffix in (".json", ".csv", ".html", ".png", ".txt"):
                 with path.open("rb") as file:
                     return not OWN_OUTPUT.match(file.read(300))
         return True

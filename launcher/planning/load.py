@@ -23,6 +23,7 @@ from launcher.settings.groups import (
 )
 from launcher.settings.guards import SWEEP_SETTINGS, refuse_sweep_variables
 from launcher.settings.owner import user_name
+from launcher.settings.recommend import RecommendSettings
 from launcher.settings.sources import Given, Layer, did_you_mean, from_environment, from_keywords, variable_for
 from launcher.settings.validation import validate
 from launcher.workloads.registry import WORKLOADS, default_workload
@@ -94,7 +95,12 @@ def locating_values(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def some_values(keywords: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
-    return validate(schema(), {name: given for name, given in _merge(keywords).items() if name in names})
+    return validate(schema(), raw_values(keywords, names))
+
+
+def raw_values(keywords: Mapping[str, Any], names: Collection[str]) -> Layer:
+    """Return these settings as their strongest source gives them, unchecked."""
+    return {name: given for name, given in _merge(keywords).items() if name in names}
 
 
 def stored_values(values: Mapping[str, Any], origin: str) -> dict[str, Any]:
@@ -128,7 +134,7 @@ def check_limits(settings: Settings) -> None:
         if not provider.powers_off and getattr(limits, name) not in (0, getattr(LimitSettings, name)):
             why = f"--provider={provider.name} never powers a machine off"
             problems.append(SettingsError(f"--{name} cannot be enforced: {why}. Leave it out, or give --{name}=0."))
-    known = [variable_for(name) for name in (*schema(), *SWEEP_SETTINGS)]
+    known = [variable_for(name) for name in (*schema(), *SWEEP_SETTINGS, *names_in(RecommendSettings))]
     for variable, value in os.environ.items():
         if value and variable.startswith(("LAUNCHER_MAX_", "LAUNCHER_IDLE_")) and variable not in known:
             problems.append(SettingsError(f"${variable} is no setting.{did_you_mean(variable, known, '$')}"))

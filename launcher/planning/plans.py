@@ -47,6 +47,8 @@ class Plan:
     cell: Mapping[str, Any] = field(default_factory=dict)
     candidates: list[dict[str, Any]] = field(default_factory=list)
     """If the launch has a choice of types or regions, each candidate as in a result. This is the plan of one."""
+    is_trial: bool = False
+    """A trial is stopped once its rate is steady, and its checkpoints are not kept."""
 
     @property
     def run(self) -> str:
@@ -60,6 +62,11 @@ class Plan:
     @property
     def reused(self) -> list[Node]:
         return self.provider_plan.reused
+
+    @property
+    def checkpoint_nodes(self) -> list[str]:
+        """The nodes whose checkpoints are shared and saved."""
+        return [] if self.is_trial else list(self.workload.preparation().checkpoint_nodes)
 
     @property
     def gpus(self) -> int:

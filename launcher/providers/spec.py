@@ -40,6 +40,8 @@ class ProviderSpec:
     """
     node_kind: NodeKind = "machine"
     has_prices: bool = False
+    proposed_types: tuple[str, ...] = ()
+    """Without `worker_type`, `recommend` compares the first few of these that pass their checks."""
     powers_off: bool = False
     """Whether its nodes can end themselves, for `idle_minutes` and `max_hours`."""
 

@@ -6,7 +6,7 @@ import textwrap
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -108,7 +108,7 @@ def _scaling(groups: Sequence[RepeatGroup], table: Table, k80: bool) -> Chart | 
         axes.set_xticks(sorted(sizes), map(str, sorted(sizes)))
         axes.set_xticks([], minor=True)
         low, high = axes.get_ylim()
-        _log_ticks(axes.yaxis, (1, 2, 5) if high > 20 * low else (1, 1.5, 2, 3, 5, 7))
+        log_ticks(axes.yaxis, (1, 2, 5) if high > 20 * low else (1, 1.5, 2, 3, 5, 7))
     available = sum(_is_line(members) for series in models.values() for members in series)
     caption = "The dotted lines grow in proportion to the devices. Whiskers are one standard deviation of the repeats."
     return _chart("scaling", "Scaling", caption + _share(count, available, "series"), figure)
@@ -172,7 +172,7 @@ def _latency(groups: Sequence[RepeatGroup], table: Table) -> Chart | None:
             count += 1
         _label_panel(panel, axes, model, series, LATENCY_AXIS)
         axes.set_ylim(0, axes.get_ylim()[1] * 1.08)
-        _log_ticks(axes.xaxis, (1, 2, 5))
+        log_ticks(axes.xaxis, (1, 2, 5))
         axes.yaxis.set_major_formatter(PLAIN_NUMBERS)
     caption = "Each point is a median, with its batch size. The dotted line reaches to the 99th percentile."
     caption += _share(count, sum(map(len, models.values())), "series")
@@ -200,7 +200,7 @@ def _label_panel(panel: Any, axes: Any, model: str, series: list[list[RepeatGrou
     panel.legend(loc="outside lower left")
 
 
-def _log_ticks(axis: Any, multiples: Sequence[float]) -> None:
+def log_ticks(axis: Any, multiples: Sequence[float] | Literal["all"]) -> None:
     axis.set(major_locator=LogLocator(subs=multiples), major_formatter=PLAIN_NUMBERS, minor_formatter=NullFormatter())
 
 
@@ -325,6 +325,10 @@ def _share(drawn: int, available: int, what: str) -> str:
 
 
 def _chart(name: str, title: str, caption: str, figure: Figure) -> Chart:
+    return Chart(name, title, caption, as_png(figure))
+
+
+def as_png(figure: Figure) -> bytes:
     png = io.BytesIO()
     figure.savefig(png, format="png", dpi=130, metadata={"Software": "launcher"})
-    return Chart(name, title, caption, png.getvalue())
+    return png.getvalue()

@@ -73,19 +73,19 @@ class Report:
         return tidy_csv(self.rows)
 
     def write_csv(self, path: FilePath) -> None:
-        _write(Path(path), self.to_csv().encode())
+        write_file(Path(path), self.to_csv().encode())
 
     def write_lambda_csv(self, folder: FilePath) -> list[Path]:
         """Write the tables of throughput and batch size for each precision, and return the files."""
-        return [_write(Path(folder, name), text.encode()) for name, text in wide_csvs(self._groups)]
+        return [write_file(Path(folder, name), text.encode()) for name, text in wide_csvs(self._groups)]
 
     def write_png(self, folder: FilePath) -> list[Path]:
         """Write the charts, and return the files."""
-        return [_write(Path(folder, f"{chart.name}.png"), chart.png) for chart in self._charts]
+        return [write_file(Path(folder, f"{chart.name}.png"), chart.png) for chart in self._charts]
 
     def write_html(self, path: FilePath) -> None:
         """Write one page that needs no other file."""
-        _write(Path(path), markup.document("Benchmark report", self._html(self._charts)).encode())
+        write_file(Path(path), markup.document("Benchmark report", self._html(self._charts)).encode())
 
     def __repr__(self) -> str:
         parts = [*self._first_warnings(), "\n".join(filter(None, [self._table.common(), table(self._table.rows())]))]
@@ -255,7 +255,7 @@ def _readings(entry: ReportEntry) -> Iterator[str]:
         yield f"{entry.path}, GPU {gpu['number']}: {', '.join(filter(None, known))}"
 
 
-def _write(path: Path, content: bytes) -> Path:
+def write_file(path: Path, content: bytes) -> Path:
     path = path.expanduser()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

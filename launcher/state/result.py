@@ -133,6 +133,11 @@ class StepTime(TypedDict):
     """That of each task's slowest rank."""
 
 
+class Trial(TypedDict):
+    stopped: Literal["steady", "unsteady"] | None
+    startup_seconds: float | None
+
+
 class Measurement(TypedDict):
     """The throughput and latency of one model at one batch size and concurrency."""
 
@@ -248,6 +253,7 @@ class JobResult:
     """Of inference: one for each model, batch size and concurrency that was finished."""
     check: dict[str, Any] | None = None
     """What `check` or --check measured on each node, and what it skipped."""
+    trial: Trial | None = None
     cell: dict[str, Any] = field(default_factory=dict)
     """In a sweep, the settings that set this job apart."""
 

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from launcher.concurrency import Interrupt, Once
-from launcher.errors import PassphraseNeeded, Problems, SettingsError
+from launcher.errors import LauncherError, OverQuota, PassphraseNeeded, Problems, SettingsError
 from launcher.events import Alert, Event, Listener, Phase
 from launcher.planning.gpus import usable_gpus
 from launcher.planning.inputs import job_inputs
@@ -23,8 +23,18 @@ from launcher.workloads.base import Workload
 from launcher.workloads.registry import WORKLOADS, create_workload
 
 
-def checked_cells(expansion: Expansion, report: Listener, interrupt: Interrupt, *, offline: bool = False) -> list[Cell]:
-    """Return the cells and their repeats in the order in which they run: by cluster, and the largest first."""
+def checked_cells(
+    expansion: Expansion,
+    report: Listener,
+    interrupt: Interrupt,
+    *,
+    offline: bool = False,
+    refusals: list[tuple[Cell, LauncherError]] | None = None,
+) -> list[Cell]:
+    """Return the cells and their repeats in the order in which they run: by cluster, and the largest first.
+
+    A cell with wrong settings or too little quota is added to `refusals`. Without that list, it raises.
+    """
     once = Once()  # The provider is asked once for each shape of cluster, however many cells have it.
     first_images: dict[str, str | None] = {}
 
@@ -75,9 +85,15 @@ def checked_cells(expansion: Expansion, report: Listener, interrupt: Interrupt, 
             cells.append(check(cell))
         except PassphraseNeeded:
             raise
-        except SettingsError as error:
-            for part in error.parts or [error]:
-                refused[str(part)].append(cell)
+        except LauncherError as error:
+            parts = error.parts or [error]
+            if refusals is not None and all(isinstance(part, SettingsError | OverQuota) for part in parts):
+                refusals.append((cell, error))
+            elif isinstance(error, SettingsError):
+                for part in parts:
+                    refused[str(part)].append(cell)
+            else:
+                raise
     Problems(_refusal(why, affected, len(expansion.cells)) for why, affected in refused.items()).raise_all()
     _warn_of_local_variables(cells, report)
     runs = list(dict.fromkeys(cell.run for cell in cells))

@@ -38,7 +38,7 @@ from launcher.types import FAILURE_KINDS, dollars, plural
 
 
 @dataclass
-class _Relay:
+class Relay:
     """Passes on a job's phases under a heading, and each warning once. The job's logs have the rest."""
 
     listener: Listener
@@ -54,14 +54,14 @@ class _Relay:
 
 def plan_sweep(source: SweepSource, keywords: Mapping[str, Any], report: Listener) -> "Sweep":
     """Check every cell, with its provider too, and return the sweep. This changes nothing."""
-    expansion, relay, interrupt = expand(source, keywords), _Relay(report), Interrupt()
+    expansion, relay, interrupt = expand(source, keywords), Relay(report), Interrupt()
     return Sweep(expansion, checked_cells(expansion, relay, interrupt), relay, interrupt)
 
 
 class Sweep:
-    """The checked cells of a sweep, with the results that they have so far."""
+    """The checked cells of a sweep, with the results that they have so far. `recommend` extends it."""
 
-    def __init__(self, expansion: Expansion, cells: list[Cell], relay: _Relay, interrupt: Interrupt) -> None:
+    def __init__(self, expansion: Expansion, cells: list[Cell], relay: Relay, interrupt: Interrupt) -> None:
         self.name = expansion.name
         self.options = expansion.options
         self.cells = cells
@@ -104,7 +104,7 @@ class Sweep:
                     self._resume()
                     while self._waiting and not self._left_output_behind:
                         self._run_next()
-                self.record.is_finished = all(map(is_settled, self.results))
+                self.record.is_finished = self._is_finished()
             except Interrupted:
                 if not self.why_stopped:
                     raise
@@ -112,8 +112,21 @@ class Sweep:
                 self._end()
         self._check_output()
 
+    def run_unless_dry(self) -> None:
+        """Do the same for a caller in Python, whose Ctrl-C stops it in good order."""
+        try:
+            if not self.options.dry_run:
+                Background(self.run, self.interrupt).wait()
+        except Interrupted:  # Not by Ctrl-C, which is a KeyboardInterrupt here.
+            raise JobCancelled from None
+        except LauncherError as error:
+            error.result = error.result and Result.of(error.result)
+            raise
+
     def _open_record(self) -> None:
         self.record = SweepRecord.named(self.name)
+        if self._starts_anew(self.record):
+            self.record.earlier_cost, self.record.cost = self.record.total_cost, 0
         self.record.cells = {cell.key: cell.values for cell in self.cells}
         self._nodes = SweepNodes(self.record, self._runs, self._listener)
         self._results = {}
@@ -125,17 +138,28 @@ class Sweep:
             is_kept = stored and stored.status != "planned" and not (self.options.fresh and stored.status != "running")
             self._results[cell.key] = stored if stored and is_kept and cell.nodes else cell.planned
 
+    def _starts_anew(self, record: SweepRecord) -> bool:
+        """Return whether `max_cost` counts from nothing again."""
+        return record.is_finished or self.options.fresh
+
+    def _due_cells(self) -> list[Cell]:
+        return [cell for cell in self.cells if self.is_missing(cell)]
+
+    def _is_finished(self) -> bool:
+        return all(map(is_settled, self.results))
+
     def _begin(self) -> None:
         record = self.record
-        if record.is_finished or self.options.fresh:
-            record.earlier_cost, record.cost = record.total_cost, 0
         record.is_finished = False
         self._nodes.forget_other_runs()
         for key, result in self._results.items():
             if not result.job:
                 record.write_outcome(key, result)
         record.write()
-        self._waiting = [cell for cell in self.cells if self.is_missing(cell)]
+        self._waiting = self._due_cells()
+        self._announce()
+
+    def _announce(self) -> None:
         missing = len(self._waiting)
         again = self.why_stale if missing else " --fresh measures them again."
         self._listener(Note(f"Sweep {self.name}: {plural(len(self.cells), 'cell')}, {missing} to run.{again}"))
@@ -186,7 +210,7 @@ class Sweep:
             plan = make_plan(self._settings_for(cell), report, self.interrupt)
             if self.options.max_cost and not _has_prices(plan):
                 raise unknown_price(plan.settings.run.provider)
-            supervisor = create_supervisor(replace(plan, cell=cell.values))
+            supervisor = create_supervisor(self._job_plan(plan, cell))
             self._store(cell, supervisor.result)
             self.record.latest_job = supervisor.record.job
             self._nodes.save()
@@ -239,6 +263,9 @@ class Sweep:
         if hours := settings.limits.max_hours:
             settings = settings.replace(max_hours=max(hours - self._hours(), 1e-3))
         return settings.replace(down=False)
+
+    def _job_plan(self, plan: Plan, cell: Cell) -> Plan:
+        return replace(plan, cell=cell.values)
 
     def _store(self, cell: Cell, result: JobResult) -> None:
         self._results[cell.key] = result
@@ -337,20 +364,17 @@ def is_settled(result: JobResult) -> bool:
     return result.status in ("succeeded", "skipped", "failed")
 
 
+def progress_for(keywords: Mapping[str, Any]) -> Progress:
+    quiet = locating_values({name: keywords.get(name) for name in ("quiet", "config")}).get("quiet")
+    return Progress(quiet=bool(quiet))
+
+
 @show_keywords
 def sweep(file: SweepSource, **settings: Unpack[SweepKeywords]) -> list[Result]:
     """Run what is missing of a sweep, and return a Result for each cell. `file` may also be its content, as a dict."""
-    quiet = locating_values({name: settings.get(name) for name in ("quiet", "config")}).get("quiet")
-    progress = Progress(quiet=bool(quiet))
+    progress = progress_for(settings)
     work = plan_sweep(file, settings, progress)
-    try:
-        if not work.options.dry_run:
-            Background(work.run, work.interrupt).wait()
-    except Interrupted:  # Not by Ctrl-C, which is a KeyboardInterrupt here.
-        raise JobCancelled from None
-    except LauncherError as error:
-        error.result = error.result and Result.of(error.result)
-        raise
+    work.run_unless_dry()
     if work.why_stopped:
         progress(Alert(f"The sweep stopped at {work.why_stopped}."))
     return list(map(Result.of, work.results))

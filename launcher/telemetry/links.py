@@ -11,6 +11,8 @@ AT_LIMIT_SHARE = 0.6
 SLOWER_SHARE = 0.2
 """A smaller backlog counts too, where other links have next to none or the link is known to be near its limit."""
 FEWEST_QUEUE_SAMPLES = 8
+BURSTING = 1.1
+"""A node that moves this many times its type's baseline is on burst bandwidth."""
 Backlogs = dict[tuple[str, str], float]
 """By sender and receiver, the share of the samples in which data waited for the network."""
 
@@ -95,7 +97,7 @@ def _against_baseline(node: SampledNode, backlog: float) -> Iterator[Finding]:
     gbit, remedy = node.mbit / 1000, "Raise --num_ps, or choose a larger --ps_type."
     evidence = f"it moved {gbit:.2f} Gbit/s, and its type sustains {baseline:g}"
     for name in node.tasks("ps"):
-        if gbit > 1.1 * baseline:
+        if gbit > BURSTING * baseline:
             outlook = "A longer job slows down once the allowance is spent."
             yield Finding("ps_burst", name, f"{name} is living on burst bandwidth: {evidence}. {outlook} {remedy}")
         elif gbit >= NEAR_LIMIT * baseline and backlog >= SLOWER_SHARE:

@@ -199,6 +199,10 @@ class Workload(ABC):
 
     def rates(self, readers: Mapping[str, Any]) -> Rates | Failure:
         """Return the job's rate from the readers of its main tasks, once all have exited with 0."""
+        return self.rates_so_far(readers)
+
+    def rates_so_far(self, readers: Mapping[str, Any]) -> Rates:
+        """Return the rate while the tasks still run."""
         steps = {task: reader.last_step for task, reader in readers.items() if reader.last_step}
         if len(steps) < len(readers):
             return Rates(None, {})

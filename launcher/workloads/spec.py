@@ -69,6 +69,10 @@ class SweepRules:
         """Return the settings with the choices of the first comparable cell that succeeded."""
         return settings
 
+    def for_trial(self, settings: Settings) -> Settings:
+        """Return the settings without those that write files. Raise SettingsError if they give no single rate."""
+        return settings
+
     def for_lambda_config(self, settings: Settings, gpus: int) -> Settings:
         """Return the settings as Lambda's benchmark scripts would run them, on workers with this many GPUs."""
         return settings

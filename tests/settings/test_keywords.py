@@ -9,6 +9,7 @@ from launcher.api import keywords
 from launcher.planning.load import locating_names, schema
 from launcher.settings.declaration import Pairs, schema_of
 from launcher.settings.groups import SweepSettings
+from launcher.settings.recommend import FROM_SWEEPS, RecommendSettings
 
 ACCEPTED_FOR = {
     str: ["FilePath"],
@@ -39,6 +40,8 @@ def test_the_keywords_match_the_declarations():
     check_keywords("JobKeywords", set(schema()) - {"images"}, declarations)
     check_keywords("LaunchKeywords", set(schema()), declarations)
     check_keywords("SweepKeywords", set(declarations), declarations)
+    own = schema_of([RecommendSettings])
+    assert keywords.RecommendKeywords.__annotations__.keys() == {*schema(), *own, *FROM_SWEEPS, "config"}
 
 
 def check_keywords(typed_dict, names, declarations):

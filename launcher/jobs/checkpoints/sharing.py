@@ -50,7 +50,7 @@ class CheckpointSync:
         self._s3 = s3
         self._resume = plan.settings.job.resume
         self._rescued: Rescued | None = None
-        self._nodes = list(plan.workload.preparation().checkpoint_nodes)
+        self._nodes = plan.checkpoint_nodes
         self._output_on_volume = output_folder(plan.settings, self._folder(plan.nodes[0]).job)
         if self._output_on_volume:  # One node puts them there for all.
             del self._nodes[1:]
@@ -277,7 +277,7 @@ class CheckpointSync:
 
 def send_the_rest(plan: Plan, record: JobRecord, attempt: int, shells: Sequence[Shell]) -> None:
     """Have the nodes send to S3 what their sidecars have not, and then merge it all there."""
-    s3, nodes = S3Sync(plan, record), list(plan.workload.preparation().checkpoint_nodes)
+    s3, nodes = S3Sync(plan, record), plan.checkpoint_nodes
     holders = [shell for shell in shells if s3.output and shell.node.name in nodes]
 
     def send(shell: Shell) -> None:

@@ -55,7 +55,7 @@ def _fetch(plan: Plan, journal: Journal, shells: list[Shell], problems: Problems
             plan.report(Alert(f"{error}\nWhat is not in S3 goes there by way of this computer.".lstrip()))
     try:
         # Before the downloads, which keep a node that stops meanwhile.
-        if journal.result.output or len(plan.workload.preparation().checkpoint_nodes) > 1:
+        if journal.result.output or len(plan.checkpoint_nodes) > 1:
             in_parallel(fetch_sidecar_logs, shells)
         if took_over:
             with problems.noted(), suppress(NodeLost):

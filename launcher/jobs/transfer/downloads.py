@@ -34,13 +34,12 @@ OWN_TABLES = f"<{TABLES}>"
 
 
 def wanted_downloads(plan: Plan) -> dict[str, list[str]]:
-    preparation = plan.workload.preparation()
     remotes = list(dict.fromkeys(remote for remote, _ in plan.transfers.downloads))
     wanted = {node: [remote for remote in remotes if handles(plan, node, remote)] for node in plan.nodes}
     if not path_on_volume(plan.settings.job.output):
-        for node in preparation.checkpoint_nodes:
+        for node in plan.checkpoint_nodes:
             wanted[node].append(OWN_CHECKPOINTS)
-    if preparation.leaves_tables:
+    if plan.workload.preparation().leaves_tables:
         wanted[plan.nodes[0]].append(OWN_TABLES)
     return {node: paths for node, paths in wanted.items() if paths}
 

@@ -22,5 +22,10 @@ SPEC = ProviderSpec(
         "region": lambda node: node.region,
     },
     has_prices=True,
+    # Four unlike machines come first. The others stand in where a region or a quota lacks those.
+    proposed_types=(
+        *("g6.xlarge", "g6e.xlarge", "g5.12xlarge", "p4d.24xlarge"),
+        *("g5.xlarge", "g4dn.xlarge", "g6e.12xlarge", "p5.48xlarge"),
+    ),
     powers_off=True,
 )

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from launcher.concurrency import poll
-from launcher.errors import CloudError
+from launcher.errors import CloudError, OverQuota
 from launcher.events import Listener, Phase
 from launcher.providers.ec2 import groups, instances, quotas
 from launcher.providers.ec2.api import ADDRESS, CONSISTENCY_SECONDS, Aws, AwsError
@@ -49,13 +49,13 @@ def unused(aws: Aws, addresses: Sequence[Address]) -> list[Address]:
     return [address for address in addresses if not address.get("AssociationId") or address.get("InstanceId") in ended]
 
 
-def shortage(aws: Aws, run: str, owner: Owner, nodes: int) -> CloudError | None:
+def shortage(aws: Aws, run: str, owner: Owner, nodes: int) -> OverQuota | None:
     """Return an error if the region's quota has no room for that many new nodes."""
     used = list(filter(_counts_against_quota, aws.listing("ec2:DescribeAddresses")))
     needed = nodes - len(unused(aws, [address for address in used if groups.run_of(address) == (run, owner)]))
     if needed <= 0 or needed + len(used) <= (limit := quotas.limit_of(aws, QUOTA)):
         return None
-    return CloudError(
+    return OverQuota(
         f"The launch needs {plural(needed, 'Elastic IP')}, because EC2 gives a node with several EFA interfaces no "
         f"public address. The quota is {limit}, and {len(used)} are in use.\n{_advice(aws, str(needed + len(used)))}"
     )

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from launcher.errors import CloudError
+from launcher.errors import CloudError, OverQuota
 from launcher.providers.ec2 import instances
 from launcher.providers.ec2.api import Aws, AwsError
 from launcher.providers.ec2.catalog import Catalog
@@ -44,7 +44,7 @@ def with_advice(error: AwsError, aws: Aws, instance_type: str, *, spot: bool) ->
     return CloudError(f"{error}\n{_advice(aws, quota_of(instance_type, spot=spot), 'VCPUS', spot=spot)}")
 
 
-def shortages(aws: Aws, catalog: Catalog, starting: Sequence[str], *, spot: bool) -> list[CloudError]:
+def shortages(aws: Aws, catalog: Catalog, starting: Sequence[str], *, spot: bool) -> list[OverQuota]:
     """Return an error for every quota that is too low. `starting` has the type of every instance that would start."""
 
     def vcpus(types: Sequence[str], quota: Quota) -> int:
@@ -61,7 +61,7 @@ def shortages(aws: Aws, catalog: Catalog, starting: Sequence[str], *, spot: bool
         if needed + used > limit:
             need = f"The launch needs {needed} more vCPUs of {quota.title}."
             advice = _advice(aws, quota, str(needed + used), spot=spot)
-            found.append(CloudError(f"{need} The quota is {limit}, and {used} are in use.\n{advice}"))
+            found.append(OverQuota(f"{need} The quota is {limit}, and {used} are in use.\n{advice}"))
     return found
 
 

@@ -1,5 +1,6 @@
 """What tf_cnn_benchmarks and the bundled cnn benchmark share: their settings, their view and their sweep rules."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from functools import partial
@@ -26,6 +27,7 @@ VariableUpdate = Literal[
     "replicated",
     "independent",
 ]
+WRITING_FLAG = re.compile(r"(train|eval|benchmark_log)_dir|\w+_file(_prefix)?|save_\w+|summary_verbosity")
 
 
 @dataclass(frozen=True)
@@ -142,6 +144,15 @@ class BenchmarkSweepRules(SweepRules):
         if settings.of(BenchmarkSettings).batch_size != "auto":
             return settings
         return settings.replace(batch_size=earlier.settings["batch_size"], halve_on_oom=True)
+
+    def for_trial(self, settings: Settings) -> Settings:
+        kept, writes = [], False
+        for word in settings.task.workload_args:
+            if word.startswith("-"):  # Any other word is the value of the flag before it.
+                writes = bool(WRITING_FLAG.fullmatch(word.lstrip("-").partition("=")[0]))
+            if not writes:
+                kept.append(word)
+        return settings.replace(workload_args=tuple(kept))
 
 
 def _cannot_export(settings: Settings) -> list[str]:

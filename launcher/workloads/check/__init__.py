@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from launcher.settings.groups import TaskSettings
-from launcher.workloads.spec import ResultView, WorkloadSpec
+from launcher.errors import SettingsError
+from launcher.settings.groups import Settings, TaskSettings
+from launcher.workloads.spec import ResultView, SweepRules, WorkloadSpec
 
 SILENT_SECONDS = 12
 """A node at work prints a line every 2 s, but onto the disk that it is testing."""
@@ -64,6 +65,11 @@ def _figure(number: float | None) -> str:
     return f"{number:.3g}" if number < 100 else f"{number:.0f}"
 
 
+class _SweepRules(SweepRules):
+    def for_trial(self, settings: Settings) -> Settings:
+        raise SettingsError("A check trains nothing, so it has no rate to compare.")
+
+
 SPEC = WorkloadSpec(
     name="check",
     workload="launcher.workloads.check.workload:Check",
@@ -72,4 +78,5 @@ SPEC = WorkloadSpec(
     chosen_with="`check`",
     cannot_export=lambda settings: ["a check"],
     view=CheckView,
+    sweep_rules=_SweepRules(),
 )

@@ -123,7 +123,7 @@ class Command(Workload):
         metric = MetricLog(self._pattern, unit_of(self._asked.unit)) if self._pattern else None
         return CommandLog(task, metric, has_peers=len(self.slots) > 1, starts_peers=self._runs_on_first)
 
-    def rates(self, readers: Mapping[str, CommandLog]) -> Rates:
+    def rates_so_far(self, readers: Mapping[str, CommandLog]) -> Rates:
         printed = {task: rate for task, reader in readers.items() if (rate := reader.rate())}
         if not printed or any(reader.is_cut for reader in readers.values() if reader.problem):
             whys = (f"In the output of {task}, {reader.problem}." for task, reader in readers.items() if reader.problem)

@@ -16,6 +16,7 @@ from launcher.types import Failure, GpuSupport, Rate, Rates, Slot, Task, plural,
 from launcher.workloads.base import NodeFacts, Placement, Preparation, Probe, Workload, payload_program, shell_argv
 from launcher.workloads.benchmark import BenchmarkSettings
 from launcher.workloads.nccl import with_nccl_log
+from launcher.workloads.rates import median_rate
 from launcher.workloads.torch import TorchSettings, describe, model_named
 from launcher.workloads.torch.log import PROGRESS, TorchLog
 from launcher.workloads.torch.models import Llama
@@ -161,6 +162,10 @@ class Torch(Workload):
         by_task = {task: log.own_compute_ms for task, log in readers.items() if log.own_compute_ms}
         times = StepTime(step_ms=step, compute_ms=compute, communication_ms=communication, compute_ms_by_task=by_task)
         return Rates(rate, {}, result_fields={"step_time": times})
+
+    def rates_so_far(self, readers: Mapping[str, TorchLog]) -> Rates:
+        rates = readers[self.slots[0].name].step_rates  # Each is the whole cluster's.
+        return Rates(median_rate(rates, unit=self._model.unit) if rates else None, {})
 
     def _program(self) -> str:
         """Return the program and its flags as shell text. Every value is a number or one of a few known names."""

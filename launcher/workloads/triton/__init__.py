@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Final, Literal
 
+from launcher.errors import SettingsError
 from launcher.settings.declaration import setting
 from launcher.settings.groups import ContainerSettings, Settings
 from launcher.types import NodeKind, is_s3
@@ -83,6 +84,14 @@ class _SweepRules(SweepRules):
         if settings.node_kind == "container":  # Its keys also have the pods' default image.
             extras["image"] = TRITON_IMAGE
         return extras
+
+    def for_trial(self, settings: Settings) -> Settings:
+        asked = settings.of(InferSettings)
+        if len(asked.models) != 1 or len(asked.batch_sizes) > 1 or len(asked.concurrency) > 1:
+            raise SettingsError(
+                "A trial has one rate. Name one of --models, and at most one batch size and concurrency."
+            )
+        return settings
 
 
 def _defaults(values: Mapping[str, Any], node_kind: NodeKind) -> dict[str, Any]:

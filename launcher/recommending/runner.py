@@ -1,0 +1,164 @@
+"""`recommend`: run the trials that the search asks for, as the cells of a sweep."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from typing_extensions import Unpack
+
+from launcher.api.keywords import RecommendKeywords, show_keywords
+from launcher.concurrency import Interrupt
+from launcher.errors import SettingsError
+from launcher.events import Listener, Note
+from launcher.planning.plans import Plan
+from launcher.recommending.answer import Evidence
+from launcher.recommending.choices import Choices, check_choices
+from launcher.recommending.outcomes import outcome_of, why_hopeless
+from launcher.recommending.recommendation import Recommendation
+from launcher.recommending.search import TEARDOWN_SECONDS, Goal, Search
+from launcher.recommending.shapes import Shape
+from launcher.recommending.spot import spot_outlook
+from launcher.settings.groups import Settings
+from launcher.state.result import JobResult
+from launcher.state.sweep_record import SweepRecord
+from launcher.sweeps.cells import Cell
+from launcher.sweeps.runner import Relay, Sweep, progress_for
+from launcher.types import dollars, plural
+
+HEAD_START_SECONDS = 30
+"""At `max_cost`, the launcher stops a trial this long before its nodes would power themselves off."""
+SPOT_GRACE_SECONDS = 600
+"""A spot node outlives its deadline by this much, if nobody has downloaded its logs."""
+
+
+def plan_trials(keywords: Mapping[str, Any], report: Listener) -> "Trials":
+    """Check every shape, with its provider too, and return the search for the best. This changes nothing."""
+    relay, interrupt = Relay(report), Interrupt()
+    trials = Trials(check_choices(keywords, relay, interrupt), relay, interrupt)
+    trials.check_budget()
+    return trials
+
+
+class Trials(Sweep):
+    """A sweep that has a cell for every shape, and after each result chooses the one to run next."""
+
+    def __init__(self, choices: Choices, relay: Relay, interrupt: Interrupt) -> None:
+        cells = list(choices.cells.values())
+        self._choices = choices
+        self._held_back_seconds = TEARDOWN_SECONDS + (SPOT_GRACE_SECONDS if cells[0].settings.values()["spot"] else 0)
+        self._attempted: set[str] = set()
+        """The cells that this command has run. Only a later command repeats one that the cloud has failed."""
+        super().__init__(choices.expansion, cells, relay, interrupt)
+
+    def check_budget(self) -> None:
+        """Refuse a `max_cost` that pays for no trial at all."""
+        wanted = self._next_trials(math.inf)
+        if wanted and not (self._tried() or self._next_trials(self._budget)):
+            needed, spent = self._search().budget_needed(wanted[0]), self._nodes.spent
+            earlier = f" Earlier commands of this search have spent {dollars(spent)} of it." if spent else ""
+            raise SettingsError(
+                f"--max_cost={self.options.max_cost:g} pays for no trial.{earlier} "
+                f"The cheapest, {wanted[0]}, needs about {dollars(needed)}. Raise it."
+            )
+
+    def recommendation(self) -> Recommendation:
+        """Return the answer from the trials so far."""
+        search, tried = self._search(), self._tried()
+        hopeless = why_hopeless(tried)
+        limit = self.why_stopped or (None if self.interrupt.is_set() else self._limit_in_the_way())
+        spot = None
+        if search.in_time and search.in_time[0].cost and not (hopeless or (self.interrupt.is_set() and not limit)):
+            spot = spot_outlook(search.in_time[0], self._choices.cells[search.in_time[0].shape].settings)
+        evidence = Evidence(
+            choices=self._choices,
+            search=search,
+            results=tried,
+            hopeless=hopeless,
+            next_trials=self._next_trials(self._budget) or self._next_trials(math.inf),
+            limit=limit,
+            spot=spot,
+            spent=self.record.total_cost,
+        )
+        return Recommendation(evidence)
+
+    @property
+    def _budget(self) -> float:
+        return (self.options.max_cost or math.inf) - self._nodes.spent
+
+    def _tried(self) -> dict[Shape, JobResult]:
+        return {
+            shape: self._results[cell.key]
+            for shape, cell in self._choices.cells.items()
+            if cell.key in self._attempted or not self.is_missing(cell)
+        }
+
+    def _search(self) -> Search:
+        choices, outcomes = self._choices, {shape: outcome_of(result) for shape, result in self._tried().items()}
+        goal = Goal(choices.options.work, choices.options.deadline_hours)
+        return Search(choices.asked, choices.triable, outcomes, goal, self._held_back_seconds)
+
+    def _next_trials(self, budget: float) -> list[Shape]:
+        return [] if why_hopeless(self._tried()) else self._search().next_trials(budget)
+
+    def _limit_in_the_way(self) -> str | None:
+        is_short = not self._next_trials(self._budget) and self._next_trials(math.inf)
+        return f"--max_cost={self.options.max_cost:g}" if is_short else None
+
+    def _starts_anew(self, record: SweepRecord) -> bool:
+        """The search for another training, which shares no cell with the last one, has a `max_cost` of its own."""
+        return super()._starts_anew(record) or record.cells.keys().isdisjoint(cell.key for cell in self.cells)
+
+    def _due_cells(self) -> list[Cell]:
+        return [self._choices.cells[shape] for shape in self._next_trials(self._budget)[:1]]
+
+    def _is_finished(self) -> bool:
+        return not self._next_trials(math.inf)
+
+    def _announce(self) -> None:
+        count = len(self._tried())
+        earlier = f" Reusing {plural(count, 'earlier trial')}; --fresh measures again." if count else ""
+        self._listener(Note(f"Choosing among {plural(len(self._choices.asked), 'shape')}.{earlier}{self.why_stale}"))
+
+    def _resume(self) -> None:
+        """End what a killed launcher has left. Only then is it known how much money remains."""
+        self._waiting = []
+        super()._resume()
+        self._waiting = self._due_cells()
+
+    def _settings_for(self, cell: Cell) -> Settings:
+        """The nodes get a deadline that keeps `max_cost` even if the launcher is killed."""
+        settings = super()._settings_for(cell)
+        if not cell.planned.hourly_cost:
+            return settings
+        hours = self._budget / cell.planned.hourly_cost - (self._held_back_seconds - HEAD_START_SECONDS) / 3600
+        return settings.replace(max_hours=min(max(hours, 1e-3), settings.limits.max_hours or math.inf))
+
+    def _job_plan(self, plan: Plan, cell: Cell) -> Plan:
+        return replace(super()._job_plan(plan, cell), is_trial=True)
+
+    def _conclude(self, cell: Cell, result: JobResult) -> None:
+        super()._conclude(cell, result)
+        self._attempted.add(cell.key)
+        self._waiting = self._due_cells()
+
+    def _check_limits(self, upcoming_cost: float = 0) -> None:
+        """Stop early enough that ending the nodes is paid for too. The search has allowed for the upcoming trial."""
+        running = sum(node["price"] for node in self.record.billing.values())
+        hourly = max([running, *(cell.planned.hourly_cost or 0 for cell in self._waiting)])
+        super()._check_limits(hourly * self._held_back_seconds / 3600 if self._waiting else 0)
+
+    def _progress_line(self, text: str, under_way: int = 0) -> str:
+        line = f"[trial {len(self._tried()) + under_way}] {text}"
+        return f"{line} ({dollars(spent)} so far)" if (spent := self._nodes.spent) else line
+
+
+@show_keywords
+def recommend(**settings: Unpack[RecommendKeywords]) -> Recommendation:
+    """Find the cheapest cluster for a training by short trials, and return the answer with its evidence.
+
+    The settings are those of `launch`. `worker_type`, `num_workers`, `ps_type` and `num_ps` may be lists.
+    """
+    trials = plan_trials(settings, progress_for(settings))
+    trials.run_unless_dry()
+    return trials.recommendation()
