@@ -140,7 +140,7 @@ def notes(evidence: Evidence) -> Iterator[str]:
     if not evidence.estimates:
         return
     yield CONVERGENCE
-    yield "A range holds nine times in ten. The hours leave out pauses for evaluation and checkpoints."
+    yield "A range is meant to hold nine times in ten. The hours leave out pauses for evaluation and checkpoints."
     if not evidence.search.goal.work:
         yield "For the time and cost of the whole training, add --work."
     if evidence.unit == BATCHES:

@@ -25,7 +25,7 @@ Array = NDArray[np.float64]
 COVERAGE = 0.9
 REPEAT_NOISE = 0.02
 """The standard deviation of a shape's throughput from one launch to the next, as a share."""
-DRIFTS = {0.015: 0.5, 0.04: 0.35, 0.1: 0.15}
+DRIFTS = {0.02: 0.4, 0.05: 0.35, 0.15: 0.25}
 """How far a cluster may drift from the curve with each doubling, and how common each is."""
 USUAL_COMMUNICATION, USUAL_PER_PEER = 0.15, 0.005
 SPREAD = 1.8
