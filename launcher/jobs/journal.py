@@ -25,7 +25,7 @@ from launcher.state.home import check_format
 from launcher.state.identity import tuning_of
 from launcher.state.job_record import JobRecord
 from launcher.state.output import job_output
-from launcher.state.result import Activity, JobResult, TaskResult, node_record, parse_result, without_secrets
+from launcher.state.result import Activity, JobResult, TaskResult, Trial, node_record, parse_result, without_secrets
 from launcher.types import Node, Rates, hourly_cost
 
 NOT_KEPT = ("detach", "env")
@@ -70,7 +70,7 @@ class Journal:
             activity="boot",
             tuning=tuning_of(plan.settings.job.env),
             cell=dict(plan.cell),
-            trial={"stopped": None, "startup_seconds": None} if plan.is_trial else None,
+            trial=Trial(stopped=None, startup_seconds=None, unsteadiness=None) if plan.is_trial else None,
             started=plan.began.isoformat(timespec="microseconds"),
             output=job_output(output, record) if output else None,
             **_cluster_of(plan),

@@ -16,22 +16,31 @@ from launcher.workloads.rates import median_rate, warm_up_length
 
 POLL_SECONDS = 0.5
 SHORTEST_SECONDS, LONGEST_SECONDS = 10, 300
-"""Both count from the first reading."""
+"""Both count from the first rate."""
 STEADY_READINGS, FEWEST_READINGS = 9, 4
 STEADY_WITHIN = 0.01
 NO_RATE = "bogus_result"
+NO_RATE_ADVICE = (
+    "If it is just slow, raise --start_timeout, or let it log more often, as with --logging_steps=10. "
+    "--metric reads the rate of a trainer that is not recognised."
+)
 
 
-def is_steady(rates: Sequence[float]) -> bool:
-    """Return whether the median after the warm-up is known to 1%, and the latest third of the readings agrees."""
-    rates = rates[warm_up_length(rates) :]
-    if len(rates) < STEADY_READINGS:
-        return False
-    middle = median(rates)
+def unsteadiness(readings: Sequence[float], rates_so_far: Sequence[float]) -> float:
+    """Return the share by which a rate may yet change, from the log's readings and what the rate was at each look."""
+    readings = readings[warm_up_length(readings) :]
+    middle = median(readings)
     # For normal noise, the standard error of a median is 1.86 median deviations over the root of the count.
-    error = 1.86 * median(abs(rate - middle) for rate in rates) / math.sqrt(len(rates))
-    drift = abs(median(rates[-len(rates) // 3 :]) - middle)
-    return max(error, drift) <= STEADY_WITHIN * middle
+    error = 1.86 * median(abs(reading - middle) for reading in readings) / math.sqrt(len(readings))
+    trend = abs(median(readings[-len(readings) // 3 :]) - middle)
+    # A mean since the start still holds the warm-up, by as much as it has moved in the second half.
+    moved = abs(rates_so_far[len(rates_so_far) // 2] / rates_so_far[-1] - 1)
+    return max(error / middle, trend / middle, moved)
+
+
+def is_steady(readings: Sequence[float], rates_so_far: Sequence[float]) -> bool:
+    has_enough = len(readings) - warm_up_length(readings) >= STEADY_READINGS
+    return has_enough and unsteadiness(readings, rates_so_far) <= STEADY_WITHIN
 
 
 class TrialWatch:
@@ -43,66 +52,86 @@ class TrialWatch:
         mains = [follower for follower in followers if follower.task.kind == "main"]
         self._tails = {main.task.name: LogTail(main, plan.workload.reader(main.task.name)) for main in mains}
         self._steps: dict[str, list[Step]] = {task: [] for task in self._tails}
-        self._polled = self._stepped = time.monotonic()
-        self._first_stepped = math.inf
-        self._trial = Trial(stopped=None, startup_seconds=None)
+        self._latest = Rates(None, {})
+        self._rates_so_far: list[float] = []
+        self._polled = self._rated = time.monotonic()
+        self._first_rated = math.inf
+        self._trial = Trial(stopped=None, startup_seconds=None, unsteadiness=None)
 
     def is_over(self) -> bool:
         """Return whether the tasks can be stopped. Raise JobFailed if they print no rate."""
         if (now := time.monotonic()) - self._polled < POLL_SECONDS:
             return False
         self._polled = now
-        has_news = self._read(now)
-        rates, seconds = self._readings(), now - self._first_stepped
-        if has_news and seconds >= SHORTEST_SECONDS and is_steady(rates):
-            self._trial["stopped"] = "steady"
-        elif seconds >= LONGEST_SECONDS and len(rates) >= FEWEST_READINGS:
-            self._trial["stopped"] = "unsteady"
-        # The benchmarks' own time-outs cover this, but a command may go on for days without a rate.
-        elif self._plan.workload.commands and now - self._stepped > (limit := self._plan.settings.job.start_timeout):
-            advice = "If it is just slow, raise --start_timeout."
-            raise JobFailed(self._no_rate(f"The trial printed no rate for {limit:g} s. {advice}"))
+        if self._read_steps() and self._note_rate(now):
+            self._decide(now - self._first_rated)
+        # A benchmark has time-outs of its own, but a command may go on for days without a rate.
+        elif self._plan.workload.commands and now - self._rated > (limit := self._plan.settings.job.start_timeout):
+            raise JobFailed(self._no_rate(f"The trial printed no rate of training for {limit:g} s. {NO_RATE_ADVICE}"))
         return bool(self._trial["stopped"])
 
     def rates(self, final_readers: Mapping[str, LogReader]) -> Rates | Failure:
         """Return the rate of a trial that was stopped, or of one that has finished and whose readers are given."""
-        rates: Rates | Failure
-        if self._trial["stopped"]:
-            rates = self._plan.workload.rates_so_far({task: tail.reader for task, tail in self._tails.items()})
-        else:
-            self._read(time.monotonic())
-            rates = self._plan.workload.rates(final_readers)
+        rates = self._latest if self._trial["stopped"] else self._plan.workload.rates(final_readers)
         if isinstance(rates, Failure):
             return rates
-        # A trainer may give its real unit only at its end. All trials must count the same thing, stopped or not.
-        if (steps := self._series()) and not rates.warning and (not rates.rate or rates.rate.unit != steps[0].unit):
-            readings = self._readings()
-            rates = Rates(median_rate(readings[warm_up_length(readings) :], unit=steps[0].unit), {})
+        if not self._is_same_unit(rates):
+            rates = self._latest
         if not rates.rate:
-            return self._no_rate(rates.warning or "The trial ended without a rate.")
+            advice = " --metric reads the rate of a trainer that is not recognised." * bool(
+                self._plan.workload.commands
+            )
+            return self._no_rate(rates.warning or f"The trial ended without a rate.{advice}")
         return rates._replace(result_fields={**rates.result_fields, "trial": self._trial})
 
-    def _read(self, now: float) -> bool:
-        """Read what is new in the logs, and return whether it has a step."""
+    def _read_steps(self) -> bool:
+        """Read what is new in the logs, and return whether it has a step of training."""
+        has_news = False
         for task, tail in self._tails.items():
-            if steps := [step for step in tail.new_steps() if 0 < step.rate < math.inf]:
+            steps = [step for step in tail.new_steps() if 0 < step.rate < math.inf]
+            if steps and tail.reader.has_trained:
                 self._steps[task] += steps
-                self._stepped = now
-        if self._first_stepped == math.inf and self._series():
-            self._first_stepped = now
+                has_news = True
+        return has_news
+
+    def _note_rate(self, now: float) -> bool:
+        """Keep the rate that the job has now, and return whether it has one."""
+        workload = self._plan.workload
+        rates = workload.rates_so_far({task: tail.reader for task, tail in self._tails.items()})
+        if workload.commands and not (rates.rate or rates.warning):
+            # Hugging Face's Trainer has only a progress bar until its end.
+            readings, unit = self._readings(), self._series()[0].unit
+            rates = Rates(median_rate(readings[warm_up_length(readings) :], unit=unit), {})
+        if not (rates.rate and self._is_same_unit(rates)):
+            return False
+        if not self._rates_so_far:
+            self._first_rated = now
             if self._saw_launch:
                 self._trial["startup_seconds"] = round(time.time() - self._plan.began.timestamp(), 1)
-        return self._stepped == now
+        self._latest, self._rated = rates, now
+        self._rates_so_far.append(rates.rate.value)
+        return True
+
+    def _decide(self, seconds: float) -> None:
+        readings = self._readings()
+        if seconds >= SHORTEST_SECONDS and is_steady(readings, self._rates_so_far):
+            self._trial["stopped"] = "steady"
+        elif seconds >= LONGEST_SECONDS and len(readings) >= FEWEST_READINGS:
+            self._trial["stopped"] = "unsteady"
+        if self._trial["stopped"]:
+            self._trial["unsteadiness"] = round(unsteadiness(readings, self._rates_so_far), 4)
+
+    def _is_same_unit(self, rates: Rates) -> bool:
+        """A trainer may change its unit at its end, but all trials must count the same thing, stopped or not."""
+        return not (rates.rate and self._latest.rate) or rates.rate.unit == self._latest.rate.unit
 
     def _series(self) -> list[Step]:
         """Return the steps of the first task that reports any."""
-        return next(filter(None, self._steps.values()), [])
+        return next(filter(None, self._steps.values()))
 
     def _readings(self) -> list[float]:
-        steps = self._series()
-        return [step.rate for step in steps if step.unit == steps[0].unit]
+        return [step.rate for step in self._series()]
 
-    def _no_rate(self, why: str) -> Failure:
+    def _no_rate(self, message: str) -> Failure:
         task, tail = next(iter(self._tails.items()))
-        advice = " --metric reads the rate of a trainer that is not recognised." if self._plan.workload.commands else ""
-        return Failure(NO_RATE, task, why + advice, tail.reader.last_lines)
+        return Failure(NO_RATE, task, message, tail.reader.last_lines)

@@ -21,7 +21,7 @@ BY_PRODUCTS = (".log", ".out", ".pyc")
 OWN_OUTPUT = re.compile(
     rb'\s*$|\s*(\[\s*)?\{\s*"format": \d+,\s*"(run|path|answer)": |path,source,status,|name_gpu,'
     rb"|<!doctype html>\n.*default-src 'none'; img-src|\x89PNG(?s:.*)Software\0launcher"
-    rb"|The \w+ way to train \d|No shape trains \d|There is no recommendation\.|All checks passed\. Nothing was"
+    rb"|The \w+ way to train \d|No shape with a known rate|There is no recommendation\.|All checks passed\. Nothing was"
 )
 """How the launcher's own files and answers begin. A file that its output is redirected to is empty at first."""
 

@@ -4,19 +4,23 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from launcher.display.text import duration
 from launcher.recommending.choices import Choices
-from launcher.recommending.launch_command import launch_command
-from launcher.recommending.model import LARGEST_MISFIT, Model, Range
-from launcher.recommending.outcomes import BATCHES, unit_of
+from launcher.recommending.launch_command import LaunchCommand, launch_command
+from launcher.recommending.outcomes import counts_batches, unit_of
+from launcher.recommending.ranges import Range
 from launcher.recommending.search import Estimate, Search
 from launcher.recommending.shapes import Family, Shape
 from launcher.recommending.spot import CHECKPOINT_MINUTES, HOURS_BETWEEN_INTERRUPTIONS, SpotOutlook
 from launcher.settings.groups import Settings
 from launcher.state.result import JobResult
 from launcher.sweeps.runner import is_settled
-from launcher.types import counted, dollars, plural
+from launcher.types import SHARED_UNITS, counted, dollars, plural
+
+if TYPE_CHECKING:
+    from launcher.recommending.model import Model
 
 NOT_TRIED = "Not tried."
 CONVERGENCE = (
@@ -49,14 +53,14 @@ class Evidence:
 
     @property
     def unit(self) -> str | None:
-        return next((unit_of(result) for result in self.results.values() if result.throughput), None)
+        return unit_of(self.results)
 
     @property
     def estimates(self) -> list[Estimate]:
         return [] if self.hopeless else self.search.estimates
 
     @property
-    def models(self) -> Mapping[Family, Model]:
+    def models(self) -> Mapping[Family, "Model"]:
         return {} if self.hopeless else self.search.models
 
     @property
@@ -68,9 +72,11 @@ class Evidence:
         return min(self.estimates, key=lambda estimate: estimate.hours.value, default=None)
 
     @property
-    def command(self) -> str | None:
-        keywords, env = self.choices.launch_keywords, self.settings.job.env
-        return launch_command(self.in_time[0].shape, keywords, env) if self.in_time else None
+    def command(self) -> LaunchCommand | None:
+        if not self.in_time:
+            return None
+        has_ps = any(cell.settings.run.num_ps is not None or shape.num_ps for shape, cell in self.choices.cells.items())
+        return launch_command(self.in_time[0].shape, self.choices.launch_keywords, self.settings.job.env, has_ps=has_ps)
 
     @cached_property
     def unranked(self) -> dict[Shape, str]:
@@ -103,7 +109,8 @@ def answer(evidence: Evidence) -> Iterator[str]:
     work = f"{_amount(search.goal.work or 1e6)} {counted(evidence.unit)}"
     deadline = search.goal.deadline_hours and f" within {search.goal.deadline_hours:g} h"
     if not evidence.in_time:
-        yield f"No shape trains {work}{deadline}. The fastest is {_described(fastest)}."
+        yield f"No shape with a known rate trains {work}{deadline}. The fastest is {_described(fastest)}."
+        yield from _provisos(evidence)
         return
     best, *others = evidence.in_time
     startup = f"{duration(best.startup_seconds)} of start-up included" if search.goal.work else "without start-up"
@@ -113,6 +120,7 @@ def answer(evidence: Evidence) -> Iterator[str]:
         yield "At the slow end of that range, it misses the deadline."
     if not best.measured:
         yield _why_unconfirmed(best, evidence)
+    yield from _provisos(evidence)
     if best.cost and fastest is best:
         yield "It is also the fastest."
     if others:
@@ -134,21 +142,18 @@ def notes(evidence: Evidence) -> Iterator[str]:
         stopped = f"stopped at {evidence.limit}" if evidence.limit else "did not finish"
         how = "With a higher limit, the" if evidence.limit else "The"
         due = _priced(evidence.next_trials[0], evidence.search)
-        yield f"The search {stopped}, so the answer may change. {how} same command goes on with {due}."
+        yield f"The search {stopped}. {how} same command goes on with {due}."
     if any(result.status == "failed" and is_settled(result) for result in evidence.results.values()):
         yield "To run the failed trials again, add --retry_failed."
+    if not all(map(is_settled, evidence.results.values())):
+        yield "The same command tries again where the cloud or a node has failed."
     if not evidence.estimates:
         return
     yield CONVERGENCE
     yield "A range is meant to hold nine times in ten. The hours leave out pauses for evaluation and checkpoints."
     if not evidence.search.goal.work:
         yield "For the time and cost of the whole training, add --work."
-    if evidence.unit == BATCHES:
-        yield (
-            "The trainer reports steps. Each device is taken to have its own batch in every step, so the work is "
-            "counted in batches: the steps that a single device would need."
-        )
-    elif values["metric"] and not values["metric_scope"]:
+    if values["metric"] and not values["metric_scope"]:
         yield "--metric is taken as the whole cluster's rate. If it is one worker's or device's, add --metric_scope."
     for shape, result in evidence.results.items():
         if result.trial and result.trial["stopped"] == "unsteady":
@@ -201,6 +206,21 @@ def _priced(shape: Shape, search: Search) -> str:
     return f"{shape}, for about {dollars(price)}" if (price := search.trial_price(shape)) else str(shape)
 
 
+def _provisos(evidence: Evidence) -> Iterator[str]:
+    """Yield what could make the answer the wrong one."""
+    if counts_batches(evidence.results):
+        yield (
+            "The trainer reports steps, and each device is taken to have its own batch in every step. "
+            "So --work counts batches: your samples divided by the batch size per device."
+        )
+    elif evidence.unit in SHARED_UNITS:
+        yield "The work is counted in steps of the whole cluster, which assumes that the global batch stays the same."
+    if evidence.next_trials and not evidence.is_dry_run:
+        yield "The search is not finished, so this may change."
+    elif evidence.unranked and not evidence.is_dry_run:
+        yield f"This leaves out {plural(len(evidence.unranked), 'shape')}, for the reasons below."
+
+
 def _dry_run(evidence: Evidence) -> Iterator[str]:
     search, trials = evidence.search, evidence.next_trials
     if not trials:
@@ -229,7 +249,7 @@ def _why_unconfirmed(best: Estimate, evidence: Evidence) -> str:
 
 def _spot(best: Estimate, spot: SpotOutlook | str, evidence: Evidence) -> str:
     if isinstance(spot, str):
-        return f"Spot is not on offer for {best.shape}. {spot}"
+        return f"What --spot would save is not known. {spot}"
     if evidence.settings.values()["spot"]:
         price = "These are spot prices."
     else:
@@ -243,10 +263,10 @@ def _spot(best: Estimate, spot: SpotOutlook | str, evidence: Evidence) -> str:
     )
 
 
-def _describe_model(family: Family, model: Model, unit: str | None) -> str:
+def _describe_model(family: Family, model: "Model", unit: str | None) -> str:
     trials = plural(len(model.tried), "trial")
     if not model.fits:
-        return f"{family}: no model comes within {LARGEST_MISFIT:.0%} of all {trials}, so nothing is predicted."
+        return f"{family}: no model comes within {model.largest_misfit:.0%} of all {trials}, so nothing is predicted."
     if len(model.tried) == 1:
         return f"{family}: only one size was tried, so its scaling is assumed, and its ranges are wide."
     compute, communication, per_peer = model.curve

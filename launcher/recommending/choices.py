@@ -77,6 +77,7 @@ def check_choices(keywords: Mapping[str, Any], report: Relay, interrupt: Interru
     choices = Choices(options, given, expansion, cells, asked, refused)
     if not (asked and choices.triable):
         _raise_smallest(errors)
+    _warn_of_writable_files(cells[asked[0]].settings, report)
     return choices
 
 
@@ -163,6 +164,17 @@ def _for_trial(settings: Settings) -> Settings:
         volume._replace(is_read_only=True) if volume.kind in kinds else volume for volume in volumes_of(settings)
     ]
     return sweep_rules(settings).for_trial(settings.replace(volume=tuple(map(str, volumes))))
+
+
+def _warn_of_writable_files(settings: Settings, report: Listener) -> None:
+    places = [volume.path for volume in volumes_of(settings) if volume.kind == "host" and not volume.is_read_only]
+    if not (
+        PROVIDERS[settings.run.provider].powers_off or settings.node_kind == "this computer" or settings.job.upload
+    ):
+        places.append("your home folder on the machines")
+    if places and settings.values()["command"]:
+        advice = "Press Ctrl-C now if it would overwrite checkpoints there."
+        report(Alert(f"Trials run your command as it is, and it can write to {' and '.join(places)}. {advice}"))
 
 
 def _check(

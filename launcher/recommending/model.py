@@ -18,37 +18,25 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from launcher.recommending.shapes import Measurement, Shape
+from launcher.recommending.ranges import COVERAGE, REPEAT_NOISE, Range, measured_range, noise_of
+from launcher.recommending.shapes import Shape, TrialRate
 
 Array = NDArray[np.float64]
 
-COVERAGE = 0.9
-REPEAT_NOISE = 0.02
-"""The standard deviation of a shape's throughput from one launch to the next, as a share."""
 DRIFTS = {0.02: 0.4, 0.05: 0.35, 0.15: 0.25}
 """How far a cluster may drift from the curve with each doubling, and how common each is."""
 USUAL_COMMUNICATION, USUAL_PER_PEER = 0.15, 0.005
 SPREAD = 1.8
 """The standard deviation of the logarithm of those two: one training in three is more than 6 times off."""
-LARGEST_MISFIT = 0.1
-"""If no curve comes this close to every trial, there is no model."""
 
 _STEPS = np.linspace(-3, 4.5, 120)
 _COMMUNICATION_STEPS, _PER_PEER_STEPS = (axis.ravel() for axis in np.meshgrid(_STEPS, _STEPS))
 _COMMUNICATION = USUAL_COMMUNICATION * np.exp(SPREAD * _COMMUNICATION_STEPS)
-_PER_PEER = USUAL_PER_PEER * np.exp(SPREAD * _PER_PEER_STEPS)
+_PER_PEER = USUAL_PER_PEER * np.exp(SPREAD * _PER_PEER_STEPS) * (1 + _COMMUNICATION)  # A slow network raises both.
 _LOG_PRIOR = -(_COMMUNICATION_STEPS**2 + _PER_PEER_STEPS**2) / 2
 _NORMAL = np.array([NormalDist().inv_cdf((step + 0.5) / 200) for step in range(200)])
 _ANY_LEVEL = 1000
 """A variance so large that the trials alone decide the compute."""
-
-
-class Range(NamedTuple):
-    """A figure, and the bounds between which the true one lies nine times in ten."""
-
-    value: float
-    low: float
-    high: float
 
 
 class Curve(NamedTuple):
@@ -58,25 +46,22 @@ class Curve(NamedTuple):
     per_peer: float
 
 
-def measured_range(measurement: Measurement) -> Range:
-    """Return what another launch of the same shape may reach."""
-    margin = math.exp(NormalDist().inv_cdf((1 + COVERAGE) / 2) * _noise(measurement))
-    rate = measurement.sustained or measurement.throughput
-    return Range(rate, rate / margin, rate * margin)
-
-
 class Model:
     """The curves, weighted by the trials of one family. All figures inside it are logarithms."""
 
-    def __init__(self, trials: Mapping[Shape, Measurement]) -> None:
+    largest_misfit = 0.1
+    """If no curve comes this close to every trial, the model does not fit."""
+
+    def __init__(self, trials: Mapping[Shape, TrialRate]) -> None:
         self.tried = list(trials)
+        self._predictions: dict[Shape, Range] = {}
         rates = np.log([measured_range(trial).value for trial in trials.values()])
         # For each curve and trial, the rate of pure compute at which the two would agree.
         self._levels = rates - np.column_stack([_speedups(shape) for shape in self.tried])
-        self.fits = bool(np.ptp(self._levels, axis=1).min() / 2 <= LARGEST_MISFIT)
+        self.fits = bool(np.ptp(self._levels, axis=1).min() / 2 <= self.largest_misfit)
 
         distances = np.array([[one.doublings_from(other) for other in self.tried] for one in self.tried])
-        noise = np.diag([_noise(trial) ** 2 for trial in trials.values()])
+        noise = np.diag([noise_of(trial) ** 2 for trial in trials.values()])
         self._covariances = {drift: _covariance(drift, distances) + noise for drift in DRIFTS}
         offsets = self._levels - self._levels.mean(axis=1, keepdims=True)
         scores = []
@@ -93,6 +78,11 @@ class Model:
         return Curve(math.exp(-self._levels[best].mean()), float(_COMMUNICATION[best]), float(_PER_PEER[best]))
 
     def predict(self, shape: Shape) -> Range:
+        if shape not in self._predictions:
+            self._predictions[shape] = self._predict(shape)
+        return self._predictions[shape]
+
+    def _predict(self, shape: Shape) -> Range:
         distances = np.array([shape.doublings_from(other) for other in self.tried])
         speedups, middles, spreads = _speedups(shape), [], []
         for drift, covariance in self._covariances.items():
@@ -115,7 +105,3 @@ def _speedups(shape: Shape) -> Array:
 
 def _covariance(drift: float, distances: Array) -> Array:
     return _ANY_LEVEL - drift**2 * distances / 2
-
-
-def _noise(measurement: Measurement) -> float:
-    return math.hypot(REPEAT_NOISE, measurement.error)

@@ -45,7 +45,7 @@ class Recommendation:
     @property
     def command(self) -> str | None:
         """The shell command that launches the training on the best shape."""
-        return self._evidence.command
+        return command.text if (command := self._evidence.command) else None
 
     def to_dict(self) -> dict[str, Any]:
         """Return the document that `--json` prints."""
@@ -81,7 +81,7 @@ class Recommendation:
         evidence = self._evidence
         parts = ["\n".join(answer.answer(evidence))]
         if self.command:
-            parts.append(f"To launch it:\n  {self.command}")
+            parts.append(f"{self._how_to_launch()}\n  {self.command}")
         if evidence.estimates:
             parts += [table(self._table()), text_chart(evidence.estimates, evidence.search.goal.deadline_hours)]
         for title, lines in self._lists().items():
@@ -97,7 +97,8 @@ class Recommendation:
     def _html(self, chart: str) -> str:
         first, *others = answer.answer(self._evidence)
         parts = [markup.paragraph(first, markup.BOLD), *map(markup.paragraph, others)]
-        parts.append(markup.paragraph(self.command, markup.LOG))
+        if self.command:
+            parts += [markup.paragraph(self._how_to_launch()), markup.paragraph(self.command, markup.LOG)]
         if self._evidence.estimates:
             header, *rows = self._table()
             parts += [markup.heading("Shapes"), markup.grid(header, rows), chart]
@@ -105,6 +106,13 @@ class Recommendation:
             if lines:
                 parts += [markup.heading(title), *map(markup.paragraph, lines)]
         return markup.page(*parts)
+
+    def _how_to_launch(self) -> str:
+        evidence = self._evidence
+        advice = evidence.command.advice if evidence.command else []
+        if evidence.in_time[0].cost and not evidence.settings.job.down:
+            advice.append("Add --down, or its nodes go on billing until they have been idle for a while.")
+        return " ".join(["This command launches it.", *advice])
 
     def _chart(self) -> str:
         if not self._evidence.estimates:

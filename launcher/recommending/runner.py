@@ -13,15 +13,14 @@ from launcher.errors import SettingsError
 from launcher.events import Listener, Note
 from launcher.planning.plans import Plan
 from launcher.recommending.answer import Evidence
-from launcher.recommending.choices import Choices, check_choices
-from launcher.recommending.outcomes import outcome_of, why_hopeless
+from launcher.recommending.choices import check_choices
+from launcher.recommending.outcomes import outcomes_of, why_hopeless
 from launcher.recommending.recommendation import Recommendation
 from launcher.recommending.search import TEARDOWN_SECONDS, Goal, Search
 from launcher.recommending.shapes import Shape
 from launcher.recommending.spot import spot_outlook
 from launcher.settings.groups import Settings
 from launcher.state.result import JobResult
-from launcher.state.sweep_record import SweepRecord
 from launcher.sweeps.cells import Cell
 from launcher.sweeps.runner import Relay, Sweep, progress_for
 from launcher.types import dollars, plural
@@ -34,8 +33,7 @@ SPOT_GRACE_SECONDS = 600
 
 def plan_trials(keywords: Mapping[str, Any], report: Listener) -> "Trials":
     """Check every shape, with its provider too, and return the search for the best. This changes nothing."""
-    relay, interrupt = Relay(report), Interrupt()
-    trials = Trials(check_choices(keywords, relay, interrupt), relay, interrupt)
+    trials = Trials(keywords, Relay(report), Interrupt())
     trials.check_budget()
     return trials
 
@@ -43,18 +41,19 @@ def plan_trials(keywords: Mapping[str, Any], report: Listener) -> "Trials":
 class Trials(Sweep):
     """A sweep that has a cell for every shape, and after each result chooses the one to run next."""
 
-    def __init__(self, choices: Choices, relay: Relay, interrupt: Interrupt) -> None:
-        cells = list(choices.cells.values())
-        self._choices = choices
+    def __init__(self, keywords: Mapping[str, Any], relay: Relay, interrupt: Interrupt) -> None:
+        self._keywords = keywords
+        self._choices = check_choices(keywords, relay, interrupt)
+        cells = list(self._choices.cells.values())
         self._held_back_seconds = TEARDOWN_SECONDS + (SPOT_GRACE_SECONDS if cells[0].settings.values()["spot"] else 0)
         self._attempted: set[str] = set()
         """The cells that this command has run. Only a later command repeats one that the cloud has failed."""
-        super().__init__(choices.expansion, cells, relay, interrupt)
+        super().__init__(self._choices.expansion, cells, relay, interrupt)
 
     def check_budget(self) -> None:
-        """Refuse a `max_cost` that pays for no trial at all."""
+        """Refuse a `max_cost` that pays for no trial at all, unless there are nodes to end."""
         wanted = self._next_trials(math.inf)
-        if wanted and not (self._tried() or self._next_trials(self._budget)):
+        if wanted and not (self.record.runs or self._tried() or self._next_trials(self._budget)):
             needed, spent = self._search().budget_needed(wanted[0]), self._nodes.spent
             earlier = f" Earlier commands of this search have spent {dollars(spent)} of it." if spent else ""
             raise SettingsError(
@@ -78,7 +77,7 @@ class Trials(Sweep):
             next_trials=self._next_trials(self._budget) or self._next_trials(math.inf),
             limit=limit,
             spot=spot,
-            spent=self.record.total_cost,
+            spent=self._nodes.spent,
         )
         return Recommendation(evidence)
 
@@ -94,7 +93,7 @@ class Trials(Sweep):
         }
 
     def _search(self) -> Search:
-        choices, outcomes = self._choices, {shape: outcome_of(result) for shape, result in self._tried().items()}
+        choices, outcomes = self._choices, outcomes_of(self._tried())
         goal = Goal(choices.options.work, choices.options.deadline_hours)
         return Search(choices.asked, choices.triable, outcomes, goal, self._held_back_seconds)
 
@@ -105,9 +104,11 @@ class Trials(Sweep):
         is_short = not self._next_trials(self._budget) and self._next_trials(math.inf)
         return f"--max_cost={self.options.max_cost:g}" if is_short else None
 
-    def _starts_anew(self, record: SweepRecord) -> bool:
-        """The search for another training, which shares no cell with the last one, has a `max_cost` of its own."""
-        return super()._starts_anew(record) or record.cells.keys().isdisjoint(cell.key for cell in self.cells)
+    def _settle_earlier_cost(self) -> None:
+        """The search for another training, which shares no cell with the last one, also starts from nothing."""
+        if self.record.cells.keys().isdisjoint(cell.key for cell in self.cells):
+            self.record.earlier_cost = self.record.cost = 0
+        super()._settle_earlier_cost()
 
     def _due_cells(self) -> list[Cell]:
         return [self._choices.cells[shape] for shape in self._next_trials(self._budget)[:1]]
@@ -121,9 +122,15 @@ class Trials(Sweep):
         self._listener(Note(f"Choosing among {plural(len(self._choices.asked), 'shape')}.{earlier}{self.why_stale}"))
 
     def _resume(self) -> None:
-        """End what a killed launcher has left. Only then is it known how much money remains."""
-        self._waiting = []
+        """End what a killed launcher has left. Only then is it known how much money and quota remain."""
+        self._waiting, had_nodes = [], bool(self.record.runs)
         super()._resume()
+        self.record.busy_until = None
+        if had_nodes and not self.interrupt.is_set():
+            self._nodes.save()
+            self._choices = check_choices(self._keywords, self._relay, self.interrupt)
+            self._use_cells(list(self._choices.cells.values()))
+            self._begin()
         self._waiting = self._due_cells()
 
     def _settings_for(self, cell: Cell) -> Settings:
@@ -135,18 +142,23 @@ class Trials(Sweep):
         return settings.replace(max_hours=min(max(hours, 1e-3), settings.limits.max_hours or math.inf))
 
     def _job_plan(self, plan: Plan, cell: Cell) -> Plan:
+        if plan.hourly_cost and (hours := plan.settings.limits.max_hours):
+            self.record.busy_until = (
+                plan.began.timestamp() + hours * 3600 + self._held_back_seconds - HEAD_START_SECONDS
+            )
         return replace(super()._job_plan(plan, cell), is_trial=True)
 
     def _conclude(self, cell: Cell, result: JobResult) -> None:
         super()._conclude(cell, result)
+        self.record.busy_until = None
         self._attempted.add(cell.key)
         self._waiting = self._due_cells()
 
     def _check_limits(self, upcoming_cost: float = 0) -> None:
         """Stop early enough that ending the nodes is paid for too. The search has allowed for the upcoming trial."""
-        running = sum(node["price"] for node in self.record.billing.values())
-        hourly = max([running, *(cell.planned.hourly_cost or 0 for cell in self._waiting)])
-        super()._check_limits(hourly * self._held_back_seconds / 3600 if self._waiting else 0)
+        for cell in self._waiting[:1]:
+            running = sum(node["price"] for node in self.record.billing.values())
+            super()._check_limits(max(running, cell.planned.hourly_cost or 0) * self._held_back_seconds / 3600)
 
     def _progress_line(self, text: str, under_way: int = 0) -> str:
         line = f"[trial {len(self._tried()) + under_way}] {text}"

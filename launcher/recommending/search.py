@@ -4,10 +4,13 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from launcher.recommending.model import Model, Range, measured_range
-from launcher.recommending.shapes import Family, Measurement, Outcome, Setback, Shape
+from launcher.recommending.ranges import Range, measured_range
+from launcher.recommending.shapes import Family, Outcome, Setback, Shape, TrialRate
+
+if TYPE_CHECKING:
+    from launcher.recommending.model import Model
 
 WORTH_A_TRIAL = 0.02
 """A shape is tried only if it could beat the best one so far by more than this share."""
@@ -49,11 +52,17 @@ class Search:
     teardown_seconds: float = TEARDOWN_SECONDS
 
     @cached_property
-    def measurements(self) -> dict[Shape, Measurement]:
-        return {shape: outcome for shape, outcome in self.outcomes.items() if isinstance(outcome, Measurement)}
+    def measurements(self) -> dict[Shape, TrialRate]:
+        return {shape: outcome for shape, outcome in self.outcomes.items() if isinstance(outcome, TrialRate)}
 
     @cached_property
-    def models(self) -> dict[Family, Model]:
+    def _setbacks(self) -> dict[Shape, Setback]:
+        return {shape: outcome for shape, outcome in self.outcomes.items() if isinstance(outcome, Setback)}
+
+    @cached_property
+    def models(self) -> dict[Family, "Model"]:
+        from launcher.recommending.model import Model  # NumPy loads slowly.
+
         families = dict.fromkeys(shape.family for shape in self.measurements)
         return {family: Model(self._measured_in(family)) for family in families}
 
@@ -73,20 +82,8 @@ class Search:
     def why_ruled_out(self, shape: Shape) -> str | None:
         """Return why the shape cannot run, by its own trial or by that of another shape."""
         if shape in self.outcomes:
-            own = self.outcomes[shape]
-            return own.reason if isinstance(own, Setback) else None
-        too_small = self._too_small(shape.worker_type)
-        has_fitted = any(tried.worker_type == shape.worker_type for tried in self.measurements)
-        for tried, setback in self.outcomes.items():
-            if not isinstance(setback, Setback):
-                continue
-            if tried in too_small:
-                is_affected = shape.num_workers <= tried.num_workers or (len(too_small) > 1 and not has_fitted)
-            else:
-                is_affected = shape.contains(tried) and not any(other.contains(shape) for other in self.measurements)
-            if is_affected:
-                return f"On {tried}: {setback.reason}"
-        return None
+            return self._setbacks[shape].reason if shape in self._setbacks else None
+        return self._why_out_of_memory(shape) or self._why_like_a_failure(shape)
 
     def trial_seconds(self, shape: Shape) -> float:
         """Return how long the shape's trial is expected to take: as long as the longest like it."""
@@ -101,7 +98,7 @@ class Search:
 
     def next_trials(self, budget: float = math.inf) -> list[Shape]:
         """Return the first trials that are due, or else the one that could change the answer most, or else none."""
-        untried = [shape for shape in self.triable if shape not in self.outcomes and not self.why_ruled_out(shape)]
+        untried = filter(self._is_open, self.triable)
         possible = sorted((shape for shape in untried if self.budget_needed(shape) <= budget), key=_size)
         if first := self._first_trials(possible):
             return first
@@ -125,25 +122,25 @@ class Search:
         """Yield the untried shapes that could be the answer, the most promising first."""
         proven = [_score(estimate).value for estimate in self.in_time if estimate.shape in self.outcomes]
         to_beat = min(proven, default=math.inf) * (1 - WORTH_A_TRIAL)
-        best_cases = [self._best_case(estimate) for estimate in self.estimates if estimate.shape not in self.outcomes]
-        for case in sorted(best_cases, key=lambda case: _score(case).low):
-            if _score(case).low < to_beat and not self.is_late(case.hours.low):
+        untried = [shape for shape in self.shapes if self._is_open(shape) and shape.family in self.models]
+        for case in sorted(map(self._best_case, untried), key=lambda case: _score(case).value):
+            if _score(case).value < to_beat and not self.is_late(case.hours.value):
                 yield case.shape
         if self.in_time and self.in_time[0].shape not in self.outcomes:
             yield self.in_time[0].shape
-        # Without a model, only a shape's own trial tells anything about it.
-        unfit = [family for family, model in self.models.items() if not model.fits]
-        for shape in sorted(self.shapes, key=_size):
-            if shape.family in unfit and shape not in self.outcomes and not self.why_ruled_out(shape):
-                yield shape
 
-    def _best_case(self, estimate: Estimate) -> Estimate:
-        """Return the estimate with no more hope than perfect scaling from a smaller trial gives."""
-        shape, perfect = estimate.shape, []
-        for tried, trial in self.measurements.items():
-            if shape.contains(tried) and shape.traffic >= tried.traffic:
-                perfect.append(measured_range(trial).value * shape.num_workers / tried.num_workers)
-        return self._at_rate(shape, estimate.throughput._replace(high=min([estimate.throughput.high, *perfect])))
+    def _best_case(self, shape: Shape) -> Estimate:
+        """Return the shape at the top of its range, but no faster than perfect scaling from a smaller trial."""
+        model, trials = self.models[shape.family], self._measured_in(shape.family)
+        perfect = {
+            tried: measured_range(trial).value * shape.num_workers / tried.num_workers
+            for tried, trial in trials.items()
+        }
+        if model.fits:
+            rate = min([model.predict(shape).high, *(rate for tried, rate in perfect.items() if shape.extends(tried))])
+        else:
+            rate = max(perfect.values())
+        return self._at_rate(shape, Range(rate, rate, rate))
 
     def _step_towards(self, target: Shape, possible: Sequence[Shape]) -> Shape | None:
         """Return a much smaller trial that says more about the target, or the target, or the nearest that may run."""
@@ -156,22 +153,44 @@ class Search:
         return min(scouts or nearer, key=target.doublings_from, default=None)
 
     def _second_size(self, possible: Sequence[Shape]) -> Shape | None:
-        """Return a second trial for the winner's family, whose scaling would otherwise only be assumed."""
-        if not self.in_time or len(self.models[family := self.in_time[0].shape.family].tried) > 1:
+        """Return a small second trial for the winner's family, whose scaling would otherwise only be assumed."""
+        if not self.in_time:
             return None
-        return next((shape for shape in possible if shape.family == family), None)
+        first, *others = self.models[self.in_time[0].shape.family].tried
+        near = (shape for shape in possible if shape.family == first.family and shape.doublings_from(first) <= 2)
+        return None if others else next(near, None)
+
+    def _is_open(self, shape: Shape) -> bool:
+        return shape not in self.outcomes and not self.why_ruled_out(shape)
+
+    def _why_out_of_memory(self, shape: Shape) -> str | None:
+        too_small = self._too_small(shape.worker_type)
+        for tried in too_small:
+            if shape.num_workers <= tried.num_workers:
+                return f"On {tried}: {self._setbacks[tried].reason}"
+        if len(too_small) > 1 and not any(tried.worker_type == shape.worker_type for tried in self.measurements):
+            sizes = " and ".join(str(tried.num_workers) for tried in too_small)
+            return f"It ran out of memory on {sizes} workers. If a sharded model needs more, list only those sizes."
+        return None
+
+    def _why_like_a_failure(self, shape: Shape) -> str | None:
+        """Return the failure of a smaller shape, unless a larger one has run. One accident is forgiven."""
+        if any(tried.extends(shape) for tried in self.measurements):
+            return None
+        too_small = self._too_small(shape.worker_type)
+        failed = [tried for tried in self._setbacks if shape.extends(tried) and tried not in too_small]
+        if not failed or [self._setbacks[tried].cause for tried in failed] == ["accident"]:
+            return None
+        return f"On {failed[-1]}: {self._setbacks[failed[-1]].reason}"
 
     def _too_small(self, worker_type: str | None) -> list[Shape]:
         """Return the shapes of this type that ran out of memory, unless one with no more workers did not."""
         fitted = [shape.num_workers for shape in self.measurements if shape.worker_type == worker_type]
-        return [
-            shape
-            for shape, outcome in self.outcomes.items()
-            if isinstance(outcome, Setback) and outcome.is_out_of_memory
-            if shape.worker_type == worker_type and shape.num_workers < min(fitted, default=math.inf)
-        ]
+        out_of_memory = [shape for shape, setback in self._setbacks.items() if setback.cause == "memory"]
+        fewest = min(fitted, default=math.inf)
+        return [shape for shape in out_of_memory if shape.worker_type == worker_type and shape.num_workers < fewest]
 
-    def _measured_in(self, family: Family) -> dict[Shape, Measurement]:
+    def _measured_in(self, family: Family) -> dict[Shape, TrialRate]:
         return {shape: trial for shape, trial in self.measurements.items() if shape.family == family}
 
     def _estimate(self, shape: Shape) -> Estimate | None:

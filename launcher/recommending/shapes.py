@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from launcher.types import plural
 
@@ -48,9 +48,10 @@ class Shape:
         workers, ps = self.num_workers / other.num_workers, max(self.num_ps, 1) / max(other.num_ps, 1)
         return abs(math.log2(workers)) + abs(math.log2(ps))
 
-    def contains(self, other: "Shape") -> bool:
-        """Return whether this is the other shape, or that with more nodes."""
-        return self.family == other.family and self.num_workers >= other.num_workers and self.num_ps >= other.num_ps
+    def extends(self, other: "Shape") -> bool:
+        """Return whether this is the other shape, or that with more nodes and no less traffic on a link."""
+        is_larger = self.num_workers >= other.num_workers and self.num_ps >= other.num_ps
+        return self.family == other.family and is_larger and self.traffic >= other.traffic
 
     def __str__(self) -> str:
         workers = f"{self.num_workers} x {self.worker_type}" if self.worker_type else plural(self.num_workers, "worker")
@@ -58,7 +59,7 @@ class Shape:
         return f"{workers} + {ps} ps" if self.num_ps else workers
 
 
-class Measurement(NamedTuple):
+class TrialRate(NamedTuple):
     """A trial that gave a rate."""
 
     throughput: float
@@ -75,7 +76,8 @@ class Setback(NamedTuple):
     """A trial that gave no rate."""
 
     reason: str
-    is_out_of_memory: bool = False
+    cause: Literal["lasting", "memory", "accident"] = "lasting"
+    """An accident, such as a lost node, says nothing about other shapes."""
 
 
-Outcome = Measurement | Setback
+Outcome = TrialRate | Setback

@@ -136,6 +136,7 @@ class StepTime(TypedDict):
 class Trial(TypedDict):
     stopped: Literal["steady", "unsteady"] | None
     startup_seconds: float | None
+    unsteadiness: float | None
 
 
 class Measurement(TypedDict):

@@ -41,6 +41,8 @@ class SweepRecord:
     runs: dict[str, SweepRun] = field(default_factory=dict)
     """The runs in which the sweep may have nodes."""
     latest_job: str | None = None
+    busy_until: float | None = None
+    """While a job runs that would never end by itself, the Unix time at which its nodes power off."""
     missing_output: dict[str, str] = field(default_factory=dict)
     """By job that succeeded: the error about output of it that no later fetch can bring, such as a wrong download."""
 

@@ -30,7 +30,7 @@ class SweepNodes:
 
     @property
     def spent(self) -> float:
-        return self._record.cost + accrued(_charges(self._record.billing.values()), time.time())
+        return self._record.cost + accrued(_charges(self._record.billing.values()), self._last_billed(time.time()))
 
     def forget_other_runs(self) -> None:
         """Forget the runs of the previous command that this one's settings do not lead to, with a warning."""
@@ -68,11 +68,11 @@ class SweepNodes:
                     counted = known.pop(node.id)["counted"] if node.id in known else first_seen
                     added += accrued([Charge.of(node, counted)], now)
                     billing[node.id] = BillingNode(run=run, price=node.hourly_cost, counted=now)
-            # A node that went while nobody looked is taken to have run until its idle switch stopped it.
-            idle_seconds = self._settings[run].limits.idle_minutes * 60 or math.inf
+            # A node that went while nobody looked is taken to have run until its idle switch or deadline stopped it.
+            idle_seconds = math.inf if record.busy_until else self._settings[run].limits.idle_minutes * 60 or math.inf
             ends = self._ends(run) if known else {}
             for node_id, gone in known.items():
-                added += accrued(_charges([gone]), ends.get(node_id, now), max_seconds=idle_seconds)
+                added += accrued(_charges([gone]), self._last_billed(ends.get(node_id, now)), max_seconds=idle_seconds)
             record.billing, record.cost = billing, round(record.cost + added, 6)
             record.write()
             return nodes
@@ -102,6 +102,9 @@ class SweepNodes:
                 self._report(Alert(f"Still running and billing: {were_there}. {provider.how_to_end(kept)}"))
             self._forget(run)
             record.write()
+
+    def _last_billed(self, latest: float) -> float:
+        return min(latest, self._record.busy_until or math.inf)
 
     def _ends(self, run: str) -> dict[str, float]:
         """Return when the launcher has ended nodes, by id. So the sweep's cost is the same as that of its runs."""

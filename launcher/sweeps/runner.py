@@ -64,7 +64,6 @@ class Sweep:
     def __init__(self, expansion: Expansion, cells: list[Cell], relay: Relay, interrupt: Interrupt) -> None:
         self.name = expansion.name
         self.options = expansion.options
-        self.cells = cells
         self.interrupt = interrupt
         self.current_run = cells[0].run
         self.why_stopped: str | None = None
@@ -76,8 +75,8 @@ class Sweep:
         """Another job is using its nodes."""
         self._left_output_behind = False
         """Then no further cell runs, for it could overwrite that output on the nodes."""
-        self._runs = {cell.run: cell.settings for cell in cells}
-        self._open_record()
+        self._runs: dict[str, Settings] = {}
+        self._use_cells(cells)
 
     @property
     def results(self) -> list[JobResult]:
@@ -123,10 +122,14 @@ class Sweep:
             error.result = error.result and Result.of(error.result)
             raise
 
+    def _use_cells(self, cells: list[Cell]) -> None:
+        self.cells = cells
+        self._runs |= {cell.run: cell.settings for cell in cells}
+        self._open_record()
+
     def _open_record(self) -> None:
         self.record = SweepRecord.named(self.name)
-        if self._starts_anew(self.record):
-            self.record.earlier_cost, self.record.cost = self.record.total_cost, 0
+        self._settle_earlier_cost()
         self.record.cells = {cell.key: cell.values for cell in self.cells}
         self._nodes = SweepNodes(self.record, self._runs, self._listener)
         self._results = {}
@@ -138,9 +141,10 @@ class Sweep:
             is_kept = stored and stored.status != "planned" and not (self.options.fresh and stored.status != "running")
             self._results[cell.key] = stored if stored and is_kept and cell.nodes else cell.planned
 
-    def _starts_anew(self, record: SweepRecord) -> bool:
-        """Return whether `max_cost` counts from nothing again."""
-        return record.is_finished or self.options.fresh
+    def _settle_earlier_cost(self) -> None:
+        """Let `max_cost` count from nothing again, unless this command resumes an unfinished sweep."""
+        if self.record.is_finished or self.options.fresh:
+            self.record.earlier_cost, self.record.cost = self.record.total_cost, 0
 
     def _due_cells(self) -> list[Cell]:
         return [cell for cell in self.cells if self.is_missing(cell)]

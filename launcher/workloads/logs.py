@@ -72,6 +72,11 @@ class LogReader:
         return tuple(self._recent)[-8:]
 
     @property
+    def has_trained(self) -> bool:
+        """False while its only steps are those of an evaluation or a warm-up."""
+        return True
+
+    @property
     def seconds_to_exit(self) -> float:
         """How long to wait for this main task's exit after another has lost a peer, as it may be the cause."""
         return 0

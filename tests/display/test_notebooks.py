@@ -137,10 +137,24 @@ def test_ipython_in_a_terminal_gets_plain_lines(local):
     assert ("Run default" in done.stderr, "Run default" in done.stdout) == (True, False)
 
 
-def test_the_quickstart_is_stored_without_outputs():
-    quickstart = nbformat.read(EXAMPLES / "quickstart.ipynb", as_version=4)
-    nbformat.validate(quickstart)
-    assert not any(cell.get("outputs") or cell.get("execution_count") or cell.metadata for cell in quickstart.cells)
+@pytest.mark.parametrize("name", ["quickstart", "recommend"])
+def test_the_examples_are_stored_without_outputs(name):
+    example = nbformat.read(EXAMPLES / f"{name}.ipynb", as_version=4)
+    nbformat.validate(example)
+    assert not any(cell.get("outputs") or cell.get("execution_count") or cell.metadata for cell in example.cells)
+
+
+@pytest.mark.slow
+def test_the_example_of_recommend_shows_its_answer_with_a_chart(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    example = nbformat.read(EXAMPLES / "recommend.ipynb", as_version=4)
+    # On a busy machine, sleeps are too uneven for a trial to settle or a model to fit.
+    script_cell = next(cell for cell in example.cells if cell.id == "script")
+    script_cell.source = script_cell.source.replace("(time.monotonic() - began)", "(0.2 + 0.01 * workers)")
+    NotebookClient(example, timeout=250, startup_timeout=200).execute(cwd=tmp_path)
+    page = next(cell for cell in example.cells if cell.id == "ask").outputs[-1].data["text/html"]
+    assert all(part in page for part in ("within 12 h is 8 workers", "predicted", "measured", "<img"))
+    assert launcher.status(provider="local") == []
 
 
 @pytest.mark.slow

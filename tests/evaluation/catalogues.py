@@ -7,7 +7,7 @@ from statistics import median
 from typing import NamedTuple
 
 from launcher.recommending.search import Goal, Search
-from launcher.recommending.shapes import Measurement, Shape
+from launcher.recommending.shapes import Shape, TrialRate
 
 SIZES = (1, 2, 4, 8, 16)
 MEASURING_SECONDS = 60
@@ -64,7 +64,7 @@ class Catalogue(NamedTuple):
         """Return what the trials cost in this order. Nodes of the same type are reused, as a sweep does."""
         total, previous = 0, None
         for shape in trials:
-            grows = not (previous and previous.contains(shape))
+            grows = not (previous and previous.extends(shape))
             seconds = self.boot_seconds * grows + self.start_seconds + MEASURING_SECONDS
             total, previous = total + shape.hourly_cost * seconds / 3600, shape
         return total
@@ -87,7 +87,7 @@ def attempt(seed):
     shapes, startup = list(catalogue.rates), catalogue.boot_seconds + catalogue.start_seconds
     while trials := (search := Search(shapes, shapes, outcomes, catalogue.goal)).next_trials():
         rate = catalogue.rates[trials[0]] * noise.lognormvariate(0, TRIAL_NOISE)
-        outcomes = {**outcomes, trials[0]: Measurement(rate, 0, startup, startup + MEASURING_SECONDS)}
+        outcomes = {**outcomes, trials[0]: TrialRate(rate, 0, startup, startup + MEASURING_SECONDS)}
     least = min(map(catalogue.cost, filter(catalogue.is_in_time, shapes)))
     chosen = search.in_time[0].shape if search.in_time else None
     is_good = bool(chosen) and catalogue.is_in_time(chosen) and catalogue.cost(chosen) <= 1.05 * least

@@ -4,7 +4,7 @@ from statistics import median, quantiles
 from typing import NamedTuple
 
 from launcher.recommending.model import Model
-from launcher.recommending.shapes import Measurement, Shape
+from launcher.recommending.shapes import Shape, TrialRate
 
 
 class Check(NamedTuple):
@@ -44,7 +44,7 @@ def held_out(rates, fewest_trials=2):
     """`rates` are by size. Fit the smallest sizes, for each number of them, and check those up to twice as large."""
     sizes = sorted(rates)
     for count in range(fewest_trials, len(sizes)):
-        model = Model({Shape(None, size): Measurement(rates[size]) for size in sizes[:count]})
+        model = Model({Shape(None, size): TrialRate(rates[size]) for size in sizes[:count]})
         for size in sizes[count:]:
             if size <= 2 * sizes[count - 1]:
                 yield Check(rates[size], *model.predict(Shape(None, size))) if model.fits else Check(rates[size])

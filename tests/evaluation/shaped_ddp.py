@@ -1,9 +1,12 @@
 """Check what `recommend` predicts for real DDP over slow links against whole jobs. Run it on the simulated EC2."""
 
+import io
 import os
 import re
 import subprocess
 import sys
+from contextlib import redirect_stderr
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -65,6 +68,7 @@ if __name__ == "__main__":
     checks = []
     for training in TRAININGS:
         print(training, flush=True)
-        with repeating(0.3, lambda training=training: shape_new_links(training.link_mbit)):
+        # After each job, the launcher says that its nodes still run.
+        with repeating(0.3, partial(shape_new_links, training.link_mbit)), redirect_stderr(io.StringIO()):
             checks += checks_of(training)
     print(Score.of(checks))

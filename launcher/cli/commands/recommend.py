@@ -51,8 +51,8 @@ def recommend(arguments: Arguments, console: Console) -> int:
     finally:
         recommendation = trials.recommendation()
         console.result(recommendation.to_dict(), str(recommendation))
-        if trials.record.total_cost:
-            console.say_last(f"The trials have cost {dollars(trials.record.total_cost)}.")
+        if trials.record.cost:
+            console.say_last(f"The trials of this search have cost {dollars(trials.record.cost)}.")
     if page:
         recommendation.write_html(page)
         console.say_last(f"Wrote {page}")

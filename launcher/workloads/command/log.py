@@ -54,6 +54,10 @@ class CommandLog(TailReader):
         return (self._metric or self.trainers).problem
 
     @property
+    def has_trained(self) -> bool:
+        return not self._metric or self._metric.has_trained
+
+    @property
     def seconds_to_exit(self) -> float:
         ending = self._ending()
         return FAILING_PEER_SECONDS if ending.own_error or ending.is_stopping else PEER_SECONDS

@@ -54,6 +54,10 @@ class MetricLog:
             return f"--metric matched {self._unreadable[:80]!r}, which is no rate"
         return "--metric matched nothing"
 
+    @property
+    def has_trained(self) -> bool:
+        return bool(self._training)
+
     def add(self, text: str) -> None:
         """Read one line or many, sooner or later."""
         self._waiting.append(text)
