@@ -59,19 +59,19 @@ def facts(values: Mapping[str, object]) -> str:
     return _table([_element("th", name) + _element("td", value) for name, value in known.items()])
 
 
-def grid(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+def grid(header: Sequence[str], rows: Iterable[Sequence[object]], *, scrolls: bool = True) -> str:
     """Return a table, or nothing if there are no rows."""
     body = ["".join(_element("td", cell, column=name) for name, cell in zip(header, row, strict=True)) for row in rows]
-    return _table(body, "".join(_element("th", name) for name in header))
+    return _table(body, "".join(_element("th", name) for name in header), scrolls=scrolls)
 
 
-def _table(rows: Sequence[str], header: str = "") -> str:
+def _table(rows: Sequence[str], header: str = "", *, scrolls: bool = True) -> str:
     if not rows:
         return ""
     head = f"<thead><tr>{header}</tr></thead>" if header else ""
     body = "".join(f"<tr>{row}</tr>" for row in rows)
     table = f'<table style="margin:4px 0;table-layout:auto">{head}<tbody>{body}</tbody></table>'
-    return f'<div style="max-height:30em;overflow:auto">{table}</div>'
+    return f'<div style="{"max-height:30em;" * scrolls}overflow:auto">{table}</div>'
 
 
 def _element(tag: str, value: object, style: str = "", column: str = "") -> str:

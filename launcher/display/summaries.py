@@ -81,6 +81,8 @@ def result_facts(result: JobResult) -> dict[str, str]:
     if findings := [finding.message for finding in result.findings if finding.kind != NO_EFA]:
         facts["findings"] = "\n".join(findings)
     facts.update(view.more_facts())
+    if result.trial:
+        facts["trial"] = "of `recommend`, which stops it once its rate is steady, and ends its nodes"
     facts["attempts"] = str(result.attempts)
     if result.status != "running":
         facts["time"] = duration(result.seconds or 0)

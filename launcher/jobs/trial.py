@@ -48,14 +48,14 @@ class TrialWatch:
 
     def __init__(self, plan: Plan, followers: Sequence[Follower], *, saw_launch: bool) -> None:
         self._plan = plan
-        self._saw_launch = saw_launch
         mains = [follower for follower in followers if follower.task.kind == "main"]
         self._tails = {main.task.name: LogTail(main, plan.workload.reader(main.task.name)) for main in mains}
         self._steps: dict[str, list[Step]] = {task: [] for task in self._tails}
         self._latest = Rates(None, {})
         self._rates_so_far: list[float] = []
-        self._polled = self._rated = time.monotonic()
-        self._first_rated = math.inf
+        self._rate_times: list[float] = []
+        self._began = self._polled = time.monotonic()
+        self._seconds_before_tasks = time.time() - plan.began.timestamp() if saw_launch else None
         self._trial = Trial(stopped=None, startup_seconds=None, unsteadiness=None)
 
     def is_over(self) -> bool:
@@ -63,10 +63,11 @@ class TrialWatch:
         if (now := time.monotonic()) - self._polled < POLL_SECONDS:
             return False
         self._polled = now
+        silence, limit = now - (self._rate_times or [self._began])[-1], self._plan.settings.job.start_timeout
         if self._read_steps() and self._note_rate(now):
-            self._decide(now - self._first_rated)
+            self._decide(now - self._rate_times[0])
         # A benchmark has time-outs of its own, but a command may go on for days without a rate.
-        elif self._plan.workload.commands and now - self._rated > (limit := self._plan.settings.job.start_timeout):
+        elif self._plan.workload.commands and silence > limit:
             raise JobFailed(self._no_rate(f"The trial printed no rate of training for {limit:g} s. {NO_RATE_ADVICE}"))
         return bool(self._trial["stopped"])
 
@@ -82,6 +83,7 @@ class TrialWatch:
                 self._plan.workload.commands
             )
             return self._no_rate(rates.warning or f"The trial ended without a rate.{advice}")
+        self._trial["startup_seconds"] = self._startup_seconds()
         return rates._replace(result_fields={**rates.result_fields, "trial": self._trial})
 
     def _read_steps(self) -> bool:
@@ -104,11 +106,8 @@ class TrialWatch:
             rates = Rates(median_rate(readings[warm_up_length(readings) :], unit=unit), {})
         if not (rates.rate and self._is_same_unit(rates)):
             return False
-        if not self._rates_so_far:
-            self._first_rated = now
-            if self._saw_launch:
-                self._trial["startup_seconds"] = round(time.time() - self._plan.began.timestamp(), 1)
-        self._latest, self._rated = rates, now
+        self._latest = rates
+        self._rate_times.append(now)
         self._rates_so_far.append(rates.rate.value)
         return True
 
@@ -120,6 +119,13 @@ class TrialWatch:
             self._trial["stopped"] = "unsteady"
         if self._trial["stopped"]:
             self._trial["unsteadiness"] = round(unsteadiness(readings, self._rates_so_far), 4)
+
+    def _startup_seconds(self) -> float | None:
+        """The first rate follows as much training as the second does, and that part is no start-up."""
+        if self._seconds_before_tasks is None:
+            return None
+        first, second = self._rate_times[:2] if len(self._rate_times) > 1 else (self._began, self._began)
+        return round(self._seconds_before_tasks + max(first - self._began - (second - first), 0), 1)
 
     def _is_same_unit(self, rates: Rates) -> bool:
         """A trainer may change its unit at its end, but all trials must count the same thing, stopped or not."""

@@ -94,7 +94,9 @@ class Evidence:
         if shape in self.results:
             return "Its trial cannot be used."
         model = self.search.models.get(shape.family)
-        return "Not tried, and not predicted, because no model fits." if model and not model.fits else NOT_TRIED
+        if model and not model.fits:
+            return "Not tried, and not predicted, because no model fits."
+        return f"Not tried, because of {self.limit}." if self.limit else NOT_TRIED
 
 
 def answer(evidence: Evidence) -> Iterator[str]:
@@ -122,7 +124,7 @@ def answer(evidence: Evidence) -> Iterator[str]:
         yield _why_unconfirmed(best, evidence)
     yield from _provisos(evidence)
     if best.cost and fastest is best:
-        yield "It is also the fastest."
+        yield f"{best.shape} is also the fastest."
     if others:
         yield f"The runner-up{', and the fastest,' if fastest is others[0] else ''} is {_described(others[0])}."
     if fastest in others[1:]:
@@ -132,17 +134,20 @@ def answer(evidence: Evidence) -> Iterator[str]:
 
 
 def describe_models(evidence: Evidence) -> list[str]:
-    return [_describe_model(family, model, evidence.unit) for family, model in evidence.models.items()]
+    """Describe the models that have something to say: more than one trial, or a prediction."""
+    predicting = {estimate.shape.family for estimate in evidence.estimates if estimate.shape not in evidence.results}
+    return [
+        _describe_model(family, model, evidence.unit)
+        for family, model in evidence.models.items()
+        if len(model.tried) > 1 or family in predicting
+    ]
 
 
 def notes(evidence: Evidence) -> Iterator[str]:
     """Yield what a reader must know to use the figures."""
     values = evidence.settings.values()
     if evidence.next_trials and not evidence.is_dry_run:
-        stopped = f"stopped at {evidence.limit}" if evidence.limit else "did not finish"
-        how = "With a higher limit, the" if evidence.limit else "The"
-        due = _priced(evidence.next_trials[0], evidence.search)
-        yield f"The search {stopped}. {how} same command goes on with {due}."
+        yield _how_to_go_on(evidence)
     if any(result.status == "failed" and is_settled(result) for result in evidence.results.values()):
         yield "To run the failed trials again, add --retry_failed."
     if not all(map(is_settled, evidence.results.values())):
@@ -210,12 +215,13 @@ def _provisos(evidence: Evidence) -> Iterator[str]:
     """Yield what could make the answer the wrong one."""
     if counts_batches(evidence.results):
         yield (
-            "The trainer reports steps, and each device is taken to have its own batch in every step. "
-            "So --work counts batches: your samples divided by the batch size per device."
+            "The trainer reports steps, and each device is taken to have its own batch in every step. So --work counts "
+            "batches, not samples: your samples divided by those that one device takes in a step. With Hugging Face, "
+            "that is the batch size per device times the gradient accumulation steps."
         )
     elif evidence.unit in SHARED_UNITS:
         yield "The work is counted in steps of the whole cluster, which assumes that the global batch stays the same."
-    if evidence.next_trials and not evidence.is_dry_run:
+    if evidence.next_trials:
         yield "The search is not finished, so this may change."
     elif evidence.unranked and not evidence.is_dry_run:
         yield f"This leaves out {plural(len(evidence.unranked), 'shape')}, for the reasons below."
@@ -233,6 +239,17 @@ def _dry_run(evidence: Evidence) -> Iterator[str]:
     if total := sum(map(search.trial_price, trials)):
         most = evidence.choices.expansion.options.max_cost
         yield f"That is about {dollars(total)}. Their results decide about any others, up to --max_cost={most:g}."
+
+
+def _how_to_go_on(evidence: Evidence) -> str:
+    due, limit = evidence.next_trials[0], evidence.limit
+    goes_on = f"the same command goes on with {_priced(due, evidence.search)}."
+    if not limit:
+        return f"The search did not finish, and {goes_on}"
+    if not limit.startswith("--max_cost"):
+        return f"The search stopped at {limit}, and {goes_on}"
+    needed = dollars(evidence.spent + 1.1 * evidence.search.budget_needed(due))
+    return f"The search stopped at {limit}. With a limit of {needed}, which leaves time to end the nodes, {goes_on}"
 
 
 def _why_unconfirmed(best: Estimate, evidence: Evidence) -> str:
@@ -254,7 +271,7 @@ def _spot(best: Estimate, spot: SpotOutlook | str, evidence: Evidence) -> str:
         price = "These are spot prices."
     else:
         change = f"save {money(spot.saving)}" if spot.saving >= 0 else f"cost {money(-spot.saving)} more"
-        price = f"With --spot, {best.shape} would {change}, at today's {dollars(spot.hourly_cost)} an hour."
+        price = f"With --spot, {best.shape} would {change}, at today's {dollars(spot.hourly_cost)} an hour in all."
     is_late = evidence.search.is_late(best.hours.value + spot.lost_hours)
     return (
         f"{price} Interruptions would add about {duration(spot.lost_hours * 3600)} and {money(spot.lost_cost)}"
@@ -270,7 +287,9 @@ def _describe_model(family: Family, model: "Model", unit: str | None) -> str:
     if len(model.tried) == 1:
         return f"{family}: only one size was tried, so its scaling is assumed, and its ranges are wide."
     compute, communication, per_peer = model.curve
-    traffic = f"{communication:.1%} for each worker that a ps serves" if family.has_ps else f"up to {communication:.1%}"
+    traffic = (
+        f"{communication:.1%} for each worker that a ps serves" if family.has_ps else f"at most {communication:.1%}"
+    )
     return (
         f"{family}, from {trials}: a worker computes {figure(1 / compute)} {unit or 'units/s'}. "
         f"Communication adds {traffic} to that time, and each peer adds {per_peer:.2%}."

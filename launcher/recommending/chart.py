@@ -41,6 +41,9 @@ def draw_chart(evidence: Evidence) -> bytes:
         for axis in axes.xaxis, axes.yaxis:
             low, high = axis.get_view_interval()
             log_ticks(axis, (1, 2, 5) if high > 20 * low else (1, 1.5, 2, 3, 5, 7) if high > 3 * low else "all")
+        if not estimates[0].cost:
+            sizes = sorted({estimate.shape.nodes for estimate in estimates})
+            axes.set(yticks=sizes, ylim=(sizes[0] / 1.3, sizes[-1] * 1.3))
         axes.grid()
         figure.legend(loc="outside right upper", labelspacing=1)
         return as_png(figure)

@@ -7,7 +7,7 @@ from math import prod
 from typing import Any
 
 from launcher.concurrency import Interrupt
-from launcher.errors import LauncherError, Problems, SettingsError
+from launcher.errors import CloudError, LauncherError, Problems, SettingsError
 from launcher.events import Alert, Listener, Note
 from launcher.planning.load import comparable, listing_several, raw_values, some_values
 from launcher.providers.base import NoSuchType
@@ -114,7 +114,10 @@ def _lists(keywords: Mapping[str, Any], provider: ProviderSpec) -> Lists:
         texts = [str(item).strip() for item in islice(items, MOST_SHAPES + 1)]
         if not (texts and all(texts)):
             raise SettingsError(f"{name} cannot be {value!r}: write one value, or several as in A,B.")
-        lists[name] = list(dict.fromkeys(comparable(name, Given(text, origin)) for text in texts))
+        try:
+            lists[name] = list(dict.fromkeys(comparable(name, Given(text, origin)) for text in texts))
+        except SettingsError as error:
+            raise SettingsError(f"{error} A list is written as A,B,C.") from error
         if name.endswith("_type") and not provider.has_setting(name):
             raise SettingsError(f"{provider} has no instance types to compare. Leave out --{name}.")
     return lists
@@ -136,7 +139,8 @@ def _propose_types(
     expansion = _expand({**smallest, "worker_type": list(types)}, keywords)
     cells, errors = _check(expansion, lambda event: None if isinstance(event, Alert) else report(event), interrupt)
     if not cells:
-        _raise_smallest(errors)
+        first = next(iter(errors))
+        _raise_smallest({first: errors[first]}, f"None of {', '.join(types)} can be launched. The first of them, ")
     proposed = [name for name in types if any(shape.worker_type == name for shape in cells)][:MOST_PROPOSED]
     allowed = f"Comparing {', '.join(proposed)}, which the region and its quotas allow."
     report.listener(Note(f"{allowed} --worker_type chooses others."))
@@ -158,12 +162,15 @@ def _expand(lists: Lists, keywords: Mapping[str, Any]) -> Expansion:
 
 
 def _for_trial(settings: Settings) -> Settings:
-    """Return the settings with which a program cannot write over its real checkpoints on a volume."""
+    """Return the settings with which a program shows its rate as it runs, and cannot overwrite checkpoints."""
     kinds = (*SHARED_KINDS, "host") if settings.of(ContainerSettings).image else SHARED_KINDS
     volumes = [
         volume._replace(is_read_only=True) if volume.kind in kinds else volume for volume in volumes_of(settings)
     ]
-    return sweep_rules(settings).for_trial(settings.replace(volume=tuple(map(str, volumes))))
+    settings = settings.replace(volume=tuple(map(str, volumes)))
+    if settings.values()["command"]:  # Or Rich, which draws Lightning's bar, would print it only at the end.
+        settings = settings.replace(env=tuple({"TTY_COMPATIBLE": "1", **dict(settings.job.env)}.items()))
+    return sweep_rules(settings).for_trial(settings)
 
 
 def _warn_of_writable_files(settings: Settings, report: Listener) -> None:
@@ -200,9 +207,11 @@ def _shape_of(cell: Cell, default_ps: int | None) -> Shape:
     return Shape(worker_type, run.num_workers, num_ps, ps_type, run.colocate_ps, cell.planned.hourly_cost)
 
 
-def _raise_smallest(errors: Mapping[Shape, LauncherError]) -> None:
+def _raise_smallest(errors: Mapping[Shape, LauncherError], introduction: str = "") -> None:
     """Raise the error of each type's smallest shape, which its larger ones mostly repeat."""
     smallest: dict[str | None, LauncherError] = {}
     for shape, error in errors.items():
-        smallest.setdefault(shape.worker_type, error)
+        if shape.worker_type not in smallest:
+            is_quota = isinstance(error, CloudError)  # Its message names no type.
+            smallest[shape.worker_type] = CloudError(f"{introduction}{shape}: {error}") if is_quota else error
     Problems(smallest.values()).raise_all()

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from itertools import permutations
 
+from launcher.errors import command_hint
 from launcher.jobs.trial import NO_RATE
 from launcher.recommending.shapes import Outcome, Setback, Shape, TrialRate
 from launcher.state.result import JobResult
@@ -84,6 +85,8 @@ def _setback(result: JobResult) -> Setback:
     if not (failure := result.failure):
         return Setback(f"The trial was {result.status}.", "accident")
     reason = f"{failure}\n{READ_ONLY}" if "Read-only file system" in str(failure) else str(failure)
+    if result.tasks and failure.kind != "oom":
+        reason += f"\nFor its logs: {command_hint('logs', str(result.job))}"
     if failure.kind == "oom":
         return Setback(reason, "memory")
     return Setback(reason, "lasting" if is_settled(result) or failure.kind == "cloud_error" else "accident")

@@ -1,5 +1,6 @@
 """The Recommendation that users get: as data, as text and as a page."""
 
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,16 +11,17 @@ from launcher.display import markup
 from launcher.display.text import printable, table
 from launcher.errors import SettingsError, import_extra
 from launcher.recommending import answer
-from launcher.recommending.answer import Evidence, basis, cost_text, figure, hours_text
+from launcher.recommending.answer import Evidence
 from launcher.recommending.search import Estimate
 from launcher.recommending.shapes import Shape
 from launcher.recommending.spot import CHECKPOINT_MINUTES, HOURS_BETWEEN_INTERRUPTIONS, SpotOutlook
+from launcher.recommending.table import shape_table
 from launcher.recommending.text_chart import text_chart
 from launcher.reporting.report import write_file
 from launcher.settings.file import FilePath
 from launcher.settings.masking import mask
 from launcher.state.home import FORMAT
-from launcher.types import dollars, dollars_per_million, rate_name
+from launcher.types import dollars_per_million
 from launcher.workloads.rates import tidy
 
 FIGURES = ("throughput", "low", "high", "hours", "hours_low", "hours_high", "cost", "cost_low", "cost_high")
@@ -77,17 +79,30 @@ class Recommendation:
         """Write one page that needs no other file."""
         write_file(Path(path), markup.document("Recommendation", self._html(self._chart())).encode())
 
-    def __repr__(self) -> str:
+    def to_text(self, width: int | None = None) -> str:
+        """Return the text, with its sentences wrapped if a width is given. The command always stays on one line."""
+
+        def wrapped(text: str, indent: str = "") -> str:
+            lines = text.split("\n")
+            if width:
+                wrapper = textwrap.TextWrapper(width - 2 * len(indent), break_long_words=False, break_on_hyphens=False)
+                lines = [part for line in lines for part in wrapper.wrap(line)]
+            return indent + f"\n{2 * indent}".join(lines)
+
         evidence = self._evidence
-        parts = ["\n".join(answer.answer(evidence))]
+        parts = ["\n".join(map(wrapped, answer.answer(evidence)))]
         if self.command:
-            parts.append(f"{self._how_to_launch()}\n  {self.command}")
+            parts.append(f"{wrapped(self._how_to_launch())}\n  {self.command}")
         if evidence.estimates:
-            parts += [table(self._table()), text_chart(evidence.estimates, evidence.search.goal.deadline_hours)]
+            rows = shape_table(evidence, is_narrow=True)
+            parts += [table(rows), text_chart(evidence.estimates, evidence.search.goal.deadline_hours)]
         for title, lines in self._lists().items():
             if lines:
-                parts.append("\n  ".join([f"{title}:", *(line.replace("\n", "\n    ") for line in lines)]))
+                parts.append("\n".join([f"{title}:", *(wrapped(line, "  ") for line in lines)]))
         return printable("\n\n".join(filter(None, parts)))
+
+    def __repr__(self) -> str:
+        return self.to_text()
 
     def _repr_html_(self) -> str:
         with suppress(SettingsError):
@@ -100,8 +115,8 @@ class Recommendation:
         if self.command:
             parts += [markup.paragraph(self._how_to_launch()), markup.paragraph(self.command, markup.LOG)]
         if self._evidence.estimates:
-            header, *rows = self._table()
-            parts += [markup.heading("Shapes"), markup.grid(header, rows), chart]
+            header, *rows = shape_table(self._evidence, is_narrow=False)
+            parts += [markup.heading("Shapes"), markup.grid(header, rows, scrolls=False), chart]
         for title, lines in self._lists().items():
             if lines:
                 parts += [markup.heading(title), *map(markup.paragraph, lines)]
@@ -112,6 +127,8 @@ class Recommendation:
         advice = evidence.command.advice if evidence.command else []
         if evidence.in_time[0].cost and not evidence.settings.job.down:
             advice.append("Add --down, or its nodes go on billing until they have been idle for a while.")
+        if not evidence.settings.values()["command"]:
+            advice.append("A benchmark stops after its own number of steps, and not after this much work.")
         return " ".join(["This command launches it.", *advice])
 
     def _chart(self) -> str:
@@ -121,23 +138,6 @@ class Recommendation:
         from launcher.recommending.chart import CAPTION, draw_chart
 
         return markup.picture(draw_chart(self._evidence), CAPTION) + markup.paragraph(CAPTION)
-
-    def _table(self) -> list[list[str]]:
-        evidence = self._evidence
-        rows = [["#", "SHAPE", "RATE IS", rate_name(evidence.unit).upper(), "TIME", "COST", "AN HOUR", "DEADLINE"]]
-        for number, estimate in enumerate(evidence.estimates, 1):
-            rate, hourly = "{} ({} to {})".format(*map(figure, estimate.throughput)), estimate.shape.hourly_cost or 0
-            prices = [cost_text(estimate.cost), dollars(hourly)] if estimate.cost else ["", ""]
-            times = [hours_text(estimate.hours), *prices, self._against_deadline(estimate)]
-            rows.append([str(number), str(estimate.shape), basis(estimate), rate, *times])
-        filled = [column for column in zip(*rows, strict=True) if any(column[1:])]
-        return [list(row) for row in zip(*filled, strict=True)]
-
-    def _against_deadline(self, estimate: Estimate) -> str:
-        search = self._evidence.search
-        if not search.goal.deadline_hours:
-            return ""
-        return ["met", "likely met", "likely missed", "missed"][sum(map(search.is_late, estimate.hours))]
 
     def _lists(self) -> dict[str, list[str]]:
         """Return the lists that follow the chart, by title."""

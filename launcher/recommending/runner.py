@@ -57,8 +57,8 @@ class Trials(Sweep):
             needed, spent = self._search().budget_needed(wanted[0]), self._nodes.spent
             earlier = f" Earlier commands of this search have spent {dollars(spent)} of it." if spent else ""
             raise SettingsError(
-                f"--max_cost={self.options.max_cost:g} pays for no trial.{earlier} "
-                f"The cheapest, {wanted[0]}, needs about {dollars(needed)}. Raise it."
+                f"--max_cost={self.options.max_cost:g} pays for no trial.{earlier} The cheapest, {wanted[0]}, "
+                f"needs a limit of about {dollars(spent + needed)}, with time to end its nodes."
             )
 
     def recommendation(self) -> Recommendation:
@@ -159,6 +159,9 @@ class Trials(Sweep):
         for cell in self._waiting[:1]:
             running = sum(node["price"] for node in self.record.billing.values())
             super()._check_limits(max(running, cell.planned.hourly_cost or 0) * self._held_back_seconds / 3600)
+
+    def _name(self, cell: Cell) -> str:
+        return next(str(shape) for shape, own in self._choices.cells.items() if own.key == cell.key)
 
     def _progress_line(self, text: str, under_way: int = 0) -> str:
         line = f"[trial {len(self._tried()) + under_way}] {text}"

@@ -41,7 +41,7 @@ def text_chart(estimates: Sequence[Estimate], deadline_hours: float | None) -> s
             *(f"{label:>{indent}} |{''.join(line)}".rstrip() for label, line in zip(labels, lines, strict=True)),
             f"{'':{indent}} +{'-' * (WIDTH + 2)}",
             f"{'':{indent}}  {first}{'time'.center(WIDTH + 2 - len(first) - len(last))}{last}",
-            " ".join(filter(None, legend)),
+            *filter(None, legend),
         ]
     )
 

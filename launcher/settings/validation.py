@@ -83,6 +83,8 @@ def _explain(error: ValueError) -> str:
     detail = error.errors()[0]
     if detail["type"] == "string_pattern_mismatch":
         return "use up to 64 letters, digits, '-', '_' and '.', starting with a letter or digit"
+    if detail["type"] == "float_parsing":
+        return "it should be a valid number, such as 0.5 or 20e9"
     return detail["msg"].replace("Input should", "it should")
 
 

@@ -207,7 +207,7 @@ class Sweep:
         self._check_limits((cell.planned.hourly_cost or 0) * self._expected_seconds([cell]) / 3600)
         self.interrupt.check()
         self.current_run = cell.run
-        report = partial(self._relay, heading=self._progress_line(str(cell), under_way=1))
+        report = partial(self._relay, heading=self._progress_line(self._name(cell), under_way=1))
         supervisor = None
         try:
             self._nodes.enter(cell.run)
@@ -278,7 +278,7 @@ class Sweep:
     def _conclude(self, cell: Cell, result: JobResult) -> None:
         self._store(cell, result)
         self._waiting.remove(cell)
-        line = self._progress_line(f"{cell}: {describe_outcome(result)}")
+        line = self._progress_line(f"{self._name(cell)}: {describe_outcome(result)}")
         self._listener(Alert(f"{line}\n{result.failure}") if result.status == "failed" else Note(line))
 
     def _release(self, run: str) -> None:
@@ -336,6 +336,9 @@ class Sweep:
         latest = dict(times)
         usual = median(seconds for _, seconds in times) if times else 0
         return sum(latest.get(cell.kind, usual) for cell in cells)
+
+    def _name(self, cell: Cell) -> str:
+        return str(cell)
 
     def _progress_line(self, text: str, under_way: int = 0) -> str:
         estimates = []

@@ -1,6 +1,7 @@
 """`recommend` from its settings to its answer."""
 
 import json
+import re
 import shlex
 import signal
 import time
@@ -9,6 +10,7 @@ import pytest
 
 import launcher
 from launcher.recommending import runner, search
+from launcher.state.sweep_record import SweepRecord
 from tests.helpers import cli, eventually, finish, log_containing, script, start_cli
 from tests.rigs.shared_storage import default_subnet, make_efs, mountable_folder
 
@@ -68,6 +70,7 @@ def test_without_prices_it_ranks_by_time_and_predicts_above_the_largest_trial(tr
     assert (answer.best["measured"], answer.best["cost"], answer.best["worker_type"]) == (False, None, None)
     assert answer.best["throughput"] == pytest.approx(347.83, rel=0.03)
     assert str(answer).startswith("The fastest way to train 1 million samples is 4 workers: ")
+    assert max(len(line) for line in answer.to_text(80).splitlines() if answer.command not in line) <= 80
     assert "No trial has confirmed it because of --max_trial_workers=2" in str(answer)
 
 
@@ -95,6 +98,7 @@ def test_a_rate_that_may_be_one_workers_gives_no_answer(training):
 def test_a_failing_command_costs_one_trial_and_exits_with_1():
     done = cli("recommend", "--provider=local", "--command=echo no such dataset; exit 4")
     assert (done.returncode, done.stdout.startswith("There is no recommendation.")) == (1, True)
+    assert "For its logs: " in done.stdout
     assert ("no such dataset" in done.stdout, len(launcher.history().jobs)) == (True, 1)
 
 
@@ -135,7 +139,7 @@ def test_lists_may_come_from_a_file_or_a_variable(tmp_path, monkeypatch):
     ("settings", "message"),
     [
         ({}, "On EC2, recommend needs --max_cost"),
-        ({"max_cost": 0.01}, r"pays for no trial. The cheapest, 1 x g4dn.xlarge, needs about \$0.05"),
+        ({"max_cost": 0.01}, r"pays for no trial. The cheapest, 1 x g4dn.xlarge, needs a limit of about \$0.05"),
         ({"max_cost": 5, "worker_type": "g4dn.xlarge,g5.xlrage"}, "no instance type g5.xlrage"),
         ({"max_cost": 5, "region": "us-east-1,us-west-2"}, "one region"),
     ],
@@ -146,6 +150,7 @@ def test_on_ec2_more_is_refused(priced, settings, message):
     assert priced.calls("RunInstances") == []
 
 
+@pytest.mark.slow
 def test_a_dry_run_proposes_types_that_the_quota_allows_and_prices_their_first_trials(priced, home):
     priced.configure(quotas={G_QUOTA: 4, P_QUOTA: 0})
     done = cli("recommend", "--command=true", "--num_workers=1,2", "--max_cost=9", "--dry_run", "--json")
@@ -156,6 +161,36 @@ def test_a_dry_run_proposes_types_that_the_quota_allows_and_prices_their_first_t
     )
     assert all("The quota is 4" in shape["reason"] for shape in answer["shapes"] if shape["num_workers"] == 2)
     assert (done.returncode, priced.calls("RunInstances"), (home / "sweeps").exists()) == (0, [], False)
+
+
+def test_an_account_without_any_gpu_quota_is_told_the_least_to_ask_for(priced):
+    priced.configure(quotas={G_QUOTA: 0, P_QUOTA: 0})
+    with pytest.raises(
+        launcher.CloudError, match=r"None of g6.xlarge, .* 1 x g6.xlarge: The launch needs 4 more"
+    ) as caught:
+        launcher.recommend(command="true", max_cost=5)
+    assert str(caught.value).count("request-service-quota-increase") == 1
+
+
+def test_a_second_search_under_the_same_name_prints_only_why_it_cannot_run():
+    with SweepRecord.named("recommend").lock():
+        done = cli("recommend", "--provider=local", "--command=true", "--num_workers=1")
+    assert (done.returncode, done.stdout, "running already" in done.stderr) == (3, "", True)
+
+
+@pytest.mark.slow
+def test_a_search_that_stops_for_money_says_which_limit_lets_it_go_on(priced, training):
+    priced.configure(prices={"g4dn.xlarge": "0.5", "g5.xlarge": "30"})
+    settings = {**training, "worker_type": "g4dn.xlarge,g5.xlarge", "num_workers": 1}
+    first = launcher.recommend(**settings, max_cost=0.5)
+    assert (len(tried(first)), by_shape(first)["g5.xlarge", 1]["reason"]) == (
+        1,
+        "Not tried, because of --max_cost=0.5.",
+    )
+    limit = re.search(r"With a limit of \$([\d.]+)", str(first))[1]
+    launches = len(priced.calls("RunInstances"))
+    launcher.recommend(**settings, max_cost=limit)
+    assert [call["InstanceType"] for call in priced.calls("RunInstances")[launches:]] == ["g5.xlarge"]
 
 
 @pytest.mark.slow

@@ -12,6 +12,24 @@ from launcher.recommending.shapes import Shape
 from launcher.state.result import JobResult
 from tests.helpers import ENDLESS, job_processes, script, started
 
+LIGHTNING = """
+import time, lightning, torch
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(4, 1)
+
+    def training_step(self, batch, index):
+        time.sleep(0.1)
+        return self.layer(batch).mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
+
+lightning.Trainer(max_epochs=1, accelerator="cpu").fit(Model(), torch.utils.data.DataLoader(torch.ones(99999, 4)))
+"""
+
 
 def readings_until_steady(rates):
     return next((count for count in range(1, len(rates) + 1) if is_steady(rates[:count], [1])), None)
@@ -48,6 +66,24 @@ def test_an_evaluation_before_the_training_is_not_measured():
 def test_a_benchmark_goes_on_until_its_slowest_worker_has_a_rate(local):
     tasks = {"worker/0": ENDLESS, "worker/1": [["sleep", 1.5], *ENDLESS]}
     assert only_trial(num_workers=2, workload_args=script(tasks))[1]["throughput"] == 100 + 101
+
+
+def test_training_before_the_only_reading_is_no_start_up():
+    _, result = only_trial(command="sleep 2; echo rate 5; sleep 0.7", metric=r"rate (\d+)")
+    assert result["trial"]["startup_seconds"] < result["seconds"] - 2.5
+
+
+@pytest.mark.slow
+def test_a_default_lightning_script_is_read_while_it_runs(tmp_path, monkeypatch):
+    pytest.importorskip("lightning")
+    monkeypatch.setattr(trial, "LONGEST_SECONDS", 2)
+    (tmp_path / "fit.py").write_text(LIGHTNING)
+    answer, result = only_trial(upload=tmp_path / "fit.py", command="python fit.py", start_timeout=200)
+    assert (result["log_format"], answer["unit"], 0 < answer["best"]["throughput"] <= 10.5) == (
+        "Lightning",
+        "batches/s",
+        True,
+    )
 
 
 def test_a_trainer_that_logs_tokens_is_counted_in_tokens():

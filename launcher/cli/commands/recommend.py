@@ -1,9 +1,11 @@
+import shutil
+import sys
 from pathlib import Path
 
 from launcher.cli.commands import launch
 from launcher.cli.console import Console
 from launcher.cli.parser import Arguments, Parser, command
-from launcher.errors import SettingsError, import_extra
+from launcher.errors import LauncherError, RunBusy, SettingsError, import_extra
 from launcher.planning.load import schema
 from launcher.settings.declaration import schema_of
 from launcher.settings.groups import SweepSettings
@@ -15,6 +17,7 @@ HELP = {
     "num_workers": "comma-separated numbers of workers to compare (default: 1,2,4,8)",
     "ps_type": "comma-separated instance types of the parameter servers to compare",
     "num_ps": "comma-separated numbers of parameter servers to compare",
+    "run": "name of the run in the command to paste; the trials use NAME-recommend (default: they use recommend)",
     "max_cost": "the most that all trials may cost, in US dollars; required on EC2",
     "dry_run": "check everything, show the first trials with their price, and launch nothing",
     "retry_failed": "also run the trials that failed before",
@@ -26,7 +29,7 @@ def add_flags(parser: Parser) -> None:
     own = schema_of([RecommendSettings])
     declarations = {**schema(), **own, **schema_of([SweepSettings])}
     heading = str(RecommendSettings.__doc__)
-    for name in (*LISTED, *own, *FROM_SWEEPS):
+    for name in (*LISTED, *own, *FROM_SWEEPS, "run"):
         parser.add_setting(declarations[name], heading, HELP.get(name, ""))
     parser.section(heading).add_argument("--html", metavar="FILE", help="write the answer as a page, with its chart")
     launch.add_flags(parser)
@@ -45,17 +48,25 @@ def recommend(arguments: Arguments, console: Console) -> int:
     def result_so_far() -> JobResult:
         return JobResult(status="running", run=trials.current_run)
 
+    stop: BaseException | None = None
     try:
         if not trials.options.dry_run:
             run_interruptibly(trials.run, trials.interrupt, result_so_far, console, "Stopping, and ending the nodes.")
-    finally:
-        recommendation = trials.recommendation()
-        console.result(recommendation.to_dict(), str(recommendation))
-        if trials.record.cost:
-            console.say_last(f"The trials of this search have cost {dollars(trials.record.cost)}.")
-    if page:
+    except RunBusy:
+        raise
+    except (KeyboardInterrupt, LauncherError) as error:  # The trials so far are paid for, so they are shown first.
+        stop = error
+    recommendation = trials.recommendation()
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+    console.result(recommendation.to_dict(), recommendation.to_text(width))
+    if trials.record.cost:
+        console.say_last(f"The trials of this search have cost {dollars(trials.record.cost)}.")
+    if page and not stop:
         recommendation.write_html(page)
-        console.say_last(f"Wrote {page}")
+    if page:
+        console.say_last(f"{page} was not written." if stop else f"Wrote {page}")
+    if stop:
+        raise stop
     return 0 if recommendation.best or trials.options.dry_run else 1
 
 
