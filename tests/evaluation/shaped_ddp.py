@@ -1,18 +1,22 @@
-"""Check what `recommend` predicts for real DDP over slow links against whole jobs. Run it on the simulated EC2."""
+"""Check `recommend`'s predictions for real DDP over slow links against whole jobs. It needs an idle machine."""
 
 import io
 import os
-import re
-import subprocess
 import sys
+import tempfile
 from contextlib import redirect_stderr
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import launcher
-from launcher.concurrency import repeating
-from tests.evaluation.held_out import Check, Score
+from tests.rigs.isolation import isolate, refuse_other_connections
+
+ISOLATION = isolate()
+refuse_other_connections()
+
+import launcher  # noqa: E402
+from tests.evaluation.held_out import Check, Score  # noqa: E402
+from tests.helpers import forget_settings  # noqa: E402
+from tests.rigs.simulated_ec2 import SimulatedEc2  # noqa: E402
 
 TRIED, LARGEST_TRIALS, HELD_OUT = (1, 2, 4, 8), (2, 4, 8), (3, 4, 6, 8, 12, 16)
 STEPS = 30
@@ -31,14 +35,6 @@ TRAININGS = [
     Training(megabytes=2, link_mbit=50, device_ms=700, bucket_mb=0.4),
     Training(megabytes=2, link_mbit=25, device_ms=300, bucket_mb=0.4),
 ]
-
-
-def shape_new_links(mbit):
-    """Limit what each node receives, on the bridge's side of its link."""
-    links = subprocess.run(["ip", "-o", "link", "show", "type", "veth"], capture_output=True, text=True).stdout
-    for name in re.findall(r"(?m)^\d+: (v\w{14})@.* qdisc noqueue", links):
-        limit = f"tbf rate {mbit}mbit burst 16k latency 400ms".split()
-        subprocess.run(["tc", "qdisc", "replace", "dev", name, "root", *limit], capture_output=True)
 
 
 def checks_of(training):
@@ -61,14 +57,17 @@ def checks_of(training):
         yield Check(true, row["throughput"], row["low"], row["high"])
 
 
+def evaluate(training):
+    print(training, flush=True)
+    with SimulatedEc2() as rig, tempfile.TemporaryDirectory() as home:
+        rig.configure(boot={"receives_mbit": training.link_mbit})
+        os.environ.update(rig.environment, LAUNCHER_HOME=home)
+        with redirect_stderr(io.StringIO()):  # After each job, the launcher says that its nodes still run.
+            return list(checks_of(training))
+
+
 if __name__ == "__main__":
-    if os.environ.get("RIG_ISOLATION") != "namespaces":
-        sys.exit("Run this as root: scripts/simulated-ec2 python -m tests.evaluation.shaped_ddp")
-    os.environ.pop("LAUNCHER_WORKLOAD", None)
-    checks = []
-    for training in TRAININGS:
-        print(training, flush=True)
-        # After each job, the launcher says that its nodes still run.
-        with repeating(0.3, partial(shape_new_links, training.link_mbit)), redirect_stderr(io.StringIO()):
-            checks += checks_of(training)
-    print(Score.of(checks))
+    if ISOLATION != "namespaces":
+        sys.exit("Shaping a link needs root and iproute2.")
+    forget_settings(os.environ.pop)
+    print(Score.of([check for training in TRAININGS for check in evaluate(training)]))

@@ -145,6 +145,9 @@ class Host:
             ip(
                 f"link add {self._link} type veth peer name eth0 address {mac} netns {self._process.pid}",
             )
+            if mbit := boot.get("receives_mbit"):
+                limit = f"tbf rate {mbit}mbit burst 16k latency 400ms".split()
+                subprocess.run(["tc", "qdisc", "add", "dev", self._link, "root", *limit], check=True)
             self.set_link(up=True)
             rules = ["priority 200 ipproto tcp sport 22 blackhole", *boot.get("ip_rules", [])]
             ip(*(f"rule add {rule}" for rule in rules), inside=self._process.pid)
