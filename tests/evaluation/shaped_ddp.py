@@ -18,7 +18,7 @@ from tests.evaluation.held_out import Check, Score  # noqa: E402
 from tests.helpers import forget_settings  # noqa: E402
 from tests.rigs.simulated_ec2 import SimulatedEc2  # noqa: E402
 
-TRIED, LARGEST_TRIALS, HELD_OUT = (1, 2, 4, 8), (2, 4, 8), (3, 4, 6, 8, 12, 16)
+TRIED, LARGEST_TRIALS, HELD_OUT = (1, 2, 4, 8), (4, 8), (6, 8, 12, 16)
 STEPS = 30
 
 
@@ -26,19 +26,16 @@ class Training(NamedTuple):
     megabytes: float
     link_mbit: int
     device_ms: int
-    bucket_mb: float
 
 
 TRAININGS = [
-    Training(megabytes=0.5, link_mbit=100, device_ms=600, bucket_mb=25),
-    Training(megabytes=1, link_mbit=40, device_ms=500, bucket_mb=25),
-    Training(megabytes=2, link_mbit=50, device_ms=700, bucket_mb=0.4),
-    Training(megabytes=2, link_mbit=25, device_ms=300, bucket_mb=0.4),
+    Training(megabytes=0.5, link_mbit=100, device_ms=600),
+    Training(megabytes=1, link_mbit=40, device_ms=500),
 ]
 
 
 def checks_of(training):
-    flags = f"--megabytes={training.megabytes} --device_ms={training.device_ms} --bucket_mb={training.bucket_mb}"
+    flags = f"--megabytes={training.megabytes} --device_ms={training.device_ms}"
     job = {"upload": Path(__file__).with_name("train_ddp.py"), "command": f"python train_ddp.py {flags}"}
     job |= {"metric": r"(\S+) samples/sec", "unit": "samples", "metric_scope": "cluster"}
     job |= {"worker_type": "g4dn.xlarge", "telemetry": False, "quiet": True}

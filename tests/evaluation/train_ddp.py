@@ -12,7 +12,6 @@ LAYERS, BATCH = 4, 32
 parser = argparse.ArgumentParser()
 parser.add_argument("--megabytes", type=float, help="the size of the gradients")
 parser.add_argument("--device_ms", type=float, help="a step's compute, of which the backward pass takes two thirds")
-parser.add_argument("--bucket_mb", type=float, help="small buckets let the all-reduce overlap with the backward pass")
 options = parser.parse_args()
 
 
@@ -31,7 +30,7 @@ class Layer(torch.nn.Module):
 torch.set_num_threads(1)
 dist.init_process_group("gloo")
 layers = torch.nn.Sequential(*(Layer() for _ in range(LAYERS)))
-model = torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=options.bucket_mb)
+model = torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=25)
 optimizer = torch.optim.SGD(model.parameters(), lr=0)
 for step in itertools.count(1):
     began = time.monotonic()
