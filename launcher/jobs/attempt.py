@@ -138,6 +138,8 @@ class Attempt:
 
     def _watch(self, on_spawned: Callable[[], None], has_run_enough: Callable[[], bool]) -> None:
         verdict = self._judge(None)
+        # A setup step is watched on its own, but at the same time as that of every other node.
+        pause = max(len(self.followers), len(self.plan.provider_plan.slots)) * SECONDS_PER_TASK
         if self.policy.has_ranks:
             sampled = [follower.folder for follower in self._all_followers if follower.task.kind == "sidecar"]
             self._stalls.start(sampled=sampled, follows_pace=self.policy.stall_timeout is None)
@@ -156,7 +158,7 @@ class Attempt:
                 if all(follower.spawned for follower in self.followers):
                     on_spawned()
                 self.plan.report(self._phase(verdict))
-            self.plan.interrupt.sleep(max(TICK_SECONDS, len(self.followers) * SECONDS_PER_TASK))
+            self.plan.interrupt.sleep(max(TICK_SECONDS, pause))
             verdict = self._judge(verdict)
         # Nothing shows that a service without a port has begun to run, so a very short job gives it a moment.
         portless = [follower for follower in self.followers if not follower.task.port]
