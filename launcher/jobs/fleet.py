@@ -60,11 +60,17 @@ class Fleet:
         self.plan, self.provider, self._on_acquired = plan, plan.provider, on_acquired
         self._known = {node.id: node for node in (*plan.provider_plan.reused, *plan.provider_plan.spare)}
 
-    def bring_up(self, job: str | None, on_early: Callable[[Lease], None] = lambda _: None) -> None:
+    def bring_up(
+        self,
+        job: str | None,
+        on_early: Callable[[Lease], None] = lambda _: None,
+        stop_early: Callable[[], None] = lambda: None,
+    ) -> None:
         """Return once every node answers and, given a job, is leased for it and cleared of earlier ones.
 
         If the nodes never get ready, those that were created are terminated. A later call replaces lost nodes.
         `on_early` may be called for a node of a new run while others still boot. It is not waited for.
+        `stop_early` ends what that began, before a rollback.
         """
         provider = self.provider
         _raise_descriptor_limit()
@@ -97,6 +103,7 @@ class Fleet:
             else:
                 self.run_parallel(lambda shell: shell.connect(), shells, "Connecting")
         except BaseException:
+            stop_early()
             self._roll_back(job, created)
             raise
         self._known.update((node.id, node) for node in nodes)

@@ -280,12 +280,13 @@ class Supervisor:
         plan, fleet, slots = self._plan, self._fleet, self._plan.workload.slots
         with closing(Preparer(plan, fleet, self.record, len(self.result.retried) + 1)) as preparer:
             if len(fleet.nodes) < len(plan.nodes):
-                fleet.bring_up(self.record.job, preparer.begin)
+                fleet.bring_up(self.record.job, preparer.begin, preparer.abandon)
                 self._journal.note_nodes(fleet.nodes)
                 if self._attempt:
                     fleet.run_parallel(self._attempt.fetch_rest, [lease.folder for lease in fleet.leases.values()])
-            mount_volumes(plan, fleet.running_shells())
-            if any(node.id not in self._facts for node in fleet.nodes) or has_lost_data(fleet, self._facts):
+            if were_prepared := all(node.id in self._facts for node in fleet.nodes):
+                mount_volumes(plan, fleet.running_shells())
+            if not were_prepared or has_lost_data(fleet, self._facts):
                 # All of them, so that a new node never has newer uploads than the others.
                 self._facts = preparer.prepare(partial(check_nodes, fleet, self._journal, network))
                 self._journal.update(inputs=preparer.inputs)

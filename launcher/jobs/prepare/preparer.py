@@ -1,32 +1,31 @@
-"""Get each node ready for a job: its image, uploads, setup, the patch, the node probe, and S3."""
+"""Get each node ready for a job: its volumes, image, uploads, setup, the patch, the node probe, and S3."""
 
 import posixpath
 import shlex
 import tempfile
-import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from importlib.resources import files as package_files
-from itertools import zip_longest
 from pathlib import Path
 
 from launcher.concurrency import Interrupted, Once, in_parallel
 from launcher.errors import LauncherError
 from launcher.events import Alert, Note
-from launcher.jobs.attempt import Attempt, TaskPolicy
 from launcher.jobs.checkpoints.program import program_files
 from launcher.jobs.fleet import Fleet
 from launcher.jobs.prepare.image_steps import ImageSteps
 from launcher.jobs.prepare.node_probe import NodeProbe
 from launcher.jobs.prepare.patching import PatchOutcome, patch_sources
+from launcher.jobs.prepare.pipeline import Halt, Pipeline, Stage, Step
 from launcher.jobs.prepare.setup_step import SetupStep
+from launcher.jobs.prepare.step_tasks import StepTasks
 from launcher.jobs.transfer.s3_sync import S3Sync
 from launcher.jobs.transfer.staging import Staging
 from launcher.jobs.transfer.uploads import Uploader
-from launcher.jobs.volumes import needs_upload, volumes_to_mount
+from launcher.jobs.volumes import MOUNTING, Mounter, needs_upload
 from launcher.planning.inputs import job_inputs
 from launcher.planning.plans import Plan, task_environment
 from launcher.planning.transfers import HOME
@@ -35,11 +34,11 @@ from launcher.remote import files
 from launcher.remote.container import container_files
 from launcher.remote.lease import Lease
 from launcher.remote.shell import Completed
+from launcher.settings.volumes import volume_at, volumes_of
 from launcher.state.identity import Inputs
 from launcher.state.job_record import JobRecord
-from launcher.types import Failure, Task, gpus_seen, is_s3, plural, split_name
-from launcher.workloads.base import NodeFacts, SourcePatch
-from launcher.workloads.logs import TailReader, describe_exit
+from launcher.types import Node, gpus_seen, is_s3, plural, split_name
+from launcher.workloads.base import NodeFacts
 from launcher.workloads.registry import WORKLOADS
 
 PROGRAMS = (
@@ -47,10 +46,12 @@ PROGRAMS = (
     *("dump_stacks.py", "ranks.py", "sampler.py", "stack_samples.py"),
 )
 """The files of payload/ that every job has in its folder."""
+ABANDON_SECONDS = 15
+"""How long a node that does not answer may hold up a rollback."""
 
 
 class Preparer:
-    """Runs each step once on each node. The steps' logs go into the folder of `attempt`."""
+    """Takes each node through the steps once, as soon as it can. The steps' logs go into the folder of `attempt`."""
 
     def __init__(self, plan: Plan, fleet: Fleet, record: JobRecord, attempt: int) -> None:
         self._plan = plan
@@ -63,83 +64,129 @@ class Preparer:
         self._framework = WORKLOADS[plan.workload.name].framework
         container = self._environment.container
         self._image = container and ImageSteps(plan, self._environment, container)
+        self._mounter = Mounter(plan)
+        self._staging = Staging(plan)
         self._cleanups = ExitStack()
         self._once = Once()
-        self._machine_locks: dict[str | None, threading.Lock] = {}
+        self._halt = Halt(plan.interrupt)
+        self._tasks = StepTasks(plan, record, attempt, self._halt)
+        self._is_abandoned = False
+        self._check: Callable[[], None] = lambda: None
+        self._patched: list[PatchOutcome] = []
+        self._being_probed: set[Lease] = set()
+        self._facts: dict[str, NodeFacts] = {}
         self.inputs: Inputs = {}
         """As they were when they were sent, which may be minutes after the launch."""
 
-    def close(self) -> None:
-        self._cleanups.close()
-
     def begin(self, lease: Lease) -> None:
-        """Do on one node what `prepare` will need, up to the first step that runs as a task on all."""
-        with suppress(Exception):  # `prepare` raises it.
-            self._unpack(lease)
-            if self._image or self._provider_script(lease) or self._preparation.setup:
-                return
-            if volumes_to_mount(self._plan):  # An upload may go onto one.
-                return
-            self._send(lease)
-            if not self._plan.settings.job.setup:
-                self._patch(lease)
-                self._facts(lease)
+        """Prepare one node as far as it can go while others still boot. If that fails, `prepare` raises the error."""
+        self._pipeline(lease).begin(lease)
 
-    def prepare(self, after_setup: Callable[[], None] = lambda: None) -> dict[str, NodeFacts]:
-        """Prepare every node, and return their facts by node id. `after_setup` is called before they are probed."""
-        leases = self._leases
-        self._fleet.run_parallel(self._unpack, leases)
-        self._install()
-        self._set_up(self._upload())
-        after_setup()
-        if self._preparation.patch:
-            for outcome, count in Counter(filter(None, self._fleet.run_parallel(self._patch, leases))).items():
-                text = f"{self._plan.workload.name} on {plural(count, 'node')}: {outcome}"
-                self._plan.report(Alert(text) if outcome.skipped else Note(text))
+    def prepare(self, check: Callable[[], None] = lambda: None) -> dict[str, NodeFacts]:
+        """Prepare every node, and return their facts by node id. With --check, `check` comes before any probe."""
+        leases = [self._fleet.leases[node.name] for node in self._fleet.nodes]
+        self._check = check
         try:
-            facts = self._fleet.run_parallel(self._facts, leases, "Preparing nodes")
+            self._pipeline(leases[0]).finish(leases)
         except Exception:
+            self._tasks.stop()
             with suppress(LauncherError, Interrupted):  # A probe may hang; the first error is the one to tell.
-                in_parallel(lambda lease: lease.folder.stop(lease.holder), leases)
+                in_parallel(lambda lease: lease.folder.stop(lease.holder), list(self._being_probed))
             raise
+        return self._facts
+
+    def abandon(self) -> None:
+        """Stop what `begin` has started, because the nodes are about to be rolled back."""
+        self._is_abandoned = True
+        self._tasks.stop(ABANDON_SECONDS)
+
+    def close(self) -> None:
+        with self._cleanups:
+            self._tasks.stop(0 if self._is_abandoned else None)
+
+    def _pipeline(self, lease: Lease) -> Pipeline:
+        """Return the one pipeline of all nodes, which are of the same kind as this one."""
+        return self._once("pipeline", lambda: Pipeline(self._plan, self._stages(lease.folder.shell.node), self._halt))
+
+    def _stages(self, node: Node) -> list[Stage]:
+        """Return all steps in order. Nodes wait for each other only for --check, and where they may share files."""
+        job, uploads = self._plan.settings.job, self._plan.transfers.uploads
+        may_share_home = not node.bills  # An instance that was made for the run has a disk of its own.
+        uploads_to_volume = any(volume_at(self._plan.settings, upload.target) for upload in uploads)
+        stages = [Stage(self._steps_before_setup())]
+        if uploads_to_volume or (may_share_home and (uploads or self._preparation.setup)):
+            stages.append(Stage([]))
+        stages[-1].steps.extend(self._setup_steps())
+        if job.check:
+            stages.append(Stage([], before=lambda: self._check()))
+        elif job.setup and (may_share_home or volumes_of(self._plan.settings)):  # One node may install for all.
+            stages.append(Stage([]))
+        stages[-1].steps.extend(self._steps_after_setup())
+        return [stage for stage in stages if stage.steps]
+
+    def _steps_before_setup(self) -> list[Step]:
+        """Return the steps that mount, install what the machine's image lacks, pull the job's image, and upload."""
+        bare = replace(self._environment, python="python3", activate=None, folder=HOME, container=None)
+        image = SetupStep(
+            name="image",
+            phase=f"Installing {self._framework}",
+            command=self._image_script,
+            environment=bare,
+            advice="The same command again goes on from there.",
+            once_for="",
+            undoes=("image", "python", "setup"),
+        )
+        python = SetupStep("python", "Making a Python environment", self._python_script, bare, once_for="")
+        phase = f"Installing what {self._plan.workload.name} needs"
+        tools = SetupStep("tools", phase, lambda _: self._preparation.setup, bare)
+        steps = [
+            Step("volumes", self._mount, takes_turns=False),
+            Step("programs", self._unpack, takes_turns=False),
+            self._as_task("image", lambda: image),
+            self._as_task("python", lambda: python),
+            self._as_task("tools", lambda: tools),
+        ]
+        if self._image:
+            steps.append(self._as_task("pull", self._image.pull))
+        return [*steps, Step("upload", self._send, summarize=self._report_uploads)]
+
+    def _setup_steps(self) -> list[Step]:
+        has_setup = bool(self._plan.settings.job.setup)
+        steps = [self._as_task("setup", self._setup)] if has_setup and not self._is_in_image else []
+        if image := self._image:
+
+            def prepare() -> SetupStep:
+                setup = self._setup() if has_setup and self._is_in_image else None
+                return image.prepare(setup, self._preparation.patch)
+
+            steps.append(self._as_task("container", prepare)._replace(summarize=image.report_differences))
+        return steps
+
+    def _steps_after_setup(self) -> list[Step]:
         in_s3 = partial(SetupStep, environment=self._environment, failure_kind="storage_error")
-        self._run(in_s3("output", "Checking the output in S3", self._s3.check_command))
-        staging = Staging(self._plan)
-        self._run(in_s3("data", "Staging data from S3", staging.command))
-        folders = self._fleet.run_parallel(staging.folder, leases)
-        facts = [replace(found, staged_data=folder) for found, folder in zip(facts, folders, strict=True)]
-        return {lease.folder.shell.node.id: found for lease, found in zip(leases, facts, strict=True)}
+        return [
+            Step("patch", self._patch, summarize=self._report_patches),
+            Step("probe", self._learn_facts, takes_turns=False),
+            self._as_task("output", lambda: in_s3("output", "Checking the output in S3", self._s3.check_command)),
+            self._as_task("data", lambda: in_s3("data", "Staging data from S3", self._staging.command)),
+            Step("data folder", self._find_data),
+        ]
 
-    @property
-    def _leases(self) -> list[Lease]:
-        return [self._fleet.leases[node.name] for node in self._fleet.nodes]
+    def _as_task(self, name: str, create: Callable[[], SetupStep]) -> Step:
+        """Return a step that runs as a task. It is created when the first node gets there."""
 
-    def _run(self, step: SetupStep) -> None:
-        record, attempt = self._record, self._attempt
+        def run(lease: Lease) -> None:
+            self._tasks.run(self._once(("step", name), create), lease, partial(self._announce, lease, name))
 
-        class StepLog(TailReader):
-            def explain_exit(self, exit_code: int | None) -> Failure:
-                advice = f"{step.advice} Its log: {record.log_path(attempt, self.task)}".strip()
-                message = f"{self.task} {describe_exit(exit_code)}. {advice}"
-                return Failure(step.failure_kind, self.task, message, self.last_lines)
+        return Step(name, run)
 
-        leases = self._leases
-        by_machine: dict[str | None, list[Task]] = {}
-        for lease, task in zip(leases, self._fleet.run_parallel(step.due_task, leases), strict=True):
-            if task:
-                by_machine.setdefault(lease.folder.shell.node.private_address, []).append(task)
-        if by_machine:
-            self._plan.report(Note(f"Logs of the {step.name} step: {record.folder}/attempt-{attempt}/{step.name}_*"))
-        policy = TaskPolicy(step.phase, StepLog, step.environment, counts_tasks=True, has_ranks=False)
-        # Nodes on one machine take turns, as they may install into the same place.
-        for wave in zip_longest(*by_machine.values()):
-            tasks = list(filter(None, wave))
-            own = {task.node: self._fleet.leases[task.node] for task in tasks}
-            Attempt(attempt, self._plan, policy, tasks, own, record).run(lambda: None, lambda _: False)
+    def _announce(self, lease: Lease, step: str, phase: str) -> bool:
+        return self._pipeline(lease).progress.announce(step, phase)
 
-    def _machine_lock(self, lease: Lease) -> threading.Lock:
-        """Return the lock for changing a node's files, which nodes at one address share."""
-        return self._machine_locks.setdefault(lease.folder.shell.node.private_address, threading.Lock())
+    def _mount(self, lease: Lease) -> None:
+        if self._mounter.volumes:
+            self._announce(lease, "volumes", MOUNTING)
+            self._mounter.mount(lease.folder.shell)
 
     def _unpack(self, lease: Lease) -> None:
         def pack() -> bytes:
@@ -153,19 +200,6 @@ class Preparer:
             return files.archive_of({**self._preparation.files, **programs})
 
         self._once(("unpack", lease), lambda: files.unpack(lease.folder.shell, lease.path, self._once("pack", pack)))
-
-    def _install(self) -> None:
-        """Install what the machine's image lacks and what the workload needs, and pull the job's image."""
-        bare = replace(self._environment, python="python3", activate=None, folder=HOME, container=None)
-        phase = f"Installing {self._framework}"
-        advice = "The same command again goes on from there."
-        undoes = ("image", "python", "setup")
-        self._run(SetupStep("image", phase, self._image_script, bare, advice=advice, once_for="", undoes=undoes))
-        self._run(SetupStep("python", "Making a Python environment", self._python_script, bare, once_for=""))
-        phase = f"Installing what {self._plan.workload.name} needs"
-        self._run(SetupStep("tools", phase, lambda _: self._preparation.setup, bare))
-        if self._image:
-            self._run(self._image.pull())
 
     def _provider_script(self, lease: Lease) -> str | None:
         """Return the script that gives a bare node the workload's framework."""
@@ -194,32 +228,26 @@ class Preparer:
         return Path(self._cleanups.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
 
     def _send(self, lease: Lease) -> None:
-        def send() -> None:
-            with self._machine_lock(lease):
-                for uploader in self._uploaders():
-                    if needs_upload(self._plan, self._record, lease.folder.shell.node.name, uploader.target):
-                        uploader.send(lease.folder.shell)
+        for uploader in self._uploaders():
+            self._announce(lease, "upload", "Uploading")
+            if needs_upload(self._plan, self._record, lease.folder.shell.node.name, uploader.target):
+                uploader.send(lease.folder.shell)
 
-        self._once(("send", lease), send)
-
-    def _upload(self) -> list[Uploader]:
-        if uploaders := self._uploaders():
-            self._fleet.run_parallel(self._send, self._leases, "Uploading")
-        for uploader in uploaders:
+    def _report_uploads(self) -> None:
+        for uploader in self._uploaders():
             for event in uploader.outcome():
                 self._plan.report(event)
-        return uploaders
 
-    def _set_up(self, uploaders: Sequence[Uploader]) -> None:
+    def _setup(self) -> SetupStep:
         # The marks of finished setups on the nodes are digests of this text.
         script = " && ".join(f'"$0" -ec {shlex.quote(text)}' for text in self._plan.settings.job.setup)
         # So that `pip install -r requirements.txt` runs again when that file changes.
-        uploaded = [file for uploader in uploaders for file in uploader.files.items()]
+        uploaded = [file for uploader in self._uploaders() for file in uploader.files.items()]
         named = [state.content for name, state in uploaded if posixpath.basename(name) in script]
         if "NNODES" in script:
             named.append(str(self._plan.settings.run.num_workers))
         job = self._plan.settings.job
-        step = SetupStep(
+        return SetupStep(
             name="setup",
             phase="Running the setup",
             command=lambda _: script,
@@ -230,11 +258,6 @@ class Preparer:
             undoes=("setup",),
             variables=self._setup_variables,
         )
-        if not self._is_in_image:
-            self._run(step)
-        if self._image:
-            self._run(self._image.prepare(step if job.setup and self._is_in_image else None, self._preparation.patch))
-            self._image.report_differences()
 
     @property
     def _is_in_image(self) -> bool:
@@ -246,17 +269,25 @@ class Preparer:
         variables["NNODES"] = str(self._plan.settings.run.num_workers)
         return {**variables, "NODE_RANK": str(index)} if role == "worker" else variables
 
-    def _patch(self, lease: Lease) -> PatchOutcome | None:
-        def apply(patch: SourcePatch) -> PatchOutcome:
+    def _patch(self, lease: Lease) -> None:
+        if patch := self._preparation.patch:
             folder = self._plan.transfers.from_home(patch.folder)
-            with self._machine_lock(lease):
-                return patch_sources(lease.folder.shell, patch._replace(folder=folder))
+            self._patched.append(patch_sources(lease.folder.shell, patch._replace(folder=folder)))
 
-        patch = self._preparation.patch
-        return self._once(("patch", lease), lambda: apply(patch)) if patch else None
+    def _report_patches(self) -> None:
+        for outcome, count in Counter(filter(None, self._patched)).items():
+            text = f"{self._plan.workload.name} on {plural(count, 'node')}: {outcome}"
+            self._plan.report(Alert(text) if outcome.skipped else Note(text))
 
-    def _facts(self, lease: Lease) -> NodeFacts:
-        return self._once(("probe", lease), lambda: self._probe(lease))
+    def _learn_facts(self, lease: Lease) -> None:
+        self._announce(lease, "probe", "Preparing nodes")
+        self._being_probed.add(lease)
+        self._facts[lease.folder.shell.node.id] = self._probe(lease)
+        self._being_probed.remove(lease)
+
+    def _find_data(self, lease: Lease) -> None:
+        node = lease.folder.shell.node
+        self._facts[node.id] = replace(self._facts[node.id], staged_data=self._staging.folder(lease))
 
     def _probe(self, lease: Lease) -> NodeFacts:
         node, preparation = lease.folder.shell.node, self._preparation

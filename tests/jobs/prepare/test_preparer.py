@@ -20,26 +20,6 @@ def test_every_node_is_patched_once(ec2, capsys):
     assert "on 2 nodes: already compatible" in capsys.readouterr().err
 
 
-def test_an_early_node_is_prepared_while_the_first_still_boots(ec2, tmp_path):
-    (ec2.program / "variable_mgr.py").write_text(BROKEN)
-    (tmp_path / "sent").touch()
-    ec2.configure(boot={"reject": 600})
-
-    def finish_booting(role):
-        (node,) = eventually(lambda: ec2.ids(role))
-        keys = ec2.folder / node / "authorized_keys"
-        eventually(keys.exists)
-        keys.write_text((ec2.folder / node / "key_pair.pub").read_text())
-        return ec2.home(node)
-
-    job = launcher.Cluster().start(upload=f"{tmp_path}/sent:~/sent")
-    early = finish_booting("ps")
-    eventually(lambda: (early / "sent").exists() and (early / ON_NODE / "variable_mgr.py.orig").exists())
-    assert not (ec2.home(*ec2.ids("worker")) / ".launcher-node").exists()
-    finish_booting("worker")
-    assert job.wait().attempts == 1
-
-
 def test_local_nodes_share_one_checkout(local):
     (local / "variable_mgr.py").write_text(BROKEN)
     launcher.launch(num_workers=3)

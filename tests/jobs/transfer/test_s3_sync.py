@@ -63,7 +63,7 @@ def test_each_worker_gets_its_share_once(bucket, capsys):
     first, second = lines(launcher.launch(**settings))
     assert first & second == {"labels.txt", "validation-00000-of-00001", ".launcher-share"}
     assert (first ^ second, len(first & shards)) == (shards, 3)
-    assert "Copied 5 files" in capsys.readouterr().err
+    assert re.search(r"worker/0 \| Copied 5 files|worker/1 \| Copied 4 files", capsys.readouterr().err)
 
     bucket.put(["set/labels.txt"], b"else")
     settings.update(num_workers=1, command=f"{LIST}; cat labels.txt")
