@@ -79,14 +79,23 @@ def put(shell: Shell, path: str, file: File) -> None:
 
 def put_local_file(shell: Shell, path: str, source: Path) -> None:
     """Copy a file atomically. If `path` is a folder or ends in a slash, the file goes into it."""
+    shell.check(f"write {path}", put_command(path, source), lambda: source.open("rb"))
+
+
+def put_command(path: str, source: Path) -> str:
+    """Return the command of `put_local_file`, whose input is the file."""
     details = source.stat()
-    command = _command("put", path, f"{stat.S_IMODE(details.st_mode):o}", str(details.st_size), source.name)
-    shell.check(f"write {path}", command, lambda: source.open("rb"))
+    return _command("put", path, f"{stat.S_IMODE(details.st_mode):o}", str(details.st_size), source.name)
 
 
 def unpack(shell: Shell, folder: str, archive: bytes | Callable[[], IO[bytes]]) -> None:
     """Add a tar archive's files to a folder."""
-    shell.check(f"write into {folder}", _command("unpack", folder), archive)
+    shell.check(f"write into {folder}", unpack_command(folder), archive)
+
+
+def unpack_command(folder: str) -> str:
+    """Return the command of `unpack`, whose input is the archive."""
+    return _command("unpack", folder)
 
 
 def archive_of(contents: Mapping[str, bytes]) -> bytes:
