@@ -10,6 +10,7 @@ from pathlib import Path
 
 from launcher.errors import NodeError
 from launcher.events import Alert, Note
+from launcher.jobs.transfer.spreading import Spreader
 from launcher.planning.inputs import file_digest
 from launcher.planning.transfers import Upload
 from launcher.planning.upload_contents import UploadContents, explained_upload_errors, some_names
@@ -37,15 +38,19 @@ class UploadSteps:
 
 
 class Uploader:
-    """Sends one upload to many nodes. Nodes that lack the same files share an archive in `scratch`."""
+    """Sends one upload to many nodes. Nodes that lack the same files share an archive in `scratch`.
 
-    def __init__(self, upload: Upload, scratch: Path, others: Sequence[Upload] = ()) -> None:
+    `nodes` is how many will be sent it. They pass large files on to each other, until all have them or until `close`.
+    """
+
+    def __init__(self, upload: Upload, scratch: Path, others: Sequence[Upload] = (), nodes: int = 1) -> None:
         self.source, self.target, self._is_data = upload
         self._sent: set[str] = set()
         self._kept: set[str] = set()
         self._set_aside: set[str] = set()
         self._suffix = f".node-{secrets.token_hex(3)}"
         self._scratch = scratch
+        self._spreader = Spreader(nodes)
         self._lock = threading.Lock()
         self._is_folder = self.source.is_dir()
         self._contents = contents = UploadContents(upload, others)
@@ -80,11 +85,21 @@ class Uploader:
         with self._lock:
             self._kept.update(changes.keep)
             self._set_aside.update(changes.set_aside)
+        self._spreader.finish(shell.node)
+
+    def close(self) -> None:
+        self._spreader.close()
 
     def outcome(self) -> Iterator[Note | Alert]:
         """Say what was done, on all nodes together."""
         ignored = f"; {len(self._contents.ignored)} ignored by git" if self._contents.ignored else ""
         yield Note(f"{self.source}: sent {len(self._sent)} of {plural(len(self.files), 'file')}{ignored}")
+        if detours := self._spreader.detours:
+            name = min(detours)
+            yield Note(
+                f"{self.source}: sent separately to {plural(len(detours), 'node')}, which is slower than passing it "
+                f"from node to node. On {name}: {detours[name]}"
+            )
         if self._kept:
             yield Alert(
                 f"{self.source}: not sent, because they changed on a node and not here: "
@@ -149,10 +164,13 @@ class Uploader:
         with explained_upload_errors(self.source):
             if self._is_folder:
                 archive = self._archive(names)
-                files.unpack(shell, target.folder, lambda: archive.open("rb"))
+                if not self._spreader.deliver(shell, archive, target.folder, files.unpack_command(target.folder)):
+                    files.unpack(shell, target.folder, lambda: archive.open("rb"))
                 self._sent.update(self.files.keys() & names)
             else:
-                files.put_local_file(shell, posixpath.join(target.folder, target.name), self.source)
+                path = posixpath.join(target.folder, target.name)
+                if not self._spreader.deliver(shell, self.source, target.folder, files.put_command(path, self.source)):
+                    files.put_local_file(shell, path, self.source)
                 self._sent.add(self.source.name)
 
     def _archive(self, names: Sequence[str]) -> Path:
