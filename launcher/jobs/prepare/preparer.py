@@ -5,7 +5,7 @@ import shlex
 import tempfile
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 from importlib.resources import files as package_files
@@ -28,7 +28,7 @@ from launcher.jobs.transfer.uploads import Uploader
 from launcher.jobs.volumes import MOUNTING, Mounter, needs_upload
 from launcher.planning.inputs import job_inputs
 from launcher.planning.plans import Plan, task_environment
-from launcher.planning.transfers import HOME
+from launcher.planning.transfers import HOME, Upload
 from launcher.planning.volume_paths import shared_checkpoints
 from launcher.remote import files
 from launcher.remote.container import container_files
@@ -219,10 +219,15 @@ class Preparer:
     def _uploaders(self) -> list[Uploader]:
         def create() -> list[Uploader]:
             self.inputs = job_inputs(self._plan.settings, self._plan.transfers)
-            return [Uploader(upload, self._scratch(), uploads) for upload in uploads]
+            return [self._uploader(upload) for upload in uploads]
 
         uploads = self._plan.transfers.uploads
         return self._once("uploaders", create)
+
+    def _uploader(self, upload: Upload) -> Uploader:
+        plan = self._plan
+        nodes = sum(needs_upload(plan, self._record, node, upload.target) for node in plan.nodes)
+        return self._cleanups.enter_context(closing(Uploader(upload, self._scratch(), plan.transfers.uploads, nodes)))
 
     def _scratch(self) -> Path:
         return Path(self._cleanups.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))

@@ -1,5 +1,6 @@
 """On a real cluster, with no more permissions than docs/kubernetes-role.yaml gives."""
 
+import hashlib
 import json
 import os
 import signal
@@ -12,7 +13,7 @@ import pytest
 import yaml
 
 import launcher
-from launcher.providers.kubernetes import provider
+from launcher.providers.kubernetes import provider, shell
 from launcher.providers.kubernetes.manifests import QUEUE
 from tests.helpers import REPOSITORY, cli, eventually, finish, log_containing, make_checkout, start_cli
 from tests.rigs.kubernetes import HOSTED, HOSTED_VOLUMES, ROLE
@@ -102,6 +103,20 @@ def test_a_checkout_is_uploaded_and_patched_in_a_pod(k8s, tmp_path):
     assert launcher.launch(upload=[upload], **WITH_PYTHON).images_per_sec == 100.5
     (output,) = cli("ssh", "default", "worker/0", "--", "python git0/benchmarks/scripts/*/old.py").stdout.splitlines()
     assert output == "[0, 1, 2]"
+
+
+@pytest.mark.parametrize("has_python", [True, False])
+def test_pods_pass_a_large_upload_on_if_they_have_python(k8s, tmp_path, capsys, has_python):
+    (big := tmp_path / "big").write_bytes(os.urandom(33_000_000))
+    sent = []
+    write = shell._ExecStream.write
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(shell._ExecStream, "write", lambda stream, data: (sent.append(len(data)), write(stream, data)))
+        image = WITH_PYTHON if has_python else {}
+        result = launcher.launch(upload=big, command="sha256sum big", num_workers=2, **image)
+    assert {Path(task.log).read_text()[:64] for task in result.tasks} == {hashlib.sha256(big.read_bytes()).hexdigest()}
+    assert round(sum(sent) / 33e6) == (1 if has_python else 2)
+    assert ("sent separately" not in capsys.readouterr().err) == has_python
 
 
 def test_a_deleted_pod_is_replaced_and_the_next_attempt_succeeds(k8s, home):
