@@ -64,9 +64,8 @@ class Bundle:
         for folder in ["payload", *(f"payload/{name}" for name in programs)]:
             for file in files("launcher").joinpath(folder).iterdir():
                 if file.name.endswith((".py", ".sh")) and file.name not in UNUSED_PAYLOAD:
-                    self._members[f"launcher/{folder}/{file.name}"] = Member(file.read_bytes())
-        sampler = "launcher/payload/sampler.py"  # The largest file of all.
-        self._members[sampler] = Member(_without_docstrings(self._members[sampler].content))
+                    content = _without_docstrings(file.read_bytes()) if file.name.endswith(".py") else file.read_bytes()
+                    self._members[f"launcher/{folder}/{file.name}"] = Member(content)
         uploads = dict.fromkeys(upload for plan in plans for upload in plan.transfers.uploads)
         self._uploads = {upload: self._add_upload(upload) for upload in uploads}
         """What in_pod.py needs to unpack each upload."""

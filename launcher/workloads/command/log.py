@@ -9,6 +9,7 @@ from launcher.telemetry.fabric import HAS_EFA
 from launcher.types import Failure, OwnError, Rate
 from launcher.workloads.command.causes import HOST_MEMORY, LOST_PEER
 from launcher.workloads.command.ending import OWN_SIGNALS, Ending, Error
+from launcher.workloads.command.floods import contains_any, pieces
 from launcher.workloads.command.metric import MetricLog
 from launcher.workloads.command.rank_exits import RankExit, signed
 from launcher.workloads.logs import LOG_CUT, LogLevel, Step, TailReader, describe_exit
@@ -18,7 +19,7 @@ LINES_KEPT = 1000
 """Every rank that loses a peer says so, after the one that failed."""
 STACK = re.compile(r"frame #\d|\[rank\d+\]:   |NCCL INFO")
 """These lines are many, and explain nothing."""
-RANK_FAILS = (b"]: Traceback (most", b"terminate called after")
+RANK_FAILS = ("]: Traceback (most", "terminate called after")
 MISMATCH = re.compile(r"Shape mismatch in the collective instance \d+.*?\]\.|Collective instance \d+ expected type.*")
 FAILED_CALL = re.compile(r"\[Op:(?:__inference_(\w+)_\d+|(\w+))\]")
 """These two are TensorFlow's. Its error reaches every worker, and names whichever came to the collective later."""
@@ -81,10 +82,16 @@ class CommandLog(TailReader):
 
     def skim(self, data: bytes, start: int) -> int:
         end = super().skim(data, start)
-        for mark in RANK_FAILS:  # What the other ranks print next may be a flood.
-            if (found := data.find(mark, start, end)) >= 0:
-                end = data.rfind(b"\n", 0, found) + 1
-        self._read_rates(data[start:end].decode(errors="replace"))
+        for first, stop in pieces(data, start, end):
+            text = data[first:stop].decode(errors="replace")
+            if not (self._metric or contains_any(text, (*RANK_FAILS, *self.trainers.markers))):
+                continue
+            if fails := [found for mark in RANK_FAILS if (found := data.find(mark.encode(), first, stop)) >= 0]:
+                # What the other ranks print next may be a flood.
+                end = max(data.rfind(b"\n", first, min(fails)) + 1, first)
+                self._read_rates(data[first:end].decode(errors="replace"))
+                break
+            self._read_rates(text)
         return end
 
     def explain_exit(self, exit_code: int | None) -> Failure | None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from launcher.state.lines import plain_text
 from launcher.types import Rate, Scope
 from launcher.workloads.logs import Step
-from launcher.workloads.rates import split_at_interruptions
+from launcher.workloads.rates import INTERRUPTIONS, split_at_interruptions
 from launcher.workloads.trainers.base import Parser
 from launcher.workloads.trainers.by_epoch import Keras, Lightning, Timm
 from launcher.workloads.trainers.by_step import DeepSpeed, Megatron, Nemo, Torchtitan
@@ -53,6 +53,12 @@ class TrainerLog:
     def problem(self) -> str | None:
         """Why a log that was recognised gives no rate."""
         return self._parsers[self._leader].problem if self._leader else None
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """Text that has none of these means nothing to `feed`. Colours and backspaces may hide the others."""
+        own = (marker for parser in self._parsers.values() for marker in parser.markers)
+        return (*own, *INTERRUPTIONS, "\x1b", "\x08")
 
     def feed(self, text: str) -> list[Step]:
         """Read one line or many, and return the steps in them."""
