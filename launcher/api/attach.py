@@ -17,7 +17,7 @@ from launcher.errors import LauncherError, NodeError, Problems, RunBusy, Setting
 from launcher.events import Alert, Listener, Note, Output, Phase
 from launcher.jobs import takeover
 from launcher.jobs.conclusion import conclude_abandoned, outcome_in_logs, recorded_error
-from launcher.jobs.journal import read_job
+from launcher.jobs.journal import read_job, read_whole_job
 from launcher.jobs.recovery import open_shells
 from launcher.jobs.supervisor import ResultListener, Supervisor
 from launcher.jobs.transfer.downloads import fetch_downloads
@@ -259,7 +259,7 @@ class Attachment:
 
     def _show_remote(self, shells: list[Shell]) -> bool:
         """Show the new output, and return whether there is nothing more to learn this way."""
-        published = read_job(shells[0])
+        published = read_whole_job(shells[0], shells)
         if not published or published.result.job != self.record.job:
             return True
         fetched = takeover.fetch(self.record, published.result, shells)

@@ -1,10 +1,12 @@
 """One attempt: start the tasks in order, watch them until the judge has a verdict, and stop them all."""
 
+import math
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 from launcher.concurrency import Interrupted, in_parallel, try_all
 from launcher.errors import JobCancelled, JobFailed, LauncherError, NodeError, Problems, TakenOver
@@ -12,19 +14,24 @@ from launcher.events import Alert, Output, Phase
 from launcher.jobs.follower import Follower
 from launcher.jobs.judge import SETTLE_SECONDS, Timeouts, Verdict, judge
 from launcher.jobs.recovery import fetch_logs
+from launcher.jobs.sidecars import SidecarLog
 from launcher.jobs.stalls import HANGS, StallWatch
 from launcher.planning.plans import Plan
-from launcher.remote.job_folder import Environment, JobFolder
+from launcher.remote.job_folder import Environment, JobFolder, Opening, TaskStart
 from launcher.remote.lease import Lease
 from launcher.remote.shell import full_disk_advice
 from launcher.state.job_record import JobRecord
 from launcher.state.result import TaskResult
+from launcher.timers import call_later
 from launcher.types import Failure, Task
-from launcher.workloads.logs import LogLevel, LogReader, TailReader
+from launcher.workloads.logs import LogLevel, LogReader
 
 TICK_SECONDS = 0.05
 SECONDS_PER_TASK = 0.001
 """Judging many tasks takes longer, so it is done less often."""
+SIDECAR_DELAY_SECONDS = 1
+"""A job that ends sooner starts no interpreter for its sidecars."""
+OfTask = TypeVar("OfTask", bound=Follower | SidecarLog | TaskStart)
 
 
 class TaskPolicy(NamedTuple):
@@ -52,32 +59,47 @@ class Attempt:
     tasks: Sequence[Task]
     leases: Mapping[str, Lease]
     record: JobRecord
+    opening: Opening | None = None
+    """What every node stores before the workload's tasks start. Other attempts have none."""
+    copiers: Sequence[TaskStart] = ()
+    """The sidecars that copy output off the nodes. They are started and stopped, but not followed."""
 
     def __post_init__(self) -> None:
         self._stopping = False
         self._has_warned_of_sockets = False
         self._drained_nodes: set[str] = set()
-        self._all_followers = [self._create_follower(task) for task in self.tasks]
-        self.followers = [follower for follower in self._all_followers if follower.task.kind != "sidecar"]
+        self._has_begun = False
+        self._wake_at = math.inf
+        self._sidecars = [self._create_sidecar_log(task) for task in self.tasks if task.kind == "sidecar"]
+        self.followers = [self._create_follower(task) for task in self.tasks if task.kind != "sidecar"]
         """Those of the tasks that are judged. A sidecar is only started, followed and stopped."""
         self._stalls = StallWatch(self.plan, self.record, self.number, self.followers)
 
     def _create_follower(self, task: Task) -> Follower:
         def show(output: Output, level: LogLevel) -> None:
             # What a task says about being stopped is in its log, but is no news.
-            if self._stopping or task.kind == "sidecar" or level == "noise":
+            if self._stopping or level == "noise":
                 return
             if task is self.tasks[0] or level != "normal":
                 self.plan.report(output)
 
-        reader = TailReader(task.name) if task.kind == "sidecar" else self.policy.reader(task.name)
         log = self.record.log_path(self.number, task.name)
-        return Follower(task, self.number, self.leases[task.node].folder, log, reader, show)
+        return Follower(task, self.number, self.leases[task.node].folder, log, self.policy.reader(task.name), show)
+
+    def _create_sidecar_log(self, task: Task) -> SidecarLog:
+        return SidecarLog(
+            task, self.number, self.leases[task.node].folder, self.record.log_path(self.number, task.name)
+        )
+
+    @property
+    def _logs(self) -> list[Follower | SidecarLog]:
+        return [*self._sidecars, *self.followers]
 
     def take_over(self) -> None:
         """Follow the tasks that another launcher started."""
-        for follower in self._all_followers:
-            follower.begin()
+        for log in self._logs:
+            log.begin()
+        self._has_begun, self._wake_at = True, 0
 
     def fetch_rest(self, folder: JobFolder) -> None:
         """Fetch what is left of the logs after a loss. A restarted node has their end, and a replacement nothing."""
@@ -85,11 +107,10 @@ class Attempt:
             self._drained_nodes.add(folder.shell.node.name)
 
     def task_results(self, *, is_over: bool) -> list[TaskResult]:
-        def is_fetched(follower: Follower) -> bool:
-            return follower.ended or follower.task.node in self._drained_nodes or (is_over and not follower.spawned)
+        def is_fetched(log: Follower | SidecarLog) -> bool:
+            return log.ended or log.task.node in self._drained_nodes or (is_over and not log.spawned)
 
-        sidecars = [follower for follower in self._all_followers if follower.task.kind == "sidecar"]
-        with_more_samples = {sidecar.task.node for sidecar in sidecars if not is_fetched(sidecar)}
+        with_more_samples = {sidecar.task.node for sidecar in self._sidecars if not is_fetched(sidecar)}
         return [
             TaskResult(
                 name=follower.task.name,
@@ -132,17 +153,16 @@ class Attempt:
             if full := self._full_disks():
                 self.plan.report(Alert(full))
         finally:
-            for follower in self._all_followers:
-                follower.abandon()
+            for log in self._logs:
+                log.abandon()
         return {follower.task.name: follower.reader for follower in self.followers if follower.task.kind == "main"}
 
     def _watch(self, on_spawned: Callable[[], None], has_run_enough: Callable[[], bool]) -> None:
         verdict = self._judge(None)
         # A setup step is watched on its own, but at the same time as that of every other node.
         pause = max(len(self.followers), len(self.plan.provider_plan.slots)) * SECONDS_PER_TASK
-        if self.policy.has_ranks:
-            sampled = [follower.folder for follower in self._all_followers if follower.task.kind == "sidecar"]
-            self._stalls.start(sampled=sampled, follows_pace=self.policy.stall_timeout is None)
+        if self.policy.has_ranks and self.policy.stall_timeout is None:
+            self._stalls.follow_pace()
         while verdict.state != "succeeded":
             self._raise_own_errors()
             self._warn_of_sockets()
@@ -155,6 +175,7 @@ class Attempt:
                 if has_run_enough():
                     return
                 self._start_due_tasks()
+                self._wake_sidecars()
                 if all(follower.spawned for follower in self.followers):
                     on_spawned()
                 self.plan.report(self._phase(verdict))
@@ -167,7 +188,7 @@ class Attempt:
 
     def _judge(self, previous: Verdict | None) -> Verdict:
         def judge_now() -> Verdict:
-            for follower in self._all_followers:
+            for follower in self.followers:
                 follower.read_backlog()
             return judge([follower.observe() for follower in self.followers], timeouts, time.monotonic(), previous)
 
@@ -213,20 +234,50 @@ class Attempt:
         return Phase("Starting tasks", sum(up), len(up))
 
     def _start_due_tasks(self) -> None:
-        def start(followers: list[Follower]) -> None:
-            for follower in followers:  # In turns, so that they share the node's open shell.
-                task, lease = follower.task, self.leases[follower.task.node]
-                has_hook = self.policy.has_ranks and task.kind != "sidecar"
-                script = self.policy.environment.task_script(task, lease.folder.shell, lease.path, has_hook=has_hook)
-                lease.folder.start(lease.holder, self.number, task, script, self.policy.prefix)
+        """Start the tasks that need wait no longer. A node's first request also has the opening and the sidecars."""
+
+        def start(node: str) -> None:
+            lease, own_sidecars = self.leases[node], sidecars.get(node, [])
+            starts = [self._task_start(log.task) for logs in (own_sidecars, due.get(node, [])) for log in logs]
+            opening = self.opening if is_first else None
+            lease.folder.start(lease.holder, self.number, [*copiers.get(node, []), *starts], opening)
+            for sidecar in own_sidecars:
+                sidecar.begin()
+            for follower in due.get(node, []):
                 follower.begin(self.policy.prefix)
 
+        is_first, self._has_begun = not self._has_begun, True
         ready = {follower.task.name for follower in self.followers if follower.ready}
-        due: dict[str, list[Follower]] = {}
-        for follower in self._all_followers:
-            if not follower.spawned and ready.issuperset(follower.task.after):
-                due.setdefault(follower.task.node, []).append(follower)
-        in_parallel(start, due.values())
+        due = _by_node(log for log in self.followers if not log.spawned and ready.issuperset(log.task.after))
+        sidecars = _by_node(self._sidecars if is_first else [])
+        copiers = _by_node(self.copiers if is_first else [])
+        began = time.monotonic()
+        in_parallel(start, self.leases if is_first and self.opening else {**due, **sidecars})
+        if is_first and self.opening:
+            # A cluster that is slow to start its tasks is as slow to say that they have ended.
+            slowness = time.monotonic() - began
+            delay = min(SIDECAR_DELAY_SECONDS, self.plan.settings.telemetry.sample_seconds)
+            self._wake_at = time.monotonic() + slowness + delay
+
+    def _task_start(self, task: Task) -> TaskStart:
+        lease, policy = self.leases[task.node], self.policy
+        is_sidecar = task.kind == "sidecar"
+        has_hook = policy.has_ranks and not is_sidecar
+        script = policy.environment.task_script(task, lease.folder.shell, lease.path, has_hook=has_hook)
+        waits = is_sidecar and bool(self.opening) and not policy.environment.secrets
+        return TaskStart(task, script, policy.prefix, waits)
+
+    def _wake_sidecars(self) -> None:
+        """Start the sidecars of a job that has lasted. A node that this does not reach starts its own later."""
+
+        def wake(lease: Lease) -> None:
+            with suppress(LauncherError, Interrupted):
+                lease.folder.wake(self.number, self.policy.prefix)
+
+        if time.monotonic() >= self._wake_at:
+            self._wake_at = math.inf
+            call_later(0, partial(in_parallel, wake, list(self.leases.values())))
+            self._stalls.supply_samplers([sidecar.folder for sidecar in self._sidecars])
 
     def _stop(self) -> list[LauncherError]:
         """Stop all tasks and return the errors. If one node fails, the tasks of the others are still stopped."""
@@ -236,15 +287,14 @@ class Attempt:
 
         def stop(lease: Lease) -> None:
             try:
-                lease.folder.stop(lease.holder)
-                for follower in self._all_followers:
-                    if follower.folder is lease.folder:
-                        follower.join()
-                lease.folder.confirm_lease(lease.holder)
+                lease_state = lease.folder.stop(lease.holder)
+                for log in logs.get(lease.folder.shell.node.name, []):
+                    log.join()
+                lease.folder.check_lease_state(lease_state)
             except Interrupted:
                 raise NodeError(f"{lease.folder.shell.node.name} is unreachable, so its tasks may still run.") from None
 
-        problems = Problems()
+        problems, logs = Problems(), _by_node(self._logs)
         try_all(stop, self.leases.values(), problems)
         return problems
 
@@ -256,3 +306,10 @@ class Attempt:
     def _report_errors(self, errors: list[LauncherError]) -> None:
         for message in dict.fromkeys(str(error) for error in errors if not isinstance(error, JobCancelled)):
             self.plan.report(Alert(message))
+
+
+def _by_node(items: Iterable[OfTask]) -> dict[str, list[OfTask]]:
+    grouped: dict[str, list[OfTask]] = {}
+    for item in items:
+        grouped.setdefault(item.task.node, []).append(item)
+    return grouped

@@ -1,5 +1,6 @@
 """A run's nodes in use: brought up, connected and leased, or rolled back."""
 
+import gzip
 import resource
 import secrets
 import threading
@@ -7,13 +8,14 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import tenacity
 
 from launcher.concurrency import Interrupted, Item, Value, in_parallel, retrying
 from launcher.errors import CloudError, LauncherError, NodeLost, RunBusy, command_hint
 from launcher.events import Alert, Note, Phase
+from launcher.jobs.programs import job_programs
 from launcher.jobs.recovery import settle_earlier_jobs
 from launcher.jobs.spend import ledger_of
 from launcher.jobs.termination import describe_ending, end_for_replacement, end_nodes
@@ -77,7 +79,7 @@ class Fleet:
         lead = next((node for node in self.plan.reused if node.state == "running"), None)
         if job and lead and not self.was_up:
             self.plan.report(Phase("Checking that the run is free"))
-            self._lease_all([lead], job)
+            self._lease_all([lead], job, self._programs)
         if not self.was_up:
             provider.finish_removals()
         save_location(provider.run, provider.location())
@@ -114,7 +116,7 @@ class Fleet:
             self._ledger.note_booted(created)
         if job:
             try:
-                self._lease_all(nodes, job)
+                self._lease_all(nodes, job, self._programs)
             except RunBusy:
                 self.created = []  # The other launch is using them.
                 raise
@@ -143,7 +145,7 @@ class Fleet:
                 lease.take("any")  # Another launch that has been here first wins.
                 threading.Thread(target=on_early, args=[lease], daemon=True).start()
 
-        leases = [Lease(JobFolder(shell, job), self._holder) for shell in shells]
+        leases = [Lease(JobFolder(shell, job), self._holder, self._programs) for shell in shells]
         steps: list[Callable[[], object]] = [set_limits, partial(self.run_parallel, begin, leases, "Connecting")]
         try:
             has_limits, _ = self.run_parallel(lambda step: step(), steps)
@@ -259,6 +261,10 @@ class Fleet:
                 self.plan.report(Alert(f"{error}\n{self.provider.how_to_end(nodes)}"))
         return len(nodes)
 
+    @cached_property
+    def _programs(self) -> bytes:
+        return gzip.compress(job_programs(self.plan), 6)
+
     @property
     def _ledger(self) -> Ledger | None:
         return ledger_of(self.provider, self.provider.run)
@@ -275,10 +281,11 @@ class Fleet:
             self._shells[node.id] = self.provider.shell(node, gpus)
         return self._shells[node.id]
 
-    def _lease_all(self, nodes: Sequence[Node], job: str) -> None:
+    def _lease_all(self, nodes: Sequence[Node], job: str, programs: bytes = b"") -> None:
         def new_leases(due: Sequence[Node]) -> list[Lease]:
             """Register the leases before any thread takes one, so that `close` finds them after an interrupt."""
-            self.leases.update((node.name, Lease(JobFolder(self._shell(node), job), self._holder)) for node in due)
+            for node in due:
+                self.leases[node.name] = Lease(JobFolder(self._shell(node), job), self._holder, programs)
             return [self.leases[node.name] for node in due]
 
         due = [node for node in nodes if node.name not in self.leases]

@@ -2,6 +2,7 @@
 
 import math
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -21,12 +22,13 @@ from launcher.types import Failure, Task
 from launcher.workloads.logs import LOG_CUT, LogLevel, LogReader
 
 LINES_SHOWN_OF_A_FLOOD = 10
-SIDECAR_FETCH_SECONDS = 30
-"""A sidecar's log is fetched this often and at the end, which costs far less than a stream from every node."""
 FULL_PACKET = 8 * 1024
 """More is likely to follow so large a piece."""
 FLOOD_BYTES = 128 * 1024
 LARGEST_BACKLOG = 2 * 1024 * 1024
+FLOOD_SECONDS = 0.5
+"""How often the last lines of a flood are read and shown. In between it is only skimmed."""
+Show = Callable[[Output, LogLevel], None]
 
 
 @dataclass(eq=False)
@@ -38,7 +40,7 @@ class Follower:
     folder: JobFolder
     path: Path
     reader: LogReader
-    show: Callable[[Output, LogLevel], None]
+    show: Show
 
     def __post_init__(self) -> None:
         self.spawned = False
@@ -53,12 +55,13 @@ class Follower:
         self._offset = 0
         self._splitter = LineSplitter()
         self._backlog = bytearray()
+        self._skipped = 0
+        self._flood_shown = -math.inf
         self._reading = threading.Lock()
         self._state = "running"
         self._log_is_cut = False
         self._stream: Stream | None = None
         self._abandoned = False
-        self._is_over = threading.Event()
         self._copier = threading.Thread(target=self._guard, args=[self._follow], daemon=True)
         start_log(self.path)  # So that the log can be read before its task starts.
 
@@ -98,18 +101,15 @@ class Follower:
     def abandon(self) -> None:
         """Stop following, whatever the task does."""
         self._abandoned = True
-        self._is_over.set()
         if self._stream:
             self._stream.close()
 
-    def read_backlog(self) -> None:
-        """Read what has been stored but not read. A flood is read in large parts, most of which can be skipped."""
-        with self._reading:
-            if not self._backlog:
-                return
-            data = bytes(self._backlog)
-            self._backlog.clear()
-            self._read(data, self.show)
+    def read_backlog(self, *, at_once: bool = False) -> None:
+        """Read what has been stored but not read. In a flood, that is done only now and then, unless `at_once`."""
+        if at_once or time.monotonic() - self._flood_shown >= FLOOD_SECONDS:
+            with self._reading:
+                if self._backlog:
+                    self._read(self._take_backlog(), self.show)
 
     def catch_up(self, pause: Callable[[float], None]) -> None:
         """Return once all that the task had printed has been read and, if it had ended, that is known."""
@@ -120,11 +120,10 @@ class Follower:
             log_size = known.log_size if known and known.state == "running" else math.inf
             while self._copier.is_alive() and self._offset < log_size:
                 pause(0.05)
-            self.read_backlog()
+            self.read_backlog(at_once=True)
 
     def join(self) -> None:
         """Wait for the rest of the log of a task that has been stopped."""
-        self._is_over.set()
         if self.spawned:
             self._copier.join()
 
@@ -138,21 +137,17 @@ class Follower:
     def _follow(self) -> None:
         with explained_file_errors(), self.path.open("rb") as log:
             while data := log.read(CHUNK):
+                self.fabric.feed(data)
                 self._read(data, show=lambda *_: None)
                 self._offset += len(data)
         while self._state == "running":
-            self._state = despite_drops(self._fetch if self.task.kind == "sidecar" else self._copy, tries=None)
-        self.read_backlog()
+            self._state = despite_drops(self._copy, tries=None)
+        self.read_backlog(at_once=True)
         self._feed(self._splitter.finish(), self.show)
         if self._log_is_cut:  # The node may have had no room even for saying so.
             self.reader.feed(LOG_CUT)
         self.exit_code = int(self._state) if self._state.isdecimal() else None
         self.ended = True
-
-    def _fetch(self) -> str:
-        self._is_over.wait(SIDECAR_FETCH_SECONDS)
-        self._check_wanted()
-        return self._read_rest()
 
     def _copy(self) -> str:
         self._check_wanted()
@@ -179,26 +174,49 @@ class Follower:
 
     def _store(self, data: bytes) -> None:
         write_log(self.path, self._offset, data)
+        self.fabric.feed(data)
         with self._reading:
             self._backlog += data
-        if len(data) < FULL_PACKET or len(self._backlog) >= LARGEST_BACKLOG:
+            if len(self._backlog) >= LARGEST_BACKLOG:
+                rest = self._skim(self._take_backlog(), self.show)
+                if len(rest) < FLOOD_BYTES:  # These lines may be skimmed too, once more has come.
+                    self._backlog += rest
+                else:
+                    self._read_lines(rest, self.show)
+        if len(data) < FULL_PACKET:
             self.read_backlog()
         self._offset += len(data)
 
-    def _read(self, data: bytes, show: Callable[[Output, LogLevel], None]) -> None:
-        """Feed the reader. Of a flood it skims the most, and only errors and the last lines are shown."""
-        self.fabric.feed(data)
-        first_end = data.find(b"\n") + 1
-        self._feed(self._splitter.feed(data[:first_end]), show)
-        end = self.reader.skim(data, first_end) if first_end and len(data) >= FLOOD_BYTES else first_end
-        lines = self._splitter.feed(data[end:])
-        if skipped := end - first_end:
+    def _take_backlog(self) -> bytes:
+        data = bytes(self._backlog)
+        self._backlog.clear()
+        return data
+
+    def _skim(self, data: bytes, show: Show) -> bytes:
+        """Let the reader skim the most of a flood, and return the rest, which it must be fed."""
+        if len(data) < FLOOD_BYTES or b"\n" not in data:
+            return data
+        start = data.find(b"\n") + 1 if self._splitter.is_mid_line else 0
+        self._feed(self._splitter.feed(data[:start]), show)
+        end = self.reader.skim(data, start)
+        self._skipped += end - start
+        return data[end:]
+
+    def _read(self, data: bytes, show: Show) -> None:
+        self._read_lines(self._skim(data, show), show)
+
+    def _read_lines(self, data: bytes, show: Show) -> None:
+        """Feed the reader. After a flood, only errors and the last lines are shown."""
+        lines = self._splitter.feed(data)
+        skipped, self._skipped = self._skipped, 0
+        if skipped:
+            self._flood_shown = time.monotonic()
             show(Output(self.task.name, f"({skipped // 1024} KiB came too fast to show. The log has them.)"), "normal")
         self._feed(lines, show, hidden=len(lines) - LINES_SHOWN_OF_A_FLOOD if skipped else 0)
         if bar := self._splitter.bar:
             show(Output(self.task.name, bar, is_unfinished=True), "normal")
 
-    def _feed(self, lines: list[str], show: Callable[[Output, LogLevel], None], hidden: int = 0) -> None:
+    def _feed(self, lines: list[str], show: Show, hidden: int = 0) -> None:
         for index, line in enumerate(lines):
             if (level := self.reader.feed(line)) == "error" or index >= hidden:
                 show(Output(self.task.name, line), level)

@@ -5,11 +5,12 @@ import json
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
-from launcher.concurrency import Interrupted
+from launcher.concurrency import Interrupted, in_parallel
 from launcher.errors import JobCancelled, LauncherError, NodeError, TakenOver
 from launcher.jobs.conclusion import Outcome, conclude
 from launcher.jobs.cost import metered, with_redone
@@ -17,7 +18,7 @@ from launcher.planning.inputs import job_inputs
 from launcher.planning.load import locating_names
 from launcher.planning.plans import Plan
 from launcher.providers.registry import PROVIDERS
-from launcher.remote.job_folder import JobFolder
+from launcher.remote.job_folder import OUTCOME, RECORD, JobFolder
 from launcher.remote.shell import Shell
 from launcher.settings.groups import JobSettings, LimitSettings, TelemetrySettings
 from launcher.settings.masking import mask, mask_settings
@@ -30,6 +31,8 @@ from launcher.types import Node, Rates, hourly_cost
 
 NOT_KEPT = ("detach", "env")
 """These are secret or hold on one computer only. The settings that locate the run are left out too."""
+PER_NODE = ("launch", "nodes", "tasks", "hardware", "telemetry", "pending_downloads")
+"""The parts of a record that an outcome leaves out, because they grow with the cluster or never change."""
 LAST_OUTPUT_SECONDS = 900
 """How long after its last output a task may still have been at work. NCCL waits ten minutes for a rank."""
 
@@ -128,10 +131,21 @@ class Journal:
         self.result = self._metered()
         self._nodes = nodes
 
-    def published(self) -> bytes:
-        """Return job.json, compressed because every node gets it and it grows with their number."""
+    def published(self) -> str:
+        """Return the record as the nodes keep it."""
         self.record.check_lock()
-        return gzip.compress(json.dumps({**self.result.to_dict(), "launch": self.launch}).encode())
+        return json.dumps({**self.result.to_dict(), "launch": self.launch})
+
+    def publish_end(self, folders: Sequence[JobFolder], seconds: float) -> None:
+        """Give the first node the concluded record. The others have it from the start, and get only the outcome."""
+        record = self.published()
+        outcome = json.dumps({name: value for name, value in json.loads(record).items() if name not in PER_NODE})
+        whole, part = (gzip.compress(text.encode()) for text in (record, outcome))
+
+        def publish(folder: JobFolder) -> None:
+            folder.publish(*((RECORD, whole) if folder is folders[0] else (OUTCOME, part)))
+
+        in_parallel(publish, folders, timeout=seconds)
 
     def conclude(self, ending: Rates | Exception, tasks: Sequence[TaskResult]) -> None:
         """Conclude the job, only in memory, so that a full disk keeps no node alive.
@@ -201,14 +215,17 @@ class Published(NamedTuple):
 
     result: JobResult
     launch: Mapping[str, Any]
+    is_whole: bool
+    """If not, the job has ended, and another node was sent its tasks' results and its telemetry."""
 
 
 def read_job(shell: Shell, job: str = "") -> Published | None:
     """Return what was published of that job, or of the node's latest."""
-    if not (text := JobFolder(shell, job).describe()):
+    text, outcome = JobFolder(shell, job).describe()
+    if not text:
         return None
     try:
-        document = json.loads(text)
+        document = {**json.loads(text), **json.loads(outcome or "{}")}
         check_format(document, f"The job on {shell.node.name}")
         result = parse_result(document)
         # A result masks the credentials that release 0.1.0 published in its settings, but a retry needs them.
@@ -224,7 +241,19 @@ def read_job(shell: Shell, job: str = "") -> Published | None:
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise NodeError(f"The job's record on {shell.node.name} is damaged ({error}).") from error
     result = replace(result, run=record.run, region=shell.node.region, owner=shell.node.owner)
-    return Published(replace(result, tasks=tasks, billing_nodes=None, downloads=[]), launch)
+    return Published(replace(result, tasks=tasks, billing_nodes=None, downloads=[]), launch, not outcome)
+
+
+def read_whole_job(shell: Shell, others: Sequence[Shell], job: str = "") -> Published | None:
+    """Read the job from this node or, if that has only its outcome, from the one among `others` that has it all."""
+    published = read_job(shell, job)
+    if published and not published.is_whole:
+        by_id = {other.node.id: other for other in others}
+        first = next((by_id[node["id"]] for node in published.result.nodes if node["id"] in by_id), shell)
+        with suppress(NodeError):
+            if (other := read_job(first, str(published.result.job))) and other.result.status != "running":
+                return other
+    return published
 
 
 def recency(result: JobResult) -> tuple[str, int, bool]:

@@ -12,7 +12,7 @@ from launcher.errors import LauncherError, NodeLost, Problems, StorageError, com
 from launcher.events import Alert, Listener
 from launcher.jobs.conclusion import conclude, outcome_in_logs
 from launcher.jobs.cost import metered
-from launcher.jobs.journal import read_job, recency
+from launcher.jobs.journal import read_whole_job, recency
 from launcher.jobs.spend import ledger_of
 from launcher.jobs.transfer import unfetched
 from launcher.jobs.transfer.downloads import fetch_downloads, jobs_with_downloads_on
@@ -74,7 +74,7 @@ def fetch_missing_logs(
     latest = {shell.node.job: shell for shell in shells if shell.node.job}
     for job, shell in {**latest, **marked}.items():
         with problems.noted():
-            _learn_of_job(JobRecord.named(run, job), shell, is_marked=job in marked)
+            _learn_of_job(JobRecord.named(run, job), shell, shells, is_marked=job in marked)
     for record, result in JobRecord.history(run):
         holders = unfetched.nodes_with_missing_output(result)
         is_wanted = record.job in unmigrated or any(shell.node.id in holders for shell in shells)
@@ -104,12 +104,12 @@ def _has_ended(provider: Provider, run: str, result: JobResult) -> bool:
     return not (ids and any(node.id in ids and not node.ended for node in provider.nodes(run=run)))
 
 
-def _learn_of_job(record: JobRecord, shell: Shell, *, is_marked: bool) -> None:
+def _learn_of_job(record: JobRecord, shell: Shell, others: Sequence[Shell], *, is_marked: bool) -> None:
     """Take in what other computers did: a job whose output nobody has fetched, or more of one that began here."""
     own = record.read()
     if record.is_supervised() or (own and not unfetched.nodes_with_missing_output(own)):
         return
-    published = read_job(shell, record.job)
+    published = read_whole_job(shell, others, record.job)
     if not published or published.result.job != record.job:
         return
     if own:

@@ -22,7 +22,7 @@ from launcher.state.job_record import JobRecord
 from launcher.types import TIMEOUTS, Failure, OwnError
 
 HANGS = ("hang_silent", "hang_waiting_for_peer", *TIMEOUTS)
-START_SECONDS = 5
+START_SECONDS = 4
 """A job that ends sooner costs nothing here."""
 POLL_SECONDS = 10
 
@@ -41,12 +41,13 @@ class StallWatch:
         self.failure: Failure | None = None
         """It is set once a job without a `stall_timeout` has stalled."""
 
-    def start(self, *, sampled: Sequence[JobFolder], follows_pace: bool) -> None:
-        """Begin the work in the background. The telemetry of the `sampled` nodes needs py-spy."""
-        if sampled:
-            threading.Thread(target=self._bring_py_spy, args=[sampled], daemon=True).start()
-        if follows_pace:
-            threading.Thread(target=self._follow_pace, daemon=True).start()
+    def follow_pace(self) -> None:
+        threading.Thread(target=self._follow_pace, daemon=True).start()
+
+    def supply_samplers(self, folders: Sequence[JobFolder]) -> None:
+        """Bring py-spy in the background to the nodes whose samplers have just started."""
+        if folders:
+            threading.Thread(target=self._bring_py_spy, args=[folders], daemon=True).start()
 
     def close(self) -> None:
         self._closed.set()

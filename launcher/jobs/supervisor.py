@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 from launcher.concurrency import Interrupt, Interrupted, in_parallel
 from launcher.errors import CloudError, JobCancelled, JobFailed, LauncherError, NodeUnfit, RunBusy, TakenOver
@@ -26,12 +26,13 @@ from launcher.jobs.transfer.collector import collect_output
 from launcher.jobs.transfer.downloads import wanted_downloads
 from launcher.jobs.transfer.s3_sync import S3Sync
 from launcher.jobs.transfer.staging import has_lost_data
-from launcher.jobs.transfer.unfetched import mark_unfetched
+from launcher.jobs.transfer.unfetched import BEGAN, UNFETCHED
 from launcher.jobs.trial import TrialWatch
 from launcher.jobs.volumes import mount_volumes
 from launcher.planning.candidates import Shortlist
 from launcher.planning.plans import Plan, task_environment
 from launcher.providers.base import TaskNetwork
+from launcher.remote.job_folder import Opening
 from launcher.state.job_record import JobRecord
 from launcher.state.output import deliver
 from launcher.state.result import JobResult
@@ -300,28 +301,23 @@ class Supervisor:
             Placement(slot=slot, node=facts[slot.node], port=port, confined=network.confines_servers)
             for slot, port in zip(slots, ports, strict=True)
         ]
-        self._attempt = self._attempt_of(self.result.attempts + 1, plan.workload.tasks(placements), network, facts)
-        self._replacement.rescued = None
+        attempt = self._attempt_of(self.result.attempts + 1, plan.workload.tasks(placements), network, facts)
+        self._attempt, self._replacement.rescued = attempt, None
         self._journal.note_redone(checkpoints.age)
         self._journal.begin("training")
         self._journal.update(
-            attempts=self._attempt.number,
-            tasks=self._attempt.task_results(is_over=False),
+            attempts=attempt.number,
+            tasks=attempt.task_results(is_over=False),
             settings=dict(plan.workload.settings),
             versions=dict(facts[slots[0].node].versions),
             hardware={name: dict(node.hardware) for name, node in facts.items()},
             pending_downloads=wanted_downloads(plan),
         )
         # The nodes get the record too: the job is theirs, whatever becomes of this computer.
-        self._publish(fail_fast=self.interrupt)
-        leases = list(fleet.leases.values())
-        fleet.run_parallel(lambda lease: mark_unfetched(lease.folder), leases)
-        s3.start_sidecars(self._attempt.number, leases, checkpoints.start_sidecars(ports))
-        return self._attempt
-
-    def _publish(self, **limits: Any) -> None:
-        document = self._journal.published()
-        in_parallel(lambda lease: lease.folder.publish(document), list(self._fleet.leases.values()), **limits)
+        attempt.opening = Opening(self._journal.published(), marks=(BEGAN, UNFETCHED))
+        copiers = checkpoints.sidecars(ports)
+        attempt.copiers = [*copiers, *s3.sidecars(attempt.number, fleet.running_shells(), copiers)]
+        return attempt
 
     def _attempt_of(self, number: int, tasks: list[Task], network: TaskNetwork, facts: dict[str, NodeFacts]) -> Attempt:
         plan, stall_timeout = self._plan, self._plan.settings.job.stall_timeout
@@ -343,8 +339,9 @@ class Supervisor:
         # On an unreachable node the job may have succeeded, so no failure is published. An attach will find out.
         in_doubt = any(not task.log_complete and task.node in leases for task in self.result.tasks)
         if self.result.tasks and not (in_doubt and self.result.status == "failed"):
+            in_order = [leases[node.name] for node in self._fleet.nodes if node.name in leases]
             with suppress(LauncherError, Interrupted, TimeoutError):
-                self._publish(timeout=PUBLISH_SECONDS + len(leases) / 10)
+                self._journal.publish_end([lease.folder for lease in in_order], PUBLISH_SECONDS + len(leases) / 10)
                 if self._plan.settings.job.down:  # An attach elsewhere gets the time to fetch the results.
                     in_parallel(lambda lease: lease.folder.await_watcher(), leases.values(), timeout=WATCHER_SECONDS)
 

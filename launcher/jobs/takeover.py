@@ -62,7 +62,7 @@ def find_job(provider: Provider, report: Listener, interrupt: Interrupt, nodes: 
         answers.update(zip((node.id for node in unasked), published, strict=True))
         if not any(answers.values()):
             return None
-        result, launch = max(filter(None, answers.values()), key=lambda answer: recency(answer.result))
+        result, launch, _ = max(filter(None, answers.values()), key=lambda one: (recency(one.result), one.is_whole))
         ids = [node["id"] for node in result.nodes if node["id"] in by_id]
     record = JobRecord.named(provider.run, str(result.job))
     return FoundJob(record, result, launch, [by_id[node_id] for node_id in ids], reasons[0] if reasons else "")

@@ -9,7 +9,10 @@ if LAUNCHER_TASK_PYTHON=$(command -v "$LAUNCHER_TASK_PYTHON"); then
   case $LAUNCHER_TASK_PYTHON in /*) ;; *) LAUNCHER_TASK_PYTHON=$PWD/$LAUNCHER_TASK_PYTHON ;; esac
   case :$PATH: in *:"${LAUNCHER_TASK_PYTHON%/*}":*) ;; *) PATH=${LAUNCHER_TASK_PYTHON%/*}:$PATH ;; esac
   shims=${0%/*}/bin
-  if [ "$(command -v python)" != "$LAUNCHER_TASK_PYTHON" ] && mkdir -p "$shims"; then
+  found=$(command -v python)
+  # shellcheck disable=SC3013
+  if ! { [ "${found%/*}" = "${LAUNCHER_TASK_PYTHON%/*}" ] && [ "$found" -ef "$LAUNCHER_TASK_PYTHON" ]; } &&
+    mkdir -p "$shims"; then
     # shellcheck disable=SC2016
     printf '#!/bin/sh\nexec "$LAUNCHER_TASK_PYTHON" "$@"\n' >"$shims/$$"
     chmod 755 "$shims/$$" && mv -f "$shims/$$" "$shims/python" && PATH=$shims:$PATH
@@ -65,14 +68,18 @@ interface=${interface:-${LAUNCHER_TASK_INTERFACE:-}} # A container is told, beca
 if [ -n "$interface" ]; then
   export GLOO_SOCKET_IFNAME="${GLOO_SOCKET_IFNAME:-$interface}"
   # The variable would override NCCL's own files. Without "=", eth1 would also match eth10.
-  grep -qs '^NCCL_SOCKET_IFNAME=' "${NCCL_CONF_FILE:-${HOME:-}/.nccl.conf}" /etc/nccl.conf ||
+  own_file=${NCCL_CONF_FILE:-${HOME:-}/.nccl.conf}
+  { { [ -f "$own_file" ] || [ -f /etc/nccl.conf ]; } && grep -qs '^NCCL_SOCKET_IFNAME=' "$own_file" /etc/nccl.conf; } ||
     export NCCL_SOCKET_IFNAME="${NCCL_SOCKET_IFNAME-"=$interface"}"
 fi
 
 export PYTHONUNBUFFERED="${PYTHONUNBUFFERED-1}"
 
 if [ -n "${LAUNCHER_HOSTFILE_TEXT:-}" ]; then
-  printf '%s\n' "$LAUNCHER_HOSTFILE_TEXT" | tr , '\n' >"$LAUNCHER_HOSTFILE"
+  IFS=,
+  # shellcheck disable=SC2086
+  printf '%s\n' $LAUNCHER_HOSTFILE_TEXT >"$LAUNCHER_HOSTFILE"
+  unset IFS
   unset LAUNCHER_HOSTFILE_TEXT
 fi
 # shellcheck source=/dev/null

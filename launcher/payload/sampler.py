@@ -1,6 +1,5 @@
 """Print a node's telemetry as lines of JSON; docs/formats.md describes them. Needs only Python 3.6.
 
-sampler.py                          describe the hardware
 sampler.py FOLDER SECONDS TASK...   sample until these tasks of the attempt in FOLDER have ended
 
 What a system does not report is left out. The GPU tools' output is passed on as it is.
@@ -18,7 +17,7 @@ import time
 from collections import Counter
 from contextlib import suppress
 
-# This starts twice for each job, and most of that time is imports. So those that can wait do.
+# Most of this program's start is imports, so those that can wait do.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from subprocess import Popen
@@ -117,6 +116,7 @@ def run_tool(query: str) -> "Optional[str]":
 
 def find_gpus() -> "Tuple[Optional[str], Optional[str]]":
     """Return the first query that lists a GPU, and its output."""
+    os.environ["PATH"] = f"{os.environ.get('PATH', os.defpath)}:{GPU_TOOL_FOLDERS}"
     with suppress(ToolHangs):
         for query in GPU_QUERIES:
             answer = run_tool(query)
@@ -125,24 +125,12 @@ def find_gpus() -> "Tuple[Optional[str], Optional[str]]":
     return None, None
 
 
-def describe() -> "Sample":
+def describe_gpus() -> "Sample":
     query, gpus = find_gpus()
     names = None
     with suppress(ToolHangs):
         names = run_tool(AMD_NAMES_QUERY) if query == AMD_QUERY else None
-    visible = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
-    return {
-        "python": sys.executable,
-        "machine": read("/proc/sys/kernel/random/boot_id").strip() or os.uname().nodename,
-        "kernel": f"{os.uname().sysname} {os.uname().release}",
-        "cpu": table("/proc/cpuinfo").get("model name") or os.uname().machine,
-        "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
-        "memory_mib": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20,
-        "visible_gpus": next((os.environ[name] for name in visible if name in os.environ), None),
-        "gpu_order": os.environ.get("CUDA_DEVICE_ORDER"),
-        "gpus": gpus,
-        "gpu_names": names,
-    }
+    return {"gpus": gpus, "gpu_names": names}
 
 
 class Gpus(threading.Thread):
@@ -384,8 +372,4 @@ def sample(folder: str, seconds: float, names: "Sequence[str]") -> None:
 
 
 if __name__ == "__main__":
-    os.environ["PATH"] = f"{os.environ.get('PATH', os.defpath)}:{GPU_TOOL_FOLDERS}"
-    if len(sys.argv) > 1:
-        sample(sys.argv[1], float(sys.argv[2]), sys.argv[3:])
-    else:
-        print("launcher-hardware", json.dumps(describe()))
+    sample(sys.argv[1], float(sys.argv[2]), sys.argv[3:])

@@ -102,7 +102,7 @@ class TaskNetwork:
 
     def ports(self, count: int) -> list[int]:
         """Return other ports each time, so that no task ever talks to a server left from an earlier attempt."""
-        shuffled = random.SystemRandom().sample(TASK_PORTS, len(TASK_PORTS))
+        shuffled = random.Random().sample(TASK_PORTS, len(TASK_PORTS))  # A program may have seeded the shared one.
         return sorted(islice(filter(self.is_port_free, shuffled), count))
 
 

@@ -1,8 +1,9 @@
 """A job's folder on one node, through job_folder.sh. Tasks there outlive any connection."""
 
+import gzip
 import json
+import os
 import re
-import secrets
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -17,6 +18,7 @@ from launcher.remote.container import Container
 from launcher.remote.shell import Completed, Shell, Sink, Stream, despite_drops
 from launcher.types import Node, Task, short_digest
 
+RECORD, OUTCOME = "job.json", "outcome.json"
 Spared = Literal["nothing", "work", "any"]
 """What keeps a node from being leased, besides another lease: an earlier job's live main task, or any earlier job."""
 
@@ -81,15 +83,46 @@ class TaskState(NamedTuple):
 
 class TaskStatus(NamedTuple):
     state: str
-    """running, stopped, vanished, unstarted, or the exit code."""
+    """waiting, running, stopped, vanished, unstarted, or the exit code."""
     disk_was_full: bool
     log_is_cut: bool
     """Whether the full disk cost the log some lines."""
 
 
+class TaskStart(NamedTuple):
+    """A task as a node needs it."""
+
+    task: Task
+    script: str
+    enter: Sequence[str] = ()
+    """A command prefix that leads into the task's network."""
+    waits: bool = False
+    """Whether it is a sidecar that starts only at `wake`. Its script lies on the disk, so it must have no secrets."""
+
+    def shell_call(self, attempt: int) -> str:
+        """Return the call of tasks.sh that starts it, or leaves it waiting."""
+        task = self.task
+        mark = "aside" if task.kind == "sidecar" else task.kind  # The name of this file is a stored format.
+        details = [_key(attempt, task.name), mark, str(task.port or ""), task.progress or "", self.script]
+        return shlex.join(["write_task", *details] if self.waits else ["start_task", *details, " ".join(self.enter)])
+
+
+class Opening:
+    """What each node stores before the tasks of an attempt start: the job's record, and some empty files."""
+
+    def __init__(self, record: str, marks: Sequence[str]) -> None:
+        text = f"record={shlex.quote(record)} marks={shlex.quote(' '.join(marks))}\n"
+        self.request = gzip.compress(os.fsencode(text))
+
+
 @cache
 def control_script() -> str:
-    return "".join(map(files.script, ["disk.sh", "processes.sh", "job_folder.sh"]))
+    return "".join(map(files.script, ["disk.sh", "processes.sh", "tasks.sh", "job_folder.sh"]))
+
+
+@cache
+def _control_digest() -> str:
+    return short_digest(control_script(), 8)
 
 
 def node_folder(node: Node) -> str:
@@ -103,14 +136,13 @@ class JobFolder:
         self.job = job
         self.path = f"{node_folder(shell.node)}/jobs/{job}"
         # Named by content, so that two releases of the launcher can share a node.
-        digest = short_digest(control_script(), 8)
-        self._control = f"{node_folder(shell.node)}/control-{digest}.sh"
+        self._control = f"{node_folder(shell.node)}/control-{_control_digest()}.sh"
 
-    def open_lease(self, holder: str, spared: Spared) -> Stream:
-        return self.shell.stream(self._command("hold", holder, spared, first=True))
-
-    def confirm_lease(self, holder: str) -> None:
-        self.check_lease_state(self._check("check the lease", "lease_state", holder))
+    def open_lease(self, holder: str, spared: Spared, programs: bytes) -> Stream:
+        """Ask for the lease. With it, the job's folder gets the files in `programs`, a gzipped tar archive."""
+        stream = self.shell.stream(self._command("hold", holder, spared, str(len(programs)), first=True))
+        stream.write(programs)
+        return stream
 
     def check_lease_state(self, answer: str) -> None:
         """Raise unless the node says that the job is ours to run."""
@@ -126,14 +158,20 @@ class JobFolder:
         """Run a script to its end. It travels as input, never on a command line."""
         return despite_drops(lambda: self.shell.run(self._command("run"), script.encode()))
 
-    def start(self, holder: str, attempt: int, task: Task, script: str, enter: Sequence[str]) -> None:
-        """Start a detached task. `enter` is a command prefix that leads into the tasks' network."""
-        end = f"# {secrets.token_hex(8)}"
-        mark = "aside" if task.kind == "sidecar" else task.kind  # The name of this file is a stored format.
-        details = (mark, end, str(task.port or ""), task.progress or "")
-        command = self._command("start", holder, _key(attempt, task.name), *details, enter=enter)
-        answer = self.shell.check(f"start {task.name}", command, f"{script}\n{end}".encode())
+    def start(self, holder: str, attempt: int, tasks: Sequence[TaskStart], opening: Opening | None = None) -> None:
+        """Start detached tasks, all in one round trip."""
+        folders = " ".join(_key(attempt, start.task.name) for start in tasks)
+        steps = " &&\n".join([*(start.shell_call(attempt) for start in tasks), ":"])
+        request = gzip.compress(os.fsencode(f"folders={shlex.quote(folders)}\nstart_tasks() {{ {steps}; }}"))
+        doing = f"start {tasks[-1].task.name}" if tasks else "write the job's record"
+        # gzip reads on from one compressed part to the next, so that all nodes can share the first.
+        request = (opening.request if opening else b"") + request
+        answer = self.shell.check(doing, self._command("start", holder), request)
         self.check_lease_state(answer.decode().strip())
+
+    def wake(self, attempt: int, enter: Sequence[str]) -> None:
+        """Start the sidecars that wait, in the network that `enter` leads into, unless the job has been stopped."""
+        self.shell.check("start the sidecars", self._command("wake", f"attempt-{attempt}", enter=enter))
 
     def await_port(self, attempt: int, task: Task, enter: Sequence[str]) -> bool:
         """Return whether the task's port answered before the task ended."""
@@ -161,9 +199,10 @@ class JobFolder:
         rows = re.findall(r"(?m)^attempt-(\d+)/(\w+/\d+) (\w+) +(\d+) (\d+)$", listing)
         return {(int(number), name): TaskState(state, int(size), int(at)) for number, name, state, size, at in rows}
 
-    def describe(self) -> str:
-        """Return the job's job.json, or nothing if there is none. A job without a name means the node's latest."""
-        return self._check("read the job's record", "describe", first=True)
+    def describe(self) -> tuple[str, str]:
+        """Return the job's RECORD and OUTCOME, each empty if it is missing. A job without a name means the latest."""
+        record, _, outcome = self._check("read the job's record", "describe", first=True).partition("\n")
+        return record, outcome.strip()
 
     def dump_stacks(self, verb: str, attempt: int, *arguments: str) -> Any:
         """Return the answer of payload/dump_stacks.py."""
@@ -174,9 +213,9 @@ class JobFolder:
             return json.loads(done.stdout)
         raise NodeError(done.stderr.strip().rpartition("\n")[2] or f"its node answered with code {done.exit_code}")
 
-    def publish(self, compressed: bytes) -> None:
-        """Replace job.json."""
-        self.shell.check("write the job's record", self._command("publish"), compressed)
+    def publish(self, name: str, compressed: bytes) -> None:
+        """Replace RECORD or OUTCOME."""
+        self.shell.check("write the job's record", self._command("publish", name), compressed)
 
     def watch(self) -> bool:
         """Return whether the job is supervised. If so, its supervisor's `await_watcher` waits a while for `unwatch`."""
@@ -188,9 +227,11 @@ class JobFolder:
     def await_watcher(self) -> None:
         self._check("wait for whoever watches", "await_watcher")
 
-    def stop(self, *holder: str) -> None:
-        """End every process of the job. If a holder is given who has been superseded, raise instead."""
-        self.check_lease_state(self._check("stop the job", "stop", *holder) or "held")
+    def stop(self, *holder: str) -> str:
+        """End every process of the job, and return the holder's lease state. If it is superseded, raise instead."""
+        if (state := self._check("stop the job", "stop", *holder)) == "superseded":
+            self.check_lease_state(state)
+        return state
 
     def await_release(self) -> None:
         self._check("wait for the job's supervisor", "await_release")

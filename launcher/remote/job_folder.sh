@@ -1,5 +1,6 @@
 # shellcheck shell=sh disable=SC2154
-# Keeps jobs on a node. With disk.sh and processes.sh before it, it is run as: sh FOLDER/FILE VERB JOB [ARGUMENT...]
+# Keeps jobs on a node. With disk.sh, processes.sh and tasks.sh before it, it is run as:
+#   sh FOLDER/FILE VERB JOB [ARGUMENT...]
 # FOLDER belongs to one node id; docs/formats.md describes it. TASK is attempt-N/ROLE/INDEX.
 # Every verb is safe to repeat, because a connection may break before the answer arrives.
 # Most of a verb's time goes into starting processes, so functions answer in variables and use built-ins.
@@ -11,14 +12,13 @@ job=$2
 shift 2
 
 LEASE_SECONDS=45
-MOST_OPEN_FILES=1048576
-# Unless a scope is delegated, systemd ends all of it when one process runs out of memory. Old versions lack OOMPolicy.
-IN_OWN_SCOPE='systemd-run --user --scope --quiet --property=Delegate=yes'
 
 read_current() { { read -r current <"$root/current"; } 2>/dev/null || current=; }
 
-write() {
-  printf '%s\n' "$2" >"$1.$$" && mv -f "$1.$$" "$1"
+# NAME: puts the draft of the job's record or outcome in place. An earlier outcome must not overrule a new record.
+replace_record() {
+  mv -f "$root/jobs/$job/$1.$$" "$root/jobs/$job/$1" || return
+  [ "$1" = outcome.json ] || [ ! -f "$root/jobs/$job/outcome.json" ] || rm -f "$root/jobs/$job/outcome.json"
 }
 
 lock() {
@@ -75,8 +75,16 @@ read_lease_state() {
   fi
 }
 
-# HOLDER SPARED: takes the lease and clears what an earlier job left, then renews the lease for each
-# line of input. The end of the input shows that the holder is gone, and frees the lease at once.
+# HOLDER: makes the job the node's current one, and HOLDER its supervisor.
+write_lease() {
+  drafts=$root/jobs/$job
+  mkdir -p "$drafts" && echo "$job" >"$drafts/current" && echo "$1 $$ $(date +%s)" >"$drafts/lease" &&
+    mv -f "$drafts/current" "$drafts/lease" "$root" && echo "$1" >>"$drafts/holders"
+}
+
+# HOLDER SPARED BYTES: takes the lease, clears what an earlier job left, and unpacks the first BYTES of the input into
+# the job's folder. It then renews the lease for each line of input. The end of the input shows that the holder is gone,
+# and frees the lease at once.
 hold() {
   trap '' PIPE HUP
   make_room
@@ -92,8 +100,7 @@ hold() {
     refusal="working $earlier"
   else
     refusal=
-    mkdir -p "$root/jobs/$job" && write "$root/current" "$job" && write "$root/lease" "$1 $$ $(date +%s)" &&
-      echo "$1" >>"$root/jobs/$job/holders"
+    write_lease "$1"
   fi || { unlock; cannot_write; }
   unlock
   if [ -n "$refusal" ]; then
@@ -102,6 +109,7 @@ hold() {
   fi
   trap 'if renews_lease; then rm -f "$root/lease"; fi' EXIT
   stop_job "$earlier" || exit 1
+  [ "$3" -eq 0 ] || head -c "$3" | tar -xzof - -C "$root/jobs/$job" || cannot_write
   read_lease_state "$1"
   echo "$lease_state $root/jobs/$job"
   fill_reserve
@@ -115,137 +123,7 @@ hold() {
   done
 }
 
-# --- Tasks
-
-# The shell for a task's command: activation scripts are written for bash.
-choose_shell() { if command -v bash >/dev/null; then task_shell=bash; else task_shell='sh'; fi; }
-
-# systemd may kill a login's processes when it ends. It spares those of a lingering user's own manager.
-can_outlive_login() {
-  [ -n "${XDG_SESSION_ID:-}" ] || return 1
-  lingers() { [ "$(loginctl show-user "$(id -un)" --property=Linger)" = Linger=yes ]; }
-  { lingers || { loginctl --no-ask-password enable-linger && lingers; }; } && $IN_OWN_SCOPE true
-} </dev/null >/dev/null 2>&1
-
-# KIND PORT PROGRESS: the files of the task in `folder`, whose command is `script`.
-write_task() {
-  (umask 077 && printf '%s\n' "$script" >"$folder/command") && true >"$folder/$1" &&
-    { [ -z "$2" ] || echo "$2" >"$folder/port"; } &&
-    { [ -z "$3" ] || printf '%s\n' "$3" >"$folder/progress"; } &&
-    # The task may fill the disk, so its exit code gets its room now.
-    echo >"$folder/exit.draft" && true >>"$folder/log" &&
-    # The keeper holds `alive` open for life, so readers learn of its end without polling.
-    { [ -p "$folder/output" ] || mkfifo "$folder/alive" "$folder/output"; }
-}
-
-# HOLDER TASK KIND END PORT PROGRESS, with the command on standard input. The last two are for the idle switch.
-start() {
-  folder=$root/jobs/$job/$2
-  make_room
-  # A broken connection looks like the end of the input, so a whole command ends with the line END.
-  script=$(cat) && [ "${script%"$4"}" != "$script" ] && mkdir -p "$folder" || exit 1
-  scope=
-  if can_outlive_login; then scope=yes; fi
-  lock
-  read_lease_state "$1"
-  if [ "$lease_state" = held ] && [ ! -f "$folder/pid" ]; then
-    write_task "$3" "$5" "$6" || { unlock; cannot_write; }
-    set -- sh "$self" keep "$job" "$2"
-    if command -v setsid >/dev/null; then
-      set -- setsid "$@"
-      if has_subreaper; then set -- setsid env PERL_BADLANG=0 perl -e "$SUBREAPER" "$prctl" "$@"; fi
-    else
-      set -- perl -MPOSIX -e 'setsid; exec @ARGV' "$@"
-    fi
-    # shellcheck disable=SC2086
-    [ -z "$scope" ] || set -- $IN_OWN_SCOPE "$@"
-    # This waits for the keeper to close descriptor 7.
-    : "$(LAUNCHER_TASK_TOKEN=${root##*/}/$job/${folder#"$root/jobs/$job/"} \
-      "$@" 7>&1 </dev/null >>"$folder/log" 2>&1 9<>"$folder/alive" &)"
-  fi
-  unlock
-  echo "$lease_state"
-}
-
-# Copies descriptor 5 to descriptor 8, the log, and prints which process does it. A full disk loses lines, not the task.
-copy_output() {
-  cat <&5 >&8 &
-  echo "copier=$!"
-  exec >/dev/null
-  wait $!
-  code=$?
-  while [ "$code" -ne 0 ]; do
-    if [ "$code" -eq 1 ]; then true >"$folder/log-cut"; fi
-    cat <&5 >&8
-    code=$?
-  done
-}
-
-# Waits until the copier has written all that it was given, or failed to. A child of the task may keep its input open.
-await_copier() {
-  hundredths=0
-  until [ -f "$folder/log-cut" ] || [ "$hundredths" -ge 500 ]; do
-    read_process_state "$copier"
-    case $process_state in
-      [DU]*) ;; # It waits for the disk.
-      R*) hundredths=$((hundredths + 1)) ;; # A child may print without a pause.
-      Z* | '')
-        read_process_state "$copier_parent"
-        case $process_state in Z* | '') return 0 ;; *) hundredths=$((hundredths + 1)) ;; esac
-        ;;
-      *) return 0 ;;
-    esac
-    sleep 0.01
-  done
-}
-
-raise_open_files_limit() {
-  # shellcheck disable=SC3045
-  for limit in "$MOST_OPEN_FILES" "$(ulimit -Hn)" 10240; do # The last is what macOS allows, whatever it says.
-    if ulimit -Sn "$limit"; then return; fi
-  done
-}
-
-note_full_disk() {
-  [ -f "$folder/log-cut" ] || ! has_room || return 0
-  make_room
-  true >"$folder/disk-full"
-  # For whoever reads the log later. workloads/command/log.py knows this line.
-  if [ -f "$folder/log-cut" ] && [ ! -f "$folder/aside" ]; then
-    printf '\n%s\n' "launcher: lines are missing from this log, because the node's disk was full." >&8
-  fi
-}
-
-# TASK: the detached parent of a task, which records its exit code.
-keep() {
-  folder=$root/jobs/$job/$1
-  # The shell's own "Killed" is not the task's output.
-  exec 8>&2 2>/dev/null
-  unset PERL_BADLANG
-  # The copier and this shell outlive the task when the whole group is told to stop.
-  trap '' TERM
-  mark_processes "$job"
-  raise_open_files_limit
-  # The task writes to a pipe, because `>/dev/stderr` would open a file anew, and empty it.
-  # shellcheck disable=SC2094
-  exec 6<>"$folder/output" 5<"$folder/output" 4>"$folder/output" 6>&-
-  eval "$(exec 4>&- 7>&- 9>&-; copy_output & echo "copier_parent=$!")"
-  was_told_to_stop=
-  trap 'was_told_to_stop=yes' TERM
-  identify $$
-  echo "$$ $identity" >"$folder/pid"
-  exec 5<&- 7>&-
-  choose_shell
-  (exec "$task_shell" "$folder/command" >&4 2>&4 4>&- 8>&- 9>&-)
-  code=$?
-  trap '' TERM
-  exec 4>&-
-  await_copier
-  note_full_disk
-  # A program that saves its state at a shutdown may exit with 0, which would pass for finished.
-  if [ -n "$was_told_to_stop" ] && [ "$(systemctl is-system-running)" = stopping ]; then return; fi
-  echo "$code" 1<>"$folder/exit.draft" && mv -f "$folder/exit.draft" "$folder/exit"
-}
+# --- Reading tasks
 
 # TASK OFFSET: prints the log as it grows, until the task ends or the input closes.
 follow() {
@@ -264,10 +142,12 @@ follow() {
   wait 2>/dev/null
 }
 
-# Sets `state` to running, stopped, vanished, unstarted or the exit code of the task in folder $1.
+# Sets `state` to waiting, running, stopped, vanished, unstarted or the exit code of the task in folder $1.
 read_state() {
   if [ -f "$1/stopped" ]; then
     state=stopped
+  elif is_waiting "$1"; then
+    state=waiting
   elif is_running "$1"; then
     state=running
   elif [ -f "$1/log" ]; then
@@ -282,7 +162,7 @@ rest() {
   folder=$root/jobs/$job/$1
   read_state "$folder"
   [ -d "$root/jobs/$job" ] || exit 1
-  [ ! -f "$folder/log" ] || tail -c "+$(($2 + 1))" "$folder/log" || exit 1
+  [ ! -s "$folder/log" ] || tail -c "+$(($2 + 1))" "$folder/log" || exit 1
   disk=fine
   if [ -f "$folder/disk-full" ] || { [ "$state" = vanished ] && ! has_room; }; then disk=full; fi
   if [ -f "$folder/log-cut" ]; then disk='cut'; fi
@@ -331,12 +211,11 @@ await_watcher() {
 }
 
 case $verb in
-  hold | start | keep | follow | rest | tasks | await_port | await_release | await_watcher) "$verb" "$@" ;;
-  lease_state) read_lease_state "$1" && echo "$lease_state" ;;
-  publish) # Standard input is the job's record, compressed, so that gzip notices if it was cut short.
+  hold | start | wake | keep | follow | rest | tasks | await_port | await_release | await_watcher) "$verb" "$@" ;;
+  publish) # NAME: standard input is that file, compressed, so that gzip notices if it was cut short.
     make_room
     umask 077
-    gzip -d >"$root/jobs/$job/job.json.$$" && exec mv -f "$root/jobs/$job/job.json.$$" "$root/jobs/$job/job.json"
+    gzip -d >"$root/jobs/$job/$1.$$" && replace_record "$1"
     ;;
   run) # As a child: over SSH, a command that a signal ends looks like a broken connection.
     choose_shell
@@ -347,13 +226,15 @@ case $verb in
     )
     exit
     ;;
-  stop) # [HOLDER]: one who has been superseded must not end what its successor watches.
-    if [ $# -gt 0 ] && is_superseded "$1"; then echo lost; else stop_job "$job"; fi
+  stop) # [HOLDER]: prints the lease's state. One who has been superseded must not end what its successor watches.
+    if [ $# -gt 0 ] && is_superseded "$1"; then echo superseded && exit; fi
+    stop_job "$job" || exit 1
+    [ $# -eq 0 ] || { read_lease_state "$1" && echo "$lease_state"; }
     ;;
-  describe) # Prints the record of JOB, or else of the current job, if it has begun an attempt.
+  describe) # Prints the record of JOB, or else of the current job, if it has begun an attempt. Then its outcome.
     read_current
-    record=$root/jobs/${job:-$current}/job.json
-    [ ! -f "$record" ] || cat "$record"
+    cd "$root/jobs/${job:-$current}" 2>/dev/null && [ -f job.json ] || exit 0
+    cat job.json && echo && { [ ! -f outcome.json ] || cat outcome.json; }
     ;;
   watch) # Prints the lease's holder, and asks it not to end the nodes before `unwatch`.
     if is_leased; then echo "$holder" && touch "$root/jobs/$job/watched"; fi

@@ -7,18 +7,21 @@ from launcher.concurrency import Interrupted
 from launcher.errors import LauncherError, NodeError, RunBusy, command_hint
 from launcher.remote.job_folder import JobFolder, Spared
 from launcher.remote.shell import Stream, despite_drops
+from launcher.timers import call_later
 
 RENEW_SECONDS = 10
 
 
 class Lease:
-    def __init__(self, folder: JobFolder, holder: str) -> None:
+    def __init__(self, folder: JobFolder, holder: str, programs: bytes = b"") -> None:
+        """`programs` is a gzipped tar archive, which is unpacked into the job's folder as the lease is taken."""
         self.folder = folder
         self.holder = holder
         self.path = ""
         """The job folder's absolute path on the node, once the lease is taken."""
         self.error: LauncherError | None = None
         """Why the lease can no longer be used."""
+        self.programs = programs
         self._released = threading.Event()
         self._stream: Stream | None = None
         self._stream_lock = threading.Lock()
@@ -26,8 +29,8 @@ class Lease:
     def take(self, spared: Spared) -> None:
         """Take the lease and end what an earlier job left, or raise RunBusy."""
         with self._stream_lock:
-            self.path = despite_drops(lambda: self._open(spared))
-        threading.Thread(target=self._keep_renewing, daemon=True).start()
+            self.path = despite_drops(lambda: self._open(spared, self.programs))
+        call_later(RENEW_SECONDS, self._keep_renewing)
 
     def release(self) -> None:
         """Free the lease, and wait for the node to confirm it if the node is reachable."""
@@ -42,12 +45,12 @@ class Lease:
                 while stream.read():
                     pass
 
-    def _open(self, spared: Spared) -> str:
+    def _open(self, spared: Spared, programs: bytes = b"") -> str:
         if self._released.is_set():
             raise Interrupted
         if self._stream:
             self._stream.close()
-        self._stream = self.folder.open_lease(self.holder, spared)
+        self._stream = self.folder.open_lease(self.holder, spared, programs)
         answer, _, detail = self._read_answer(self._stream).partition(" ")
         if answer in ("supervised", "working"):
             run = str(self.folder.shell.node.run)
@@ -69,10 +72,12 @@ class Lease:
         return answer.decode().rstrip("\n")
 
     def _keep_renewing(self) -> None:
+        if self._released.is_set():
+            return
         try:
-            while not self._released.wait(RENEW_SECONDS):
-                with self._stream_lock:
-                    self._renew()
+            with self._stream_lock:
+                self._renew()
+            call_later(RENEW_SECONDS, self._keep_renewing)
         except LauncherError as error:
             self.error = error
         except Interrupted:

@@ -18,7 +18,8 @@ SUBREAPER='
 # Sets `prctl` to the number of that system call. Perl starts in a tenth of Python's time, and more images have it.
 has_subreaper() {
   command -v perl >/dev/null || return 1
-  case $(uname -sm) in
+  { read -r machine </proc/sys/kernel/arch && machine="Linux $machine"; } 2>/dev/null || machine=$(uname -sm)
+  case $machine in
     'Linux x86_64') prctl=157 ;;
     'Linux aarch64') prctl=167 ;;
     *) return 1 ;;
@@ -27,6 +28,7 @@ has_subreaper() {
 
 # JOB: sets `mark` to the job's number. It is kept as the limit on file locks, which Linux does not enforce.
 find_mark() {
+  if { read -r mark <"$root/jobs/$1/mark"; } 2>/dev/null; then return; fi
   # Not every BusyBox has cksum.
   mark=$(name=${root##*/}/$1 awk 'BEGIN {
     for (code = 32; code < 127; code++) codes[sprintf("%c", code)] = code
@@ -34,6 +36,7 @@ find_mark() {
     for (at = 1; at <= length(name); at++) sum = (sum * 131 + codes[substr(name, at, 1)]) % 2000000011
     printf "%d", sum + 100000000
   }')
+  { echo "$mark" >"$root/jobs/$1/mark"; } 2>/dev/null || :
 }
 
 # JOB: marks this shell and all that it starts. The shells differ in the limit's letter.
@@ -74,12 +77,12 @@ is_alive() {
 
 is_running() { is_alive "$1" && [ ! -s "$1/exit" ]; }
 
-# JOB: prints the ids of the processes that have its token or its mark.
+# JOB: prints the ids of the processes that have its token or its mark. It needs a subshell.
 marked_processes() {
   token="LAUNCHER_TASK_TOKEN=${root##*/}/$1/"
   if [ -r /proc/self/environ ]; then
     find_mark "$1"
-    cd /proc && grep -lsF -e "$token" -e "Max file locks            $mark " [0-9]*/environ [0-9]*/limits
+    cd /proc && exec grep -lsF -e "$token" -e "Max file locks            $mark " [0-9]*/environ [0-9]*/limits
   else
     ps -Aww -E -o pid= -o command= | wanted=${token#*=} awk \
       'index($0, "LAUNCHER_TASK_" "TOKEN=" ENVIRON["wanted"]) { print $1 }'
@@ -134,6 +137,7 @@ stop_job() {
   # After a cancel, the supervisor stops the job too. A second SIGTERM would cut short a task that saves its state.
   was_told='' is_untold=''
   for folder in "$root/jobs/$1"/attempt-*/*/*; do
+    if [ -f "$folder/aside" ] && [ ! -f "$folder/pid" ]; then true >"$folder/command"; fi # It must not be woken now.
     is_running "$folder" || continue
     if [ -f "$folder/stopped" ]; then was_told=yes; else is_untold=yes; fi
     true >"$folder/stopped"
@@ -148,7 +152,7 @@ stop_job() {
       return 1
     fi
     [ -z "$signal" ] || kill -s "$signal" $processes 2>/dev/null
-    sleep 0.1
+    if [ "$waited" -eq 0 ]; then sleep 0.02; else sleep 0.1; fi # Most processes end at once.
     waited=$((waited + 1))
   done
   [ ! -d "$root/jobs/$1/containers" ] || sh "$root/jobs/$1/container.sh" remove_all </dev/null

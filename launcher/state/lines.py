@@ -27,6 +27,10 @@ class LineSplitter:
         self._unfinished = b""
 
     @property
+    def is_mid_line(self) -> bool:
+        return bool(self._unfinished)
+
+    @property
     def bar(self) -> str:
         """The line that has no end yet, if it is a progress bar that is being redrawn."""
         text = self._unfinished[-4 * WHOLE_ENDING :].decode(errors="replace")

@@ -1,4 +1,4 @@
-"""Parse what payload/sampler.py prints about a node: its hardware, and the samples in its log."""
+"""Parse what a node says of itself: its hardware, and the samples in its sampler's log."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -105,7 +105,7 @@ def _validator() -> Any:
 
 
 def hardware(described: Mapping[str, Any], gpus_used: int) -> Hardware:
-    """Return what a job's record keeps of the sampler's description of a node. It lists only the job's GPUs."""
+    """Return what a job's record keeps of what payload/hardware.py prints. It lists only the job's GPUs."""
     labels = {gpu.number: gpu for gpu in parse_gpus(described["gpu_names"])}
     gpus = _visible(parse_gpus(described["gpus"]), described["visible_gpus"], described["gpu_order"])[:gpus_used]
     return Hardware(

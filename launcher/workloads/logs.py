@@ -19,7 +19,7 @@ Spans = Sequence[tuple[float, float]]
 ERROR = re.compile(r"Traceback \(most recent|[\w.]*(Error|Exception): |FATAL |[EF]\d{4} |\S+ \S+: [EF] ")
 LONGEST_EVIDENCE = 400
 LOG_CUT = "launcher: lines are missing from this log, because the node's disk was full."
-"""remote/job_folder.sh adds this line."""
+"""remote/tasks.sh adds this line."""
 RECENT_LINES = 100
 """An exit is explained by this many lines, so not by an error that the program survived long ago."""
 LINES_KEPT_WHEN_SKIPPING = 3 * RECENT_LINES

@@ -11,6 +11,8 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import psutil
+
 LAUNCHER = (sys.executable, "-m", "launcher")
 
 
@@ -35,6 +37,10 @@ def timed(*argv: object, **variables: str) -> float:
     if done.returncode:
         sys.exit(f"{argv} failed:\n{done.stdout}{done.stderr}")
     return time.monotonic() - began
+
+
+def peak_megabytes(process: psutil.Process) -> float:
+    return int(Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
 
 
 def logs_of(run: str, attempt: int = 1) -> list[Path]:

@@ -13,11 +13,12 @@ from statistics import quantiles
 
 import boto3
 import psutil
-from bench import LAUNCHER, control, logs_of, require_rig, show, timed
+from bench import LAUNCHER, control, logs_of, peak_megabytes, require_rig, show, timed
 
 REPEATS = 3
 GIGABYTE = 10**9
 WATCHED_SECONDS = 30
+LINE = "2026-01-01 12:00:00,000 INFO [loader] Read 4096 records from the shard train-00017.tar in 0.031 sec"
 
 
 @contextmanager
@@ -33,10 +34,6 @@ def running(run: str, nodes: int, command: str) -> Iterator[psutil.Popen]:
         finally:
             launcher.kill()
     control("reset")
-
-
-def peak_megabytes(process: psutil.Process) -> float:
-    return int(Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
 
 
 def delay(nodes: int = 64) -> None:
@@ -61,7 +58,7 @@ def delay(nodes: int = 64) -> None:
 
 def volume() -> None:
     """A gigabyte of 100-byte lines, which a task prints from a file on its node."""
-    timed(*LAUNCHER, "--run=volume", f"--command=yes $(printf %099d 0) | head -c {GIGABYTE} >~/flood; sync")
+    timed(*LAUNCHER, "--run=volume", f"--command=yes '{LINE}' | head -c {GIGABYTE} >~/flood; sync")
     (reservation,) = boto3.client("ec2").describe_instances()["Reservations"]
     ssh = ["ssh", "-F/dev/null", f"-i{os.environ['SSH_KEY_PATH']}", "-oStrictHostKeyChecking=no", "-oLogLevel=ERROR"]
     ssh += ["-oUserKnownHostsFile=/dev/null", f"ubuntu@{reservation['Instances'][0]['PublicIpAddress']}"]

@@ -1,8 +1,11 @@
 """Somebody else's run in the same account, which no case may touch."""
 
 import os
+from contextlib import suppress
 
-from tests.helpers import finish, job_of, job_processes, log_containing, script, start_cli
+import psutil
+
+from tests.helpers import eventually, finish, job_of, job_processes, log_containing, script, start_cli
 
 RUN = "case"
 
@@ -26,9 +29,22 @@ class Colleague:
 
     def __init__(self, rig):
         self._rig = rig
-        flags = ["--owner=colleague", "--num_ps=0", "--", *script({"worker/0": [["steps", 10**6, 1]]})]
+        flags = [
+            "--owner=colleague",
+            "--num_ps=0",
+            "--telemetry=true",
+            "--",
+            *script({"worker/0": [["steps", 10**6, 1]]}),
+        ]
         self._job = abandon_job(rig.folder / "colleague", flags, "images/sec")
+        eventually(self._has_settled)
         self.at_first = self.now()
+
+    def _has_settled(self):
+        """Whether the node has started the job's sampler, and no longer waits to."""
+        tasks = job_processes(self._job)
+        with suppress(psutil.Error):
+            return "telemetry_worker/0" in tasks and all(process.name() != "sleep" for process in tasks["worker/0"])
 
     def now(self):
         instances = [found for found in self._rig.instances() if found["Tags"]["launcher:owner"] == "colleague"]

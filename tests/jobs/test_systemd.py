@@ -6,7 +6,7 @@ import os
 import pytest
 
 from launcher.providers.local.provider import this_computer
-from launcher.remote.job_folder import JobFolder
+from launcher.remote.job_folder import JobFolder, TaskStart
 from launcher.remote.lease import Lease
 from launcher.types import Task
 from tests.helpers import eventually, install_program
@@ -23,7 +23,7 @@ def test_a_task_that_a_shutdown_ends_has_no_exit_code(tmp_path, monkeypatch, sys
     lease.take("work")
     try:
         # The task's group has its keeper too, and systemd tells both to stop.
-        folder.start("me", 1, TASK, "trap 'echo saved; exit 0' TERM; kill -s TERM 0", ())
+        folder.start("me", 1, [TaskStart(TASK, "trap 'echo saved; exit 0' TERM; kill -s TERM 0")])
         eventually(lambda: folder.tasks()[1, TASK.name].state != "running")
         assert (folder.read_rest(1, TASK.name, 0, log.write).state, log.getvalue()) == (state, b"saved\n")
     finally:

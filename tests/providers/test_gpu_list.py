@@ -1,6 +1,6 @@
 """The hosts provider, the local provider and the sampler find the same GPUs."""
 
-import json
+import ast
 import os
 import subprocess
 import sys
@@ -49,8 +49,8 @@ def install(tmp_path, monkeypatch):
 )
 def test_all_find_the_same_gpus(install, tools, devices):
     shell = install(tools)
-    printed = subprocess.check_output([sys.executable, "-IS", REPOSITORY / "launcher/payload/sampler.py"], text=True)
-    sampled = parse_gpus(json.loads(printed.partition(" ")[2])["gpus"])
+    printed = subprocess.check_output([sys.executable, "-IS", REPOSITORY / "launcher/payload/hardware.py", "gpus"])
+    sampled = parse_gpus(ast.literal_eval(printed.decode())["gpus"])
     assert [gpu.uuid or str(gpu.number) for gpu in sampled] == devices
     assert list_gpus(shell)[0] == sampled
     assert visible_gpus(shell, {})[0] == devices

@@ -8,14 +8,17 @@ from dataclasses import replace
 import pytest
 
 from launcher import CloudError, RunBusy
+from launcher.concurrency import in_parallel
 from launcher.providers.local.provider import this_computer
 from launcher.remote import files
-from launcher.remote.job_folder import JobFolder
+from launcher.remote.job_folder import JobFolder, Opening, TaskStart
 from launcher.remote.lease import Lease
 from launcher.types import Task
+from tests.helpers import eventually, job_processes
 
 pytestmark = pytest.mark.xdist_group("job folder")  # Their jobs have one name, so each would stop the others'.
 TASK = Task(name="worker/0", node="worker/0", argv=(), kind="main")
+SIDECAR = Task(name="telemetry_worker/0", node="worker/0", argv=(), kind="sidecar")
 
 
 @pytest.fixture
@@ -45,8 +48,51 @@ def output_of(folder):
 def test_starting_twice_starts_once(take):
     folder = take("job", "me").folder
     for _ in range(2):
-        folder.start("me", 1, TASK, "echo once; exit 7", ())
+        folder.start("me", 1, [TaskStart(TASK, "echo once; exit 7")])
     assert output_of(folder) == ("7", b"once\n")
+
+
+def test_a_request_that_is_cut_short_starts_nothing(take, monkeypatch):
+    folder = take("job", "me").folder
+    check = folder.shell.check
+    with monkeypatch.context() as broken_link, pytest.raises(CloudError):
+        broken_link.setattr(folder.shell, "check", lambda doing, command, data: check(doing, command, data[:-4]))
+        folder.start("me", 1, [TaskStart(TASK, "true")], Opening("{}", ["began"]))
+    assert (folder.tasks(), folder.describe()) == ({}, ("", ""))
+
+
+def state_of(folder, task):
+    return folder.read_rest(1, task.name, 0, lambda _: None).state
+
+
+def test_a_sidecar_waits_until_it_is_woken_and_then_starts_once(take, tmp_path):
+    folder = take("job", "me").folder
+    folder.start("me", 1, [TaskStart(SIDECAR, "echo woken >>count", waits=True), TaskStart(TASK, "true")])
+    assert (output_of(folder), state_of(folder, SIDECAR)) == (("0", b""), "waiting")
+    in_parallel(lambda _: folder.wake(1, ()), range(4))
+    eventually(lambda: state_of(folder, SIDECAR) == "0")
+    assert (tmp_path / "count").read_text() == "woken\n"
+
+
+def test_a_sidecar_of_a_stopped_job_is_never_woken(take):
+    folder = take("job", "me").folder
+    folder.start("me", 1, [TaskStart(SIDECAR, "sleep 600", waits=True), TaskStart(TASK, "sleep 600")])
+    folder.stop()
+    folder.wake(1, ())
+    assert (state_of(folder, SIDECAR), job_processes("job")) == ("unstarted", {})
+
+
+@pytest.mark.parametrize("is_silent", [False, True])
+def test_a_node_wakes_its_sidecars_itself_if_the_launcher_has_gone(take, tmp_path, is_silent):
+    lease = take("job", "me")
+    (control,) = tmp_path.glob(".launcher-node/v1/local/control-*.sh")
+    seconds = 1 if is_silent else 600
+    control.with_name("edited").write_text(control.read_text().replace("WAKE_SECONDS=20", f"WAKE_SECONDS={seconds}"))
+    control.with_name("edited").replace(control)
+    lease.folder.start("me", 1, [TaskStart(SIDECAR, "sleep 600", waits=True), TaskStart(TASK, "sleep 600")])
+    if not is_silent:
+        lease.release()
+    eventually(lambda: state_of(lease.folder, SIDECAR) == "running")
 
 
 def test_a_lease_that_is_not_renewed_expires_and_its_holder_can_start_nothing(take, tmp_path):
@@ -58,7 +104,7 @@ def test_a_lease_that_is_not_renewed_expires_and_its_holder_can_start_nothing(ta
     lease.write_text(f"{holder} {pid} {int(renewed) - 60}\n")
     second = take("second", "me")
     with pytest.raises(RunBusy, match="took over"):
-        first.folder.start("sleeper", 1, TASK, "true", ())
+        first.folder.start("sleeper", 1, [TaskStart(TASK, "true")])
     first.release()
     assert lease.read_text().startswith("me ")
     second.release()
@@ -80,7 +126,7 @@ def test_under_systemd_a_task_leaves_the_login_if_the_user_may_linger(take, tmp_
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     monkeypatch.setenv("XDG_SESSION_ID", "7")
     folder = take("job", "me").folder
-    folder.start("me", 1, TASK, "echo ${SCOPE:-login}", ())
+    folder.start("me", 1, [TaskStart(TASK, "echo ${SCOPE:-login}")])
     assert output_of(folder) == ("0", b"own\n" if may_linger else b"login\n")
 
 
@@ -102,7 +148,7 @@ def test_stopping_a_job_spares_the_job_of_another_node(take, tmp_path):
     other = Lease(JobFolder(shell, "job"), "me")
     other.take("work")
     for folder in (own, other.folder):
-        folder.start("me", 1, TASK, "exec env -i sleep 600", ())
+        folder.start("me", 1, [TaskStart(TASK, "exec env -i sleep 600")])
     own.stop()
     states = [folder.tasks()[1, TASK.name].state for folder in (own, other.folder)]
     other.folder.stop()

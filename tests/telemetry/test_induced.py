@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import launcher
-from launcher.jobs import follower
+from launcher.jobs import sidecars
 from tests.helpers import eventually, job_processes, log_containing
 
 pytestmark = [
@@ -30,7 +30,7 @@ while True:
 @pytest.fixture(autouse=True)
 def fresh_samples(monkeypatch):
     """Or those from before the fault would arrive after it, and be counted."""
-    monkeypatch.setattr(follower, "SIDECAR_FETCH_SECONDS", 0.3)
+    monkeypatch.setattr(sidecars, "FETCH_SECONDS", 0.3)
 
 
 def kinds(result):

@@ -25,7 +25,7 @@ from launcher.planning.plans import Plan
 from launcher.planning.volume_paths import output_folder, path_on_volume
 from launcher.providers.base import TaskNetwork
 from launcher.remote import files
-from launcher.remote.job_folder import JobFolder
+from launcher.remote.job_folder import JobFolder, TaskStart
 from launcher.remote.shell import Shell
 from launcher.state.job_record import JobRecord
 from launcher.types import NEVER, Task, is_s3, plural
@@ -114,22 +114,25 @@ class CheckpointSync:
             return now - written
         return math.inf
 
-    def start_sidecars(self, task_ports: Sequence[int]) -> dict[str, str]:
-        """Start what keeps copies of each node's checkpoints. Return the names of these tasks, by node."""
+    def sidecars(self, task_ports: Sequence[int]) -> list[TaskStart]:
+        """Return the tasks that keep copies of each node's checkpoints."""
         if not (self._s3.output or (len(self._nodes) > 1 and self._has_python)):
-            return {}
+            return []
         request = {**self._peers(task_ports), "output": self._s3.output, "attempt": self._attempt}
-
-        def start(node: str) -> str:
-            own = [f"attempt-{self._attempt}/{slot.name}" for slot in self._plan.workload.slots if slot.node == node]
-            return self._start(node, SIDECAR, "keep_copies", {**request, "tasks": own})
-
-        return dict(zip(self._nodes, self._fleet.run_parallel(start, self._nodes), strict=True))
+        own: dict[str, list[str]] = {}
+        for slot in self._plan.workload.slots:
+            own.setdefault(slot.node, []).append(f"attempt-{self._attempt}/{slot.name}")
+        sidecars = [
+            self._sidecar(node, SIDECAR, "keep_copies", {**request, "tasks": own[node]}) for node in self._nodes
+        ]
+        # Those that use S3 have the job's secrets, and cannot run in a private network of the tasks.
+        return [sidecar._replace(waits=not self._uses_s3) for sidecar in sidecars]
 
     def _prepare_program(self, node: str) -> None:
         """Store the node's Python and volumes, for a launcher that knows nothing of the job's settings."""
         folder, python = self._folder(node), self._facts[node].plain_python or ""
-        files.put(folder.shell, f"{folder.path}/{SYNC}/python", files.File(python.encode()))
+        sync = shlex.quote(f"{folder.path}/{SYNC}")
+        folder.shell.check("note the Python", f"mkdir -p {sync} && printf %s {shlex.quote(python)} >{sync}/python")
         on_volume.note_shared_volumes(self._plan.settings, folder)
 
     def _unmark_sent(self, node: str) -> None:
@@ -261,11 +264,13 @@ class CheckpointSync:
     def _call(self, node: str, doing: str, verb: str, request: Mapping[str, Any]) -> Any:
         return program.run(self._folder(node), doing, self._script(node, verb, request))
 
-    def _start(self, node: str, name: str, verb: str, request: Mapping[str, Any]) -> str:
+    def _start(self, node: str, name: str, verb: str, request: Mapping[str, Any]) -> None:
         lease = self._fleet.leases[node]
+        lease.folder.start(lease.holder, self._attempt, [self._sidecar(node, name, verb, request)])
+
+    def _sidecar(self, node: str, name: str, verb: str, request: Mapping[str, Any]) -> TaskStart:
         task = Task(name=setup_step_name(name, node), node=node, argv=(), kind="sidecar", progress=NEVER)
-        lease.folder.start(lease.holder, self._attempt, task, self._script(node, verb, request), ())
-        return task.name
+        return TaskStart(task, self._script(node, verb, request))
 
     def _script(self, node: str, verb: str, request: Mapping[str, Any]) -> str:
         folder, request = self._folder(node), {**request, "node": node}

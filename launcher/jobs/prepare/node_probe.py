@@ -1,5 +1,6 @@
-"""Probe a node: its hardware with payload/sampler.py, and its Python with the workload's probe."""
+"""Probe a node: its hardware with payload/hardware.py, and its Python with the workload's probe."""
 
+import ast
 import json
 import re
 import shlex
@@ -47,8 +48,9 @@ class NodeProbe:
     @property
     def script(self) -> str:
         """The shell script to run on the node. It needs $job_python."""
-        sampler = f"-I -S {shlex.quote(f'{self.folder}/sampler.py')} 2>/dev/null"
-        commands = ['echo "launcher-home $HOME"', f'"$job_python" {sampler} || python3 {sampler} || :']
+        folder = shlex.quote(self.folder)
+        describe = f". {folder}/hardware.sh && describe_hardware {folder} {'gpus' if self.gpus else ''}"
+        commands = ['echo "launcher-home $HOME"', describe]
         if self.gpus:
             numbers = ",".join(map(str, range(self.gpus)))
             commands.append(LIMIT_GPUS.format(count=self.gpus, numbers=numbers, variables=" ".join(GPU_VARIABLES)))
@@ -73,7 +75,7 @@ class NodeProbe:
         self._check_driver(listing, is_missing=b"launcher-no-driver" in stdout)
         reported = dict(re.findall(r"launcher-(home|hardware|probe|\w+_DEVICES) (.*)", stdout.decode(errors="replace")))
         gpu_variables = {name: reported[name] for name in GPU_VARIABLES if name in reported}
-        described = json.loads(reported.get("hardware", "{}"))
+        described = ast.literal_eval(reported.get("hardware") or "{}")
         self._check_choice(gpu_variables, parse_gpus(described.get("gpus")))
         found: dict[str, Any] = {"python": "python", "versions": {}}
         if probe := self.preparation.probe:

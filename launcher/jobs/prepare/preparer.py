@@ -8,13 +8,11 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
-from importlib.resources import files as package_files
 from pathlib import Path
 
 from launcher.concurrency import Interrupted, Once, in_parallel
 from launcher.errors import LauncherError
 from launcher.events import Alert, Note
-from launcher.jobs.checkpoints.program import program_files
 from launcher.jobs.fleet import Fleet
 from launcher.jobs.prepare.image_steps import ImageSteps
 from launcher.jobs.prepare.node_probe import NodeProbe
@@ -22,6 +20,7 @@ from launcher.jobs.prepare.patching import PatchOutcome, patch_sources
 from launcher.jobs.prepare.pipeline import Halt, Pipeline, Stage, Step
 from launcher.jobs.prepare.setup_step import SetupStep
 from launcher.jobs.prepare.step_tasks import StepTasks
+from launcher.jobs.programs import job_programs
 from launcher.jobs.transfer.s3_sync import S3Sync
 from launcher.jobs.transfer.staging import Staging
 from launcher.jobs.transfer.uploads import Uploader
@@ -31,7 +30,6 @@ from launcher.planning.plans import Plan, task_environment
 from launcher.planning.transfers import HOME, Upload
 from launcher.planning.volume_paths import shared_checkpoints
 from launcher.remote import files
-from launcher.remote.container import container_files
 from launcher.remote.lease import Lease
 from launcher.remote.shell import Completed
 from launcher.settings.volumes import volume_at, volumes_of
@@ -41,11 +39,6 @@ from launcher.types import Node, gpus_seen, is_s3, plural, split_name
 from launcher.workloads.base import NodeFacts
 from launcher.workloads.registry import WORKLOADS
 
-PROGRAMS = (
-    *("closed_pipes.sh", "confine.py", "nccl_log.sh", "run_command.sh", "s3.py"),
-    *("dump_stacks.py", "ranks.py", "sampler.py", "stack_samples.py"),
-)
-"""The files of payload/ that every job has in its folder."""
 ABANDON_SECONDS = 15
 """How long a node that does not answer may hold up a rollback."""
 
@@ -189,17 +182,9 @@ class Preparer:
             self._mounter.mount(lease.folder.shell)
 
     def _unpack(self, lease: Lease) -> None:
-        def pack() -> bytes:
-            payload = package_files("launcher").joinpath("payload")
-            programs = {name: (payload / name).read_bytes() for name in PROGRAMS}
-            programs["hook/sitecustomize.py"] = (payload / "site_hook.py").read_bytes()
-            if self._preparation.checkpoint_nodes:
-                programs.update(program_files())
-            if self._image:
-                programs.update(container_files())
-            return files.archive_of({**self._preparation.files, **programs})
-
-        self._once(("unpack", lease), lambda: files.unpack(lease.folder.shell, lease.path, self._once("pack", pack)))
+        """Give a job that was taken over this release's programs. A launch sends them with the lease."""
+        if not lease.programs:
+            files.unpack(lease.folder.shell, lease.path, self._once("programs", lambda: job_programs(self._plan)))
 
     def _provider_script(self, lease: Lease) -> str | None:
         """Return the script that gives a bare node the workload's framework."""

@@ -1,17 +1,17 @@
 """The nodes' own traffic with S3, through payload/s3.py: logs out. staging.py brings data in."""
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from launcher.concurrency import in_parallel
 from launcher.errors import StorageError
 from launcher.planning.plans import Plan, task_environment
-from launcher.remote.job_folder import JobFolder
+from launcher.remote.job_folder import JobFolder, TaskStart
 from launcher.remote.lease import Lease
 from launcher.remote.shell import Shell
 from launcher.state.job_record import JobRecord
 from launcher.state.output import job_output
-from launcher.types import NEVER, Task, is_s3, split_name
+from launcher.types import NEVER, Slot, Task, is_s3, split_name
 
 
 class S3Sync:
@@ -28,21 +28,24 @@ class S3Sync:
         """Return the command that writes a first object, to show that the node may."""
         return s3_command(lease, "push", lease.path, self.output, "no") if self.output else None
 
-    def start_sidecars(self, attempt: int, leases: Sequence[Lease], sidecars: Mapping[str, str]) -> None:
-        """Start the tasks that send the logs. `sidecars` names the task that sends each node's checkpoints."""
+    def sidecars(
+        self, attempt: int, shells: Sequence[Shell], checkpoint_sidecars: Sequence[TaskStart]
+    ) -> list[TaskStart]:
+        """Return the tasks that send the logs. Each ends after its node's tasks and checkpoint sidecar."""
         if not self.output:
-            return
+            return []
         is_all = not (self._plan.transfers.downloads or self._plan.workload.preparation().leaves_tables)
+        awaited: dict[str, list[str]] = {shell.node.name: [] for shell in shells}
+        tasks: list[Slot | Task] = [*self._plan.workload.slots, *(sidecar.task for sidecar in checkpoint_sidecars)]
+        for task in tasks:
+            awaited[task.node].append(f"attempt-{attempt}/{task.name}")
 
-        def start(lease: Lease) -> None:
-            node = lease.folder.shell.node.name
-            names = [slot.name for slot in self._plan.workload.slots if slot.node == node]
-            awaited = [f"attempt-{attempt}/{name}" for name in filter(None, [*names, sidecars.get(node)])]
-            script = self._script(lease.folder.shell, "carry", "yes" if is_all else "no", *awaited)
+        def sidecar(shell: Shell) -> TaskStart:
+            node = shell.node.name
             task = Task(name=setup_step_name("s3_sync", node), node=node, argv=(), kind="sidecar", progress=NEVER)
-            lease.folder.start(lease.holder, attempt, task, script, ())
+            return TaskStart(task, self._script(shell, "carry", "yes" if is_all else "no", *awaited[node]))
 
-        in_parallel(start, leases, fail_fast=self._plan.interrupt)
+        return list(map(sidecar, shells))
 
     def flush(self, shells: Sequence[Shell]) -> None:
         def push(shell: Shell) -> None:

@@ -43,14 +43,9 @@ def nodes_with_misnamed_output(result: JobResult, history: Sequence[JobResult]) 
     return ids
 
 
-def mark_unfetched(folder: JobFolder) -> None:
-    script = f"cd {shlex.quote(folder.path)} && {{ [ -e {BEGAN} ] || : >{BEGAN}; }} && : >{UNFETCHED}"
-    folder.shell.check("mark the job's output", script)
-
-
 def marked_jobs(shell: Shell) -> list[str]:
     """Return the jobs whose output the node says is not safe."""
-    script = f"cd {shlex.quote(node_folder(shell.node))}/jobs 2>/dev/null && ls -d */{UNFETCHED} 2>/dev/null; :"
+    script = f"cd {shlex.quote(node_folder(shell.node))}/jobs 2>/dev/null && printf '%s\\n' */{UNFETCHED}; :"
     return re.findall(rf"(?m)^(\w[\w-]*)/{UNFETCHED}$", shell.check("look for output", script).decode(errors="replace"))
 
 

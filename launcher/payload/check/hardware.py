@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import json
 import subprocess
 import sys
 import time
@@ -16,8 +18,8 @@ KERNEL_LOG_SECONDS = 10
 
 
 def describe(flags: Namespace) -> None:
-    described = _output(sys.executable, "-I", "-S", str(FOLDER.parent / "sampler.py"))
-    emit("hardware", described=described.partition("launcher-hardware ")[2])
+    described = _output(sys.executable, "-I", "-S", str(FOLDER.parent / "hardware.py"), "gpus")
+    emit("hardware", described=described and json.dumps(ast.literal_eval(described)))
     if flags.gpus:
         has_driver = any(Path(path).exists() for path in ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))
         listing, ecc = (_output("sh", str(FOLDER / script)) for script in ("list_gpus.sh", "list_ecc.sh"))

@@ -186,9 +186,10 @@ class HostsProvider(Provider):
     def _missing_node(self, lead: Node) -> str | None:
         """Describe a node of the job that is running on `lead`, if no searched host has that node."""
         with closing(self.shell(lead)) as shell, suppress(ValueError, KeyError, TypeError):
-            job = json.loads(JobFolder(shell, "").describe())
+            record, outcome = JobFolder(shell, "").describe()
+            job = json.loads(record)
             for node in job["nodes"]:
-                if job["status"] == "running" and node["id"] not in self._seen:
+                if job["status"] == "running" and not outcome and node["id"] not in self._seen:
                     return f"{node['name']}, at {node['public_address']}"
         return None
 

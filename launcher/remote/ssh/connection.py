@@ -1,5 +1,6 @@
 """SSH connections to nodes and jump hosts. fabric logs in and tunnels; this adds host key checks and keepalives."""
 
+import io
 import ipaddress
 import logging
 import re
@@ -8,7 +9,8 @@ import threading
 import time
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import fabric
 import paramiko
@@ -21,6 +23,7 @@ from launcher.remote.ssh.host_keys import HostKeyPolicy, KnownHosts, Pin
 from launcher.remote.ssh.keys import Identity, Keyring, KeySource
 from launcher.remote.ssh.proxy import EXIT_SECONDS, Proxy, ProxyFailed, ProxySocket
 from launcher.settings.groups import AccessSettings, ways_in
+from launcher.timers import call_later
 from launcher.types import short_digest
 
 TRY_SECONDS = 10
@@ -33,6 +36,7 @@ PING_SECONDS = 12
 DEAD_LINK_SECONDS = 30
 MOST_CHANNELS = 8
 """By default sshd allows ten on a connection, and frees them a little late."""
+LARGE_PACKET, READ_AHEAD_BYTES = 4096, 512 * 1024
 BY_APPLICATION = 11
 """The reason for an orderly disconnect, in RFC 4253."""
 LINK_ERRORS = (OSError, EOFError, paramiko.SSHException)
@@ -95,7 +99,7 @@ class Connection(fabric.Connection):  # type: ignore[misc]
                 self.connect_kwargs["sock"] = link
             super().open()
             self.transport.sock.settimeout(PING_SECONDS)  # paramiko would poll it ten times a second.
-            threading.Thread(target=_close_when_silent, args=[self.transport], daemon=True).start()
+            call_later(PING_SECONDS, partial(_close_when_silent, self.transport))
             self.login.host_key_policy.logged_in(self.transport)
         except BaseException as error:
             close_quietly(self.client, *filter(None, [link]))
@@ -278,8 +282,25 @@ def _check_one_way(access: AccessSettings) -> None:
         )
 
 
+class _ReadAhead:
+    """A socket that reads a flood in large parts. paramiko would make four system calls for each packet."""
+
+    def __init__(self, link: Any) -> None:
+        self.send, self.close, self._link = link.send, link.close, link
+        self._ahead = io.BytesIO()
+
+    def recv(self, size: int) -> bytes:
+        if data := self._ahead.read(size):
+            return data
+        self._ahead = io.BytesIO(self._link.recv(READ_AHEAD_BYTES if size >= LARGE_PACKET else size))
+        return self._ahead.read(size)
+
+
 class _Packetizer(Packetizer):
     last_heard = 0.0
+
+    def __init__(self, link: Any) -> None:
+        super().__init__(cast(socket.socket, _ReadAhead(link)))
 
     def read_message(self) -> tuple[int, paramiko.Message]:
         message = super().read_message()
@@ -308,16 +329,16 @@ class _Transport(paramiko.Transport):
 
 def _close_when_silent(transport: Any) -> None:
     """Close the transport once a keepalive goes unanswered. TCP notices that late, and never beyond a jump host."""
-    while transport.is_active():
-        if (wait := transport.packetizer.last_heard + PING_SECONDS - time.monotonic()) > 0:
-            transport.join(wait)
-            continue
+    if not transport.is_active():
+        return
+    if (wait := transport.packetizer.last_heard + PING_SECONDS - time.monotonic()) <= 0:
         deadline = threading.Timer(DEAD_LINK_SECONDS, close_quietly, [transport])
         deadline.daemon = True
         deadline.start()
         with suppress(*LINK_ERRORS):
             transport.global_request("keepalive@openssh.com")
         deadline.cancel()
+    call_later(wait if wait > 0 else PING_SECONDS, partial(_close_when_silent, transport))
 
 
 def close_quietly(*connections: Any) -> None:

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import IO, Protocol
 
 import paramiko
+from paramiko.buffered_pipe import BufferedPipe
 
 from launcher.concurrency import Interrupt
 from launcher.errors import LauncherError, NodeError
@@ -110,9 +111,10 @@ class SshShell(StandbyShell):
 
     def _start(self, command: str, errors: Sink | None) -> "_SshStream":
         channel = self._open_channel()
+        stream = _SshStream(channel, self.node, errors, has_marker=True)  # First, so that it gets all standard error.
         with _link(self.node):
             channel.exec_command(command)
-        return _SshStream(channel, self.node, errors, has_marker=True)
+        return stream
 
     def _open_channel(self) -> paramiko.Channel:
         with self._lock:
@@ -197,6 +199,19 @@ def _link(node: Node) -> Iterator[None]:
         raise ConnectionDropped(f"The connection to {node.name} ({node.id}) broke.") from error
 
 
+class _BufferWithReader(BufferedPipe):  # type: ignore[type-arg]
+    """Starts its reader at the first data. Most commands have none, and so need no thread."""
+
+    def __init__(self, reader: threading.Thread) -> None:
+        super().__init__()
+        self._reader = reader
+
+    def feed(self, data: bytes) -> None:
+        super().feed(data)
+        if not self._reader.ident:
+            self._reader.start()
+
+
 class _SshStream:
     """A command on a raw channel, because fabric's `run` garbles multi-byte text and keeps all output in memory."""
 
@@ -207,7 +222,7 @@ class _SshStream:
         # Unread, standard error would fill the channel's window and stop the output too.
         self._stderr = b""
         self._stderr_reader = threading.Thread(target=self._read_stderr, args=[errors], daemon=True)
-        self._stderr_reader.start()
+        channel.in_stderr_buffer = _BufferWithReader(self._stderr_reader)
 
     @property
     def is_open(self) -> bool:
@@ -243,7 +258,8 @@ class _SshStream:
             self._channel.resize_pty(*size)
 
     def wait(self) -> tuple[int, str]:
-        self._stderr_reader.join()
+        if self._stderr_reader.ident:
+            self._stderr_reader.join()
         return self._channel.recv_exit_status(), self._stderr.decode(errors="replace")
 
     def close(self) -> None:

@@ -23,7 +23,7 @@ BUSY_DISK_MIB = 256
 
 
 def description(log: CheckLog) -> dict[str, Any]:
-    """Return what payload/sampler.py says about the node."""
+    """Return what payload/hardware.py says about the node."""
     with suppress(ValueError):
         return dict(json.loads(log.last("hardware").get("described", "")))
     return {}
