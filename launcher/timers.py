@@ -15,12 +15,18 @@ class _Timers:
 
     def call_later(self, seconds: float, work: Callable[[], object]) -> None:
         """Do the work after so long, on a new thread. It cannot be cancelled, so it must ask whether it is wanted."""
-        self._scheduler.enter(seconds, 0, lambda: threading.Thread(target=work, daemon=True).start())
+        self._scheduler.enter(seconds, 0, self._start, (work,))
         self._added.set()
         with self._lock:
             if not (self._thread and self._thread.is_alive()):
                 self._thread = threading.Thread(target=self._run, daemon=True)
                 self._thread.start()
+
+    def _start(self, work: Callable[[], object]) -> None:
+        try:
+            threading.Thread(target=work, daemon=True).start()
+        except RuntimeError:  # The system has no thread to spare now. Giving up would let every lease expire.
+            self.call_later(1, work)
 
     def _run(self) -> None:
         while True:

@@ -144,6 +144,8 @@ class Task:
     """Tasks that must be ready before this one starts."""
     progress: str | None = None
     """An extended regular expression for the lines that show a main task at work. Without one, running counts."""
+    can_wait: bool = False
+    """Whether this is a sidecar that a short job does not need."""
 
 
 NEVER = "^$ never"

@@ -64,7 +64,9 @@ class Bundle:
         for folder in ["payload", *(f"payload/{name}" for name in programs)]:
             for file in files("launcher").joinpath(folder).iterdir():
                 if file.name.endswith((".py", ".sh")) and file.name not in UNUSED_PAYLOAD:
-                    content = _without_docstrings(file.read_bytes()) if file.name.endswith(".py") else file.read_bytes()
+                    content = file.read_bytes()
+                    if folder == "payload" and file.name.endswith(".py"):  # A workload's revision is its files' digest.
+                        content = _without_docstrings(content)
                     self._members[f"launcher/{folder}/{file.name}"] = Member(content)
         uploads = dict.fromkeys(upload for plan in plans for upload in plan.transfers.uploads)
         self._uploads = {upload: self._add_upload(upload) for upload in uploads}

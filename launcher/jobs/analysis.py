@@ -33,15 +33,16 @@ CLOCK_SLACK_SECONDS = 10
 
 def sampler_tasks(plan: Plan, attempt: int, facts: Mapping[str, NodeFacts]) -> list[Task]:
     """Return a sampler for each node that has Python 3. Without the nodes' facts, they can only be followed."""
-    tasks, telemetry = [], plan.settings.telemetry
+    tasks, telemetry, slots = [], plan.settings.telemetry, plan.workload.slots
     if not telemetry.telemetry:
         return []
     for node in plan.nodes:
-        task = Task(name=setup_step_name("telemetry", node), node=node, argv=(), kind="sidecar", progress=NEVER)
+        name = setup_step_name("telemetry", node)
+        task = Task(name=name, node=node, argv=(), kind="sidecar", progress=NEVER, can_wait=True)
         if not facts:
             tasks.append(task)
         elif python := facts[node].plain_python:
-            folder, names = facts[node].folder, [slot.name for slot in plan.workload.slots if slot.node == node]
+            folder, names = facts[node].folder, [slot.name for slot in slots if slot.node == node]
             arguments = (f"{folder}/attempt-{attempt}", str(telemetry.sample_seconds), *names)
             tasks.append(replace(task, argv=(python, "-I", "-S", f"{folder}/sampler.py", *arguments)))
     return tasks

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -255,24 +255,27 @@ class Attempt:
         in_parallel(start, self.leases if is_first and self.opening else {**due, **sidecars})
         if is_first and self.opening:
             # A cluster that is slow to start its tasks is as slow to say that they have ended.
-            slowness = time.monotonic() - began
+            slowness = min(time.monotonic() - began, SIDECAR_DELAY_SECONDS)
             delay = min(SIDECAR_DELAY_SECONDS, self.plan.settings.telemetry.sample_seconds)
             self._wake_at = time.monotonic() + slowness + delay
 
     def _task_start(self, task: Task) -> TaskStart:
         lease, policy = self.leases[task.node], self.policy
-        is_sidecar = task.kind == "sidecar"
-        has_hook = policy.has_ranks and not is_sidecar
+        has_hook = policy.has_ranks and task.kind != "sidecar"
         script = policy.environment.task_script(task, lease.folder.shell, lease.path, has_hook=has_hook)
-        waits = is_sidecar and bool(self.opening) and not policy.environment.secrets
+        waits = task.can_wait and not (policy.environment.secrets or task.secrets)
         return TaskStart(task, script, policy.prefix, waits)
 
     def _wake_sidecars(self) -> None:
         """Start the sidecars of a job that has lasted. A node that this does not reach starts its own later."""
 
         def wake(lease: Lease) -> None:
-            with suppress(LauncherError, Interrupted):
+            try:
                 lease.folder.wake(self.number, self.policy.prefix)
+            except (LauncherError, Interrupted) as error:
+                # The followers report a node that is out of reach, and the end of a job closes its connections.
+                if type(error) is NodeError and not self._stopping:
+                    self.plan.report(Alert(f"{error}\nIts telemetry and the copies of its checkpoints may be missing."))
 
         if time.monotonic() >= self._wake_at:
             self._wake_at = math.inf

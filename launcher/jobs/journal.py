@@ -4,14 +4,14 @@ import gzip
 import json
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
-from launcher.concurrency import Interrupted, in_parallel
-from launcher.errors import JobCancelled, LauncherError, NodeError, TakenOver
+from launcher.concurrency import Interrupted, in_parallel, try_all
+from launcher.errors import JobCancelled, LauncherError, NodeError, Problems, TakenOver
 from launcher.jobs.conclusion import Outcome, conclude
 from launcher.jobs.cost import metered, with_redone
 from launcher.planning.inputs import job_inputs
@@ -33,6 +33,8 @@ NOT_KEPT = ("detach", "env")
 """These are secret or hold on one computer only. The settings that locate the run are left out too."""
 PER_NODE = ("launch", "nodes", "tasks", "hardware", "telemetry", "pending_downloads")
 """The parts of a record that an outcome leaves out, because they grow with the cluster or never change."""
+PUBLISH_SECONDS = 5
+MOST_NODES_TRIED = 3
 LAST_OUTPUT_SECONDS = 900
 """How long after its last output a task may still have been at work. NCCL waits ten minutes for a rank."""
 
@@ -136,16 +138,22 @@ class Journal:
         self.record.check_lock()
         return json.dumps({**self.result.to_dict(), "launch": self.launch})
 
-    def publish_end(self, folders: Sequence[JobFolder], seconds: float) -> None:
-        """Give the first node the concluded record. The others have it from the start, and get only the outcome."""
+    def publish_end(self, folders: Sequence[JobFolder]) -> None:
+        """Give the first node that answers the final record. The others have most of it, and get only the outcome."""
         record = self.published()
         outcome = json.dumps({name: value for name, value in json.loads(record).items() if name not in PER_NODE})
-        whole, part = (gzip.compress(text.encode()) for text in (record, outcome))
 
-        def publish(folder: JobFolder) -> None:
-            folder.publish(*((RECORD, whole) if folder is folders[0] else (OUTCOME, part)))
+        def send(name: str, text: str, to: Sequence[JobFolder]) -> None:
+            compressed = gzip.compress(text.encode())
+            in_parallel(lambda folder: folder.publish(name, compressed), to, timeout=PUBLISH_SECONDS + len(to) / 10)
 
-        in_parallel(publish, folders, timeout=seconds)
+        rest = list(folders)
+        for folder in folders[:MOST_NODES_TRIED]:
+            rest.remove(folder)
+            with suppress(NodeError, Interrupted, TimeoutError):
+                send(RECORD, record, [folder])
+                break
+        send(OUTCOME, outcome, rest)
 
     def conclude(self, ending: Rates | Exception, tasks: Sequence[TaskResult]) -> None:
         """Conclude the job, only in memory, so that a full disk keeps no node alive.
@@ -247,13 +255,15 @@ def read_job(shell: Shell, job: str = "") -> Published | None:
 def read_whole_job(shell: Shell, others: Sequence[Shell], job: str = "") -> Published | None:
     """Read the job from this node or, if that has only its outcome, from the one among `others` that has it all."""
     published = read_job(shell, job)
-    if published and not published.is_whole:
-        by_id = {other.node.id: other for other in others}
-        first = next((by_id[node["id"]] for node in published.result.nodes if node["id"] in by_id), shell)
-        with suppress(NodeError):
-            if (other := read_job(first, str(published.result.job))) and other.result.status != "running":
-                return other
-    return published
+    if not published or published.is_whole:
+        return published
+    answers = try_all(lambda other: read_job(other, str(published.result.job)), others, Problems())
+    return latest_of([published, *answers])
+
+
+def latest_of(answers: Iterable[Published | None]) -> Published:
+    """Return the answer that knows most. There must be one."""
+    return max(filter(None, answers), key=lambda answer: (recency(answer.result), answer.is_whole))
 
 
 def recency(result: JobResult) -> tuple[str, int, bool]:

@@ -50,7 +50,7 @@ class SidecarLog:
         def read_rest() -> str:
             return self.folder.read_rest(self._attempt, self.task.name, self._offset, self._store).state
 
-        # The tasks' followers meet the same errors, and report them.
+        # A sidecar never fails a job. A log that could not be fetched keeps its node from being ended.
         with self._fetching, suppress(LauncherError, Interrupted):
             if not self.ended:
                 was_stopped = self._is_over

@@ -40,7 +40,6 @@ from launcher.types import Failure, Node, Rates, Task
 from launcher.workloads.base import NodeFacts, Placement
 
 MOST_LOGS_LISTED = 32
-PUBLISH_SECONDS = 5
 WATCHER_SECONDS = 20
 ResultListener = Callable[[JobResult], None]
 
@@ -341,7 +340,7 @@ class Supervisor:
         if self.result.tasks and not (in_doubt and self.result.status == "failed"):
             in_order = [leases[node.name] for node in self._fleet.nodes if node.name in leases]
             with suppress(LauncherError, Interrupted, TimeoutError):
-                self._journal.publish_end([lease.folder for lease in in_order], PUBLISH_SECONDS + len(leases) / 10)
+                self._journal.publish_end([lease.folder for lease in in_order])
                 if self._plan.settings.job.down:  # An attach elsewhere gets the time to fetch the results.
                     in_parallel(lambda lease: lease.folder.await_watcher(), leases.values(), timeout=WATCHER_SECONDS)
 

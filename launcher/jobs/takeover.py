@@ -12,7 +12,7 @@ from launcher.errors import LauncherError, NodeReclaimed
 from launcher.events import Listener, Phase
 from launcher.jobs.conclusion import conclude, outcome_in_logs
 from launcher.jobs.cost import metered
-from launcher.jobs.journal import Journal, Published, read_job, recency
+from launcher.jobs.journal import Journal, Published, latest_of, read_job, recency
 from launcher.jobs.recovery import fetch_job, fetch_missing_logs, open_shells, wake_nodes
 from launcher.jobs.supervisor import Supervisor
 from launcher.jobs.transfer.unfetched import nodes_with_missing_output
@@ -62,7 +62,7 @@ def find_job(provider: Provider, report: Listener, interrupt: Interrupt, nodes: 
         answers.update(zip((node.id for node in unasked), published, strict=True))
         if not any(answers.values()):
             return None
-        result, launch, _ = max(filter(None, answers.values()), key=lambda one: (recency(one.result), one.is_whole))
+        result, launch, _ = latest_of(answers.values())
         ids = [node["id"] for node in result.nodes if node["id"] in by_id]
     record = JobRecord.named(provider.run, str(result.job))
     return FoundJob(record, result, launch, [by_id[node_id] for node_id in ids], reasons[0] if reasons else "")

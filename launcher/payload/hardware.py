@@ -19,7 +19,7 @@ def field(path: str, prefix: str) -> str:
 if __name__ == "__main__":
     system, visible = os.uname(), ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
     described = {
-        "python": sys.executable,
+        "python": sys.executable,  # hardware.sh expects this first.
         "machine": field("/proc/sys/kernel/random/boot_id", "") or system.nodename,
         "kernel": f"{system.sysname} {system.release}",
         "cpu": field("/proc/cpuinfo", "model name") or system.machine,

@@ -163,7 +163,8 @@ class JobFolder:
         folders = " ".join(_key(attempt, start.task.name) for start in tasks)
         steps = " &&\n".join([*(start.shell_call(attempt) for start in tasks), ":"])
         request = gzip.compress(os.fsencode(f"folders={shlex.quote(folders)}\nstart_tasks() {{ {steps}; }}"))
-        doing = f"start {tasks[-1].task.name}" if tasks else "write the job's record"
+        names = [start.task.name for start in tasks if start.task.kind != "sidecar"]
+        doing = f"start {', '.join(names) or 'the job'}"
         # gzip reads on from one compressed part to the next, so that all nodes can share the first.
         request = (opening.request if opening else b"") + request
         answer = self.shell.check(doing, self._command("start", holder), request)

@@ -64,7 +64,8 @@ write_task() {
 
 # TASK KIND PORT PROGRESS COMMAND ENTER
 start_task() {
-  write_task "$@" && { [ -f "$folder/pid" ] || spawn "$1" "$6"; }
+  # Many slow starts can outlast the lock, and so let a cancel in.
+  write_task "$@" && { [ -f "$folder/pid" ] || [ -f "$root/jobs/$job/cancel" ] || spawn "$1" "$6"; }
 }
 
 # Stores the job's `record` and its `marks`. A mark that is there keeps its time.
@@ -97,13 +98,23 @@ start() {
 is_waiting() { [ -f "$1/aside" ] && [ -s "$1/command" ] && [ ! -s "$1/pid" ]; }
 
 # Succeeds for only one of those who want to start the sidecar in `folder`.
-claim() (set -C && true >"$folder/exit.draft") 2>/dev/null
+claim() {
+  (set -C && true >"$folder/exit.draft") 2>/dev/null && return
+  [ -f "$folder/exit.draft" ] || [ -s "$folder/pid" ] || cannot_write
+  return 1
+}
 
 # ATTEMPT: starts the sidecars that wait.
 wake() {
+  trap : TERM # `cancel_alarm` must not come between a claim and its start.
+  has_waiting "$1" || return 0
+  make_room
   choose_detach
   for folder in "$root/jobs/$job/$1"/*/*; do
-    if is_waiting "$folder" && claim; then spawn "${folder#"$root/jobs/$job/"}" ''; fi
+    if is_waiting "$folder" && claim && ! spawn "${folder#"$root/jobs/$job/"}" ''; then
+      rm -f "$folder/exit.draft" # So that it can be tried again.
+      cannot_write
+    fi
   done
 }
 

@@ -1,6 +1,7 @@
 """What is printed. test_on_a_cluster.py runs it."""
 
 import base64
+import io
 import json
 import os
 import subprocess
@@ -13,7 +14,7 @@ import yaml
 from launcher.errors import CloudError
 from launcher.export import pipeline_steps
 from launcher.export.bundle import LARGEST_KIB
-from tests.helpers import cli, install_program
+from tests.helpers import REPOSITORY, cli, install_program
 from tests.rigs import tekton
 
 
@@ -81,6 +82,12 @@ def test_what_needs_the_launcher_is_refused_by_name(tmp_path):
     ]:
         done = cli("export", "kubernetes", "--image=x", flag)
         assert (done.returncode, done.stdout) == (2, "") and words in done.stderr
+
+
+def test_a_workloads_program_is_exported_unchanged_because_its_revision_is_its_digest():
+    archive = base64.b64decode(export("kubernetes", "--workload=cnn")[-1]["binaryData"]["programs.zip"])
+    name = "launcher/payload/cnn/training.py"
+    assert zipfile.ZipFile(io.BytesIO(archive)).read(name) == (REPOSITORY / name).read_bytes()
 
 
 @pytest.mark.parametrize("flag", ["--workload=tf_cnn_benchmarks", "--workload=cnn", "--command=true"])

@@ -1,6 +1,7 @@
 """What a job costs its nodes and the launcher, and that the savings lose nothing."""
 
 import json
+import os
 import shlex
 import sys
 import threading
@@ -18,7 +19,8 @@ def starts(local, tmp_path, monkeypatch):
     """The job's Python notes each start. Returns a function that gives the programs started so far."""
     log = tmp_path / "starts"
     log.touch()
-    install_program(tmp_path, "python", f'echo "${{3##*/}}" >>{shlex.quote(str(log))}; exec {sys.executable} "$@"')
+    note = f'echo "${{3##*/}}" >>{shlex.quote(str(log))}'
+    install_program(tmp_path, "python", f'echo A banner; {note}; exec {sys.executable} "$@"')
     monkeypatch.setenv("LAUNCHER_PYTHON", str(tmp_path / "python"))
     return lambda: log.read_text().split()
 
@@ -26,6 +28,7 @@ def starts(local, tmp_path, monkeypatch):
 def test_the_hardware_is_described_once_for_each_boot(starts, home):
     first, second = (launcher.launch(command="true") for _ in range(2))
     assert (starts(), second.hardware) == (["hardware.py"], first.hardware)
+    assert first.hardware["worker/0"]["cores"] == len(os.sched_getaffinity(0))
     (memory,) = home.glob("local/*/.launcher-node/v1/*/hardware")
     memory.write_text("another-boot" + memory.read_text())
     assert launcher.launch(command="true").hardware == first.hardware

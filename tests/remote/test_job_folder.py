@@ -74,6 +74,18 @@ def test_a_sidecar_waits_until_it_is_woken_and_then_starts_once(take, tmp_path):
     assert (tmp_path / "count").read_text() == "woken\n"
 
 
+def test_a_sidecar_that_cannot_start_is_an_error_and_can_be_tried_again(take, tmp_path):
+    folder = take("job", "me").folder
+    folder.start("me", 1, [TaskStart(SIDECAR, "true", waits=True)])
+    obstacle = tmp_path / folder.path / "attempt-1" / SIDECAR.name / "log"
+    obstacle.mkdir()
+    with pytest.raises(CloudError, match="Could not start the sidecars"):
+        folder.wake(1, ())
+    obstacle.rmdir()
+    folder.wake(1, ())
+    eventually(lambda: state_of(folder, SIDECAR) == "0")
+
+
 def test_a_sidecar_of_a_stopped_job_is_never_woken(take):
     folder = take("job", "me").folder
     folder.start("me", 1, [TaskStart(SIDECAR, "sleep 600", waits=True), TaskStart(TASK, "sleep 600")])
