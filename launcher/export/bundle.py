@@ -10,6 +10,7 @@ import io
 import json
 import math
 import os
+import tokenize
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -172,8 +173,11 @@ def _imports(source: bytes, package: str | None) -> Iterator[str]:
 
 
 def _without_docstrings(source: bytes) -> bytes:
-    """Empty the docstrings, to make room for uploads. The line numbers stay, for tracebacks."""
+    """Empty the docstrings and comments, to make room for uploads. The line numbers stay, for tracebacks."""
     lines = source.split(b"\n")
+    for token in tokenize.tokenize(io.BytesIO(source).readline):
+        if token.type == tokenize.COMMENT:
+            lines[token.start[0] - 1] = lines[token.start[0] - 1].removesuffix(token.string.encode()).rstrip()
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant) and node.end_lineno:
             emptied = lines[node.lineno - 1][: node.col_offset] + b'""'
