@@ -194,6 +194,7 @@ def _with_banner(entry: ReportEntry, text: str, banner: dict[str, str]) -> Repor
         options={name: value for name, value in options.items() if value},
         system="CPU" if "cpu:" in devices.lower() else system,
         tensorflow=banner.get("TensorFlow"),
+        revision=banner.get("Revision"),
         variable_update=banner.get("Variables"),
         devices=devices.count(",") + 1 if devices else None,
         task_index=int(task[1]) if task else None,
