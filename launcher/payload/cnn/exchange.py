@@ -2,7 +2,10 @@
 
 from abc import ABC, abstractmethod
 from argparse import Namespace
+from collections.abc import Sequence
 from itertools import count
+from queue import SimpleQueue
+from threading import Thread
 from typing import Any, NoReturn
 
 import tensorflow as tf
@@ -12,6 +15,9 @@ from .cluster import devices_of, host_of, open_session, start_server, unset_vari
 VECTORS = {"sgd": ["weights"], "momentum": ["weights", "velocity"], "adam": ["weights", "mean", "variance"]}
 BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-7
 DEVICE_GROUP, HOST_GROUP = 1, 2
+MOST_SHARDS_PER_PS = 8
+LEAST_SHARD_SIZE = 2**18
+"""A ps gets a further shard only for so many weights (1 MB), because each transfer has a fixed cost."""
 
 
 class Optimizer:
@@ -19,7 +25,7 @@ class Optimizer:
 
     def __init__(self, flags: Namespace, device: str, name: str) -> None:
         self._flags = flags
-        self.device = device
+        self.device, self.name = device, name
         with tf.device(device):
             self.vectors = [unset_variable(f"{name}/{part}", tf.float32) for part in VECTORS[flags.optimizer]]
             self.updates = unset_variable(f"{name}/updates", tf.float64, [])
@@ -71,8 +77,8 @@ class Exchange(ABC):
         """Return the weights for each device."""
 
     @abstractmethod
-    def update(self, gradients: list[Any]) -> Any:
-        """Apply a gradient from each device. The operation finishes when this worker has the new weights."""
+    def update(self, gradients: Sequence[Sequence[Any]]) -> Any:
+        """Apply each shard's gradients, one from each device. It finishes when this worker has the new weights."""
 
     def refresh(self) -> Any:
         """Fetch what worker 0 has loaded into the shards."""
@@ -93,8 +99,8 @@ class SingleWorker(Exchange):
     def weights(self) -> list[Any]:
         return [self.shards[0].weights.read_value()] * len(self._devices)
 
-    def update(self, gradients: list[Any]) -> Any:
-        return self.shards[0].apply(mean(gradients))
+    def update(self, gradients: Sequence[Sequence[Any]]) -> Any:
+        return self.shards[0].apply(mean(gradients[0]))
 
 
 class AllReduce(Exchange):
@@ -110,8 +116,8 @@ class AllReduce(Exchange):
     def weights(self) -> list[Any]:
         return [copy.weights.read_value() for copy in self._copies]
 
-    def update(self, gradients: list[Any]) -> Any:
-        means = self._reduce_devices(gradients, "Div")
+    def update(self, gradients: Sequence[Sequence[Any]]) -> Any:
+        means = self._reduce_devices(gradients[0], "Div")
         return tf.group([copy.apply(gradient) for copy, gradient in zip(self._copies, means, strict=True)])
 
     def refresh(self) -> Any:
@@ -129,7 +135,7 @@ class AllReduce(Exchange):
             part = tf.zeros_like(vector) if self._flags.task_index else vector
             return _reduce(part, HOST_GROUP, self._flags.num_workers, next(self._instance_keys), "Id", "ring")
 
-    def _reduce_devices(self, tensors: list[Any], final_op: str) -> list[Any]:
+    def _reduce_devices(self, tensors: Sequence[Any], final_op: str) -> list[Any]:
         size, key = self._flags.num_workers * len(self._devices), next(self._instance_keys)
         method = "nccl" if self._flags.all_reduce_spec == "nccl" else "ring"
         results = []
@@ -142,30 +148,28 @@ class AllReduce(Exchange):
 class ParameterServers(Exchange):
     """A worker's end of the traffic with the servers. It keeps a copy of the weights, and renews it after each step.
 
-    All weights form one vector, cut into an even shard for each ps. A ps has an inbox and an outbox for each
-    worker. It waits for a gradient in every inbox, applies their mean and puts the new weights in every outbox.
-    That is the barrier which keeps steps synchronous, and a ps needs to know nothing about the model.
+    All weights form one vector, cut into even shards that are dealt out to the ps. A shard has an inbox and an outbox
+    for each worker. Its ps waits for a gradient in every inbox, applies their mean and puts the new weights in every
+    outbox. That is the barrier which keeps steps synchronous, and a ps needs to know nothing about the model.
+    Each shard travels by itself, so those of the last layers go and return while the backward pass is under way.
     Asynchronous workers bypass the boxes, and update the shards themselves.
     """
 
-    def __init__(self, flags: Namespace, size: int) -> None:
+    def __init__(self, flags: Namespace, shards: int) -> None:
         self._flags = flags
-        servers = range(len(flags.ps_hosts))
-        self._shard_sizes = shard_sizes(size, len(servers))
         self._copy = unset_variable("weights", tf.float32)
-        self.shards = [_shard(flags, ps) for ps in servers]
+        self.shards = [_shard(flags, number) for number in range(shards)]
 
     def weights(self) -> list[Any]:
         return [self._copy.read_value()] * int(self._flags.num_gpus)
 
-    def update(self, gradients: list[Any]) -> Any:
-        pieces = tf.split(mean(gradients), self._shard_sizes)
-        received = []
-        for ps, (shard, piece) in enumerate(zip(self.shards, pieces, strict=True)):
+    def update(self, gradients: Sequence[Sequence[Any]]) -> Any:
+        me, received = self._flags.task_index, []
+        for shard, piece in zip(self.shards, map(mean, gradients), strict=True):
             with tf.device(shard.device):
                 if self._flags.cross_replica_sync:
-                    with tf.control_dependencies([_box("inbox", ps, self._flags.task_index).enqueue([piece])]):
-                        received.append(_box("outbox", ps, self._flags.task_index).dequeue())
+                    with tf.control_dependencies([_box("inbox", shard, me).enqueue([piece])]):
+                        received.append(_box("outbox", shard, me).dequeue())
                 else:
                     with tf.control_dependencies([shard.apply(piece)]):
                         received.append(shard.weights.read_value())
@@ -179,14 +183,14 @@ class ParameterServers(Exchange):
         return self._keep(received)
 
     def broadcast(self, vector: Any) -> Any:
-        me, workers = self._flags.task_index, range(self._flags.num_workers)
-        with tf.device(self.shards[0].device), tf.control_dependencies([vector]):
-            done = [_box("arrival", 0, me).enqueue([0.0])]
+        me, workers, first = self._flags.task_index, range(self._flags.num_workers), self.shards[0]
+        with tf.device(first.device), tf.control_dependencies([vector]):
+            done = [_box("arrival", first, me).enqueue([0.0])]
             if me == 0:
-                with tf.control_dependencies([_box("arrival", 0, rank).dequeue() for rank in workers]):
-                    done += [_box("answer", 0, rank, tf.float64).enqueue([vector]) for rank in workers]
+                with tf.control_dependencies([_box("arrival", first, rank).dequeue() for rank in workers]):
+                    done += [_box("answer", first, rank, tf.float64).enqueue([vector]) for rank in workers]
             with tf.control_dependencies(done):
-                return _box("answer", 0, me, tf.float64).dequeue()
+                return _box("answer", first, me, tf.float64).dequeue()
 
     def step_counter(self, step: Any) -> tuple[Any, Any]:
         """Return two operations on the count of all workers' steps: reset it, and run `step` and increment it."""
@@ -200,7 +204,7 @@ class ParameterServers(Exchange):
         return self._copy.assign(tf.concat(pieces, 0), read_value=False)
 
 
-def mean(tensors: list[Any]) -> Any:
+def mean(tensors: Sequence[Any]) -> Any:
     return tf.add_n(tensors) / len(tensors) if len(tensors) > 1 else tensors[0]
 
 
@@ -221,31 +225,48 @@ def _reduce(tensor: Any, group: int, size: int, key: int, final_op: str, method:
 
 
 def serve(flags: Namespace) -> NoReturn:
-    """Be a parameter server until stopped."""
-    server, ps, workers = start_server(flags), flags.task_index, range(flags.num_workers)
+    """Be a parameter server until stopped, with a thread for each shard. A small model leaves some of them idle."""
+    server, servers = start_server(flags), len(flags.ps_hosts)
     with tf.Graph().as_default() as graph:
-        shard = _shard(flags, ps)
-        with tf.control_dependencies([shard.apply(mean([_box("inbox", ps, rank).dequeue() for rank in workers]))]):
-            weights = shard.weights.read_value()
-        step = tf.group([_box("outbox", ps, rank).enqueue([weights]) for rank in workers])
+        numbers = range(flags.task_index, servers * MOST_SHARDS_PER_PS, servers)
+        steps = [_serving_step(_shard(flags, number), range(flags.num_workers)) for number in numbers]
     session = open_session(flags, server, graph)
-    print(f"Running parameter server {ps}")
-    while True:
-        session.run(step)
+    errors: SimpleQueue[Exception] = SimpleQueue()
+
+    def repeat(step: Any) -> None:
+        try:
+            while True:
+                session.run(step)
+        except Exception as error:
+            errors.put(error)
+
+    for step in steps:
+        Thread(target=repeat, args=[step], daemon=True).start()
+    print(f"Running parameter server {flags.task_index}")
+    raise errors.get()
 
 
-def shard_sizes(size: int, shards: int) -> list[int]:
+def shard_sizes(flags: Namespace, size: int) -> list[int]:
+    """Return how a vector of all weights is cut. Without a ps it stays whole."""
+    servers = len(flags.ps_hosts)
+    if not servers:
+        return [size]
+    shards = servers * min(max(size // (servers * LEAST_SHARD_SIZE), 1), MOST_SHARDS_PER_PS)
     return [(size + index) // shards for index in range(shards)]
 
 
-def _device(ps: int) -> str:
-    return f"/job:ps/replica:0/task:{ps}/device:CPU:0"
+def _serving_step(shard: Optimizer, workers: range) -> Any:
+    with tf.device(shard.device):
+        gradient = mean([_box("inbox", shard, rank).dequeue() for rank in workers])
+        with tf.control_dependencies([shard.apply(gradient)]):
+            weights = shard.weights.read_value()
+        return tf.group([_box("outbox", shard, rank).enqueue([weights]) for rank in workers])
 
 
-def _shard(flags: Namespace, ps: int) -> Optimizer:
-    return Optimizer(flags, _device(ps), f"shard{ps}")
+def _shard(flags: Namespace, number: int) -> Optimizer:
+    return Optimizer(flags, f"/job:ps/replica:0/task:{number % len(flags.ps_hosts)}/device:CPU:0", f"shard{number}")
 
 
-def _box(name: str, ps: int, worker: int, dtype: Any = tf.float32) -> Any:
-    with tf.device(_device(ps)):
-        return tf.queue.FIFOQueue(1, [dtype], shared_name=f"{name}-{worker}")
+def _box(name: str, shard: Optimizer, worker: int, dtype: Any = tf.float32) -> Any:
+    with tf.device(shard.device):
+        return tf.queue.FIFOQueue(1, [dtype], shared_name=f"{shard.name}-{name}-{worker}")

@@ -1,8 +1,10 @@
 """One worker's graph and session: the inputs, the model on each device, and the exchange put together."""
 
+import math
 import re
 from argparse import Namespace
 from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,6 +49,7 @@ class Tower:
         self._state_shapes = [array.shape for array in self._state]
         self.initial_weights = np.concatenate([variable.numpy().ravel() for variable in model.trainable_variables])
         self.initial_state = np.concatenate([np.zeros(0), *(array.ravel() for array in self._state)])
+        self.shard_sizes = shard_sizes(flags, self.initial_weights.size)
         self.layout = str([self._shapes, self._state_shapes])
         with classifier.blame_model():
             self._function = tf.function(self._step, jit_compile=flags.xla, autograph=False).get_concrete_function(
@@ -63,7 +66,7 @@ class Tower:
         self._constants = [tensor.numpy() for tensor in self._function.captured_inputs]
 
     def __call__(self, weights: Any, state: list[Any], images: Any, labels: Any) -> tuple[Any, Any]:
-        """Return the loss and the gradient, which is None without training. Computing the loss updates `state`."""
+        """Return the loss and each shard's gradient, or None without training. Computing the loss updates `state`."""
         # A session cannot use the eager tensors that layers hold.
         self._function.set_external_captures([tf.constant(array) for array in self._constants])
         loss, gradient, changes = self._function(weights, [part.read_value() for part in state], images, labels)
@@ -104,13 +107,14 @@ class Tower:
             return loss, None, {}
         changes = {index: value for index, value in enumerate(new_state) if value is not state[index]}
         if not self._scales_loss:
-            return loss, _flatten(tf.gradients(loss, trainable, unconnected_gradients="zero")), changes
+            gradients = tf.gradients(loss, trainable, unconnected_gradients="zero")
+            return loss, _cut(gradients, self._shapes, self.shard_sizes), changes
         scale, good_steps = tf.unstack(state[-1])
         gradient = _flatten(tf.gradients(loss * scale, trainable, unconnected_gradients="zero"))
         is_finite = tf.reduce_all(tf.math.is_finite(gradient))
         changes[len(own_state)] = _next_scale(scale, good_steps, is_finite)
         # After an overflow all of it is NaN, so every shard and copy of the weights sees that it must skip the step.
-        return loss, gradient * tf.where(is_finite, 1 / scale, np.nan), changes
+        return loss, tf.split(gradient * tf.where(is_finite, 1 / scale, np.nan), self.shard_sizes), changes
 
 
 class Training:
@@ -123,7 +127,7 @@ class Training:
         self.tower = Tower(classifier, flags)
         with tf.Graph().as_default() as self._graph, tf.device(next(iter(devices_of(flags).values()))):
             self._inputs = FileInputs(flags, classifier, files) if files else Inputs(flags, classifier)
-            self._exchange = _choose_exchange(flags, self.tower.initial_weights.size)
+            self._exchange = _choose_exchange(flags, len(self.tower.shard_sizes))
             with tf.device(host_of(flags)):
                 self._barrier = self._exchange.broadcast(tf.zeros([1], tf.float64))
                 self._start_vector = v1.placeholder(tf.float64, [1 + self.tower.initial_state.size])
@@ -149,7 +153,7 @@ class Training:
         self.barrier()  # No step is under way.
         shards = self._exchange.shards
         if self._flags.task_index == 0 or not self._flags.ps_hosts:
-            cuts = np.cumsum(shard_sizes(len(snapshot.vectors[0]), len(shards)))[:-1]
+            cuts = np.cumsum(self.tower.shard_sizes)[:-1]
             pieces = zip(*(np.split(vector, cuts) for vector in snapshot.vectors), strict=True)
             for shard, vectors in zip(shards, pieces, strict=True):
                 load(self._session, list(zip(shard.variables, [*vectors, snapshot.updates], strict=True)))
@@ -214,7 +218,7 @@ class Training:
         if self._flags.forward_only:  # Workers still keep in step, or one's rate would not tell the cluster's.
             self._step = exchange.broadcast(tf.cast([self._loss], tf.float64)).op
         else:
-            self._step = exchange.update([gradient for _, gradient in results])
+            self._step = exchange.update(list(zip(*(gradients for _, gradients in results), strict=True)))
         self._reset_counter = None
         if isinstance(exchange, ParameterServers) and not self._flags.cross_replica_sync:
             self._reset_counter, self._step = exchange.step_counter(self._step)
@@ -236,9 +240,9 @@ class Training:
                 self._frozen.append(queue.dequeue())
 
 
-def _choose_exchange(flags: Namespace, size: int) -> Exchange:
+def _choose_exchange(flags: Namespace, shards: int) -> Exchange:
     if flags.ps_hosts:
-        return ParameterServers(flags, size)
+        return ParameterServers(flags, shards)
     return AllReduce(flags) if flags.variable_update in ALL_REDUCE_MODES else SingleWorker(flags)
 
 
@@ -250,6 +254,21 @@ def _next_scale(scale: Any, good_steps: Any, is_finite: Any) -> Any:
 
 def _flatten(tensors: list[Any]) -> Any:
     return tf.concat([tf.reshape(tensor, [-1]) for tensor in tensors], 0)
+
+
+def _cut(tensors: list[Any], shapes: Sequence[tuple[int, ...]], sizes: list[int]) -> list[Any]:
+    """Flatten the tensors into vectors of these sizes. Each waits only for the tensors that it has a part of."""
+    vectors = [tf.reshape(tensor, [-1]) for tensor in tensors]
+    spans = list(pairwise(accumulate((math.prod(shape) for shape in shapes), initial=0)))
+    pieces = []
+    for begin, end in pairwise(accumulate(sizes, initial=0)):
+        parts = [
+            vector[max(begin - start, 0) : end - start]
+            for vector, (start, stop) in zip(vectors, spans, strict=True)
+            if start < end and begin < stop
+        ]
+        pieces.append(_flatten([tf.zeros([0]), *parts]))
+    return pieces
 
 
 def _unflatten(vector: Any, shapes: Sequence[tuple[int, ...]]) -> list[Any]:
