@@ -11,8 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from launcher.payload.cnn.__main__ import tune_for_cpu
+
 NETS = Path(__file__).with_name("nets.py")
 TIMEOUT_SECONDS = 120
+MOST_SERVERS = 40
+"""TensorFlow cannot stop a server, and each keeps its threads and memory. So the processes end after this many."""
 
 
 class Trained(NamedTuple):
@@ -24,6 +28,7 @@ class Lab:
     def __init__(self, folder):
         self._weights_file = folder / "weights.npy"
         self._processes = {}
+        self._servers = 0
 
     def call(self, function, *arguments, **keywords):
         """A function of inside.py."""
@@ -31,6 +36,10 @@ class Lab:
 
     def train(self, *words, net="plain", workers=1, ps=0, steps=6, batch=8, rate=0.05, only_chief=()):
         """`batch` is for each device."""
+        if self._servers >= MOST_SERVERS:
+            self.close()
+        if workers + ps > 1:
+            self._servers += workers + ps
         self._weights_file.unlink(missing_ok=True)
         common = [f"--model={NETS}:{net}", f"--num_batches={steps}", f"--batch_size={batch}", "--num_warmup_batches=0"]
         if rate:
@@ -44,12 +53,14 @@ class Lab:
         return Trained(np.load(self._weights_file), outputs)
 
     def close(self):
+        """End the processes. The next call starts new ones."""
+        self._servers = 0
         while self._processes:
             self._processes.popitem()[1].terminate()
 
     def _begin(self, index, function, *arguments, **keywords):
         if index not in self._processes:
-            self._processes[index] = multiprocessing.get_context("spawn").Pool(1, gc.set_threshold, [200_000])
+            self._processes[index] = multiprocessing.get_context("spawn").Pool(1, _set_up)
         return self._processes[index].apply_async(_call, (function, arguments, keywords))
 
     def _finish(self, calls):
@@ -73,6 +84,11 @@ def cluster_flags(workers, ps=0):
 def step_lines(output):
     """Each line's loss, by its step."""
     return {int(step): float(loss) for step, loss in re.findall(r"(?m)^(\d+)\timages/sec: .*\t(\S+)$", output)}
+
+
+def _set_up():
+    gc.set_threshold(200_000)
+    tune_for_cpu()
 
 
 def _call(function, arguments, keywords):

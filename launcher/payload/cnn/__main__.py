@@ -15,7 +15,7 @@ def main() -> None:
     try:
         flags = parse_flags(sys.argv[1:])
         if flags.device == "cpu":
-            _prefer_onednn()
+            tune_for_cpu()
         _import_tensorflow()  # Only now, so that a wrong flag is reported at once.
         if flags.job_name == "ps":
             from .exchange import serve
@@ -29,11 +29,15 @@ def main() -> None:
         sys.exit(f"FATAL {error.label}: {' '.join(str(error).split())}")  # The launcher quotes one line.
 
 
-def _prefer_onednn() -> None:
-    """Turn oneDNN on for early CPUs with AVX-512, where it is off by default but doubles the rate."""
-    with suppress(OSError):
-        if "avx512f" in Path("/proc/cpuinfo").read_text():
+def tune_for_cpu() -> None:
+    """Choose TensorFlow's faster kernels and allocator, before it is imported. The user's own variables win."""
+    with suppress(OSError):  # By default only CPUs with special instructions for neural networks get oneDNN.
+        if "avx2" in Path("/proc/cpuinfo").read_text():
             os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    # Keep the memory of tensors for the next step. malloc returns it to the kernel, which must then map and clear it.
+    os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
+    memory_mib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2**20
+    os.environ.setdefault("TF_CPU_BFC_MEM_LIMIT_IN_MB", str(memory_mib))  # Or it would stop at 64 GB.
 
 
 def _import_tensorflow() -> None:
