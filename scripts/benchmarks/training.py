@@ -1,4 +1,4 @@
-"""The bundled benchmark against tf_cnn_benchmarks, in turns, on this computer's CPU."""
+"""The bundled benchmark against tf_cnn_benchmarks, in turns and with their defaults, on this computer's CPU."""
 
 import argparse
 import json
@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
-from pathlib import Path
 
 from bench import LAUNCHER, show
 
@@ -21,11 +20,10 @@ UPSTREAM = "tf_cnn_benchmarks"
 
 def rate(model: str, layout: str, *flags: str) -> float:
     ps, workers = LAYOUTS[layout]
-    cluster = ["--provider=local", f"--num_ps={ps}", f"--num_workers={workers}", "--variable_update=parameter_server"]
+    cluster = ["--provider=local", f"--num_ps={ps}", f"--num_workers={workers}"]
     with tempfile.TemporaryDirectory() as home:
         words = [*LAUNCHER, *cluster, *MODELS[model], "--down", "--json", *flags]
-        # cnn turns oneDNN on by itself, so upstream gets it too.
-        env = {"TF_ENABLE_ONEDNN_OPTS": "1", **os.environ, "LAUNCHER_HOME": home, "NO_GCE_CHECK": "true"}
+        env = {**os.environ, "LAUNCHER_HOME": home, "NO_GCE_CHECK": "true"}
         done = subprocess.run(words, env=env, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
@@ -33,19 +31,19 @@ def rate(model: str, layout: str, *flags: str) -> float:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to both, such as --batch_size=32.")
     parser.add_argument("checkout", help="of tensorflow/benchmarks, which the launcher patches; it needs tf-keras")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS), help="ps + workers")
+    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=["alone", "1+1"], help="ps + workers")
     parser.add_argument("--repeats", type=int, default=3)
-    given = parser.parse_args()
+    given, flags = parser.parse_known_args()
     for name in given.models:
         upstream = [f"--benchmarks_dir={given.checkout}", f"--model={name}"]
         if name == "resnet20":
             upstream.append("--data_name=cifar10")
         rates: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
         for layout in given.layouts * given.repeats:
-            rates[layout][UPSTREAM].append(rate(name, layout, *upstream))
-            rates[layout]["cnn"].append(rate(name, layout, f"--model={Path(__file__).with_name('twins.py')}:{name}"))
+            rates[layout][UPSTREAM].append(rate(name, layout, *upstream, *flags))
+            rates[layout]["cnn"].append(rate(name, layout, "--workload=cnn", f"--model={name}", *flags))
         for layout, samples in rates.items():
             show(f"{name}, {layout}, images/sec", samples, [UPSTREAM])

@@ -1,6 +1,5 @@
 """What the tests run inside their TensorFlow processes: the program, and plain eager Keras to compare it with."""
 
-import inspect
 import io
 import threading
 from contextlib import closing, redirect_stdout
@@ -9,8 +8,9 @@ from pathlib import Path
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.ops.op_selector import get_backward_walk_ops
 
-from launcher.payload.cnn import classifier, cluster, exchange, inputs, worker
+from launcher.payload.cnn import classifier, cluster, exchange, inputs, models, training, worker
 from launcher.payload.cnn.flags import parse_flags
 from tests.payload import nets
 
@@ -36,6 +36,40 @@ def batches(words, steps):
     with closing(cluster.open_session(flags, server, graph)) as session:
         source.start(session, 0)
         return [source.advance(session) or session.run(source.batches) for _ in range(steps)]
+
+
+def shards_that_need(kind, words):
+    """For each shard, whether its gradient depends on an operation of this kind."""
+    flags = parse_flags(words)
+    tower = training.Tower(classifier.Classifier(flags, None), flags)
+    _, gradients, _ = tower._function.structured_outputs
+    return [kind in {op.type for op in get_backward_walk_ops([gradient.op])} for gradient in gradients]
+
+
+def trainable_weights(name, **size):
+    return sum(int(np.prod(variable.shape)) for variable in _named(name, **size).trainable_weights)
+
+
+def named_logits(name, classes, path):
+    """A named model's logits and dropout rates, for the images and kernels that upstream_models.py saved."""
+    model = _named(name, classes=classes)
+    with np.load(path) as saved:
+        # Keras lists layers by depth, and upstream in the order in which they were made, which their names tell.
+        weighted = [layer for layer in model.layers if hasattr(layer, "kernel")]
+        weighted.sort(key=lambda layer: (type(layer).__name__, int(f"0{layer.name.partition('_')[2]}")))
+        for number, layer in enumerate(weighted):
+            layer.kernel.assign(saved[f"arr_{number}"])
+        dropouts = []
+        for layer in model.layers:
+            if isinstance(layer, keras.layers.Dropout):
+                dropouts.append(layer.rate)
+                layer.rate = 0
+        return model(saved["images"], training=True).numpy(), dropouts
+
+
+def _named(name, **size):
+    keras.config.set_dtype_policy("float32")
+    return models.builders()[models.spelling(name)](**size)
 
 
 def reference(net="plain", optimizer="sgd", steps=6, batch=8, rate=0.05, data=None, training=True):
@@ -84,8 +118,8 @@ def write_records(folder, images, labels, files=2):
                 writer.write(example.SerializeToString())
 
 
-def applications():
-    return {name.lower() for name, value in vars(keras.applications).items() if inspect.isfunction(value)}
+def model_names():
+    return set(models.builders())
 
 
 def jpeg(image):

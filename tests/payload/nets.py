@@ -64,6 +64,14 @@ def noise_alone():
     return _net(layers.Rescaling(0.0, 3.0), layers.Dropout(0.5, seed=7))
 
 
+def wide():
+    """It has weights enough for several shards on each ps, whose borders fall inside its kernels."""
+    model = _net(layers.Dense(1100, activation="tanh"), layers.Dense(1000, activation="tanh"))
+    for variable in model.trainable_variables[3:]:
+        variable.assign(variable / 20)
+    return model
+
+
 def two_classes():
     return _net(classes=2)
 

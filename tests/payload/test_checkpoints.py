@@ -15,6 +15,7 @@ slow = pytest.mark.slow
         ([], {"net": "stateful"}),
         pytest.param(["--precision=fp16", f"--init_loss_scale={2**20}"], {"net": "stateful"}, marks=slow),
         pytest.param(["--variable_update=distributed_replicated"], {"workers": 2, "ps": 2}, marks=slow),
+        pytest.param([], {"workers": 2, "ps": 2, "net": "wide", "rate": 1e-4}, marks=slow),
         pytest.param(["--cross_replica_sync=false"], {"ps": 2, "net": "stateful"}, marks=slow),
         pytest.param(
             ["--variable_update=collective_all_reduce", "--num_gpus=2"], {"workers": 2, "net": "stateful"}, marks=slow
@@ -54,6 +55,31 @@ def test_a_checkpoint_that_does_not_fit_is_named(lab, tmp_path):
         (tmp_path / "checkpoint.npz").write_bytes(content)
         with pytest.raises(BadCheckpoint, match=r"checkpoint\.npz cannot be read"):
             lab.train(folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "layout", "weights", "state", "name_now"),
+    [  # As release 0.1.0 saved them.
+        ("resnet20", "ce4d6590", 272_474, 1568, "resnet20_b"),
+        ("inception3", "1b3b22f6", 23_817_352, 34_432, "inception_v3"),
+    ],
+)
+def test_a_checkpoint_of_a_name_s_earlier_network_resumes_under_the_name_that_the_error_gives(
+    lab, tmp_path, model, layout, weights, state, name_now
+):
+    path, vectors = tmp_path / "checkpoint.npz", np.random.default_rng(0).normal(0, 0.1, (1, weights)).astype("float32")
+    kind = f"sgd in fp32 on a model with layout {layout}"
+    np.savez(path, kind=kind, step=1, vectors=vectors, updates=1.0, device_state=np.ones(state))
+    saved = path.read_bytes()
+    words = [f"--train_dir={tmp_path}", "--save_model_steps=1"]
+    with pytest.raises(BadCheckpoint, match=f"0.1.0 saved it, resume it with --model={name_now}:"):
+        lab.train(f"--model={model}", *words, batch=1)
+    assert path.read_bytes() == saved
+    resumed, (output,) = lab.train(f"--model={name_now}", *words, "--init_learning_rate=0", batch=1, steps=2)
+    assert "Resuming from step 1" in output
+    np.testing.assert_array_equal(resumed, vectors[0])
+    path.unlink()
 
 
 @pytest.mark.slow

@@ -30,6 +30,19 @@ def test_a_cluster_learns_exactly_what_one_worker_learns_from_the_whole_batch(la
 
 
 @pytest.mark.slow
+def test_a_log_by_itself_is_not_averaged_with_one_of_another_revision(tmp_path):
+    result = launcher.launch(provider="local", num_ps=0, num_batches=5)
+    log = Path(result.tasks[0].log).read_text()
+    (tmp_path / "new.log").write_text(log)
+    (tmp_path / "old.log").write_text(re.sub(r"Revision: .*\n", "", log))
+    rows = launcher.report(tmp_path / "new.log", tmp_path / "old.log").rows
+    assert {(row["revision"], row["repeats"]) for row in rows} == {
+        (launcher.report(result).rows[0]["revision"], 1),
+        (None, 1),
+    }
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["tiny", "mobilenet"])
 def test_a_named_model_trains_through_a_ps(lab, model):
     losses = step_lines(lab.train(f"--model={model}", ps=1, steps=4, batch=2, rate=0.01).outputs[0])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from launcher.payload.cnn.errors import BadModel
-from tests.payload.lab import step_lines
+from tests.payload.lab import NETS, cluster_flags, step_lines
 
 slow = pytest.mark.slow
 ASYNCHRONOUS = "--cross_replica_sync=false"
@@ -37,6 +37,28 @@ def test_each_mode_and_optimizer(lab, mode, optimizer):
     weights, outputs = train(lab, mode, f"--optimizer={optimizer}")
     assert error(weights, lab.call("reference", optimizer=optimizer)) < 1e-4
     assert [max(step_lines(output)) for output in outputs] == [6] * len(outputs)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("words", "tolerance"),
+    [
+        (["ps"], 1e-4),
+        (["one asynchronous worker"], 1e-4),
+        (["ps", "--xla"], 1e-4),
+        (["ps", "--precision=fp16", "--init_loss_scale=1024"], 0.03),
+    ],
+    ids=str,
+)
+def test_several_shards_on_each_ps(lab, words, tolerance):
+    weights, _ = train(lab, *words, "--optimizer=momentum", net="wide", rate=0.01)
+    assert error(weights, lab.call("reference", "wide", optimizer="momentum", rate=0.01)) < tolerance
+
+
+@pytest.mark.parametrize(("ps", "shards"), [(0, 1), (1, 4), (2, 4), (5, 5)])
+def test_a_shard_s_gradient_waits_only_for_its_own_layers(lab, ps, shards):
+    convolutions = lab.call("shards_that_need", "Conv2DBackpropFilter", [f"--model={NETS}:wide", *cluster_flags(1, ps)])
+    assert convolutions == [True] + [False] * (shards - 1)
 
 
 @pytest.mark.parametrize("mistake", [{"batch": 4}, {"rate": 0.1}, {"steps": 5}, {"optimizer": "momentum"}], ids=str)

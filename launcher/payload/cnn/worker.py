@@ -19,6 +19,7 @@ from .classifier import Classifier
 from .cluster import await_copies, await_parameter_servers, create_gpu_devices, start_server
 from .errors import BadCheckpoint, CannotSave
 from .inputs import DataFiles, find_data
+from .models import RENAMED, spelling
 from .training import Snapshot, Training
 
 
@@ -28,6 +29,9 @@ class Checkpoints:
     def __init__(self, flags: Namespace, layout: str) -> None:
         self._flags = flags
         self._path = Path(flags.train_dir).expanduser() / "checkpoint.npz"
+        self._earlier_network = RENAMED.get(spelling(flags.model))
+        if self._earlier_network:  # Equal shapes must not let one network's checkpoint pass for the other's.
+            layout += spelling(flags.model)
         digest = hashlib.sha256(layout.encode()).hexdigest()[:8]
         self._kind = f"{flags.optimizer} in {flags.precision} on a model with layout {digest}"
         self._writer = ThreadPoolExecutor(1)
@@ -45,6 +49,11 @@ class Checkpoints:
         except (OSError, EOFError, ValueError, KeyError, BadZipFile) as error:
             raise BadCheckpoint(f"{self._path} cannot be read. {advice} ({error})") from error
         if kind != self._kind:
+            if self._earlier_network:
+                advice = (
+                    f"If launcher 0.1.0 saved it, resume it with --model={self._earlier_network}: that is the network "
+                    f"which {self._flags.model} meant then. Otherwise start afresh in another folder."
+                )
             raise BadCheckpoint(f"{self._path} is of {kind}, not of {self._kind}. {advice}")
         if found.step >= self._flags.num_batches:
             raise BadCheckpoint(f"{self._path} is at step {found.step}, so --num_batches leaves none to time. {advice}")
@@ -192,6 +201,7 @@ def _print_banner(flags: Namespace, classifier: Classifier, files: DataFiles | N
         dataset = f"{files.folder} ({len(files.paths)} {kind}{distorted}, pixels {pixels})"
     banner = {
         "TensorFlow:": tf.__version__,
+        "Revision:": _revision(),
         "Model:": flags.model,
         "Shapes:": f"{' x '.join(map(str, classifier.input_shape))} in, {classifier.classes} classes out",
         "Dataset:": dataset,
@@ -208,6 +218,12 @@ def _print_banner(flags: Namespace, classifier: Classifier, files: DataFiles | N
     for label, value in banner.items():
         print(f"{label:<13}{value}")
     print("=" * 10)
+
+
+def _revision() -> str:
+    """Return the digest of this program that a job's result also has, so that a log by itself tells what ran."""
+    sources = sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
 
 
 def _describe_rate(images: int, durations: Any) -> str:

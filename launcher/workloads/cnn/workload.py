@@ -47,7 +47,7 @@ class Cnn(Benchmark):
 
     def preparation(self) -> Preparation:
         files = payload_program("cnn", PACKAGE)
-        digest = hashlib.sha256(b"".join(files[name] for name in sorted(files))).hexdigest()
+        digest = hashlib.sha256(b"".join(files[name] for name in sorted(files) if name.startswith(PACKAGE))).hexdigest()
         savers = [self.slots[0].node] if self._saves else []
         return with_tensorflow_probe(Preparation(files=files, revision=f"cnn-{digest[:12]}", checkpoint_nodes=savers))
 
