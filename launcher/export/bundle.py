@@ -10,6 +10,7 @@ import io
 import json
 import math
 import os
+import re
 import tokenize
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -68,6 +69,8 @@ class Bundle:
                     content = file.read_bytes()
                     if folder == "payload" and file.name.endswith(".py"):  # A workload's revision is its files' digest.
                         content = _without_docstrings(content)
+                    elif folder == "payload":
+                        content = re.sub(rb"(?m)^ *# .*", b"", content)  # A shell script's comments.
                     self._members[f"launcher/{folder}/{file.name}"] = Member(content)
         uploads = dict.fromkeys(upload for plan in plans for upload in plan.transfers.uploads)
         self._uploads = {upload: self._add_upload(upload) for upload in uploads}
