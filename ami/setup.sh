@@ -74,6 +74,12 @@ make_environment() {
 }
 
 pip_install() {
+  # NOT IN THE RECIPE: uv installs the same packages sooner. For a single one, getting it does not pay.
+  : "${UV_INSTALL:=$(cat "$(dirname "$0")/uv_install.py")}"
+  if [ "$1" != --no-deps ]; then
+    "$environment/bin/python" -I -c "$UV_INSTALL" --constraint "$environment/constraints.txt" "$@" && return
+  fi
+  # END
   "$environment/bin/python" -m pip install --disable-pip-version-check --no-cache-dir --progress-bar=off \
     --constraint "$environment/constraints.txt" "$@"
 }

@@ -11,7 +11,7 @@ tree=$debian/tree
 
 install_debian() {
   local stamp
-  stamp=$(cat "$root"/{scripts/debian.sh,ami/constraints.txt,ami/Dockerfile} | cksum)
+  stamp=$(cat "$root"/{scripts/debian.sh,ami/constraints.txt,ami/uv_install.py,ami/Dockerfile} | cksum)
   [ "$(cat "$debian/complete" 2>/dev/null)" != "$stamp" ] || return 0
   echo "Installing qemu and podman, and making a Debian for them. This takes a few minutes. See $venv/debian.log" >&2
   rm -rf "$debian"
@@ -59,7 +59,7 @@ make_mirror() {
   (cd "$debian/packages" && apt-ftparchive packages . >Packages)
   pip+=(--constraint="$root/ami/constraints.txt")
   "${pip[@]}" "$(sed -n 's/^tensorflow==/tensorflow-cpu==/p' "$root/ami/constraints.txt")" boto3 pillow
-  "${pip[@]}" --no-deps tf-keras
+  "${pip[@]}" --no-deps tf-keras "$(grep -o 'uv==[0-9.]*' "$root/ami/uv_install.py")"
 }
 
 make_disk() {

@@ -27,6 +27,9 @@ from launcher.settings.groups import Settings
 from launcher.settings.guards import refuse_sweep_variables
 from launcher.types import Failure
 
+COMPILE = 'python -m compileall -qq -j 0 "$HOME/launcher-env/lib" >/dev/null 2>&1 || :'
+"""uv leaves no bytecode, and each node of the image would compile what it imports. Some files are not meant to."""
+
 
 def account(keywords: Mapping[str, Any]) -> Aws:
     return Aws.connect(with_defaults(some_values(keywords, ("region", "profile"))).aws)
@@ -77,6 +80,7 @@ class Build:
                 f"{problem}\nBuild on another --worker_type, or skip the GPU's check with --device=cpu."
             )
         script = recipe.setup_script(options, worker_type.accelerator, framework, check_device=device)
+        script += f"{COMPILE}\n"
         no_recipe = asdict(RecipeSettings())  # The script has it already.
         builder = settings.replace(**no_recipe, ami=base.id, disk_gb=disk_gb, python="python3", command=script)
         plan = make_plan(builder, self._report, self.interrupt)

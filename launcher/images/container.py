@@ -36,8 +36,8 @@ OWN_REPOSITORY = "launcher"
 def context_files(framework: Framework = "TensorFlow") -> dict[str, str]:
     """Return the files to build from. The Dockerfile runs any framework's script under the name setup.sh."""
     setup = recipe.SETUPS[framework]
-    sources = {"Dockerfile": "Dockerfile", "setup.sh": setup.script, setup.constraints: setup.constraints}
-    return {name: ami_file(source) for name, source in sources.items()}
+    files = {name: ami_file(name) for name in ("Dockerfile", recipe.INSTALLER, setup.constraints)}
+    return {**files, "setup.sh": ami_file(setup.script)}
 
 
 def build_options(settings: RecipeSettings, accelerator: str, framework: Framework = "TensorFlow") -> list[str]:

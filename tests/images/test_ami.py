@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 
 import launcher
+from launcher.bundled import recipe_of
 from launcher.providers.ec2 import images, recipe
 from launcher.providers.ec2.settings import RecipeSettings
 from tests.helpers import cli, eventually, finish, output, start_cli
-from tests.rigs.mirror import OLDER_TENSORFLOW, PINS
+from tests.rigs.mirror import OLDER_TENSORFLOW, PINS, UV
 
 INSTALLED = "pip list --local --format=freeze"
 
@@ -54,6 +55,9 @@ def test_from_an_empty_account_to_training_on_a_built_image(account, tmp_path, c
     assert_nothing_is_left(account)
     disk = account.folder / image
     assert (disk / "home/extra").read_text().endswith("/launcher-env\n")
+    (packages,) = disk.glob("home/launcher-env/lib/*/site-packages")
+    assert ("uv" in next(packages.glob("boto3-*/INSTALLER")).read_text()) == UV.exists()
+    assert list(packages.glob("__pycache__/boto3_marker.*.pyc")) and not list(disk.glob("home/.cache/uv"))
     assert not any((disk / "home" / name).exists() for name in (".ssh/authorized_keys", ".launcher-node"))
     assert subprocess.run(["grep", "-rq", "s3cr3t", disk]).returncode == 1
     if account.environment.get("LAUNCHER_SSH_PORT") is None:  # Only there does the stand-in for sudo act.
@@ -123,6 +127,25 @@ def test_the_script_waits_for_the_apt_lock_and_is_safe_to_repeat(account, tmp_pa
     first, second = (Path(launcher.launch(max_attempts=1, **settings).tasks[0].log).read_text() for _ in range(2))
     assert "Waiting for the apt lock" in first and "Installing tensorflow-cpu" in first
     assert "Installing" not in second and "total images/sec" in second
+
+
+def test_recipes_have_the_digests_that_are_in_the_tags_of_built_images():
+    """The first two were computed by release 0.1.0. Only a change to what is installed may change them."""
+    own = RecipeSettings(extra_script="true", tensorflow_version="2.19.1")
+    recipes = [(RecipeSettings(), "nvidia"), (own, "cpu"), (RecipeSettings(), "nvidia", "PyTorch")]
+    assert [recipe.digest(*given) for given in recipes] == ["848e3e21bce3ccbc", "bb98bf4d61bfe91c", "c190039b5121141f"]
+
+
+@pytest.mark.slow
+def test_a_node_that_was_set_up_with_pip_is_left_as_it_is(account, monkeypatch, home):
+    settings = {"command": "cat ~/setups # for tensorflow", "setup": "echo once >>~/setups"}
+    script = recipe.setup_script
+    with monkeypatch.context() as earlier:
+        earlier.setattr(recipe, "setup_script", lambda *given: recipe_of(script(*given)))
+        launcher.launch(**settings)
+    assert output(launcher.launch(**settings)) == "once\n"
+    (log,) = home.glob("runs/*/*/attempt-1/image_worker/0.log")
+    assert "Successfully installed boto3" in log.read_text()
 
 
 def test_a_plain_launch_takes_only_an_image_of_the_default_recipe(account):

@@ -60,6 +60,7 @@ def test_it_goes_to_a_new_repository_in_ecr(ecr, calls):
         "Dockerfile",
         "constraints.txt",
         "setup.sh",
+        "uv_install.py",
     ]
     assert f"--tag={push.removeprefix('push ')} " in build and push.startswith(f"push {uri}:nvidia-")
 
@@ -99,6 +100,6 @@ def test_an_image_for_pytorch_has_its_own_script_and_tag(calls):
         assert (
             cli("ami", "build", "--container", "--image=registry.example/b", f"--workload={workload}").returncode == 0
         )
-    build, *context, push = calls()[:5]
+    build, *context, push = calls()[:6]
     assert "--build-arg=APT_PACKAGES=g++ python3-dev" in build and "constraints_torch.txt" in context
     assert push.startswith("push registry.example/b:nvidia-") and push != calls()[-1]

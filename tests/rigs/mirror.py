@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import sysconfig
 import zipfile
 from pathlib import Path
@@ -18,6 +19,8 @@ CONSTRAINTS = (REPOSITORY / "ami/constraints.txt").read_text().strip()
 PINS = dict(re.findall(r"(?m)^(\S+)==(\S+)", CONSTRAINTS))
 TORCH_PINS = dict(re.findall(r"(?m)^(\S+)==(\S+)", (REPOSITORY / "ami/constraints_torch.txt").read_text()))
 OLDER_TENSORFLOW = "2.19.1"
+UV = Path(sys.executable).with_name("uv")
+UV_VERSION = re.search(r"uv==([\d.]+)", (REPOSITORY / "ami/uv_install.py").read_text())[1]
 
 
 def make_bare_home(home):
@@ -25,15 +28,17 @@ def make_bare_home(home):
     wheels.mkdir(parents=True)
     for version in (PINS["tensorflow"], OLDER_TENSORFLOW):
         for name in ("tensorflow", "tensorflow_cpu"):
-            _write_wheel(wheels, name, version, {"rig.pth": _path_file()})
+            write_wheel(wheels, name, version, {"rig.pth": _path_file()})
     # This one is installed last. Once pip sees the rig's packages, it holds their versions against the constraints.
-    _write_wheel(wheels, "transformers", TORCH_PINS["transformers"], {"rig.pth": _path_file()})
+    write_wheel(wheels, "transformers", TORCH_PINS["transformers"], {"rig.pth": _path_file()})
     for name, version in [
         *((package, PINS[package]) for package in ("tf-keras", "boto3", "pillow")),
         ("tf-keras", "2.19.0"),
         ("torch", TORCH_PINS["torch"]),
     ]:
-        _write_wheel(wheels, name.replace("-", "_"), version, {})
+        write_wheel(wheels, name.replace("-", "_"), version, {f"{name.replace('-', '_')}_marker.py": ""})
+    if UV.exists():
+        write_uv_wheel(wheels)
     (home / ".config/pip").mkdir(parents=True)
     (home / ".config/pip/pip.conf").write_text("[global]\nno-index = true\nfind-links = ~/mirror/wheels\n")
     # Relative to the checkout, because a node's home differs with the isolation.
@@ -56,6 +61,11 @@ def add_environment(home):
     (home / "launcher-env/made-from").write_text(f"tensorflow[and-cuda]=={PINS['tensorflow']}\n{CONSTRAINTS}")
 
 
+def write_uv_wheel(folder):
+    """It leads to the real uv, which scripts/test installs."""
+    write_wheel(folder, "uv", UV_VERSION, {f"uv-{UV_VERSION}.data/scripts/uv": f'#!/bin/sh\nexec "{UV}" "$@"\n'})
+
+
 def _path_file():
     """Lead to the rig's packages. Python does not read the .pth files among those."""
     packages = Path(sysconfig.get_path("purelib"))
@@ -68,7 +78,7 @@ def _git(folder, *words):
     subprocess.run(["git", *identity, *words], cwd=folder, env=environment, check=True, capture_output=True)
 
 
-def _write_wheel(folder, name, version, contents):
+def write_wheel(folder, name, version, contents):
     info = f"{name}-{version}.dist-info"
     metadata = {
         "METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\nProvides-Extra: and-cuda\n",
@@ -77,4 +87,6 @@ def _write_wheel(folder, name, version, contents):
     }
     with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
         for path, text in {**contents, **{f"{info}/{key}": value for key, value in metadata.items()}}.items():
-            wheel.writestr(path, text)
+            entry = zipfile.ZipInfo(path)
+            entry.external_attr = 0o100755 << 16
+            wheel.writestr(entry, text)

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from launcher.bundled import recipe_of
 from launcher.jobs.transfer.s3_sync import setup_step_name
 from launcher.remote.job_folder import Environment
 from launcher.remote.lease import Lease
@@ -37,7 +38,7 @@ class SetupStep(NamedTuple):
             return None
         argv = shell_argv(self.steps or command, lease.path, str(shell.node.private_address))
         if self.once_for is not None:
-            digest = short_digest(repr([command, self.once_for]), 16)
+            digest = short_digest(repr([recipe_of(command), self.once_for]), 16)
             mark = f"{lease.path}/../../{self.name}-{digest}"
             if shell.check("look for an earlier setup", f"[ ! -f {shlex.quote(mark)} ] || echo done"):
                 return None

@@ -5,11 +5,13 @@ import shlex
 from dataclasses import asdict
 from typing import NamedTuple
 
-from launcher.bundled import ami_file
+from launcher.bundled import ami_file, recipe_of
 from launcher.errors import SettingsError
 from launcher.providers.ec2.settings import RecipeSettings
 from launcher.settings.declaration import changed_settings
 from launcher.types import Framework, short_digest
+
+INSTALLER = "uv_install.py"
 
 
 class Setup(NamedTuple):
@@ -54,12 +56,13 @@ def script_options(settings: RecipeSettings, framework: Framework) -> dict[str, 
 def setup_script(
     settings: RecipeSettings, accelerator: str, framework: Framework = "TensorFlow", *, check_device: str = "cpu"
 ) -> str:
-    """Return the script with its options and constraints, so that it needs no other file."""
+    """Return the script with its options, constraints and installer, so that it needs no other file."""
     setup = SETUPS[framework]
     options = {**script_options(settings, framework), "accelerator": accelerator, "check_device": check_device}
     options["constraints"] = ami_file(setup.constraints).strip()
     assignments = (f"{name.upper()}={shlex.quote(value or '')}" for name, value in options.items())
-    return "\n".join([f"# ami/{setup.script}", *assignments, ami_file(setup.script)])
+    installer = ["# NOT IN THE RECIPE", f"UV_INSTALL={shlex.quote(ami_file(INSTALLER))}", "# END"]
+    return "\n".join([f"# ami/{setup.script}", *assignments, *installer, ami_file(setup.script)])
 
 
 def version(settings: RecipeSettings, framework: Framework = "TensorFlow") -> str:
@@ -71,7 +74,7 @@ def version(settings: RecipeSettings, framework: Framework = "TensorFlow") -> st
 
 def digest(settings: RecipeSettings, accelerator: str, framework: Framework = "TensorFlow") -> str:
     """Return the digest of all but the base image. It is stored in images' names and tags."""
-    return short_digest(setup_script(settings, accelerator, framework), 16)
+    return short_digest(recipe_of(setup_script(settings, accelerator, framework)), 16)
 
 
 def build_flags(framework: Framework) -> list[str]:
