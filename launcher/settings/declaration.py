@@ -92,4 +92,4 @@ def names_in(*groups: Any) -> tuple[str, ...]:
 
 def changed_settings(group: Any) -> list[str]:
     """Return the names in a group whose value is not the default."""
-    return [declared.name for declared in fields(group) if getattr(group, declared.name) != declared.default]
+    return [name for name, value in vars(group).items() if value != getattr(type(group), name)]

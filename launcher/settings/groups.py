@@ -1,8 +1,8 @@
 """The settings that providers and workloads share. They declare their own in their folders."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -34,7 +34,7 @@ class RunSettings:
     allow_open_ports: bool = setting(False, "run even if the tasks' ports cannot be closed to outsiders")
 
     def worker_slots(self, **needs: Any) -> list[Slot]:
-        return [Slot(name=f"worker/{index}", node=f"worker/{index}", **needs) for index in range(self.num_workers)]
+        return list(_worker_slots(self.num_workers, **needs))
 
     def ps_slots(self, **needs: Any) -> list[Slot]:
         slots = []
@@ -234,7 +234,12 @@ class Settings:
         return next(instance for instance in self.groups if type(instance) is group)
 
     def replace(self, **values: Any) -> "Settings":
-        return replace(self, groups=tuple(replace(group, **_values_for(group, values)) for group in self.groups))
+        names = values.keys()
+        groups = (
+            group if names.isdisjoint(vars(group)) else replace(group, **_values_for(group, values))
+            for group in self.groups
+        )
+        return replace(self, groups=tuple(groups))
 
     def values(self) -> dict[str, Any]:
         return {name: value for group in self.groups for name, value in vars(group).items()}
@@ -252,8 +257,13 @@ class Settings:
     telemetry = _shortcut_to(TelemetrySettings)
 
 
+@lru_cache(1000)
+def _worker_slots(count: int, **needs: Any) -> list[Slot]:
+    return [Slot(name=f"worker/{index}", node=f"worker/{index}", **needs) for index in range(count)]
+
+
 def _values_for(group: Any, values: Mapping[str, Any]) -> dict[str, Any]:
-    return {declared.name: values[declared.name] for declared in fields(group) if declared.name in values}
+    return {name: value for name, value in values.items() if name in group.__dataclass_fields__}
 
 
 def local_data(text: str | None) -> Path | None:

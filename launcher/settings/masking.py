@@ -53,15 +53,15 @@ def mask_all(value: Any, env: Variables = ()) -> Any:
     """Return the value with every text in it masked, at any depth of lists and mappings."""
     if isinstance(value, str):
         return mask(value, env)
-    if isinstance(value, Mapping):
+    if isinstance(value, dict):
         return {key: mask_all(item, env) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return type(value)(mask_all(item, env) for item in value)
     return value
 
 
 def mask_settings(values: Mapping[str, Any], env: Variables = ()) -> dict[str, Any]:
-    return {name: mask_all(value, env if name in FREE_TEXT else ()) for name, value in values.items()}
+    return {name: value and mask_all(value, env if name in FREE_TEXT else ()) for name, value in values.items()}
 
 
 def masked_names(values: Mapping[str, Any]) -> list[str]:

@@ -1,6 +1,7 @@
 """The workloads, by name. A new one is a folder with a `SPEC`, and one entry here."""
 
 from collections.abc import Mapping
+from functools import cache
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 SPECS = (tf_cnn_benchmarks.SPEC, cnn.SPEC, torch.SPEC, command.SPEC, triton.SPEC, check.SPEC)
 WORKLOADS = {spec.name: spec for spec in SPECS}
+_load = cache(resolve_name)
 
 
 def default_workload(values: Mapping[str, Any], node_kind: NodeKind) -> str:
@@ -26,8 +28,9 @@ def default_workload(values: Mapping[str, Any], node_kind: NodeKind) -> str:
 def create_workload(settings: Settings, gpus: int) -> "Workload":
     """Return the workload that the settings name, for workers that have `gpus` GPUs each."""
     spec = WORKLOADS[settings.job.workload]
-    groups = tuple(group for group in settings.groups if type(group) in (*COMMON_GROUPS, *spec.settings))
-    workload_class: type[Workload] = resolve_name(spec.workload)
+    used = {*COMMON_GROUPS, *spec.settings}
+    groups = tuple(group for group in settings.groups if type(group) in used)
+    workload_class: type[Workload] = _load(spec.workload)
     return workload_class(Settings(groups, settings.node_kind), gpus)
 
 

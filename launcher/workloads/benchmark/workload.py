@@ -3,7 +3,7 @@
 import re
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from importlib.resources import files
 from typing import Any
 
@@ -98,18 +98,21 @@ class Benchmark(Workload):
     @property
     def settings(self) -> dict[str, Any]:
         run = self.given.run
-        filled = replace(
-            self.asked,
-            model=self.model,
-            batch_size="auto" if self._awaits_memory else self.batch_size,
-            halve_on_oom=self.halves,
-            gpu_fraction=self.gpu_fraction,
-            num_batches=self.num_batches,
-            device="gpu" if self.on_gpu else "cpu",
-            num_gpus=self.devices,
-        )
-        cluster = {"num_workers": run.num_workers, "num_ps": self.num_ps, "colocate_ps": run.colocate_ps}
-        return {**asdict(filled), **cluster, "variable_update": self.mode, "workload_args": list(filled.workload_args)}
+        return {
+            **vars(self.asked),
+            "model": self.model,
+            "batch_size": "auto" if self._awaits_memory else self.batch_size,
+            "halve_on_oom": self.halves,
+            "gpu_fraction": self.gpu_fraction,
+            "num_batches": self.num_batches,
+            "device": "gpu" if self.on_gpu else "cpu",
+            "num_gpus": self.devices,
+            "num_workers": run.num_workers,
+            "num_ps": self.num_ps,
+            "colocate_ps": run.colocate_ps,
+            "variable_update": self.mode,
+            "workload_args": list(self.asked.workload_args),
+        }
 
     @property
     def summary(self) -> str:

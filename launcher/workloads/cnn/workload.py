@@ -3,6 +3,7 @@
 import hashlib
 import symtable
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,7 @@ class Cnn(Benchmark):
         if names_a_file(self.model):
             self._check_model_file()
         self._check_settings()
-        self._check_flags()
+        _check_flags(self.asked.workload_args)
 
     @property
     def uploads(self) -> Sequence[str]:
@@ -118,12 +119,14 @@ class Cnn(Benchmark):
         if not self.synchronous and (asked.forward_only or not self.num_ps):
             raise SettingsError("--cross_replica_sync=false needs a parameter server, and no --forward_only.")
 
-    def _check_flags(self) -> None:
-        """Check what follows `--`, so that a typo costs no node. The program checks how flags combine."""
-        try:
-            flags, unknown = user_parser().parse_known_args(spell_out_switches(self.asked.workload_args))
-        except BadFlag as error:
-            raise SettingsError(f"After --: {error}.") from error
-        if unknown:
-            known = ", ".join(sorted(vars(flags)))
-            raise SettingsError(f"The cnn workload does not support {' '.join(unknown)}. After -- it takes: {known}.")
+
+@cache
+def _check_flags(words: tuple[str, ...]) -> None:
+    """Check what follows `--`, so that a typo costs no node. The program checks how flags combine."""
+    try:
+        flags, unknown = user_parser().parse_known_args(spell_out_switches(words))
+    except BadFlag as error:
+        raise SettingsError(f"After --: {error}.") from error
+    if unknown:
+        known = ", ".join(sorted(vars(flags)))
+        raise SettingsError(f"The cnn workload does not support {' '.join(unknown)}. After -- it takes: {known}.")

@@ -4,7 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
@@ -66,7 +66,7 @@ class Command(Workload):
         cluster = {"num_workers": run.num_workers, "num_ps": run.num_ps or 0, "colocate_ps": run.colocate_ps}
         used = {name: getattr(self.given.task, name) for name in TASK_SETTINGS_USED}
         filled = {"num_gpus": self._gpus or used["num_gpus"], "params": dict(self._asked.params)}
-        return {**asdict(self._asked), **cluster, **used, **filled}
+        return {**vars(self._asked), **cluster, **used, **filled}
 
     @property
     def commands(self) -> list[str]:

@@ -4,7 +4,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from statistics import stdev
 from typing import Any
 
@@ -86,7 +86,7 @@ class Torch(Workload):
     def settings(self) -> dict[str, Any]:
         used = {name: getattr(self._asked, name) for name in SETTINGS_USED}
         cluster = {"num_workers": self.given.run.num_workers, "num_ps": 0}
-        return {**used, **asdict(self._own), **cluster, "batch_size": self._batch_size}
+        return {**used, **vars(self._own), **cluster, "batch_size": self._batch_size}
 
     @property
     def summary(self) -> str:

@@ -5,7 +5,7 @@ import re
 import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -59,7 +59,7 @@ class Triton(Workload):
     def settings(self) -> dict[str, Any]:
         used = {name: getattr(self._benchmark, name) for name in BENCHMARK_SETTINGS_USED}
         filled = {"protocol": self._protocol, "num_gpus": self._gpus or None, "image": self._image}
-        return {**asdict(self._asked), **used, **filled}
+        return {**vars(self._asked), **used, **filled}
 
     @property
     def slots(self) -> list[Slot]:
