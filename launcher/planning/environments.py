@@ -12,6 +12,7 @@ from launcher.planning.gpus import task_variables
 from launcher.planning.tensorflow_use import uses_tensorflow
 from launcher.planning.transfers import Transfers
 from launcher.providers.base import Provider
+from launcher.providers.lookups import Lookups
 from launcher.remote.container import Container
 from launcher.remote.job_folder import Environment
 from launcher.settings.groups import ContainerSettings, Settings
@@ -46,12 +47,12 @@ def node_slots(settings: Settings, workload: Workload, provider: Provider) -> li
             for slot in slots
         ]
     if workload.commands and settings.node_kind == "machine":
-        is_needed = provider.asks_for_setup() or _needs_tensorflow(settings, workload.commands)
+        is_needed = provider.asks_for_setup() or _needs_tensorflow(settings, workload.commands, provider.lookups)
         return [replace(slot, needs_image_setup=is_needed) for slot in slots]
     return slots
 
 
-def check_image(settings: Settings, slots: Sequence[Slot]) -> None:
+def check_image(settings: Settings, slots: Sequence[Slot], lookups: Lookups) -> None:
     """Refuse an image that the job cannot run in. Kubernetes checks its own."""
     image = settings.of(ContainerSettings).image
     if not image or settings.node_kind == "container":
@@ -68,7 +69,7 @@ def check_image(settings: Settings, slots: Sequence[Slot]) -> None:
         )
     if all(slot.in_container for slot in slots):
         _check_downloads(settings)
-    check_in_ecr(image, settings.aws)
+    lookups.get(("ECR", image, settings.aws), lambda: check_in_ecr(image, settings.aws))
 
 
 def job_environment(settings: Settings, workload: Workload, slots: Sequence[Slot], transfers: Transfers) -> Environment:
@@ -95,14 +96,15 @@ def _runs_all_in_image(settings: Settings, slots: Sequence[Slot]) -> bool:
     return is_given and not any(slot.in_container for slot in slots)
 
 
-def _needs_tensorflow(settings: Settings, commands: Sequence[str]) -> bool:
+def _needs_tensorflow(settings: Settings, commands: Sequence[str], lookups: Lookups) -> bool:
     job = settings.job
     texts = [*commands, *job.setup]
     if any("git0/benchmarks" in text for text in texts):
         return True
     if (chosen := f"{job.python or ''}{job.activate or ''}") and "launcher-env" not in chosen:
         return False
-    return bool(settings.run.num_ps) or uses_tensorflow(texts, job.upload)
+    question = "TensorFlow", tuple(texts), job.upload
+    return bool(settings.run.num_ps) or lookups.get(question, lambda: uses_tensorflow(texts, job.upload))
 
 
 def _binds(settings: Settings, workload: Workload, transfers: Transfers) -> list[str]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from launcher.errors import SettingsError
 from launcher.planning.transfers import Transfers
 from launcher.planning.upload_contents import UploadContents, explained_upload_errors, git
+from launcher.providers.lookups import AFRESH, Lookups
 from launcher.remote.files import sha256_of
 from launcher.settings.groups import ContainerSettings, Settings
 from launcher.settings.volumes import volumes_of
@@ -26,19 +27,17 @@ OWN_OUTPUT = re.compile(
 """How the launcher's own files and answers begin. A file that its output is redirected to is empty at first."""
 
 
-def job_inputs(settings: Settings, transfers: Transfers) -> Inputs:
+def job_inputs(settings: Settings, transfers: Transfers, lookups: Lookups = AFRESH) -> Inputs:
     """Return the job's inputs as they are on this computer now."""
-    inputs: Inputs = {}
-    if uploads := transfers.uploads:
-        is_input = _input_filter(settings, transfers)
-        run = f"/{settings.run.run}/"  # It is part of the default target, but the same files are the same in any run.
-        listing = [
-            (upload.target.replace(run, "/"), _listing(UploadContents(upload, uploads), is_input)) for upload in uploads
-        ]
-        inputs["uploads"] = short_digest(repr(listing), 12)
-        if states := list(_git_states([upload.source for upload in uploads], is_input)):
-            inputs["commit"] = "+".join(dict.fromkeys(commit for commit, _ in states))
-            inputs["dirty"] = any(is_dirty for _, is_dirty in states)
+    question = (
+        "uploads",
+        *transfers.uploads,
+        *transfers.downloads,
+        settings.run.run,
+        settings.files,
+        settings.job.output,
+    )
+    inputs = lookups.get(question, lambda: _upload_inputs(settings, transfers)).copy()
     if settings.job.setup or settings.job.activate:
         inputs["setup"] = short_digest(repr([settings.job.setup, settings.job.activate]), 12)
     # A pod has its image in the record, and so has a workload that chooses one.
@@ -49,6 +48,21 @@ def job_inputs(settings: Settings, transfers: Transfers) -> Inputs:
         inputs["volume"] = " ".join(map(str, volumes))
     if variables := variable_digests(settings.job.env):
         inputs["env"] = variables
+    return inputs
+
+
+def _upload_inputs(settings: Settings, transfers: Transfers) -> Inputs:
+    if not (uploads := transfers.uploads):
+        return {}
+    is_input = _input_filter(settings, transfers)
+    run = f"/{settings.run.run}/"  # It is part of the default target, but the same files are the same in any run.
+    listing = [
+        (upload.target.replace(run, "/"), _listing(UploadContents(upload, uploads), is_input)) for upload in uploads
+    ]
+    inputs: Inputs = {"uploads": short_digest(repr(listing), 12)}
+    if states := list(_git_states([upload.source for upload in uploads], is_input)):
+        inputs["commit"] = "+".join(dict.fromkeys(commit for commit, _ in states))
+        inputs["dirty"] = any(is_dirty for _, is_dirty in states)
     return inputs
 
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
+from functools import partial
 from typing import Any
 
 from launcher.concurrency import Interrupt
@@ -20,6 +21,7 @@ from launcher.planning.transfers import Transfers, plan_transfers
 from launcher.planning.upload_contents import upload_alerts
 from launcher.planning.volume_paths import shared_checkpoints
 from launcher.providers.base import TASK_PORTS, NoSuchType, Provider, ProviderPlan, node_names
+from launcher.providers.lookups import AFRESH, Lookups
 from launcher.providers.registry import PROVIDERS, create_provider
 from launcher.remote.job_folder import Environment
 from launcher.settings.declaration import names_in
@@ -147,9 +149,18 @@ class Plan:
 
 
 def make_plan(
-    settings: Settings, report: Listener, interrupt: Interrupt, *, offline: bool = False, began: datetime | None = None
+    settings: Settings,
+    report: Listener,
+    interrupt: Interrupt,
+    *,
+    offline: bool = False,
+    began: datetime | None = None,
+    lookups: Lookups = AFRESH,
 ) -> Plan:
-    """Check a launch, and raise all its problems at once. With `offline`, ask neither the provider nor S3."""
+    """Check a launch, and raise all its problems at once. With `offline`, ask neither the provider nor S3.
+
+    A plan that was made with `lookups` that remember must not be carried out.
+    """
 
     def report_masked(event: Event) -> None:  # A task's own output is passed on as its log has it.
         report(replace(event, text=mask(event.text, settings.job.env)) if isinstance(event, Note | Alert) else event)
@@ -170,7 +181,7 @@ def make_plan(
         settings = WORKLOADS[settings.job.workload].complete(settings, offline)
     for note in _foreign_settings(settings):
         report_masked(note)
-    provider = create_provider(settings, report_masked, interrupt, began)
+    provider = create_provider(settings, report_masked, interrupt, began, lookups)
     with problems.noted():
         gpus = settings.task.num_gpus or 1  # If the type is wrong, so that the other checks can still run.
         try:
@@ -185,17 +196,17 @@ def make_plan(
             s3_inputs = workload.s3_inputs
             workload.check()
             more_uploads = workload.uploads
-            check_image(settings, slots)
+            check_image(settings, slots, lookups)
         provider_plan = ProviderPlan(slots=slots, reused=[]) if offline else provider.plan(slots)
         _check_node_credentials(settings, _s3_urls(settings, s3_inputs), provider_plan)
     transfers = plan_transfers(run.run, settings.job, more_uploads, problems)
     with problems.noted():
-        for alert in upload_alerts(transfers.uploads):
+        for alert in lookups.get(("alerts", *transfers.uploads), partial(upload_alerts, transfers.uploads)):
             report_masked(alert)
     if not offline:
         for name, url in _s3_urls(settings, s3_inputs).items():
             with problems.noted():
-                _check_bucket(settings, name, url, report_masked)
+                lookups.get((name, url, settings.aws), partial(_check_bucket, settings, name, url, report_masked))
     problems.raise_all()
     plan = Plan(settings, provider, workload, transfers, provider_plan, began, report_masked, interrupt)
     if not offline:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from launcher.concurrency import Interrupt
 from launcher.errors import LauncherError, NodeLost, SettingsError, command_hint
 from launcher.events import Event, Listener
+from launcher.providers.lookups import AFRESH
 from launcher.remote.shell import Shell
 from launcher.settings.groups import Settings
 from launcher.settings.volumes import Volume
@@ -114,6 +115,8 @@ class Provider(ABC):
 
     replaces_nodes = False
     """Whether a node that is ended and acquired again is another machine."""
+    lookups = AFRESH
+    """A provider that is made only to check a sweep's cells may share its slow look-ups with the others."""
 
     def __init__(self, settings: Settings, report: Listener, interrupt: Interrupt, began: datetime) -> None:
         self.run = settings.run.run

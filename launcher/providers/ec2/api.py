@@ -25,6 +25,7 @@ from launcher.errors import CloudError, SettingsError
 from launcher.events import Alert, Listener
 from launcher.providers.base import NotSetUp
 from launcher.providers.ec2 import denials
+from launcher.providers.lookups import AFRESH, Lookups
 from launcher.settings.groups import AwsSettings
 
 Codes = Collection[str]
@@ -120,6 +121,7 @@ class Aws:
     session: _Session
     interrupt: Interrupt
     is_brief: bool = False
+    lookups: Lookups = AFRESH
 
     @classmethod
     def connect(cls, settings: AwsSettings, interrupt: Interrupt | None = None) -> "Aws":
@@ -205,7 +207,13 @@ class Aws:
 
         retry = tenacity.retry_if_exception(lambda e: isinstance(e, AwsError) and (e.transient or e.code in retry_on))
         wait = tenacity.wait_random_exponential(multiplier=0.2, min=0.1, max=3)
-        return dict(retrying(0, self.interrupt, longest_pause=0, retry=retry, wait=wait, stop=is_over)(send))
+
+        def send_patiently() -> dict[str, Any]:
+            return dict(retrying(0, self.interrupt, longest_pause=0, retry=retry, wait=wait, stop=is_over)(send))
+
+        asked = {name: value for name, value in params.items() if name != "StartTime"}  # That is always now.
+        question = self.session, self.is_brief, action, repr([asked, doing, retry_on, ignoring])
+        return self.lookups.get(question, send_patiently)
 
     def listing(self, action: str, *filters: Any, key: str = "", **params: Any) -> list[Any]:
         """Return the items under `key`, from all pages. Default: what the action describes."""

@@ -5,7 +5,7 @@ import secrets
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from functools import cached_property, partial
 from pathlib import Path
@@ -309,7 +309,10 @@ class Ec2Provider(Provider):
 
     @cached_property
     def _aws(self) -> Aws:
-        return Aws.connect(self._ec2, self._interrupt)
+        account = "AWS", self._ec2.region, self._ec2.profile
+        return replace(
+            self.lookups.get(account, partial(Aws.connect, self._ec2, self._interrupt)), lookups=self.lookups
+        )
 
     @cached_property
     def _catalog(self) -> Catalog:
@@ -321,8 +324,11 @@ class Ec2Provider(Provider):
 
     @cached_property
     def _ssh(self) -> SshAccess:
-        timeout = self._settings.job.start_timeout
-        return SshAccess(self._aws, self._settings.access, timeout, self._report, self._ec2.profile)
+        access, timeout = self._settings.access, self._settings.job.start_timeout
+        question = "SSH", self._aws.session, self._settings.run.owner, self.run, access, timeout
+        return self.lookups.get(
+            question, lambda: SshAccess(self._aws, access, timeout, self._report, self._ec2.profile)
+        )
 
 
 def _terminate_command(nodes: Sequence[Node]) -> str:

@@ -115,7 +115,8 @@ class LocalProvider(Provider):
 
     @cached_property
     def _visible_gpus(self) -> tuple[list[str], str | None]:
-        return visible_gpus(this_computer(Path("/")), self._environment())
+        chosen = tuple(variable for variable in self._settings.job.env if variable[0] in GPU_VARIABLES)
+        return self.lookups.get(("GPUs", chosen), lambda: visible_gpus(this_computer(Path("/")), self._environment()))
 
     def _environment(self) -> dict[str, str]:
         """Return this process's variables. A choice of GPUs in `env` takes the place of theirs."""
