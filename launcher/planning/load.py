@@ -1,7 +1,7 @@
 """Load the settings of all registered providers and workloads. Keywords beat the environment, which beats the file."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import product
@@ -25,7 +25,7 @@ from launcher.settings.guards import SWEEP_SETTINGS, refuse_sweep_variables
 from launcher.settings.owner import user_name
 from launcher.settings.recommend import RecommendSettings
 from launcher.settings.sources import Given, Layer, did_you_mean, from_environment, from_keywords, variable_for
-from launcher.settings.validation import validate
+from launcher.settings.validation import Validator, validate
 from launcher.workloads.registry import WORKLOADS, default_workload
 
 
@@ -48,17 +48,56 @@ def check_names() -> tuple[str, ...]:
     return tuple(dict.fromkeys([*cluster, *of_job, "device", "num_gpus"]))
 
 
-def load_settings(keywords: Mapping[str, Any], *, below: Layer | None = None, above: Layer | None = None) -> Settings:
-    """Merge and check the settings. `keywords` may name a YAML file under `config`.
-
-    A sweep adds a layer just `below` the environment and one `above` it, where None takes a value away.
-    """
-    values = validate(schema(), _merge(keywords, below, above))
-    if below is None:
-        refuse_sweep_variables()
-    else:
-        _refuse_lists(values, "To run a cell for each, write `{name}: [{items}]` in the sweep's own file.")
+def load_settings(keywords: Mapping[str, Any]) -> Settings:
+    """Merge and check the settings. `keywords` may name a YAML file under `config`."""
+    values = validate(schema(), _merge(keywords))
+    refuse_sweep_variables()
     return _completed(values, keywords)
+
+
+class CellLoader:
+    """Loads the settings of a sweep's cells. What they have in common is read and checked only once.
+
+    The `common` layer lies just below the environment, and a cell's own above it. There, None takes a value away.
+    """
+
+    def __init__(self, keywords: Mapping[str, Any], common: Layer, files: Sequence[str]) -> None:
+        self._weaker = _stacked(_from_config(keywords), common, from_environment(schema()))
+        self._flags = _stacked(_from_flags(keywords))
+        self._files = (*_config_files(keywords), *files)
+        self._validate = Validator(schema())
+        self._may_list = {name for name, declared in schema().items() if declared.alternatives}
+        self._default_owner = cache(lambda provider: PROVIDERS[provider].default_owner())
+        self._checked_limits: set[tuple[str, LimitSettings]] = set()
+        self._latest: dict[tuple[str, ...], tuple[dict[str, Any], Settings]] = {}
+        """By the names that a cell has values for: the values and the settings of the last such cell."""
+
+    def load(self, layer: Layer, params: Mapping[str, str]) -> Settings:
+        """Return a cell's settings, with `params` added to the setting of that name."""
+        values = self._validate({**_on_top(self._weaker, layer), **self._flags})
+        if any(type(values.get(name)) is tuple for name in self._may_list):
+            values = _without_lists(
+                values, "To run a cell for each, write `{name}: [{items}]` in the sweep's own file."
+            )
+        values = {"owner": self._default_owner(_provider_of(values).name), **_defaults(values), **values}
+        values["params"] = tuple(sorted({**dict(values.get("params", ())), **params}.items()))
+        settings = self._build(values)
+        if (limits := (settings.run.provider, settings.limits)) not in self._checked_limits:
+            check_limits(settings)
+            self._checked_limits.add(limits)
+        return settings
+
+    def _build(self, values: dict[str, Any]) -> Settings:
+        """Neighbouring cells differ in little, so they share the groups that are the same."""
+        node_kind = _provider_of(values).node_kind
+        names = (node_kind, *values)
+        if names in self._latest:
+            earlier, settings = self._latest[names]
+            settings = settings.replace(**{name: value for name, value in values.items() if value != earlier[name]})
+        else:
+            settings = replace(Settings.build(_groups(), values, node_kind), files=self._files)
+        self._latest[names] = values, settings
+        return settings
 
 
 def load_choices(keywords: Mapping[str, Any]) -> list[Settings]:
@@ -115,13 +154,11 @@ def stored_values(values: Mapping[str, Any], origin: str) -> dict[str, Any]:
 
 def with_defaults(values: Mapping[str, Any]) -> Settings:
     """Add the workload's and the provider's defaults to checked values. Settings never hold a list of alternatives."""
+    values = _without_lists(values)
     provider = _provider_of(values)
-    _refuse_lists(values)
-    values = combinations(values, listing_several(values))[0]  # Those of another provider are only noted as ignored.
-    workload = WORKLOADS[values.get("workload") or default_workload(values, provider.node_kind)]
-    defaults = {"workload": workload.name, "owner": provider.default_owner()}
-    defaults |= workload.defaults(values, provider.node_kind) | provider.defaults(values)
-    return Settings.build(_groups(), {**defaults, **values}, provider.node_kind)
+    return Settings.build(
+        _groups(), {"owner": provider.default_owner(), **_defaults(values), **values}, provider.node_kind
+    )
 
 
 def check_limits(settings: Settings) -> None:
@@ -144,11 +181,17 @@ def check_limits(settings: Settings) -> None:
 def _completed(values: Mapping[str, Any], keywords: Mapping[str, Any]) -> Settings:
     settings = with_defaults(values)
     check_limits(settings)
-    config = _config_file(keywords)
-    return replace(settings, files=(os.path.expanduser(config),) if config else ())  # noqa: PTH111
+    return replace(settings, files=_config_files(keywords))
 
 
-def _refuse_lists(values: Mapping[str, Any], more_advice: str = "") -> None:
+def _defaults(values: Mapping[str, Any]) -> dict[str, Any]:
+    provider = _provider_of(values)
+    workload = WORKLOADS[values.get("workload") or default_workload(values, provider.node_kind)]
+    return {"workload": workload.name} | workload.defaults(values, provider.node_kind) | provider.defaults(values)
+
+
+def _without_lists(values: Mapping[str, Any], more_advice: str = "") -> dict[str, Any]:
+    """Refuse the lists of alternatives. Those of another provider are only noted as ignored, and keep their first."""
     problems = Problems()
     for name in listing_several(values):
         if name in _provider_of(values).alternatives:
@@ -156,6 +199,7 @@ def _refuse_lists(values: Mapping[str, Any], more_advice: str = "") -> None:
             advice = f"Give one, as in --{name}={values[name][0]}. {more_advice.format(name=name, items=items)}"
             problems.append(SettingsError(f"{name} lists {items}, but only a launch tries several.\n{advice.strip()}"))
     problems.raise_all()
+    return combinations(values, listing_several(values))[0]
 
 
 def _provider_of(values: Mapping[str, Any]) -> ProviderSpec:
@@ -176,21 +220,35 @@ def _config_file(keywords: Mapping[str, Any]) -> str | None:
     return keywords.get("config") or os.environ.get("LAUNCHER_CONFIG")
 
 
-def _merge(keywords: Mapping[str, Any], below: Layer | None = None, above: Layer | None = None) -> dict[str, Given]:
+def _config_files(keywords: Mapping[str, Any]) -> tuple[str, ...]:
     config = _config_file(keywords)
-    keywords = {name: value for name, value in keywords.items() if name != "config"}
-    merged: dict[str, Given] = {}
-    for layer in (
-        from_file(schema(), config) if config else {},
-        below or {},
-        from_environment(schema()),
-        above or {},
-        from_keywords(schema(), keywords),
-    ):
-        present = {name: given for name, given in layer.items() if given.value is not None}
-        merged = {name: given for name, given in merged.items() if name not in layer}
-        merged.update(_with_implied(_with_workload_args(present)))
+    return (os.path.expanduser(config),) if config else ()  # noqa: PTH111
+
+
+def _from_config(keywords: Mapping[str, Any]) -> Layer:
+    config = _config_file(keywords)
+    return from_file(schema(), config) if config else {}
+
+
+def _from_flags(keywords: Mapping[str, Any]) -> Layer:
+    return from_keywords(schema(), {name: value for name, value in keywords.items() if name != "config"})
+
+
+def _merge(keywords: Mapping[str, Any]) -> Layer:
+    return _stacked(_from_config(keywords), from_environment(schema()), _from_flags(keywords))
+
+
+def _stacked(*weakest_first: Layer) -> Layer:
+    merged: Layer = {}
+    for layer in weakest_first:
+        merged = _on_top(merged, layer)
     return merged
+
+
+def _on_top(weaker: Layer, layer: Layer) -> Layer:
+    present = {name: given for name, given in layer.items() if given.value is not None}
+    kept = {name: given for name, given in weaker.items() if name not in layer}
+    return {**kept, **_with_implied(_with_workload_args(present))} if present else kept
 
 
 def _with_workload_args(layer: dict[str, Given]) -> dict[str, Given]:

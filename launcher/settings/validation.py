@@ -29,6 +29,22 @@ def validate(schema: Schema, given: Layer) -> dict[str, Any]:
     return values
 
 
+class Validator:
+    """Validates the many layers of one sweep, and each distinct value only once."""
+
+    def __init__(self, schema: Schema) -> None:
+        self._schema = schema
+        self._known: dict[tuple[str, str], Any] = {}
+
+    def __call__(self, given: Layer) -> dict[str, Any]:
+        try:
+            return {name: self._known[name, repr(raw.value)] for name, raw in given.items()}
+        except KeyError:
+            values = validate(self._schema, given)
+        self._known.update(((name, repr(raw.value)), values[name]) for name, raw in given.items())
+        return values
+
+
 def _typed(declared: Declaration, value: Any) -> Any:
     raw = _as_list(declared, value) if declared.is_list else value
     _check_spelling(declared, raw)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, TypedDict
 
@@ -27,6 +28,13 @@ class SweepRun(TypedDict):
     """The ids of the nodes that were there before the sweep."""
 
 
+class EnvDigests(TypedDict):
+    of: str
+    """The slow digest of all the sweep's values of `env` together."""
+    each: list[str]
+    """That of each value, as it goes into the cells' keys."""
+
+
 @dataclass
 class SweepRecord:
     folder: Path
@@ -45,6 +53,7 @@ class SweepRecord:
     """While a job runs that would never end by itself, the Unix time at which its nodes power off."""
     missing_output: dict[str, str] = field(default_factory=dict)
     """By job that succeeded: the error about output of it that no later fetch can bring, such as a wrong download."""
+    env_digests: EnvDigests | None = None
 
     @classmethod
     def named(cls, name: str) -> "SweepRecord":
@@ -60,18 +69,35 @@ class SweepRecord:
         return self.earlier_cost + self.cost
 
     def write(self) -> None:
-        document = {name: value for name, value in vars(self).items() if name != "folder"}
+        document = {name: getattr(self, name) for name in SweepRecord.__annotations__ if name != "folder"}
         write_document(self.folder / SWEEP_FILE, document)
 
     def outcome(self, key: str) -> tuple[JobRecord | None, JobResult | None]:
         """Return a cell's job and result. The job's own record is newer; the copy here lets the folder be moved."""
-        if not (document := read_document(self.folder / "cells" / f"{key}.json")):
-            return None, None
+        document = read_document(self.folder / "cells" / f"{key}.json")
+        return self._outcome_in(key, document) if document else (None, None)
+
+    def results_so_far(self) -> dict[str, JobResult]:
+        """Return the results of those `cells` that are more than planned, by key."""
+        paths = {path.name.removesuffix(".json"): path for path in self.folder.glob("cells/*.json")}
+        documents = ((key, read_document(paths[key])) for key in self.cells if key in paths)
+        return {
+            key: self._outcome_in(key, document)[1]
+            for key, document in documents
+            if document and (document.get("job") or document.get("status") != "planned")
+        }
+
+    def _outcome_in(self, key: str, document: dict[str, Any]) -> tuple[JobRecord | None, JobResult]:
         copy = parse_result(document)
-        home = self.folder.resolve().parent.parent
-        record = JobRecord(str(copy.run), str(copy.job), home / f"runs/{copy.run}/{copy.job}")
+        record = JobRecord(str(copy.run), str(copy.job), self._home / f"runs/{copy.run}/{copy.job}")
         own = record.read() if copy.job and copy.status != "skipped" else None
-        return record if own else None, replace(own or copy, cell=self.cells.get(key, copy.cell))
+        result, cell = own or copy, self.cells.get(key, copy.cell)
+        is_same = list(result.cell.items()) == list(cell.items())
+        return record if own else None, result if is_same else replace(result, cell=cell)
+
+    @cached_property
+    def _home(self) -> Path:
+        return self.folder.resolve().parent.parent
 
     def write_outcome(self, key: str, result: JobResult) -> None:
         write_document(self.folder / "cells" / f"{key}.json", result.to_dict())

@@ -1,35 +1,30 @@
 """Expand a sweep's file and flags into its cells, each with all its settings."""
 
-import hashlib
-import json
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
-from pathlib import Path
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from launcher.errors import Problems, SettingsError
-from launcher.planning.load import comparable, load_settings, schema
+from launcher.planning.load import CellLoader, comparable, schema
 from launcher.providers.registry import PROVIDERS
-from launcher.settings.declaration import names_in, schema_of
-from launcher.settings.groups import AccessSettings, LimitSettings, Settings, SweepSettings, TelemetrySettings
+from launcher.settings.declaration import Pairs, names_in, schema_of
+from launcher.settings.groups import LimitSettings, Settings, SweepSettings
 from launcher.settings.masking import mask, mask_settings
 from launcher.settings.sources import Given, Layer, sweep_variables
 from launcher.settings.validation import validate
 from launcher.state.result import JobResult
-from launcher.sweeps.matrix import MOST_CELLS, NOT_GIVEN, PARAMETER, Matrix, SweepSource, read_matrix, value_of
+from launcher.state.sweep_record import EnvDigests, SweepRecord
+from launcher.sweeps.keys import SAME_FOR_ALL, Changes, cell_key, digest_envs, digests_to_store
+from launcher.sweeps.matrix import MOST_CELLS, NOT_GIVEN, PARAMETER, Matrix, SweepSource, read_matrix
 from launcher.types import short_digest
 from launcher.workloads.registry import WORKLOADS
 from launcher.workloads.spec import SweepRules
 
-SAME_FOR_ALL = ("run", "owner", "down", "quiet")
 SIZES = ("num_workers", "num_ps", "num_gpus", "repeat")
 PART_OF_A_POD = ("device", "num_gpus", "gpu_fraction", "copies")
-NOT_IN_KEY = {*SAME_FOR_ALL, *names_in(LimitSettings, AccessSettings, TelemetrySettings)}
-NOT_IN_KEY |= {"key_name", "security_group", "tags", "output", "profile", "allow_open_ports"}
-NOT_IN_KEY |= {"max_attempts", "max_interruptions", "start_timeout", "stall_timeout", "check"}
-"""These do not affect a result, so a sweep can resume with other values."""
+NOT_CHECKED = JobResult(status="planned")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +35,7 @@ class Cell:
     """What sets it apart."""
     settings: Settings
     nodes: list[str] = field(default_factory=list)
-    planned: JobResult = field(default_factory=lambda: JobResult(status="planned"))
+    planned: JobResult = field(default_factory=lambda: NOT_CHECKED)
     """Its result until it has a job."""
 
     @property
@@ -62,6 +57,7 @@ class Expansion(NamedTuple):
     cells: list[Cell]
     """Without repeats."""
     is_lambda_config: bool
+    env_digests: EnvDigests | None
 
 
 def sweep_rules(settings: Settings) -> SweepRules:
@@ -94,30 +90,45 @@ def expand(source: SweepSource, keywords: Mapping[str, Any]) -> Expansion:
         raise SettingsError("The exclusions leave no cell.")
     if (count := len(layers) * options.runs) > MOST_CELLS:
         raise SettingsError(f"The sweep has {count:,} runs, and at most {MOST_CELLS:,} are allowed.")
-    problems, loaded = Problems(), []
-    for layer in layers:
-        with problems.noted():
-            settings = load_settings(keywords, below=_settings_in(common), above=_settings_in(layer))
-            settings = _with_params(settings, {**common, **layer, **flags})
-            loaded.append(replace(settings, files=(*settings.files, *matrix.files)))
-    problems.raise_all()
+    loaded = _load(layers, common, flags, CellLoader(keywords, _settings_in(common), matrix.files))
     if any(settings.job.detach for settings in loaded):
         raise SettingsError("A sweep cannot detach. Run it under tmux or nohup; the same command takes it up again.")
-    cells = {cell.key: cell for cell in _cells(layers, loaded)}
-    return Expansion(loaded[0].run.run, options, list(cells.values()), matrix.is_lambda_config)
+    name = loaded[0].run.run
+    env_digests, to_store = _env_digests(name, loaded, is_dry_run=options.dry_run)
+    cells = {cell.key: cell for cell in _cells(matrix, layers, loaded, env_digests)}
+    return Expansion(name, options, list(cells.values()), matrix.is_lambda_config, to_store)
+
+
+def _load(layers: list[Layer], common: Layer, flags: Layer, loader: CellLoader) -> list[Settings]:
+    problems, loaded = Problems(), []
+    common_params, given_params = _params_in(common), _params_in(flags)
+    for layer in layers:
+        params = {**common_params, **_params_in(layer), **given_params}
+        with problems.noted():
+            present = {name: text for name, text in params.items() if text is not None}
+            loaded.append(loader.load(_settings_in(layer), present))
+    problems.raise_all()
+    return loaded
 
 
 def _settings_in(layer: Layer) -> Layer:
     return {name: given for name, given in layer.items() if not name.startswith(PARAMETER)}
 
 
-def _with_params(settings: Settings, layer: Layer) -> Settings:
-    """Add the layer's parameters to the setting `params`."""
-    params = dict(settings.values()["params"])
-    for name, given in layer.items():
-        if name.startswith(PARAMETER) and given.value is not None:
-            params[name.removeprefix(PARAMETER)] = given.value
-    return settings.replace(params=tuple(sorted(params.items())))
+def _params_in(layer: Layer) -> dict[str, str | None]:
+    return {name.removeprefix(PARAMETER): given.value for name, given in layer.items() if name.startswith(PARAMETER)}
+
+
+def _env_digests(name: str, loaded: list[Settings], *, is_dry_run: bool) -> tuple[dict[Pairs, str], EnvDigests | None]:
+    """Return what stands for each value of `env` in the keys, and what the sweep's record is to keep of that."""
+    envs = list(dict.fromkeys(settings.job.env for settings in loaded if settings.job.env))
+    if not envs:
+        return {}, None
+    record = SweepRecord.named(name)
+    if is_dry_run and not record.folder.exists():  # No key is looked up or stored, so they only have to differ.
+        return {env: str(number) for number, env in enumerate(envs)}, None
+    digests = digest_envs(envs, record.env_digests)
+    return dict(zip(envs, digests, strict=True)), digests_to_store(envs, digests)
 
 
 def _add_gpu_counts(matrix: Matrix, options: SweepSettings) -> None:
@@ -129,9 +140,11 @@ def _add_gpu_counts(matrix: Matrix, options: SweepSettings) -> None:
     matrix.axes.insert(0, [{"num_gpus": Given(count, "")} for count in range(most, fewest - 1, -1)])
 
 
-def _cells(layers: list[Layer], loaded: list[Settings]) -> Iterator[Cell]:
+def _cells(
+    matrix: Matrix, layers: list[Layer], loaded: list[Settings], env_digests: Mapping[Pairs, str]
+) -> Iterator[Cell]:
     names = dict.fromkeys(name for layer in layers for name in layer)
-    table = [{name: value_of(name, layer.get(name, NOT_GIVEN)) for name in names} for layer in layers]
+    table = [{name: matrix.value_of(name, layer.get(name, NOT_GIVEN)) for name in names} for layer in layers]
     distinct = {name: list(dict.fromkeys(row[name] for row in table)) for name in names}
     for name in SAME_FOR_ALL:
         if len(distinct.get(name, [])) > 1:
@@ -140,10 +153,9 @@ def _cells(layers: list[Layer], loaded: list[Settings]) -> Iterator[Cell]:
     # Cells that differ in these cannot share nodes.
     provider_groups = [group for provider in PROVIDERS.values() for group in provider.settings]
     cluster_settings = {"provider", *names_in(*provider_groups)} - set(names_in(LimitSettings))
-    env = list(dict.fromkeys(variable for settings in loaded for variable in settings.job.env))
+    env = list(dict.fromkeys(variable for variables in env_digests for variable in variables))
 
-    def shown(name: str, value: Any) -> Any:
-        number = f"#{distinct[name].index(value) + 1}"
+    def shown(name: str, value: Any, number: str) -> Any:
         if name.startswith(PARAMETER):
             return _shown_parameter(value and mask(value, env))
         if schema()[name].secret:
@@ -154,13 +166,22 @@ def _cells(layers: list[Layer], loaded: list[Settings]) -> Iterator[Cell]:
         # The number tells apart values that differ only in a credential.
         return value if masked == value else f"{masked} {number}"
 
+    varied = {
+        name: {value: shown(name, value, f"#{number}") for number, value in enumerate(values, 1)}
+        for name, values in distinct.items()
+        if len(values) > 1
+    }
+    shown_names = list(map(_shown_name, varied))
+    pod_settings, changes = cluster_settings.union(PART_OF_A_POD), Changes()
     for row, settings in zip(table, loaded, strict=True):
-        values = {name: shown(name, value) for name, value in row.items() if len(distinct[name]) > 1}
-        separating = cluster_settings.union(PART_OF_A_POD) if settings.node_kind == "container" else cluster_settings
-        run = run_name(settings.run.run, [value for name, value in values.items() if name in separating])
-        key = _key(settings, values)
-        values = {_shown_name(name): value for name, value in values.items()}
-        yield Cell(key=key, values=values, settings=settings.replace(run=run))
+        values = {name: shown_values[row[name]] for name, shown_values in varied.items()}
+        separating = pod_settings if settings.node_kind == "container" else cluster_settings
+        suffixes = [value for name, value in values.items() if name in separating]
+        yield Cell(
+            key=cell_key(settings, changes, varied, env_digests),
+            values=dict(zip(shown_names, values.values(), strict=True)),
+            settings=settings.replace(run=run_name(settings.run.run, suffixes)) if suffixes else settings,
+        )
 
 
 def _shown_name(name: str) -> str:
@@ -179,22 +200,3 @@ def run_name(name: str, suffixes: list[Any]) -> str:
     if safe == whole and len(safe) <= 64:
         return safe
     return f"{safe[:57]}-{short_digest(whole, 6)}"
-
-
-def _key(settings: Settings, values: Mapping[str, Any]) -> str:
-    """Digest the settings that are not at their default, so that the key stays when a release adds a setting."""
-    changed = {**sweep_rules(settings).key_extras(settings), **settings.changed()}
-    deciding = {name: value for name, value in changed.items() if name not in NOT_IN_KEY or name in values}
-    if deciding.get("placement_group") is False:  # Stored keys leave it out, because it was their default.
-        del deciding["placement_group"]
-    if "env" in deciding:
-        deciding["env"] = _slow_digest(json.dumps(deciding["env"]))
-    if settings.job.upload or settings.job.setup:
-        deciding["folder"] = str(Path.cwd())
-    return short_digest(json.dumps(deciding, sort_keys=True), 16)
-
-
-@cache
-def _slow_digest(secret: str) -> str:
-    """Digest slowly, so that whoever reads the key cannot guess a password."""
-    return hashlib.pbkdf2_hmac("sha256", secret.encode(), b"launcher sweep", 600_000).hex()

@@ -4,15 +4,17 @@ import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import product
 from math import prod
 from pathlib import Path
 from typing import Any
 
 from launcher.errors import SettingsError
-from launcher.planning.load import comparable, schema, some_values
+from launcher.planning.load import schema, some_values
 from launcher.settings import file
 from launcher.settings.sources import Given, Layer
+from launcher.settings.validation import Validator
 from launcher.sweeps import lambda_config
 
 SweepSource = file.FilePath | Mapping[str, Any]
@@ -35,31 +37,40 @@ class Matrix:
     is_lambda_config: bool = False
     files: tuple[str, ...] = ()
 
+    def __post_init__(self) -> None:
+        self._validate = Validator(schema())
+
     def cells(self, flags: Layer) -> Iterator[Layer]:
         """Yield each cell without what the flags set. A cell that they turn into an excluded one is left out too."""
         if (count := prod(map(len, self.axes))) > MOST_CELLS:
             raise SettingsError(f"The sweep has {count:,} cells, and at most {MOST_CELLS:,} are allowed.")
-        unused = dict(self.exclusions)
+        rules = dict(self.exclusions)
+
+        @cache
+        def wanted(at: str, name: str) -> set[Any]:
+            return {self.value_of(name, given) for given in rules[at][name]}
+
+        def matches(cell: Layer, at: str) -> bool:
+            return all(self.value_of(name, cell.get(name, NOT_GIVEN)) in wanted(at, name) for name in rules[at])
+
+        unused, names = list(rules), {name for rule in rules.values() for name in rule}
+        verdicts: dict[tuple[int, ...], bool] = {}  # Cells with the same choices for these names fare the same.
         for choices in product(*self.axes):
             cell = {name: given for choice in choices for name, given in choice.items()}
-            written, meant = {**self.common, **cell}, {**self.common, **cell, **flags}
-            unused = {at: rule for at, rule in unused.items() if not (_matches(written, rule) or _matches(meant, rule))}
-            if not any(_matches(meant, rule) for _, rule in self.exclusions):
+            chosen = tuple(id(cell.get(name)) for name in names)
+            if chosen not in verdicts:
+                written, meant = {**self.common, **cell}, {**self.common, **cell, **flags}
+                unused = [at for at in unused if not (matches(written, at) or matches(meant, at))]
+                verdicts[chosen] = any(matches(meant, at) for at in rules)
+            if not verdicts[chosen]:
                 yield {name: given for name, given in cell.items() if name not in flags}
         if unused:  # It is probably a typo, which would run the very cells that were meant to be excluded.
-            raise SettingsError(f"{next(iter(unused))}: this exclusion matches no cell.")
+            raise SettingsError(f"{unused[0]}: this exclusion matches no cell.")
 
-
-def value_of(name: str, given: Given) -> Any:
-    """Return the typed value of a setting, or the text of a parameter."""
-    return given.value if name.startswith(PARAMETER) else comparable(name, given)
-
-
-def _matches(cell: Layer, rule: Mapping[str, Sequence[Given]]) -> bool:
-    return all(
-        value_of(name, cell.get(name, NOT_GIVEN)) in [value_of(name, given) for given in wanted]
-        for name, wanted in rule.items()
-    )
+    def value_of(self, name: str, given: Given) -> Any:
+        """Return the typed value of a setting, or the text of a parameter."""
+        is_typed = given.value is not None and not name.startswith(PARAMETER)
+        return self._validate({name: given})[name] if is_typed else given.value
 
 
 def read_matrix(source: SweepSource, keywords: dict[str, Any]) -> tuple[Matrix, str]:

@@ -1,11 +1,14 @@
 """Check every cell, before anything is launched."""
 
+import math
 import os
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
+from typing import Any
 
-from launcher.concurrency import Interrupt, Once
+from launcher.concurrency import Interrupt
 from launcher.errors import LauncherError, OverQuota, PassphraseNeeded, Problems, SettingsError
 from launcher.events import Alert, Event, Listener, Phase
 from launcher.planning.gpus import usable_gpus
@@ -13,14 +16,21 @@ from launcher.planning.inputs import job_inputs
 from launcher.planning.load import schema
 from launcher.planning.plans import make_plan
 from launcher.providers.base import node_names
+from launcher.providers.lookups import Lookups
 from launcher.providers.registry import PROVIDERS, create_provider
 from launcher.settings.declaration import names_in
 from launcher.settings.groups import ContainerSettings, Settings
-from launcher.state.result import JobResult, without_secrets
+from launcher.settings.masking import mask_settings
+from launcher.state.identity import Inputs
+from launcher.state.result import JobResult
 from launcher.sweeps.cells import Cell, Expansion, run_name, sweep_rules
-from launcher.types import Failure, short_digest
+from launcher.sweeps.keys import Changes
+from launcher.types import Failure, Slot, short_digest
 from launcher.workloads.base import Workload
 from launcher.workloads.registry import WORKLOADS, create_workload
+
+MOST_UPDATES = 25
+"""Of the progress. Showing one takes longer than checking a cell."""
 
 
 def checked_cells(
@@ -35,54 +45,13 @@ def checked_cells(
 
     A cell with wrong settings or too little quota is added to `refusals`. Without that list, it raises.
     """
-    once = Once()  # The provider is asked once for each shape of cluster, however many cells have it.
-    first_images: dict[str, str | None] = {}
-
-    def warn(event: Event) -> None:
-        if isinstance(event, Alert):
-            report(event)
-
-    def complete(cell: Cell) -> Settings:
-        """Let the workload choose its image. A pod keeps its image, so a cell that gets another needs its own run."""
-        settings = WORKLOADS[cell.settings.job.workload].complete(cell.settings, offline)
-        image = settings.of(ContainerSettings).image
-        if settings.node_kind == "container" and first_images.setdefault(cell.run, image) != image:
-            return settings.replace(run=run_name(cell.run, [short_digest(str(image), 6)]))
-        return settings
-
-    def check(cell: Cell) -> Cell:
-        settings, rules = complete(cell), sweep_rules(cell.settings)
-        cell = replace(cell, settings=settings)
-        shape = cell.run, settings.run.num_workers, settings.task.device, settings.task.num_gpus, settings.job.env
-        gpus = once(shape, lambda: create_provider(settings, warn, interrupt).gpus_per_worker())
-        gpus = usable_gpus(settings, gpus)
-        if expansion.is_lambda_config:
-            settings = rules.for_lambda_config(settings, gpus)
-        workload = create_workload(settings, gpus)
-        planned = JobResult(
-            status="planned",
-            run=cell.run,
-            provider=settings.run.provider,
-            workload=workload.name,
-            settings=dict(workload.settings),
-            gpus=sum(slot.gpus for slot in workload.slots),
-        )
-        planned = without_secrets(planned, settings.job.env)
-        if reason := rules.skip_reason(settings):
-            return replace(cell, planned=skipped(planned, reason))
-        workload.check()
-        plan = once(_plan_key(settings, workload), lambda: make_plan(settings, warn, interrupt, offline=offline))
-        if expansion.options.max_cost and plan.hourly_cost is None:
-            raise unknown_price(settings.run.provider)
-        inputs = once(("inputs", id(plan)), lambda: job_inputs(plan.settings, plan.transfers))
-        planned = replace(planned, hourly_cost=plan.hourly_cost, inputs=inputs)
-        return replace(cell, settings=settings, nodes=node_names(workload.slots), planned=planned)
-
+    checker, total = _Checker(expansion, report, interrupt, offline=offline), len(expansion.cells)
     cells, refused = [], defaultdict(list)
     for done, cell in enumerate(expansion.cells):
-        report(Phase("Checking the cells", done, len(expansion.cells)))
+        if done % math.ceil(total / MOST_UPDATES) == 0:
+            report(Phase("Checking the cells", done, total))
         try:
-            cells.append(check(cell))
+            cells += checker.repeats_of(cell)
         except PassphraseNeeded:
             raise
         except LauncherError as error:
@@ -94,20 +63,98 @@ def checked_cells(
                     refused[str(part)].append(cell)
             else:
                 raise
-    Problems(_refusal(why, affected, len(expansion.cells)) for why, affected in refused.items()).raise_all()
+    Problems(_refusal(why, affected, total) for why, affected in refused.items()).raise_all()
     _warn_of_local_variables(cells, report)
-    runs = list(dict.fromkeys(cell.run for cell in cells))
+    runs = {run: place for place, run in enumerate(dict.fromkeys(cell.run for cell in cells))}
 
     def order(cell: Cell) -> tuple[int, ...]:
         sizes = cell.planned.settings
-        return runs.index(cell.run), -len(cell.nodes), -sizes.get("num_workers", 0), -(sizes.get("num_gpus") or 0)
+        return runs[cell.run], -len(cell.nodes), -sizes.get("num_workers", 0), -(sizes.get("num_gpus") or 0)
 
-    repeats = expansion.options.runs
-    return [_repeat(cell, number + 1, repeats) for cell in sorted(cells, key=order) for number in range(repeats)]
+    return sorted(cells, key=order)
+
+
+class _Checker:
+    """Checks one cell after another. Cells that are alike share a plan, and all share the answers to look-ups."""
+
+    def __init__(self, expansion: Expansion, report: Listener, interrupt: Interrupt, *, offline: bool) -> None:
+        self._expansion = expansion
+        self._report = report
+        self._interrupt = interrupt
+        self._offline = offline
+        self._lookups = Lookups(remembers=True)
+        self._changes = Changes()
+        self._first_images: dict[str, str | None] = {}
+
+    def repeats_of(self, cell: Cell) -> list[Cell]:
+        """Check the cell, and return each repeat of it with its nodes and its planned result."""
+        settings, rules = self._complete(cell), sweep_rules(cell.settings)
+        gpus = self._gpus_per_worker(settings)
+        if self._expansion.is_lambda_config:
+            settings = rules.for_lambda_config(settings, gpus)
+        workload = create_workload(settings, gpus)
+        slots, nodes = workload.slots, []
+        planned: dict[str, Any] = {
+            "status": "planned",
+            "run": settings.run.run,
+            "provider": settings.run.provider,
+            "workload": workload.name,
+            "settings": workload.settings,
+            "gpus": sum(slot.gpus for slot in slots),
+        }
+        if settings.job.env:  # As in a job's result, the credentials in URLs go first.
+            planned["settings"] = mask_settings(mask_settings(planned["settings"]), settings.job.env)
+        if reason := rules.skip_reason(settings):
+            planned.update(status="skipped", failure=_no_such_model(reason))
+        else:
+            workload.check()
+            key = _plan_key(self._changes.of(settings), workload, slots)
+            planned["hourly_cost"], planned["inputs"] = self._lookups.get(key, lambda: self._plan(settings))
+            nodes = node_names(slots)
+        runs, repeats = self._expansion.options.runs, []
+        for number in range(1, runs + 1):
+            values = {**cell.values, "repeat": number} if runs > 1 else cell.values
+            result = JobResult(**planned, cell=values)
+            repeats.append(
+                Cell(key=f"{cell.key}-{number}", values=values, settings=settings, nodes=nodes, planned=result)
+            )
+        return repeats
+
+    def _complete(self, cell: Cell) -> Settings:
+        """Let the workload choose its image. A pod keeps its image, so a cell that gets another needs its own run."""
+        settings = WORKLOADS[cell.settings.job.workload].complete(cell.settings, self._offline)
+        if settings.node_kind == "container":
+            image = settings.of(ContainerSettings).image
+            if self._first_images.setdefault(cell.run, image) != image:
+                return settings.replace(run=run_name(cell.run, [short_digest(str(image), 6)]))
+        return settings
+
+    def _gpus_per_worker(self, settings: Settings) -> int:
+        def ask() -> int:
+            return create_provider(settings, self._warn, self._interrupt, lookups=self._lookups).gpus_per_worker()
+
+        run, task = settings.run, settings.task
+        shape = "GPUs per worker", run.run, run.num_workers, task.device, task.num_gpus, settings.job.env
+        return usable_gpus(settings, self._lookups.get(shape, ask))
+
+    def _plan(self, settings: Settings) -> tuple[float | None, Inputs]:
+        """Return the cost of an hour, and the inputs."""
+        plan = make_plan(settings, self._warn, self._interrupt, offline=self._offline, lookups=self._lookups)
+        if self._expansion.options.max_cost and plan.hourly_cost is None:
+            raise unknown_price(settings.run.provider)
+        return plan.hourly_cost, job_inputs(plan.settings, plan.transfers, self._lookups)
+
+    def _warn(self, event: Event) -> None:
+        if isinstance(event, Alert):
+            self._report(event)
 
 
 def skipped(planned: JobResult, why: str) -> JobResult:
-    return replace(planned, status="skipped", failure=Failure("no_such_model", None, why))
+    return replace(planned, status="skipped", failure=_no_such_model(why))
+
+
+def _no_such_model(why: str) -> Failure:
+    return Failure("no_such_model", None, why)
 
 
 def unknown_price(provider: str) -> SettingsError:
@@ -120,12 +167,17 @@ def unknown_price(provider: str) -> SettingsError:
     )
 
 
-def _plan_key(settings: Settings, workload: Workload) -> Hashable:
+def _plan_key(changed: Mapping[str, Any], workload: Workload, slots: Sequence[Slot]) -> Hashable:
     """Return all that planning checks. Of the workload's own settings that is only the paths."""
-    own = {name for name in names_in(*WORKLOADS[workload.name].settings) if not schema()[name].path}
-    others = tuple(item for item in settings.changed().items() if item[0] not in own)
-    needs = tuple((slot.node, slot.gpus, slot.memory_mib) for slot in workload.slots)
-    return others, needs, *workload.uploads, *workload.s3_inputs.values()
+    own = _unplanned_names(WORKLOADS[workload.name].settings)
+    others = tuple(item for item in changed.items() if item[0] not in own)
+    needs = tuple((slot.node, slot.gpus, slot.memory_mib) for slot in slots)
+    return "plan", others, needs, *workload.uploads, *workload.s3_inputs.values()
+
+
+@cache
+def _unplanned_names(groups: tuple[type, ...]) -> set[str]:
+    return {name for name in names_in(*groups) if not schema()[name].path}
 
 
 def _refusal(why: str, cells: Sequence[Cell], total: int) -> SettingsError:
@@ -142,8 +194,3 @@ def _warn_of_local_variables(cells: Sequence[Cell], report: Listener) -> None:
     if left and any(cell.settings.node_kind != "this computer" for cell in cells):
         flags = " ".join(f"--env={name}" for name in left)
         report(Alert(f"Set here, but not on the nodes: {', '.join(left)}. To pass that on, add {flags}"))
-
-
-def _repeat(cell: Cell, number: int, runs: int) -> Cell:
-    values = {**cell.values, "repeat": number} if runs > 1 else cell.values
-    return replace(cell, key=f"{cell.key}-{number}", values=values, planned=replace(cell.planned, cell=values))

@@ -68,6 +68,7 @@ class Sweep:
         self.current_run = cells[0].run
         self.why_stopped: str | None = None
         """The limit that ended the sweep early, if one did."""
+        self._env_digests = expansion.env_digests
         self._relay = relay
         self._listener = relay.listener
         self._began = time.monotonic()
@@ -131,11 +132,13 @@ class Sweep:
         self.record = SweepRecord.named(self.name)
         self._settle_earlier_cost()
         self.record.cells = {cell.key: cell.values for cell in self.cells}
+        self.record.env_digests = self._env_digests
         self._nodes = SweepNodes(self.record, self._runs, self._listener)
         self._results = {}
         self._stale = 0
+        results = self.record.results_so_far()
         for cell in self.cells:
-            stored = self.record.outcome(cell.key)[1]
+            stored = results.get(cell.key)
             if stored and stored.job and _is_stale(stored, cell):
                 stored, self._stale = None, self._stale + 1
             is_kept = stored and stored.status != "planned" and not (self.options.fresh and stored.status != "running")

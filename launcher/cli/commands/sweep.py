@@ -1,3 +1,4 @@
+import gc
 from typing import TYPE_CHECKING
 
 from launcher.cli.commands import launch
@@ -22,15 +23,24 @@ def add_flags(parser: Parser) -> None:
 
 @command(f"sweep FILE {launch.USAGE}", "run a matrix of jobs on reused nodes, or what is missing of it", add_flags)
 def sweep(arguments: Arguments, console: Console) -> int:
+    from launcher.sweeps.runner import plan_sweep
+
+    gc.disable()  # Thousands of cells are many objects to walk through, and no garbage.
+    try:
+        work = plan_sweep(arguments.options.file, arguments.settings, console.progress(quiet=arguments.quiet))
+    finally:
+        gc.enable()
+    if work.options.dry_run:
+        documents = [result.to_dict() for result in work.results] if console.as_json else None
+        console.result(documents, _list_cells(work))
+        return 0
+    return _run(work, console)
+
+
+def _run(work: "Sweep", console: Console) -> int:
     from launcher.cli.signals import run_interruptibly
     from launcher.reporting.report import report
     from launcher.state.result import JobResult
-    from launcher.sweeps.runner import plan_sweep
-
-    work = plan_sweep(arguments.options.file, arguments.settings, console.progress(quiet=arguments.quiet))
-    if work.options.dry_run:
-        console.result([result.to_dict() for result in work.results], _list_cells(work))
-        return 0
 
     def result_so_far() -> JobResult:
         return JobResult(status="running", run=work.current_run)
