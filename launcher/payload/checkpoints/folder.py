@@ -4,13 +4,17 @@ import hashlib
 import json
 import os
 import stat
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any, Dict, NamedTuple, Optional, Tuple
+from typing import IO, Any, Deque, Dict, NamedTuple, Optional, Tuple
 
 from .merging import CHECKPOINTS, LINK, SYNC, VOLUMES, Entry, Files, parse_files
 
 CHUNK = 2**20
+CHUNKS_AHEAD = 4
+THREADS = 8
 
 
 class Found(NamedTuple):
@@ -36,10 +40,14 @@ def version(details: os.stat_result) -> Tuple[int, int]:
 def sha256_of(source: IO[bytes], copy: Optional[IO[bytes]] = None) -> str:
     """Read a stream to its end, and also write it to `copy` if there is one."""
     digest = hashlib.sha256()
-    for data in iter(lambda: source.read(CHUNK), b""):
-        digest.update(data)
-        if copy:
-            copy.write(data)
+    with ThreadPoolExecutor(1) as hasher:  # Hashing takes as long as copying, so they go on side by side.
+        hashing: Deque[Any] = deque()
+        for data in iter(lambda: source.read(CHUNK), b""):
+            hashing.append(hasher.submit(digest.update, data))
+            if copy:
+                copy.write(data)
+            if len(hashing) > CHUNKS_AHEAD:
+                hashing.popleft().result()
     return digest.hexdigest()
 
 
@@ -129,15 +137,17 @@ class Folder:
     def entries(self, hashed: Files) -> Files:
         """Return what a folder holds that nothing writes to. Files that are as in `hashed` are not read again."""
         listed = scan(self.path).files
-        files = self.deleted(listed)
-        for name, found in listed.items():
+
+        def entry_of(name: str) -> Entry:
+            found = listed[name]
             if found.is_still(self.baseline.get(name)):
-                files[name] = self.baseline[name]
-            elif found.link:
-                files[name] = self.written(found)
-            elif found.is_still(hashed.get(name)):
-                files[name] = self.written(found, hashed[name].content)
-            else:
-                with (self.path / name).open("rb") as source:
-                    files[name] = self.written(found, sha256_of(source))
-        return files
+                return self.baseline[name]
+            if found.link:
+                return self.written(found)
+            if found.is_still(hashed.get(name)):
+                return self.written(found, hashed[name].content)
+            with (self.path / name).open("rb") as source:
+                return self.written(found, sha256_of(source))
+
+        with ThreadPoolExecutor(THREADS) as pool:
+            return {**self.deleted(listed), **dict(pool.map(lambda name: (name, entry_of(name)), listed))}

@@ -12,11 +12,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, ContextManager, Dict, List
 
-from .folder import Folder, leads_to_volume, scan, unlink, version, write_json
+from .folder import THREADS, Folder, leads_to_volume, scan, unlink, version, write_json
 from .merging import CHECKPOINTS, SPARES, SYNC, UNHASHED, Entry, Files
 from .stores import Peers, receive
 
-THREADS = 8
 RETRY_SECONDS = 30
 Sources = Dict[str, List[List[str]]]
 """By content, the nodes that have it with its path there. The node of an s3:// URL is empty."""
@@ -87,7 +86,7 @@ def download(name: str, entry: Entry, sources: List[List[str]], path: Path, fold
         if time.monotonic() > deadline:
             where = "{} at {}:{}".format(node, *peers.addresses[node]) if node else place
             sys.exit(f"{name} could not be copied from {where}: {problem}")
-        time.sleep(0.2)  # The other node's server may be starting.
+        time.sleep(0.05)  # The other node's server may be starting.
 
 
 def open_source(node: str, place: str, folder: Folder, peers: Peers) -> ContextManager[IO[bytes]]:

@@ -17,7 +17,7 @@ from socketserver import ThreadingTCPServer
 from typing import IO, Any, Dict, Iterable, Iterator, List, NamedTuple, Optional
 from urllib.parse import quote, unquote
 
-from .folder import CHUNK, sha256_of, unlink, write_json
+from .folder import sha256_of, unlink, write_json
 from .merging import CHECKPOINTS, NO_INDEX, SYNC, Index, node_order, parse_index
 
 SILENT_SECONDS = 20
@@ -58,7 +58,7 @@ class Peers(NamedTuple):
                     self.send_response(200)
                     self.send_header("Content-Length", str(os.fstat(source.fileno()).st_size))
                     self.end_headers()
-                    shutil.copyfileobj(source, self.wfile, CHUNK)
+                    self.connection.sendfile(source)
                 return None
 
             def log_message(self, *_: Any) -> None:
@@ -167,6 +167,8 @@ class DiskStore(Store):
         if not held or held.writers != wanted.writers:  # That it writes at all must not wait for the files.
             held = (held or NO_INDEX)._replace(writers=wanted.writers)
             self.write_index(held)
+        if not wanted.snapshots:  # A replacement is about to store the same files as the node that was lost.
+            wanted = wanted._replace(places=held.places)
         sizes = {entry.content: entry.size for snapshot in wanted.snapshots for entry in snapshot.files.values()}
         missing = [content for content in wanted.places if content not in held.places]
         size = sum(sizes[content] for content in missing)
