@@ -18,6 +18,11 @@ def attempt_limit(job: JobSettings, failures: Sequence[Failure]) -> int:
     return (job.max_attempts or DEFAULT_ATTEMPTS) + sum(failure.kind in UNCOUNTED_KINDS for failure in failures)
 
 
+def backoff_seconds(failures: Sequence[Failure]) -> int:
+    """Return the pause before the next attempt. One failure is most often chance, and the nodes bill meanwhile."""
+    return min(1 << (len(failures) - 1), LONGEST_BACKOFF_SECONDS) if len(failures) > 1 else 0
+
+
 def earns_retry(failures: Sequence[Failure], job: JobSettings) -> bool:
     """Return whether another attempt may help after the last of a job's failures, and one is left."""
     if isinstance(failures[-1], OwnError) and job.max_attempts is None:  # A command's own error would come again.

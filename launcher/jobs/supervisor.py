@@ -21,7 +21,7 @@ from launcher.jobs.gpu_faults import GpuFault, with_gpu_evidence
 from launcher.jobs.journal import Journal
 from launcher.jobs.prepare.preparer import Preparer
 from launcher.jobs.replacement import Replacement
-from launcher.jobs.retries import LONGEST_BACKOFF_SECONDS, attempt_limit, earns_retry, too_many_interruptions
+from launcher.jobs.retries import attempt_limit, backoff_seconds, earns_retry, too_many_interruptions
 from launcher.jobs.transfer.collector import collect_output
 from launcher.jobs.transfer.downloads import wanted_downloads
 from launcher.jobs.transfer.s3_sync import S3Sync
@@ -195,7 +195,6 @@ class Supervisor:
         return self._run_attempts()
 
     def _run_attempts(self) -> Rates:
-        backoff = 1
         with self._plan.provider.task_network(self._plan.provider_plan) as network:
             while True:
                 try:
@@ -207,11 +206,10 @@ class Supervisor:
                 except GpuFault as fault:
                     self._replacement.after_gpu_fault(fault, network)
                 except LauncherError as error:
-                    if not self._prepare_retry(error, backoff):
+                    if not self._prepare_retry(error):
                         raise
-                backoff = min(2 * backoff, LONGEST_BACKOFF_SECONDS)
 
-    def _prepare_retry(self, error: LauncherError, backoff: float) -> bool:
+    def _prepare_retry(self, error: LauncherError) -> bool:
         """Return whether there is to be another attempt. If so, first change the workload's settings or wait."""
         job = self._plan.settings.job
         failures = [*self.result.retried, error.failure]
@@ -228,9 +226,10 @@ class Supervisor:
         if self.result.nodes:  # Until there are nodes, there is no price to count at.
             self._journal.begin("boot" if len(self._fleet.nodes) < len(self._plan.nodes) else "setup")
         self._journal.update(retried=failures)
-        next_step = remedy or f"Retrying in {backoff:g} s."
+        backoff = 0 if remedy else backoff_seconds(failures)
+        next_step = remedy or (f"Retrying in {backoff} s." if backoff else "Retrying now.")
         self._plan.report(Alert(f"Attempt {len(failures)} failed: {error}\n{next_step}", repeats=True))
-        self.interrupt.sleep(0 if remedy else backoff)
+        self.interrupt.sleep(backoff)
         return True
 
     def _run_attempt(self, network: TaskNetwork) -> Rates:

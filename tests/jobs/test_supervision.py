@@ -77,7 +77,7 @@ def test_retries_back_off_and_end(local, capsys):
         (ENDPOINT,),
     )
     shown = capsys.readouterr().err
-    assert shown.index("Retrying in 1 s") < shown.index("Retrying in 2 s")
+    assert shown.index("Retrying now") < shown.index("Retrying in 2 s")
 
 
 @pytest.mark.parametrize(
