@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -18,6 +19,7 @@ from bench import LAUNCHER, control, logs_of, require_rig, show, timed
 RUN = "retry"
 PROGRAMS = Path(__file__).with_name("retry_programs")
 LAUNCH = (*LAUNCHER, f"--run={RUN}", "--num_workers=2", "--spot", f"--upload={PROGRAMS}")
+SAY_BEGAN = "date '+began at %s.%N'"
 COPY_SECONDS = 7
 """By then the next node has a copy of a new checkpoint."""
 
@@ -29,30 +31,33 @@ def times_of(event: str, attempt: int = 1) -> list[float]:
 
 def training(kill_after: object = "") -> str:
     """The retry deletes the checkpoint in the end, to spare the benchmark its download."""
-    return f'--command=torchrun train.py "$LAUNCHER_CHECKPOINT_DIR" {kill_after} && rm "$LAUNCHER_CHECKPOINT_DIR"/*'
+    train = f'torchrun train.py "$LAUNCHER_CHECKPOINT_DIR" {kill_after}'
+    return f'--command={SAY_BEGAN}; {train} && rm "$LAUNCHER_CHECKPOINT_DIR"/*'
 
 
 def save_outside_the_job() -> None:
     timed(*LAUNCH, "--command=torchrun train.py ~/bare 0 || true")
+    plain_copy(sender=0)
 
 
-def plain_copy() -> float:
-    timed(*LAUNCH, "--telemetry=false", "--command=python plain_copy.py ~/bare/checkpoint.pt")
-    return times_of("copied")[0] - times_of("began")[0]
+def plain_copy(sender: int) -> float:
+    timed(*LAUNCH, "--telemetry=false", f"--command=python plain_copy.py ~/bare/checkpoint.pt {sender}")
+    return max(times_of("copied")) - max(times_of("began"))
 
 
 def bare_restart() -> float:
-    timed(*LAUNCH, "--telemetry=false", "--command=date '+began at %s.%N'; torchrun train.py ~/bare")
+    timed(*LAUNCH, "--telemetry=false", f"--command={SAY_BEGAN}; torchrun train.py ~/bare")
     return max(times_of("resumed")) - max(times_of("began"))
 
 
 def after_kill(seconds_after_save: float) -> float:
+    """Run a job whose last rank is killed, and return when that was."""
     timed(*LAUNCH, training(seconds_after_save))
-    return max(times_of("resumed", 2)) - times_of("killed")[0]
+    return times_of("killed")[0]
 
 
 def after_loss() -> float:
-    """End the node that wrote the checkpoint."""
+    """Run a job that loses the node which wrote the checkpoint, and return when that was."""
     listing = boto3.client("ec2").describe_instances(Filters=[{"Name": "instance-state-name", "Values": ["running"]}])
     instances = [instance for reservation in listing["Reservations"] for instance in reservation["Instances"]]
     first = next(instance["InstanceId"] for instance in instances if instance["AmiLaunchIndex"] == 0)
@@ -68,7 +73,7 @@ def after_loss() -> float:
         launch.terminate()
     if not times_of("resumed", 2):
         sys.exit("The retry did not resume from the checkpoint.")
-    return max(times_of("resumed", 2)) - lost
+    return lost
 
 
 if __name__ == "__main__":
@@ -76,15 +81,21 @@ if __name__ == "__main__":
     parser.add_argument("--repeats", type=int, default=3)
     repeats = parser.parse_args().repeats
     require_rig()
-    samples = defaultdict(list)
+    failures = {
+        "killed after the copy": partial(after_kill, COPY_SECONDS),
+        "killed before the copy": partial(after_kill, 0),
+        "lost node": after_loss,
+    }
+    samples, waits = defaultdict(list), defaultdict(list)
     save_outside_the_job()
     for _ in range(repeats):
-        samples["plain copy"].append(plain_copy())
-        samples["bare restart"].append(bare_restart())
-    for _ in range(repeats):
-        samples["killed after the copy"].append(after_kill(COPY_SECONDS))
-        samples["killed before the copy"].append(after_kill(0))
-        samples["lost node"].append(after_loss())
+        samples["plain copy"].append(plain_copy(sender=1))  # It also gives a new first node the file.
+        for name, fail in failures.items():
+            samples["bare restart"].append(bare_restart())
+            failed = fail()
+            samples[name].append(max(times_of("resumed", 2)) - failed)
+            waits[name].append(max(times_of("began", 2)) - failed)
+    show("Seconds until the program is started again", waits)
     show("Seconds to the end of the first step", samples, against=["bare restart"])
     restart, copy = median(samples["bare restart"]), median(samples["plain copy"])
     print(f"1.5 x restart + copy: {1.5 * restart + copy:.2f}; 1.5 x (restart + copy): {1.5 * (restart + copy):.2f}")

@@ -84,7 +84,7 @@ def keep_copies(folder: Folder, request: Request) -> None:
     else:
         peers.serve(folder.node, job_folder)
         recorder = Recorder(folder, DiskStore(job_folder, folder.node, peers), request["attempt"], nodes)
-        mirror = DiskStore(job_folder, peers.neighbour(folder.node, -1), peers).mirror
+        mirror = partial(DiskStore(job_folder, peers.neighbour(folder.node, -1), peers).mirror, folder.baseline)
         Sidecar(recorder, tasks).run(mirror, lambda: None)
 
 

@@ -18,7 +18,7 @@ from typing import IO, Any, Dict, Iterable, Iterator, List, NamedTuple, Optional
 from urllib.parse import quote, unquote
 
 from .folder import sha256_of, unlink, write_json
-from .merging import CHECKPOINTS, NO_INDEX, SYNC, Index, node_order, parse_index
+from .merging import CHECKPOINTS, NO_INDEX, SYNC, Files, Index, node_order, parse_index
 
 SILENT_SECONDS = 20
 SPARE_BYTES = 2**28
@@ -159,8 +159,8 @@ class DiskStore(Store):
     def has_room(self, size: int) -> bool:
         return shutil.disk_usage(str(self._job_folder)).free > 3 * size + SPARE_BYTES
 
-    def mirror(self) -> None:
-        """Catch up with the node whose snapshots these are."""
+    def mirror(self, shared: Files) -> None:
+        """Catch up with the node whose snapshots these are. `shared` is what this node's own folder began with."""
         with self._peers.open(self._node, index_path(self._node)) as source:
             wanted = parse_index(json.load(source))
         held = self.own_index()
@@ -175,8 +175,17 @@ class DiskStore(Store):
         if not self.has_room(size):
             self.write_index(held._replace(has_ended=wanted.has_ended))
             raise OSError(f"there is no room on this disk for {size / 1e6:,.0f} MB from {self._node}")
+        names = {entry.content: name for name, entry in shared.items()}
         for content in missing:
-            with self._peers.open(self._node, wanted.places[content]) as source:
-                self.put(content, content, source, ())
+            if not (content in names and self._take_own(names[content], content)):
+                with self._peers.open(self._node, wanted.places[content]) as source:
+                    self.put(content, content, source, ())
         if wanted != held:
             self.write_index(wanted)
+
+    def _take_own(self, name: str, content: str) -> bool:
+        """Store a file of this node's folder, and return whether it still had that content."""
+        with suppress(OSError), (self._job_folder / CHECKPOINTS / name).open("rb") as source:
+            self.put(name, content, source, ())
+            return True
+        return False
