@@ -236,7 +236,7 @@ class Settings:
     def replace(self, **values: Any) -> "Settings":
         names = values.keys()
         groups = (
-            group if names.isdisjoint(vars(group)) else replace(group, **_values_for(group, values))
+            group if names.isdisjoint(vars(group)) else type(group)(**vars(group) | _values_for(group, values))
             for group in self.groups
         )
         return replace(self, groups=tuple(groups))

@@ -88,10 +88,10 @@ class SweepRecord:
         }
 
     def _outcome_in(self, key: str, document: dict[str, Any]) -> tuple[JobRecord | None, JobResult]:
-        copy = parse_result(document)
-        record = JobRecord(str(copy.run), str(copy.job), self._home / f"runs/{copy.run}/{copy.job}")
-        own = record.read() if copy.job and copy.status != "skipped" else None
-        result, cell = own or copy, self.cells.get(key, copy.cell)
+        run, job = document.get("run"), document.get("job")
+        record = JobRecord(str(run), str(job), self._home / f"runs/{run}/{job}")
+        own = record.read() if job and document.get("status") != "skipped" else None
+        result, cell = own or parse_result(document), self.cells.get(key, document.get("cell", {}))
         is_same = list(result.cell.items()) == list(cell.items())
         return record if own else None, result if is_same else replace(result, cell=cell)
 

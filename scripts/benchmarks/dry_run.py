@@ -10,10 +10,16 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from bench import LAUNCHER, require_rig, show
+
+import launcher
+from launcher.state.home import write_document
+from launcher.state.job_record import JobRecord
+from launcher.sweeps.runner import plan_sweep
 
 ROOT = Path(__file__).resolve().parents[2]
 COMMAND = 'python train.py --batch_size "$bs" --lr "$lr"'
@@ -39,7 +45,25 @@ def matrices(upload: Path) -> dict[str, dict[str, Any]]:
             "params": {"bs": numbers(2500)},
         },
         "env": {"command": COMMAND, "matrix": {"env": [f"SEED={seed}" for seed in numbers(100)]}},
+        "resumed": {"command": COMMAND, "params": two_axes},
+        "resumed_env": {"command": COMMAND, "matrix": {"env": [f"SEED={seed}" for seed in numbers(100)]}},
     }
+
+
+def store_results(file: Path, provider: str) -> None:
+    """Leave the records of a sweep that was stopped after a tenth of its cells. One real job stands for them all."""
+    real = launcher.launch(command="true", provider=provider, down=True, quiet=True)
+    template = JobRecord.named(str(real.run), str(real.job)).read()
+    assert template
+    sweep = plan_sweep(file, {"provider": provider}, lambda event: None)
+    for number, cell in enumerate(sweep.cells):
+        result = cell.planned
+        if number < len(sweep.cells) / 10:
+            job = f"{provider}-{number}"
+            result = replace(template, run=cell.run, job=job, cell=cell.values, inputs=cell.planned.inputs)
+            write_document(JobRecord.named(cell.run, job).folder / "result.json", result.to_dict())
+        sweep.record.write_outcome(cell.key, result)
+    sweep.record.write()
 
 
 def dry_run(checkout: Path, file: Path, provider: str) -> tuple[float, str]:
@@ -83,4 +107,6 @@ if __name__ == "__main__":
                 file = Path(folder, f"{name}.yaml")
                 file.write_text(json.dumps(matrix))
                 for provider in options.providers.split(","):
+                    if name.startswith("resumed"):
+                        store_results(file, provider)
                     measure(file, provider, options.repeats, options.compare)

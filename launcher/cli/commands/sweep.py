@@ -29,6 +29,7 @@ def sweep(arguments: Arguments, console: Console) -> int:
     try:
         work = plan_sweep(arguments.options.file, arguments.settings, console.progress(quiet=arguments.quiet))
     finally:
+        gc.freeze()
         gc.enable()
     if work.options.dry_run:
         documents = [result.to_dict() for result in work.results] if console.as_json else None
