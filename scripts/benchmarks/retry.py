@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -81,7 +82,7 @@ if __name__ == "__main__":
     parser.add_argument("--repeats", type=int, default=3)
     repeats = parser.parse_args().repeats
     require_rig()
-    failures = {
+    failures: dict[str, Callable[[], float]] = {
         "killed after the copy": partial(after_kill, COPY_SECONDS),
         "killed before the copy": partial(after_kill, 0),
         "lost node": after_loss,
