@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 import launcher
@@ -33,6 +34,13 @@ def folder_of(result):
     return Path(result.tasks[0].log).parents[2]
 
 
+def is_waiting(process):
+    """Whether this is the command's own `sleep`, and not one of the launcher's scripts."""
+    with suppress(psutil.Error):
+        return process.cmdline() == ["sleep", "600"]
+    return False
+
+
 def launch_with_kills(home, saves, last=SHOW, **settings):
     """Run each of `saves` in an attempt that ends with rank 1 killed, and then `last`."""
     cases = "".join(f"{number}) {save}\necho saved; sleep 600 ;;\n" for number, save in enumerate(saves, 1))
@@ -42,7 +50,7 @@ def launch_with_kills(home, saves, last=SHOW, **settings):
     for attempt in range(1, len(saves) + 1):
         for rank in (0, 1):
             log_containing(home, f"worker/{rank}", "saved", attempt)
-        eventually(lambda: [found for found in job_processes(job.id)["worker/1"] if found.name() == "sleep"])[0].kill()
+        eventually(lambda: [found for found in job_processes(job.id)["worker/1"] if is_waiting(found)])[0].kill()
     return job.wait()
 
 
@@ -109,7 +117,7 @@ def test_a_checkpoint_server_that_dies_is_started_again(local, home, monkeypatch
 
     died, real_script = [], CheckpointSync._script
     monkeypatch.setattr(CheckpointSync, "_script", script)
-    monkeypatch.setattr(CheckpointSync, "start_sidecars", lambda *_: {})  # Or worker/1 would have a copy already.
+    monkeypatch.setattr(CheckpointSync, "sidecars", lambda *_: [])  # Or worker/1 would have a copy already.
     result = launch_with_kills(home, ['[ "$RANK" = 1 ] || echo weights >model'])
     assert (died, result.attempts, seen(result)) == (["worker/0"], 2, [["model=weights"]] * 2)
 

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def no_snapshots(monkeypatch):
     """Attempts are over before their sidecars have taken a snapshot, as on a node that is slow to start them."""
-    monkeypatch.setattr(CheckpointSync, "start_sidecars", lambda *_: {})
+    monkeypatch.setattr(CheckpointSync, "sidecars", lambda *_: [])
 
 
 def lose_worker_1_after_a_save(ec2, home, **settings):
