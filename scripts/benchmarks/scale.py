@@ -11,8 +11,9 @@ from bench import LAUNCHER, control, peak_megabytes, require_rig
 
 
 def measure(nodes: int) -> None:
-    control("configure", policy=False)
-    words = [*LAUNCHER, "--run=scale", f"--num_workers={nodes}", "--command=true", "--json"]
+    # A thousand idle switches would keep two cores busy by themselves.
+    control("configure", policy=False, runs_user_data=False)
+    words = [*LAUNCHER, "--run=scale", f"--num_workers={nodes}", "--command=true", "--idle_minutes=0", "--json"]
     began, memory, threads, cpu = time.monotonic(), 0.0, 0, 0.0
     with tempfile.TemporaryFile() as output:
         with psutil.Popen(words, stdout=output) as launcher:

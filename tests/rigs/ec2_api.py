@@ -59,7 +59,7 @@ class Ec2Api:
 
     def keep_time(self):
         while True:
-            time.sleep(0.05)
+            time.sleep(max(0.05, len(self.account.hosts) / 500))  # Each round looks at every host.
             with self.lock:
                 self.account.advance()
 
