@@ -10,7 +10,7 @@ run: imagenet64
 num_workers: 8
 worker_type: g6.48xlarge  # 8 L4 GPUs each. Needs a quota of 1,536 vCPUs for G instances.
 num_ps: 4
-ps_type: c6in.8xlarge  # Sustains 50 Gbit/s. Each ps receives 6.6 Gbit in every step, and sends as much.
+ps_type: c6in.8xlarge  # Sustains 50 Gbit/s. Each ps receives 1.6 Gbit in every step, and sends as much.
 
 model: resnet50  # On synthetic images of ImageNet's size, as in 2017.
 batch_size: 64  # For each GPU.
