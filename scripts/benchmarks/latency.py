@@ -50,7 +50,7 @@ def after_boot(run: str) -> tuple[float, float]:
 
 def after_death(run: str) -> tuple[float, float]:
     control("reset")
-    first_attempt = f"[ $RANK = 0 ] || sleep 600; sleep 5; {SAY_TIME}; kill -9 $$"
+    first_attempt = f"[ $RANK = 0 ] || sleep 600; sleep 5; {SAY_TIME}; kill -TERM $$"
     command = f"{SAY_TIME}; case $LAUNCHER_TASK_TOKEN in */attempt-1/*) {first_attempt} ;; esac"
     timed(*LAUNCHER, f"--run={run}", f"--num_workers={NODES}", f"--command={command}")
     death = float(logs_of(run)[0].read_text().split()[1])
