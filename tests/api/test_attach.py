@@ -88,6 +88,8 @@ def test_attach_takes_over_retries_and_carries_out_down(anywhere, home):
 @pytest.mark.slow
 def test_another_computer_gets_the_logs_and_result_of_a_job_that_finished_alone(ec2, telemetry, home):
     job = abandon(home, "--num_workers=2")
+    samples = [ec2.job_folder(node, job) / "attempt-1/telemetry_worker" for node in ec2.ids("worker")]
+    eventually(lambda: all(any(log.stat().st_size for log in folder.glob("*/log")) for folder in samples))
     let_go(job)
     eventually(lambda: sorted(job_processes(job)) == ["ps/0", "telemetry_ps/0"])
     assert "launched from another computer" in cli("status", **elsewhere(home)).stdout

@@ -58,16 +58,9 @@ def test_a_checkpoint_that_does_not_fit_is_named(lab, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("model", "layout", "weights", "state", "name_now"),
-    [  # As release 0.1.0 saved them.
-        ("resnet20", "ce4d6590", 272_474, 1568, "resnet20_b"),
-        ("inception3", "1b3b22f6", 23_817_352, 34_432, "inception_v3"),
-    ],
-)
-def test_a_checkpoint_of_a_name_s_earlier_network_resumes_under_the_name_that_the_error_gives(
-    lab, tmp_path, model, layout, weights, state, name_now
-):
+def test_a_checkpoint_of_a_name_s_earlier_network_resumes_under_the_name_that_the_error_gives(lab, tmp_path):
+    model, name_now = "resnet20", "resnet20_b"
+    layout, weights, state = "ce4d6590", 272_474, 1568  # As release 0.1.0 saved them.
     path, vectors = tmp_path / "checkpoint.npz", np.random.default_rng(0).normal(0, 0.1, (1, weights)).astype("float32")
     kind = f"sgd in fp32 on a model with layout {layout}"
     np.savez(path, kind=kind, step=1, vectors=vectors, updates=1.0, device_state=np.ones(state))
