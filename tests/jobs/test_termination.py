@@ -45,6 +45,7 @@ def test_terminate_keeps_only_the_node_whose_download_cannot_be_read_until_force
 @pytest.mark.namespaces
 def test_a_second_try_at_a_kept_node_leaves_the_checkpoints_whole(ec2, home):
     command = """mkdir -p "$LAUNCHER_CHECKPOINT_DIR"; echo $RANK >"$LAUNCHER_CHECKPOINT_DIR/shard-$RANK"
+      until [ -e "$LAUNCHER_CHECKPOINT_DIR/../attempt-1/checkpoints_worker/$RANK/pid" ]; do sleep 0.1; done
       touch model; [ $RANK = 0 ] || chmod 0 model"""
     with pytest.raises(launcher.CloudError, match="only copy"):
         launcher.launch(command=command, num_workers=2, download="model", down=True)

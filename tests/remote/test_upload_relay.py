@@ -1,5 +1,6 @@
 """A relay deals only with those that have its key, and never outlives the launcher."""
 
+import inspect
 import os
 import socket
 import ssl
@@ -18,6 +19,7 @@ from launcher.remote import upload_relay
 from launcher.remote.process import ProcessShell
 from launcher.remote.shell import stand_in_node
 from launcher.remote.upload_relay import Peer, Relay, RelayFailed, manifest_of, new_credentials
+from launcher.workloads.command import search_process
 from tests.helpers import eventually, install_program
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it looks at the relays in /proc")
@@ -61,7 +63,10 @@ def running_relays(home=None):
     found = []
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
-            if process.cmdline()[1:4] == ["-I", "-S", "-c"] and (not home or process.cwd() == str(home)):
+            # An earlier test's search for --metric starts the same way, and lives until it is collected.
+            words = process.cmdline()
+            is_relay = words[1:4] == ["-I", "-S", "-c"] and words[4] != inspect.getsource(search_process)
+            if is_relay and (not home or process.cwd() == str(home)):
                 found.append(process)
     return found
 
