@@ -20,10 +20,11 @@ def let_go(job, number=signal.SIGUSR1):
     worker.send_signal(number)
 
 
-def abandon(home, *flags):
+def abandon(home, *flags, once=lambda job: True):
     """Start a held job, kill its launcher, and return the job's name."""
     process = start_cli(*flags, "--", *script(HELD))
     log = log_containing(home, "worker/0", "waiting for a signal")
+    eventually(lambda: once(job_of(log)))
     process.kill()
     finish(process)
     return job_of(log)
@@ -87,9 +88,11 @@ def test_attach_takes_over_retries_and_carries_out_down(anywhere, home):
 
 @pytest.mark.slow
 def test_another_computer_gets_the_logs_and_result_of_a_job_that_finished_alone(ec2, telemetry, home):
-    job = abandon(home, "--num_workers=2")
-    samples = [ec2.job_folder(node, job) / "attempt-1/telemetry_worker" for node in ec2.ids("worker")]
-    eventually(lambda: all(any(log.stat().st_size for log in folder.glob("*/log")) for folder in samples))
+    def has_samples(job):
+        logs = (ec2.job_folder(node, job).glob("attempt-1/telemetry_worker/*/log") for node in ec2.ids("worker"))
+        return all(any(log.stat().st_size for log in own) for own in logs)
+
+    job = abandon(home, "--num_workers=2", once=has_samples)
     let_go(job)
     eventually(lambda: sorted(job_processes(job)) == ["ps/0", "telemetry_ps/0"])
     assert "launched from another computer" in cli("status", **elsewhere(home)).stdout
