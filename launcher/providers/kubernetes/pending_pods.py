@@ -9,7 +9,7 @@ from launcher.providers.kubernetes import pod_status
 from launcher.providers.kubernetes.manifests import QUEUE, Object
 
 ROOM_SECONDS = 4
-"""The least wait, for pods that are ending to make room, and for a claim to be bound."""
+"""The least wait, for pods that are ending to make room."""
 HOPELESS = {
     "FailedCreate": "forbidden|denied|invalid",
     "FailedMount": '" not found|type check failed',
@@ -24,10 +24,11 @@ class PendingPodPolicy:
     def __init__(self, minutes_for_room: float, start_timeout: float, tell: Callable[[str], None]) -> None:
         self._room_seconds = max(minutes_for_room * 60, ROOM_SECONDS)
         self._queue_seconds = minutes_for_room * 60 or start_timeout  # Even an empty queue holds pods for a while.
+        self._claim_seconds = max(minutes_for_room * 60, start_timeout)
         self._timeout = start_timeout
         self._tell = tell
         self._told: set[str] = set()
-        self._began = self._admitted = self._scheduled = time.monotonic()
+        self._began = self._admitted = self._bound = self._scheduled = time.monotonic()
 
     def check(self, jobs: Sequence[Object], pods: Sequence[Object], warnings: Sequence[Object]) -> None:
         """Raise if more waiting is of no use. `warnings` may be about anything in the namespace."""
@@ -38,7 +39,9 @@ class PendingPodPolicy:
         for pod in pods:
             if error := pod_status.cannot_start(pod):
                 raise error
-            if error := pod_status.no_room(pod):
+            if claims := pod_status.awaited_claims(pod):
+                self._await_binding(claims)
+            elif error := pod_status.no_room(pod):
                 self._await_room(error)
         for event in (warning for warning in warnings if warning["involvedObject"].get("uid") in ours):
             text = f"{event['involvedObject']['name']}: {event['reason']}: {event['message']}"
@@ -57,8 +60,8 @@ class PendingPodPolicy:
             )
 
     def _await_admission(self, metadata: Object) -> None:
-        """Count no time in a queue against the waits for room and for the start."""
-        self._admitted = self._scheduled = time.monotonic()
+        """Count no time in a queue against the waits for claims, for room and for the start."""
+        self._admitted = self._bound = self._scheduled = time.monotonic()
         name = metadata["labels"].get(QUEUE)
         queue = f"the queue {name}" if name else "a queue of the cluster"
         if self._admitted - self._began > self._queue_seconds:
@@ -70,11 +73,24 @@ class PendingPodPolicy:
             why = " To see why: kubectl describe workloads" if name else ""
             self._say(f"Waiting for up to {self._queue_seconds:g} s for {queue} to admit the pods.{why}")
 
+    def _await_binding(self, claims: Sequence[str]) -> None:
+        """Kubernetes may take 15 s to bind a new claim, and minutes if it has to make the volume."""
+        self._bound = self._scheduled = time.monotonic()
+        claim = f"the claim {' or '.join(claims)}"  # The scheduler does not say which.
+        why = f"To see why: kubectl describe pvc {' '.join(claims)}"
+        if self._bound - self._admitted > self._claim_seconds:
+            raise CloudError(
+                f"After {self._claim_seconds:g} s, {claim} is not bound to a volume. {why}\n"
+                "Change --volume. To wait longer: --wait_for_capacity=MINUTES"
+            )
+        if self._bound - self._admitted > ROOM_SECONDS:
+            self._say(f"Waiting for up to {self._claim_seconds:g} s for {claim} to be bound to a volume. {why}")
+
     def _await_room(self, lack: CloudError) -> None:
         self._scheduled = time.monotonic()
-        if self._scheduled - self._admitted > self._room_seconds:
+        if self._scheduled - self._bound > self._room_seconds:
             raise lack
-        if self._scheduled - self._admitted > ROOM_SECONDS:
+        if self._scheduled - self._bound > ROOM_SECONDS:
             self._say(f"Waiting for room. {str(lack).splitlines()[0]}")
 
     def _say(self, text: str) -> None:

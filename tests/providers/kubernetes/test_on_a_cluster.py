@@ -169,12 +169,13 @@ def test_a_rollback_ends_a_replacement_unless_another_launch_has_taken_it(k8s, m
         (["--node_selector=disk=fast"], ["Unschedulable", "Change --node_selector"]),
         (["--image=127.0.0.1:9/missing:1"], ["cannot pull its image 127.0.0.1:9/missing:1", "--pull_secret"]),
         (["--volume=secret:missing:/keys"], ['secret "missing" not found', "Change --volume"]),
+        (["--volume=pvc:missing:/data"], ['persistentvolumeclaim "missing" not found', "Change --volume"]),
         (["--service_account=missing"], ["FailedCreate", "Change --service_account"]),
         (["--runtime_class=missing"], ['RuntimeClass "missing" not found', "Change --runtime_class"]),
         ([f"--image={HOSTED}"], ["failed (StartError)", "has `sh`"]),
         (["--namespace=default"], ["Permission denied", "create jobs", "kubernetes-role.yaml", "--namespace"]),
     ],
-    ids=["gpus", "selector", "image", "volume", "account", "runtime", "shell", "permission"],
+    ids=["gpus", "selector", "image", "volume", "claim", "account", "runtime", "shell", "permission"],
 )
 def test_pods_that_cannot_start_end_the_launch_with_the_cause(k8s, flags, words):
     began = time.monotonic()
@@ -337,16 +338,34 @@ def test_a_sweep_shrinks_its_pods_and_leaves_none(k8s):
     assert not everything(k8s)
 
 
+def create_storage(k8s, kind, name, **spec):
+    spec |= {"accessModes": ["ReadWriteMany"], "storageClassName": name}
+    item = {"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "spec": spec}
+    k8s("apply", "-f", "-", stdin=json.dumps(item))
+
+
+def create_claim(k8s, name):
+    create_storage(k8s, "PersistentVolumeClaim", name, resources={"requests": {"storage": "1Gi"}})
+
+
+def create_volume(k8s, name, folder):
+    create_storage(k8s, "PersistentVolume", name, capacity={"storage": "1Gi"}, hostPath={"path": str(folder)})
+
+
+def test_a_claim_that_is_not_yet_bound_is_waited_for(k8s, tmp_path):
+    name = f"late-{os.getpid()}"
+    create_claim(k8s, name)
+    process = start_cli(f"--volume=pvc:{name}:/data", "--command=echo made >/data/file", "--down")
+    assert any(f"kubectl describe pvc {name}" in line for line in process.stderr)
+    create_volume(k8s, name, tmp_path)
+    assert finish(process).returncode == 0 and (tmp_path / "file").read_text() == "made\n"
+
+
 def test_checkpoints_stay_on_a_claim_and_are_resumed_from_there(k8s, tmp_path):
     share, name = tmp_path / "share", f"share-{os.getpid()}"
     share.mkdir()
-    shared = {"accessModes": ["ReadWriteMany"], "storageClassName": name}
-    specs = {
-        "PersistentVolume": {**shared, "capacity": {"storage": "1Gi"}, "hostPath": {"path": str(share)}},
-        "PersistentVolumeClaim": {**shared, "resources": {"requests": {"storage": "1Gi"}}},
-    }
-    items = [{"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "spec": specs[kind]} for kind in specs]
-    k8s("apply", "-f", "-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": items}))
+    create_volume(k8s, name, share)
+    create_claim(k8s, name)
     settings = {"volume": f"pvc:{name}:/data", "num_workers": 2}
     saves = 'cd "$LAUNCHER_CHECKPOINT_DIR"; mkdir $RANK; echo one >$RANK/shard; ln -s "$PWD/$RANK" latest-$RANK'
     first = launcher.launch(**settings, output="/data/out", command=saves)
