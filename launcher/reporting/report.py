@@ -1,5 +1,6 @@
 """`report`, and the Report with its table and lists, as text and as a page."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
@@ -125,11 +126,14 @@ class Report:
         for group in self._groups:
             for finding in group.scaling_findings:
                 yield f"{self._table.name(group)}: {finding.message}"
-            lines: dict[tuple[str, ...], str] = {}
+            lines: dict[tuple[object, ...], str] = {}
             for entry in group.entries:
                 name = self._name(entry, group)
+                seen: Counter[tuple[str, str]] = Counter()  # A node may have two hot GPUs, and a client two models.
                 for finding in entry.findings:
-                    lines.setdefault((name, finding.kind, finding.subject), f"{name}: {finding.message}")
+                    topic = finding.kind, finding.subject
+                    seen[topic] += 1
+                    lines.setdefault((name, topic, seen[topic]), f"{name}: {finding.message}")
             yield from lines.values()
 
     def _first_warnings(self) -> list[str]:

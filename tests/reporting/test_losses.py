@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 
 import pytest
 
@@ -135,3 +136,13 @@ def test_a_row_below_70_percent_never_has_no_findings(tmp_path, rate, findings):
     made = launcher.report(write_logs(tmp_path / "logs", log_text(100), log_text(rate, gpus=4)))
     assert [finding["kind"] for finding in made.rows[-1]["findings"]] == findings
     assert ("No findings" in made._repr_html_(), "% unexplained (low confidence)" in str(made)) == (not findings, True)
+
+
+def test_like_findings_are_all_shown_within_a_job_and_once_for_its_repeats(tmp_path):
+    def job(name, heat):
+        hot = [{"kind": "hot_gpu", "subject": "worker/0", "message": f"GPU {gpu} reached {heat} °C."} for gpu in (0, 1)]
+        return {"format": 1, "path": "", "source": "job", "status": "succeeded", "job": name, "findings": hot}
+
+    rows = [{**job(name, heat), "variables": {}, "throughput": 100} for name, heat in (("a", 88), ("b", 89))]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    assert re.findall(r"GPU (\d) reached", str(launcher.report(tmp_path / "rows.json"))) == ["0", "1"]
