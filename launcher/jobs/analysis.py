@@ -16,7 +16,7 @@ from launcher.state.logs import read_attempt
 from launcher.state.result import JobResult, NodeUsage
 from launcher.telemetry.fabric import FabricLog
 from launcher.telemetry.findings import bad_loss, bottlenecks, hot_or_throttled
-from launcher.telemetry.nodes import timed_nodes
+from launcher.telemetry.nodes import timed_nodes, workers_by_machine
 from launcher.telemetry.samples import Sample, read_samples
 from launcher.telemetry.usage import node_usage
 from launcher.types import NEVER, Finding, Task
@@ -135,7 +135,8 @@ def analyze(record: JobRecord, result: JobResult, thermal_threshold: float) -> J
         for name, usage in result.telemetry.items():
             findings += hot_or_throttled(name, usage["gpus"], thermal_threshold)
         rates = {task.name: task.throughput for task in result.tasks if task.throughput}
-        findings += bottlenecks(timed_nodes(result), rates if workload.has_comparable_rates else {})
+        comparable_rates = rates if workload.has_comparable_rates else {}
+        findings += bottlenecks(timed_nodes(result), comparable_rates, workers_by_machine(result))
         if workload.reports_loss:
             for name, own in steps.items():
                 findings += bad_loss(name, ((step.step or 0, step.loss) for _, step in own))

@@ -19,9 +19,12 @@ LOSS_KINDS = ("nan_loss", "diverged_loss")
 INPUT_REMEDY = "Give the loader more workers or prefetching, or put the data on a faster disk."
 
 
-def bottlenecks(nodes: Sequence[SampledNode], rates: Mapping[str, float]) -> list[Finding]:
-    """Return causes before their symptoms, and each subject once for a kind. `rates` are the workers' own."""
-    found = [*_shared_cores(nodes), *_busy_servers(nodes), *slow_links(nodes)]
+def bottlenecks(nodes: Sequence[SampledNode], rates: Mapping[str, float], crowds: Mapping[str, int]) -> list[Finding]:
+    """Return causes before their symptoms, and each subject once for a kind.
+
+    `rates` are the workers' own, and `crowds` has the number of workers on each machine.
+    """
+    found = [*_shared_cores(nodes, crowds), *_busy_servers(nodes), *slow_links(nodes)]
     lag = slowest_rank(nodes)
     found += [*_slow_workers(nodes, rates, lag), *_slow_ranks(nodes, lag)]
     found += _starved_gpus(nodes, is_explained=bool(found))
@@ -64,12 +67,12 @@ def _gpu_utilisation(nodes: Sequence[SampledNode]) -> dict[str, float]:
     return {node.name: node.gpu_percent for node in nodes if node.gpu_percent is not None}
 
 
-def _shared_cores(nodes: Sequence[SampledNode]) -> Iterator[Finding]:
+def _shared_cores(nodes: Sequence[SampledNode], crowds: Mapping[str, int]) -> Iterator[Finding]:
     for machine in filter(is_crowded, machines(nodes)):
         workers = {name: task for node in machine for name, task in node.tasks("worker").items()}
         waiting = fmean(task["waiting"] / (task["running"] + task["waiting"] or 1) for task in workers.values())
         message = (
-            f"{len(workers)} workers share {plural(machine[0].cores, 'core')} on one machine, which was "
+            f"{crowds[machine[0].machine]} workers share {plural(machine[0].cores, 'core')} on one machine, which was "
             f"{machine[0].cpu_percent:.0f}% busy. Their threads waited for a core {waiting:.0%} of the time that "
             "they had work. Give each worker cores of its own."
         )

@@ -1,6 +1,6 @@
 """A job's nodes during its timed steps, and which of them share a machine."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean, median, median_low
 from typing import NamedTuple
@@ -22,6 +22,10 @@ class SampledNode(NamedTuple):
     usage: NodeUsage
     compute: float | None = None
     """The share of a step that it needs without communication, if the workload has timed that."""
+
+    @property
+    def machine(self) -> str:
+        return self.hardware.get("machine", self.name)
 
     @property
     def cores(self) -> int:
@@ -63,8 +67,14 @@ def machines(nodes: Sequence[SampledNode]) -> list[list[SampledNode]]:
     """Put together the nodes that share a machine, as pods and local nodes may."""
     by_machine = defaultdict(list)
     for node in nodes:
-        by_machine[node.hardware.get("machine", node.name)].append(node)
+        by_machine[node.machine].append(node)
     return list(by_machine.values())
+
+
+def workers_by_machine(result: JobResult) -> Counter[str]:
+    """Count all the job's workers, also those that have too few samples to be judged."""
+    nodes = (task.node for task in result.tasks if split_name(task.name)[0] == "worker")
+    return Counter(result.hardware.get(node, {}).get("machine", node) for node in nodes)
 
 
 def is_crowded(machine: Sequence[SampledNode]) -> bool:

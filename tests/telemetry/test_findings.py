@@ -5,8 +5,10 @@ import re
 
 import pytest
 
+from launcher.state.result import JobResult, TaskResult
 from launcher.telemetry.findings import bad_loss, bottlenecks, hot_or_throttled
 from launcher.telemetry.gpu_tools import parse_gpus
+from launcher.telemetry.nodes import workers_by_machine
 from launcher.telemetry.samples import read_samples
 from launcher.telemetry.usage import gpu_usage, node_usage
 from tests.telemetry.nodes import node, workers
@@ -14,7 +16,10 @@ from tests.telemetry.nodes import node, workers
 
 def found(*nodes, rates=()):
     heat = [finding for node in nodes for finding in hot_or_throttled(node.name, node.usage["gpus"], 85)]
-    return {(finding.kind, finding.subject): finding.message for finding in (*heat, *bottlenecks(nodes, dict(rates)))}
+    tasks = [TaskResult(name=node.name, node=node.name, exit_code=0, log="", log_complete=True) for node in nodes]
+    result = JobResult(status="succeeded", tasks=tasks, hardware={node.name: node.hardware for node in nodes})
+    slow = bottlenecks(nodes, dict(rates), workers_by_machine(result))
+    return {(finding.kind, finding.subject): finding.message for finding in (*heat, *slow)}
 
 
 def test_a_healthy_cluster_at_its_power_cap_gets_no_finding():
@@ -112,6 +117,13 @@ def test_twelve_nodes_on_two_cores_are_crowded_and_no_link_is_blamed(mbit):
     crowd += [node(f"ps/{n}", task={"running": 0.1, "waiting": 4.4}, sent_mbit=mbit, **shared) for n in range(4)]
     ((key, message),) = found(*crowd).items()
     assert (key, "8 workers share 2 cores" in message) == (("shared_cores", "worker/0"), True)
+
+
+def test_workers_with_few_samples_count_among_those_that_share_the_cores():
+    busy = {"task": {"running": 0.5, "waiting": 1}, "hardware": {"cores": 2, "machine": "one"}, "cpu_percent": 100}
+    assert (
+        "4 workers share 2 cores" in found(*workers(busy, busy, busy, {**busy, "count": 2}))["shared_cores", "worker/0"]
+    )
 
 
 def test_links_between_machines_count_although_each_machine_is_crowded():
