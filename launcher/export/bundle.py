@@ -68,7 +68,7 @@ class Bundle:
                 if file.name.endswith((".py", ".sh")) and file.name not in UNUSED_PAYLOAD:
                     content = file.read_bytes()
                     if folder == "payload" and file.name.endswith(".py"):  # A workload's revision is its files' digest.
-                        content = _without_docstrings(content)
+                        content = _without_prose(content)
                     elif folder == "payload":
                         content = re.sub(rb"(?m)^ *# .*", b"", content)  # A shell script's comments.
                     self._members[f"launcher/{folder}/{file.name}"] = Member(content)
@@ -134,7 +134,7 @@ class Bundle:
             assert spec and spec.origin and spec.parent
             path = Path(*spec.parent.split("."), Path(spec.origin).name)
             source = Path(spec.origin).read_bytes()
-            self._members[str(path)] = Member(_without_docstrings(source))
+            self._members[str(path)] = Member(_without_prose(source))
             for package in path.parents[:-1]:
                 self._members.setdefault(f"{package}/__init__.py", Member(b""))
             names += set(_imports(source, spec.parent)) - set(names)
@@ -175,7 +175,7 @@ def _imports(source: bytes, package: str | None) -> Iterator[str]:
                     yield f"{module}.{alias.name}" if is_submodule else module
 
 
-def _without_docstrings(source: bytes) -> bytes:
+def _without_prose(source: bytes) -> bytes:
     """Empty the docstrings and comments, to make room for uploads. The line numbers stay, for tracebacks."""
     lines = source.split(b"\n")
     for token in tokenize.tokenize(io.BytesIO(source).readline):

@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 from launcher.concurrency import Interrupted
 from launcher.errors import LauncherError, NodeError, RunBusy, command_hint
 from launcher.remote.job_folder import JobFolder, Spared
-from launcher.remote.shell import Stream, despite_drops
+from launcher.remote.shell import Stream, despite_drops, read_answer
 from launcher.timers import call_later
 
 RENEW_SECONDS = 10
@@ -64,11 +64,8 @@ class Lease:
         return detail
 
     def _read_answer(self, stream: Stream) -> str:
-        answer = b""
-        while not answer.endswith(b"\n"):
-            if not (data := stream.read()):
-                raise self.folder.shell.failed("hold the job's lease", *stream.wait())
-            answer += data
+        if not (answer := read_answer(stream)):
+            raise self.folder.shell.failed("hold the job's lease", *stream.wait())
         return answer.decode().rstrip("\n")
 
     def _keep_renewing(self) -> None:

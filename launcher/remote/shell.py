@@ -156,6 +156,16 @@ def shell_exit_code(exit_code: int) -> int:
     return exit_code if exit_code >= 0 else 128 - exit_code
 
 
+def read_answer(stream: Stream) -> bytes:
+    """Return the line with which a command answers each line of input, or nothing if the command has ended."""
+    answer = b""
+    while not answer.endswith(b"\n"):
+        if not (data := stream.read()):
+            return b""
+        answer += data
+    return answer
+
+
 def despite_drops(work: Callable[[], Value], *, tries: int | None = 4) -> Value:
     """Repeat `work` when the link breaks. Connecting again has its own deadline."""
     stop = tenacity.stop_after_attempt(tries) if tries else tenacity.stop_never

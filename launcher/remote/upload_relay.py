@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from launcher.errors import NodeError
-from launcher.remote.shell import CHUNK, Shell
+from launcher.remote.shell import CHUNK, Shell, read_answer
 
 BLOCK = 128 * 1024
 SMALLEST_PART = 2 * CHUNK
@@ -101,12 +101,9 @@ class Relay:
 
     def _ask(self, *order: object) -> Any:
         self._write(order)
-        answer = b""
-        while not answer.endswith(b"\n"):
-            if not (data := self._stream.read()):
-                exit_code, stderr = self._stream.wait()
-                raise RelayFailed(stderr.strip().rpartition("\n")[2] or f"it ended with exit code {exit_code}")
-            answer += data
+        if not (answer := read_answer(self._stream)):
+            exit_code, stderr = self._stream.wait()
+            raise RelayFailed(stderr.strip().rpartition("\n")[2] or f"it ended with exit code {exit_code}")
         with suppress(ValueError):
             return json.loads(answer)
         raise RelayFailed(f"python3 printed {answer[:80]!r}")
