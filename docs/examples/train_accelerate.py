@@ -13,5 +13,5 @@ for _ in range(50):
     optimizer.zero_grad()
     accelerator.backward((model(inputs) - (rank + 1)).square().sum())
     optimizer.step()
-print("weights", line.weight[0].tolist())
+print(f"weights {line.weight[0].tolist()}")
 accelerator.end_training()

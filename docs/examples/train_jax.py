@@ -20,4 +20,4 @@ def step(weights, inputs, targets):
 weights = numpy.zeros(count)
 for _ in range(50):
     weights = step(weights, inputs, targets).block_until_ready()
-print("weights", weights.tolist())
+print(f"weights {weights.tolist()}")

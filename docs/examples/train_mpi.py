@@ -13,5 +13,5 @@ for _ in range(50):
     optimizer.zero_grad()
     (model(torch.eye(ranks)[rank]) - (rank + 1)).square().sum().backward()
     optimizer.step()
-print("weights", model.module.weight[0].tolist())
+print(f"weights {model.module.weight[0].tolist()}")
 torch.distributed.destroy_process_group()

@@ -17,6 +17,6 @@ for _ in range(STEPS):
     optimizer.zero_grad()
     torch.nn.functional.mse_loss(model(inputs)[:, 0], inputs @ torch.arange(1.0, ranks + 1)).backward()
     optimizer.step()
-print("weights", model.module.weight[0].tolist())
+print(f"weights {model.module.weight[0].tolist()}")
 print(f"{STEPS * BATCH * ranks / (time.perf_counter() - began):.1f} samples/sec")
 torch.distributed.destroy_process_group()

@@ -24,5 +24,5 @@ step()
 began = time.perf_counter()
 for _ in range(STEPS):
     step()
-print("weights", weights.numpy().tolist())
+print(f"weights {weights.numpy().tolist()}")
 print(f"{STEPS * BATCH * strategy.num_replicas_in_sync / (time.perf_counter() - began):.1f} samples/sec")
