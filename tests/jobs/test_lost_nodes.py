@@ -56,7 +56,7 @@ def test_a_node_that_aws_stops_as_the_tasks_end_gives_up_its_samples(ec2, home, 
 
     real_stop = Attempt._stop
     monkeypatch.setattr(Attempt, "_stop", stop_too_late)
-    result = launcher.launch(num_ps=0, workload_args=script({"worker/0": [["steps", 10, 0.1], ["total"]]}))
+    result = launcher.launch(num_ps=0, workload_args=script({"worker/0": [["await_sampler"], ["steps"], ["total"]]}))
     on_node = ec2.job_folder(result.nodes[0]["id"], result.job) / "attempt-1/telemetry_worker/0/log"
     samples = on_node.read_bytes()
     launcher.terminate()

@@ -31,7 +31,9 @@ TOOLS = {
     "rocm-smi": f"echo 'WARNING: no data'; echo '{json.dumps(ROCM)}'",
     "amd-smi": f"[ $1 = static ] && echo '{json.dumps(AMD_STATIC)}' || echo '{json.dumps(AMD_METRIC)}'",
 }
-TWO_SECONDS = script({"worker/0": [["steps", 20, 0.1], ["total"]]})
+SAMPLED = script(
+    {"worker/0": [["await_sampler"], ["steps", 20, 0.1], ["total"]], "ps/0": [["await_sampler"], ["serve"]]}
+)
 
 
 @pytest.fixture
@@ -51,7 +53,7 @@ def gpu(local, tmp_path, monkeypatch):
 )
 def test_the_jobs_own_gpu_is_recorded_and_found_hot(gpu, tmp_path, tool, name, driver):
     install_program(tmp_path / "bin", tool, TOOLS[tool])
-    result = launcher.launch(num_ps=0, workload_args=TWO_SECONDS, **gpu)
+    result = launcher.launch(num_ps=0, workload_args=SAMPLED, **gpu)
     assert ([card["name"] for card in result.hardware["worker/0"]["gpus"]], result.versions["driver"]) == (
         [name],
         driver,
@@ -70,7 +72,7 @@ def test_a_broken_tool_fails_no_job(gpu, tmp_path, behaviour):
 
 
 def test_every_node_is_sampled_and_a_healthy_job_gets_no_finding(anywhere):
-    result = launcher.launch(sample_seconds=0.2, workload_args=TWO_SECONDS)
+    result = launcher.launch(sample_seconds=0.2, workload_args=SAMPLED)
     assert ([task.name for task in result.tasks], result.findings) == (["worker/0", "ps/0"], [])
     for node in ("worker/0", "ps/0"):
         usage = result.telemetry[node]

@@ -15,6 +15,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 
 SHOWN = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "TF_USE_LEGACY_KERAS", "PATH", "ACTIVATED")
 flags = dict(word[2:].partition("=")[::2] for word in sys.argv[1:])
@@ -81,7 +82,15 @@ def await_signal():
     signal.sigwait([signal.SIGUSR1])
 
 
+def await_sampler():
+    """A node's sampler starts after its tasks, and on a busy machine seconds after."""
+    attempt_folder = Path("/proc/self/fd/1").resolve().parents[2]
+    while not any(b"cpu_percent" in log.read_bytes() for log in attempt_folder.glob("telemetry_*/*/log")):
+        time.sleep(0.05)
+
+
 actions = {
+    "await_sampler": await_sampler,
     "await_signal": await_signal,
     "serve": serve,
     "steps": steps,
