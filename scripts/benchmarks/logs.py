@@ -40,7 +40,7 @@ def delay(nodes: int = 64) -> None:
     """Each task prints the time twice a second. The local files are looked at every 5 ms."""
     ticking = "exec 3<> <(:); while :; do echo $EPOCHREALTIME; read -t 0.5 -u 3 || :; done"
     with running("delay", nodes, ticking), ExitStack() as stack:
-        time.sleep(5)
+        time.sleep(20)  # Until then, the sidecars of all nodes are starting on the same cores.
         logs = [stack.enter_context(path.open("rb", buffering=0)) for path in logs_of("delay")]
         for log in logs:
             log.read()
