@@ -1,5 +1,6 @@
 """`report`, and the Report with its table and lists, as text and as a page."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -129,9 +130,9 @@ class Report:
             lines: dict[tuple[object, ...], str] = {}
             for entry in group.entries:
                 name = self._name(entry, group)
-                seen: Counter[tuple[str, str]] = Counter()  # A node may have two hot GPUs, and a client two models.
+                seen: Counter[tuple[str, ...]] = Counter()  # A job may have several on one topic, as for each model.
                 for finding in entry.findings:
-                    topic = finding.kind, finding.subject
+                    topic = finding.kind, finding.subject, *re.findall(r"^GPU \d+", finding.message)
                     seen[topic] += 1
                     lines.setdefault((name, topic, seen[topic]), f"{name}: {finding.message}")
             yield from lines.values()

@@ -138,11 +138,19 @@ def test_a_row_below_70_percent_never_has_no_findings(tmp_path, rate, findings):
     assert ("No findings" in made._repr_html_(), "% unexplained (low confidence)" in str(made)) == (not findings, True)
 
 
-def test_like_findings_are_all_shown_within_a_job_and_once_for_its_repeats(tmp_path):
-    def job(name, heat):
-        hot = [{"kind": "hot_gpu", "subject": "worker/0", "message": f"GPU {gpu} reached {heat} °C."} for gpu in (0, 1)]
-        return {"format": 1, "path": "", "source": "job", "status": "succeeded", "job": name, "findings": hot}
+@pytest.mark.parametrize(
+    ("kind", "repeats", "shown"),
+    [
+        ("hot_gpu", [["GPU 0", "GPU 1"], ["GPU 0", "GPU 1"]], ["GPU 0", "GPU 1"]),
+        ("hot_gpu", [["GPU 1"], ["GPU 0", "GPU 1"]], ["GPU 1", "GPU 0"]),
+        ("split_batch", [["Model a", "Model b"], ["Model a", "Model b"]], ["Model a", "Model b"]),
+    ],
+)
+def test_like_findings_are_all_shown_within_a_job_and_once_for_its_repeats(tmp_path, kind, repeats, shown):
+    def row(number, parts):
+        findings = [{"kind": kind, "subject": "worker/0", "message": f"{part} reached {number}."} for part in parts]
+        usual = {"format": 1, "path": "", "source": "job", "status": "succeeded", "variables": {}, "throughput": 100}
+        return {**usual, "job": str(number), "findings": findings}
 
-    rows = [{**job(name, heat), "variables": {}, "throughput": 100} for name, heat in (("a", 88), ("b", 89))]
-    (tmp_path / "rows.json").write_text(json.dumps(rows))
-    assert re.findall(r"GPU (\d) reached", str(launcher.report(tmp_path / "rows.json"))) == ["0", "1"]
+    (tmp_path / "rows.json").write_text(json.dumps([row(*repeat) for repeat in enumerate(repeats)]))
+    assert re.findall(r"(\w+ \w) reached", str(launcher.report(tmp_path / "rows.json"))) == shown
