@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from launcher.errors import CloudError
 from launcher.providers.kubernetes import pod_status
@@ -35,15 +35,14 @@ class PendingPodPolicy:
         for item in [*jobs, *pods]:
             if item["spec"].get("suspend") or item["spec"].get("schedulingGates"):
                 self._await_admission(item["metadata"])
-        ours = {item["metadata"]["uid"] for item in [*jobs, *pods]}
         for pod in pods:
             if error := pod_status.cannot_start(pod):
                 raise error
-            if claims := pod_status.awaited_claims(pod):
-                self._await_binding(claims)
+            if pod_status.has_unbound_claim(pod):
+                self._await_binding(pod_status.claims_of(pod))
             elif error := pod_status.no_room(pod):
                 self._await_room(error)
-        for event in (warning for warning in warnings if warning["involvedObject"].get("uid") in ours):
+        for event in _concerning(jobs, pods, warnings):
             text = f"{event['involvedObject']['name']}: {event['reason']}: {event['message']}"
             advice = f"\nChange {remedy}." if (remedy := pod_status.remedies(event["message"])) else ""
             if "exceeded quota" in text:
@@ -56,7 +55,7 @@ class PendingPodPolicy:
         if time.monotonic() - self._scheduled > self._timeout:
             raise CloudError(
                 f"The pods did not start within {self._timeout:g} s. "
-                "If their image is just slow to pull, raise --start_timeout."
+                "If it just takes long to pull their image or to make their volumes, raise --start_timeout."
             )
 
     def _await_admission(self, metadata: Object) -> None:
@@ -97,3 +96,13 @@ class PendingPodPolicy:
         if text not in self._told:
             self._told.add(text)
             self._tell(text)
+
+
+def _concerning(jobs: Sequence[Object], pods: Sequence[Object], warnings: Sequence[Object]) -> Iterator[Object]:
+    """Yield the warnings about these Jobs and pods, and about the pods' claims."""
+    uids = {item["metadata"]["uid"] for item in [*jobs, *pods]}
+    claims = {("PersistentVolumeClaim", name) for pod in pods for name in pod_status.claims_of(pod)}
+    for warning in warnings:
+        about = warning["involvedObject"]
+        if about.get("uid") in uids or (about.get("kind"), about.get("name")) in claims:
+            yield warning

@@ -46,12 +46,13 @@ def state_of(pod: Object) -> str:
     return "running" if "running" in container and pod["status"].get("podIP") else "pending"
 
 
-def awaited_claims(pod: Object) -> list[str]:
-    """Return the names of the pod's claims if the scheduler is waiting for one of them to be bound."""
-    if "unbound immediate PersistentVolumeClaims" not in _condition(pod, "PodScheduled").get("message", ""):
-        return []
-    claims = (volume.get("persistentVolumeClaim") for volume in pod["spec"]["volumes"])
+def claims_of(pod: Object) -> list[str]:
+    claims = (volume.get("persistentVolumeClaim") for volume in pod["spec"].get("volumes", []))
     return list(dict.fromkeys(claim["claimName"] for claim in claims if claim))
+
+
+def has_unbound_claim(pod: Object) -> bool:
+    return "unbound immediate PersistentVolumeClaims" in _condition(pod, "PodScheduled").get("message", "")
 
 
 def no_room(pod: Object) -> CloudError | None:

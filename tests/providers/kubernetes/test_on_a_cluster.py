@@ -356,7 +356,10 @@ def test_a_claim_that_is_not_yet_bound_is_waited_for(k8s, tmp_path):
     name = f"late-{os.getpid()}"
     create_claim(k8s, name)
     process = start_cli(f"--volume=pvc:{name}:/data", "--command=echo made >/data/file", "--down")
-    assert any(f"kubectl describe pvc {name}" in line for line in process.stderr)
+    unsaid = {f"{name}: ProvisioningFailed: storageclass", f"kubectl describe pvc {name}"}
+    while unsaid:
+        line = next(process.stderr)
+        unsaid = {text for text in unsaid if text not in line}
     create_volume(k8s, name, tmp_path)
     assert finish(process).returncode == 0 and (tmp_path / "file").read_text() == "made\n"
 
