@@ -126,6 +126,17 @@ class Follower:
         """Wait for the rest of the log of a task that has been stopped."""
         if self.spawned:
             self._copier.join()
+        if self._state == "stopped":
+            self._guard(lambda: despite_drops(self._fetch_last_words))
+
+    def _fetch_last_words(self) -> None:
+        """Store what the task's children printed after the task itself had ended, as while they saved their state."""
+
+        def store(data: bytes) -> None:
+            write_log(self.path, self._offset, data)
+            self._offset += len(data)
+
+        self.folder.read_rest(self.attempt, self.task.name, self._offset, store)
 
     def _guard(self, work: Callable[[], None]) -> None:
         try:

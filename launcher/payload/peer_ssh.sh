@@ -88,7 +88,6 @@ stop_ranks() {
 
 # Runs the server until the first worker's command has ended.
 serve() (
-  trap 'exit 143' TERM # Or, if a stop reaches this shell first, its parent adds "Terminated" to the log.
   # The key and the variables are kept in files that have no name. They end with this shell, however that ends.
   key_file=$(mktemp -p /dev/shm 2>/dev/null || mktemp) && exec 3>"$key_file" && rm "$key_file" || exit
   session_file=$(mktemp -p /dev/shm 2>/dev/null || mktemp) && exec 4>"$session_file" && rm "$session_file" || exit

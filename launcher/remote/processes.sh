@@ -100,6 +100,7 @@ process_table() {
 }
 
 # PID...: prints those that live, their descendants, and the members of the groups that they lead.
+# Parents come first: a shell whose child ends before its own signal arrives would exit without running its trap.
 families() {
   process_table | awk -v heads="$*" '
     { parent[$1] = $2; group[$1] = $3 }
@@ -111,7 +112,11 @@ families() {
           if (!(pid in ours) && ((parent[pid] in ours) || (group[pid] in ours))) { ours[pid]; grew = 1 }
         }
       } while (grew)
-      for (pid in parent) if (pid in ours) print pid
+      for (pid in parent) {
+        lineage = ""
+        for (up = pid; (up in ours) && (up in parent); up = parent[up]) { delete ours[up]; lineage = up "\n" lineage }
+        printf "%s", lineage
+      }
     }'
 }
 

@@ -120,3 +120,26 @@ def test_a_cancel_signals_a_task_once_so_that_it_can_save(local, home):
     with pytest.raises(launcher.JobFailed):
         job.wait()
     assert [word for word in log.read_text().split() if word.startswith("sav")] == ["saving", "saved"]
+
+
+def log_after_a_stop(home, command):
+    job = launcher.Cluster(command=command).start()
+    log = log_containing(home, "worker/0", "waiting")
+    job.cancel()
+    return log.read_text()
+
+
+def test_a_shell_is_told_to_stop_before_its_child_ends(local, home, tmp_path):
+    """Or its `wait` would return first, and it would exit without running its trap."""
+    (tmp_path / "nest").write_text(
+        f"""trap 'echo saved >>{tmp_path}/saves; exit' TERM
+        if [ $1 -gt 1 ]; then sh $0 $(($1 - 1)) & else sleep 600 & echo waiting; fi
+        wait"""
+    )
+    assert log_after_a_stop(home, f"sh {tmp_path}/nest 60") == "waiting\n"
+    assert (tmp_path / "saves").read_text() == "saved\n" * 60
+
+
+def test_the_log_has_the_last_words_of_a_child_that_outlives_the_stopped_command(local, home):
+    child = "trap 'sleep 1; echo saved; exit' TERM; sleep 600 & echo waiting; wait"
+    assert log_after_a_stop(home, f'sh -c "{child}"; echo never') == "waiting\nsaved\n"

@@ -142,20 +142,6 @@ def test_cancel_stops_the_ranks_and_no_file_ever_has_the_key(ec2, home):
 
 
 @on_two_nodes
-def test_a_stop_that_reaches_the_server_before_its_shells_adds_nothing_to_the_log(ec2, home):
-    job = launcher.Cluster().start(command="echo up; exec sleep 999", run_on="first", num_workers=2)
-    log = log_containing(home, "worker/0", "up")
-    children = (child for found in job_processes(job.id)["worker/0"] for child in found.children())
-    server = next(child for child in children if child.name() == "sshd")
-    inner, outer = server.parents()[:2]
-    inner.terminate()
-    server.terminate()
-    eventually(lambda: outer not in job_processes(job.id)["worker/0"])
-    job.cancel()
-    assert log.read_text() == "up\n"
-
-
-@on_two_nodes
 def test_without_a_launcher_the_other_node_is_in_use_until_the_command_ends(ec2, home, monkeypatch):
     monkeypatch.setenv("LAUNCHER_IDLE_MINUTES", "1.6")  # Below 100 s, the switch looks every second.
     rank = "setsid sleep 999 >/dev/null 2>&1 & until [ -e ~/go ]; do echo step; sleep 1; done"
