@@ -140,17 +140,20 @@ has_processes() {
 stop_job() {
   [ -n "$1" ] || return 0
   # After a cancel, the supervisor stops the job too. A second SIGTERM would cut short a task that saves its state.
-  was_told='' is_untold=''
+  # The mark lasts until all processes have gone, which may be long after the tasks have ended.
+  stopping=$root/jobs/$1/stopping first_signal=TERM
+  [ ! -f "$stopping" ] || first_signal=
   for folder in "$root/jobs/$1"/attempt-*/*/*; do
     if [ -f "$folder/aside" ] && [ ! -f "$folder/pid" ]; then true >"$folder/command"; fi # It must not be woken now.
     is_running "$folder" || continue
-    if [ -f "$folder/stopped" ]; then was_told=yes; else is_untold=yes; fi
+    [ -f "$folder/stopped" ] || first_signal=TERM
+    true >"$stopping"
     true >"$folder/stopped"
   done
   waited=0 processes=
   while has_processes "$1" $processes; do
     signal=
-    [ "$waited" -eq 0 ] && { [ -z "$was_told" ] || [ -n "$is_untold" ]; } && signal=TERM
+    [ "$waited" -eq 0 ] && signal=$first_signal
     [ "$waited" -ge "$GRACE_TENTHS" ] && signal=KILL
     if [ "$waited" -ge $((GRACE_TENTHS * 6)) ]; then
       echo "these processes survive SIGKILL:$processes" >&2
@@ -160,6 +163,7 @@ stop_job() {
     if [ "$waited" -eq 0 ]; then sleep 0.02; else sleep 0.1; fi # Most processes end at once.
     waited=$((waited + 1))
   done
+  [ ! -f "$stopping" ] || rm -f "$stopping"
   [ ! -d "$root/jobs/$1/containers" ] || sh "$root/jobs/$1/container.sh" remove_all </dev/null
 }
 

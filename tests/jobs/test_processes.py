@@ -112,9 +112,10 @@ def test_opening_the_standard_streams_by_name_loses_no_line(anywhere):
 
 
 @pytest.mark.slow
-def test_a_cancel_signals_a_task_once_so_that_it_can_save(local, home):
-    command = "trap 'echo saving; sleep 2 && echo saved; exit' TERM; echo waiting; while :; do sleep 0.1 || :; done"
-    job = launcher.Cluster(command=command).start()
+@pytest.mark.parametrize("command", ["{}", 'sh -c "{}"; echo never'], ids=["the command", "a child that outlives it"])
+def test_a_cancel_signals_a_task_once_so_that_it_can_save(local, home, command):
+    saves = "trap 'echo saving; sleep 2 && echo saved; exit' TERM; echo waiting; while :; do sleep 0.1 || :; done"
+    job = launcher.Cluster(command=command.format(saves)).start()
     log = log_containing(home, "worker/0", "waiting")
     assert cli("cancel", "default").returncode == 0
     with pytest.raises(launcher.JobFailed):
