@@ -16,7 +16,7 @@ from launcher.remote.job_folder import JobFolder
 from launcher.remote.shell import CHUNK, Stream, despite_drops
 from launcher.state.home import explained_file_errors
 from launcher.state.lines import LineSplitter
-from launcher.state.logs import start_log, write_log
+from launcher.state.logs import LogWriter, start_log, write_log
 from launcher.telemetry.fabric import FabricLog
 from launcher.types import Failure, Task
 from launcher.workloads.logs import LOG_CUT, LogLevel, LogReader
@@ -131,12 +131,7 @@ class Follower:
 
     def _fetch_last_words(self) -> None:
         """Store what the task's children printed after the task itself had ended, as while they saved their state."""
-
-        def store(data: bytes) -> None:
-            write_log(self.path, self._offset, data)
-            self._offset += len(data)
-
-        self.folder.read_rest(self.attempt, self.task.name, self._offset, store)
+        self.folder.read_rest(self.attempt, self.task.name, self._offset, LogWriter(self.path, self._offset).write)
 
     def _guard(self, work: Callable[[], None]) -> None:
         try:

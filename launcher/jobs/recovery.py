@@ -22,7 +22,7 @@ from launcher.remote.job_folder import JobFolder, TaskState, cancel_jobs
 from launcher.remote.shell import Shell, despite_drops
 from launcher.settings.groups import LimitSettings
 from launcher.state.job_record import JobRecord
-from launcher.state.logs import start_log, write_log
+from launcher.state.logs import LogWriter, start_log
 from launcher.state.output import deliver
 from launcher.state.result import JobResult, TaskResult
 from launcher.types import Node, plural
@@ -160,14 +160,8 @@ def fetch_logs(record: JobRecord, folder: JobFolder) -> dict[tuple[int, str], Ta
     def fetch(attempt: int, task: str, size: int) -> None:
         path = record.log_path(attempt, task)
         offset = start_log(path)
-
-        def store(data: bytes) -> None:
-            nonlocal offset
-            write_log(path, offset, data)
-            offset += len(data)
-
         if offset < size:
-            folder.read_rest(attempt, task, offset, store)
+            folder.read_rest(attempt, task, offset, LogWriter(path, offset).write)
 
     tasks = folder.tasks()
     for (attempt, task), known in tasks.items():

@@ -8,7 +8,7 @@ from launcher.concurrency import Interrupted
 from launcher.errors import LauncherError
 from launcher.remote.job_folder import JobFolder
 from launcher.remote.shell import despite_drops
-from launcher.state.logs import start_log, write_log
+from launcher.state.logs import LogWriter, start_log
 from launcher.timers import call_later
 from launcher.types import Task
 
@@ -23,8 +23,7 @@ class SidecarLog:
         self.ended = False
         """The sidecar has ended or will never start, and all its output is here."""
         self._attempt = attempt
-        self._path = path
-        self._offset = start_log(path)
+        self._log = LogWriter(path, start_log(path))
         self._is_over = False
         self._fetching = threading.Lock()
 
@@ -48,7 +47,7 @@ class SidecarLog:
 
     def _fetch(self) -> None:
         def read_rest() -> str:
-            return self.folder.read_rest(self._attempt, self.task.name, self._offset, self._store).state
+            return self.folder.read_rest(self._attempt, self.task.name, self._log.offset, self._log.write).state
 
         # A sidecar never fails a job. A log that could not be fetched keeps its node from being ended.
         with self._fetching, suppress(LauncherError, Interrupted):
@@ -56,7 +55,3 @@ class SidecarLog:
                 was_stopped = self._is_over
                 state = despite_drops(read_rest, tries=None)
                 self.ended = state != "running" and (state != "waiting" or was_stopped)
-
-    def _store(self, data: bytes) -> None:
-        write_log(self._path, self._offset, data)
-        self._offset += len(data)

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.errors import SettingsError
@@ -18,6 +19,18 @@ def write_log(path: Path, offset: int, data: bytes) -> None:
     with explained_file_errors(), os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as log:
         log.seek(offset)
         log.write(data)
+
+
+@dataclass
+class LogWriter:
+    """Stores the pieces of a log one after another, from `offset` on."""
+
+    path: Path
+    offset: int
+
+    def write(self, data: bytes) -> None:
+        write_log(self.path, self.offset, data)
+        self.offset += len(data)
 
 
 def start_log(path: Path) -> int:
